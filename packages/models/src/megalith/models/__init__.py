@@ -1,0 +1,1 @@
+"""BERT, GPT and T5 built from one transformer block."""

@@ -1,0 +1,131 @@
+"""Architectures as data. A config and a seed determine a model's initial weights."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+
+Probability = Annotated[float, Field(ge=0, lt=1)]
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+class TransformerConfig(_Frozen):
+    """What all families share. The defaults are Megatron's."""
+
+    num_layers: PositiveInt
+    """Transformer blocks (in T5, those of the encoder)."""
+    hidden_size: PositiveInt
+    """Width of the residual stream."""
+    num_heads: PositiveInt
+    """Attention heads."""
+    num_kv_heads: PositiveInt | None = None
+    """Key and value heads, for grouped-query attention; null gives each head its own."""
+    head_size: PositiveInt | None = None
+    """Width of one attention head; null means hidden_size / num_heads."""
+    ffn_size: PositiveInt | None = None
+    """Inner width of the MLP; null means 4 x hidden_size."""
+    vocab_size: PositiveInt | None = None
+    """Rows of the embedding table; null takes the tokenizer's size."""
+    positions: Literal["learned", "rotary", "relative"] = "learned"
+    """How a token's position is told: a learned table, rotary embeddings, or T5's relative bias."""
+    max_positions: PositiveInt = 512
+    """Longest sequence: the rows of the learned position table."""
+    rotary_base: PositiveFloat = 10000
+    """Base of the rotary frequencies."""
+    rotary_fraction: float = Field(1.0, gt=0, le=1)
+    """Share of each head's channels that rotary positions turn."""
+    rotary_interpolation: PositiveFloat = 1.0
+    """Rotary positions are divided by this, to stretch a model over longer sequences."""
+    relative_buckets: PositiveInt = 32
+    """Distance buckets of the relative position bias."""
+    relative_max_distance: PositiveInt = 128
+    """Distance beyond which the relative position bias stops changing."""
+    norm: Literal["layernorm", "rmsnorm"] = "layernorm"
+    """Kind of normalisation."""
+    norm_position: Literal["pre", "post"] = "pre"
+    """pre: norms before each branch and after the last block. post: on the embeddings and after each add."""
+    norm_epsilon: PositiveFloat = 1e-5
+    """Added to the variance in each norm."""
+    activation: Literal["gelu", "gelu_tanh", "relu", "squared_relu", "silu"] = "gelu_tanh"
+    """The MLP's activation; gelu is exact and gelu_tanh is its approximation."""
+    gated: bool = False
+    """Multiply the activation by a second projection (silu gives SwiGLU, gelu GEGLU)."""
+    bias: bool = True
+    """Give the blocks' linear layers biases."""
+    scale_attention: bool = True
+    """Divide attention scores by the square root of the head size."""
+    tie_embeddings: bool = True
+    """Use the embedding table as the output projection."""
+    hidden_dropout: Probability = 0.1
+    """Dropout on the embeddings and on each branch before its residual add."""
+    attention_dropout: Probability = 0.1
+    """Dropout on attention probabilities."""
+    ffn_dropout: Probability = 0.0
+    """Dropout inside the MLP, after the activation."""
+    init_std: PositiveFloat = 0.02
+    """Standard deviation of the initial weights."""
+    scaled_init: bool = True
+    """Divide init_std by sqrt(2 x layers) for the matrices that write to the residual stream."""
+
+
+class BertConfig(TransformerConfig):
+    """An encoder with a masked-token head and, optionally, a two-way sentence head."""
+
+    family: Literal["bert"] = "bert"
+    """Which kind of model this is."""
+    token_types: int = Field(2, ge=0)
+    """Rows of the segment embedding table; 0 leaves it out."""
+    sentence_head_layers: int = Field(2, ge=0)
+    """Linear layers in the sentence-pair head, with tanh between them; 0 leaves the head out."""
+    token_head_layers: PositiveInt = 1
+    """Hidden layers in the masked-token head, before the vocabulary projection."""
+
+
+class MoeConfig(_Frozen):
+    """Experts that replace the MLP in some blocks."""
+
+    num_experts: PositiveInt
+    """Experts in each expert layer."""
+    every: PositiveInt = 2
+    """Every this-many-th block has experts, counting from 1."""
+    router: Literal["topk", "expert_choice"] = "topk"
+    """topk: tokens choose experts. expert_choice: experts choose tokens, which is not causal."""
+    top_k: PositiveInt = 1
+    """Experts that each token is sent to."""
+    capacity_factor: PositiveFloat | None = None
+    """An expert's room per sequence, relative to an even share; null drops nothing (1.0 in expert choice)."""
+    balance_weight: float = Field(0.01, ge=0)
+    """Weight of the load-balancing loss of top-k routing."""
+    residual_network: bool = False
+    """Blend the experts' output with a six-block residual network of it, by the top gate probability."""
+
+
+class GptConfig(TransformerConfig):
+    """A causal decoder."""
+
+    family: Literal["gpt"] = "gpt"
+    """Which kind of model this is."""
+    moe: MoeConfig | None = None
+    """Mixture-of-experts settings; null is a dense model."""
+
+
+class T5Config(TransformerConfig):
+    """An encoder and a decoder that share their token embeddings."""
+
+    family: Literal["t5"] = "t5"
+    """Which kind of model this is."""
+    num_decoder_layers: PositiveInt | None = None
+    """Decoder blocks; null means num_layers."""
+    output_bias: bool = True
+    """Add a bias to the logits."""
+    scale_output: bool = False
+    """Divide the decoder's output by sqrt(hidden_size) before projecting it, as Google's T5 v1.0 does."""
+    final_dropout: bool = False
+    """Apply hidden_dropout after each stack's last norm too, as Google's T5 does."""
+    decoder_start_id: int | None = Field(None, ge=0)
+    """The token that decoding starts from; null takes the tokenizer's BOS."""
+
+
+ModelConfig = Annotated[BertConfig | GptConfig | T5Config, Field(discriminator="family")]

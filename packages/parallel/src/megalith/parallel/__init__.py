@@ -1,0 +1,1 @@
+"""Parallel training for any nn.Module, on PyTorch's distributed engine."""

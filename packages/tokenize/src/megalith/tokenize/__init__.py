@@ -1,0 +1,1 @@
+"""WordPiece, BPE and SentencePiece tokenizers behind one interface."""

@@ -1,0 +1,5 @@
+"""The `megalith` command."""
+
+from megalith.cli.main import main
+
+__all__ = ["main"]

@@ -1,0 +1,66 @@
+"""The command group: finds subcommands without importing them, and reports users' mistakes."""
+
+import importlib
+import logging
+from typing import Any
+
+import click
+
+# name -> (module that defines `command`, summary). Listing the summaries here keeps `--help` instant.
+_COMMANDS = {
+    "tokenizer": ("megalith.cli.tokenizer", "Train a tokenizer, or try one on some text."),
+    "preprocess": ("megalith.cli.preprocess", "Turn text into a .bin/.idx dataset."),
+    "data": ("megalith.cli.data", "Inspect, verify, merge and convert datasets."),
+    "train": ("megalith.cli.train", "Train a model."),
+    "predict": ("megalith.cli.predict", "Generate text or fill masks with a trained model."),
+    "eval": ("megalith.eval.cli", "Score a file of predictions."),
+}
+
+
+class _Mistake(click.ClickException):
+    exit_code = 2
+
+
+class _StandardError(logging.Handler):
+    """Looks the stream up for each record, since a live progress line replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        click.echo(prefix + record.getMessage(), err=True)
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return importlib.import_module(_COMMANDS[cmd_name][0]).command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly when a reader such as `head` has left.
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            raise _Mistake(f"{where}{error.strerror or error}") from error
+        except Exception as error:
+            # The libraries share no base class, so each marks its own error type.
+            if getattr(error, "is_user_error", False):
+                raise _Mistake(str(error)) from error
+            raise
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="megalith")
+def main() -> None:
+    """Pretrain BERT and GPT and fine-tune T5, Megatron style, on plain PyTorch."""
+    logger = logging.getLogger("megalith")
+    logger.handlers = [_StandardError()]
+    logger.setLevel(logging.INFO)

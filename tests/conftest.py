@@ -1,0 +1,9 @@
+import os
+
+from hypothesis import settings
+
+# Test workers and the ranks that they start already fill the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
