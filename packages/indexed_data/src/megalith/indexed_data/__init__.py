@@ -1,1 +1,6 @@
 """Megatron's .bin/.idx and NVIDIA's HDF5 datasets, and the samples drawn from them."""
+
+from .errors import DataError
+from .writer import IndexedDatasetWriter
+
+__all__ = ["DataError", "IndexedDatasetWriter"]

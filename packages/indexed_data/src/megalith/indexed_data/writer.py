@@ -1,0 +1,133 @@
+"""Writes Megatron's mmap format."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import IO, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from .errors import DataError
+from .files import StrPath, replacing
+from .layout import DTYPES, MMAP_HEADER, MMAP_MAGIC, VERSION
+
+_UINT16_BELOW = 65500  # Megatron's threshold, a little under 2**16.
+
+
+class IndexedDatasetWriter:
+    """A context manager that writes `<prefix>.bin` and `<prefix>.idx` in constant memory.
+
+    The files appear when the block ends without an error; until then, older ones are untouched.
+    Without a `dtype`, tokens are uint16 if `vocab_size` is below 65,500, and int32 otherwise.
+    """
+
+    def __init__(
+        self, prefix: StrPath, *, vocab_size: int | None = None, dtype: DTypeLike | None = None
+    ) -> None:
+        if dtype is None:
+            dtype = np.uint16 if vocab_size is not None and vocab_size < _UINT16_BELOW else np.int32
+        self.prefix = Path(prefix)
+        self.dtype = np.dtype(dtype)
+        if self.dtype not in DTYPES.values():
+            names = ", ".join(known.name for known in DTYPES.values())
+            raise DataError(f"{prefix}: tokens cannot be stored as {self.dtype}. Use one of {names}.")
+        self.num_documents = self.num_sequences = self.num_tokens = 0
+        self._vocab_size = vocab_size
+
+    def __enter__(self) -> Self:
+        self._session = self._writing()
+        self._session.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._session.__exit__(kind, error, trace)
+
+    def add_document(self, sequences: Iterable[ArrayLike]) -> None:
+        """Appends one document, given as its sequences of token ids."""
+        arrays = [np.asarray(sequence) for sequence in sequences]
+        if any(array.ndim != 1 for array in arrays):
+            raise DataError(f"{self.prefix}: a document is a list of sequences, such as [[5, 6], [7]].")
+        filled = [array for array in arrays if array.size]  # NumPy takes an empty list for floats.
+        tokens = np.concatenate(filled) if filled else []
+        self.add_documents(tokens, [len(array) for array in arrays], [len(arrays)])
+
+    def add_documents(
+        self, tokens: ArrayLike, sequence_lengths: ArrayLike, sequences_per_document: ArrayLike
+    ) -> None:
+        """Appends many documents: all their ids in one flat array, and how to cut it up."""
+        tokens = np.asarray(tokens)
+        lengths = np.asarray(sequence_lengths, dtype=np.int64)
+        counts = np.asarray(sequences_per_document, dtype=np.int64)
+        if lengths.sum() != tokens.size or counts.sum() != lengths.size or (counts < 0).any():
+            raise DataError(
+                f"{self.prefix}: got {tokens.size} tokens for sequences that total {lengths.sum()}, and "
+                f"{lengths.size} sequences for documents that total {counts.sum()}. Each pair must agree."
+            )
+        if ((lengths < 0) | (lengths >= 2**31)).any():
+            raise DataError(f"{self.prefix}: a sequence must have from 0 to {2**31 - 1:,} tokens.")
+        ends = np.cumsum(lengths)
+        self._check_ids(tokens, ends)
+        self._tokens.write(np.ascontiguousarray(tokens, dtype=self.dtype).data)
+        self._lengths.write(lengths.astype("<i4").data)
+        self._starts.write(((self.num_tokens + ends - lengths) * self.dtype.itemsize).astype("<i8").data)
+        self._document_ends.write((self.num_sequences + np.cumsum(counts)).astype("<i8").data)
+        self.num_tokens += tokens.size
+        self.num_sequences += lengths.size
+        self.num_documents += counts.size
+
+    def _check_ids(self, tokens: np.ndarray, ends: np.ndarray) -> None:
+        if not tokens.size:
+            return
+        if tokens.dtype.kind not in "iu":
+            raise DataError(f"{self.prefix}: token ids must be whole numbers, not {tokens.dtype}.")
+        limit, fix = int(np.iinfo(self.dtype).max) + 1, f"Use a wider dtype than {self.dtype}."
+        if self._vocab_size is not None and self._vocab_size <= limit:
+            limit, fix = self._vocab_size, "Give the vocab_size of the tokenizer that made these ids."
+        if int(tokens.min()) < 0 or int(tokens.max()) >= limit:
+            place = int(np.argmax((tokens < 0) | (tokens > limit - 1)))
+            sequence = self.num_sequences + int(np.searchsorted(ends, place, side="right"))
+            token = tokens.flat[place]
+            raise DataError(
+                f"{self.prefix}: sequence {sequence} has the token id {token}, outside 0 to {limit - 1}. "
+                + (fix if token >= 0 else "Ids cannot be negative.")
+            )
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        folder = self.prefix.parent
+        folder.mkdir(parents=True, exist_ok=True)
+        index_path = Path(f"{self.prefix}.idx")
+        with contextlib.ExitStack() as stack:
+            # The stack unwinds in reverse, so the index is the last file to appear.
+            new_index = stack.enter_context(replacing(index_path))
+            new_tokens = stack.enter_context(replacing(Path(f"{self.prefix}.bin")))
+            try:
+                self._tokens = stack.enter_context(new_tokens.open("wb"))
+            except OSError as error:
+                raise DataError(
+                    f"{folder}: cannot write here ({error.strerror}). Choose another output prefix."
+                ) from error
+            # Spools stay beside the output, since the system's temporary folder is often small.
+            spools = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(3)]
+            self._lengths, self._starts, self._document_ends = spools
+            self._document_ends.write(bytes(8))  # The document index starts with 0.
+            yield
+            self._tokens.close()
+            self._write_index(new_index, spools)
+            index_path.unlink(missing_ok=True)  # An old index must never describe the new tokens.
+
+    def _write_index(self, path: Path, spools: Iterable[IO[bytes]]) -> None:
+        code = next(code for code, dtype in DTYPES.items() if dtype == self.dtype)
+        with path.open("wb") as file:
+            file.write(
+                MMAP_HEADER.pack(MMAP_MAGIC, VERSION, code, self.num_sequences, self.num_documents + 1)
+            )
+            for spool in spools:
+                spool.seek(0)
+                shutil.copyfileobj(spool, file)
