@@ -1,1 +1,10 @@
-"""SQuAD exact match and F1, and other metrics, for prediction files."""
+"""Scores predictions: SQuAD exact match and F1, plain string match, classification and correlation.
+
+`megalith.eval.torch_metrics` has `torchmetrics.Metric` classes; it is not imported here since it needs torch.
+"""
+
+from megalith.eval._errors import EvalError
+from megalith.eval._scorer import METRICS, Scorer
+from megalith.eval._write import write_predictions
+
+__all__ = ["METRICS", "EvalError", "Scorer", "write_predictions"]

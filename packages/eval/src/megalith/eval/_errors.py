@@ -1,0 +1,22 @@
+"""The library's error type, and wording that its messages share."""
+
+from collections.abc import Iterable
+
+
+class EvalError(ValueError):
+    """A mistake in a setting or an input file. The message gives the place, the cause and the fix."""
+
+    is_user_error = True
+
+
+def quote(value: object, width: int = 60) -> str:
+    """A value on one short line, with control characters escaped."""
+    text = repr(value)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def quote_some(values: Iterable[object], limit: int = 8) -> str:
+    """The first few values, separated by commas."""
+    listed = list(values)
+    more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
+    return ", ".join(map(quote, listed[:limit])) + more

@@ -1,0 +1,122 @@
+"""Chooses a metric from its name and settings, and scores texts that are in memory."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from megalith.eval._errors import EvalError
+from megalith.eval._label_metrics import AVERAGES, Classification, Correlation
+from megalith.eval._metric import Metric
+from megalith.eval._normalize import NORMALIZERS
+from megalith.eval._text_metrics import SQUAD_VERSIONS, Squad, StringMatch
+
+logger = logging.getLogger(__name__)
+
+_CLASSES = ("num_classes", "class_labels", "labels_are_strings")
+
+# The settings that have a meaning for each metric.
+SETTINGS: dict[str, tuple[str, ...]] = {
+    "squad": ("language", "squad_version"),
+    "exact_string_match": (),
+    "accuracy": ("average", *_CLASSES),
+    "f1": ("average", *_CLASSES),
+    "average_precision": ("average", *_CLASSES),
+    "matthews_corr_coef": _CLASSES,
+    "pearson_corr_coef": (),
+    "spearman_corr_coef": (),
+}
+METRICS = tuple(SETTINGS)
+
+
+def _check_choice(argument: str, value: object, choices: Collection[str]) -> None:
+    if value not in tuple(choices):
+        raise EvalError(f"{argument} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+class Scorer:
+    """One metric with its settings, which are checked at once and without importing torch.
+
+    `keys` names the headline entries of `score`: exact_match and f1 (0 to 100) for squad, else `name`.
+    `class_labels` implies `labels_are_strings`. With no classes declared, those among the labels are used.
+    """
+
+    def __init__(
+        self,
+        name: str = "squad",
+        *,
+        language: str = "en",
+        squad_version: str = "2.0",
+        average: str | None = None,
+        num_classes: int | None = None,
+        class_labels: Sequence[str] | None = None,
+        labels_are_strings: bool = False,
+    ) -> None:
+        _check_choice("name", name, METRICS)
+        _check_choice("language", language, NORMALIZERS)
+        _check_choice("squad_version", squad_version, SQUAD_VERSIONS)
+        if average is not None:
+            _check_choice("average", average, AVERAGES)
+
+        # NeMo's configs set average: micro and labels_are_strings for every metric, so those pass quietly.
+        changed = {
+            "language": language != "en",
+            "squad_version": squad_version != "2.0",
+            "average": average not in (None, "micro"),
+            "num_classes": num_classes is not None,
+            "class_labels": class_labels is not None,
+        }
+        for setting, is_changed in changed.items():
+            if is_changed and setting not in SETTINGS[name]:
+                logger.warning("%s has no effect on the metric %s.", setting, name)
+
+        self._metric: Metric[Any]
+        if name == "squad":
+            self._metric = Squad(language, squad_version)
+        elif name == "exact_string_match":
+            self._metric = StringMatch()
+        elif "num_classes" in SETTINGS[name]:
+            if num_classes is not None and (not isinstance(num_classes, int) or num_classes < 2):
+                raise EvalError(f"num_classes must be an integer of at least 2, not {num_classes!r}")
+            self._metric = Classification(name, average, num_classes, class_labels, labels_are_strings)
+        else:
+            self._metric = Correlation(name)
+        self.name = name
+        self.keys = self._metric.keys
+
+    def check_labels(self, labels: Sequence[str], where: str) -> None:
+        """Raises for a label that `score` would refuse. `labels` are the lines of the file `where`."""
+        tally = self._tally(((None, label) for label in labels), f"{where}, line")
+        if isinstance(self._metric, Classification):
+            try:
+                self._metric.classes(tally)
+            except EvalError as error:
+                raise EvalError(f"{where}: {error}") from None
+
+    def score(self, predictions: Sequence[str], labels: Sequence[str | Sequence[str]]) -> dict[str, float]:
+        """Finite numbers: those named by `keys`, `total`, and the metric's further counts.
+
+        A label is one text, or a list of acceptable texts; an empty list marks an unanswerable question.
+        """
+        if isinstance(predictions, str) or isinstance(labels, str):
+            raise EvalError("predictions and labels must be lists of texts; put a single text in a list")
+        if len(predictions) != len(labels):
+            raise EvalError(
+                f"there are {len(predictions):,} predictions but {len(labels):,} labels; give one of each "
+                "for every example"
+            )
+        if len(labels) == 0:
+            raise EvalError("there are no predictions to score")
+        tally = self._tally(zip(predictions, labels, strict=True), "example")
+        for warning in self._metric.warnings(tally):
+            logger.warning("%s", warning)
+        return self._metric.summarize(tally)
+
+    def _tally(self, pairs: Iterable[tuple[str | None, str | Sequence[str]]], unit: str) -> Counter[Any]:
+        tally: Counter[Any] = Counter()
+        for number, (prediction, label) in enumerate(pairs, 1):
+            try:
+                tally[self._metric.outcome(prediction, (label,) if isinstance(label, str) else label)] += 1
+            except EvalError as error:
+                raise EvalError(f"{unit} {number}: {error}") from None
+        return tally
