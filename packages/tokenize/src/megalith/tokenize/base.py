@@ -1,0 +1,145 @@
+"""The interface that every tokenizer has, and the parts that do not depend on its engine."""
+
+import json
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from megalith.tokenize.errors import TokenizerError
+
+MANIFEST = "megalith_tokenizer.json"
+FORMAT_VERSION = 1
+SENTINEL = re.compile(r"<extra_id_\d+>")
+
+# Role -> token. None says that the tokenizer has no such token, whatever its vocabulary suggests.
+Roles = Mapping[str, str | None]
+
+# The usual spellings of each role, best first.
+ROLE_SPELLINGS = {
+    "pad": ("[PAD]", "<pad>", "<|pad|>"),
+    "unk": ("[UNK]", "<unk>"),
+    "bos": ("[CLS]", "<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>"),
+    "eos": ("[SEP]", "</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
+    "eod": ("<|endoftext|>", "<|end_of_text|>", "<eod>"),
+    "cls": ("[CLS]", "<cls>"),
+    "sep": ("[SEP]", "<sep>"),
+    "mask": ("[MASK]", "<mask>"),
+}
+
+# A letter or digit continues a word, except in scripts that put no spaces between words.
+_CONTINUES_WORD = re.compile(r"(?![\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff])[^\W_]|<0x[89AB].>")
+
+
+class Tokenizer(ABC):
+    """Turns text into token ids and back. Picklable.
+
+    Get one from `build_tokenizer`, `load_tokenizer` or `train_tokenizer`. Each of `pad_id`, `unk_id`,
+    `bos_id`, `eos_id`, `eod_id`, `cls_id`, `sep_id` and `mask_id` is None where there is no such token.
+    `sentinel_ids` holds the ids of `<extra_id_0>`, `<extra_id_1>` and so on.
+    """
+
+    _kind: ClassVar[str]
+
+    def __init__(self, vocab_size: int, roles: Roles, around: tuple[list[int], list[int]]) -> None:
+        self.vocab_size = vocab_size
+        self._roles = dict(roles)
+        self._around = around
+        ids = {role: self.token_to_id(token) for role, token in roles.items() if token is not None}
+        self.pad_id = ids.get("pad")
+        self.unk_id = ids.get("unk")
+        self.bos_id = ids.get("bos")
+        self.eos_id = ids.get("eos")
+        self.eod_id = ids.get("eod", self.eos_id)
+        self.cls_id = ids.get("cls")
+        self.sep_id = ids.get("sep")
+        self.mask_id = ids.get("mask")
+        sentinels: list[int] = []
+        while (found := self.token_to_id(sentinel(len(sentinels)))) is not None:
+            sentinels.append(found)
+        self.sentinel_ids = tuple(sentinels)
+
+    def encode(self, text: str, *, allow_special: bool = False) -> list[int]:
+        """The ids of the text, with nothing added around them.
+
+        A spelling such as `[MASK]` is ordinary text unless `allow_special`. Sentinels are always found.
+        """
+        return self.encode_batch([text], allow_special=allow_special)[0]
+
+    @abstractmethod
+    def encode_batch(self, texts: Iterable[str], *, allow_special: bool = False) -> list[list[int]]:
+        """`encode` for each text, but faster."""
+
+    def template(self, ids: Iterable[int]) -> list[int]:
+        """One sequence with what its model expects around it, such as BERT's [CLS] and [SEP]."""
+        before, after = self._around
+        return [*before, *ids, *after]
+
+    def decode(self, ids: Iterable[int], *, skip_special: bool = True) -> str:
+        """The text of the ids. Ids past the vocabulary, which a padded model can produce, give no text."""
+        known = [int(i) for i in ids if i < self.vocab_size]
+        if known and min(known) < 0:
+            raise TokenizerError(f"Cannot decode {min(known)}: token ids are never negative.")
+        return self._decode(known, skip_special)
+
+    @abstractmethod
+    def token_to_id(self, token: str) -> int | None:
+        """The id of a vocabulary entry, or None."""
+
+    @abstractmethod
+    def id_to_token(self, token_id: int) -> str | None:
+        """The vocabulary entry with that id, or None."""
+
+    def word_starts(self) -> list[bool]:
+        """For each id, whether its token begins a word. Punctuation and special tokens do."""
+        return [self._starts_word(self.id_to_token(i) or "") for i in range(self.vocab_size)]
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes what `load_tokenizer` reads, with the files that NeMo and Megatron settings point at."""
+        manifest = {"version": FORMAT_VERSION, "kind": self._kind, "roles": self._roles, **self._settings()}
+        files = {**self._files(), MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n"}
+        target = Path(folder)
+        target.mkdir(parents=True, exist_ok=True)
+        drafts = {name: target / f".{name}.{os.getpid()}.tmp" for name in files}
+        try:
+            for name, draft in drafts.items():
+                draft.write_bytes(files[name])
+            for name, draft in drafts.items():
+                draft.replace(target / name)
+        finally:
+            for draft in drafts.values():
+                draft.unlink(missing_ok=True)
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer {self._kind}, {self.vocab_size} tokens>"
+
+    def _starts_word(self, token: str) -> bool:
+        return not _CONTINUES_WORD.match(token)
+
+    @abstractmethod
+    def _decode(self, ids: list[int], skip_special: bool) -> str: ...
+
+    @abstractmethod
+    def _files(self) -> dict[str, bytes]:
+        """The content of each vocabulary file, by name."""
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """The constructor's keyword arguments that those files do not record."""
+
+
+def sentinel(number: int) -> str:
+    return f"<extra_id_{number}>"
+
+
+def guess_roles(is_known: Callable[[str], bool]) -> dict[str, str | None]:
+    """Gives each role the first of its usual spellings that a vocabulary has."""
+    return {role: next(filter(is_known, spellings), None) for role, spellings in ROLE_SPELLINGS.items()}
+
+
+def literal_splitter(tokens: Collection[str]) -> re.Pattern[str]:
+    """A pattern whose `split` gives stretches of text at even positions and the tokens at odd ones."""
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first))})" if tokens else r"\A(?!)")

@@ -1,0 +1,154 @@
+"""Tokenizers that a `tokenizer.json` describes: WordPiece, BPE, Unigram, and BPE over Jieba's words."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from megalith.tokenize.base import SENTINEL, Roles, Tokenizer, guess_roles, literal_splitter, sentinel
+
+# How byte-level vocabularies spell the bytes that continue a UTF-8 character.
+_CONTINUATION_BYTE = re.compile("[\u0122-\u0143\xa1-\xbf]")
+_SPACED_PUNCTUATION = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+
+class PipelineTokenizer(Tokenizer):
+    """Takes over a `tokenizers.Tokenizer`. `tidy` removes spaces before punctuation when decoding."""
+
+    _kind = "pipeline"
+
+    def __init__(
+        self,
+        engine: tokenizers.Tokenizer,
+        *,
+        roles: Roles | None = None,
+        tidy: bool = False,
+        extra_ids: int = 0,
+    ) -> None:
+        # Files sometimes keep these from the run that saved them; they would cut or pad documents.
+        engine.no_truncation()
+        engine.no_padding()
+        self._engine = engine
+        self._tidy = tidy
+        around = _template(engine)
+        roles = {**self._guess_roles(around), **(roles or {})}
+        additions = [sentinel(number) for number in range(extra_ids)]
+        if extra_ids and roles["pad"] is None:
+            roles["pad"] = "<pad>"
+            additions.append("<pad>")
+        present = [token for token in roles.values() if token and self.token_to_id(token) is not None]
+        specials = self._specials()
+        engine.add_special_tokens([token for token in [*present, *additions] if token not in specials])
+        super().__init__(max(engine.get_vocab().values(), default=-1) + 1, roles, around)
+
+    def encode_batch(self, texts: Iterable[str], *, allow_special: bool = False) -> list[list[int]]:
+        engine = self._engine if allow_special else self._plain_engine
+        return [encoding.ids for encoding in engine.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def token_to_id(self, token: str) -> int | None:
+        return self._engine.token_to_id(token)
+
+    def id_to_token(self, token_id: int) -> str | None:
+        return self._engine.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickling an engine forgets `encode_special_tokens`, so the copy builds its own.
+        return {name: value for name, value in vars(self).items() if name != "_plain_engine"}
+
+    @cached_property
+    def _plain_engine(self) -> tokenizers.Tokenizer:
+        """A twin of the engine that finds no special tokens in text, other than sentinels."""
+        description = json.loads(self._engine.to_str())
+        model = description["model"]
+        # Unigram would match specials as ordinary pieces, so they get names that text does not hold.
+        renamed = {}
+        for added in description["added_tokens"]:
+            if SENTINEL.fullmatch(added["content"]):
+                added["special"] = False
+            elif added["special"] and model["type"] == "Unigram":
+                renamed[added["content"]] = f"\uffff{added['content']}"
+                added["content"] = renamed[added["content"]]
+        if renamed:
+            model["vocab"] = [[renamed.get(piece, piece), score] for piece, score in model["vocab"]]
+        engine = tokenizers.Tokenizer.from_str(json.dumps(description))
+        engine.encode_special_tokens = True
+        return engine
+
+    def _specials(self) -> set[str]:
+        return {token.content for token in self._engine.get_added_tokens_decoder().values() if token.special}
+
+    def _guess_roles(self, around: tuple[list[int], list[int]]) -> dict[str, str | None]:
+        # A large vocabulary can hold "<s>" as plain text, so trust the file's specials when it lists any.
+        roles = guess_roles((self._specials() or self._engine.get_vocab()).__contains__)
+        before, after = around
+        if before and after:  # An encoder's template names them, as in RoBERTa's "<s> text </s>".
+            roles["cls"] = roles["cls"] or self._engine.id_to_token(before[0])
+            roles["sep"] = roles["sep"] or self._engine.id_to_token(after[-1])
+        return roles
+
+    def _starts_word(self, token: str) -> bool:
+        model, decoder = self._engine.model, self._engine.decoder
+        if isinstance(model, tokenizers.models.WordPiece):
+            return not token.startswith(model.continuing_subword_prefix)
+        if isinstance(decoder, tokenizers.decoders.ByteLevel):
+            return not _CONTINUATION_BYTE.match(token) and super()._starts_word(decoder.decode([token]))
+        return super()._starts_word(token)
+
+    def _decode(self, ids: list[int], skip_special: bool) -> str:
+        text = self._engine.decode(ids, skip_special_tokens=skip_special)
+        if self._tidy:
+            for spaced in _SPACED_PUNCTUATION:
+                text = text.replace(spaced, spaced.strip())
+        return text
+
+    def _files(self) -> dict[str, bytes]:
+        texts = {"tokenizer.json": self._engine.to_str()}
+        model = json.loads(texts["tokenizer.json"])["model"]
+        if model["type"] == "WordPiece":
+            texts["vocab.txt"] = "".join(f"{self.id_to_token(i) or ''}\n" for i in range(self.vocab_size))
+        elif model["type"] == "BPE" and isinstance(self._engine.decoder, tokenizers.decoders.ByteLevel):
+            vocabulary = dict(sorted(self._engine.get_vocab().items(), key=lambda entry: entry[1]))
+            texts["vocab.json"] = json.dumps(vocabulary, ensure_ascii=False)
+            texts["merges.txt"] = "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in model["merges"])
+        return {name: text.encode() for name, text in texts.items()}
+
+    def _settings(self) -> dict[str, Any]:
+        return {"tidy": self._tidy}
+
+
+class JiebaTokenizer(PipelineTokenizer):
+    """Cuts text into words with rjieba, then encodes each word."""
+
+    _kind = "jieba"
+
+    def encode_batch(self, texts: Iterable[str], *, allow_special: bool = False) -> list[list[int]]:
+        import rjieba
+
+        engine = self._engine if allow_special else self._plain_engine
+        literals = self._specials() if allow_special else list(map(sentinel, range(len(self.sentinel_ids))))
+        splitter = literal_splitter(literals)
+
+        def words(text: str) -> list[str]:
+            parts = enumerate(splitter.split(text))
+            return [word for place, part in parts for word in ([part] if place % 2 else rjieba.cut(part))]
+
+        batch = [words(text) for text in texts]
+        encodings = engine.encode_batch_fast(batch, is_pretokenized=True, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def _files(self) -> dict[str, bytes]:
+        # GPT-2's pair of files would invite loading this vocabulary without Jieba.
+        return {"tokenizer.json": self._engine.to_str().encode()}
+
+
+def _template(engine: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that the post-processor puts before and after one sequence."""
+    marker = 2**32 - 1
+    probe = engine.encode("", add_special_tokens=False)
+    probe.pad(1, pad_id=marker)
+    ids = engine.post_process(probe).ids
+    place = ids.index(marker)
+    return ids[:place], ids[place + 1 :]

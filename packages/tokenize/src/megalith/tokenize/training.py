@@ -1,0 +1,150 @@
+"""Trains new tokenizers. The same texts always give the same ids."""
+
+import io
+import itertools
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import sentencepiece
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers, trainers
+
+from megalith.tokenize import formats
+from megalith.tokenize.base import Tokenizer
+from megalith.tokenize.building import TOKENIZER_TYPES, check_type
+from megalith.tokenize.errors import TokenizerError
+from megalith.tokenize.pieces import SentencePieceTokenizer
+from megalith.tokenize.pipelines import JiebaTokenizer, PipelineTokenizer
+
+logger = logging.getLogger(__name__)
+
+# Marks the start of a word. BERT's normaliser removes control characters, so no text holds it.
+_WORD_START = "\x01"
+# Characters beyond this many of the commonest must earn their place in a WordPiece vocabulary.
+_ALPHABET_SIZE = 1000
+# SentencePiece skips lines of over 4,192 bytes, so longer ones are cut, at a space where there is one.
+_SHORT_LINE = re.compile(r"\S.{0,999}(?!\S)|\S{1,1000}")
+
+
+def train_tokenizer(type: str, texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """Learns a vocabulary of `vocab_size` tokens, special ones included, in one pass over the texts.
+
+    `type` is any of `TOKENIZER_TYPES` but `HuggingFaceTokenizer`. Too little text gives fewer tokens.
+    """
+    check_type(type, tuple(name for name in TOKENIZER_TYPES if name != "HuggingFaceTokenizer"))
+    if vocab_size < 1:
+        raise TokenizerError(f"The vocabulary size is {vocab_size}; it must be positive.")
+    texts = (text for text in texts if text.strip())
+    first = next(texts, None)
+    if first is None:
+        raise TokenizerError("There is no text to train the tokenizer on.")
+    texts = itertools.chain([first], texts)
+    if type == "SentencePieceTokenizer":
+        tokenizer = _train_sentencepiece(texts, vocab_size)
+    elif type == "GPT2BPETokenizer":
+        tokenizer = PipelineTokenizer(_train_byte_level(texts, vocab_size, [formats.END_OF_TEXT]))
+    elif type == "JiebaBPETokenizer":
+        tokenizer = _train_jieba(texts, vocab_size)
+    else:
+        tokenizer = _train_wordpiece(texts, vocab_size, lowercase=type.endswith("LowerCase"))
+    if tokenizer.vocab_size > vocab_size:
+        raise _too_small(vocab_size, tokenizer.vocab_size)
+    if tokenizer.vocab_size < vocab_size:
+        logger.warning(
+            "The text yields only %d of the %d tokens asked for.", tokenizer.vocab_size, vocab_size
+        )
+    return tokenizer
+
+
+def _too_small(vocab_size: int, needed: int) -> TokenizerError:
+    return TokenizerError(
+        f"A vocabulary of {vocab_size} cannot hold the alphabet and the special tokens. "
+        f"Ask for at least {needed}."
+    )
+
+
+def _train_byte_level(
+    texts: Iterable[str | list[str]], vocab_size: int, specials: list[str]
+) -> tokenizers.Tokenizer:
+    engine = formats.byte_level_engine(models.BPE())
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    engine.train_from_iterator(texts, trainer)
+    return engine
+
+
+def _train_jieba(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    import rjieba
+
+    # Megatron's Jieba tokenizer also wants <sep> and a bare newline in the vocabulary.
+    engine = _train_byte_level(map(rjieba.cut, texts), vocab_size - 1, [formats.END_OF_TEXT, "<sep>"])
+    engine.add_tokens(["\n"])
+    return JiebaTokenizer(engine)
+
+
+def _train_wordpiece(texts: Iterable[str], vocab_size: int, *, lowercase: bool) -> Tokenizer:
+    """Learns merges over words with a start mark: the library's WordPiece trainer breaks ties at random."""
+    normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    into_words = pre_tokenizers.BertPreTokenizer()
+    characters: Counter[str] = Counter()
+
+    def normalized() -> Iterator[str]:
+        for text in map(normalizer.normalize_str, texts):
+            characters.update(text)
+            yield text
+
+    learner = tokenizers.Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Sequence([into_words, pre_tokenizers.Metaspace(_WORD_START)])
+    # Twice the size leaves room for rare characters, which the learner keeps and we drop.
+    learner.train_from_iterator(
+        normalized(), trainers.BpeTrainer(vocab_size=2 * vocab_size, show_progress=False)
+    )
+
+    del characters[" "]
+    alphabet = sorted(character for character, _ in characters.most_common(_ALPHABET_SIZE))
+    inner = [f"##{c}" for c in alphabet if len(into_words.pre_tokenize_str(f"a{c}")) == 1]
+    required = [*formats.BERT_SPECIALS, *alphabet, *inner]
+    learned = learner.get_vocab()
+    merged = [piece for piece in sorted(learned, key=learned.__getitem__) if len(piece) > 1]
+    pieces = [piece[1:] if piece[0] == _WORD_START else f"##{piece}" for piece in merged]
+    tokens = list(dict.fromkeys(required + pieces))[: max(vocab_size, len(required))]
+    return PipelineTokenizer(formats.wordpiece_engine(tokens, lowercase=lowercase))
+
+
+def _train_sentencepiece(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    failures: list[BaseException] = []
+
+    def lines() -> Iterator[str]:
+        try:
+            for text in texts:
+                yield from _SHORT_LINE.findall(text)
+        except (Exception, KeyboardInterrupt) as error:
+            failures.append(error)  # The trainer would report it as an internal error of its own.
+            raise
+
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines(),
+            model_writer=model,
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            character_coverage=0.9999,
+            input_sentence_size=2_000_000,
+            pad_id=3,
+            control_symbols=["<cls>", "<sep>", "<mask>"],
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        if failures:
+            raise failures[0] from None
+        if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
+            raise _too_small(vocab_size, int(needed[1])) from error
+        raise TokenizerError(
+            f"SentencePiece cannot learn {vocab_size} tokens from this text; try another size. ({error})"
+        ) from error
+    return SentencePieceTokenizer(sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()))
