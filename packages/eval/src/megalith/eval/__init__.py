@@ -4,7 +4,8 @@
 """
 
 from megalith.eval._errors import EvalError
+from megalith.eval._score_file import score_file
 from megalith.eval._scorer import METRICS, Scorer
 from megalith.eval._write import write_predictions
 
-__all__ = ["METRICS", "EvalError", "Scorer", "write_predictions"]
+__all__ = ["METRICS", "EvalError", "Scorer", "score_file", "write_predictions"]

@@ -29,7 +29,7 @@ SETTINGS: dict[str, tuple[str, ...]] = {
 METRICS = tuple(SETTINGS)
 
 
-def _check_choice(argument: str, value: object, choices: Collection[str]) -> None:
+def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
     if value not in tuple(choices):
         raise EvalError(f"{argument} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
@@ -52,11 +52,11 @@ class Scorer:
         class_labels: Sequence[str] | None = None,
         labels_are_strings: bool = False,
     ) -> None:
-        _check_choice("name", name, METRICS)
-        _check_choice("language", language, NORMALIZERS)
-        _check_choice("squad_version", squad_version, SQUAD_VERSIONS)
+        check_choice("name", name, METRICS)
+        check_choice("language", language, NORMALIZERS)
+        check_choice("squad_version", squad_version, SQUAD_VERSIONS)
         if average is not None:
-            _check_choice("average", average, AVERAGES)
+            check_choice("average", average, AVERAGES)
 
         # NeMo's configs set average: micro and labels_are_strings for every metric, so those pass quietly.
         changed = {
@@ -98,6 +98,12 @@ class Scorer:
 
         A label is one text, or a list of acceptable texts; an empty list marks an unanswerable question.
         """
+        tally = self._tally_pairs(predictions, labels)
+        for warning in self._metric.warnings(tally):
+            logger.warning("%s", warning)
+        return self._metric.summarize(tally)
+
+    def _tally_pairs(self, predictions: Sequence[str], labels: Sequence[str | Sequence[str]]) -> Counter[Any]:
         if isinstance(predictions, str) or isinstance(labels, str):
             raise EvalError("predictions and labels must be lists of texts; put a single text in a list")
         if len(predictions) != len(labels):
@@ -107,10 +113,7 @@ class Scorer:
             )
         if len(labels) == 0:
             raise EvalError("there are no predictions to score")
-        tally = self._tally(zip(predictions, labels, strict=True), "example")
-        for warning in self._metric.warnings(tally):
-            logger.warning("%s", warning)
-        return self._metric.summarize(tally)
+        return self._tally(zip(predictions, labels, strict=True), "example")
 
     def _tally(self, pairs: Iterable[tuple[str | None, str | Sequence[str]]], unit: str) -> Counter[Any]:
         tally: Counter[Any] = Counter()

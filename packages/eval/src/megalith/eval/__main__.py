@@ -1,0 +1,7 @@
+import logging
+
+from megalith.eval.cli import command
+
+if __name__ == "__main__":
+    logging.basicConfig(format="Warning: %(message)s")
+    command()

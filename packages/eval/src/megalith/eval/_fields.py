@@ -1,0 +1,64 @@
+"""Finds which field of a record, or column of a table, holds what."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from megalith.eval._errors import EvalError, quote_some
+
+# role -> the names that it usually has. The first, which is NeMo's, wins over the others.
+USUAL_NAMES = {
+    "pred": ("pred", "preds", "prediction", "predictions", "prediction_text", "hypothesis"),
+    "label": ("label", "labels", "answer", "answers", "reference", "references", "target"),
+    "id": ("id",),
+    "input": ("input", "question", "source"),
+}
+
+# A line number, or words such as "item 3" where a file has no lines to count.
+Place = int | str
+
+
+class Records(NamedTuple):
+    """What a reader found in a file."""
+
+    items: Iterator[tuple[Place, Any]]
+    # role -> key, for formats whose fields have no names. The role "text" is a prediction or a label,
+    # whichever the file was opened for.
+    fixed_keys: Mapping[str, str] | None = None
+
+
+def describe(place: Place) -> str:
+    return f"line {place}" if isinstance(place, int) else place
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
+
+
+def keys_called(name: str, keys: Sequence[str]) -> list[str]:
+    """The keys with exactly this name or, failing that, with this name in another case."""
+    return [key for key in keys if key == name] or [key for key in keys if _plain(key) == _plain(name)]
+
+
+def candidates(role: str, keys: Iterable[str], named: Mapping[str, str]) -> list[str]:
+    """The keys that could hold a role. `named` has the names that the user gave to roles."""
+    keys = [key for key in keys if all(key != name for other, name in named.items() if other != role)]
+    if role in named:
+        found = keys_called(named[role], keys)
+        # Two files may spell the id or the input differently, so those names need fit only one of them.
+        if found or role in ("pred", "label"):
+            return found
+    usual = USUAL_NAMES[role]
+    return keys_called(usual[0], keys) or [key for key in keys if _plain(key) in usual]
+
+
+def has_texts(keys: Sequence[str], named: Mapping[str, str]) -> bool:
+    """Whether these are the names of a record, with a prediction or a label among them."""
+    return any(candidates(role, keys, named) for role in ("pred", "label"))
+
+
+def find_key(role: str, keys: Sequence[str], named: Mapping[str, str], where: str) -> str | None:
+    found = candidates(role, keys, named)
+    if len(found) > 1 and role != "input":
+        fix = "rename one" if len(set(found)) == 1 else f"choose one with --{role}-field"
+        raise EvalError(f"{where}: the fields {quote_some(found)} could each be the {role}; {fix}")
+    return found[0] if found else None

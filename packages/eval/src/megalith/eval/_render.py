@@ -1,0 +1,87 @@
+"""Lays a report out as plain text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megalith.eval._errors import quote
+
+_TEXT_WIDTH = 100
+
+
+def render(report: Mapping[str, Any], keys: Sequence[str]) -> str:
+    digits = 3 if report["metric"] == "squad" else 4  # SQuAD's scale is 0 to 100, the others' at most 1.
+    blocks = [_heading(report), _scores(report, keys, digits)]
+    if "comparison" in report:
+        blocks.append(_comparison(report, keys, digits))
+    if "worst" in report:
+        blocks.append("Worst examples" if report["worst"] else "No example is wrong.")
+        blocks.extend(map(_example, report["worst"]))
+    return "\n\n".join(blocks)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left and the others right. Rows may be short."""
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]))]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    )
+
+
+def _heading(report: Mapping[str, Any]) -> str:
+    lines = [f"Metric: {report['metric']}"]
+    if "average" in report:
+        lines[0] += f", {report['average']} average"
+    if "normalizer" in report:
+        lines[0] += f", by the rules of v{report['squad_version']}"
+        lines.append(f"Normaliser: {report['language']} ({report['normalizer']})")
+    if report["missing"]:
+        lines.append(f"Missing predictions: {report['missing']:,}")
+    if report.get("unknown_predictions"):
+        lines.append(f"Unknown predictions: {report['unknown_predictions']:,}")
+    return "\n".join(lines)
+
+
+def _scores(report: Mapping[str, Any], keys: Sequence[str], digits: int) -> str:
+    def row(title: str, names: Sequence[str], total: str) -> list[str]:
+        return [title, *(f"{report[name]:.{digits}f}" for name in names), f"{report[total]:,}"]
+
+    rows = [["", *keys, "total"], row("all", keys, "total")]
+    if "bootstrap" in report:
+        bounds = [report["bootstrap"]["intervals"][key] for key in keys]
+        rows.append(["95% interval", *(f"{low:.{digits}f} to {high:.{digits}f}" for low, high in bounds)])
+    if "HasAns_total" in report and "NoAns_total" in report:
+        for title, group in (("has answer", "HasAns"), ("no answer", "NoAns")):
+            rows.append(row(title, [f"{group}_exact", f"{group}_f1"], f"{group}_total"))
+    return _table(rows)
+
+
+def _comparison(report: Mapping[str, Any], keys: Sequence[str], digits: int) -> str:
+    comparison = report["comparison"]
+    rows = [["", "this", "other", "difference", "95% interval", "p"]]
+    for key in keys:
+        low, high = comparison["intervals"][key]
+        rows.append(
+            [
+                key,
+                f"{report[key]:.{digits}f}",
+                f"{comparison['scores'][key]:.{digits}f}",
+                f"{comparison['difference'][key]:+.{digits}f}",
+                f"{low:+.{digits}f} to {high:+.{digits}f}",
+                f"{comparison['p_values'][key]:.2g}",
+            ]
+        )
+    resamples = report["bootstrap"]["resamples"]
+    return f"Compared with {comparison['file']} (paired bootstrap, {resamples:,} resamples)\n{_table(rows)}"
+
+
+def _example(detail: Mapping[str, Any]) -> str:
+    title = f"example {detail['example']}" + (f", id {quote(detail['id'])}" if "id" in detail else "")
+    scores = ", ".join(f"{key} {value:.4g}" for key, value in detail.items() if isinstance(value, float))
+    texts = {key: detail[key] for key in ("input", "pred", "label") if key in detail}
+    if "other" in detail:
+        texts["other"] = detail["other"]["pred"]
+    lines = [
+        f"  {key:<5}  {'(missing)' if text is None else quote(text, _TEXT_WIDTH)}"
+        for key, text in texts.items()
+    ]
+    return "\n".join([f"{title}: {scores}", *lines])

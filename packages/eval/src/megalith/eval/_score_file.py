@@ -1,0 +1,172 @@
+"""Scores files in one pass, and builds the report that the command prints."""
+
+import heapq
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from megalith.eval._errors import EvalError
+from megalith.eval._fields import USUAL_NAMES, keys_called
+from megalith.eval._lines import STANDARD_INPUT
+from megalith.eval._metric import Metric
+from megalith.eval._pairing import Example, pair
+from megalith.eval._scorer import Scorer, check_choice
+from megalith.eval._source import FORMATS, Row, Source
+from megalith.eval._write import json_lines_writer
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_RESAMPLES = 1000
+
+FilePath = str | os.PathLike[str]
+
+
+def score_file(
+    predictions: FilePath,
+    references: FilePath | None = None,
+    *,
+    scorer: Scorer | None = None,
+    format: str | None = None,
+    references_format: str | None = None,
+    fields: Mapping[str, str] | None = None,
+    compare: FilePath | None = None,
+    bootstrap: int | None = None,
+    seed: int = 0,
+    worst: int | None = None,
+    per_example: FilePath | None = None,
+) -> dict[str, Any]:
+    """The report that `megalith eval --json` prints; the arguments are that command's options.
+
+    `scorer` defaults to SQuAD's metric. `fields` maps any of "pred", "label", "id" and "input" to the
+    name that the files use for it.
+    """
+    scorer, fields = scorer or Scorer(), fields or {}
+    metric = scorer._metric
+    system_paths = [os.fspath(path) for path in (predictions, compare) if path is not None]
+    reference_path = None if references is None else os.fspath(references)
+    _check_paths([*system_paths, *filter(None, [reference_path])], per_example)
+    for argument, kind in (("format", format), ("references_format", references_format)):
+        if kind is not None:
+            check_choice(argument, kind, FORMATS)
+    for role in fields:
+        check_choice("a key of fields", role, USUAL_NAMES)
+    if bootstrap is not None and bootstrap < 1:
+        raise EvalError(f"bootstrap must be a positive number of resamples, not {bootstrap}")
+
+    if reference_path is None:
+        answers = Source(system_paths[0], format, fields, ["pred", "label"])
+        systems = [answers, *(Source(path, format, fields, ["pred"], ["label"]) for path in system_paths[1:])]
+    else:
+        systems = [Source(path, format, fields, ["pred"]) for path in system_paths]
+        answers = Source(reference_path, references_format, fields, ["label"])
+    _check_fields_are_used(fields, [answers, *systems])
+
+    with nullcontext() if per_example is None else json_lines_writer(per_example) as write:
+        tally, missing, mistakes = _judge(metric, answers, pair(answers, systems), worst, write)
+        summaries = [_summary(metric, tally, i, source, missing[i]) for i, source in enumerate(systems)]
+
+    report: dict[str, Any] = {**summaries[0], "metric": scorer.name, **metric.settings()}
+    if compare is not None:
+        difference = {key: summaries[0][key] - summaries[1][key] for key in metric.keys}
+        report["comparison"] = {"file": systems[1].name, "scores": summaries[1], "difference": difference}
+    if bootstrap or compare is not None:
+        _add_intervals(report, metric, tally, bootstrap or DEFAULT_RESAMPLES, seed)
+    if worst:
+        report["worst"] = mistakes
+    return report
+
+
+def _check_paths(inputs: list[str], output: FilePath | None) -> None:
+    if inputs.count(STANDARD_INPUT) > 1:
+        raise EvalError("only one file can come from standard input; give the others by name")
+    if output is not None and (
+        output == STANDARD_INPUT or Path(output).resolve() in [Path(path).resolve() for path in inputs]
+    ):
+        raise EvalError(f"the per-example scores need a file of their own, not {output}; choose another name")
+
+
+def _check_fields_are_used(fields: Mapping[str, str], sources: list[Source]) -> None:
+    keys = [key for source in sources if source.has_named_fields for key in source.keys.values()]
+    for role, name in fields.items():
+        if not keys_called(name, keys):
+            files = " or ".join(dict.fromkeys(source.name for source in sources))
+            raise EvalError(f"no field {name!r} in {files}; correct --{role}-field, or leave it out")
+
+
+def _judge(
+    metric: Metric[Any],
+    answers: Source,
+    examples: Iterator[Example],
+    worst: int | None,
+    write: Callable[[object], object] | None,
+) -> tuple[Counter[tuple[Any, ...]], Counter[int], list[dict[str, Any]]]:
+    """The joint tally of all systems, their missing predictions, and the first system's worst examples."""
+    tally: Counter[tuple[Any, ...]] = Counter()
+    missing: Counter[int] = Counter()
+    heap: list[tuple[float, int, dict[str, Any]]] = []
+    for number, (row, predictions) in enumerate(examples, 1):
+        try:
+            outcomes = tuple([metric.outcome(prediction, row.references) for prediction in predictions])
+        except EvalError as error:
+            raise EvalError(f"{answers.where(row.place)}: {error}") from None
+        tally[outcomes] += 1
+        if None in predictions:
+            missing.update(system for system, prediction in enumerate(predictions) if prediction is None)
+        if write:
+            write(_detail(metric, number, row, predictions, outcomes))
+        if worst and (badness := metric.error(outcomes[0])):
+            heapq.heappush(heap, (badness, -number, _detail(metric, number, row, predictions, outcomes)))
+            if len(heap) > worst:
+                heapq.heappop(heap)
+    return tally, missing, [detail for *_, detail in sorted(heap, reverse=True)]
+
+
+def _detail(
+    metric: Metric[Any], number: int, row: Row, predictions: Sequence[str | None], outcomes: tuple[Any, ...]
+) -> dict[str, Any]:
+    own, *others = (
+        {"pred": prediction, **metric.example_scores(outcome)}
+        for prediction, outcome in zip(predictions, outcomes, strict=True)
+    )
+    known = {key: value for key, value in (("id", row.id), ("input", row.input)) if value is not None}
+    detail = {"example": number, **known, "label": list(row.references), **own}
+    return detail | {"other": others[0]} if others else detail
+
+
+def _summary(
+    metric: Metric[Any], joint: Counter[tuple[Any, ...]], system: int, source: Source, missing: int
+) -> dict[str, float]:
+    tally: Counter[Any] = Counter()
+    for outcomes, count in joint.items():
+        tally[outcomes[system]] += count
+    try:
+        scores = metric.summarize(tally)
+    except EvalError as error:
+        raise EvalError(f"{source.name}: {error}") from None
+    warnings = metric.warnings(tally)
+    if missing:
+        warnings.append(f"{missing:,} of {tally.total():,} examples have no prediction and score 0.")
+    for warning in warnings:
+        logger.warning("%s: %s", source.name, warning)
+    return scores | {"missing": missing}
+
+
+def _add_intervals(
+    report: dict[str, Any], metric: Metric[Any], tally: Counter[tuple[Any, ...]], resamples: int, seed: int
+) -> None:
+    from megalith.eval._bootstrap import intervals, p_values, resample
+
+    draws = resample(metric, tally, resamples, seed)
+    report["bootstrap"] = {
+        "resamples": resamples,
+        "seed": seed,
+        "intervals": intervals(metric.keys, draws[0]),
+    }
+    if "comparison" in report:
+        differences = draws[0] - draws[1]
+        report["comparison"]["intervals"] = intervals(metric.keys, differences)
+        report["comparison"]["p_values"] = p_values(metric.keys, differences)

@@ -1,0 +1,162 @@
+"""Opens a file of any kind as rows of id, input, prediction and references."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megalith.eval._errors import EvalError, quote, quote_some
+from megalith.eval._fields import USUAL_NAMES, Place, Records, describe, find_key
+from megalith.eval._json_files import read_json
+from megalith.eval._lines import display_name, read_lines
+from megalith.eval._table_files import is_table_header, read_table
+
+FORMATS = ("json", "jsonl", "csv", "tsv", "text")
+
+_SUFFIXES = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "tsv"}
+_JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([{"]|$))')
+_NOUNS = {"pred": "predictions", "label": "references"}
+
+
+class Row(NamedTuple):
+    place: Place
+    id: str | None
+    input: Any
+    prediction: str | None
+    references: Sequence[str]
+
+
+def _records(path: str, kind: str | None, named: Mapping[str, str]) -> tuple[str, Records]:
+    name = display_name(path)
+    rest = read_lines(path)
+    head = []
+    for line in rest:
+        head.append(line)
+        if not line.isspace():
+            break
+    if not head:
+        raise EvalError(f"{name} is empty; there is nothing to score")
+    lines = chain(head, rest)
+
+    kind = kind or _SUFFIXES.get(Path(path).suffix.lower())
+    if kind is None:
+        kind = (
+            "json" if _JSON_START.match(head[-1]) else "csv" if is_table_header(head[-1], named) else "text"
+        )
+    if kind in ("json", "jsonl"):
+        return kind, read_json(lines, name, named)
+    if kind in ("csv", "tsv"):
+        return kind, read_table(lines, name, kind, named)
+    texts = ((number, {"text": line.rstrip("\r\n")}) for number, line in enumerate(lines, 1))
+    return kind, Records(texts, {"text": "text"})
+
+
+def _text(value: Any, field: str) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        raise EvalError(f"{field!r} is {'null' if value is None else quote(value)}; it must be a text")
+    return value
+
+
+def _references(value: Any, field: str) -> Sequence[str]:
+    """Takes a text, a list of texts, SQuAD's list of {"text": ...} or Hugging Face's {"text": [...]}."""
+    if isinstance(value, list):
+        for answer in value:
+            if not isinstance(answer, str):
+                return [_text(a.get("text", a) if isinstance(a, dict) else a, field) for a in value]
+        return value
+    if isinstance(value, dict) and "text" in value:
+        return _references(value["text"], field)
+    if value is None:
+        raise EvalError(f"{field!r} is null; give a text, or [] for an unanswerable question")
+    return (_text(value, field),)
+
+
+class Source:
+    """An open file, to be iterated once. Its first record decides which field holds what.
+
+    `needed` and `optional` are the roles to read, out of "pred" and "label".
+    """
+
+    def __init__(
+        self,
+        path: str,
+        kind: str | None,
+        named: Mapping[str, str],
+        needed: Sequence[str],
+        optional: Sequence[str] = (),
+    ) -> None:
+        self.name = display_name(path)
+        self.kind, (items, fixed_keys) = _records(path, kind, named)
+        first = next(items, None)
+        if first is None:
+            raise EvalError(f"{self.name} has no rows; there is nothing to score")
+        self._items = chain([first], items)
+        self.has_named_fields = fixed_keys is None
+        self.keys: dict[str, str] = {}
+
+        if fixed_keys is not None:
+            if len(needed) > 1:
+                raise EvalError(
+                    f"{self.name} has no fields named pred and label. If it holds only predictions, give "
+                    "the answers with --references FILE; otherwise see --format, --pred-field and "
+                    "--label-field"
+                )
+            self.keys = {needed[0] if role == "text" else role: key for role, key in fixed_keys.items()}
+            return
+
+        place, record = first
+        if not isinstance(record, dict):
+            raise self._not_an_object(place, record)
+        for role in (*needed, *optional, "id", "input"):
+            if (key := find_key(role, list(record), named, self.where(place))) is not None:
+                self.keys[role] = key
+            elif role in needed:
+                raise EvalError(
+                    f"{self.where(place)}: no field {named.get(role, USUAL_NAMES[role][0])!r} among "
+                    f"{quote_some(record)}; name the field of the {_NOUNS[role]} with --{role}-field"
+                    + (", or give their file with --references" if role == needed[-1] != needed[0] else "")
+                )
+
+    def where(self, place: Place) -> str:
+        return f"{self.name}, {describe(place)}"
+
+    def _not_an_object(self, place: Place, record: object) -> EvalError:
+        return EvalError(
+            f'{self.where(place)}: expected an object such as {{"pred": ..., "label": ...}}, '
+            f"not {quote(record)}; repair or remove it"
+        )
+
+    def __iter__(self) -> Iterator[Row]:
+        id_key, input_key, pred_key, label_key = map(self.keys.get, ("id", "input", "pred", "label"))
+        seen: dict[str, Place] = {}
+        row_id, prediction = None, None
+        references: Sequence[str] = ()
+        for place, record in self._items:
+            if not isinstance(record, dict):
+                raise self._not_an_object(place, record)
+            try:
+                if pred_key is not None:
+                    prediction = record[pred_key]
+                    if not isinstance(prediction, str) and prediction is not None:
+                        prediction = _text(prediction, pred_key)
+                if label_key is not None:
+                    references = _references(record[label_key], label_key)
+                if id_key is not None:
+                    row_id = _text(record[id_key], id_key).strip()
+                    if row_id in seen:
+                        raise EvalError(
+                            f"the id {quote(row_id)} is a duplicate of that at {describe(seen[row_id])}; "
+                            "remove one, or name a field that is unique with --id-field"
+                        )
+                    seen[row_id] = place
+            except KeyError as error:
+                raise EvalError(
+                    f"{self.where(place)}: no field {error} among {quote_some(record) or 'none'}; "
+                    "every row needs the fields of the first"
+                ) from None
+            except EvalError as error:
+                raise EvalError(f"{self.where(place)}: {error}") from None
+            yield Row(place, row_id, record.get(input_key), prediction, references)

@@ -1,0 +1,138 @@
+"""Reads CSV and TSV files with a header, as programs and spreadsheets write them."""
+
+import ast
+import csv
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from megalith.eval._errors import EvalError, quote
+from megalith.eval._fields import Place, Records, candidates, find_key, has_texts
+
+logger = logging.getLogger(__name__)
+
+_DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
+_LINES_ABOVE_HEADER = 20
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
+_LIST_CELL = re.compile(r"""\[\s*(["'].*["']\s*)?\]""", re.DOTALL)
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def _headers(lines: Sequence[str], kind: str, named: Mapping[str, str]) -> list[_Header]:
+    """The ways to read one of these lines as a header."""
+    found = []
+    for number, line in enumerate(lines, 1):
+        for delimiter in _DELIMITERS[kind]:
+            try:
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            except csv.Error:
+                continue
+            if has_texts(names := [cell.strip() for cell in cells], named):
+                found.append(_Header(number, delimiter, names))
+    return found
+
+
+def is_table_header(line: str, named: Mapping[str, str]) -> bool:
+    """Whether a line names two known columns, which a line of plain text is unlikely to do."""
+    return any(
+        sum(bool(candidates(role, header.names, named)) for role in ("pred", "label", "id", "input")) > 1
+        for header in _headers([line], "csv", named)
+    )
+
+
+def read_table(source: Iterable[str], name: str, kind: str, named: Mapping[str, str]) -> Records:
+    lines = list(source)
+    headers = _headers(lines[: _LINES_ABOVE_HEADER + 1], kind, named)
+    if not headers:
+        raise EvalError(
+            f"{name}: no header names a prediction or label column (line 1 is {quote(lines[0].strip())}); "
+            "add a header such as pred,label, or name the columns with --pred-field and --label-field"
+        )
+    # A title above the header may itself be a word such as "Predictions".
+    header = next((header for header in headers if sum(map(bool, header.names)) > 1), headers[0])
+    return Records(_records(lines, name, header, named))
+
+
+def _cells(lines: list[str], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Each row below the header, with the line that it starts on."""
+    body = lines[header.line :]
+    reader = csv.reader(
+        body,
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_NONE if _is_unquoted_tsv(body, header) else csv.QUOTE_MINIMAL,
+        skipinitialspace=f"{header.delimiter} " in lines[header.line - 1],
+        strict=True,
+    )
+    start = header.line + 1
+    try:
+        for cells in reader:
+            yield start, cells
+            start = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise EvalError(
+            f"{name}, line {start}: the row cannot be read ({error}); put double quotes around a text that "
+            "has a quote or a line break, and double each quote inside it"
+        ) from None
+
+
+def _is_unquoted_tsv(body: list[str], header: _Header) -> bool:
+    """Whether the rows were simply joined with tabs, so that a leading quote is part of its text."""
+    if header.delimiter != "\t":
+        return False
+    rows = [line.rstrip("\r\n").split("\t") for line in body if not line.isspace()]
+    return all(len(row) == len(header.names) for row in rows) and any(
+        cell.startswith('"') and not _QUOTED_CELL.fullmatch(cell) for row in rows for cell in row
+    )
+
+
+def _records(
+    lines: list[str], name: str, header: _Header, named: Mapping[str, str]
+) -> Iterator[tuple[Place, Any]]:
+    names = header.names
+    where = f"{name}, line {header.line}"
+    keys = {role: find_key(role, names, named, where) for role in ("pred", "label")}
+    # With no other column, a row of empty cells is a real example: no answer given, and none expected.
+    only_texts = set(names) <= set(keys.values())
+    needed = max(position for position, column in enumerate(names, 1) if column)
+    empty_rows = []
+    for line, cells in _cells(lines, name, header):
+        if not "".join(cells).strip():
+            if not only_texts or (len(cells) < len(names) > 1):
+                continue
+            empty_rows.append(line)
+            cells = cells or [""]
+        elif len(names) > 1 and [cell.strip() for cell in cells] == names:
+            continue  # Joined files repeat their header.
+        if len(cells) < needed or "".join(cells[needed:]).strip():
+            raise EvalError(
+                f"{name}, line {line}: the row has {len(cells)} cells, but the header has {needed}; fill in "
+                f"the row, or put double quotes around a text that contains {header.delimiter!r}"
+            )
+        record: dict[str, Any] = dict(zip(names, cells, strict=False))
+        if label := keys["label"]:
+            record[label] = _label(record[label])
+        yield line, record
+    if empty_rows and len(names) > 1:
+        logger.warning(
+            "%s: rows of empty cells (%d, first on line %d) are scored as empty predictions of empty labels. "
+            "Delete them if they are not examples.",
+            *(name, len(empty_rows), empty_rows[0]),
+        )
+
+
+def _label(cell: str) -> Any:
+    """Several references share one cell as a list, in JSON or as pandas writes it."""
+    if _LIST_CELL.fullmatch(cell):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(cell)
+            except (ValueError, TypeError, SyntaxError, RecursionError):
+                continue
+    return cell

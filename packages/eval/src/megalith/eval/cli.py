@@ -1,0 +1,116 @@
+"""The command behind `megalith eval` and `python -m megalith.eval`."""
+
+import json
+import re
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from megalith.eval._errors import EvalError
+from megalith.eval._fields import USUAL_NAMES
+from megalith.eval._label_metrics import AVERAGES
+from megalith.eval._normalize import NORMALIZERS
+from megalith.eval._render import render
+from megalith.eval._score_file import DEFAULT_RESAMPLES, score_file
+from megalith.eval._scorer import METRICS, SETTINGS, Scorer
+from megalith.eval._source import FORMATS
+from megalith.eval._text_metrics import SQUAD_VERSIONS
+
+_METRIC_OPTIONS = tuple(dict.fromkeys(setting for settings in SETTINGS.values() for setting in settings))
+_FILE = click.Path(allow_dash=True, readable=False)  # The library words its own messages about files.
+
+
+class _Mistake(click.ClickException):
+    exit_code = 2
+
+
+def _flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _split_labels(_context: click.Context, _option: click.Parameter, text: str | None) -> list[str] | None:
+    return None if text is None else [label.strip() for label in text.split(",")]
+
+
+@click.command("eval", context_settings={"help_option_names": ["-h", "--help"]})
+@click.argument("predictions", type=_FILE)
+@click.option("--references", type=_FILE, metavar="FILE", help="The answers, if PREDICTIONS has no labels.")
+@click.option(
+    "--metric", type=click.Choice(METRICS), default="squad", metavar="NAME", help=", ".join(METRICS) + "."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
+@click.option(
+    "--language",
+    type=click.Choice(list(NORMALIZERS)),
+    default="en",
+    help="squad: how to normalise. en, the default, is SQuAD's own; zh and ja compare characters.",
+)
+@click.option(
+    "--squad-version",
+    type=click.Choice(SQUAD_VERSIONS),
+    default="2.0",
+    help="squad: whose rules apply to empty answers; 2.0 by default.",
+)
+@click.option(
+    "--average",
+    type=click.Choice(AVERAGES),
+    help="How classes combine: by default micro for accuracy and f1, and macro for average_precision.",
+)
+@click.option("--num-classes", type=int, metavar="N", help="Classification: labels are 0 to N-1.")
+@click.option("--class-labels", metavar="A,B,...", callback=_split_labels, help="Classification: the labels.")
+@click.option("--labels-are-strings", is_flag=True, help="Classification: labels are names, not integers.")
+@click.option("--format", type=click.Choice(FORMATS), help="Of the predictions, if detection gets it wrong.")
+@click.option("--references-format", type=click.Choice(FORMATS), help="Likewise for the references.")
+@click.option("--pred-field", metavar="NAME", help="The field or column with the prediction.")
+@click.option("--label-field", metavar="NAME", help="The field or column with the references.")
+@click.option("--id-field", metavar="NAME", help="The field or column that pairs rows of two files.")
+@click.option("--input-field", metavar="NAME", help="The field or column to show beside an example.")
+@click.option("--worst", type=click.IntRange(1), metavar="N", help="Show the N worst examples.")
+@click.option("--per-example", type=_FILE, metavar="FILE", help="Write every example's scores as JSON Lines.")
+@click.option(
+    "--bootstrap",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"Add 95% intervals from N resamples; {DEFAULT_RESAMPLES} is usual.",
+)
+@click.option("--compare", type=_FILE, metavar="FILE", help="Test against another system's predictions.")
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Seeds the resampling.")
+@click.pass_context
+def command(context: click.Context, metric: str, as_json: bool, **options: Any) -> None:
+    """Score a file of predictions, by default with SQuAD's exact match and F1.
+
+    PREDICTIONS is JSON Lines, JSON, CSV, TSV or plain text, or - for standard input. Two files are paired
+    by id if both have ids, and otherwise row by row.
+
+    \b
+      megalith eval predictions.jsonl      # lines of {"pred": ..., "label": ...}
+      megalith eval predictions.json --references dev-v2.0.json
+      megalith eval output.txt --references target.txt --worst 10
+      megalith eval new.jsonl --compare old.jsonl --metric exact_string_match
+    """
+    given = {name for name in options if context.get_parameter_source(name) is not ParameterSource.DEFAULT}
+    for setting in _METRIC_OPTIONS:
+        if setting in given and setting not in SETTINGS[metric]:
+            users = ", ".join(name for name in METRICS if setting in SETTINGS[name])
+            raise _Mistake(f"{_flag(setting)} has no meaning for --metric {metric}; it is for {users}")
+    for option, needs in (("seed", ("bootstrap", "compare")), ("references_format", ("references",))):
+        if option in given and given.isdisjoint(needs):
+            raise _Mistake(f"{_flag(option)} has no effect without {' or '.join(map(_flag, needs))}")
+
+    settings = {setting: options.pop(setting) for setting in _METRIC_OPTIONS}
+    fields = {role: name for role in USUAL_NAMES if (name := options.pop(f"{role}_field")) is not None}
+    try:
+        scorer = Scorer(metric, **settings)
+        report = score_file(scorer=scorer, fields=fields, **options)
+    except EvalError as error:
+        # The library's messages name arguments, which are flags here.
+        message = re.sub(r"(?<= )(num_classes|class_labels|labels_are_strings)\b", _as_flag, f" {error}")
+        raise _Mistake(message[1:]) from error
+    except OSError as error:
+        raise _Mistake(f"{options['per_example']} cannot be written: {error.strerror}") from error
+    click.echo(json.dumps(report, indent=2) if as_json else render(report, scorer.keys))
+
+
+def _as_flag(match: re.Match[str]) -> str:
+    return _flag(match[0])

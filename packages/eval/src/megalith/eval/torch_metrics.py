@@ -1,0 +1,68 @@
+"""Exact match and F1 as `torchmetrics.Metric` classes, for other training loops. Importing this loads torch.
+
+Each takes `update(predictions, labels)` with the arguments of `Scorer.score`. The state is two sums, so
+`compute()` is right however unevenly the examples are spread over batches and ranks.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megalith.eval._label_metrics import require_torchmetrics
+from megalith.eval._scorer import Scorer
+
+require_torchmetrics("megalith.eval.torch_metrics")
+
+import torch  # noqa: E402
+from torchmetrics import Metric  # noqa: E402
+
+__all__ = ["ExactStringMatch", "SquadExactMatch", "SquadF1"]
+
+
+class _MeanScore(Metric):
+    is_differentiable = False
+    higher_is_better = True
+    full_state_update = False
+
+    def __init__(self, scorer: Scorer, key: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._scorer, self._key = scorer, key
+        # MetricCollection updates only one of several metrics whose states have equal names and values after
+        # the first batch, so metrics that differ must name their states differently.
+        settings = scorer._metric.settings()
+        rules = (settings.get("language", ""), settings.get("squad_version", "").replace(".", ""))
+        self._sum_and_count = "_".join([key, *rules, "sum_and_count"])
+        self.add_state(self._sum_and_count, torch.zeros(2, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, predictions: Sequence[str], labels: Sequence[str | Sequence[str]]) -> None:
+        if len(predictions) == len(labels) == 0:
+            return
+        scores = self._scorer._metric.summarize(self._scorer._tally_pairs(predictions, labels))
+        state = getattr(self, self._sum_and_count)
+        batch = state.new_tensor([scores[self._key] * scores["total"], scores["total"]])
+        setattr(self, self._sum_and_count, state + batch)
+
+    def compute(self) -> torch.Tensor:
+        """The mean over all examples of all ranks; 0 if there were none."""
+        total, count = getattr(self, self._sum_and_count)
+        return total / count.clamp(min=1)
+
+
+class SquadExactMatch(_MeanScore):
+    """SQuAD's exact match, from 0 to 100."""
+
+    def __init__(self, *, language: str = "en", squad_version: str = "2.0", **kwargs: Any) -> None:
+        super().__init__(Scorer(language=language, squad_version=squad_version), "exact_match", **kwargs)
+
+
+class SquadF1(_MeanScore):
+    """SQuAD's token F1, from 0 to 100."""
+
+    def __init__(self, *, language: str = "en", squad_version: str = "2.0", **kwargs: Any) -> None:
+        super().__init__(Scorer(language=language, squad_version=squad_version), "f1", **kwargs)
+
+
+class ExactStringMatch(_MeanScore):
+    """The share of predictions that equal a label, from 0 to 1."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(Scorer("exact_string_match"), "exact_string_match", **kwargs)
