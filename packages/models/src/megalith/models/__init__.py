@@ -1,1 +1,57 @@
-"""BERT, GPT and T5 built from one transformer block."""
+"""BERT, GPT and T5 built from one transformer block. The configs and `read_config` need no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .config import BertConfig, GptConfig, ModelConfig, MoeConfig, T5Config
+from .errors import ModelError
+from .sources import read_config
+
+if TYPE_CHECKING:
+    from .batches import PreparedBatch, prepare_batch
+    from .bert import Bert
+    from .build import Model, build_model
+    from .generation import generate
+    from .gpt import Gpt
+    from .t5 import T5
+    from .weights import load_model, load_weights, read_weights, save_model
+
+__all__ = [
+    "T5",
+    "Bert",
+    "BertConfig",
+    "Gpt",
+    "GptConfig",
+    "Model",
+    "ModelConfig",
+    "ModelError",
+    "MoeConfig",
+    "PreparedBatch",
+    "T5Config",
+    "build_model",
+    "generate",
+    "load_model",
+    "load_weights",
+    "prepare_batch",
+    "read_config",
+    "read_weights",
+    "save_model",
+]
+
+_NEEDS_TORCH = {
+    "batches": ("PreparedBatch", "prepare_batch"),
+    "bert": ("Bert",),
+    "build": ("Model", "build_model"),
+    "generation": ("generate",),
+    "gpt": ("Gpt",),
+    "t5": ("T5",),
+    "weights": ("load_model", "load_weights", "read_weights", "save_model"),
+}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NEEDS_TORCH.items():
+            if name in names:
+                return getattr(import_module(f".{module}", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,168 @@
+"""Host-side work on a batch: checks, and every index whose size the device would have to be asked for."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .config import BertConfig, GptConfig, ModelConfig, T5Config, TransformerConfig
+from .errors import ModelError
+from .head import vocab_size
+from .packing import Packing
+
+
+class PreparedBatch(NamedTuple):
+    """Move `inputs` to the model's device and call `model(**inputs)`; the result's sums match `counts`."""
+
+    inputs: dict[str, Tensor]
+    """Opaque: only the model reads these."""
+    counts: dict[str, int]
+    """How many terms each summed loss has."""
+
+
+def prepare_batch(config: ModelConfig, batch: Mapping[str, Tensor | np.ndarray]) -> PreparedBatch:
+    """Checks a right-padded batch and strips its padding. A label of -1 means that nothing is predicted.
+
+    Every family takes `tokens` [batch, length], `lengths` [batch] and `labels`.
+    BERT: `labels` and `token_types` [batch, length]; optionally `sentence_labels` [batch].
+    GPT: `labels` [batch, length], already shifted; optionally `positions` and `documents`, of that shape.
+    T5: `decoder_tokens` and `labels` [batch, target length].
+    """
+    fields = {key: _as_integers(value) for key, value in batch.items()}
+    tokens = _field(fields, "tokens")
+    lengths = _field(fields, "lengths", tokens.shape[:1])
+    _check_range("lengths", lengths, 0, tokens.shape[1] + 1, "the batch's width")
+    packing = _trimmed(config, lengths)
+    inputs = {"tokens": _token_ids(config, tokens, packing), "real": packing.real, "slots": packing.slots}
+    if isinstance(config, BertConfig):
+        more, counts = _bert(config, fields, packing)
+    elif isinstance(config, GptConfig):
+        more, counts = _gpt(config, fields, packing)
+    else:
+        more, counts = _t5(config, fields)
+    return PreparedBatch(inputs | more, {"token_loss": len(more["labels"]), **counts})
+
+
+def _bert(config: BertConfig, fields: dict[str, Tensor], packing: Packing) -> PreparedBatch:
+    shape = fields["tokens"].shape
+    labels = _labels(config, _field(fields, "labels", shape), packing)
+    is_first = packing.positions() == 0
+    is_selected = (labels >= 0) | is_first
+    counts = packing.pad(is_selected).sum(1)
+    selected_packing = Packing.from_lengths(counts, int(counts.max()))
+    inputs = {
+        "selected": _where(is_selected),
+        "selected_real": selected_packing.real,
+        "selected_slots": selected_packing.slots,
+        **_targets(labels[is_selected]),
+    }
+    if config.token_types:
+        types = inputs["token_types"] = _pack(_field(fields, "token_types", shape), packing)
+        _check_range("token_types", types, 0, config.token_types, "the model's token_types")
+    if not config.sentence_head_layers:
+        return PreparedBatch(inputs, {})
+    fields.setdefault("sentence_labels", torch.full(shape[:1], -1))
+    sentence_labels = _field(fields, "sentence_labels", shape[:1])
+    _check_range("sentence_labels", sentence_labels, -1, 2, "the two-way sentence head")
+    inputs |= {"firsts": _where(is_first[is_selected]), "sentence_labels": sentence_labels}
+    return PreparedBatch(inputs, {"sentence_loss": int((sentence_labels >= 0).sum())})
+
+
+def _gpt(config: GptConfig, fields: dict[str, Tensor], packing: Packing) -> PreparedBatch:
+    shape = fields["tokens"].shape
+    labels = _labels(config, _field(fields, "labels", shape), packing)
+    inputs = {"labelled": packing.pad(labels >= 0).any(1), **_targets(labels)}
+    if "positions" in fields:
+        positions = inputs["positions"] = _pack(_field(fields, "positions", shape), packing)
+        _check_range("positions", positions, 0, config.max_positions, "the model's max_positions")
+    if "documents" in fields:
+        documents = _pack(_field(fields, "documents", shape), packing)
+        starts = _where((packing.positions() == 0) | (documents != documents.roll(1)))
+        inputs["document_starts"] = torch.cat([starts, torch.tensor([len(documents)])]).int()
+    is_balanced = config.moe is not None and config.moe.router == "topk"
+    return PreparedBatch(inputs, {"balance_loss": int(inputs["labelled"].sum())} if is_balanced else {})
+
+
+def _t5(config: T5Config, fields: dict[str, Tensor]) -> PreparedBatch:
+    tokens = _field(fields, "decoder_tokens")
+    labels = _field(fields, "labels", torch.Size([len(fields["tokens"]), *tokens.shape[1:]]))
+    # The decoder is causal, so nothing after the last label matters.
+    packing = _trimmed(config, ((labels >= 0) * torch.arange(1, labels.shape[1] + 1)).amax(1))
+    inputs = {
+        "decoder_tokens": _token_ids(config, tokens, packing),
+        "decoder_real": packing.real,
+        "decoder_slots": packing.slots,
+        **_targets(_labels(config, labels, packing)),
+    }
+    return PreparedBatch(inputs, {})
+
+
+def _as_integers(values: Tensor | np.ndarray) -> Tensor:
+    return values.long() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, np.int64))
+
+
+def _field(fields: dict[str, Tensor], key: str, shape: torch.Size | None = None) -> Tensor:
+    """The field of that shape or, if none is given, of any [batch, length]."""
+    if key not in fields:
+        raise ModelError(f"the batch has no {key!r}; it has {', '.join(fields)}")
+    values = fields[key]
+    if not (values.shape == shape if shape else values.dim() == 2 and values.numel()):
+        expected = list(shape) if shape else "[batch, length]"
+        raise ModelError(f"the batch's {key!r} has shape {list(values.shape)}, but should have {expected}")
+    return values
+
+
+def _trimmed(config: TransformerConfig, lengths: Tensor) -> Packing:
+    """An empty row keeps one token, since attention over no keys is undefined."""
+    lengths = lengths.clamp(min=1)
+    longest = int(lengths.max())
+    check_length(config, longest)
+    return Packing.from_lengths(lengths, longest)
+
+
+def _pack(padded: Tensor, packing: Packing) -> Tensor:
+    return packing.pack(padded[:, : packing.real.shape[1]])
+
+
+def _token_ids(config: TransformerConfig, tokens: Tensor, packing: Packing) -> Tensor:
+    packed = _pack(tokens, packing)
+    check_token_ids(config, packed)
+    return packed
+
+
+def _labels(config: TransformerConfig, labels: Tensor, packing: Packing) -> Tensor:
+    _check_range("labels", labels, -1, vocab_size(config), "the model's vocab_size")
+    packed = _pack(labels, packing)
+    if (packed >= 0).sum() != (labels >= 0).sum():
+        raise ModelError("the batch has labels on its padding, beyond `lengths`; set them to -1")
+    return packed
+
+
+def _targets(labels: Tensor) -> dict[str, Tensor]:
+    predicted = _where(labels >= 0)
+    return {"predicted": predicted, "labels": labels[predicted]}
+
+
+def _where(condition: Tensor) -> Tensor:
+    return condition.nonzero().squeeze(1)
+
+
+def _check_range(name: str, values: Tensor, start: int, stop: int, limit: str) -> None:
+    for value in map(int, values.aminmax()):
+        if not start <= value < stop:
+            raise ModelError(f"{name} include {value}, but {limit} allows only {start} to {stop - 1}")
+
+
+def check_token_ids(config: TransformerConfig, tokens: Tensor) -> None:
+    limit = "the model's vocab_size (is this the model's tokenizer?)"
+    _check_range("token ids", tokens, 0, vocab_size(config), limit)
+
+
+def check_length(config: TransformerConfig, length: int) -> None:
+    if config.position_limit is not None and length > config.position_limit:
+        raise ModelError(
+            f"a sequence has {length} tokens, but the model's max_positions is {config.position_limit}; "
+            "use shorter sequences"
+        )

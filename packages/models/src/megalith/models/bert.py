@@ -1,0 +1,110 @@
+"""BERT, in Megatron's form (pre-norm) and in Google's and Hugging Face's (post-norm)."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .attention import Context
+from .block import Block, Stack
+from .config import BertConfig
+from .head import VocabularyHead, vocab_size
+from .layers import ACTIVATIONS, make_norm, make_table
+from .packing import Packing, Selection
+
+
+class TokenHead(nn.Module):
+    """Dense, activation and norm; any further hidden layers; then the vocabulary."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        width = config.hidden_size
+        # Megatron's head keeps the exact GELU, whatever the blocks use.
+        self.activation = "gelu" if config.norm_position == "pre" else config.activation
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(config.token_head_layers))
+        self.norm = make_norm(config)
+        self.vocabulary = VocabularyHead(config, bias=True)
+
+    def forward(self, hidden: Tensor, embedding: Tensor, labels: Tensor | None = None) -> Tensor:
+        activation = ACTIVATIONS[self.activation]
+        first, *others = self.layers
+        hidden = self.norm(activation(first(hidden)).to(hidden.dtype))
+        for layer in others:
+            hidden = activation(layer(hidden))
+        return self.vocabulary(hidden, embedding, labels)
+
+
+class SentenceHead(nn.Module):
+    """Two logits from the state of a sequence's first token."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        widths = [config.hidden_size] * (config.sentence_head_layers - 1) + [2]
+        self.layers = nn.ModuleList(nn.Linear(config.hidden_size, width) for width in widths)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        *poolers, last = self.layers
+        for layer in poolers:
+            hidden = layer(hidden).tanh()
+        return last(hidden)
+
+
+class Bert(nn.Module):
+    """An encoder with a masked-token head and, optionally, a sentence head. Made by `build_model`."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = make_table(vocab_size(config), config.hidden_size)
+        self.type_embedding = (
+            make_table(config.token_types, config.hidden_size) if config.token_types else None
+        )
+        self.encoder = Stack(config, (Block(config) for _ in range(config.num_layers)), two_sided=True)
+        self.token_head = TokenHead(config)
+        self.sentence_head = SentenceHead(config) if config.sentence_head_layers else None
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.encoder.blocks.values())
+
+    def forward(
+        self,
+        *,
+        tokens: Tensor,
+        real: Tensor,
+        slots: Tensor,
+        selected: Tensor,
+        selected_real: Tensor,
+        selected_slots: Tensor,
+        predicted: Tensor,
+        labels: Tensor,
+        token_types: Tensor | None = None,
+        firsts: Tensor | None = None,
+        sentence_labels: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """The summed losses of the inputs that `prepare_batch` made."""
+        selection = Selection(selected, Packing(selected_real, selected_slots))
+        hidden = self._encode(tokens, token_types, Packing(real, slots), selection)
+        sums = {
+            "token_loss": self.token_head(hidden.index_select(0, predicted), self.embedding.weight, labels)
+        }
+        if self.sentence_head is not None:
+            assert firsts is not None and sentence_labels is not None
+            logits = self.sentence_head(hidden.index_select(0, firsts)).float()
+            sums["sentence_loss"] = F.cross_entropy(logits, sentence_labels, ignore_index=-1, reduction="sum")
+        return sums
+
+    def logits(
+        self, tokens: Tensor, lengths: Tensor | None = None, token_types: Tensor | None = None
+    ) -> Tensor:
+        """[batch, length, vocabulary] for right-padded [batch, length] tokens; zeros at the padding."""
+        packing = Packing.of(tokens, lengths)
+        types = packing.pack(torch.zeros_like(tokens) if token_types is None else token_types)
+        hidden = self._encode(packing.pack(tokens), types, packing)
+        return packing.pad(self.token_head(hidden, self.embedding.weight))
+
+    def _encode(
+        self, tokens: Tensor, token_types: Tensor | None, packing: Packing, selection: Selection | None = None
+    ) -> Tensor:
+        x = self.embedding(tokens)
+        if self.type_embedding is not None:
+            x = x + self.type_embedding(token_types)
+        return self.encoder(x, Context(packing, packing.key_mask()), selection=selection)[0]

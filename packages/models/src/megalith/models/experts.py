@@ -1,0 +1,93 @@
+"""A mixture of experts, stacked in 3-D parameters and run as grouped matrix products."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .config import MoeConfig, TransformerConfig
+from .head import compute_dtype
+from .layers import Mlp
+from .packing import Packing
+from .routing import Router, RouterStats, route_expert_choice, route_top_k
+
+RESIDUAL_NETWORK_BLOCKS = 6
+
+
+# The compiler traces grouped_mm in bf16 only. As an operator of our own it compiles in any precision.
+@torch.library.custom_op("megalith::grouped_mm", mutates_args=())
+def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    return F.grouped_mm(left, right, offs=ends)
+
+
+@_grouped_mm.register_fake
+def _grouped_mm_shape(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    stacked = () if right.dim() == 3 else ends.shape
+    return left.new_empty(*stacked, left.shape[0], right.shape[-1])
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _grouped_mm_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    rows, matrices, ends = ctx.saved_tensors
+    gradient = gradient.contiguous()
+    return _grouped_mm(gradient, matrices.mT, ends), _grouped_mm(gradient.T, rows, ends).mT, None
+
+
+_grouped_mm.register_autograd(_grouped_mm_backward, setup_context=_save_inputs)
+
+
+class StackedLinear(nn.Module):
+    """One linear layer for each expert: weight [experts, out, in] and bias [experts, out]."""
+
+    def __init__(self, experts: int, in_features: int, out_features: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
+        self.bias = nn.Parameter(torch.empty(experts, out_features)) if bias else None
+
+    def forward(self, x: Tensor, owners: Tensor) -> Tensor:
+        """[rows, in] to [rows, out]. `owners` is each row's expert, in rising order."""
+        dtype = compute_dtype(self.weight)
+        owned = owners[:, None] == torch.arange(self.weight.shape[0], device=x.device)
+        y = _grouped_mm(x.to(dtype), self.weight.to(dtype).mT, owned.sum(0).cumsum(0).int())
+        # As a product, the bias sums its gradient in fp32; indexing would sum it in half precision.
+        return y if self.bias is None else torch.addmm(y, owned.to(dtype), self.bias.to(dtype))
+
+
+class ResidualBlock(nn.Module):
+    """z + W2 relu(W1 LayerNorm(z)), whatever norm and activation the rest of the model has."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(config.hidden_size, config.norm_epsilon)
+        self.up = nn.Linear(config.hidden_size, 4 * config.hidden_size)
+        self.down = nn.Linear(4 * config.hidden_size, config.hidden_size)
+
+    def forward(self, z: Tensor) -> Tensor:
+        return z + self.down(self.up(self.norm(z)).relu())
+
+
+class MixtureOfExperts(nn.Module):
+    """Takes the place of a block's MLP."""
+
+    def __init__(self, config: TransformerConfig, moe: MoeConfig) -> None:
+        super().__init__()
+        self.route = partial(route_top_k if moe.router == "topk" else route_expert_choice, moe=moe)
+        self.router = Router(config.hidden_size, moe.num_experts)
+        self.experts = Mlp(config, partial(StackedLinear, moe.num_experts))
+        blocks = (ResidualBlock(config) for _ in range(RESIDUAL_NETWORK_BLOCKS))
+        self.residual_network = nn.Sequential(*blocks) if moe.residual_network else None
+
+    def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, RouterStats]:
+        """[tokens, hidden] to the same."""
+        gates = self.router(x)
+        routes, stats = self.route(gates, packing)
+        outputs = self.experts(x.index_select(0, routes.tokens), routes.experts) * routes.weights[:, None]
+        y = outputs.new_zeros(x.shape).index_add_(0, routes.tokens, outputs).to(x.dtype)
+        if self.residual_network is not None:
+            y = torch.lerp(y, self.residual_network(y), gates.amax(-1, keepdim=True).to(y.dtype))
+        return y, stats

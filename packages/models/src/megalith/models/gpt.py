@@ -1,0 +1,85 @@
+"""GPT: a causal decoder, dense or with experts."""
+
+import torch
+from torch import Tensor, nn
+
+from .attention import Context, causal_mask
+from .block import Block, Stack
+from .config import GptConfig
+from .head import VocabularyHead, compute_dtype, vocab_size
+from .layers import make_table
+from .packing import Packing
+from .routing import RouterStats
+
+
+class Gpt(nn.Module):
+    """GPT-2, Llama and their mixtures of experts. Made by `build_model`."""
+
+    def __init__(self, config: GptConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = make_table(vocab_size(config), config.hidden_size)
+        moe = config.moe
+        blocks = (
+            Block(config, moe=moe if moe and number % moe.every == 0 else None)
+            for number in range(1, config.num_layers + 1)
+        )
+        self.decoder = Stack(config, blocks, two_sided=False)
+        self.token_head = VocabularyHead(config, bias=False)
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.decoder.blocks.values())
+
+    def forward(
+        self,
+        *,
+        tokens: Tensor,
+        real: Tensor,
+        slots: Tensor,
+        predicted: Tensor,
+        labels: Tensor,
+        labelled: Tensor,
+        positions: Tensor | None = None,
+        document_starts: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """The summed losses of the inputs that `prepare_batch` made, and the experts' load."""
+        context = self._context(Packing(real, slots), document_starts)
+        hidden, stats = self.decoder(self.embedding(tokens), context, positions=positions)
+        loss = self.token_head(hidden.index_select(0, predicted), self.embedding.weight, labels)
+        return {"token_loss": loss, **self._expert_sums(stats, labelled)}
+
+    def logits(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """[batch, length, vocabulary] for right-padded [batch, length] tokens; zeros at the padding."""
+        packing = Packing.of(tokens, lengths)
+        hidden, _ = self.decoder(self.embedding(packing.pack(tokens)), Context(packing, causal=True))
+        return packing.pad(self.token_head(hidden, self.embedding.weight))
+
+    def _context(self, packing: Packing, document_starts: Tensor | None) -> Context:
+        if document_starts is None:
+            return Context(packing, causal=True)
+        if _has_flash_attention(self.embedding.weight, self.config.head_width):
+            return Context(packing, document_starts=document_starts)
+        rows = torch.arange(len(packing.slots), device=document_starts.device)
+        # Padding becomes a document of its own, so that every query sees some key.
+        documents = packing.pad(torch.bucketize(rows, document_starts, right=True))[:, None]
+        same = documents[..., None] == documents[..., None, :]
+        return Context(packing, same & causal_mask(same.shape[-1], same.device))
+
+    def _expert_sums(self, stats: list[RouterStats], labelled: Tensor) -> dict[str, Tensor]:
+        """Sequences without a label only fill a batch up, so they are left out."""
+        if self.config.moe is None:
+            return {}
+        sums = {"expert_load": (torch.stack([layer.load for layer in stats]) * labelled[:, None]).sum(1)}
+        if imbalances := [layer.imbalance for layer in stats if layer.imbalance is not None]:
+            sums["balance_loss"] = self.config.moe.balance_weight * (torch.stack(imbalances) * labelled).sum()
+        return sums
+
+
+def _has_flash_attention(weight: Tensor, head_width: int) -> bool:
+    return (
+        weight.is_cuda
+        and torch.cuda.get_device_capability(weight.device) >= (8, 0)
+        and compute_dtype(weight) in (torch.bfloat16, torch.float16)
+        and head_width % 8 == 0
+        and head_width <= 256
+    )

@@ -1,0 +1,112 @@
+"""Hugging Face's tensors under our names and in our layout."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from .config import BertConfig, ModelConfig
+from .renaming import Rules, interleave, rename
+
+_BERT: Rules = [
+    (r"^bert\.", ""),
+    (r"^embeddings\.(position_ids|token_type_ids)$", None),
+    (r"\.gamma$", ".weight"),
+    (r"\.beta$", ".bias"),
+    (r"^embeddings\.word_embeddings", "embedding"),
+    (r"^embeddings\.token_type_embeddings", "type_embedding"),
+    (r"^embeddings\.position_embeddings", "encoder.position_embedding"),
+    (r"^embeddings\.LayerNorm", "encoder.norm"),
+    (r"^encoder\.layer\.", "encoder.blocks."),
+    (r"attention\.self\.(q|k|v)\w+", r"attention.\1"),
+    (r"attention\.output\.dense", "attention.output"),
+    (r"attention\.output\.LayerNorm", "attention_norm"),
+    (r"intermediate\.dense", "mlp.up"),
+    (r"output\.dense", "mlp.down"),
+    (r"output\.LayerNorm", "mlp_norm"),
+    (r"^cls\.predictions\.transform\.dense", "token_head.layers.0"),
+    (r"^cls\.predictions\.transform\.LayerNorm", "token_head.norm"),
+    (r"^cls\.predictions(\.decoder)?", "token_head.vocabulary"),
+    (r"^pooler\.dense", "sentence_head.layers.0"),
+    (r"^cls\.seq_relationship", "sentence_head.layers.1"),
+]
+_T5: Rules = [
+    # Early checkpoints hold this table, which nothing ever read.
+    (r"EncDecAttention\.relative_attention_bias", None),
+    (r"^(shared|(en|de)coder\.embed_tokens)", "embedding"),
+    (r"block\.0\.layer\.0\.SelfAttention\.relative_attention_bias", "relative_bias"),
+    (r"final_layer_norm", "norm"),
+    (r"\.block\.", ".blocks."),
+    (r"layer\.0\.layer_norm", "attention_norm"),
+    (r"^(decoder.*)layer\.1\.layer_norm", r"\1cross_attention_norm"),
+    (r"layer\.\d\.layer_norm", "mlp_norm"),
+    (r"layer\.0\.SelfAttention", "attention"),
+    (r"layer\.1\.EncDecAttention", "cross_attention"),
+    (r"cross_attention\.q\.", "cross_attention.query."),
+    (r"attention\.o\.", "attention.output."),
+    (r"layer\.\d\.DenseReluDense\.wi_0", "mlp.gate"),
+    (r"layer\.\d\.DenseReluDense\.wi(_1)?", "mlp.up"),
+    (r"layer\.\d\.DenseReluDense\.wo", "mlp.down"),
+    (r"^lm_head", "token_head"),
+]
+_GPT2: Rules = [
+    (r"^transformer\.", ""),
+    (r"\.attn\.(masked_)?bias$", None),
+    (r"^wte", "embedding"),
+    (r"^wpe", "decoder.position_embedding"),
+    (r"^ln_f", "decoder.norm"),
+    (r"^h\.", "decoder.blocks."),
+    (r"ln_1", "attention_norm"),
+    (r"ln_2", "mlp_norm"),
+    (r"attn\.c_attn", "attention.qkv"),
+    (r"attn\.c_proj", "attention.output"),
+    (r"mlp\.c_fc", "mlp.up"),
+    (r"mlp\.c_proj", "mlp.down"),
+    (r"^lm_head", "token_head"),
+]
+_LLAMA: Rules = [
+    (r"^model\.", ""),
+    (r"rotary_emb\.inv_freq$", None),
+    (r"^embed_tokens", "embedding"),
+    (r"^norm", "decoder.norm"),
+    (r"^layers\.", "decoder.blocks."),
+    (r"input_layernorm", "attention_norm"),
+    (r"post_attention_layernorm", "mlp_norm"),
+    (r"self_attn\.o_proj", "attention.output"),
+    (r"self_attn\.(q|k|v)_proj", r"attention.\1"),
+    (r"mlp\.(gate|up|down)_proj", r"mlp.\1"),
+    (r"^lm_head", "token_head"),
+]
+_RULES = {"bert": _BERT, "t5": _T5, "gpt2": _GPT2, "llama": _LLAMA, "mistral": _LLAMA}
+
+
+def weights_from_hf(model_type: str, config: ModelConfig, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`config` is the one that the checkpoint came with."""
+    weights = rename(stored, _RULES[model_type])
+    if model_type == "gpt2":
+        weights = {name: _from_conv1d(name, tensor, config.num_heads) for name, tensor in weights.items()}
+    _fuse(weights, ".attention.", "qkv", "qkv", config.kv_heads)
+    _fuse(weights, ".cross_attention.", "kv", "key_value", config.kv_heads)
+
+    head = "token_head.vocabulary.weight" if model_type == "bert" else "token_head.weight"
+    if config.tie_embeddings and head in weights:  # A tied matrix may be stored under either name, or both.
+        weights.setdefault("embedding.weight", weights.pop(head))
+    if isinstance(config, BertConfig) and not config.sentence_head_layers:  # A pooler that feeds nothing.
+        weights = rename(weights, [(r"^sentence_head\.", None)])
+    return weights
+
+
+def _from_conv1d(name: str, tensor: Tensor, heads: int) -> Tensor:
+    """GPT-2 stores matrices as [in, out], with all queries first, then all keys, then all values."""
+    if ".blocks." in name and tensor.dim() == 2:
+        tensor = tensor.T
+    return interleave(tensor.chunk(3), heads) if ".qkv." in name else tensor
+
+
+def _fuse(weights: dict[str, Tensor], module: str, letters: str, fused: str, groups: int) -> None:
+    """Joins the one-letter projections of each such module. Any that do not fit are left to be reported."""
+    first = f"{module}{letters[0]}."
+    for name in [name for name in weights if first in name]:
+        names = [name.replace(first, f"{module}{letter}.") for letter in letters]
+        if all(part in weights and len(weights[part]) % groups == 0 for part in names):
+            parts = [weights.pop(part) for part in names]
+            weights[name.replace(first, f"{module}{fused}.")] = interleave(parts, groups)

@@ -1,0 +1,65 @@
+"""The small parts of a block: dropout, norms, tables and the MLP."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .config import TransformerConfig
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "squared_relu": lambda x: F.relu(x).square(),
+    "silu": F.silu,
+}
+
+
+def is_eager_cpu(x: Tensor) -> bool:
+    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+class Dropout(nn.Dropout):
+    """Torch's CPU dropout makes a slow draw per element. This cuts each 64-bit draw into four."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p and is_eager_cpu(x)):
+            return super().forward(x)
+        levels = 2**16
+        dropped = min(round(self.p * levels), levels - 1)
+        words = x.new_empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+        draws = words.view(torch.int16)[: x.numel()].view(x.shape)
+        kept = draws.ge_(dropped - levels // 2).to(x.dtype)
+        return x * kept.mul_(levels / (levels - dropped))
+
+
+def make_norm(config: TransformerConfig) -> nn.Module:
+    kind = nn.LayerNorm if config.norm == "layernorm" else nn.RMSNorm
+    return kind(config.hidden_size, eps=config.norm_epsilon)
+
+
+def make_table(rows: int, width: int) -> nn.Embedding:
+    """An embedding with no initial values: drawing them on the meta device imports the compiler."""
+    return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
+
+
+class Mlp(nn.Module):
+    """down(act(up(x))), or down(act(gate(x)) * up(x)) when gated."""
+
+    def __init__(self, config: TransformerConfig, linear: Callable[..., nn.Module] = nn.Linear) -> None:
+        super().__init__()
+        self.gate = linear(config.hidden_size, config.ffn_width, config.bias) if config.gated else None
+        self.up = linear(config.hidden_size, config.ffn_width, config.bias)
+        self.down = linear(config.ffn_width, config.hidden_size, config.bias)
+        self.activation = config.activation
+        self.dropout = Dropout(config.ffn_dropout)
+
+    def forward(self, x: Tensor, *groups: Tensor) -> Tensor:
+        """[tokens, hidden] to the same. Stacked experts are also told which rows are whose."""
+        activation = ACTIVATIONS[self.activation]
+        inner = self.up(x, *groups)
+        inner = activation(inner) if self.gate is None else activation(self.gate(x, *groups)) * inner
+        return self.down(self.dropout(inner), *groups)

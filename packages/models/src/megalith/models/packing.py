@@ -1,0 +1,59 @@
+"""Hidden states are [tokens, hidden], without padding. Only attention and routing see sequences."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Packing(NamedTuple):
+    """Where each packed token sits in a right-padded batch."""
+
+    real: Tensor
+    """[batch, length], true where there is a token."""
+    slots: Tensor
+    """[tokens], the index of each token in the flattened batch."""
+
+    @classmethod
+    def from_lengths(cls, lengths: Tensor, length: int) -> "Packing":
+        """Waits for the device, so training calls it on the host."""
+        real = torch.arange(length, device=lengths.device) < lengths[:, None]
+        return cls(real, real.flatten().nonzero().squeeze(1))
+
+    @classmethod
+    def of(cls, tokens: Tensor, lengths: Tensor | None = None) -> "Packing":
+        """The packing of [batch, length] tokens, all of them real unless lengths are given."""
+        batch, length = tokens.shape
+        return cls.from_lengths(tokens.new_full((batch,), length) if lengths is None else lengths, length)
+
+    @property
+    def is_full(self) -> bool:
+        return self.slots.shape[0] == self.real.numel()
+
+    def key_mask(self) -> Tensor | None:
+        """[batch, 1, 1, length], or None if there is no padding to hide, which allows faster kernels."""
+        return None if self.is_full else self.real[:, None, None, :]
+
+    def positions(self) -> Tensor:
+        return self.slots % self.real.shape[1]
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """[batch, length, ...] to [tokens, ...]."""
+        flat = padded.flatten(0, 1)
+        return flat if self.is_full else flat.index_select(0, self.slots)
+
+    def pad(self, packed: Tensor) -> Tensor:
+        """[tokens, ...] to [batch, length, ...], with zeros as padding."""
+        if not self.is_full:
+            zeros = packed.new_zeros(self.real.numel(), *packed.shape[1:])
+            packed = zeros.index_copy_(0, self.slots, packed)
+        return packed.unflatten(0, self.real.shape)
+
+
+class Selection(NamedTuple):
+    """The only tokens whose output is needed, so that the last block can skip the rest."""
+
+    rows: Tensor
+    """[selected], rising indices into the packed tokens."""
+    packing: Packing
+    """How the selected tokens form a padded batch of their own."""
