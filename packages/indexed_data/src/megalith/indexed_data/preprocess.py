@@ -1,0 +1,197 @@
+"""Turns text files into indexed datasets, on several processes."""
+
+import contextlib
+import itertools
+import logging
+import multiprocessing
+import os
+import signal
+import traceback
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .corpus import Chunk, Progress, read_chunks
+from .errors import DataError
+from .files import StrPath
+from .writer import IndexedDatasetWriter
+
+logger = logging.getLogger(__name__)
+
+
+class WrittenDataset(NamedTuple):
+    prefix: Path
+    documents: int
+    sequences: int
+    tokens: int
+
+
+def preprocess(
+    inputs: StrPath | Iterable[StrPath],
+    output_prefix: StrPath,
+    encode_batch: Callable[[list[str]], list[list[int]]],
+    *,
+    vocab_size: int,
+    json_keys: Sequence[str] = ("text",),
+    input_format: str = "auto",
+    eod_id: int | None = None,
+    split_sentences: Callable[[str], list[str]] | None = None,
+    workers: int = 1,
+    progress: Progress | None = None,
+) -> list[WrittenDataset]:
+    """Writes `<output_prefix>_<key>_document` for each key, or `..._sentence` with `split_sentences`.
+
+    Inputs are read as by `read_documents`. `eod_id` ends each document. Sentences and documents that give
+    no tokens are dropped. The bytes do not depend on `workers`; with more than one, the callables must be
+    picklable and the calling script needs an `if __name__ == "__main__"` guard.
+    """
+    if workers < 1:
+        raise DataError(f"The number of workers is {workers}; it must be at least 1.")
+    keys = list(dict.fromkeys(json_keys))
+    level = "sentence" if split_sentences else "document"
+    encoder = _Encoder(keys, encode_batch, split_sentences, eod_id)
+    dropped = dict.fromkeys(keys, 0)
+    with contextlib.ExitStack() as stack:
+        writers = {
+            key: stack.enter_context(
+                IndexedDatasetWriter(f"{output_prefix}_{key}_{level}", vocab_size=vocab_size)
+            )
+            for key in keys
+        }
+        results = _encode_in_order(encoder, read_chunks(inputs, input_format, progress), workers)
+        for result in stack.enter_context(contextlib.closing(results)):
+            for key, encoded in zip(keys, result, strict=True):
+                writers[key].add_documents(encoded.tokens, encoded.lengths, encoded.sequences_per_document)
+                dropped[key] += encoded.dropped
+        for key, writer in writers.items():
+            if not writer.num_documents:
+                raise DataError(
+                    f"No document of the input has any {key!r} to encode, so nothing was written."
+                )
+            if dropped[key]:
+                logger.warning("Left out %d document(s) whose %r gives no tokens.", dropped[key], key)
+    return [
+        WrittenDataset(w.prefix, w.num_documents, w.num_sequences, w.num_tokens) for w in writers.values()
+    ]
+
+
+class _Encoded(NamedTuple):
+    """One key's documents of one chunk, as flat arrays."""
+
+    tokens: np.ndarray
+    lengths: np.ndarray
+    sequences_per_document: np.ndarray
+    dropped: int
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    keys: list[str]
+    encode_batch: Callable[[list[str]], list[list[int]]]
+    split_sentences: Callable[[str], list[str]] | None
+    eod_id: int | None
+
+    def __call__(self, chunk: Chunk) -> list[_Encoded]:
+        return [self._encode(texts) for texts in chunk.texts(self.keys)]
+
+    def _encode(self, texts: list[str]) -> _Encoded:
+        documents = [self.split_sentences(text) if self.split_sentences else [text] for text in texts]
+        encoded = iter(self.encode_batch(list(itertools.chain.from_iterable(documents))))
+        sequences: list[list[int]] = []
+        counts = []
+        for document in documents:
+            if kept := [ids for ids in itertools.islice(encoded, len(document)) if len(ids)]:
+                if self.eod_id is not None:
+                    kept[-1] = [*kept[-1], self.eod_id]
+                sequences += kept
+                counts.append(len(kept))
+        tokens = np.fromiter(itertools.chain.from_iterable(sequences), np.int32)
+        lengths = np.fromiter(map(len, sequences), np.int64)
+        return _Encoded(tokens, lengths, np.array(counts, np.int64), len(texts) - len(counts))
+
+
+def _encode_in_order(
+    encoder: _Encoder, chunks: Iterator[Chunk], workers: int
+) -> Generator[list[_Encoded], None, None]:
+    first = list(itertools.islice(chunks, workers))
+    count = len(first)  # A small input needs fewer workers, or none.
+    chunks = itertools.chain(first, chunks)
+    if count < 2:
+        yield from map(encoder, chunks)
+        return
+    with _started_workers(count) as idle:
+        for pipe in idle:
+            with _worker_alive():
+                pipe.send(encoder)
+        busy: dict[Connection, int] = {}
+        finished: dict[int, list[_Encoded] | Exception] = {}
+        sent = written = 0
+        upcoming = next(chunks, None)
+        while upcoming or written < sent:
+            # The limit keeps results from piling up behind one slow chunk.
+            if upcoming and idle and sent < written + 4 * count:
+                pipe = idle.pop()
+                with _worker_alive():
+                    pipe.send(upcoming)
+                busy[pipe] = sent
+                sent += 1
+                upcoming = next(chunks, None)
+            elif written in finished:
+                result = finished.pop(written)
+                if isinstance(result, Exception):
+                    raise result
+                yield result
+                written += 1
+            else:
+                ready = wait(list(busy))
+                for pipe in [pipe for pipe in busy if pipe in ready]:
+                    with _worker_alive():
+                        finished[busy.pop(pipe)] = pipe.recv()
+                    idle.append(pipe)
+
+
+@contextlib.contextmanager
+def _started_workers(count: int) -> Iterator[list[Connection]]:
+    """A pipe to each worker. Unlike a pool's shared queue, a pipe tells either end when the other dies."""
+    context = multiprocessing.get_context("spawn")  # Forking is unsafe once a tokenizer has started threads.
+    with contextlib.ExitStack() as stack:
+        pipes = []
+        for _ in range(count):
+            ours, theirs = context.Pipe()
+            pipes.append(stack.enter_context(ours))
+            with theirs:
+                process = context.Process(target=_serve, args=(theirs,), daemon=True)
+                process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        yield pipes
+
+
+@contextlib.contextmanager
+def _worker_alive() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError) as error:
+        raise DataError(
+            "A worker process died, so nothing was written. If it ran out of memory, use fewer workers "
+            "or shorter documents."
+        ) from error
+
+
+def _serve(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and ends its workers.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The workers already fill the cores.
+    with contextlib.suppress(EOFError, OSError):  # The parent is gone.
+        encoder = pipe.recv()
+        while True:
+            chunk = pipe.recv()
+            try:
+                result = encoder(chunk)
+            except Exception as error:
+                error.add_note(traceback.format_exc())
+                result = error
+            pipe.send(result)

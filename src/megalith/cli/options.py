@@ -1,0 +1,133 @@
+"""Options that several commands share: where the text is, and which tokenizer to use."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from megalith.tokenize import Tokenizer
+
+_Command = Callable[..., Any]
+
+
+class ListCommand(click.Command):
+    """Lets a repeatable option take several values after one flag, as in `--input a b c`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        list_flags = {flag for param in self.params if param.multiple for flag in param.opts}
+        spread: list[str] = []
+        flag = ""
+        for argument in args:
+            if argument.startswith("-"):
+                flag = argument.partition("=")[0]
+            elif flag in list_flags and spread[-1] != flag:
+                spread.append(flag)
+            spread.append(argument)
+        return super().parse_args(ctx, spread)
+
+
+def corpus_options(command: _Command) -> _Command:
+    """Adds `inputs`, `json_keys` and `input_format`."""
+    return _add(
+        command,
+        click.option(
+            "--input",
+            "inputs",
+            metavar="FILE...",
+            multiple=True,
+            required=True,
+            help="JSON Lines or plain text files, or glob patterns. Gzip and zstd are read directly.",
+        ),
+        click.option(
+            "--json-keys",
+            metavar="KEY...",
+            multiple=True,
+            default=["text"],
+            show_default=True,
+            help="The keys of each JSON line that hold text.",
+        ),
+        click.option(
+            "--input-format",
+            type=click.Choice(["auto", "jsonl", "lines", "paragraphs", "files"]),
+            default="auto",
+            help="JSON Lines, or plain text whose documents are lines, paragraphs (parted by blank lines) "
+            "or whole files. By default each file is taken as jsonl or lines.",
+        ),
+    )
+
+
+def tokenizer_options(command: _Command) -> _Command:
+    """Adds the options that name a tokenizer, and passes the command a `tokenizer`."""
+
+    @functools.wraps(command)
+    def with_tokenizer(
+        source: str | None,
+        tokenizer_type: str | None,
+        tokenizer_library: str,
+        vocab_file: str | None,
+        merge_file: str | None,
+        model: str | None,
+        **others: Any,
+    ) -> Any:
+        files = {"vocab_file": vocab_file, "merge_file": merge_file, "model": model}
+        return command(tokenizer=_tokenizer(source, tokenizer_type, tokenizer_library, files), **others)
+
+    return _add(
+        with_tokenizer,
+        click.option(
+            "--tokenizer",
+            "source",
+            metavar="SOURCE",
+            help="A tokenizer's folder, hub name or file. Use this or --tokenizer-type.",
+        ),
+        click.option(
+            "--tokenizer-type",
+            metavar="TYPE",
+            help="BertWordPieceLowerCase, BertWordPieceCase, GPT2BPETokenizer, JiebaBPETokenizer, "
+            "SentencePieceTokenizer or HuggingFaceTokenizer. The first three need no files.",
+        ),
+        click.option(
+            "--vocab-file", metavar="FILE", help="vocab.txt, vocab.json, or Jieba's tokenizer.json."
+        ),
+        click.option("--merge-file", metavar="FILE", help="GPT-2's merges.txt."),
+        click.option(
+            "--tokenizer-model", "model", metavar="FILE", help="A SentencePiece model, or a tokenizer.json."
+        ),
+        click.option(
+            "--tokenizer-library",
+            type=click.Choice(["megatron", "sentencepiece", "huggingface"]),
+            default="megatron",
+            help="As in NeMo: sentencepiece needs no type, and with huggingface the type is a hub name.",
+        ),
+    )
+
+
+allow_special_option = click.option(
+    "--allow-special",
+    is_flag=True,
+    help="Read spellings such as [MASK] or <|endoftext|> in the text as special tokens, not as text.",
+)
+
+
+def _tokenizer(source: str | None, type: str | None, library: str, files: dict[str, Any]) -> "Tokenizer":
+    from megalith import tokenize
+
+    if source:
+        if type or library != "megatron" or any(files.values()):
+            raise click.UsageError("--tokenizer names the whole tokenizer. Drop the other tokenizer options.")
+        return tokenize.load_tokenizer(source)
+    if library == "sentencepiece":
+        type = "SentencePieceTokenizer"
+    elif library == "huggingface" and type not in tokenize.TOKENIZER_TYPES:
+        type, files = "HuggingFaceTokenizer", {**files, "model": files["model"] or type}
+    if not type:
+        raise click.UsageError("Name a tokenizer with --tokenizer SOURCE or --tokenizer-type TYPE.")
+    return tokenize.build_tokenizer(type, **files)
+
+
+def _add(command: _Command, *options: Callable[[_Command], _Command]) -> _Command:
+    for option in reversed(options):
+        command = option(command)
+    return command

@@ -1,0 +1,126 @@
+"""`megalith preprocess`: text to a .bin/.idx dataset."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from megalith.cli.options import ListCommand, allow_special_option, corpus_options, tokenizer_options
+from megalith.cli.progress import reading_progress
+
+if TYPE_CHECKING:
+    from megalith.tokenize import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def _foreign(*flags: str, reason: str, refused: bool = False, **settings: Any) -> Callable[[Any], Any]:
+    """A hidden option of Megatron's or NeMo's script, which is answered rather than unknown."""
+
+    def answer(ctx: click.Context, param: click.Parameter, value: object) -> None:
+        if value and refused:
+            raise click.UsageError(f"{flags[0]} is not supported: {reason}.")
+        if value:
+            logger.warning("%s has no effect: %s.", flags[0], reason)
+
+    return click.option(*flags, hidden=True, expose_value=False, callback=answer, **settings)
+
+
+@click.command(cls=ListCommand)
+@corpus_options
+@click.option(
+    "--output-prefix",
+    metavar="PREFIX",
+    required=True,
+    help="Writes PREFIX_KEY_document.bin and .idx for each key, or PREFIX_KEY_sentence.bin and .idx.",
+)
+@tokenizer_options
+@click.option(
+    "--append-eod", is_flag=True, help="End each document with the end-of-document token (for GPT)."
+)
+@click.option("--split-sentences", is_flag=True, help="Store each sentence as a sequence (for BERT and T5).")
+@click.option("--language", "--lang", metavar="CODE", help="The language of the sentences.  [default: en]")
+@click.option("--keep-newlines", is_flag=True, help="Keep the white space between sentences.")
+@allow_special_option
+@click.option(
+    "--workers", type=click.IntRange(min=1), help="Processes to use.  [default: one a core, up to 16]"
+)
+@click.option(
+    "--progress-interval",
+    type=click.FloatRange(min=0),
+    default=10,
+    metavar="SECONDS",
+    help="Time between progress lines when standard error is not a terminal.  [default: 10]",
+)
+@click.option(
+    "--dataset-impl", type=click.Choice(["mmap"]), expose_value=False, help="The only format written."
+)
+@_foreign("--log-interval", reason="progress is reported by time; see --progress-interval")
+@_foreign("--chunk-size", "--chunk_size", reason="work is shared out by the length of the text")
+@_foreign("--partitions", reason="the workers share one stream of documents")
+@_foreign("--keep-sequential-samples", is_flag=True, reason="documents always keep their order")
+@_foreign("--need-pad-id", is_flag=True, reason="padding is never stored")
+@_foreign("--text_file", is_flag=True, reason="plain text is recognised; see --input-format")
+@_foreign(
+    "--preproc-folder", is_flag=True, refused=True, reason="give a pattern, as in --input 'data/**/*.json*'"
+)
+@_foreign("--files-filter", refused=True, reason="give the pattern to --input")
+@_foreign("--apply-ftfy", is_flag=True, refused=True, reason="run ftfy over the text first")
+def command(
+    inputs: tuple[str, ...],
+    json_keys: tuple[str, ...],
+    input_format: str,
+    output_prefix: str,
+    tokenizer: "Tokenizer",
+    append_eod: bool,
+    split_sentences: bool,
+    language: str | None,
+    keep_newlines: bool,
+    allow_special: bool,
+    workers: int | None,
+    progress_interval: float,
+) -> None:
+    """Turn text into a .bin/.idx dataset, with Megatron's flags and file names.
+
+    \b
+    For BERT:  megalith preprocess --input wiki.jsonl --output-prefix wiki \\
+                   --tokenizer-type BertWordPieceLowerCase --split-sentences
+    For GPT:   megalith preprocess --input 'web/*.jsonl.zst' --output-prefix web \\
+                   --tokenizer-type GPT2BPETokenizer --append-eod
+    """
+    from megalith import indexed_data, tokenize
+
+    if append_eod and tokenizer.eod_id is None:
+        raise click.UsageError(
+            "This tokenizer has no end-of-document token. Drop --append-eod, or use another."
+        )
+    if (language or keep_newlines) and not split_sentences:
+        logger.warning("--language and --keep-newlines have no effect without --split-sentences.")
+    splitter = functools.partial(
+        tokenize.split_sentences, language=language or "en", keep_whitespace=keep_newlines
+    )
+    with reading_progress("Preprocessing", progress_interval) as progress:
+        written = indexed_data.preprocess(
+            inputs,
+            output_prefix,
+            functools.partial(tokenizer.encode_batch, allow_special=allow_special),
+            vocab_size=tokenizer.vocab_size,
+            json_keys=json_keys,
+            input_format=input_format,
+            eod_id=tokenizer.eod_id if append_eod else None,
+            split_sentences=splitter if split_sentences else None,
+            workers=workers or min(_usable_cores(), 16),
+            progress=progress,
+        )
+    for prefix, documents, sequences, tokens in written:
+        click.echo(
+            f"Wrote {prefix}.bin and .idx: "
+            f"{documents:,} documents, {sequences:,} sequences, {tokens:,} tokens"
+        )
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

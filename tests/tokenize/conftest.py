@@ -1,0 +1,29 @@
+import functools
+import json
+
+import pytest
+
+from megalith.tokenize import train_tokenizer
+from tests.support import FIXTURES
+
+TRAINABLE_SIZES = {
+    "BertWordPieceLowerCase": 150,
+    "BertWordPieceCase": 150,
+    "GPT2BPETokenizer": 350,
+    "JiebaBPETokenizer": 350,
+    "SentencePieceTokenizer": 70,
+}
+
+
+def corpus():
+    return [json.loads(line)["text"] for line in (FIXTURES / "text/corpus.jsonl").read_text().splitlines()]
+
+
+@functools.cache
+def trained(type):
+    return train_tokenizer(type, corpus(), TRAINABLE_SIZES[type])
+
+
+@pytest.fixture(params=TRAINABLE_SIZES)
+def type(request):
+    return request.param

@@ -1,0 +1,66 @@
+import json
+import textwrap
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from megalith.tokenize import TokenizerError, split_sentences
+from tests.support import shared
+
+AWKWARD = [*"aA .!?\n\r\t\"'“”()。é🙂\0\xa0\u2028", "Mr. ", "\n\n"]
+
+
+@pytest.mark.parametrize(
+    ("text", "sentences"),
+    [
+        (
+            "Mr. Reed paid 3.50 for it. Was it good?  Yes!",
+            ["Mr. Reed paid 3.50 for it.", "Was it good?", "Yes!"],
+        ),
+        ("The ferry left\nLeith at dawn. It\nsank.", ["The ferry left\nLeith at dawn.", "It\nsank."]),
+        ("A title\r\n \r\nThe text", ["A title", "The text"]),
+        ("灯塔在海边。天气很好！", ["灯塔在海边。", "天气很好！"]),
+        (" \n", []),
+    ],
+)
+def test_sentences(text, sentences):
+    assert split_sentences(text) == sentences
+
+
+def test_a_long_quotation_is_cut_too():
+    sentences = split_sentences("“" + "The goose counted the hinges. " * 20 + "Then it left.” We stayed.")
+    assert len(sentences) == 22
+    assert sentences[-2:] == ["Then it left.”", "We stayed."]
+
+
+def test_the_language_chooses_the_abbreviations():
+    text = "Er kam bzw. Sie ging."
+    assert (len(split_sentences(text, "de-AT")), len(split_sentences(text, "english"))) == (1, 2)
+    with pytest.raises(TokenizerError, match="not a language code"):
+        split_sentences(text, "german")
+
+
+def test_kept_white_space_suits_byte_level_tokenizers():
+    assert split_sentences("It rains. We go.\n\nBye.", keep_whitespace=True) == [
+        "It rains.",
+        " We go.\n\n",
+        "Bye.",
+    ]
+
+
+@given(st.lists(st.sampled_from(AWKWARD)).map("".join), st.sampled_from([1, 60]))
+@example("A\xa0.", 1)
+def test_no_text_is_lost(text, repeats):
+    text = text * repeats + "x"
+    assert "".join(split_sentences(text, keep_whitespace=True)) == text
+    assert "".join("".join(split_sentences(text)).split()) == "".join(text.split())
+
+
+def test_hard_wrapping_does_not_change_a_books_sentences():
+    for line in shared("data/english/books.jsonl").read_text(encoding="utf-8").split("\n")[:200:20]:
+        paragraphs = [" ".join(part.split()) for part in json.loads(line)["text"].split("\n\n")]
+        wrapped = [textwrap.fill(part, break_on_hyphens=False, break_long_words=False) for part in paragraphs]
+        sentences = split_sentences("\n\n".join(paragraphs))
+        assert len(sentences) > len(paragraphs)
+        assert [s.replace("\n", " ") for s in split_sentences("\n\n".join(wrapped))] == sentences
