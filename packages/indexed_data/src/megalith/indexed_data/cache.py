@@ -1,0 +1,107 @@
+"""Keeps sample indices on disk, under a name that depends on everything that shapes them."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import DataError
+from .files import StrPath, replacing
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1  # Part of every key, so that releases which build different indices never share them.
+
+Arrays = dict[str, np.ndarray]
+
+
+class CachedArrays:
+    """Named arrays, mapped from a folder of .npy files. Pickling sends the path, not the data."""
+
+    def __init__(self, arrays: Arrays, entry: Path | None) -> None:
+        self._arrays, self._entry = arrays, entry
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._arrays[name]
+
+    def __reduce__(self) -> tuple[Callable[..., "CachedArrays"], tuple[Any, ...]]:
+        if self._entry is None:
+            return CachedArrays, (self._arrays, None)
+        return _load, (self._entry, list(self._arrays))
+
+
+def cached(
+    build: Callable[[], Sequence[np.ndarray]],
+    names: Sequence[str],
+    *,
+    label: str,
+    key: Mapping[str, object],
+    cache_dir: StrPath | None,
+    beside: Path | None,
+) -> CachedArrays:
+    """The arrays that `build` returns, from the cache if they are there.
+
+    Without a `cache_dir` they are kept in the folder `beside`, or failing that in the user's cache.
+    Processes may build at the same time: the first to finish wins, and the others use its files.
+    """
+    description = json.dumps({"version": _VERSION, **key}, sort_keys=True, default=repr)
+    name = f"{label}-{hashlib.sha256(description.encode()).hexdigest()[:20]}"
+    folders = _default_folders(beside) if cache_dir is None else [Path(cache_dir).expanduser().absolute()]
+    for folder in folders:
+        try:
+            return _load(folder / name, names)
+        except (FileNotFoundError, ValueError, EOFError):
+            _remove_if_damaged(folder / name, names)
+        except OSError:
+            continue
+
+    arrays = dict(zip(names, build(), strict=True))
+    for folder in folders:
+        try:
+            _store(folder / name, arrays, description)
+            return _load(folder / name, names)
+        except (OSError, ValueError, EOFError) as error:
+            problem = f"{folder}: the sample indices cannot be kept here ({error})."
+    if cache_dir is not None:
+        raise DataError(f"{problem} Choose a cache folder that can be written to.")
+    logger.warning("%s They will be built again at each start.", problem)
+    return CachedArrays(arrays, None)
+
+
+def _default_folders(beside: Path | None) -> list[Path]:
+    user = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megalith" / "indices"
+    return [beside / "megalith-indices", user] if beside else [user]
+
+
+def _load(entry: Path, names: Sequence[str]) -> CachedArrays:
+    arrays = {name: np.asarray(np.lib.format.open_memmap(entry / f"{name}.npy", "r")) for name in names}
+    return CachedArrays(arrays, entry)
+
+
+def _remove_if_damaged(entry: Path, names: Sequence[str]) -> None:
+    # An entry appears whole, so one that exists and still fails to load is not another process at work.
+    if entry.exists():
+        try:
+            _load(entry, names)
+        except (OSError, ValueError, EOFError):
+            logger.warning("%s is damaged and will be built again.", entry)
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _store(entry: Path, arrays: Arrays, description: str) -> None:
+    try:
+        with replacing(entry) as temporary:
+            temporary.mkdir(parents=True)
+            (temporary / ".gitignore").write_text("*\n")
+            (temporary / "key.json").write_text(description + "\n")
+            for name, array in arrays.items():
+                np.save(temporary / f"{name}.npy", array)
+    except OSError:
+        if not entry.is_dir():  # Otherwise another process was first, with the same content.
+            raise

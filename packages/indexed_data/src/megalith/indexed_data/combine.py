@@ -1,0 +1,168 @@
+"""Sources made of other sources."""
+
+import abc
+import array
+import bisect
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from .cache import cached
+from .errors import DataError
+from .files import StrPath
+from .source import NO_LABEL, Batch, SampleSource, checked_indices, require_at_least
+from .splits import normalised
+
+_LONGEST_MIXTURE = 500_000_000
+
+
+class _Combination(abc.ABC):
+    """Sends each index to one of the sources, and puts their rows back in order."""
+
+    def __init__(self, sources: Sequence[SampleSource], length: int) -> None:
+        self._sources, self._length = list(sources), length
+        self.pad_id: int = getattr(sources[0], "pad_id", 0)
+
+    @abc.abstractmethod
+    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The source of each sample, and its index there."""
+
+    def __len__(self) -> int:
+        return self._length
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        owners, items = self._locate(checked_indices(indices, len(self)))
+        present = np.unique(owners).tolist() or [0]
+        parts = [self._sources[owner].batch(items[owners == owner].astype(np.int64)) for owner in present]
+        if len(parts) == 1:
+            return parts[0]
+        fills = {"labels": NO_LABEL, "tokens": self.pad_id, "decoder_tokens": self.pad_id}
+        batch = {}
+        for name in parts[0]:
+            widest = max(part[name].shape[1:] for part in parts)
+            batch[name] = np.full((len(owners), *widest), fills.get(name, 0), np.int64)
+            for owner, part in zip(present, parts, strict=True):
+                batch[name][owners == owner, *map(slice, part[name].shape[1:])] = part[name]
+        return batch
+
+
+class Concatenation(_Combination):
+    """The first `lengths[i]` samples of each source (by default all), one source after another."""
+
+    def __init__(self, sources: Sequence[SampleSource], lengths: Sequence[int] | None = None) -> None:
+        available = [len(source) for source in sources]
+        lengths = available if lengths is None else list(lengths)
+        fits = len(lengths) == len(sources) and all(0 <= n <= available[i] for i, n in enumerate(lengths))
+        if not sources or not fits:
+            raise DataError(f"Cannot take {lengths} samples from sources that have {available}.")
+        self._starts = np.cumsum([0, *lengths])
+        super().__init__(sources, sum(lengths))
+
+    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        return owners, indices - self._starts[owners]
+
+
+def blend_requests(weights: Sequence[float], num_samples: int) -> list[int]:
+    """How many samples to ask of each corpus for a blend of `num_samples`, with Megatron's margin."""
+    return [math.ceil(num_samples * share * 1.005) for share in normalised(weights, "blend's weights")]
+
+
+class Blend(_Combination):
+    """Megatron's weighted interleaving: each slot goes to the source furthest behind its share.
+
+    A source of weight 0 is never touched. One that runs out starts again from its first sample.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[SampleSource],
+        weights: Sequence[float],
+        length: int,
+        *,
+        cache_dir: StrPath | None = None,
+    ) -> None:
+        require_at_least(1, length=length)
+        sources, shares = _with_weight(sources, weights, "blend's weights")
+        super().__init__(sources, length)
+        self._sizes = np.array([len(source) for source in sources])
+
+        def build() -> list[np.ndarray]:
+            from .kernels.indices import fill_blend
+
+            owners = np.empty(length, np.min_scalar_type(len(shares)))
+            items = np.empty(length, np.uint32 if length < 2**32 else np.int64)
+            fill_blend(np.array(shares), owners, items)
+            return [owners, items]
+
+        key = {"weights": shares, "length": length}
+        self._order = cached(
+            build, ["owners", "items"], label="blend", key=key, cache_dir=cache_dir, beside=None
+        )
+
+    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        owners = self._order["owners"][indices]
+        return owners, self._order["items"][indices] % self._sizes[owners]
+
+
+def temperature_probabilities(lengths: Sequence[int], temperature: float) -> list[float]:
+    """Chances in proportion to `length ** (1 / temperature)`: by size at 1, and more even above."""
+    if not temperature > 0:
+        raise DataError(f"The sampling temperature is {temperature}; it must be above 0.")
+    shares = normalised(lengths, "numbers of rows")
+    return normalised([(share / max(shares)) ** (1 / temperature) for share in shares], "probabilities")
+
+
+class Mixture(_Combination):
+    """NeMo's random mixing: draws a source, then its next shuffled sample, until all have been seen.
+
+    Sources that run out early are shuffled again and repeat. A probability of 0 leaves a source out.
+    """
+
+    def __init__(self, sources: Sequence[SampleSource], probabilities: Sequence[float], *, seed: int) -> None:
+        sources, shares = _with_weight(sources, probabilities, "sampling probabilities")
+        sizes = [len(source) for source in sources]
+        size, share = max(zip(sizes, shares, strict=True), key=lambda pair: pair[0] / pair[1])
+        if size / share > _LONGEST_MIXTURE:
+            raise DataError(
+                f"A file of {size:,} rows with the probability {share:.2g} makes an epoch of about "
+                f"{size / share:.2g} samples. Raise its probability, or set it to 0 to leave the file out."
+            )
+        self._owners, self._items = _mix(sizes, shares, np.random.RandomState(seed % 2**32))
+        super().__init__(sources, len(self._owners))
+
+    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._owners[indices], self._items[indices]
+
+
+def _mix(
+    sizes: list[int], shares: list[float], generator: np.random.RandomState
+) -> tuple[np.ndarray, np.ndarray]:
+    thresholds = np.cumsum(shares)[:-1].tolist()
+    orders = [generator.permutation(size) for size in sizes]
+    taken, unfinished = [0] * len(sizes), set(range(len(sizes)))
+    owners, items = array.array("I"), array.array("I")
+    while unfinished:
+        owner = bisect.bisect_right(thresholds, generator.random_sample())
+        owners.append(owner)
+        items.append(orders[owner][taken[owner]])
+        taken[owner] += 1
+        if taken[owner] == sizes[owner]:
+            unfinished.discard(owner)
+            orders[owner], taken[owner] = generator.permutation(sizes[owner]), 0
+    return np.asarray(owners), np.asarray(items)
+
+
+def _with_weight(
+    sources: Sequence[SampleSource], weights: Sequence[float], what: str
+) -> tuple[list[SampleSource], list[float]]:
+    """The sources whose weight is above 0, and their shares."""
+    if len(weights) != len(sources):
+        raise DataError(f"The {what} are {list(weights)}, for {len(sources)} datasets. Give one for each.")
+    shares = normalised(weights, what)
+    kept = [i for i, share in enumerate(shares) if share > 0]
+    for i in kept:
+        if not len(sources[i]):
+            raise DataError(f"Dataset {i + 1} of {len(sources)} has no samples. Remove it from the list.")
+    return [sources[i] for i in kept], [shares[i] for i in kept]

@@ -1,0 +1,120 @@
+"""Reads a .bin/.idx dataset."""
+
+import functools
+import hashlib
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import DataError
+from .files import StrPath
+from .index_file import REMAKE, check_index, find_prefix, map_file, read_index
+
+_FORMAT_OF_IMPL = {"infer": None, "mmap": "mmap", "lazy": "lazy", "cached": "lazy"}
+
+
+class IndexedDataset:
+    """The sequences of token ids in `<prefix>.bin` and `<prefix>.idx`, as read-only arrays.
+
+    `impl` is the format to expect: "mmap", the legacy "lazy" or "cached", or "infer" for either.
+    With `mmap=False` tokens are read on demand instead of mapped, which suits some network disks.
+    `warmup` reads the .bin file through once, to bring it into the system's cache.
+    A pickled dataset holds the path, not the data.
+    """
+
+    def __init__(
+        self, prefix: StrPath, *, impl: str = "infer", mmap: bool = True, warmup: bool = False
+    ) -> None:
+        if impl not in _FORMAT_OF_IMPL:
+            raise DataError(f"There is no data_impl {impl!r}. Use one of {', '.join(_FORMAT_OF_IMPL)}.")
+        self.prefix = find_prefix(prefix).absolute()
+        self._mmap = mmap
+        self._open()
+        if _FORMAT_OF_IMPL[impl] not in (None, self.format):
+            raise DataError(
+                f"{self.prefix}.idx is in the {self.format} format, but data_impl is {impl}. "
+                f"Set data_impl to {self.format} or infer."
+            )
+        check_index(Path(f"{self.prefix}.idx"), self._index)
+        expected = self.num_tokens * self.dtype.itemsize
+        if self._size != expected:
+            state = "is truncated" if self._size < expected else "does not belong to its index"
+            raise DataError(
+                f"{self.prefix}.bin {state}: it has {self._size:,} bytes, "
+                f"and the index describes {expected:,}. {REMAKE}"
+            )
+        if warmup:
+            for offset in range(0, self._size, 1 << 24):
+                os.pread(self._descriptor, 1 << 24, offset)
+
+    def _open(self) -> None:
+        self._index = read_index(Path(f"{self.prefix}.idx"))
+        self.format, self.dtype = self._index.format, self._index.dtype
+        self.lengths = self._index.lengths
+        self.document_index = self._index.document_index  # Document d is sequences [x[d], x[d + 1]).
+        path = Path(f"{self.prefix}.bin")
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        status = os.fstat(self._descriptor)
+        self._size, self._modified = status.st_size, status.st_mtime_ns
+        self._bytes = map_file(path) if self._mmap else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"prefix": self.prefix, "mmap": self._mmap, "stamp": (self._size, self._modified)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.prefix, self._mmap = state["prefix"], state["mmap"]
+        self._open()
+        if (self._size, self._modified) != state["stamp"]:
+            raise DataError(f"{self.prefix}.bin changed while it was in use. Start again.")
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, sequence: int) -> np.ndarray:
+        start = int(self.starts(sequence))
+        return self.read(start, start + int(self.lengths[sequence]))
+
+    @property
+    def num_documents(self) -> int:
+        return len(self.document_index) - 1
+
+    @property
+    def num_tokens(self) -> int:
+        return self.token_range(range(len(self))).stop
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the lengths and the document boundaries, which are what shapes sample indices."""
+        digest = hashlib.sha256(str(len(self)).encode())
+        digest.update(self.lengths.view(np.uint8).data)
+        digest.update(self.document_index.view(np.uint8).data)
+        return digest.hexdigest()
+
+    def starts(self, sequences: int | np.ndarray) -> np.ndarray:
+        """How many tokens precede each of these sequences."""
+        return self._index.offsets[sequences] // self._index.offsets_per_token
+
+    def ends(self, sequences: int | np.ndarray) -> np.ndarray:
+        """How many tokens there are up to the end of each of these sequences."""
+        return self.starts(sequences) + self.lengths[sequences]
+
+    def token_range(self, sequences: range) -> range:
+        """The tokens that consecutive sequences cover."""
+        return range(self.starts(sequences[0]), self.ends(sequences[-1])) if sequences else range(0)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Tokens `start` to `stop` of all the sequences laid end to end."""
+        first, last = start * self.dtype.itemsize, stop * self.dtype.itemsize
+        if self._bytes is not None:
+            return self._bytes[first:last].view(self.dtype)
+        data = b""
+        while len(data) < last - first:  # One call may return less than was asked for.
+            more = os.pread(self._descriptor, last - first - len(data), first + len(data))
+            if not more:
+                raise DataError(f"{self.prefix}.bin was truncated while it was in use. {REMAKE}")
+            data += more
+        return np.frombuffer(data, self.dtype)

@@ -1,0 +1,122 @@
+"""GPT's samples: windows on a stream of shuffled documents."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from .cache import cached
+from .dataset import IndexedDataset
+from .errors import DataError
+from .files import StrPath
+from .gpt_indices import build_gpt_indices
+from .source import NO_LABEL, Batch, checked_indices, pad_rows, require_at_least
+from .splits import check_split
+from .token_ids import STARTUP_TOKENS, check_ids, gather
+from .vocabulary import check_special_ids, required_id
+
+
+class GptSamples:
+    """Megatron's GPT samples, in Megatron's order.
+
+    There are at least `num_samples`, in whole epochs; None means one epoch. A batch has `tokens` and
+    `labels` [B, seq_length], and `lengths` [B], which is below seq_length only for the last sample
+    without `drop_last`. `reset_position_ids` adds `positions`, and `reset_attention_mask` adds
+    `documents`, the number of each token's document within its sample; both are [B, seq_length].
+    """
+
+    def __init__(
+        self,
+        dataset: IndexedDataset,
+        sequences: range,
+        *,
+        num_samples: int | None,
+        seq_length: int,
+        vocab_size: int,
+        seed: int,
+        eod_id: int | None = None,
+        eod_mask_loss: bool = False,
+        reset_position_ids: bool = False,
+        reset_attention_mask: bool = False,
+        shuffle_documents: bool = True,
+        drop_last: bool = True,
+        cache_dir: StrPath | None = None,
+    ) -> None:
+        require_at_least(1, seq_length=seq_length)
+        check_special_ids(vocab_size, eod_id)
+        if eod_mask_loss or reset_position_ids or reset_attention_mask:
+            required_id(eod_id, "end-of-document", "eod_mask_loss or a reset_ option")
+        check_split(dataset, sequences, len(dataset), "sequences")
+        tokens = dataset.token_range(sequences)
+        needed = seq_length + 1 if drop_last and not num_samples else 2
+        if len(tokens) < needed:
+            raise DataError(
+                f"{dataset.prefix}: this split has {len(tokens)} tokens, and a sample needs {needed}. "
+                "Give the split a larger weight, add data, or shorten the sequence length."
+            )
+        check_ids(dataset, tokens, vocab_size, STARTUP_TOKENS)
+        self.seq_length, self._dataset, self._vocab_size = seq_length, dataset, vocab_size
+        self._eod_id, self._eod_mask_loss = eod_id, eod_mask_loss
+        self._reset_position_ids, self._reset_attention_mask = reset_position_ids, reset_attention_mask
+
+        settings: dict[str, Any] = {
+            "sequences": sequences,
+            "num_samples": num_samples,
+            "seq_length": seq_length,
+            "seed": int(seed) % 2**32,
+            "shuffle_documents": shuffle_documents,
+            "drop_last": drop_last,
+        }
+        self._cache = cached(
+            functools.partial(build_gpt_indices, dataset.lengths, **settings),
+            ["doc_idx", "sample_idx", "shuffle_idx"],
+            label=f"{dataset.prefix.name}-gpt",
+            key={"data": dataset.fingerprint, **settings},
+            cache_dir=cache_dir,
+            beside=dataset.prefix.parent,
+        )
+
+    @property
+    def indices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What Megatron calls doc_idx, sample_idx and shuffle_idx."""
+        return self._cache["doc_idx"], self._cache["sample_idx"], self._cache["shuffle_idx"]
+
+    def __len__(self) -> int:
+        return len(self._cache["shuffle_idx"])
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        ids, sizes = self._read(checked_indices(indices, len(self)))
+        text = pad_rows(ids, sizes, self.seq_length + 1, 0)
+        places = np.arange(self.seq_length)
+        tokens = text[:, :-1].copy()
+        labels = np.where(places + 1 < sizes[:, None], text[:, 1:], NO_LABEL)
+        batch = {"tokens": tokens, "labels": labels, "lengths": np.minimum(sizes, self.seq_length)}
+        if self._eod_id is None:
+            return batch
+
+        is_eod = (tokens == self._eod_id) & (places < sizes[:, None])
+        follows_eod = np.roll(is_eod, 1, axis=1) & (places > 0)
+        if self._eod_mask_loss:
+            labels[is_eod] = NO_LABEL
+        if self._reset_position_ids:
+            batch["positions"] = places - np.maximum.accumulate(follows_eod * places, axis=1)
+        if self._reset_attention_mask:
+            batch["documents"] = np.cumsum(follows_eod, axis=1)
+        return batch
+
+    def _read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The samples' ids in one flat array, and how many each has. Neighbours share a token."""
+        order, sample_starts, shuffle = self.indices
+        samples = shuffle[indices]
+        first, first_offset = sample_starts[samples].astype(np.int64).T
+        last, last_offset = sample_starts[samples + 1].astype(np.int64).T
+        # A sample is one piece from each of the sequences order[first : last + 1].
+        pieces = last - first + 1
+        heads = np.cumsum(pieces) - pieces
+        tails = heads + pieces - 1
+        sequences = order[np.repeat(first - heads, pieces) + np.arange(pieces.sum())]
+        starts, stops = self._dataset.starts(sequences), self._dataset.ends(sequences)
+        stops[tails] = starts[tails] + last_offset + 1
+        starts[heads] += first_offset
+        sizes = np.diff(np.cumsum(stops - starts)[tails], prepend=0)
+        return gather(self._dataset, starts, stops, self._vocab_size), sizes

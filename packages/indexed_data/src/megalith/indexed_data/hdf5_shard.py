@@ -1,0 +1,117 @@
+"""One shard in NVIDIA's HDF5 format for BERT: its schema, and its rows as batches."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import DataError
+from .source import NO_LABEL, Batch
+
+Columns = dict[str, np.ndarray]
+
+# name -> (shape, in Rows, sequence Length and Predictions; the type that we write)
+SCHEMA = {
+    "input_ids": ("RL", np.int32),
+    "input_mask": ("RL", np.int8),
+    "segment_ids": ("RL", np.int8),
+    "masked_lm_positions": ("RP", np.int32),
+    "masked_lm_ids": ("RP", np.int32),
+    "next_sentence_labels": ("R", np.int8),
+}
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import h5py
+
+    if not h5py.is_hdf5(path):
+        raise DataError(
+            f"{path} is not an HDF5 file. A folder of shards must hold nothing else; move it out."
+        )
+    try:
+        with h5py.File(path, "r", locking=False) as file:  # Locks fail on many network disks.
+            yield file
+    except (OSError, KeyError, RuntimeError) as error:
+        raise DataError(f"{path} is truncated or damaged ({error}). Copy it or make it again.") from error
+
+
+def read_shape(path: Path) -> tuple[int, int]:
+    """The number of rows and the sequence length of a shard, after checking its schema."""
+    sizes: dict[str, int] = {}
+    with _opened(path) as file:
+        if missing := [name for name in SCHEMA if name not in file or not hasattr(file[name], "shape")]:
+            raise DataError(
+                f"{path} has no {', '.join(missing)}. A shard in NVIDIA's BERT format has "
+                f"{', '.join(SCHEMA)}; `megalith data to-hdf5` writes one."
+            )
+        for name, (axes, _) in SCHEMA.items():
+            shape, dtype = file[name].shape or (), file[name].dtype
+            wanted = tuple(sizes.get(axis, axis) for axis in axes)
+            if (
+                len(shape) != len(axes)
+                or shape != tuple(map(sizes.setdefault, axes, shape))
+                or 0 in shape[1:]
+            ):
+                raise DataError(
+                    f"{path}: {name} has the shape {shape}, where ({', '.join(map(str, wanted))}) is "
+                    "expected (R rows, L tokens, P predictions). Make the shard again."
+                )
+            if dtype.kind not in "iub":
+                raise DataError(f"{path}: {name} holds {dtype}, not whole numbers. Make the shard again.")
+    return sizes["R"], sizes["L"]
+
+
+def read_columns(path: Path, num_rows: int | None = None) -> Columns:
+    """The first rows of a shard; by default all."""
+    with _opened(path) as file:
+        return {name: file[name][:num_rows] for name in SCHEMA}
+
+
+def write_columns(path: Path, columns: Columns) -> None:
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        for name in SCHEMA:
+            file.create_dataset(name, data=columns[name], compression="gzip")
+
+
+def to_batch(columns: Columns, max_predictions: int | None) -> Batch:
+    positions = columns["masked_lm_positions"]
+    listed = np.logical_and.accumulate(positions != 0, axis=1)  # [CLS] is never predicted: 0 ends the list.
+    if max_predictions is not None:
+        listed[listed[:, -1], max_predictions:] = False  # As in NeMo, only full lists are cut.
+    labels = np.full(columns["input_ids"].shape, NO_LABEL, np.int64)
+    labels[listed.nonzero()[0], positions[listed]] = columns["masked_lm_ids"][listed]
+    return {
+        "tokens": columns["input_ids"],
+        "token_types": columns["segment_ids"],
+        "lengths": columns["input_mask"].sum(axis=1),
+        "labels": labels,
+        "sentence_labels": columns["next_sentence_labels"],
+    }
+
+
+def from_batch(batch: Batch, max_predictions: int) -> Columns:
+    predicted = batch["labels"] != NO_LABEL
+    counts = predicted.sum(axis=1)
+    if counts.max() > max_predictions or predicted[:, 0].any():
+        raise DataError(
+            f"A shard holds {max_predictions} labels a row, and none at position 0; these samples have "
+            f"up to {counts.max()}. Raise max_predictions, or build the samples with the same limit."
+        )
+    real = np.arange(batch["tokens"].shape[1]) < batch["lengths"][:, None]
+    listed = np.arange(max_predictions) < counts[:, None]
+    positions, ids = np.zeros((2, *listed.shape), np.int64)
+    positions[listed], ids[listed] = predicted.nonzero()[1], batch["labels"][predicted]
+    columns = {
+        "input_ids": batch["tokens"] * real,
+        "input_mask": real,
+        "segment_ids": batch["token_types"],
+        "masked_lm_positions": positions,
+        "masked_lm_ids": ids,
+        "next_sentence_labels": batch.get("sentence_labels", np.zeros(len(real))),
+    }
+    return {name: columns[name].astype(dtype) for name, (_, dtype) in SCHEMA.items()}

@@ -1,0 +1,129 @@
+"""Finds, parses and checks the .idx file of a dataset, in either format."""
+
+import difflib
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from .errors import DataError
+from .files import StrPath
+from .layout import DTYPES, LEGACY_HEADER, LEGACY_MAGIC, MMAP_HEADER, MMAP_MAGIC, VERSION
+
+REMAKE = "Copy the .bin and the .idx again, or run `megalith preprocess` again."
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Index:
+    """The content of an .idx file. The arrays are views of the file where its layout allows."""
+
+    format: str  # "mmap" or "lazy"
+    dtype: np.dtype
+    lengths: np.ndarray
+    offsets: np.ndarray  # Where each sequence starts in the .bin file.
+    offsets_per_token: int  # The mmap format counts in bytes, the legacy one in tokens.
+    document_index: np.ndarray
+
+
+def find_prefix(given: StrPath) -> Path:
+    """The prefix of an existing pair of files. The name of either file is taken for its prefix."""
+    prefix = Path(given).expanduser()
+    if prefix.suffix in (".bin", ".idx") and not Path(f"{prefix}.idx").exists():
+        prefix = prefix.with_suffix("")
+    missing = [suffix for suffix in (".bin", ".idx") if not Path(f"{prefix}{suffix}").is_file()]
+    if len(missing) == 1:
+        raise DataError(f"{prefix}{missing[0]} is missing, and a dataset needs both its files. {REMAKE}")
+    if missing:
+        raise DataError(f"There is no dataset at {prefix} (no {prefix}.bin and .idx). {_suggest(prefix)}")
+    return prefix
+
+
+def _suggest(prefix: Path) -> str:
+    folder, name = (prefix, "") if prefix.is_dir() else (prefix.parent, prefix.name)
+    present = sorted(path.stem for path in folder.glob("*.idx"))
+    near = [stem for stem in present if stem.startswith(name)] or difflib.get_close_matches(name, present)
+    if near:
+        return f"Did you mean {' or '.join(str(folder / stem) for stem in near[:4])}?"
+    return "Give the files' path without .bin or .idx; `megalith preprocess` makes them from text."
+
+
+def map_file(path: Path) -> np.ndarray:
+    """A read-only view of a file's bytes."""
+    if path.stat().st_size == 0:  # An empty file cannot be mapped.
+        return np.frombuffer(b"", np.uint8)
+    return np.asarray(np.memmap(path, mode="r"))
+
+
+def read_index(path: Path) -> Index:
+    """Maps an index. Its counts are compared with the file's size before anything is built on them."""
+    raw = map_file(path)
+    start = raw[:64].tobytes()
+    if start.startswith(MMAP_MAGIC):
+        dtype, (count, entries) = _header(path, raw, MMAP_HEADER)
+        columns = [("<i4", count), ("<i8", count), ("<i8", entries)]
+        lengths, offsets, documents = _arrays(path, raw, MMAP_HEADER.size, columns, optional_bytes=count)
+        return Index("mmap", dtype, lengths, offsets, dtype.itemsize, documents)
+    if start.startswith(LEGACY_MAGIC):
+        dtype, (_, count, num_sizes, entries) = _header(path, raw, LEGACY_HEADER)
+        columns = [("<i8", size) for size in (count + 1, count + 1, num_sizes, entries)]
+        _, offsets, sizes, documents = _arrays(path, raw, LEGACY_HEADER.size, columns)
+        if num_sizes != count:
+            raise DataError(f"{path} holds items of several dimensions. Only token sequences can be read.")
+        return Index("lazy", dtype, sizes.astype(np.int32), offsets[:-1], 1, documents)
+    if start.startswith(b"version https://git-lfs"):
+        raise DataError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    raise DataError(f"{path} is not a Megatron index: it starts with {start[:9]!r}. {REMAKE}")
+
+
+def _header(path: Path, raw: np.ndarray, header: struct.Struct) -> tuple[np.dtype, list[int]]:
+    if len(raw) < header.size:
+        raise DataError(f"{path} is truncated: its {len(raw)} bytes end inside the header. {REMAKE}")
+    _, version, code, *counts = header.unpack(raw[: header.size].tobytes())
+    if version != VERSION:
+        raise DataError(f"{path} has format version {version}; only {VERSION} can be read. {REMAKE}")
+    if code not in DTYPES:
+        raise DataError(f"{path} has dtype code {code}, which is no type of token ids. {REMAKE}")
+    return DTYPES[code], counts
+
+
+def _arrays(
+    path: Path, raw: np.ndarray, start: int, columns: list[tuple[str, int]], optional_bytes: int = 0
+) -> list[np.ndarray]:
+    expected = start + sum(np.dtype(dtype).itemsize * count for dtype, count in columns)
+    if len(raw) not in (expected, expected + optional_bytes):
+        state = "truncated" if len(raw) < expected else "damaged"
+        raise DataError(
+            f"{path} is {state}: it has {len(raw):,} bytes, and its header calls for {expected:,}. {REMAKE}"
+        )
+    arrays = []
+    for dtype, count in columns:
+        arrays.append(np.frombuffer(raw, dtype, count, start))
+        start += arrays[-1].nbytes
+    return arrays
+
+
+def check_index(path: Path, index: Index) -> None:
+    """Checks that the sequences lie back to back and that the documents cover them in order."""
+
+    def refuse(problem: str) -> NoReturn:
+        raise DataError(f"{path} is damaged: {problem}. {REMAKE}")
+
+    position = 0
+    for first in range(0, len(index.lengths), _CHUNK):
+        sizes = index.lengths[first : first + _CHUNK].astype(np.int64) * index.offsets_per_token
+        ends = position + np.cumsum(sizes)
+        wrong = (sizes < 0) | (index.offsets[first : first + _CHUNK] != ends - sizes)
+        if wrong.any():
+            refuse(f"the lengths and the offsets disagree at sequence {first + wrong.argmax()}")
+        position = ends[-1]
+
+    documents = index.document_index
+    if not len(documents) or documents[0] != 0 or documents[-1] != len(index.lengths):
+        refuse(f"its documents do not cover its {len(index.lengths):,} sequences")
+    for first in range(0, len(documents), _CHUNK):
+        backwards = np.diff(documents[first : first + _CHUNK + 1]) < 0
+        if backwards.any():
+            refuse(f"document {first + backwards.argmax()} ends before it starts")

@@ -1,0 +1,73 @@
+"""Loops that build indices, in exactly Megatron's order."""
+
+import numpy as np
+
+from . import kernel
+
+
+@kernel
+def fill_blend(weights: np.ndarray, sources: np.ndarray, items: np.ndarray) -> None:
+    """Gives each slot to the source that is furthest behind its share, and numbers its items."""
+    taken = np.zeros(len(weights))
+    for slot in range(len(sources)):
+        due = float(max(slot, 1))
+        best, largest = 0, weights[0] * due - taken[0]
+        for source in range(1, len(weights)):
+            deficit = weights[source] * due - taken[source]
+            if deficit > largest:
+                best, largest = source, deficit
+        sources[slot] = best
+        items[slot] = taken[best]
+        taken[best] += 1
+
+
+@kernel
+def group_sentences(
+    lengths: np.ndarray,
+    firsts: np.ndarray,
+    stops: np.ndarray,
+    min_sentences: int,
+    targets: np.ndarray,
+    rows: np.ndarray,
+) -> tuple[int, int]:
+    """One pass over the documents with sentences [firsts[d], stops[d]).
+
+    Fills `rows` with (first sentence, stop, target length). Returns how many rows were made and how
+    many `targets` were used up: one for each document and one for each row.
+    """
+    made = used = 0
+    for document in range(len(firsts)):
+        first, tokens = firsts[document], 0
+        for sentence in range(firsts[document], stops[document]):
+            tokens += lengths[sentence]
+            remaining = stops[document] - sentence - 1
+            full = tokens >= targets[used] and sentence + 1 - first >= min_sentences
+            if remaining == 0 or (full and remaining > 1):
+                rows[made, 0], rows[made, 1], rows[made, 2] = first, sentence + 1, targets[used]
+                made, used = made + 1, used + 1
+                first, tokens = sentence + 1, 0
+        used += 1
+    return made, used
+
+
+@kernel
+def shuffle_rows(rows: np.ndarray, seed: int) -> None:
+    """A Fisher-Yates shuffle driven by the 64-bit Mersenne Twister, which NumPy does not have."""
+    u = np.uint64
+    state = np.empty(312, np.uint64)
+    state[0] = seed
+    for i in range(1, 312):
+        state[i] = u(6364136223846793005) * (state[i - 1] ^ (state[i - 1] >> u(62))) + u(i)
+    i = 0
+    for row in range(len(rows) - 1, 0, -1):
+        joined = (state[i] & u(0xFFFFFFFF80000000)) | (state[(i + 1) % 312] & u(0x7FFFFFFF))
+        x = state[(i + 156) % 312] ^ (joined >> u(1)) ^ ((joined & u(1)) * u(0xB5026F5AA96619E9))
+        state[i] = x
+        i = (i + 1) % 312
+        x ^= (x >> u(29)) & u(0x5555555555555555)
+        x ^= (x << u(17)) & u(0x71D67FFFEDA60000)
+        x ^= (x << u(37)) & u(0xFFF7EEE000000000)
+        x ^= x >> u(43)
+        other = x % u(row + 1)
+        for column in range(rows.shape[1]):
+            rows[row, column], rows[other, column] = rows[other, column], rows[row, column]

@@ -1,0 +1,42 @@
+"""What every source of samples has in common."""
+
+from typing import Protocol
+
+import numpy as np
+
+from .errors import DataError
+
+Batch = dict[str, np.ndarray]
+
+NO_LABEL = -1
+
+
+class SampleSource(Protocol):
+    """Numbered samples. A sample depends on its number only, never on the batch or the process."""
+
+    def __len__(self) -> int: ...
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        """int64 arrays with one row per index, padded on the right. `labels` is -1 where there is none."""
+        ...
+
+
+def checked_indices(indices: np.ndarray, length: int) -> np.ndarray:
+    indices = np.ascontiguousarray(indices, dtype=np.int64)
+    outside = (indices < 0) | (indices >= length)
+    if outside.any():
+        raise IndexError(f"sample {indices[outside][0]} was asked of a source with {length} samples")
+    return indices
+
+
+def pad_rows(flat: np.ndarray, lengths: np.ndarray, width: int, fill: int) -> np.ndarray:
+    """Cuts a flat array into rows of these lengths: [len(lengths), width]."""
+    rows = np.full((len(lengths), width), fill, dtype=np.int64)
+    rows[np.arange(width) < lengths[:, None]] = flat
+    return rows
+
+
+def require_at_least(minimum: int, **settings: int) -> None:
+    for name, value in settings.items():
+        if value < minimum:
+            raise DataError(f"{name} is {value}; it must be at least {minimum}.")

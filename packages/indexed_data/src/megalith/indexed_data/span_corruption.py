@@ -1,0 +1,125 @@
+"""T5's pretraining samples."""
+
+import math
+
+import numpy as np
+
+from .dataset import IndexedDataset
+from .errors import DataError
+from .files import StrPath
+from .mapping import check_probabilities, sentence_mapping
+from .masking import masking_budgets, random_states
+from .source import NO_LABEL, Batch, checked_indices, pad_rows, require_at_least
+from .token_ids import gather
+from .vocabulary import Vocabulary, check_special_ids, required_id, word_start_table
+
+_WORDS_CDF = 1 - 0.8 ** np.arange(1, 11)  # Geometric with p = 0.2; whatever is left goes to 10 words.
+_TOKENS_PER_SPAN = 3  # A little under the mean, for judging whether a usual sample fits.
+
+
+class SpanCorruptionSamples:
+    """Text with spans of whole words replaced by sentinels; the labels spell the spans out.
+
+    A batch has `tokens` [B, seq_length], `lengths` [B], and `decoder_tokens` and `labels`
+    [B, decoder_length]. Settings with too little room or too few sentinels for a usual sample are
+    refused. The rare sample that would still overflow gets fewer spans.
+    """
+
+    def __init__(
+        self,
+        dataset: IndexedDataset,
+        documents: range,
+        *,
+        num_samples: int | None,
+        seq_length: int,
+        decoder_length: int,
+        vocabulary: Vocabulary,
+        start_id: int,
+        masked_lm_prob: float = 0.15,
+        short_seq_prob: float = 0.0,
+        seed: int,
+        cache_dir: StrPath | None = None,
+    ) -> None:
+        require_at_least(4, seq_length=seq_length)
+        check_probabilities(masked_lm_prob=masked_lm_prob, short_seq_prob=short_seq_prob)
+        check_special_ids(vocabulary.size, start_id)
+        _check_room(seq_length, masked_lm_prob, decoder_length, len(vocabulary.sentinel_ids))
+        self.seq_length, self.decoder_length = seq_length, decoder_length
+        self.pad_id = required_id(vocabulary.pad_id, "padding", "T5")
+        self._start_id, self._eos_id = start_id, required_id(vocabulary.eos_id, "end-of-sequence", "T5")
+        self._sentinels = np.array(vocabulary.sentinel_ids, dtype=np.int64)
+        self._vocab_size, self._word_starts = vocabulary.size, word_start_table(vocabulary)
+        self._dataset, self._seed, self._masked_lm_prob = dataset, seed, masked_lm_prob
+        self._cache = sentence_mapping(
+            dataset,
+            documents,
+            max_tokens=seq_length - 2,
+            min_sentences=1,
+            num_samples=num_samples,
+            short_seq_prob=short_seq_prob,
+            vocab_size=vocabulary.size,
+            seed=seed,
+            cache_dir=cache_dir,
+        )
+
+    @property
+    def mapping(self) -> np.ndarray:
+        """[samples, 3]: the first sentence, one past the last, and the target length."""
+        return self._cache["rows"]
+
+    def __len__(self) -> int:
+        return len(self.mapping)
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        from .kernels.masking import choose_spans
+
+        indices = checked_indices(indices, len(self))
+        firsts, stops, targets = self.mapping[indices].astype(np.int64).T
+        starts = self._dataset.starts(firsts)
+        sizes = np.minimum(self._dataset.ends(stops - 1) - starts, targets)
+        ids = gather(self._dataset, starts, starts + sizes, self._vocab_size)
+        text = pad_rows(ids, sizes, self.seq_length, self.pad_id)
+        real = np.arange(self.seq_length) < sizes[:, None]
+        spans = choose_spans(
+            random_states(self._seed, indices),
+            real,
+            self._word_starts[text],
+            masking_budgets(self._masked_lm_prob, sizes, targets),
+            _WORDS_CDF,
+            len(self._sentinels),
+            self.decoder_length - 1,  # The labels end with EOS.
+        )
+
+        hidden = spans > 0
+        opens = hidden & (np.diff(spans, prepend=0) != 0)
+        sentinels = self._sentinels[np.cumsum(opens, axis=1) - 1]
+        shown = opens | (real & ~hidden)
+        lengths = shown.sum(axis=1)
+        tokens = pad_rows(np.where(opens, sentinels, text)[shown], lengths, self.seq_length, self.pad_id)
+
+        # Each position offers its sentinel and then its token; a span's first position gives both.
+        spelt = np.stack([sentinels, text], axis=2)[np.stack([opens, hidden], axis=2)]
+        counts = opens.sum(axis=1) + hidden.sum(axis=1)
+        labels = pad_rows(spelt, counts, self.decoder_length, NO_LABEL)
+        labels[np.arange(len(indices)), counts] = self._eos_id
+        decoder_tokens = np.roll(pad_rows(spelt, counts, self.decoder_length, self.pad_id), 1, axis=1)
+        decoder_tokens[:, 0] = self._start_id
+        # Empty sentences can leave a row with no text; attention needs one position to look at.
+        lengths = np.maximum(lengths, 1)
+        return {"tokens": tokens, "lengths": lengths, "decoder_tokens": decoder_tokens, "labels": labels}
+
+
+def _check_room(seq_length: int, masked_lm_prob: float, decoder_length: int, num_sentinels: int) -> None:
+    masked = int(masked_lm_prob * (seq_length - 2))
+    spans = max(1, math.ceil(masked / _TOKENS_PER_SPAN))
+    need = f"Masking {masked_lm_prob:.0%} of {seq_length} tokens needs"
+    if num_sentinels < spans:
+        raise DataError(
+            f"{need} about {spans} sentinel tokens (<extra_id_0>, ...), and the tokenizer has "
+            f"{num_sentinels}. Add sentinels to it, or lower masked_lm_prob."
+        )
+    if decoder_length < masked + spans + 1:
+        raise DataError(
+            f"{need} a decoder length of at least {masked + spans + 1}, not {decoder_length}. "
+            "Raise the decoder's sequence length, or lower masked_lm_prob."
+        )

@@ -1,0 +1,58 @@
+"""Reads token ids from a dataset, and refuses those outside the vocabulary."""
+
+import bisect
+from collections.abc import Iterator
+
+import numpy as np
+
+from .dataset import IndexedDataset
+from .errors import DataError
+
+STARTUP_TOKENS = 1 << 22  # How many ids a source checks when it is made.
+_WINDOW = 1 << 16
+
+
+def first_outside(ids: np.ndarray, size: int | None) -> int | None:
+    """The flat position of the first id that is negative or not below `size`."""
+    if not ids.size or (ids.min() >= 0 and (size is None or int(ids.max()) < size)):
+        return None
+    return int(np.argmax(ids < 0 if size is None else (ids < 0) | (ids >= size)))
+
+
+def unknown_id(place: str, token: int, vocab_size: int | None) -> DataError:
+    if token < 0:
+        return DataError(f"{place} has the negative token id {token}. The data is damaged; make it again.")
+    return DataError(
+        f"{place} has the token id {token}, but the vocabulary has only {vocab_size} tokens. "
+        "Use the tokenizer that made this data, or make the data again with this one."
+    )
+
+
+def windows(tokens: range, limit: int | None) -> Iterator[tuple[int, int]]:
+    """Short (start, stop) stretches that cover `tokens`, or about `limit` of them, evenly spread."""
+    starts = tokens[::_WINDOW]
+    stride = 1 if limit is None else max(1, -(-len(tokens) // limit))
+    for start in starts[::stride]:
+        yield start, min(start + _WINDOW, tokens.stop)
+
+
+def check_ids(dataset: IndexedDataset, tokens: range, vocab_size: int | None, limit: int | None) -> None:
+    """Checks a stretch of a dataset: all of it, or about `limit` ids."""
+    for start, stop in windows(tokens, limit):
+        ids = dataset.read(start, stop)
+        if (offset := first_outside(ids, vocab_size)) is not None:
+            sequence = bisect.bisect_right(range(len(dataset)), start + offset, key=dataset.ends)
+            position = start + offset - dataset.starts(sequence)
+            place = f"{dataset.prefix}.bin: sequence {sequence}, position {position}"
+            raise unknown_id(place, int(ids[offset]), vocab_size)
+
+
+def gather(dataset: IndexedDataset, starts: np.ndarray, stops: np.ndarray, vocab_size: int) -> np.ndarray:
+    """Stretches of a dataset, checked and joined into one int64 array."""
+    stretches = list(zip(starts.tolist(), stops.tolist(), strict=True))
+    pieces = [dataset.read(start, stop) for start, stop in stretches]
+    ids = np.concatenate(pieces, dtype=np.int64) if pieces else np.zeros(0, np.int64)
+    if first_outside(ids, vocab_size) is not None:
+        for start, stop in stretches:
+            check_ids(dataset, range(start, stop), vocab_size, limit=None)
+    return ids

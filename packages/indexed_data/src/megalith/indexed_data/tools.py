@@ -1,0 +1,125 @@
+"""Describes, checks and joins whole datasets."""
+
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .dataset import IndexedDataset
+from .errors import DataError
+from .files import StrPath
+from .hdf5 import Hdf5Samples
+from .source import NO_LABEL, Batch
+from .token_ids import check_ids, windows
+from .writer import IndexedDatasetWriter
+
+_STATISTICS_TOKENS = 1 << 25
+_TOKENS_AT_ONCE = 1 << 20
+
+
+def _open(path: StrPath, vocab_size: int | None) -> IndexedDataset | Hdf5Samples:
+    import h5py
+
+    path = Path(path).expanduser()
+    is_folder_of_shards = path.is_dir() and not any(path.glob("*.idx"))
+    is_shard = path.suffix in (".h5", ".hdf5") or (path.is_file() and h5py.is_hdf5(path))
+    if (is_folder_of_shards or is_shard) and not Path(f"{path}.idx").exists():
+        return Hdf5Samples(path, vocab_size=vocab_size)
+    return IndexedDataset(path)
+
+
+def _batches(shards: Hdf5Samples, limit: int | None = None) -> Iterator[Batch]:
+    rows = len(shards) if limit is None else min(len(shards), limit // shards.seq_length)
+    step = max(1, _TOKENS_AT_ONCE // shards.seq_length)
+    for first in range(0, rows, step):
+        yield shards.batch(np.arange(first, min(first + step, rows)))
+
+
+def _unmasked_text(batch: Batch) -> np.ndarray:
+    """The ids that could be predicted: without [CLS], [SEP] and padding, and with masking undone."""
+    ids, lengths = np.where(batch["labels"] == NO_LABEL, batch["tokens"], batch["labels"]), batch["lengths"]
+    separators = ids[np.arange(len(ids)), lengths - 1]
+    places = np.arange(ids.shape[1])
+    return ids[(places > 0) & (places < lengths[:, None]) & (ids != separators[:, None])]
+
+
+def _token_statistics(chunks: Iterable[np.ndarray]) -> dict[str, Any]:
+    counter: collections.Counter[int] = collections.Counter()
+    for chunk in chunks:
+        ids, counts = np.unique(chunk, return_counts=True)
+        counter.update(dict(zip(ids.tolist(), counts.tolist(), strict=True)))
+    shares = np.array(list(counter.values())) / max(1, counter.total())
+    return {
+        "tokens_examined": counter.total(),
+        "distinct_ids": len(counter),
+        "largest_id": max(counter, default=None),
+        "unigram_entropy": float((shares * np.log(1 / shares)).sum()),
+    }
+
+
+def inspect_dataset(path: StrPath, *, samples: int = 0) -> dict[str, Any]:
+    """Facts about an indexed dataset or HDF5 shards, ready for JSON, with the ids of the first `samples`.
+
+    The token statistics cover all of a small dataset and a bounded part of a large one.
+    `unigram_entropy` is in nats: the loss of a model that knows only how common each token is.
+    """
+    data = _open(path, vocab_size=None)
+    shown = np.arange(min(samples, len(data)))
+    if isinstance(data, Hdf5Samples):
+        batch = data.batch(shown)
+        return {
+            "format": "hdf5",
+            "shards": len(data.paths),
+            "rows": len(data),
+            "seq_length": data.seq_length,
+            **_token_statistics(map(_unmasked_text, _batches(data, _STATISTICS_TOKENS))),
+            "samples": [batch["tokens"][row, : batch["lengths"][row]].tolist() for row in shown],
+        }
+    stretches = windows(range(data.num_tokens), _STATISTICS_TOKENS)
+    return {
+        "format": data.format,
+        "dtype": data.dtype.name,
+        "level": "sentence" if len(data) > data.num_documents else "document",
+        "documents": data.num_documents,
+        "sequences": len(data),
+        "tokens": data.num_tokens,
+        "mean_sequence_length": data.num_tokens / max(1, len(data)),
+        "longest_sequence": int(data.lengths.max(initial=0)),
+        **_token_statistics(data.read(start, stop) for start, stop in stretches),
+        "samples": [data[sequence].tolist() for sequence in shown],
+    }
+
+
+def verify_dataset(path: StrPath, *, vocab_size: int | None = None) -> int:
+    """Reads all of an indexed dataset or HDF5 shards, and returns the number of tokens.
+
+    Raises DataError at the first fault. Without `vocab_size`, ids need only not be negative.
+    """
+    data = _open(path, vocab_size)
+    if isinstance(data, Hdf5Samples):
+        return sum(int(batch["lengths"].sum()) for batch in _batches(data))
+    check_ids(data, range(data.num_tokens), vocab_size, limit=None)
+    return data.num_tokens
+
+
+def merge_datasets(prefixes: Sequence[StrPath], output_prefix: StrPath) -> IndexedDataset:
+    """Joins datasets in order into one in the mmap format, with a dtype that holds the ids of all."""
+    datasets = [IndexedDataset(prefix) for prefix in prefixes]
+    if not datasets:
+        raise DataError("There is nothing to merge. Name at least one dataset.")
+    output = Path(output_prefix).expanduser()
+    if any(
+        Path(f"{dataset.prefix}.bin").resolve() == Path(f"{output}.bin").resolve() for dataset in datasets
+    ):
+        raise DataError(f"{output} is one of the datasets to merge. Choose another output prefix.")
+    with IndexedDatasetWriter(output, dtype=np.result_type(*(d.dtype for d in datasets))) as writer:
+        for dataset in datasets:
+            step = max(1, _TOKENS_AT_ONCE * dataset.num_documents // max(1, dataset.num_tokens))
+            for first in range(0, dataset.num_documents, step):
+                bounds = dataset.document_index[first : first + step + 1]
+                tokens = dataset.token_range(range(bounds[0], bounds[-1]))
+                lengths = dataset.lengths[bounds[0] : bounds[-1]]
+                writer.add_documents(dataset.read(tokens.start, tokens.stop), lengths, np.diff(bounds))
+    return IndexedDataset(output)
