@@ -33,7 +33,7 @@ class _RecentShards:
             for path in sorted(wanted, key=lambda path: path not in self._loaded):
                 if path not in self._loaded and len(self._loaded) == 2:
                     del self._loaded[next(iter(self._loaded))]
-                self._loaded[path] = self._loaded.pop(path, None) or read_columns(path)
+                self._loaded[path] = self._loaded.pop(path) if path in self._loaded else read_columns(path)
                 found[path] = {name: column[wanted[path]] for name, column in self._loaded[path].items()}
         return found
 

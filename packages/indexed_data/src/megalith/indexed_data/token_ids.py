@@ -41,7 +41,9 @@ def check_ids(dataset: IndexedDataset, tokens: range, vocab_size: int | None, li
     for start, stop in windows(tokens, limit):
         ids = dataset.read(start, stop)
         if (offset := first_outside(ids, vocab_size)) is not None:
-            sequence = bisect.bisect_right(range(len(dataset)), start + offset, key=dataset.ends)
+            sequence = bisect.bisect_right(
+                range(len(dataset)), start + offset, key=lambda i: int(dataset.ends(i))
+            )
             position = start + offset - dataset.starts(sequence)
             place = f"{dataset.prefix}.bin: sequence {sequence}, position {position}"
             raise unknown_id(place, int(ids[offset]), vocab_size)

@@ -59,13 +59,14 @@ def _token_statistics(chunks: Iterable[np.ndarray]) -> dict[str, Any]:
     }
 
 
-def inspect_dataset(path: StrPath, *, samples: int = 0) -> dict[str, Any]:
+def inspect_dataset(path: StrPath, *, samples: int = 0, vocab_size: int | None = None) -> dict[str, Any]:
     """Facts about an indexed dataset or HDF5 shards, ready for JSON, with the ids of the first `samples`.
 
     The token statistics cover all of a small dataset and a bounded part of a large one.
     `unigram_entropy` is in nats: the loss of a model that knows only how common each token is.
+    With `vocab_size`, samples that the vocabulary could not decode are an error.
     """
-    data = _open(path, vocab_size=None)
+    data = _open(path, vocab_size)
     shown = np.arange(min(samples, len(data)))
     if isinstance(data, Hdf5Samples):
         batch = data.batch(shown)
@@ -77,6 +78,7 @@ def inspect_dataset(path: StrPath, *, samples: int = 0) -> dict[str, Any]:
             **_token_statistics(map(_unmasked_text, _batches(data, _STATISTICS_TOKENS))),
             "samples": [batch["tokens"][row, : batch["lengths"][row]].tolist() for row in shown],
         }
+    check_ids(data, data.token_range(range(len(shown))), vocab_size, limit=None)
     stretches = windows(range(data.num_tokens), _STATISTICS_TOKENS)
     return {
         "format": data.format,
@@ -88,7 +90,7 @@ def inspect_dataset(path: StrPath, *, samples: int = 0) -> dict[str, Any]:
         "mean_sequence_length": data.num_tokens / max(1, len(data)),
         "longest_sequence": int(data.lengths.max(initial=0)),
         **_token_statistics(data.read(start, stop) for start, stop in stretches),
-        "samples": [data[sequence].tolist() for sequence in shown],
+        "samples": [data[sequence].tolist() for sequence in range(len(shown))],
     }
 
 

@@ -31,7 +31,7 @@ class IndexedDatasetWriter:
         if dtype is None:
             dtype = np.uint16 if vocab_size is not None and vocab_size < _UINT16_BELOW else np.int32
         self.prefix = Path(prefix)
-        self.dtype = np.dtype(dtype)
+        self.dtype: np.dtype = np.dtype(dtype)
         if self.dtype not in DTYPES.values():
             names = ", ".join(known.name for known in DTYPES.values())
             raise DataError(f"{prefix}: tokens cannot be stored as {self.dtype}. Use one of {names}.")
@@ -54,7 +54,7 @@ class IndexedDatasetWriter:
         if any(array.ndim != 1 for array in arrays):
             raise DataError(f"{self.prefix}: a document is a list of sequences, such as [[5, 6], [7]].")
         filled = [array for array in arrays if array.size]  # NumPy takes an empty list for floats.
-        tokens = np.concatenate(filled) if filled else []
+        tokens = np.concatenate(filled) if filled else np.zeros(0, self.dtype)
         self.add_documents(tokens, [len(array) for array in arrays], [len(arrays)])
 
     def add_documents(

@@ -1,0 +1,163 @@
+"""`megalith data`: look at, check, join and convert datasets."""
+
+import json
+import sys
+import tempfile
+from typing import TYPE_CHECKING
+
+import click
+
+from megalith.cli.options import tokenizer_options
+
+if TYPE_CHECKING:
+    from megalith.tokenize import Tokenizer
+
+_POSITIVE = click.IntRange(min=1)
+_PROBABILITY = click.FloatRange(0, 1)
+
+
+def _load_tokenizer(source: str) -> "Tokenizer":
+    from megalith.tokenize import load_tokenizer
+
+    return load_tokenizer(source)
+
+
+@click.group(context_settings={"show_default": True})
+def command() -> None:
+    """Inspect, verify, merge and convert datasets."""
+
+
+@command.command()
+@click.argument("path")
+@click.option(
+    "--samples", type=click.IntRange(min=0), help="Show the first N sequences or rows.", metavar="N"
+)
+@click.option(
+    "--tokenizer", metavar="SOURCE", help="Show samples as text: a tokenizer's folder, hub name or file."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def inspect(path: str, samples: int | None, tokenizer: str | None, as_json: bool) -> None:
+    """Describe PATH: a .bin/.idx prefix, an HDF5 shard or a folder of shards.
+
+    The unigram entropy is the loss, in nats, of a model that knows only how common each token is.
+    """
+    from megalith.indexed_data import inspect_dataset
+
+    decoder = _load_tokenizer(tokenizer) if tokenizer else None
+    if samples is None:
+        samples = 3 if decoder else 0
+    facts = inspect_dataset(path, samples=samples, vocab_size=decoder.vocab_size if decoder else None)
+    if decoder:
+        facts["samples"] = [decoder.decode(ids) for ids in facts["samples"]]
+    if as_json:
+        click.echo(json.dumps(facts, indent=2, ensure_ascii=False))
+        return
+    shown = facts.pop("samples")
+    for name, value in facts.items():
+        style = {int: ",", float: ",.3f"}.get(type(value), "")
+        click.echo(f"{name.replace('_', ' '):<22}{value:{style}}")
+    for number, sample in enumerate(shown):
+        click.echo(f"\n[{number}] {sample}")
+
+
+@command.command()
+@click.argument("path")
+@click.option("--vocab-size", type=_POSITIVE, help="Every id must be below this.")
+@click.option(
+    "--tokenizer", metavar="SOURCE", help="Take the size from a tokenizer's folder, hub name or file."
+)
+def verify(path: str, vocab_size: int | None, tokenizer: str | None) -> None:
+    """Read all of PATH, a .bin/.idx prefix or HDF5 shards, and name the first fault."""
+    from megalith.indexed_data import verify_dataset
+
+    if tokenizer and vocab_size:
+        raise click.UsageError("Give --vocab-size or --tokenizer, not both.")
+    if tokenizer:
+        vocab_size = _load_tokenizer(tokenizer).vocab_size
+    count = verify_dataset(path, vocab_size=vocab_size)
+    ids = (
+        f", all below {vocab_size:,}."
+        if vocab_size
+        else ". To check the ids, add --vocab-size or --tokenizer."
+    )
+    click.echo(f"{path} is sound: {count:,} tokens{ids}")
+
+
+@command.command()
+@click.argument("prefixes", metavar="PREFIX...", nargs=-1, required=True)
+@click.option("--output-prefix", metavar="PREFIX", required=True, help="Write PREFIX.bin and PREFIX.idx.")
+def merge(prefixes: tuple[str, ...], output_prefix: str) -> None:
+    """Join .bin/.idx datasets that were made with the same tokenizer, in the order given."""
+    from megalith.indexed_data import merge_datasets
+
+    merged = merge_datasets(prefixes, output_prefix)
+    click.echo(f"{output_prefix}: {merged.num_documents:,} documents, {merged.num_tokens:,} tokens")
+
+
+@command.command("to-hdf5")
+@click.argument("prefix")
+@click.option("--output", metavar="FOLDER", required=True, help="A new or empty folder for the shards.")
+@tokenizer_options
+@click.option("--seq-length", type=_POSITIVE, default=512, help="Tokens in a row.")
+@click.option("--max-predictions", type=_POSITIVE, default=80, help="The most masked tokens in a row.")
+@click.option("--masked-lm-prob", type=_PROBABILITY, default=0.15, help="The share of tokens to mask.")
+@click.option("--short-seq-prob", type=_PROBABILITY, default=0.1, help="The share of rows made shorter.")
+@click.option(
+    "--rows-per-shard", type=_POSITIVE, default=100_000, help="Training holds two shards in memory."
+)
+@click.option("--passes", type=_POSITIVE, default=1, help="Passes over the text, each masked differently.")
+@click.option("--seed", type=int, default=1234, help="Decides the order and the masks.")
+def to_hdf5(
+    prefix: str,
+    output: str,
+    tokenizer: "Tokenizer",
+    seq_length: int,
+    max_predictions: int,
+    masked_lm_prob: float,
+    short_seq_prob: float,
+    rows_per_shard: int,
+    passes: int,
+    seed: int,
+) -> None:
+    """Turn the sentence-level dataset PREFIX into masked BERT rows in NVIDIA's HDF5 format.
+
+    The sentence labels are for sentence order: both parts come from one document, and 1 means swapped.
+    """
+    from megalith import indexed_data
+
+    dataset = indexed_data.IndexedDataset(prefix)
+    vocabulary = indexed_data.Vocabulary(
+        size=tokenizer.vocab_size,
+        pad_id=0,  # The format's padding, whatever the tokenizer's.
+        cls_id=tokenizer.cls_id,
+        sep_id=tokenizer.sep_id,
+        mask_id=tokenizer.mask_id,
+        word_starts=tokenizer.word_starts(),
+    )
+    with tempfile.TemporaryDirectory() as cache_dir:
+        rows = indexed_data.Concatenation(
+            [
+                indexed_data.BertSamples(
+                    dataset,
+                    range(dataset.num_documents),
+                    num_samples=None,
+                    seq_length=seq_length,
+                    vocabulary=vocabulary,
+                    masked_lm_prob=masked_lm_prob,
+                    short_seq_prob=short_seq_prob,
+                    max_predictions=max_predictions,
+                    seed=seed + number,
+                    cache_dir=cache_dir,
+                )
+                for number in range(passes)
+            ]
+        )
+        with click.progressbar(length=len(rows), label="Writing rows", file=sys.stderr) as bar:
+            shards = indexed_data.write_hdf5(
+                rows,
+                output,
+                max_predictions=max_predictions,
+                rows_per_shard=rows_per_shard,
+                progress=bar.update,
+            )
+    click.echo(f"{output}: {len(rows):,} rows in {len(shards):,} shard{'s' if len(shards) > 1 else ''}")
