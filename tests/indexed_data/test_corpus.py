@@ -59,6 +59,11 @@ def test_wrapped_paragraphs_read_as_lines_get_a_warning(read, caplog):
     assert "'paragraphs'" in caplog.text
 
 
+def test_an_empty_file_gets_a_warning(read, caplog):
+    assert read("\n") == []
+    assert "corpus is empty" in caplog.text
+
+
 def test_keys_nulls_and_half_characters(read):
     assert read('{"a": "x\\ud83d", "b": null, "c": 1}', json_keys=["b", "a"]) == ["", "x\ufffd"]
 

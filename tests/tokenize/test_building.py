@@ -88,11 +88,12 @@ def test_a_wordpiece_id_is_its_line_number(tmp_path, encoding, newline):
         assert (tokenizer.encode("a b c"), tokenizer.pad_id, tokenizer.vocab_size) == ([8, 7, 9], 0, 10)
 
 
-def test_a_files_own_truncation_and_padding_are_dropped(tmp_path):
+def test_a_files_own_truncation_padding_and_dropout_are_off(tmp_path):
     trained("GPT2BPETokenizer").save(tmp_path)
     engine = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     engine.enable_truncation(4)
     engine.enable_padding()
+    engine.model.dropout = 0.5
     engine.save(str(tmp_path / "cut.json"))
     tokenizer = build_tokenizer("HuggingFaceTokenizer", model=tmp_path / "cut.json")
     assert tokenizer.encode_batch(corpus()) == trained("GPT2BPETokenizer").encode_batch(corpus())

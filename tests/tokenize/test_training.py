@@ -74,6 +74,9 @@ def test_sentinels_are_added_always_found_and_saved(type, tmp_path):
     assert tokenizer.decode(ids) == "goose"
     tokenizer.save(tmp_path / "t5")
     assert behaviour(load_tokenizer(tmp_path / "t5", extra_ids=2)) == behaviour(tokenizer)
+    if type != "SentencePieceTokenizer":  # Its additions are not in the model file.
+        files = {option: tmp_path / "t5" / name for option, name in CLASSIC_FILES[type].items()}
+        assert build_tokenizer(type, **files).encode("goose<extra_id_2>") == ids
 
 
 @pytest.mark.parametrize("type", ["BertWordPieceCase", "GPT2BPETokenizer", "SentencePieceTokenizer"])

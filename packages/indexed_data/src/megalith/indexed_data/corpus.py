@@ -53,8 +53,8 @@ class Chunk:
         if (place := _first_surrogate(raw)) is not None or (place := raw.find("\0")) >= 0:
             raise self._error(
                 line + raw.count("\n", 0, place),
-                "this is not UTF-8 text. Convert it (as with `iconv -f cp1252 -t utf-8`), "
-                "or unpack it if it is an archive other than gzip or zstd.",
+                "this is not UTF-8 text, or it holds a zero byte. Convert it (as with "
+                "`iconv -f cp1252 -t utf-8`), or unpack it if it is an archive other than gzip or zstd.",
             )
         if not self.is_json:
             return [raw]
@@ -161,7 +161,7 @@ def _file_chunks(path: Path, lines: Iterator[tuple[int, str]], input_format: str
         input_format = _guess_format(path, [line for _, line in head])
         lines = itertools.chain(head, lines)
     records: list[tuple[int, str]] = []
-    size = 0
+    size, record = 0, None
     for record in _records(lines, input_format):
         records.append(record)
         size += len(record[1])
@@ -170,6 +170,8 @@ def _file_chunks(path: Path, lines: Iterator[tuple[int, str]], input_format: str
             records, size = [], 0
     if records:
         yield Chunk(path, input_format == "jsonl", records)
+    if record is None:
+        logger.warning("%s is empty.", path)
 
 
 def _guess_format(path: Path, head: list[str]) -> str:

@@ -92,7 +92,7 @@ def read_gpt2_files(vocab_file: Path, merge_file: Path) -> tokenizers.Tokenizer:
             f"{vocab_file} is not a vocab.json, which maps each token to its id. "
             "For a tokenizer.json, use the type HuggingFaceTokenizer or JiebaBPETokenizer."
         )
-    merges = []
+    merges: list[tuple[str, str]] = []
     for number, line in enumerate(_lines(merge_file), 1):
         pair = line.split()
         if not pair or (not merges and line.startswith("#version")):

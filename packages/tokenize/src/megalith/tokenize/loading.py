@@ -35,7 +35,7 @@ def _from_file(path: Path, extra_ids: int) -> Tokenizer:
     # A model opens with a protobuf record (tag 10, length) whose first field has the same tag.
     if content[0:3:2] == b"\n\n" and b"\x00" in content[:64]:
         return _sentencepiece(path, extra_ids)
-    if not formats.read_text(path).lstrip().startswith("{"):
+    if path.suffix != ".json" and not formats.read_text(path).lstrip().startswith("{"):
         tokens = formats.read_vocab_txt(path)
         engine = formats.wordpiece_engine(tokens, lowercase=_is_uncased(tokens))
     elif isinstance(formats.read_json(path).get("model"), dict):

@@ -28,9 +28,11 @@ class PipelineTokenizer(Tokenizer):
         tidy: bool = False,
         extra_ids: int = 0,
     ) -> None:
-        # Files sometimes keep these from the run that saved them; they would cut or pad documents.
+        # Files sometimes keep these from the run that saved them; they would cut, pad or vary the ids.
         engine.no_truncation()
         engine.no_padding()
+        if isinstance(engine.model, tokenizers.models.BPE):
+            engine.model.dropout = None
         self._engine = engine
         self._tidy = tidy
         around = _template(engine)
@@ -40,6 +42,7 @@ class PipelineTokenizer(Tokenizer):
             roles["pad"] = "<pad>"
             additions.append("<pad>")
         present = [token for token in roles.values() if token and self.token_to_id(token) is not None]
+        present += filter(SENTINEL.fullmatch, engine.get_vocab())
         specials = self._specials()
         engine.add_special_tokens([token for token in [*present, *additions] if token not in specials])
         super().__init__(max(engine.get_vocab().values(), default=-1) + 1, roles, around)
