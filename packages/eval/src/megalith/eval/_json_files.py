@@ -24,10 +24,14 @@ def read_json(lines: Iterator[str], name: str, named: Mapping[str, str]) -> Reco
             filled.append(line.strip())
             if len(filled) == 2:
                 break
-    # A document spread over lines neither ends its first line with a brace nor starts two with one.
-    if len(filled) == 2 and filled[0][0] == "{" and (filled[0][-1] == "}" or filled[1][0] == "{"):
+    if len(filled) == 2 and _are_separate_objects(*filled):
         return Records(_json_lines(chain(head, lines), name))
     return _document("".join(chain(head, lines)), name, named)
+
+
+def _are_separate_objects(first: str, second: str) -> bool:
+    """Tells JSON Lines from one document spread over lines, even if one of the two lines is broken."""
+    return first[0] == "{" and (first[-1] == "}" or (second[0] == "{" and first[-1] not in "[,:"))
 
 
 def _broken(name: str, line: int, error: ValueError | RecursionError) -> EvalError:

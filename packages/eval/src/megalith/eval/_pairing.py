@@ -53,7 +53,10 @@ def _by_id(examples: Iterator[Example], references: Source, system: Source) -> I
     if unused:
         logger.warning(
             "%s: %s predictions have an id that %s lacks, and are not scored: %s.",
-            *(system.name, f"{len(unused):,}", references.name, quote_some(unused, 3)),
+            system.name,
+            f"{len(unused):,}",
+            references.name,
+            quote_some(unused, 3),
         )
 
 

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from megalith.eval._errors import EvalError, quote
-from megalith.eval._fields import Place, Records, candidates, find_key, has_texts
+from megalith.eval._fields import USUAL_NAMES, Place, Records, candidates, find_key, has_texts
 
 logger = logging.getLogger(__name__)
 
-_DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
+_DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _LINES_ABOVE_HEADER = 20
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 _LIST_CELL = re.compile(r"""\[\s*(["'].*["']\s*)?\]""", re.DOTALL)
@@ -23,6 +23,7 @@ class _Header(NamedTuple):
     line: int
     delimiter: str
     names: list[str]
+    known_columns: int
 
 
 def _headers(lines: Sequence[str], kind: str, named: Mapping[str, str]) -> list[_Header]:
@@ -35,16 +36,14 @@ def _headers(lines: Sequence[str], kind: str, named: Mapping[str, str]) -> list[
             except csv.Error:
                 continue
             if has_texts(names := [cell.strip() for cell in cells], named):
-                found.append(_Header(number, delimiter, names))
+                known = sum(bool(candidates(role, names, named)) for role in USUAL_NAMES)
+                found.append(_Header(number, delimiter, names, known))
     return found
 
 
 def is_table_header(line: str, named: Mapping[str, str]) -> bool:
     """Whether a line names two known columns, which a line of plain text is unlikely to do."""
-    return any(
-        sum(bool(candidates(role, header.names, named)) for role in ("pred", "label", "id", "input")) > 1
-        for header in _headers([line], "csv", named)
-    )
+    return any(header.known_columns > 1 for header in _headers([line], "csv", named))
 
 
 def read_table(source: Iterable[str], name: str, kind: str, named: Mapping[str, str]) -> Records:
@@ -56,7 +55,7 @@ def read_table(source: Iterable[str], name: str, kind: str, named: Mapping[str, 
             "add a header such as pred,label, or name the columns with --pred-field and --label-field"
         )
     # A title above the header may itself be a word such as "Predictions".
-    header = next((header for header in headers if sum(map(bool, header.names)) > 1), headers[0])
+    header = next((header for header in headers if header.known_columns > 1), headers[0])
     return Records(_records(lines, name, header, named))
 
 
@@ -123,7 +122,9 @@ def _records(
         logger.warning(
             "%s: rows of empty cells (%d, first on line %d) are scored as empty predictions of empty labels. "
             "Delete them if they are not examples.",
-            *(name, len(empty_rows), empty_rows[0]),
+            name,
+            len(empty_rows),
+            empty_rows[0],
         )
 
 

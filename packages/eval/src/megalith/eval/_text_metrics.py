@@ -1,8 +1,10 @@
 """SQuAD exact match and F1, and plain string match."""
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from megalith.eval._errors import EvalError
 from megalith.eval._metric import Metric
@@ -15,8 +17,13 @@ SQUAD_VERSIONS = ("2.0", "1.1")
 _TOO_MANY_FOR_WORDS = 0.2
 _TOO_FEW_FOR_CHARACTERS = 0.1
 
-# (exact match, F1, has an answer, that answer is Chinese or Japanese)
-SquadOutcome = tuple[bool, float, bool, bool]
+
+class SquadOutcome(NamedTuple):
+    exact: bool
+    f1: float
+    answerable: bool
+    unspaced: bool  # The answer is Chinese or Japanese.
+    lost_to_composition: bool  # It would score more if both sides encoded their accents alike.
 
 
 def _overlap(left: list[str], right: list[str]) -> int:
@@ -32,7 +39,8 @@ def _means(tally: Mapping[SquadOutcome, int], names: Sequence[str]) -> dict[str,
     total = sum(tally.values())
     if not total:
         return {}
-    exact, f1 = (math.fsum(outcome[i] * count for outcome, count in tally.items()) for i in (0, 1))
+    exact = sum(count for outcome, count in tally.items() if outcome.exact)
+    f1 = math.fsum(outcome.f1 * count for outcome, count in tally.items())
     return dict(zip(names, (100 * exact / total, 100 * f1 / total, total), strict=True))
 
 
@@ -49,7 +57,12 @@ class Squad(Metric[SquadOutcome]):
             raise EvalError("there is no answer, which SQuAD 1.1's rules do not allow; score it by 2.0's")
         exact, f1 = (False, 0.0) if prediction is None else self._best(prediction, references)
         answerable = any(references)
-        return exact, f1, answerable, answerable and has_unspaced_script(references[0])
+        lost = False
+        if prediction and not exact and not prediction.isascii():
+            composed, *answers = (unicodedata.normalize("NFC", text) for text in (prediction, *references))
+            changed = composed != prediction or answers != list(references)
+            lost = changed and self._best(composed, answers)[1] > f1
+        return SquadOutcome(exact, f1, answerable, answerable and has_unspaced_script(references[0]), lost)
 
     def _best(self, prediction: str, references: Sequence[str]) -> tuple[bool, float]:
         tokens = self._normalizer.tokens
@@ -73,15 +86,17 @@ class Squad(Metric[SquadOutcome]):
         scores = _means(tally, (*self.keys, "total"))
         if self._version == "2.0":
             for group, answerable in (("HasAns", True), ("NoAns", False)):
-                part = {outcome: count for outcome, count in tally.items() if outcome[2] == answerable}
+                part = {
+                    outcome: count for outcome, count in tally.items() if outcome.answerable == answerable
+                }
                 scores |= _means(part, (f"{group}_exact", f"{group}_f1", f"{group}_total"))
         return scores
 
     def example_scores(self, outcome: SquadOutcome) -> dict[str, float]:
-        return {"exact_match": 100.0 * outcome[0], "f1": 100 * outcome[1]}
+        return {"exact_match": 100.0 * outcome.exact, "f1": 100 * outcome.f1}
 
     def error(self, outcome: SquadOutcome) -> float:
-        return 2 - outcome[0] - outcome[1]
+        return 2 - outcome.exact - outcome.f1
 
     def settings(self) -> dict[str, str]:
         return {
@@ -91,18 +106,22 @@ class Squad(Metric[SquadOutcome]):
         }
 
     def warnings(self, tally: Mapping[SquadOutcome, int]) -> list[str]:
-        answers = sum(count for outcome, count in tally.items() if outcome[2])
+        answers = sum(count for outcome, count in tally.items() if outcome.answerable)
         if not answers:
-            return []
-        share = sum(count for outcome, count in tally.items() if outcome[3]) / answers
-        found = f"{share:.0%} of the answers are Chinese or Japanese, but language {self._language} compares"
+            return ["every label is empty, so all questions count as unanswerable."]
+        found = []
+        share = sum(count for outcome, count in tally.items() if outcome.unspaced) / answers
+        script = f"{share:.0%} of the answers are Chinese or Japanese, but language {self._language} compares"
         if self._normalizer.by_character and share < _TOO_FEW_FOR_CHARACTERS:
-            return [
-                f"{found} such text by character and keeps articles. For English, set the language to en."
-            ]
+            found.append(f"{script} by character and keeps articles. For English, set the language to en.")
         if not self._normalizer.by_character and share > _TOO_MANY_FOR_WORDS:
-            return [f"{found} space-separated words, so F1 comes out too low. Set the language to zh or ja."]
-        return []
+            found.append(f"{script} whole words, so F1 comes out too low. Set the language to zh or ja.")
+        if affected := sum(count for outcome, count in tally.items() if outcome.lost_to_composition):
+            found.append(
+                f"{affected:,} predictions lose points because their accents are encoded differently from "
+                "the answer's. Convert both to Unicode NFC."
+            )
+        return found
 
 
 class StringMatch(Metric[bool]):

@@ -1,0 +1,142 @@
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROWS = [
+    {"input": "Who?", "pred": "old keeper", "label": ["keeper", "she"]},
+    {"input": "What?", "pred": "a map", "label": "Map"},
+    {"input": "Why?", "pred": "[red]fog\x1b", "label": []},
+]
+FILES = {"p.jsonl": ROWS}
+
+
+def system(right):
+    return [{"pred": "x" if is_right else "y", "label": "x"} for is_right in right]
+
+
+def test_the_table(run):
+    assert run("p.jsonl --worst 1", FILES).stdout == (
+        "Metric: squad, by the rules of v2.0\n"
+        "Normaliser: en (words; drops case, ASCII punctuation and a/an/the)\n\n"
+        "            exact_match      f1  total\n"
+        "all              33.333  55.556      3\n"
+        "has answer       50.000  83.333      2\n"
+        "no answer         0.000   0.000      1\n\n"
+        "Worst examples\n\n"
+        "example 3: exact_match 0, f1 0\n"
+        "  input  'Why?'\n"
+        "  pred   '[red]fog\\x1b'\n"
+        "  label  []\n"
+    )
+
+
+def test_worst_examples_are_ordered_and_leave_out_right_ones(report):
+    assert [row["example"] for row in report("p.jsonl --worst 9", FILES)["worst"]] == [3, 1]
+    result = report("p.csv --metric pearson_corr_coef --worst 2", {"p.csv": "pred,label\n1,2\n5,1\n3,1\n"})
+    assert [row["absolute_error"] for row in result["worst"]] == [4, 2]
+
+
+def test_per_example_scores(report):
+    report("p.jsonl --per-example out.jsonl", FILES)
+    rows = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    assert [row["f1"] for row in rows] == pytest.approx([200 / 3, 100, 0])
+    assert [row["input"] for row in rows] == ["Who?", "What?", "Why?"]
+
+
+def test_no_per_example_file_is_left_after_an_error(run):
+    assert run("p.jsonl --per-example out.jsonl", {"p.jsonl": [*ROWS, {}]}).exit_code == 2
+    assert [path.name for path in Path().iterdir()] == ["p.jsonl"]
+
+
+def test_intervals_agree_with_the_normal_approximation(report):
+    files = {"p.jsonl": system([True] * 700 + [False] * 300)}
+    first, again, other = (
+        report(f"p.jsonl --bootstrap 2000 --seed {s}", files)["bootstrap"] for s in (1, 1, 2)
+    )
+    margin = 196 * math.sqrt(0.7 * 0.3 / 1000)
+    assert first["intervals"]["f1"] == pytest.approx([70 - margin, 70 + margin], abs=0.3)
+    assert first == again
+    assert first["intervals"] != other["intervals"]
+
+
+def test_a_comparison_is_paired(report, run):
+    # Apart, the two intervals overlap almost wholly; but the new system is never the worse one.
+    files = {
+        "new.jsonl": system([True] * 210 + [False] * 190),
+        "old.jsonl": system([True] * 200 + [False] * 200),
+    }
+    comparison = report("new.jsonl --compare old.jsonl", files)["comparison"]
+    assert (comparison["scores"]["f1"], comparison["difference"]["f1"]) == (50, 2.5)
+    assert comparison["intervals"]["f1"] == pytest.approx([1, 4], abs=0.3)
+    assert comparison["p_values"]["f1"] < 0.01
+    assert "52.500  50.000      +2.500" in run("new.jsonl --compare old.jsonl").stdout
+    assert report("new.jsonl --compare new.jsonl")["comparison"]["p_values"]["f1"] == 1
+
+
+def test_a_comparison_pairs_by_id_and_counts_what_is_missing(report):
+    files = {"a.json": '{"1": "x", "2": "w"}', "b.json": '{"2": "y"}', "r.json": '{"1": "x", "2": ["y"]}'}
+    result = report("a.json --references r.json --compare b.json --worst 1", files)
+    assert (result["missing"], result["comparison"]["scores"]["missing"]) == (0, 1)
+    assert result["worst"][0]["other"] == {"pred": "y", "exact_match": 100, "f1": 100}
+
+
+def test_classification_options(report, run):
+    files = {"p.csv": "pred,label\nno,no\nno,no\nno,yes\nperhaps,no\n"}
+    found = report("p.csv --metric accuracy --labels-are-strings --average macro --bootstrap 20", files)
+    assert (found["accuracy"], found["unknown_predictions"]) == (pytest.approx(1 / 3), 1)
+    assert found["bootstrap"]["intervals"]["accuracy"][0] < 1 / 3
+    listed = report("p.csv --metric accuracy --class-labels no,yes,perhaps")
+    assert (listed["accuracy"], listed["unknown_predictions"]) == (0.5, 0)
+    assert "Unknown predictions: 1" in run("p.csv --metric f1 --class-labels no,yes").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("p.jsonl --average micro", "--average has no meaning for --metric squad"),
+        ("p.jsonl --metric exact_string_match --language en", "--language has no meaning"),
+        ("p.jsonl --metric f1 --class-labels a,b --num-classes 3", "--num-classes is 3, but --class-labels"),
+        ("p.jsonl --seed 1", "--seed has no effect without --bootstrap or --compare"),
+        ("p.jsonl --references-format csv", "without --references"),
+        ("p.jsonl --per-example p.jsonl", "a file of their own"),
+        ("p.jsonl --per-example p.jsonl/out", "p.jsonl/out cannot be written"),
+        ("p.jsonl --per-example .", "not a regular file"),
+        ("p.jsonl --compare reversed.jsonl", "reversed.jsonl, line 1 has the label [], but p.jsonl, line 1"),
+        ("p.jsonl --compare short.jsonl", "p.jsonl has 3 rows but short.jsonl has 2"),
+        ("- --references -", "only one file"),
+    ],
+)
+def test_mistakes(run, arguments, message):
+    result = run(arguments, FILES | {"reversed.jsonl": ROWS[::-1], "short.jsonl": ROWS[:2]})
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def python(*arguments, stdin=""):
+    return subprocess.run(
+        [sys.executable, *arguments], input=stdin, text=True, capture_output=True, timeout=60
+    )
+
+
+@pytest.mark.parametrize("module", [["megalith.eval"], ["megalith", "eval"]])
+def test_scoring_imports_nothing_heavy(module):
+    result = python("-X", "importtime", "-m", *module, "-", "--json", stdin='{"pred": "x", "label": "x"}')
+    assert json.loads(result.stdout)["f1"] == 100
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "click" in imported
+    assert imported.isdisjoint({"numpy", "torch", "torchmetrics"})
+
+
+def test_checking_settings_and_labels_does_not_import_torch():
+    code = "import sys, megalith.eval as e; e.Scorer('f1').check_labels(['1'], 'x')"
+    assert python("-c", f"{code}; print('torch' in sys.modules)").stdout == "False\n"
+
+
+def test_the_module_reports_mistakes_by_itself():
+    result = python("-m", "megalith.eval", "-", stdin='{"pred": ')
+    assert result.returncode == 2
+    assert result.stderr.startswith("Error: standard input, line 1: not valid JSON")

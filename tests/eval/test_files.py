@@ -1,0 +1,180 @@
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megalith.eval import score_file
+
+ONE = '{"pred": "x", "label": "x"}\n'
+TWO = ONE + '{"pred": "y\u2028y", "label": ["z"]}\n'
+DATASET = json.dumps(
+    {
+        "data": [
+            {"paragraphs": [{"qas": [{"id": "1", "answers": [{"text": "x"}]}, {"id": "2", "answers": []}]}]}
+        ]
+    }
+)
+
+# Each holds one right and one wrong prediction.
+SINGLE_FILES = [
+    ("p.jsonl", TWO),
+    ("p.jsonl", "\ufeff\n" + TWO.replace("\n", "\r\n \r\n\ufeff")),
+    ("p.jsonl", TWO.replace("\n", "\r")),
+    ("p.jsonl", TWO.encode("utf-16")),
+    ("p.jsonl", TWO.encode("utf-32")),
+    ("p.jsonl", TWO.replace(', "', ',\n  "')),
+    ("p.jsonl", '{"pred": 1.50, "label": "1.50"}\n{"pred": true, "label": [0]}'),
+    ("p.json", '[{"Prediction": "x", "answers": {"text": ["x"]}}, {"Prediction": NaN, "answers": []}]'),
+    ("p.json", '{"data": [\n{"pred": "x", "label": "x"},\n{"pred": "x", "label": "y"}]}'),
+    ("p.out", TWO),
+    ("p.out", "pred\tlabel\nx\tx\ny\tz\n"),
+    ("p.csv", '\ufeffpred,label\r\n"x,\r\n""y""","x,\r\n""y"""\r\n\r\ny;\u2028,z\r\n'),
+    ("p.csv", "sep=;\nPredictions\n ID ;Pred;Label;\n1;x, y;x, y;\n;;;\n2;y;z;\n"),
+    ("p.csv", 'pred, label\nx, "x"\npred, label\ny, z'),
+    ("p.csv", "pred,label\nx,\"['w', 'x']\"\n[],[]\n"),
+    ("p.csv", "pred,label\n,\ny,z\n"),
+    ("p.tsv", 'pred\tlabel\n"x\t"x\ny"\tz\n'),
+    ("p.tsv", 'pred\tlabel\n"x\ty"\t"x\ty"\ny\t"z\nz"\n'),
+    ("p.tsv", "pred;label\nx;x\ny;z\n"),
+]
+
+
+@pytest.mark.parametrize(("name", "content"), SINGLE_FILES)
+def test_files_with_both_columns(report, name, content):
+    by_name = report(f"{name} --metric exact_string_match", {name: content})
+    assert (by_name["exact_string_match"], by_name["total"]) == (0.5, 2)
+
+
+@pytest.mark.parametrize("text", [TWO, "pred,label\nx,x\ny,z\n"])
+def test_standard_input(report, text):
+    assert report("-", stdin=text)["exact_match"] == 50
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.json", '{"2": "y", "1": "x"}'),
+        ("p.json", '[{"id": 2, "prediction_text": "y"}, {"id": 1, "prediction_text": "x"}]'),
+        ("p.json", '["x", "y"]'),
+        ("p.csv", "id,pred,label\n2,y,y\n1,x,unused\n"),
+        ("p.txt", "x\ny\n\n"),
+    ],
+)
+def test_predictions_against_a_dataset(report, name, content):
+    result = report(f"{name} --references dev.json", {name: content, "dev.json": DATASET})
+    assert (result["HasAns_exact"], result["NoAns_exact"], result["total"]) == (100, 0, 2)
+    assert ("by their order" in result["stderr"]) == ("1" not in content)
+
+
+def test_missing_predictions_score_zero_even_without_an_answer(report):
+    result = report("p.json --references dev.json", {"p.json": '{"1": "x", "9": ""}', "dev.json": DATASET})
+    assert (result["exact_match"], result["missing"], result["total"]) == (50, 1, 2)
+    assert "1 of 2 examples have no prediction" in result["stderr"]
+    assert "not scored: '9'" in result["stderr"]
+
+
+def test_nothing_inside_a_line_of_text_shifts_a_row(report):
+    lines = ["a\u2028b", "", "c\x85d\x0ce\rf", "g;h,i", "[CLS] j"]
+    files = {"p.txt": "\ufeff" + "\r\n".join(lines), "r.txt": "\n".join(lines) + "\n"}
+    result = report("p.txt --references r.txt --metric exact_string_match", files)
+    assert (result["exact_string_match"], result["total"], result["stderr"]) == (1, 5, "")
+
+
+@pytest.mark.parametrize(
+    ("predictions", "total", "warning"), [("x\n", 1, "left out"), ("x\n\n", 2, "is scored")]
+)
+def test_a_blank_last_line_is_reported(report, predictions, total, warning):
+    result = report("p.txt --references r.txt", {"p.txt": predictions, "r.txt": "x\n\n"})
+    assert result["total"] == total
+    assert "r.txt, line 2" in result["stderr"]
+    assert warning in result["stderr"]
+
+
+def test_format_options_override_detection(report):
+    files = {"p.csv": "pred,label\nx\n", "r.json": "pred,label\ny\n"}
+    result = report("p.csv --references r.json --format text --references-format text", files)
+    assert (result["exact_match"], result["total"]) == (50, 2)
+
+
+def test_fields_can_be_named(report):
+    files = {
+        "p.jsonl": [{"id": 2, "out": "w", "pred": "y"}, {"id": 1, "out": "x", "pred": "w"}],
+        "r.csv": "key,asked,gold\n1,first,x\n2,second,y\n",
+    }
+    flags = "--pred-field out --label-field gold --id-field key --input-field asked"
+    assert report(f"p.jsonl --references r.csv {flags} --worst 5", files)["worst"] == [
+        {"example": 2, "id": "2", "input": "second", "label": ["y"], "pred": "w", "exact_match": 0, "f1": 0}
+    ]
+
+
+CELLS = st.text('ab ,;"\t\n\u2028é', max_size=5)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_tables_round_trip(tmp_path_factory, pairs, delimiter):
+    table = io.StringIO()
+    rows = [("id", "pred", "label"), *((i, *pair) for i, pair in enumerate(pairs))]
+    csv.writer(table, delimiter=delimiter).writerows(rows)
+    folder = tmp_path_factory.getbasetemp()
+    (folder / "table.csv").write_bytes(table.getvalue().encode())
+    score_file(folder / "table.csv", per_example=folder / "rows.jsonl")
+    read = map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
+    assert [(row["pred"], *row["label"]) for row in read] == pairs
+
+
+def test_json_lines_are_streamed(tmp_path):
+    path = tmp_path / "p.jsonl"
+    path.write_text(
+        "".join(json.dumps({"pred": f"{i} {'x' * 900}", "label": f"{i}"}) + "\n" for i in range(2000))
+    )
+    tracemalloc.start()
+    try:
+        assert score_file(path, worst=3)["total"] == 2000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "content", "message"),
+    [
+        ("p.jsonl", "", "p.jsonl is empty"),
+        ("p.jsonl", "\n\n", "p.jsonl has no rows"),
+        ("p.jsonl", ONE + '\n{"pred": "x', "p.jsonl, line 3: not valid JSON"),
+        ("p.jsonl", '{"pred": "x"\n' + ONE, "p.jsonl, line 1: not valid JSON"),
+        pytest.param("p.jsonl", ONE + "[" * 100_000, "line 2: not valid JSON (nested", id="nested"),
+        ("p.jsonl", ONE + "[1]", "line 2: expected an object"),
+        ("p.jsonl", ONE + '{"pred": "x"}', "line 2: no field 'label'"),
+        ("p.jsonl", ONE + '{"pred": ["x"], "label": "x"}', "line 2: 'pred' is ['x']"),
+        ("p.jsonl", ONE + '{"pred": "x", "label": null}', "line 2: 'label' is null"),
+        ("p.jsonl", ONE.encode() + b'{"pred": "\xe9"}', "line 2: byte 0xe9 is not UTF-8"),
+        ("p.jsonl", ONE.encode("utf-16-le"), "not UTF-8"),
+        ("p.jsonl", gzip.compress(ONE.encode(), mtime=0), "compressed"),
+        ("p.jsonl", '{"pred": "x"}', "--references"),
+        ("p.jsonl", '{"pred": "x", "answer": "x", "target": "y"}', "choose one with --label-field"),
+        ("p.jsonl --id-field key", ONE, "no field 'key' in p.jsonl"),
+        ("p.jsonl --metric accuracy", ONE, "p.jsonl, line 1: the label 'x' is not an integer"),
+        ("p.csv", "id,pred,label\n7,x,x\n7,y,y\n", "line 3: the id '7' is a duplicate of that at line 2"),
+        ("p.csv", "pred,label\nx,x\nx,y,z\n", "line 3: the row has 3 cells"),
+        ("p.csv", 'pred,label\nx,"x\ny,y\n', "line 2: the row cannot be read"),
+        ("p.csv", "x,x\n", "no header"),
+        ("p.csv", "pred,label,label\nx,x,y\n", "rename one"),
+        ("p.txt", "x\n", "--references FILE"),
+        ("p.txt --references dev.json", "x\n", "dev.json has 2 rows but p.txt has 1"),
+        ("p.txt --references dev.json", "x\ny\n\nz\n", "p.txt has 4 rows but dev.json has 2, so line 3"),
+        ("p.txt --references absent.txt", "x\n", "absent.txt: No such file"),
+        ("p.txt --references .", "x\n", ".: Is a directory"),
+        ("p.json --references dev.json", '{"1": "x",\n"1": "y"}', "line 1 column 2 and line 2 column 1"),
+        ("p.json --references dev.json", '{"8": "x"}', "no id in common"),
+        ("p.json", '{"data": [{"paragraphs": [{}]}]}', "article 1: not in SQuAD's form"),
+    ],
+)
+def test_bad_files_get_one_message(run, arguments, content, message):
+    result = run(arguments, {arguments.split()[0]: content, "dev.json": DATASET})
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
