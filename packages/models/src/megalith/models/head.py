@@ -1,6 +1,6 @@
 """The vocabulary projection, fused with cross-entropy so that the full logits never exist."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from .config import TransformerConfig
 from .errors import ModelError
 
-# Logits alive at once. The CPU's share stays small enough for the allocator to reuse its memory.
-CPU_CHUNK_ELEMENTS = 2**22
-GPU_CHUNK_ELEMENTS = 2**27
-MIN_CHUNK_ROWS = 128
+# Logits exist for one chunk of rows at a time. A CPU cuts the chunk into tiles that stay in its cache.
+CPU_CHUNK_ROWS = 512
+CPU_TILE_COLUMNS = 1024
+GPU_CHUNK_ROWS = 4096
 GPU_COLUMN_MULTIPLE = 64
 
 
@@ -60,7 +60,7 @@ def linear_cross_entropy(
     hidden = hidden.to(compute_dtype(weight))
     if torch.is_grad_enabled():
         return _LinearCrossEntropy.apply(hidden, weight, bias, labels)
-    return _sweep(hidden, weight, bias, labels, gradients=False)[0]
+    return _sweep(hidden, weight, bias, labels)[0]
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -72,7 +72,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, labels)
-        loss, ctx.gradients = _sweep(hidden, weight, bias, labels, gradients=hidden.dtype != torch.float16)
+        scale = None if hidden.dtype == torch.float16 else 1.0
+        loss, ctx.gradients = _sweep(hidden, weight, bias, labels, scale)
         return loss
 
     @staticmethod
@@ -83,43 +84,68 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if gradients:
             torch._foreach_mul_(gradients, scale)
         else:
-            _, gradients = _sweep(hidden, weight, bias, labels, gradients=True, scale=scale)
+            _, gradients = _sweep(hidden, weight, bias, labels, scale)
         return gradients[0], gradients[1], None if bias is None else gradients[2], None
 
 
+class _Tile(NamedTuple):
+    """Some columns of a chunk's logits. All but the probabilities are [rows, 1]."""
+
+    columns: slice
+    probabilities: Tensor
+    """The softmax over these columns alone."""
+    log_total: Tensor
+    label_column: Tensor
+    has_label: Tensor
+    label_logit: Tensor
+
+
+def _tile(rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, columns: slice) -> _Tile:
+    logits = F.linear(rows, weight[columns], None if bias is None else bias[columns])
+    probabilities = logits.softmax(1, dtype=torch.float32)
+    # logsumexp, without a second round of exponentials.
+    log_total = logits.amax(1, keepdim=True) - probabilities.amax(1, keepdim=True).log()
+    offsets = labels[:, None] - columns.start
+    column = offsets.clamp(0, logits.shape[1] - 1)
+    has_label = column == offsets
+    label_logit = logits.gather(1, column).where(has_label, 0)
+    return _Tile(columns, probabilities, log_total, column, has_label, label_logit)
+
+
 def _sweep(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    *,
-    gradients: bool,
-    scale: Tensor | None = None,
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: Tensor | float | None = None
 ) -> tuple[Tensor, list[Tensor]]:
-    """The loss and, if asked, the gradients of hidden, weight and bias, summed over the chunks in fp32."""
-    dtype = hidden.dtype
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    """The loss and, given a scale, the scaled gradients of hidden, weight and bias; all in fp32."""
+    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
     loss = hidden.new_zeros((), dtype=torch.float32)
-    shapes = (hidden.shape, weight.shape, weight.shape[:1]) if gradients else ()
-    sums = [loss.new_zeros(shape) for shape in shapes]
-    elements = GPU_CHUNK_ELEMENTS if hidden.is_cuda else CPU_CHUNK_ELEMENTS
-    step = max(elements // len(weight), MIN_CHUNK_ROWS)
+    shapes = () if scale is None else (hidden.shape, weight.shape, weight.shape[:1])
+    gradients = [loss.new_zeros(shape) for shape in shapes]
+    height, width = (GPU_CHUNK_ROWS, len(weight)) if hidden.is_cuda else (CPU_CHUNK_ROWS, CPU_TILE_COLUMNS)
     with torch.autocast(hidden.device.type, enabled=False):
-        for start in range(0, len(hidden), step):
-            rows, targets = hidden[start : start + step], labels[start : start + step, None]
-            log_probs = F.linear(rows, weight, bias).log_softmax(-1, dtype=torch.float32)
-            loss -= log_probs.gather(1, targets).sum()
-            if not gradients:
-                continue
-            errors = log_probs.exp_().scatter_add_(1, targets, loss.new_full(targets.shape, -1))
-            if scale is not None:
-                errors *= scale
-            if bias is not None:
-                sums[2] += errors.sum(0)
-            errors = errors.to(dtype)
-            sums[0][start : start + step] = errors @ weight
-            if dtype == torch.float32:
-                sums[1].addmm_(errors.T, rows)
-            else:
-                sums[1] += errors.T @ rows
-    return loss, sums
+        for rows in _slices(len(hidden), height):
+            tiles = [
+                _tile(hidden[rows], weight, bias, labels[rows], part) for part in _slices(len(weight), width)
+            ]
+            log_total = torch.stack([tile.log_total for tile in tiles]).logsumexp(0)
+            loss += (log_total - sum(tile.label_logit for tile in tiles)).sum()
+            while tiles and scale is not None:
+                tile = tiles.pop()
+                errors = tile.probabilities.mul_((tile.log_total - log_total).exp() * scale)
+                errors.scatter_add_(1, tile.label_column, tile.has_label.float() * -scale)
+                if bias is not None:
+                    gradients[2][tile.columns].add_(errors.sum(0))
+                errors = errors.to(hidden.dtype)
+                _add_product(gradients[0][rows], errors, weight[tile.columns])
+                _add_product(gradients[1][tile.columns], errors.T, hidden[rows])
+    return loss, gradients
+
+
+def _slices(size: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(left @ right)

@@ -1,0 +1,63 @@
+"""Attention that stays within each document of a row."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from megalith.models import gpt, prepare_batch
+from tests.models import tiny
+from tests.models.tiny import assert_close, gradients, run
+
+# Id 0 returns within the first row, and goes on into the next: each run is a document of its own.
+DOCUMENTS = [[0, 0, 0, 7, 0, 0, 5, 5], [0, 0, 0, 8, 8, 9, 9, 9]]
+POSITIONS = [[0, 1, 2, 0, 0, 1, 0, 1], [0, 1, 2, 0, 1, 0, 0, 0]]
+SPANS = [(0, 0, 3), (0, 3, 4), (0, 4, 6), (1, 0, 3), (1, 3, 5)]
+
+
+def documents_batch():
+    return tiny.batch((6, 5)) | {"documents": torch.tensor(DOCUMENTS), "positions": torch.tensor(POSITIONS)}
+
+
+def flash_on_cpu(query, key, value, starts, key_starts, longest, longest_key, rate, causal, debug, *, scale):
+    """What torch's variable-length kernel is documented to compute."""
+    assert starts.dtype == torch.int32 and starts.diff().max() <= min(longest, longest_key)
+    outputs = [
+        F.scaled_dot_product_attention(
+            *(x[start:end].transpose(0, 1) for x in (query, key, value)),
+            None,
+            rate,
+            causal,
+            scale=scale,
+            enable_gqa=True,
+        )
+        for start, end in pairwise(starts.tolist())
+    ]
+    return [torch.cat(outputs, dim=1).transpose(0, 1)]
+
+
+@pytest.mark.parametrize("family", ["gpt", "llama"])
+@pytest.mark.parametrize("variable_length", [False, True])
+def test_a_row_of_documents_equals_the_documents_alone(family, variable_length, monkeypatch):
+    if variable_length:
+        monkeypatch.setattr(gpt, "_has_flash_attention", lambda *_: True)
+        monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_on_cpu)
+    model, batch = tiny.model(family), documents_batch()
+    expected = 0
+    for row, start, end in SPANS:
+        alone = {key: batch[key][row, None, start:end] for key in ("tokens", "labels")}
+        expected += run(model, alone | {"lengths": torch.tensor([end - start])})["token_loss"]
+    loss = run(model, batch)["token_loss"]
+    assert_close(loss, expected)
+    assert_close(gradients(model, loss), gradients(model, expected))
+
+
+def test_torch_accepts_the_call_of_its_variable_length_kernel():
+    """The meta device checks the signature and shapes, forward and backward."""
+    model = tiny.model("llama", head_size=8, attention_dropout=0.1)
+    starts = prepare_batch(model.config, documents_batch()).inputs["document_starts"].to("meta")
+    parts = [torch.empty(11, heads, 8, device="meta", requires_grad=True).bfloat16() for heads in (4, 2, 2)]
+    mixed = model.blocks()[0].attention.dot_product.by_document(*parts, starts, 6)
+    assert mixed.shape == (11, 4, 8)
+    assert [part.shape for part in torch.autograd.grad(mixed.sum(), parts)] == [part.shape for part in parts]
