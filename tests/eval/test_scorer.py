@@ -88,13 +88,11 @@ def test_a_correlation_is_always_a_number_in_range(name, pairs):
     assert abs(Scorer(name).score(*zip(*pairs, strict=True))[name]) <= 1 + 1e-6
 
 
-def test_an_undefined_correlation_is_zero_with_a_warning(report):
-    result = report(
-        "p.csv --metric pearson_corr_coef --bootstrap 5", {"p.csv": "pred,label\n1,1\n1,2\nnan,2\n"}
-    )
-    assert result["unknown_predictions"] == 1
-    result = report("p.csv --metric pearson_corr_coef", {"p.csv": "pred,label\n1,1\n1,2\n"})
-    assert result["pearson_corr_coef"] == 0
+@pytest.mark.parametrize("name", ["pearson_corr_coef", "spearman_corr_coef", "matthews_corr_coef"])
+def test_an_undefined_correlation_is_zero_with_a_warning(report, name):
+    result = report(f"p.csv --metric {name} --bootstrap 5", {"p.csv": "pred,label\n1,1\n1,0\n1,1\n1,1\n"})
+    assert result[name] == 0
+    assert result["bootstrap"]["intervals"][name] == [0, 0]
     assert "undefined" in result["stderr"]
 
 

@@ -1,7 +1,7 @@
 """Metrics that read each text as one class or one number. torchmetrics does the arithmetic."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 
 from megalith.eval._errors import EvalError, quote, quote_some
@@ -43,6 +43,15 @@ def _only(references: Sequence[str]) -> str:
             "keep one, or use the metric squad or exact_string_match"
         )
     return references[0]
+
+
+def _has_constant_column(pairs: Sequence[tuple[float, float]], counts: Iterable[int]) -> bool:
+    present = [pair for pair, count in zip(pairs, counts, strict=True) if count]
+    return any(len(set(column)) < 2 for column in zip(*present, strict=True))
+
+
+def _undefined(name: str) -> str:
+    return f"{name} is undefined, since all predictions or all labels are equal. It is reported as 0."
 
 
 class Classification(Metric[ClassOutcome]):
@@ -112,15 +121,27 @@ class Classification(Metric[ClassOutcome]):
         classes = self.classes(tally)
         return {outcome: count for outcome, count in tally.items() if outcome[0] not in classes}
 
+    def _indices(self, tally: Mapping[ClassOutcome, int]) -> tuple[list[tuple[int, int]], int]:
+        """Each outcome as two class indices, and the number of classes, which is the index of "unknown"."""
+        classes = self.classes(tally)
+        known = max(len(classes), 2)  # torchmetrics refuses a single class.
+        return [(classes.get(prediction or "", known), classes[label]) for prediction, label in tally], known
+
+    def _is_undefined(self, tally: Mapping[ClassOutcome, int]) -> bool:
+        # torchmetrics gives a model that always predicts the commoner class a Matthews score well above 0.
+        is_matthews = self.keys[0] == "matthews_corr_coef"
+        return is_matthews and _has_constant_column(self._indices(tally)[0], tally.values())
+
     def summarize(self, tally: Mapping[ClassOutcome, int]) -> dict[str, float]:
         from megalith.eval._torchmetrics_calls import classification_score
 
-        classes = self.classes(tally)
-        known = max(len(classes), 2)  # torchmetrics refuses a single class.
-        pairs = [(classes.get(prediction or "", known), classes[label]) for prediction, label in tally]
+        pairs, known = self._indices(tally)
         counts = list(tally.values())
+        score = 0.0
+        if not self._is_undefined(tally):
+            score = classification_score(self.keys[0], pairs, counts, known, self._average)
         return {
-            self.keys[0]: classification_score(self.keys[0], pairs, counts, known, self._average),
+            self.keys[0]: score,
             "total": sum(counts),
             "unknown_predictions": sum(self._unknown(tally).values()),
         }
@@ -135,18 +156,18 @@ class Classification(Metric[ClassOutcome]):
         return {"average": self._average} if self._average else {}
 
     def warnings(self, tally: Mapping[ClassOutcome, int]) -> list[str]:
-        if not (unknown := self._unknown(tally)):
-            return []
-        texts = dict.fromkeys(prediction for prediction, _ in unknown if prediction)
-        return [
-            f"{sum(unknown.values()):,} of {sum(tally.values()):,} predictions are no known label "
-            "and count as wrong" + (f": {quote_some(texts, 3)}." if texts else ".")
-        ]
+        found = [_undefined(self.keys[0])] if self._is_undefined(tally) else []
+        if unknown := self._unknown(tally):
+            texts = dict.fromkeys(prediction for prediction, _ in unknown if prediction)
+            found.append(
+                f"{sum(unknown.values()):,} of {sum(tally.values()):,} predictions are no known label "
+                "and count as wrong" + (f": {quote_some(texts, 3)}." if texts else ".")
+            )
+        return found
 
 
-def _is_constant(tally: Mapping[NumberOutcome, int]) -> bool:
-    pairs = [(prediction or 0.0, label) for (prediction, label), count in tally.items() if count]
-    return any(len(set(column)) < 2 for column in zip(*pairs, strict=True))
+def _numbers(tally: Mapping[NumberOutcome, int]) -> list[tuple[float, float]]:
+    return [(prediction or 0.0, label) for prediction, label in tally]
 
 
 def _unreadable(tally: Mapping[NumberOutcome, int]) -> int:
@@ -167,10 +188,11 @@ class Correlation(Metric[NumberOutcome]):
     def summarize(self, tally: Mapping[NumberOutcome, int]) -> dict[str, float]:
         from megalith.eval._torchmetrics_calls import correlation
 
-        pairs = [(prediction or 0.0, label) for prediction, label in tally]
-        counts = list(tally.values())
+        pairs, counts = _numbers(tally), list(tally.values())
         return {
-            self.keys[0]: 0.0 if _is_constant(tally) else correlation(self.keys[0], pairs, counts),
+            self.keys[0]: 0.0
+            if _has_constant_column(pairs, counts)
+            else correlation(self.keys[0], pairs, counts),
             "total": sum(counts),
             "unknown_predictions": _unreadable(tally),
         }
@@ -185,9 +207,6 @@ class Correlation(Metric[NumberOutcome]):
         found = []
         if count := _unreadable(tally):
             found.append(f"{count:,} of {sum(tally.values()):,} predictions are no number and count as 0.")
-        if _is_constant(tally):
-            found.append(
-                f"{self.keys[0]} is undefined, since all predictions or all labels are equal. "
-                "It is reported as 0."
-            )
+        if _has_constant_column(_numbers(tally), tally.values()):
+            found.append(_undefined(self.keys[0]))
         return found
