@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
@@ -29,12 +30,19 @@ def write_hollow_corpus(prefix: Path, documents: int) -> int:
     return int(ends[-1])
 
 
-def time_two_starts(name: str, start: Callable[[], SampleSource]) -> SampleSource:
-    for attempt in ("first start", "second start"):
-        wall, cpu = time.perf_counter(), time.process_time()
-        source = start()
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        print(f"{name}, {len(source):,} samples, {attempt}: {wall:.2f} s ({cpu:.2f} s of CPU)")
+def open_gpt(prefix: Path, seq_length: int) -> GptSamples:
+    # Opening and checking the dataset is part of every start, so it is timed too.
+    dataset = IndexedDataset(prefix)
+    return GptSamples(
+        dataset, range(len(dataset)), num_samples=None, seq_length=seq_length, vocab_size=50257, seed=1234
+    )
+
+
+def timed(name: str, start: Callable[[], SampleSource]) -> SampleSource:
+    wall, cpu = time.perf_counter(), time.process_time()
+    source = start()
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    print(f"{name}: {wall:.2f} s ({cpu:.2f} s of CPU) for {len(source):,} samples")
     return source
 
 
@@ -44,27 +52,19 @@ def time_two_starts(name: str, start: Callable[[], SampleSource]) -> SampleSourc
 @click.option("--corpora", default=22, help="How many corpora to blend.")
 @click.option("--blend-samples", default=20_000_000)
 def main(documents: int, seq_length: int, corpora: int, blend_samples: int) -> None:
+    weights = np.random.default_rng(0).uniform(0.1, 20, corpora).tolist()
     with tempfile.TemporaryDirectory() as folder:
-        prefix = Path(folder) / "corpus"
-        print(f"{documents:,} documents, {write_hollow_corpus(prefix, documents):,} tokens")
-
-        def open_gpt() -> GptSamples:
-            # Opening and checking the dataset is part of every start, so it is timed too.
-            dataset = IndexedDataset(prefix)
-            return GptSamples(
-                dataset,
-                range(documents),
-                num_samples=None,
-                seq_length=seq_length,
-                vocab_size=50257,
-                seed=1234,
+        tiny, corpus = Path(folder) / "tiny", Path(folder) / "corpus"
+        write_hollow_corpus(tiny, 10)
+        print(f"{documents:,} documents, {write_hollow_corpus(corpus, documents):,} tokens")
+        # Numba compiles once for each installation, which would make the first run unlike the others.
+        timed("Loading or compiling the loops", lambda: Blend([open_gpt(tiny, 8)], [1], 8, cache_dir=folder))
+        for start in ("first start", "second start"):
+            sources = [timed(f"GPT indices, {start}", partial(open_gpt, corpus, seq_length))] * corpora
+            timed(
+                f"Blend of {corpora}, {start}",
+                partial(Blend, sources, weights, blend_samples, cache_dir=folder),
             )
-
-        sources = [time_two_starts("GPT indices", open_gpt)] * corpora
-        weights = np.random.default_rng(0).uniform(0.1, 20, corpora).tolist()
-        time_two_starts(
-            f"Blend of {corpora}", lambda: Blend(sources, weights, blend_samples, cache_dir=folder)
-        )
 
 
 if __name__ == "__main__":

@@ -46,8 +46,7 @@ def test_the_mapping_is_nemos(case, build):
 
 
 def test_the_shuffle_follows_mt19937_64_beyond_its_first_block():
-    # The C++ standard fixes the 10,000th output for the seed 5489. Here it moves a row to place 997,
-    # and the rows that it chose from are still those of a shuffle that stops one draw earlier.
+    # The C++ standard fixes the 10,000th output for the seed 5489. Replaying the swaps recovers the draws.
     count, place = 10_997, 997
     rows = np.repeat(np.arange(count, dtype=np.uint32)[:, None], 3, axis=1)
     shuffle_rows(rows, 5489)

@@ -95,6 +95,11 @@ def test_a_failed_write_leaves_the_old_files(options, document, message, tmp_pat
     assert documents_of(IndexedDataset(tmp_path / "data")) == [[[7]]]
 
 
+def test_a_folder_is_no_prefix(tmp_path):
+    with pytest.raises(DataError, match="names no file"):
+        merge_datasets([SENTENCES], f"{tmp_path}/")
+
+
 def test_bulk_counts_must_agree(tmp_path):
     with pytest.raises(DataError, match="must agree"), IndexedDatasetWriter(tmp_path / "data") as writer:
         writer.add_documents([1, 2, 3], [2], [1])

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from megalith.indexed_data import DataError, GptSamples, IndexedDataset, gpt_indices
+from megalith.indexed_data import DataError, GptSamples, IndexedDataset, IndexedDatasetWriter
 from tests.indexed_data.samples import DOCUMENTS, everything, write
 from tests.support import golden
 
@@ -11,8 +11,7 @@ FLAGS = ["eod_mask_loss", "reset_position_ids", "reset_attention_mask"]
 
 
 @pytest.mark.parametrize("case", golden("gpt_samples.json")["cases"], ids=lambda case: case["name"])
-def test_indices_and_samples_are_megatrons(case, tmp_path, monkeypatch):
-    monkeypatch.setattr(gpt_indices, "_CHUNK", 7)
+def test_indices_and_samples_are_megatrons(case, tmp_path):
     names = ["num_samples", "seq_length", "seed", "drop_last", "shuffle_documents", *FLAGS]
     options = {"vocab_size": 50257, "eod_id": 50256} | {name: case[name] for name in names}
     samples = GptSamples(IndexedDataset(DOCUMENTS), range(*case["documents"]), cache_dir=tmp_path, **options)
@@ -57,6 +56,19 @@ def test_samples_are_windows_on_the_stream(lengths, seq_length, num_samples, dro
         assert batch["labels"][row].tolist() == window[1:] + [-1] * (seq_length + 1 - len(window))
     unpredicted = len(stream) - 1 - (batch["labels"] >= 0).sum()
     assert unpredicted == ((len(stream) - 1) % seq_length if drop_last else 0)
+
+
+def test_large_indices_follow_numpys_shuffle(tmp_path):
+    count, lengths = 300_000, np.random.default_rng(0).integers(1, 4, 300_000)
+    with IndexedDatasetWriter(tmp_path / "data") as writer:
+        writer.add_documents(np.zeros(lengths.sum(), int), lengths, np.ones(count))
+    options = {"num_samples": None, "seq_length": 5, "vocab_size": 1, "seed": 7}
+    order, starts, shuffle = GptSamples(IndexedDataset(tmp_path / "data"), range(count), **options).indices
+    generator = np.random.RandomState(7)
+    assert (order == generator.permutation(count)).all()
+    assert (shuffle == generator.permutation(len(shuffle))).all()
+    preceding = np.cumsum(lengths[order]) - lengths[order]
+    assert (preceding[starts[:, 0]] + starts[:, 1] == 5 * np.arange(len(starts))).all()
 
 
 @pytest.mark.parametrize("flag", FLAGS)

@@ -43,6 +43,13 @@ def test_lines_survive_any_way_of_saving(lines, ending, encoding, last_ending, t
     assert read_lines(path) == lines
 
 
+def test_a_pair_of_blank_lines_is_kept_and_reported(tmp_path, caplog):
+    (tmp_path / "src").write_text("\nb\n \n")
+    (tmp_path / "tgt").write_text("a\n\n\n")
+    assert read_pairs(tmp_path / "src", tmp_path / "tgt") == (["", "b", " "], ["a", "", ""])
+    assert "both blank at line 3 (1 such" in caplog.text
+
+
 def test_a_dash_is_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"a\rb\n\nc")))
     assert read_lines("-") == ["a\rb", "", "c"]

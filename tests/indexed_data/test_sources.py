@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from megalith import indexed_data as data
-from megalith.indexed_data import gpt
+from megalith.indexed_data import gpt_indices
 from megalith.indexed_data.cache import cached
 from megalith.indexed_data.kernels import kernel
 from tests.indexed_data.samples import SENTENCES, VOCABULARY, as_lists, everything, write
@@ -67,7 +67,7 @@ def test_an_empty_batch_works_and_a_missing_sample_does_not(source):
 def test_a_second_start_builds_nothing(dataset, tmp_path, monkeypatch):
     first = everything(make_gpt(dataset))
     assert len(list(tmp_path.glob("data/megalith-indices/tiny-gpt-*"))) == 1
-    monkeypatch.setattr(gpt, "build_gpt_indices", lambda *args, **options: pytest.fail("built again"))
+    monkeypatch.setattr(gpt_indices, "build_gpt_indices", lambda *args, **options: pytest.fail("built again"))
     assert as_lists(everything(make_gpt(dataset))) == as_lists(first)
 
 

@@ -1,6 +1,5 @@
 """GPT's samples: windows on a stream of shuffled documents."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ from .cache import cached
 from .dataset import IndexedDataset
 from .errors import DataError
 from .files import StrPath
-from .gpt_indices import build_gpt_indices
 from .source import NO_LABEL, Batch, checked_indices, pad_rows, require_at_least
 from .splits import check_split
 from .token_ids import STARTUP_TOKENS, check_ids, gather
@@ -67,8 +65,14 @@ class GptSamples:
             "shuffle_documents": shuffle_documents,
             "drop_last": drop_last,
         }
+
+        def build() -> list[np.ndarray]:
+            from .gpt_indices import build_gpt_indices
+
+            return build_gpt_indices(dataset.lengths, **settings)
+
         self._cache = cached(
-            functools.partial(build_gpt_indices, dataset.lengths, **settings),
+            build,
             ["doc_idx", "sample_idx", "shuffle_idx"],
             label=f"{dataset.prefix.name}-gpt",
             key={"data": dataset.fingerprint, **settings},

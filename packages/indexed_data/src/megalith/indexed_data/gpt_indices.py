@@ -2,7 +2,9 @@
 
 import numpy as np
 
-_CHUNK = 1 << 18
+from .kernels.indices import fill_sample_starts, swap_down
+
+_DRAWS_AT_ONCE = 1 << 18
 
 
 def _index_dtype(largest: int) -> type[np.integer]:
@@ -33,29 +35,25 @@ def build_gpt_indices(
 
     def shuffle(values: np.ndarray, boundary: int) -> None:
         for part in np.split(values, [boundary] if separate else []):
-            generator.shuffle(part)
+            _shuffle(part, generator)
 
     order = np.tile(np.arange(sequences.start, sequences.stop, dtype=_index_dtype(sequences.stop)), epochs)
     if shuffle_documents:
         shuffle(order, (epochs - 1) * len(sequences))
     samples = np.arange(count, dtype=_index_dtype(count))
     shuffle(samples, earlier)
-    return [order, _sample_starts(lengths, order, seq_length, count), samples]
-
-
-def _sample_starts(lengths: np.ndarray, order: np.ndarray, seq_length: int, count: int) -> np.ndarray:
-    """[count + 1, 2]: the place in `order` and the offset in that sequence of every seq_length-th token."""
     starts = np.empty((count + 1, 2), _index_dtype(len(order)))
-    tokens = filled = 0
-    for first in range(0, len(order), _CHUNK):
-        sizes = lengths[order[first : first + _CHUNK]]
-        ends = tokens + np.cumsum(sizes, dtype=np.int64)
-        samples_begun = (ends + seq_length - 1) // seq_length
-        holders = np.repeat(np.arange(len(sizes)), np.diff(samples_begun, prepend=filled))
-        stop = filled + len(holders)
-        starts[filled:stop, 0] = first + holders
-        starts[filled:stop, 1] = np.arange(filled, stop) * seq_length - (ends - sizes)[holders]
-        tokens, filled = ends[-1], stop
-    if filled == count:  # A short last sample ends at the stream's last token.
-        starts[count] = len(order) - 1, lengths[order[-1]] - 1
-    return starts
+    fill_sample_starts(lengths, order, seq_length, starts)
+    return [order, starts, samples]
+
+
+def _shuffle(values: np.ndarray, generator: np.random.RandomState) -> None:
+    """`generator.shuffle(values)`, but drawing in blocks lets the processor overlap the cache misses."""
+    place = len(values) - 1
+    if place >= 2**32:  # NumPy draws 64 bits at a time here.
+        generator.shuffle(values)
+        return
+    while place > 0:
+        place = swap_down(
+            values, place, generator.randint(0, 2**32, min(place, _DRAWS_AT_ONCE), dtype=np.uint32)
+        )

@@ -1,11 +1,14 @@
 """Reads text files that hold one example a line."""
 
 import codecs
+import logging
 import sys
 from pathlib import Path
 
 from .errors import DataError
 from .files import StrPath
+
+logger = logging.getLogger(__name__)
 
 
 def read_lines(file: StrPath) -> list[str]:
@@ -55,4 +58,10 @@ def read_pairs(source_file: StrPath, target_file: StrPath) -> tuple[list[str], l
         )
     if not sources:
         raise DataError(f"{source_file} and {target_file} are empty. Give files with one example a line.")
+    blank = [i for i, source in enumerate(sources) if not source.strip() and not targets[i].strip()]
+    if blank:
+        logger.warning(
+            f"{source_file} and {target_file} are both blank at line {blank[0] + 1} ({len(blank):,} such in "
+            "all). Each counts as an example; remove those that are none."
+        )
     return sources, targets

@@ -116,7 +116,7 @@ def merge_datasets(prefixes: Sequence[StrPath], output_prefix: StrPath) -> Index
         Path(f"{dataset.prefix}.bin").resolve() == Path(f"{output}.bin").resolve() for dataset in datasets
     ):
         raise DataError(f"{output} is one of the datasets to merge. Choose another output prefix.")
-    with IndexedDatasetWriter(output, dtype=np.result_type(*(d.dtype for d in datasets))) as writer:
+    with IndexedDatasetWriter(output_prefix, dtype=np.result_type(*(d.dtype for d in datasets))) as writer:
         for dataset in datasets:
             step = max(1, _TOKENS_AT_ONCE * dataset.num_documents // max(1, dataset.num_tokens))
             for first in range(0, dataset.num_documents, step):

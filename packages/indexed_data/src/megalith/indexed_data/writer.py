@@ -30,7 +30,11 @@ class IndexedDatasetWriter:
     ) -> None:
         if dtype is None:
             dtype = np.uint16 if vocab_size is not None and vocab_size < _UINT16_BELOW else np.int32
-        self.prefix = Path(prefix)
+        if str(prefix).rpartition("/")[2] in ("", ".", ".."):
+            raise DataError(
+                f"The prefix '{prefix}' names no file. Add a name, as in {Path(prefix, 'corpus')}."
+            )
+        self.prefix = Path(prefix).expanduser()
         self.dtype: np.dtype = np.dtype(dtype)
         if self.dtype not in DTYPES.values():
             names = ", ".join(known.name for known in DTYPES.values())

@@ -71,3 +71,38 @@ def shuffle_rows(rows: np.ndarray, seed: int) -> None:
         other = x % u(row + 1)
         for column in range(rows.shape[1]):
             rows[row, column], rows[other, column] = rows[other, column], rows[row, column]
+
+
+@kernel
+def swap_down(values: np.ndarray, place: int, draws: np.ndarray) -> int:
+    """Carries a Fisher-Yates shuffle down from `place` with at most `place` 32-bit draws.
+
+    Returns the place to go on from. Like NumPy, it masks each draw and rejects those that are too large.
+    """
+    accepted, mask = 0, 2**32 - 1
+    for draw in draws:
+        while mask >> 1 >= place - accepted:
+            mask >>= 1
+        draws[accepted] = draw & mask
+        accepted += draw & mask <= place - accepted
+    for i in range(accepted):
+        values[place - i], values[draws[i]] = values[draws[i]], values[place - i]
+    return place - accepted
+
+
+@kernel
+def fill_sample_starts(lengths: np.ndarray, order: np.ndarray, seq_length: int, starts: np.ndarray) -> None:
+    """Gives every seq_length-th token of the stream as (place in `order`, offset in that sequence)."""
+    sizes = np.empty(4096, np.int64)
+    sample = offset = 0
+    for first in range(0, len(order), len(sizes)):
+        count = min(len(sizes), len(order) - first)
+        for i in range(count):  # With no branch between them, these cache misses overlap.
+            sizes[i] = lengths[order[first + i]]
+        for i in range(count):
+            while offset < sizes[i]:
+                starts[sample, 0], starts[sample, 1] = first + i, offset
+                sample, offset = sample + 1, offset + seq_length
+            offset -= sizes[i]
+    if sample < len(starts):  # A short last sample ends with the stream.
+        starts[sample, 0], starts[sample, 1] = len(order) - 1, lengths[order[-1]] - 1
