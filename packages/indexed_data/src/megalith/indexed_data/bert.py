@@ -4,16 +4,15 @@ import numpy as np
 
 from .dataset import IndexedDataset
 from .files import StrPath
-from .mapping import check_probabilities, sentence_mapping
-from .masking import masking_budgets, random_states
+from .masking import MaskedSamples
 from .source import NO_LABEL, Batch, checked_indices, require_at_least
 from .token_ids import gather
-from .vocabulary import Vocabulary, required_id, word_start_table
+from .vocabulary import Vocabulary, required_id
 
 _WORDS_CDF = np.cumsum([6 / 11, 3 / 11, 2 / 11])  # A span of n words has a chance proportional to 1 / n.
 
 
-class BertSamples:
+class BertSamples(MaskedSamples):
     """`[CLS] A [SEP] B [SEP]` from consecutive sentences of a document, with whole words masked.
 
     There are at least `num_samples`, in whole passes over the documents; None means one pass.
@@ -40,46 +39,36 @@ class BertSamples:
         self._max_predictions = seq_length if max_predictions is None else max_predictions
         require_at_least(5, seq_length=seq_length)
         require_at_least(1, max_predictions=self._max_predictions)
-        check_probabilities(masked_lm_prob=masked_lm_prob, short_seq_prob=short_seq_prob)
         self.seq_length, self.pad_id = seq_length, required_id(vocabulary.pad_id, "[PAD]", "BERT")
         self._cls_id = required_id(vocabulary.cls_id, "[CLS]", "BERT")
         self._sep_id = required_id(vocabulary.sep_id, "[SEP]", "BERT")
         self._mask_id = required_id(vocabulary.mask_id, "[MASK]", "BERT")
-        self._vocab_size, self._word_starts = vocabulary.size, word_start_table(vocabulary)
-        self._dataset, self._seed = dataset, seed
-        self._masked_lm_prob, self._binary_head = masked_lm_prob, binary_head
-        self._cache = sentence_mapping(
+        self._binary_head = binary_head
+        super().__init__(
             dataset,
             documents,
             num_samples=num_samples,
             max_tokens=seq_length - 3,
             min_sentences=2 if binary_head else 1,
+            vocabulary=vocabulary,
+            masked_lm_prob=masked_lm_prob,
             short_seq_prob=short_seq_prob,
-            vocab_size=vocabulary.size,
             seed=seed,
             cache_dir=cache_dir,
         )
-
-    @property
-    def mapping(self) -> np.ndarray:
-        """[samples, 3]: the first sentence, one past the last, and the target length."""
-        return self._cache["rows"]
-
-    def __len__(self) -> int:
-        return len(self.mapping)
 
     def batch(self, indices: np.ndarray) -> Batch:
         from .kernels.masking import choose_spans, cut_pairs, hide_tokens
 
         indices = checked_indices(indices, len(self))
-        rows, states = self.mapping[indices].astype(np.int64), random_states(self._seed, indices)
+        rows, states = self.mapping[indices].astype(np.int64), self._random_states(indices)
         cuts = cut_pairs(states, self._dataset.lengths, rows, self._binary_head)
         parts = self._dataset.starts(rows[:, 0])[:, None] + cuts[:, :4]
         tokens, token_types, lengths = self._lay_out(parts[:, 0::2], parts[:, 1::2])
 
         real = np.arange(self.seq_length) < lengths[:, None]
         maskable = real & (tokens != self._cls_id) & (tokens != self._sep_id)
-        budgets = masking_budgets(self._masked_lm_prob, lengths, rows[:, 2]).clip(max=self._max_predictions)
+        budgets = self._budgets(lengths, rows[:, 2]).clip(max=self._max_predictions)
         no_limit = 2 * self.seq_length
         spans = choose_spans(
             states, maskable, self._word_starts[tokens], budgets, _WORDS_CDF, no_limit, no_limit

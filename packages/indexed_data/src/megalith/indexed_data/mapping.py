@@ -19,12 +19,6 @@ _SPLIT_SENTENCES = (
 )
 
 
-def check_probabilities(**settings: float) -> None:
-    for name, value in settings.items():
-        if not 0 <= value <= 1:
-            raise DataError(f"{name} is {value}; it must be from 0 to 1.")
-
-
 def sentence_mapping(
     dataset: IndexedDataset,
     documents: range,

@@ -1,15 +1,65 @@
-"""Whole-word n-gram masking, shared by BERT and T5."""
+"""What BERT's and T5's samples share: groups of sentences, in which spans of whole words are chosen."""
 
 import numpy as np
 
+from .dataset import IndexedDataset
+from .errors import DataError
+from .files import StrPath
 from .hashing import derive_key, scramble
+from .mapping import sentence_mapping
+from .vocabulary import Vocabulary
 
 
-def random_states(seed: int, indices: np.ndarray) -> np.ndarray:
-    """uint64 [B, 1]: where the random numbers of each sample start."""
-    return scramble(derive_key("masking", seed), indices).reshape(-1, 1)
+class MaskedSamples:
+    """The mapping from samples to sentences, and each sample's random numbers and masking budget."""
 
+    def __init__(
+        self,
+        dataset: IndexedDataset,
+        documents: range,
+        *,
+        num_samples: int | None,
+        max_tokens: int,
+        min_sentences: int,
+        vocabulary: Vocabulary,
+        masked_lm_prob: float,
+        short_seq_prob: float,
+        seed: int,
+        cache_dir: StrPath | None,
+    ) -> None:
+        for name, value in [("masked_lm_prob", masked_lm_prob), ("short_seq_prob", short_seq_prob)]:
+            if not 0 <= value <= 1:
+                raise DataError(f"{name} is {value}; it must be from 0 to 1.")
+        self._dataset, self._vocab_size, self._masked_lm_prob = dataset, vocabulary.size, masked_lm_prob
+        self._key = derive_key("masking", seed)
+        self._word_starts = np.ones(vocabulary.size, dtype=bool)
+        if vocabulary.word_starts is not None:
+            self._word_starts[:] = vocabulary.word_starts
+        self._cache = sentence_mapping(
+            dataset,
+            documents,
+            num_samples=num_samples,
+            max_tokens=max_tokens,
+            min_sentences=min_sentences,
+            short_seq_prob=short_seq_prob,
+            vocab_size=vocabulary.size,
+            seed=seed,
+            cache_dir=cache_dir,
+        )
 
-def masking_budgets(probability: float, lengths: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """How many tokens may be masked in samples of these real lengths and target lengths."""
-    return np.minimum(probability * targets, np.maximum(1, np.rint(probability * lengths))).astype(np.int64)
+    @property
+    def mapping(self) -> np.ndarray:
+        """[samples, 3]: the first sentence, one past the last, and the target length."""
+        return self._cache["rows"]
+
+    def __len__(self) -> int:
+        return len(self.mapping)
+
+    def _random_states(self, indices: np.ndarray) -> np.ndarray:
+        """uint64 [B, 1]: where the random numbers of each sample start."""
+        return scramble(self._key, indices).reshape(-1, 1)
+
+    def _budgets(self, lengths: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """How many tokens may be masked in samples of these real lengths and target lengths."""
+        share = self._masked_lm_prob
+        return np.minimum(share * targets, np.maximum(1, np.rint(share * lengths))).astype(np.int64)

@@ -7,17 +7,16 @@ import numpy as np
 from .dataset import IndexedDataset
 from .errors import DataError
 from .files import StrPath
-from .mapping import check_probabilities, sentence_mapping
-from .masking import masking_budgets, random_states
+from .masking import MaskedSamples
 from .source import NO_LABEL, Batch, checked_indices, pad_rows, require_at_least
 from .token_ids import gather
-from .vocabulary import Vocabulary, check_special_ids, required_id, word_start_table
+from .vocabulary import Vocabulary, check_special_ids, required_id
 
 _WORDS_CDF = 1 - 0.8 ** np.arange(1, 11)  # Geometric with p = 0.2; whatever is left goes to 10 words.
 _TOKENS_PER_SPAN = 3  # A little under the mean, for judging whether a usual sample fits.
 
 
-class SpanCorruptionSamples:
+class SpanCorruptionSamples(MaskedSamples):
     """Text with spans of whole words replaced by sentinels; the labels spell the spans out.
 
     A batch has `tokens` [B, seq_length], `lengths` [B], and `decoder_tokens` and `labels`
@@ -41,34 +40,24 @@ class SpanCorruptionSamples:
         cache_dir: StrPath | None = None,
     ) -> None:
         require_at_least(4, seq_length=seq_length)
-        check_probabilities(masked_lm_prob=masked_lm_prob, short_seq_prob=short_seq_prob)
         check_special_ids(vocabulary.size, start_id)
         _check_room(seq_length, masked_lm_prob, decoder_length, len(vocabulary.sentinel_ids))
         self.seq_length, self.decoder_length = seq_length, decoder_length
         self.pad_id = required_id(vocabulary.pad_id, "padding", "T5")
         self._start_id, self._eos_id = start_id, required_id(vocabulary.eos_id, "end-of-sequence", "T5")
         self._sentinels = np.array(vocabulary.sentinel_ids, dtype=np.int64)
-        self._vocab_size, self._word_starts = vocabulary.size, word_start_table(vocabulary)
-        self._dataset, self._seed, self._masked_lm_prob = dataset, seed, masked_lm_prob
-        self._cache = sentence_mapping(
+        super().__init__(
             dataset,
             documents,
             max_tokens=seq_length - 2,
             min_sentences=1,
             num_samples=num_samples,
+            vocabulary=vocabulary,
+            masked_lm_prob=masked_lm_prob,
             short_seq_prob=short_seq_prob,
-            vocab_size=vocabulary.size,
             seed=seed,
             cache_dir=cache_dir,
         )
-
-    @property
-    def mapping(self) -> np.ndarray:
-        """[samples, 3]: the first sentence, one past the last, and the target length."""
-        return self._cache["rows"]
-
-    def __len__(self) -> int:
-        return len(self.mapping)
 
     def batch(self, indices: np.ndarray) -> Batch:
         from .kernels.masking import choose_spans
@@ -81,10 +70,10 @@ class SpanCorruptionSamples:
         text = pad_rows(ids, sizes, self.seq_length, self.pad_id)
         real = np.arange(self.seq_length) < sizes[:, None]
         spans = choose_spans(
-            random_states(self._seed, indices),
+            self._random_states(indices),
             real,
             self._word_starts[text],
-            masking_budgets(self._masked_lm_prob, sizes, targets),
+            self._budgets(sizes, targets),
             _WORDS_CDF,
             len(self._sentinels),
             self.decoder_length - 1,  # The labels end with EOS.

@@ -46,10 +46,3 @@ def required_id(token: int | None, name: str, purpose: str) -> int:
     if token is None:
         raise DataError(f"The tokenizer has no {name} token, which {purpose} needs. Use one that has it.")
     return token
-
-
-def word_start_table(vocabulary: Vocabulary) -> np.ndarray:
-    """bool [size]"""
-    if vocabulary.word_starts is None:
-        return np.ones(vocabulary.size, dtype=bool)
-    return np.array(vocabulary.word_starts, dtype=bool)
