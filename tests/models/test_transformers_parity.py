@@ -116,3 +116,14 @@ def test_published_models(name, class_name):
     peer = getattr(transformers, class_name).from_pretrained(name, dtype=torch.float32)
     ours, theirs, _ = both_logits(model, peer, tiny.batch((20, 5)))
     assert (ours - theirs).abs().max() < 1e-4 * theirs.abs().max()
+
+
+def test_bert_s_old_names_for_norms_are_read(tmp_path):
+    model, peer = twins("bert", tmp_path)
+    weights = {
+        name.replace("LayerNorm.weight", "LayerNorm.gamma").replace(
+            "LayerNorm.bias", "LayerNorm.beta"
+        ): tensor
+        for name, tensor in peer.state_dict().items()
+    }
+    assert_close(weights_from_hf("bert", model.config, weights), dict(model.state_dict()), 0)
