@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install test lint
+MEGALITH := $(BIN)/megalith
+
+.PHONY: install test lint pretrain-bert pretrain-gpt finetune-t5
 
 install: $(INSTALLED)
 
@@ -19,3 +21,51 @@ lint: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --quiet
+
+# The demos. CORPUS= and CONFIG= swap in your own, and ARGS= adds overrides. Running one again resumes it.
+CORPUS ?= runs/data/stdlib.jsonl
+CORPUS_FLAGS ?=
+VOCAB_SIZE ?= 4096
+# Named after all that shapes it, so that other text never meets an old tokenizer, dataset or run.
+TAG = $(basename $(notdir $(firstword $(CORPUS))))-$(shell \
+	{ ls -lL $(CORPUS); echo $(VOCAB_SIZE) $(CORPUS_FLAGS); } | cksum | cut -d' ' -f1)
+DATA = runs/data/$(TAG)
+RUN = runs/$(basename $(notdir $(CONFIG)))-$(TAG)
+
+runs/data/stdlib.jsonl: | $(INSTALLED)
+	mkdir -p $(@D)
+	$(BIN)/python examples/stdlib_corpus.py $@.partial && mv $@.partial $@
+
+# $(call pretrain,folder,tokenizer type,preprocessing flag,dataset level)
+define pretrain
+	@test -f $(DATA)/$1/data_text_$4.idx || { set -ex; \
+		$(MEGALITH) tokenizer train --input $(CORPUS) $(CORPUS_FLAGS) --tokenizer-type $2 \
+			--vocab-size $(VOCAB_SIZE) --output $(DATA)/$1; \
+		$(MEGALITH) preprocess --input $(CORPUS) $(CORPUS_FLAGS) --tokenizer $(DATA)/$1 $3 \
+			--output-prefix $(DATA)/$1/data; }
+	$(MEGALITH) data inspect $(DATA)/$1/data_text_$4
+	$(MEGALITH) train $(CONFIG) megalith.run_dir=$(RUN) megalith.tokenizer.source=$(DATA)/$1 \
+		megalith.data.prefixes=$(DATA)/$1/data_text_$4 $(ARGS)
+endef
+
+pretrain-bert: CONFIG ?= configs/bert-small.yaml
+pretrain-bert: $(INSTALLED) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jsonl,$(CORPUS))
+	$(call pretrain,wordpiece,BertWordPieceLowerCase,--split-sentences,sentence)
+	$(MEGALITH) predict $(RUN) --text "Return the number [MASK] items in the list." \
+		--text "This method [MASK] called when the file is closed." --text "Raise an [MASK] if it does not exist."
+
+pretrain-gpt: CONFIG ?= configs/gpt-small.yaml
+pretrain-gpt: $(INSTALLED) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jsonl,$(CORPUS))
+	$(call pretrain,bpe,GPT2BPETokenizer,--append-eod,document)
+	$(MEGALITH) predict $(RUN) --text "This function returns" --temperature 0.7 --top-k 20 --max-new-tokens 60
+
+PAIRS := runs/data/punctuation
+
+finetune-t5: CONFIG ?= configs/t5-finetune.yaml
+finetune-t5: $(INSTALLED)
+	$(BIN)/python examples/stdlib_pairs.py $(PAIRS)
+	$(MEGALITH) train $(CONFIG) data.train.sources=$(PAIRS)/train.src data.train.targets=$(PAIRS)/train.tgt \
+		data.validation.sources=$(PAIRS)/dev.src data.validation.targets=$(PAIRS)/dev.tgt \
+		run_dir=runs/t5-finetune $(ARGS)
+	$(MEGALITH) predict runs/t5-finetune --input $(PAIRS)/dev.src --output runs/t5-finetune/dev.jsonl
+	$(MEGALITH) eval runs/t5-finetune/dev.jsonl --references $(PAIRS)/dev.tgt --metric exact_string_match

@@ -14,6 +14,8 @@ _COMMANDS = {
     "train": ("megalith.cli.train", "Train a model."),
     "predict": ("megalith.cli.predict", "Generate text or fill masks with a trained model."),
     "eval": ("megalith.eval.cli", "Score a file of predictions."),
+    "explain": ("megalith.cli.explain", "Say what a NeMo key, Megatron flag or native field does."),
+    "migrate": ("megalith.cli.migrate", "Print NeMo or Megatron settings in the native format."),
 }
 
 

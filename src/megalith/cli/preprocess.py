@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from megalith.cli.options import ListCommand, allow_special_option, corpus_options, tokenizer_options
-from megalith.cli.progress import reading_progress
+from megalith.cli.progress import show_progress
 
 if TYPE_CHECKING:
     from megalith.tokenize import Tokenizer
@@ -102,7 +102,7 @@ def command(
     splitter = functools.partial(
         tokenize.split_sentences, language=language or "en", keep_whitespace=keep_newlines
     )
-    with reading_progress("Preprocessing", progress_interval) as progress:
+    with show_progress("Preprocessing", "bytes", progress_interval) as progress:
         written = indexed_data.preprocess(
             inputs,
             output_prefix,

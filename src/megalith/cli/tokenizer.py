@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from megalith.cli.options import ListCommand, allow_special_option, corpus_options, tokenizer_options
-from megalith.cli.progress import reading_progress
+from megalith.cli.progress import show_progress
 
 if TYPE_CHECKING:
     from megalith.tokenize import Tokenizer
@@ -49,7 +49,7 @@ def train(
     from megalith.indexed_data import read_documents
     from megalith.tokenize import train_tokenizer
 
-    with reading_progress("Reading") as progress:
+    with show_progress("Reading", "bytes") as progress:
         texts = read_documents(inputs, json_keys=json_keys, input_format=input_format, progress=progress)
         tokenizer = train_tokenizer(tokenizer_type, texts, vocab_size)
     tokenizer.save(output)

@@ -1,1 +1,33 @@
 """One training loop for BERT, GPT and T5, from native, NeMo or Megatron settings."""
+
+from typing import TYPE_CHECKING
+
+from megalith.train.api import train
+from megalith.train.dialects.lookup import explain, migrate, options_page
+from megalith.train.dialects.settings import Settings, load_settings
+from megalith.train.errors import TrainError
+
+if TYPE_CHECKING:
+    from megalith.train.prediction import Decoding, Predictor
+
+__all__ = [
+    "Decoding",
+    "Predictor",
+    "Settings",
+    "TrainError",
+    "explain",
+    "load_settings",
+    "migrate",
+    "options_page",
+    "train",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Prediction imports torch, which reading settings should not wait for."""
+        if name not in ("Decoding", "Predictor"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from megalith.train import prediction
+
+        return getattr(prediction, name)

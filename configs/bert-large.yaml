@@ -1,0 +1,11 @@
+# Megatron's BERT large, on a dataset from `megalith preprocess --split-sentences`.
+run_dir: runs/bert-large
+model: {family: bert, num_layers: 24, hidden_size: 1024, num_heads: 16, max_positions: 512}
+tokenizer: {type: BertWordPieceLowerCase}
+data: {prefixes: "???", split: "949,50,1", seq_length: 512, workers: 2}
+batch: {micro_size: 16, global_size: 256}
+duration: {steps: 1000000}
+optimizer: {lr: 1.0e-4}
+schedule: {kind: linear, warmup: 10000, min_lr: 1.0e-5}
+precision: {half_weights: true}
+validation: {every: 5000, batches: 10, test_batches: 100}

@@ -1,0 +1,11 @@
+# A GPT-2 style model of 3.6 billion parameters: 300 billion tokens, 375 million of them warm-up.
+run_dir: runs/gpt-3.6b
+model: {family: gpt, num_layers: 30, hidden_size: 3072, num_heads: 32, max_positions: 2048, init_std: 0.006}
+tokenizer: {type: GPT2BPETokenizer}
+data: {prefixes: "???", split: "98,2,0", seq_length: 2048}
+batch: {micro_size: 1, global_size: 512}
+duration: {steps: 286102}
+optimizer: {lr: 1.6e-4, beta2: 0.95, weight_decay: 0.1}
+schedule: {kind: linear, warmup: 357, warmup_from_zero: true, min_lr: 1.6e-5}
+precision: {half_weights: true}
+validation: {every: 1000, batches: 10}

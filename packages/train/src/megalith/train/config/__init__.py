@@ -1,0 +1,1 @@
+"""The typed run config. Its YAML form is Megalith's native format."""

@@ -1,0 +1,57 @@
+"""The config as a flat list of dotted fields, and conversion between flat and nested values."""
+
+import functools
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from megalith.train.config.run import RunConfig
+
+
+@functools.cache
+def native_fields() -> Mapping[str, FieldInfo]:
+    """Every field by its dotted path, over all model families and kinds of data."""
+    fields: dict[str, FieldInfo] = {}
+    for path, field in _walk(RunConfig, ""):
+        fields.setdefault(path, field)
+    return fields
+
+
+def _walk(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        options = typing.get_args(field.annotation) or (field.annotation,)
+        subsections = [
+            option for option in options if isinstance(option, type) and issubclass(option, BaseModel)
+        ]
+        for subsection in subsections:
+            yield from _walk(subsection, f"{prefix}{name}.")
+        if not subsections:
+            yield prefix + name, field
+
+
+def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """{"a": {"b": 1}} becomes {"a.b": 1}. Lists are values."""
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`. A later entry replaces an earlier one that is in its way."""
+    nested: dict[str, Any] = {}
+    for path, value in flat.items():
+        *parents, name = path.split(".")
+        level = nested
+        for parent in parents:
+            if not isinstance(level.get(parent), dict):
+                level[parent] = {}
+            level = level[parent]
+        level[name] = value
+    return nested

@@ -1,0 +1,179 @@
+"""A whole run: its model, data, hardware, length, validation, checkpoints and logs."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from megalith.models import ModelConfig
+from megalith.train.config.data import DataConfig, IndexedData, TokenizerConfig
+from megalith.train.config.optimization import BatchConfig, OptimizerConfig, PrecisionConfig, ScheduleConfig
+from megalith.train.config.section import Section
+
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+
+# The families that read each of these fields of IndexedData.
+_DATA_FIELD_FAMILIES = {
+    "mask_probability": ("bert", "t5"),
+    "short_probability": ("bert", "t5"),
+    "decoder_length": ("t5",),
+    "shuffle_documents": ("gpt",),
+    "eod_mask_loss": ("gpt",),
+    "reset_position_ids": ("gpt",),
+    "reset_attention_mask": ("gpt",),
+}
+
+
+class HardwareConfig(Section):
+    accelerator: Literal["auto", "cpu", "gpu"] = "auto"
+    """Where to train; auto takes GPUs if there are any."""
+    devices: NonNegativeInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    """Ranks on each node, a list of GPU indices, or 0 for one CPU rank. Null: every GPU, or one CPU rank."""
+    nodes: PositiveInt = 1
+    """Machines. More than one needs torchrun to start the ranks."""
+    compile: bool | None = None
+    """Compile each block with torch.compile; null does so on GPUs."""
+    compile_backend: str = "inductor"
+    """The torch.compile back end."""
+    timeout_minutes: PositiveFloat = 30
+    """How long a rank waits for the others before it ends the job."""
+
+
+class DurationConfig(Section):
+    """The first limit that is reached ends the run."""
+
+    steps: PositiveInt | None = None
+    """Optimizer steps, skipped ones included."""
+    epochs: PositiveInt | None = None
+    """Passes over the training data."""
+    samples: PositiveInt | None = None
+    """Training samples."""
+    pause_every: PositiveInt | None = None
+    """Save and exit at each multiple of this many steps; the same command then resumes."""
+    pause_after_minutes: PositiveFloat | None = None
+    """Save and exit after this long; the same command then resumes."""
+
+    @model_validator(mode="after")
+    def _finite(self) -> Self:
+        if not (self.steps or self.epochs or self.samples):
+            raise ValueError("the run has no end: set `duration.steps` or `duration.epochs`")
+        return self
+
+
+class ValidationConfig(Section):
+    """Validation always starts from its first sample, and runs after the last step too."""
+
+    every: PositiveInt | None = None
+    """Steps between validations; null leaves it to every_epochs."""
+    every_epochs: PositiveFloat = 1
+    """Epochs between validations, such as 0.25."""
+    batches: NonNegativeInt | None = None
+    """The most global batches in a validation; 0 turns it off and null is one whole pass."""
+    fraction: _Fraction = 1
+    """The share of the validation data to use."""
+    test_batches: NonNegativeInt | None = None
+    """The most global batches in the test pass that ends the run; 0 turns it off and null is one whole pass."""
+    test_fraction: _Fraction = 1
+    """The share of the test data to use."""
+    drop_last: bool = False
+    """Indexed data: skip the last, partial batch and GPT's last, short sample."""
+    sanity_batches: NonNegativeInt = 0
+    """Validation batches to try before training, unlogged, so that bad data fails early."""
+    at_start: bool = False
+    """Validate before the first step too, and log it as step 0."""
+
+
+class CheckpointConfig(Section):
+    enabled: bool = True
+    """Save checkpoints: at the end, and as the next two fields say."""
+    every: PositiveInt | None = None
+    """Steps between checkpoints."""
+    on_validation: bool = True
+    """Save whenever validation is due, even if there is no validation data."""
+    keep: int = Field(3, ge=-1)
+    """How many of the best to keep besides the newest; -1 keeps all. With no metric, newer is better."""
+    monitor: str = "val_loss"
+    """The logged value that ranks checkpoints."""
+    mode: Literal["min", "max"] = "min"
+    """Whether the lowest or the highest value is best."""
+    name: str = Field("{step}", pattern=r"^[^./][^/]*$")
+    """A checkpoint folder's name; each {x} or {x:.2f} becomes x=value."""
+    resume: Literal["auto", "required", "never"] = "auto"
+    """Whether to resume from the newest checkpoint. A fresh start moves an earlier run's files to run_<n>/."""
+    resume_from: str | None = None
+    """A checkpoint, or another run's folder, to resume from instead."""
+    export_best: bool = False
+    """Test and export the best checkpoint's weights, and not the last step's."""
+
+    @model_validator(mode="after")
+    def _best_exists(self) -> Self:
+        if self.export_best and not (self.enabled and self.keep):
+            raise ValueError(
+                "`checkpoint.export_best` needs `checkpoint.enabled`, and `checkpoint.keep` not 0"
+            )
+        return self
+
+
+class LogConfig(Section):
+    every: PositiveInt = 10
+    """Steps between training rows. The first step, the last and any skipped one are always logged."""
+    progress: bool = True
+    """Show the progress line."""
+    file: str | None = None
+    """Also append every row, as text, to this file."""
+    tensorboard: bool = True
+    """Write TensorBoard events."""
+    tensorboard_dir: str | None = None
+    """Where events go; null is tensorboard/ in the run folder."""
+    tensorboard_queue: PositiveInt = 1000
+    """Events that are buffered before a flush."""
+    wandb: bool = False
+    """Log to Weights & Biases."""
+    wandb_project: str | None = None
+    """The Weights & Biases project."""
+    wandb_name: str | None = None
+    """The run's name there."""
+    timers: bool = False
+    """Log the seconds that a step took and that it waited for data."""
+    batch_size: bool = False
+    """Log the global batch size."""
+    perplexity: bool = False
+    """Log validation and test perplexity."""
+
+
+class RunConfig(Section):
+    """Everything that shapes a run. `config.yaml` in a run folder is this, resolved."""
+
+    version: Literal[1] = 1
+    """The version of this format."""
+    run_dir: str = "runs/default"
+    """The run folder: config, metrics, checkpoints and the final model."""
+    seed: int = Field(1234, ge=0, lt=2**31)
+    """Decides the initial weights, the data order, masking and dropout."""
+    init_from: str | None = None
+    """Start from these weights: a run, checkpoint, export or Hugging Face model. It fills in model and tokenizer."""
+    model: ModelConfig
+    tokenizer: TokenizerConfig | None = None
+    data: DataConfig
+    batch: BatchConfig
+    duration: DurationConfig
+    optimizer: OptimizerConfig
+    schedule: ScheduleConfig = ScheduleConfig()
+    precision: PrecisionConfig = PrecisionConfig()
+    hardware: HardwareConfig = HardwareConfig()
+    validation: ValidationConfig = ValidationConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        family = self.model.family
+        if isinstance(self.data, IndexedData):
+            unread = tuple(name for name, families in _DATA_FIELD_FAMILIES.items() if family not in families)
+            self.data.refuse_changed("data", unread, f"means nothing to a {family} model; remove it")
+        elif family != (needed := {"hdf5": "bert", "pairs": "t5"}[self.data.kind]):
+            raise ValueError(f"{self.data.kind} data trains a {needed} model, but this one is a {family}")
+        if self.schedule.min_lr > self.optimizer.lr:
+            raise ValueError(
+                f"`schedule.min_lr` ({self.schedule.min_lr}) is above `optimizer.lr` ({self.optimizer.lr}); lower it"
+            )
+        return self

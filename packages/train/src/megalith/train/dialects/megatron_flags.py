@@ -1,0 +1,356 @@
+"""Megatron-LM's command-line flags, and the few that Rapidformer adds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megalith.train.dialects import rules
+from megalith.train.dialects.option import Dialect, Option, Rule, chooses, converts, no_effect, refused, sets
+from megalith.train.errors import TrainError, raise_all
+
+_DECAY_STYLES = {
+    "constant": "constant",
+    "linear": "linear",
+    "cosine": "cosine",
+    "inverse-square-root": "inverse_square_root",
+    "WSD": "wsd",
+}
+
+
+def parse(arguments: Sequence[str]) -> dict[str, Any]:
+    """Each flag's value: True for a switch, otherwise text or a list of it. A repeated flag's last value wins."""
+    words: dict[str, list[str]] = {}
+    values: list[str] = []
+    for argument in arguments:
+        if argument.startswith("--"):
+            flag, equals, value = argument.partition("=")
+            values = words[flag] = [value] if equals else []
+        else:
+            values.append(argument)
+    given: dict[str, Any] = {}
+    problems = []
+    for flag, values in words.items():
+        option = FLAGS.find(flag)
+        if option is None or option.arity == "many":
+            given[flag] = values or True
+        elif len(values) != (expected := int(option.arity == "one")):
+            problems.append(
+                f"{flag} takes {('no', 'one')[expected]} value, but got {' '.join(values) or 'none'}."
+            )
+        else:
+            given[flag] = values[0] if values else True
+    raise_all(problems)
+    return given
+
+
+def _switch(flag: str, values: Mapping[str, Any]) -> Option:
+    return _switches([sets(flag, " ".join(values), lambda _, __: values)])[0]
+
+
+def _switches(options: list[Option]) -> list[Option]:
+    return [replace(option, arity="none") for option in options]
+
+
+def _many(option: Option) -> Option:
+    return replace(option, arity="many")
+
+
+def _integer(value: Any) -> int:
+    if not str(value).isdigit():
+        raise ValueError("use a whole number")
+    return int(value)
+
+
+def _precision(flag: str, dtype: str) -> Option:
+    def rule(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        if "--fp16" in given and "--bf16" in given:
+            raise TrainError("--fp16 and --bf16 are both given; keep one.")
+        return {"precision.dtype": dtype, "precision.half_weights": True}
+
+    return replace(sets(flag, "precision.dtype precision.half_weights", rule), arity="none")
+
+
+def _length(flag: str, field: str, run_flag: str) -> Option:
+    """A schedule length, which must count what the run counts."""
+
+    def rule(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        if run_flag not in given and _integer(value):
+            raise TrainError(f"{flag} goes with {run_flag}; count the run and its schedule in the same unit.")
+        return {field: value} if run_flag in given else {}
+
+    return sets(flag, field, rule)
+
+
+def _train_samples(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    if "--train-iters" in given:
+        raise TrainError("--train-iters and --train-samples are both given; keep one.")
+    return {"duration.samples": value, "schedule.unit": "samples"}
+
+
+def _load(path: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    is_run_folder = Path(path).resolve() == Path(given.get("--save", path)).resolve()
+    if "--finetune" in given:
+        return {"init_from": path, "checkpoint.resume": "never" if is_run_folder else "auto"}
+    if is_run_folder:
+        return {"run_dir": given.get("--save", path), "checkpoint.resume": "auto"}
+    return {"checkpoint.resume_from": path}
+
+
+def _finetune(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    if "--load" not in given and "--pretrained-model-name-or-path" not in given:
+        raise TrainError("--finetune needs --load, to say which weights to start from.")
+    return {}
+
+
+def _expert_setting(field: str, convert: Any = str) -> Rule:
+    """Scripts pass these to dense runs too, where there is nothing for them to act on."""
+    return lambda value, given: {field: convert(value)} if "--num-experts" in given else {}
+
+
+def _query_groups(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    if "--group-query-attention" not in given and _integer(value) != 1:
+        raise TrainError("--num-query-groups needs --group-query-attention too.")
+    return {"model.num_kv_heads": value} if "--group-query-attention" in given else {}
+
+
+def _swiglu(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    # Megatron narrows a gated MLP to two thirds, to keep the parameter count.
+    width = int(4 * _integer(given.get("--hidden-size", 0)) * 2 / 3 / 64) * 64
+    return {"model.activation": "silu", "model.gated": True, **({"model.ffn_size": width} if width else {})}
+
+
+_MODEL = [
+    sets("--num-layers", "model.num_layers"),
+    sets("--hidden-size", "model.hidden_size"),
+    sets("--num-attention-heads", "model.num_heads"),
+    sets("--kv-channels", "model.head_size"),
+    sets("--max-position-embeddings", "model.max_positions"),
+    _switch("--group-query-attention", {"model.num_kv_heads": 1}),
+    sets("--num-query-groups", "model.num_kv_heads", _query_groups),
+    _switch("--no-bias-gelu-fusion", {"model.activation": "gelu"}),
+    _switch("--openai-gelu", {"model.activation": "gelu_tanh"}),
+    _switch("--squared-relu", {"model.activation": "squared_relu"}),
+    *_switches(
+        [sets("--swiglu", "model.activation model.gated", _swiglu, "The MLP's default width becomes 8/3.")]
+    ),
+    sets("--ffn-hidden-size", "model.ffn_size"),
+    chooses("--normalization", "model.norm", {"LayerNorm": "layernorm", "RMSNorm": "rmsnorm"}),
+    sets("--norm-epsilon", "model.norm_epsilon"),
+    sets("--layernorm-epsilon", "model.norm_epsilon"),
+    chooses("--position-embedding-type", "model.positions", rules.POSITIONS),
+    _switch("--use-rotary-position-embeddings", {"model.positions": "rotary"}),
+    *_switches(no_effect("--no-position-embedding", "Rotary positions already replace the learned table.")),
+    sets("--rotary-percent", "model.rotary_fraction"),
+    sets("--rotary-base", "model.rotary_base"),
+    sets("--rotary-seq-len-interpolation-factor", "model.rotary_interpolation"),
+    _switch("--disable-bias-linear", {"model.bias": False}),
+    _switch("--untie-embeddings-and-output-weights", {"model.tie_embeddings": False}),
+    sets("--hidden-dropout", "model.hidden_dropout"),
+    sets("--attention-dropout", "model.attention_dropout"),
+    sets("--init-method-std", "model.init_std"),
+    *no_effect("--make-vocab-size-divisible-by", rules.TRUE_VOCABULARY),
+    sets("--num-experts", "model.moe.num_experts"),
+    sets("--router-type", "model.moe.router", _expert_setting("model.moe.router")),
+    sets("--moe-router-topk", "model.moe.top_k", _expert_setting("model.moe.top_k")),
+    sets("--moe-topk", "model.moe.top_k", _expert_setting("model.moe.top_k")),
+    sets("--moe-layer-freq", "model.moe.every", _expert_setting("model.moe.every")),
+    sets("--expert-interval", "model.moe.every", _expert_setting("model.moe.every")),
+    sets("--moe-aux-loss-coeff", "model.moe.balance_weight", _expert_setting("model.moe.balance_weight")),
+    sets("--moe-loss-coeff", "model.moe.balance_weight", _expert_setting("model.moe.balance_weight")),
+    sets(
+        "--moe-expert-capacity-factor",
+        "model.moe.capacity_factor",
+        _expert_setting("model.moe.capacity_factor"),
+    ),
+    *_switches(
+        [
+            sets(
+                "--use-expert-residual-network",
+                "model.moe.residual_network",
+                _expert_setting("model.moe.residual_network", bool),
+                "A dense model has no expert layer to add it to.",
+            )
+        ]
+    ),
+    *refused(
+        "--moe-linear-layer-type", "The router is always a plain linear gate; use standard.", ("standard",)
+    ),
+    *_switches(no_effect("--moe-grouped-gemm", "Experts always run as grouped matrix products.")),
+]
+
+_DATA = [
+    sets("--tokenizer-type", "tokenizer.type"),
+    sets("--vocab-file", "tokenizer.vocab_file"),
+    sets("--merge-file", "tokenizer.merge_file"),
+    sets("--tokenizer-model", "tokenizer.model"),
+    _many(
+        sets(
+            "--data-path",
+            "data.prefixes data.weights",
+            rules.data_blend,
+            "One dataset, or weight dataset ...",
+        )
+    ),
+    chooses("--data-impl", "data.format", rules.FORMATS),
+    _many(converts("--split", "data.split", "".join)),
+    sets("--seq-length", "data.seq_length"),
+    sets("--data-cache-path", "data.cache_dir"),
+    sets("--num-workers", "data.workers"),
+    sets("--dataloader-type", "data.order"),
+    _switch("--mmap-warmup", {"data.warmup": True}),
+    _switch("--no-mmap-bin-files", {"data.mmap": False}),
+    _switch("--eod-mask-loss", {"data.eod_mask_loss": True}),
+    _switch("--reset-position-ids", {"data.reset_position_ids": True}),
+    _switch("--reset-attention-mask", {"data.reset_attention_mask": True}),
+    *_switches(no_effect("--no-create-attention-mask-in-dataloader", "The loader never builds a mask.")),
+]
+
+_OPTIMIZATION = [
+    sets("--seed", "seed"),
+    sets("--micro-batch-size", "batch.micro_size"),
+    sets("--global-batch-size", "batch.global_size"),
+    _many(sets("--rampup-batch-size", "batch.ramp")),
+    sets("--train-iters", "duration.steps"),
+    sets("--train-samples", "duration.samples schedule.unit", _train_samples),
+    sets("--exit-interval", "duration.pause_every"),
+    sets("--exit-duration-in-mins", "duration.pause_after_minutes"),
+    *refused("--optimizer", "Only AdamW is built; use adam.", ("adam",)),
+    sets("--lr", "optimizer.lr"),
+    sets("--adam-beta1", "optimizer.beta1"),
+    sets("--adam-beta2", "optimizer.beta2"),
+    sets("--adam-eps", "optimizer.epsilon"),
+    sets("--weight-decay", "optimizer.weight_decay"),
+    sets("--clip-grad", "optimizer.clip"),
+    sets("--min-lr", "schedule.min_lr"),
+    chooses("--lr-decay-style", "schedule.kind", _DECAY_STYLES),
+    *(
+        _length(f"--lr-{name}-{unit}", f"schedule.{field}", f"--train-{unit}")
+        for unit in ("iters", "samples")
+        for name, field in (("decay", "length"), ("warmup", "warmup"), ("wsd-decay", "wsd_length"))
+    ),
+    sets("--lr-warmup-fraction", "schedule.warmup_fraction"),
+    sets("--lr-wsd-decay-style", "schedule.wsd_shape"),
+    *_switches(
+        no_effect(
+            "--override-opt_param-scheduler --override-opt-param-scheduler --override-lr-scheduler",
+            "The schedule always follows the current settings.",
+        )
+    ),
+    _precision("--fp16", "fp16"),
+    _precision("--bf16", "bf16"),
+    sets("--loss-scale", "precision.fixed_scale"),
+    sets("--initial-loss-scale", "precision.initial_scale"),
+    sets("--min-loss-scale", "precision.min_scale"),
+    sets("--loss-scale-window", "precision.growth_interval"),
+    sets("--hysteresis", "precision.hysteresis"),
+    *_switches(
+        refused("--fp32-residual-connection --fp16-lm-cross-entropy", "It is not built yet; remove it.")
+    ),
+]
+
+_RUN = [
+    sets("--save", "run_dir"),
+    sets("--save-interval", "checkpoint.every"),
+    *(
+        sets(
+            flag,
+            "checkpoint.resume_from checkpoint.resume init_from",
+            _load,
+            "Equal to --save, reruns resume.",
+        )
+        for flag in ("--load", "--pretrained-model-name-or-path")
+    ),
+    *_switches([sets("--finetune", "init_from", _finetune, "Take only the weights from --load.")]),
+    *_switches(
+        refused(
+            "--no-load-optim --no-save-optim", "A checkpoint is whole; for its weights alone, use --finetune."
+        )
+    ),
+    *_switches(no_effect("--no-load-rng --no-save-rng", "Randomness follows from the seed and the step.")),
+    *no_effect("--ckpt-format", "Checkpoints are always PyTorch distributed checkpoints."),
+    sets("--eval-interval", "validation.every"),
+    sets(
+        "--eval-iters",
+        "validation.batches validation.test_batches",
+        lambda value, _: {"validation.batches": value, "validation.test_batches": value},
+    ),
+    sets("--log-interval", "log.every"),
+    sets("--logging-path", "log.file"),
+    sets(
+        "--tensorboard-dir",
+        "log.tensorboard_dir log.tensorboard",
+        lambda v, _: {"log.tensorboard_dir": v, "log.tensorboard": True},
+    ),
+    sets("--tensorboard-queue-size", "log.tensorboard_queue"),
+    *no_effect("--tensorboard-log-interval", "TensorBoard gets the rows of --log-interval."),
+    _switch("--log-timers-to-tensorboard", {"log.timers": True}),
+    _switch("--log-batch-size-to-tensorboard", {"log.batch_size": True}),
+    _switch("--log-validation-ppl-to-tensorboard", {"log.perplexity": True}),
+    *_switches(no_effect("--log-throughput", "Tokens per second are always logged.")),
+    sets(
+        "--wandb-project",
+        "log.wandb_project log.wandb",
+        lambda v, _: {"log.wandb_project": v, "log.wandb": True},
+    ),
+    sets("--wandb-exp-name", "log.wandb_name"),
+]
+
+_ENGINE = [
+    *no_effect("--local-rank --local_rank", "The launcher's environment gives the rank."),
+    *no_effect("--distributed-backend", "GPUs use NCCL and CPUs use gloo."),
+    sets("--distributed-timeout-minutes", "hardware.timeout_minutes"),
+    *refused(
+        "--tensor-model-parallel-size --pipeline-model-parallel-size --expert-model-parallel-size",
+        rules.NO_MODEL_PARALLELISM,
+        ("1",),
+    ),
+    *refused("--num-layers-per-virtual-pipeline-stage", rules.NO_MODEL_PARALLELISM),
+    *_switches(no_effect("--sequence-parallel", rules.NEEDS_TENSOR_PARALLELISM)),
+    *refused("--recompute-granularity --recompute-method --recompute-num-layers", rules.NO_RECOMPUTATION),
+    *_switches(refused("--recompute-activations --checkpoint-activations", rules.NO_RECOMPUTATION)),
+    *_switches(refused("--use-distributed-optimizer", rules.NO_SHARDED_OPTIMIZER)),
+    *no_effect("--DDP-impl", rules.BLOCKWISE_REDUCTION),
+    *_switches(
+        no_effect("--overlap-grad-reduce --accumulate-allreduce-grads-in-fp32", rules.BLOCKWISE_REDUCTION)
+    ),
+    *_switches(no_effect("--use-cpu-initialization", rules.SAME_INITIALISATION)),
+    *_switches(
+        no_effect(
+            "--no-query-key-layer-scaling --apply-query-key-layer-scaling --attention-softmax-in-fp32",
+            rules.SCALING_CANCELS,
+        )
+    ),
+    *_switches(
+        no_effect(
+            "--use-flash-attn --no-masked-softmax-fusion --no-bias-dropout-fusion --no-bias-swiglu-fusion "
+            "--no-rope-fusion --no-gradient-accumulation-fusion --no-persist-layer-norm --use-mcore-models",
+            rules.FUSED_BY_TORCH,
+        )
+    ),
+    *no_effect("--attention-backend --transformer-impl", rules.FUSED_BY_TORCH),
+    *refused("--fp8-format", "Transformer Engine is not used; train with --bf16."),
+]
+
+FLAGS = Dialect(
+    "Megatron's command line",
+    [*_MODEL, *_DATA, *_OPTIMIZATION, *_RUN, *_ENGINE],
+    {
+        "run_dir": "runs/gpt",
+        "model.family": "gpt",
+        "data.kind": "indexed",
+        "schedule.kind": "linear",
+        "schedule.warmup_from_zero": True,
+        "precision.dtype": "fp32",
+        "precision.initial_scale": 2**32,
+        "validation.every": 1000,
+        "validation.batches": 100,
+        "validation.test_batches": 100,
+        "validation.drop_last": True,
+        "checkpoint.on_validation": False,
+        "checkpoint.keep": -1,
+        "checkpoint.resume": "never",
+        "log.every": 100,
+        "log.tensorboard": False,
+    },
+)

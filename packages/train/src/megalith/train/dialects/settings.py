@@ -1,0 +1,122 @@
+"""The door: a command line in any dialect becomes one RunConfig."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megalith.train.config.fields import flatten, native_fields
+from megalith.train.config.native import validate
+from megalith.train.config.run import RunConfig
+from megalith.train.dialects import megatron_flags, nemo_hdf5, nemo_megatron, nemo_t5
+from megalith.train.dialects.option import UNSET, Dialect, Translation
+from megalith.train.dialects.yaml_file import read_overrides, read_yaml
+from megalith.train.errors import TrainError, raise_all
+from megalith.train.storage.pretrained import Pretrained
+
+DIALECTS = (nemo_megatron.BERT, nemo_hdf5.HDF5, nemo_t5.T5, nemo_megatron.GPT, megatron_flags.FLAGS)
+
+_NATIVE = "megalith."
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A run's config, and how its user spells things."""
+
+    config: RunConfig
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """The user's key for each native field; empty in the native dialect."""
+    without_effect: Sequence[str] = ()
+    """The keys that were given and change nothing here."""
+
+    def respell(self, message: str) -> str:
+        """Rewrites the native fields that a message has in backticks."""
+        return _respell(message, self.spellings)
+
+
+def load_settings(arguments: Sequence[str | Path]) -> Settings:
+    """Reads a native or NeMo YAML file followed by key=value overrides, or else Megatron's flags."""
+    words = [str(argument) for argument in arguments]
+    # torch.distributed.launch puts this first, whatever follows.
+    if words and re.fullmatch(r"--local[-_]rank=\d+", words[0]):
+        del words[0]
+    if not words:
+        raise TrainError("no settings: give a YAML file and key=value overrides, or Megatron's flags.")
+    translation = _read_flags(words) if words[0].startswith("--") else _read_file(Path(words[0]), words[1:])
+    try:
+        raise_all(translation.problems)
+        config = validate(_with_pretrained_model(translation.values))
+    except TrainError as error:
+        raise TrainError(_respell(str(error), translation.spellings)) from None
+    return Settings(config, translation.spellings, translation.without_effect)
+
+
+def _read_flags(words: list[str]) -> Translation:
+    overrides = [word for word in words if word.lstrip("+").startswith(_NATIVE) and "=" in word]
+    flags = megatron_flags.parse([word for word in words if word not in overrides])
+    return _translate(megatron_flags.FLAGS, {**flags, **read_overrides(overrides)})
+
+
+def _read_file(path: Path, overrides: list[str]) -> Translation:
+    given = read_yaml(path, overrides)
+    if dialect := _nemo_dialect(given):
+        return _translate(dialect, given)
+    plain_first = sorted(given, key=lambda key: key.startswith(_NATIVE))
+    values = {key.removeprefix(_NATIVE): given[key] for key in plain_first}
+    unset = [
+        f"{key} is still {UNSET}: add {key}=VALUE to the command." for key in values if values[key] == UNSET
+    ]
+    return Translation(values, problems=unset)
+
+
+def _nemo_dialect(given: Mapping[str, Any]) -> Dialect | None:
+    def has(*prefixes: str) -> bool:
+        return any(key.startswith(prefixes) for key in given)
+
+    if has("model.family", "batch.", "optimizer.") and not has("model.optim."):
+        return None
+    if has("model.language_model.", "model.train_ds."):
+        return nemo_hdf5.HDF5
+    if has("model.data.train_ds."):
+        return nemo_t5.T5
+    if has("model.encoder.", "model.data.seq_length_dec"):
+        raise TrainError("NeMo's T5 pretraining file is not read; start from configs/t5-pretrain-small.yaml.")
+    if has("model.bert_binary_head", "model.data.masked_lm_prob"):
+        return nemo_megatron.BERT
+    return nemo_megatron.GPT if has("trainer.", "model.optim.", "model.data.") else None
+
+
+def _translate(dialect: Dialect, given: Mapping[str, Any]) -> Translation:
+    translation = dialect.translate({key: given[key] for key in given if not key.startswith(_NATIVE)})
+    native = {key.removeprefix(_NATIVE): given[key] for key in given if key.startswith(_NATIVE)}
+    if "tokenizer.source" in native:  # It replaces whichever tokenizer the foreign settings describe.
+        translation.values = {k: v for k, v in translation.values.items() if not k.startswith("tokenizer.")}
+    translation.values.update(native)
+    for path in native_fields():
+        if path in native or path not in translation.spellings:
+            translation.spellings[path] = _NATIVE + path
+    return translation
+
+
+def _with_pretrained_model(values: dict[str, Any]) -> dict[str, Any]:
+    source = values.get("init_from")
+    if source is None:
+        if "data.train.sources" in values and "model.num_layers" not in values:
+            raise TrainError(
+                "there is no model to fine-tune: set `init_from`, for example to google-t5/t5-small."
+            )
+        return values
+    pretrained = Pretrained(str(source)).config()
+    if values.get("model.family", pretrained.family) != pretrained.family:
+        raise TrainError(
+            f"`init_from` names a {pretrained.family} model, but this run trains a {values['model.family']}."
+        )
+    return {**flatten(pretrained.model_dump(), "model."), **values}
+
+
+def _respell(message: str, spellings: Mapping[str, str]) -> str:
+    def spell(match: re.Match[str]) -> str:
+        return spellings.get(match[1], match[1]) if match[1] in native_fields() else match[0]
+
+    return re.sub(r"`([\w.]+)`", spell, message)

@@ -1,0 +1,81 @@
+"""Reads a YAML file and Hydra-style overrides into flat, resolved keys."""
+
+import operator
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationToMissingValueError, MissingMandatoryValue, OmegaConfBaseException
+
+from megalith.train.config.fields import flatten
+from megalith.train.dialects.option import UNSET
+from megalith.train.errors import TrainError, raise_all
+
+_SYNTAX_ERRORS = (yaml.YAMLError, OmegaConfBaseException, RecursionError)
+
+
+def read_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Dotted keys and their values, with overrides applied and then references resolved. `???` stays."""
+    try:
+        with path.open("rb") as stream:  # As bytes, so that the parser sees any byte-order mark.
+            tree = OmegaConf.load(stream)
+    except OSError as error:
+        raise TrainError(f"cannot read the settings in {path}: {error.strerror or error}.") from error
+    except _SYNTAX_ERRORS as error:
+        raise TrainError(f"{path} is not valid YAML: {_one_line(error)}") from error
+    if not isinstance(tree, DictConfig) or not any(
+        OmegaConf.is_dict(node) for _, node in tree.items_ex(False)
+    ):
+        raise TrainError(f"{path} holds no settings; it needs sections such as model: and data:.")
+    return _resolve(_override(tree, overrides))
+
+
+def read_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """Overrides with no file under them."""
+    return _resolve(_override(OmegaConf.create(), overrides))
+
+
+def _override(tree: DictConfig, overrides: Sequence[str]) -> DictConfig:
+    for override in overrides:
+        # The table of options catches a misspelt key, so "+" for a new one is allowed but not needed.
+        text = f"{override[1:].partition('=')[0]}=null" if override.startswith("~") else override.lstrip("+")
+        if "=" not in text or text.startswith(("-", "=")):
+            raise TrainError(
+                f"cannot read {override!r}: after a YAML file, write each override as key=value."
+            )
+        try:
+            tree.merge_with_dotlist([text])
+        except (*_SYNTAX_ERRORS, ValueError) as error:
+            raise TrainError(f"cannot read the override {override!r}: {_one_line(error)}") from error
+    return tree
+
+
+def _resolve(tree: DictConfig) -> dict[str, Any]:
+    for name, function in (("multiply", operator.mul), ("sum", operator.add)):
+        if not OmegaConf.has_resolver(name):
+            OmegaConf.register_resolver(name, function)
+    raw: Any = OmegaConf.to_container(tree, resolve=False)
+    values = flatten(raw)
+    if "data" not in raw and any(key.startswith("model.data.") for key in values):
+        tree.data = "${model.data}"  # NeMo's T5 file refers to this subtree as if it were at the root.
+    problems = []
+    for key, value in values.items():
+        if key.startswith("hydra.") or "${" not in str(value):
+            continue
+        try:
+            node = OmegaConf.select(tree, key, throw_on_missing=True)
+            values[key] = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+        except (MissingMandatoryValue, InterpolationToMissingValueError):
+            values[key] = UNSET
+        except _SYNTAX_ERRORS as error:
+            problems.append(f"{key} is {value}, which cannot be resolved: {str(error).splitlines()[0]}.")
+    raise_all(problems)
+    return flatten(values)
+
+
+def _one_line(error: BaseException) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {error.problem}."
+    return f"{str(error).splitlines()[0]}."

@@ -1,0 +1,97 @@
+"""metrics.jsonl, a text log, TensorBoard, and Weights & Biases."""
+
+import json
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from megalith.train.errors import TrainError
+from megalith.train.job import Job
+from megalith.train.storage.files import json_safe
+from megalith.train.storage.run_folder import METRICS, WANDB_ID
+
+Row = dict[str, Any]
+Logger = Callable[[Row], object]
+
+
+def open_loggers(job: Job, stack: ExitStack) -> list[Logger]:
+    """They close with the stack."""
+    log = job.config.log
+    loggers = [_lines(Path(job.config.run_dir, METRICS), lambda row: json.dumps(json_safe(row)), stack)]
+    if log.file:
+        loggers.append(_lines(Path(log.file), _as_text, stack))
+    if log.tensorboard:
+        loggers.append(_tensorboard(job, stack))
+    if log.wandb:
+        loggers.append(_wandb(job, stack))
+    return loggers
+
+
+def _lines(path: Path, render: Callable[[Row], str], stack: ExitStack) -> Logger:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = stack.enter_context(path.open("a", encoding="utf-8", buffering=1))
+    return lambda row: file.write(render(row) + "\n")
+
+
+def _as_text(row: Row) -> str:
+    values = " | ".join(f"{name} {value:.6g}" for name, value in _scalars(row).items())
+    return f"{datetime.now():%Y-%m-%d %H:%M:%S} step {row['step']} | {values}"
+
+
+def _scalars(row: Row) -> dict[str, float]:
+    """Of each expert layer's load, the shares of its idlest and its busiest expert."""
+    scalars = {name: value for name, value in json_safe(row).items() if isinstance(value, int | float)}
+    for layer, loads in enumerate(row.get("expert_load", ())):
+        for name, extreme in (("min", min), ("max", max)):
+            scalars[f"expert_load/layer_{layer}_{name}"] = extreme(loads) / max(sum(loads), 1)
+    del scalars["step"]
+    return scalars
+
+
+def _tensorboard(job: Job, stack: ExitStack) -> Logger:
+    from torch.utils.tensorboard import SummaryWriter
+
+    log = job.config.log
+    writer = SummaryWriter(
+        log.tensorboard_dir or str(Path(job.config.run_dir, "tensorboard")),
+        max_queue=log.tensorboard_queue,
+        flush_secs=10,
+        purge_step=job.progress.step + 1 if job.resumed else None,
+    )
+    stack.callback(writer.close)
+
+    def write(row: Row) -> None:
+        for name, value in _scalars(row).items():
+            writer.add_scalar(name, value, row["step"])
+
+    return write
+
+
+def _wandb(job: Job, stack: ExitStack) -> Logger:
+    import wandb
+
+    config = job.config
+    id_file = Path(config.run_dir, WANDB_ID)  # So that a resumed run goes on in the same charts.
+    if not id_file.exists():
+        id_file.write_text(uuid.uuid4().hex)
+    try:
+        run = wandb.init(
+            project=config.log.wandb_project,
+            name=config.log.wandb_name,
+            id=id_file.read_text(),
+            resume="allow",
+            dir=config.run_dir,
+            config=config.model_dump(mode="json"),
+        )
+    except wandb.Error as error:
+        raise TrainError(
+            f"Weights & Biases did not start ({error}); run `wandb login`, set WANDB_MODE=offline, "
+            "or turn `log.wandb` off."
+        ) from error
+    stack.callback(run.finish)
+    # Its own step counter cannot go back, which ours does after a crash.
+    run.define_metric("*", step_metric="step")
+    return lambda row: run.log({"step": row["step"], **_scalars(row)})

@@ -1,0 +1,67 @@
+"""A live progress line on standard error, or occasional plain lines where that is no terminal."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from megalith.train.reporting.loggers import Row
+
+_SECONDS_BETWEEN_PLAIN_LINES = 10
+_STEPS_TO_AVERAGE = 200
+
+
+class Terminal:
+    def __init__(self, last_step: int, show_progress: bool) -> None:
+        self._last_step, self._show_progress = last_step, show_progress
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._live = Live(console=self._console, redirect_stdout=False) if self._console.is_terminal else None
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_STEPS_TO_AVERAGE)
+        self._last_plain_line = -float("inf")
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def note(self, text: str) -> None:
+        self._console.print(text)
+
+    def show_evaluation(self, row: Row) -> None:
+        # A value that only repeats an earlier one under another name, such as a lone set's own, is left out.
+        names = {value: name for name, value in reversed(row.items()) if name != "step"}
+        values = "  ".join(f"{name} {value:.4g}" for name, value in row.items() if names.get(value) == name)
+        self.note(f"step {row['step']}  {values}")
+
+    def show_step(self, row: Row) -> None:
+        now = time.monotonic()
+        self._recent.append((now, row["tokens_per_second"]))
+        if not self._show_progress:
+            return
+        if self._live:
+            self._live.update(Text(self._line(row), no_wrap=True, overflow="ellipsis"))
+        elif now - self._last_plain_line >= _SECONDS_BETWEEN_PLAIN_LINES or row["step"] == self._last_step:
+            self._last_plain_line = now
+            self.note(self._line(row))
+
+    def _line(self, row: Row) -> str:
+        recent = self._recent
+        speed = len(recent) / sum(1 / tokens_per_second for _, tokens_per_second in recent)
+        parts = [f"step {row['step']}/{self._last_step}", f"loss {row['loss']:.4f}", f"lr {row['lr']:.2e}"]
+        parts.append(f"{speed:,.0f} tokens/s")
+        if len(recent) > 1:
+            seconds_per_step = (recent[-1][0] - recent[0][0]) / (len(recent) - 1)
+            parts.append(
+                f"{timedelta(seconds=round(seconds_per_step * (self._last_step - row['step'])))} left"
+            )
+        if row["skipped"]:
+            parts.append("(skipped)")
+        return "  ".join(parts)

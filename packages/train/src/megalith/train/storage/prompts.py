@@ -1,0 +1,37 @@
+"""How a model's inputs were built in training, so that prediction builds them the same way."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from megalith.train.storage.files import read_json, write_json
+
+_FILE = "prompts.json"
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    before: list[int] = field(default_factory=list)
+    """Ids that go before the text's own."""
+    after: list[int] = field(default_factory=list)
+    max_length: int | None = None
+    """Of the whole input, with those ids."""
+    cut: Literal["right", "left"] = "right"
+    max_new_tokens: int = 128
+
+    def room(self) -> int | None:
+        """How many of the text's own ids fit."""
+        return self.max_length and self.max_length - len(self.before) - len(self.after)
+
+    def build(self, ids: list[int]) -> list[int]:
+        if (room := self.room()) is not None:
+            ids = ids[:room] if self.cut == "right" else ids[-room:]
+        return [*self.before, *ids, *self.after]
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / _FILE, _FORMAT_VERSION, asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "PromptFormat | None":
+        return cls(**read_json(folder / _FILE, _FORMAT_VERSION)) if (folder / _FILE).is_file() else None

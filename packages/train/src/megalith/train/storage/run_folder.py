@@ -1,0 +1,103 @@
+"""Takes over a run folder for a fresh start or a resume, without losing what an earlier run left there."""
+
+import fcntl
+import itertools
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from megalith.train.config.native import to_yaml
+from megalith.train.config.run import RunConfig
+from megalith.train.errors import TrainError
+from megalith.train.storage import files
+from megalith.train.storage.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
+from megalith.train.storage.pretrained import EXPORT
+
+METRICS = "metrics.jsonl"
+WANDB_ID = "wandb_id"
+_CONFIG = "config.yaml"
+_RUN_FILES = (_CONFIG, METRICS, "checkpoints", EXPORT, "tensorboard", WANDB_ID)
+
+
+def checkpoint_to_resume(config: RunConfig) -> Checkpoint | None:
+    """Only reads. None means a fresh start."""
+    folder, wanted = Path(config.run_dir), config.checkpoint.resume_from
+    if any(folder.glob("checkpoints/**/*.ckpt")) or (folder / "latest_checkpointed_iteration.txt").exists():
+        raise TrainError(
+            f"{folder} holds NeMo or Megatron-LM checkpoints, which cannot be resumed; choose another `run_dir`."
+        )
+    if wanted is None and config.checkpoint.resume == "never":
+        return None
+    newest = find_checkpoint(folder)
+    if wanted is None:
+        if newest is None and config.checkpoint.resume == "required":
+            raise TrainError(
+                f"{folder} has no checkpoint to resume from; change `checkpoint.resume` or `run_dir`."
+            )
+        return newest
+    if newest and newest.config["checkpoint"]["resume_from"] == wanted:
+        return newest  # This command has run before, and has come further since.
+    if found := find_checkpoint(Path(wanted).expanduser()):
+        return found
+    raise TrainError(f"`checkpoint.resume_from` is {wanted}, which is no checkpoint and no run that has one.")
+
+
+@contextmanager
+def claim(config: RunConfig, resumed: Checkpoint | None) -> Iterator[Path | None]:
+    """Locks and readies the folder; one rank calls this. Yields where an earlier run's files went, if any."""
+    folder = Path(config.run_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        try:
+            # Unlike flock, this is not inherited by loader processes, so it ends with the run.
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise TrainError(
+                f"another run is using {folder}; stop it, or choose another `run_dir`."
+            ) from None
+        except OSError:
+            pass  # Some cluster file systems have no locks.
+        for leftover in (*folder.glob("checkpoints/.*.partial"), *folder.glob("checkpoints/.*.deleted")):
+            shutil.rmtree(leftover)
+        if resumed and resumed.path.resolve().parent == (folder / "checkpoints").resolve():
+            archive = _rewind(folder, resumed.progress.step)
+        else:
+            archive = _set_aside(folder, [folder / name for name in _RUN_FILES if (folder / name).exists()])
+        files.write_text(folder / _CONFIG, to_yaml(config))
+        yield archive
+
+
+def _rewind(folder: Path, step: int) -> Path | None:
+    """Leaves only what the run had produced up to that step."""
+    archive = _set_aside(
+        folder, [later.path for later in list_checkpoints(folder) if later.progress.step > step]
+    )
+    if (folder / METRICS).exists():
+        if archive:
+            shutil.copy(folder / METRICS, archive)
+        lines = (folder / METRICS).read_text(encoding="utf-8", errors="replace").split("\n")
+        files.write_text(folder / METRICS, "".join(f"{line}\n" for line in lines if _stands(line, step)))
+    return archive
+
+
+def _stands(line: str, step: int) -> bool:
+    try:
+        row = json.loads(line)
+        return (
+            row["step"] <= step and "test_loss" not in row
+        )  # The test pass ends the run, so it comes again.
+    except (ValueError, KeyError, TypeError):
+        return False  # A line that a crash tore.
+
+
+def _set_aside(folder: Path, paths: list[Path]) -> Path | None:
+    if not paths:
+        return None
+    archive = next(path for n in itertools.count() if not (path := folder / f"run_{n}").exists())
+    for path in paths:
+        target = archive / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+    return archive

@@ -1,0 +1,129 @@
+"""What the trainer needs from any workload."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+import numpy as np
+
+from megalith.eval import Scorer
+from megalith.indexed_data import SampleSource
+from megalith.models import ModelConfig
+from megalith.tokenize import Tokenizer, build_tokenizer, load_tokenizer
+from megalith.train.config.run import RunConfig
+from megalith.train.errors import TrainError
+from megalith.train.storage.pretrained import Pretrained
+from megalith.train.storage.prompts import PromptFormat
+
+Part = Literal["validation", "test"]
+LOSS_PREFIX = {"validation": "val", "test": "test"}
+
+
+class Order(Protocol):
+    def take(self, position: int, size: int) -> tuple[np.ndarray, int]:
+        """The indices of the batch at a position, and the next position."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How an evaluation set is decoded and scored. The texts are indexed like its samples."""
+
+    scorer: Scorer
+    inputs: Sequence[str]
+    labels: Sequence[str]
+    prompts: PromptFormat
+    predictions_file: Path | None
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    source: SampleSource
+    indices: np.ndarray
+    """The samples to evaluate, each once, in rising order."""
+    micro_size: int
+    global_size: int
+    name: str | None = None
+    scoring: Scoring | None = None
+
+
+class Task(ABC):
+    """Picklable: it is built and checked once, and then sent to the ranks."""
+
+    model: ModelConfig
+    """With its vocabulary size filled in."""
+    tokenizer: Tokenizer | None
+    prompts: PromptFormat | None = None
+    counts_target_tokens = False
+    """Whether a decoder's own tokens count towards the throughput."""
+
+    @abstractmethod
+    def epoch_length(self) -> int:
+        """Samples in one pass over the training data."""
+
+    @abstractmethod
+    def training_samples(self, requests: Sequence[int]) -> tuple[SampleSource, Order]:
+        """`requests` are the sizes of the run's segments, for a task that makes samples to order."""
+
+    def eval_sets(self, part: Part) -> list[EvalSet]:
+        return []
+
+
+def open_tokenizer(config: RunConfig) -> Tokenizer:
+    """The configured tokenizer, or else the pretrained model's."""
+    chosen = config.tokenizer
+    if chosen is None:
+        if config.init_from is None:
+            raise TrainError("there is no tokenizer: set `tokenizer.type` or `tokenizer.source`.")
+        return Pretrained(config.init_from).tokenizer()
+    if chosen.source is not None:
+        return load_tokenizer(chosen.source)
+    files = {"vocab_file": chosen.vocab_file, "merge_file": chosen.merge_file, "model": chosen.model}
+    return build_tokenizer(str(chosen.type), extra_ids=chosen.extra_ids, **files)
+
+
+def with_vocabulary(model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+    if model.vocab_size is not None and model.vocab_size < tokenizer.vocab_size:
+        raise TrainError(
+            f"the tokenizer has {tokenizer.vocab_size:,} tokens, but `model.vocab_size` is {model.vocab_size:,}; "
+            "use the model's own tokenizer, or a larger vocabulary size."
+        )
+    return model.model_copy(update={"vocab_size": model.vocab_size or tokenizer.vocab_size})
+
+
+def check_length(model: ModelConfig, length: int, field: str) -> None:
+    if model.position_limit is not None and length > model.position_limit:
+        raise TrainError(
+            f"`{field}` ({length}) is above `model.max_positions` ({model.position_limit}); "
+            "lower the first or raise the second."
+        )
+
+
+def eval_limits(config: RunConfig, part: Part) -> tuple[int | None, float]:
+    """The most batches, and the share of the data."""
+    limits = config.validation
+    return (
+        (limits.batches, limits.fraction)
+        if part == "validation"
+        else (limits.test_batches, limits.test_fraction)
+    )
+
+
+def eval_count(config: RunConfig, part: Part, available: int, global_size: int, drop_last: bool) -> int:
+    """How many of the available samples to evaluate. Less than one batch is never dropped."""
+    batches, fraction = eval_limits(config, part)
+    count = max(1, int(available * fraction))
+    if batches is not None:
+        count = min(count, batches * global_size)
+    return count - count % global_size if drop_last and count > global_size else count
+
+
+def metric_names(part: Part, sets: list[EvalSet]) -> list[str]:
+    """The main values that evaluating these sets will log."""
+    names = [f"{LOSS_PREFIX[part]}_loss"] if sets else []
+    for eval_set in sets:
+        if eval_set.scoring:
+            keys = ("loss", eval_set.scoring.scorer.name, *eval_set.scoring.scorer.keys)
+            names += [f"{part}_{key}{suffix}" for key in keys for suffix in ("", f"_{eval_set.name}")]
+    return list(dict.fromkeys(names))

@@ -1,0 +1,49 @@
+"""Pretraining BERT on shards that are already tokenised and masked."""
+
+import itertools
+from collections.abc import Sequence
+
+from megalith.indexed_data import Hdf5Samples, Sampler, SampleSource
+from megalith.models import BertConfig
+from megalith.train.config.data import Hdf5Data
+from megalith.train.config.run import RunConfig
+from megalith.train.errors import TrainError
+from megalith.train.tasks import base
+
+
+class Hdf5Task(base.Task):
+    def __init__(self, config: RunConfig, data: Hdf5Data) -> None:
+        self._data, self._seed = data, config.seed
+        # The shards need no tokenizer. One that is named sizes the vocabulary and goes into the export.
+        self.tokenizer = base.open_tokenizer(config) if config.tokenizer else None
+        self.model = base.with_vocabulary(config.model, self.tokenizer) if self.tokenizer else config.model
+        assert isinstance(self.model, BertConfig)
+        if self.model.vocab_size is None:
+            raise TrainError(
+                "HDF5 shards do not record their vocabulary: set `model.vocab_size`, or a tokenizer."
+            )
+        self._samples = Hdf5Samples(
+            data.path,
+            vocab_size=self.model.vocab_size,
+            max_predictions=data.max_predictions,
+            token_types=self.model.token_types or 2,
+        )
+        if self._samples.seq_length > (self.model.position_limit or self._samples.seq_length):
+            raise TrainError(
+                f"{data.path} has rows of {self._samples.seq_length} tokens, but `model.max_positions` is "
+                f"{self.model.max_positions}; raise it."
+            )
+
+    def epoch_length(self) -> int:
+        return min(len(self._samples), self._data.max_rows or len(self._samples))
+
+    def training_samples(self, requests: Sequence[int]) -> tuple[SampleSource, base.Order]:
+        length = self.epoch_length()
+        ends = [min(end, length) for end in itertools.accumulate(self._samples.shard_sizes, initial=0)]
+        return self._samples, Sampler(
+            length,
+            kind="cyclic" if self._data.shuffle else "single",
+            seed=self._seed,
+            drop_last=self._data.drop_last,
+            shard_sizes=[stop - start for start, stop in itertools.pairwise(ends) if stop > start],
+        )

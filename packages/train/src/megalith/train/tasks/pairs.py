@@ -1,0 +1,170 @@
+"""Fine-tuning T5 on source and target files."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from megalith.eval import EvalError, Scorer
+from megalith.indexed_data import (
+    Mixture,
+    PairSamples,
+    Sampler,
+    SampleSource,
+    read_pairs,
+    temperature_probabilities,
+)
+from megalith.models import T5Config
+from megalith.train.config.data import PairData, PairFiles, ScoredFiles
+from megalith.train.config.run import RunConfig
+from megalith.train.errors import TrainError
+from megalith.train.storage.prompts import PromptFormat
+from megalith.train.tasks import base
+from megalith.train.tasks.base import EvalSet, Part, Scoring
+
+logger = logging.getLogger("megalith.train")
+
+
+class PairTask(base.Task):
+    counts_target_tokens = True
+
+    def __init__(self, config: RunConfig, data: PairData) -> None:
+        self._config, self._data = config, data
+        self.tokenizer = self._tokenizer = tokenizer = base.open_tokenizer(config)
+        if tokenizer.pad_id is None or tokenizer.eos_id is None:
+            raise TrainError(
+                "fine-tuning needs a tokenizer with padding and end-of-sequence tokens; use T5's own."
+            )
+        self._pad_id, self._eos_id = tokenizer.pad_id, tokenizer.eos_id
+        self._start_id = self._start_token(data.train)
+        assert isinstance(config.model, T5Config)
+        self.model = base.with_vocabulary(config.model, tokenizer).model_copy(
+            update={"decoder_start_id": self._start_id}
+        )
+        self.prompts = self._prompt_format(data.train)
+        # Google's T5s are the ones with relative positions and a tokenizer that has no BOS.
+        if config.init_from and config.model.positions == "relative" and tokenizer.bos_id is None:
+            _warn_unless_googles_way(data.train)
+
+        files = zip(data.train.sources, data.train.targets, strict=True)
+        sets = [
+            self._tokenise("train", data.train, source, *read_pairs(source, target))
+            for source, target in files
+        ]
+        shares = data.probabilities or temperature_probabilities(
+            [len(rows) for rows in sets], data.temperature
+        )
+        self._samples: SampleSource = sets[0] if len(sets) == 1 else Mixture(sets, shares, seed=config.seed)
+
+    def epoch_length(self) -> int:
+        return len(self._samples)
+
+    def training_samples(self, requests: Sequence[int]) -> tuple[SampleSource, base.Order]:
+        sampler = Sampler(
+            len(self._samples),
+            kind="cyclic" if self._data.shuffle else "single",
+            seed=self._config.seed,
+            drop_last=self._data.drop_last,
+        )
+        return self._samples, sampler
+
+    def eval_sets(self, part: Part) -> list[EvalSet]:
+        files: ScoredFiles | None = getattr(self._data, part)
+        if files is None or 0 in base.eval_limits(self._config, part):
+            return []
+        if self._start_token(files) != self._start_id:
+            raise TrainError(
+                f"`data.{part}.pad_as_bos` must equal `data.train.pad_as_bos`: a model has one start token."
+            )
+        try:
+            scorer = Scorer(**files.metric.model_dump())
+        except EvalError as error:
+            raise TrainError(
+                f"the {part} metric (`data.{part}.metric.name`) cannot be used: {error}"
+            ) from error
+        names = files.names or [f"dataloader{number}" for number in range(len(files.sources))]
+        return [
+            self._eval_set(part, files, scorer, *entry)
+            for entry in zip(names, files.sources, files.targets, strict=True)
+        ]
+
+    def _eval_set(
+        self, part: Part, files: ScoredFiles, scorer: Scorer, name: str, source: str, target: str
+    ) -> EvalSet:
+        inputs, labels = ([line.strip() for line in lines] for lines in read_pairs(source, target))
+        scorer.check_labels(labels, target)
+        samples = self._tokenise(part, files, source, inputs, labels)
+        batch = self._config.batch
+        global_size = files.global_batch_size or batch.global_size
+        assert global_size is not None
+        count = base.eval_count(self._config, part, len(samples), global_size, files.drop_last)
+        rows = (
+            np.random.default_rng(self._config.seed).permutation(len(samples))
+            if files.shuffle
+            else np.arange(count)
+        )
+        prefix = files.predictions_prefix
+        output = Path(f"{prefix}_{part}_{name}_inputs_preds_labels.jsonl") if prefix else None
+        scoring = Scoring(scorer, inputs, labels, self._prompt_format(files), output)
+        return EvalSet(
+            samples,
+            np.sort(rows[:count]),
+            files.micro_batch_size or batch.micro_size,
+            global_size,
+            name,
+            scoring,
+        )
+
+    def _start_token(self, files: PairFiles) -> int:
+        bos_id = self._tokenizer.bos_id
+        return self._pad_id if files.pad_as_bos or bos_id is None else bos_id
+
+    def _prompt_format(self, files: PairFiles) -> PromptFormat:
+        before, after = [self._start_id] * files.add_bos, [self._eos_id] * files.add_eos
+        return PromptFormat(before, after, files.max_source_length, files.cut, files.max_target_length)
+
+    def _tokenise(
+        self, part: str, files: PairFiles, path: str, sources: list[str], targets: list[str]
+    ) -> PairSamples:
+        for side in ("source", "target"):
+            base.check_length(
+                self.model, getattr(files, f"max_{side}_length"), f"data.{part}.max_{side}_length"
+            )
+        if not sources:
+            raise TrainError(f"{path} is empty; check `data.{part}.sources`.")
+        samples = PairSamples(
+            sources,
+            targets,
+            encode=self._tokenizer.encode_batch,
+            vocab_size=self._tokenizer.vocab_size,
+            pad_id=self._pad_id,
+            eos_id=self._eos_id,
+            start_id=self._start_id,
+            source_bos_id=self._start_id if files.add_bos else None,
+            source_eos=files.add_eos,
+            max_source_length=files.max_source_length,
+            max_target_length=files.max_target_length,
+            cut=files.cut,
+            name=path,
+        )
+        for side, count in (("source", samples.num_cut_sources), ("target", samples.num_cut_targets)):
+            if count:
+                logger.warning(
+                    f"{count:,} of the {len(sources):,} pairs of {path} have their {side} cut on the {files.cut}; "
+                    f"raise `data.{part}.max_{side}_length` to keep them whole."
+                )
+        return samples
+
+
+def _warn_unless_googles_way(files: PairFiles) -> None:
+    fixes = [
+        f"`data.train.{name}`={wanted}"
+        for name, wanted in (("add_eos", True), ("add_bos", False))
+        if getattr(files, name) != wanted
+    ]
+    if fixes:
+        logger.warning(
+            "Google's T5 was trained on inputs with no BOS and a final EOS, and does worse on others. "
+            f"Add {' '.join(fixes)} to the command."
+        )

@@ -1,0 +1,176 @@
+"""Pretraining BERT, GPT or T5 on indexed datasets: splits, blends and segments."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from megalith import indexed_data
+from megalith.indexed_data import Concatenation, IndexedDataset, Sampler, SampleSource, Vocabulary
+from megalith.models import BertConfig, GptConfig, T5Config
+from megalith.train.config.data import IndexedData
+from megalith.train.config.run import RunConfig
+from megalith.train.errors import TrainError
+from megalith.train.storage.prompts import PromptFormat
+from megalith.train.tasks import base
+from megalith.train.tasks.base import EvalSet, Order, Part
+
+_PARTS = ("training", "validation", "test")
+_SEGMENT_SEED_STRIDE = 1_000_003  # Upstream's indices also draw from seed + 1, so neighbours will not do.
+
+
+class PretrainingTask(base.Task):
+    def __init__(self, config: RunConfig, data: IndexedData) -> None:
+        self._config, self._data = config, data
+        weights = data.weights or [1.0] * len(data.prefixes)
+        self._datasets = [
+            IndexedDataset(prefix, impl=data.format, mmap=data.mmap, warmup=data.warmup)
+            for prefix, weight in zip(data.prefixes, weights, strict=True)
+            if weight
+        ]
+        self._weights = [weight for weight in weights if weight]
+        if data.weights is None and len(self._datasets) > 1:
+            self._weights = [float(dataset.lengths.sum(dtype=np.int64)) for dataset in self._datasets]
+        self.tokenizer = tokenizer = base.open_tokenizer(config)
+        self.model = base.with_vocabulary(config.model, tokenizer)
+        base.check_length(self.model, data.seq_length, "data.seq_length")
+        self._token_count, self._eod_id = tokenizer.vocab_size, tokenizer.eod_id
+        if isinstance(self.model, T5Config):
+            base.check_length(self.model, data.decoder_length, "data.decoder_length")
+            starts = (self.model.decoder_start_id, tokenizer.bos_id, tokenizer.pad_id)
+            start = next((token for token in starts if token is not None), None)
+            self.model = self.model.model_copy(update={"decoder_start_id": start})
+            self.prompts = PromptFormat(max_length=data.seq_length, max_new_tokens=data.decoder_length)
+        elif isinstance(self.model, GptConfig):
+            self.prompts = PromptFormat(max_length=data.seq_length, cut="left")
+
+    def epoch_length(self) -> int:
+        return sum(len(self._samples(dataset, "training", None)) for dataset in self._datasets)
+
+    def training_samples(self, requests: Sequence[int]) -> tuple[SampleSource, Order]:
+        seeds = [self._config.seed + number * _SEGMENT_SEED_STRIDE for number in range(len(requests))]
+        segments = [
+            self._blend("training", request, seed) for request, seed in zip(requests, seeds, strict=True)
+        ]
+        samplers = [
+            Sampler(len(segment), kind=self._data.order, seed=seed, drop_last=False)
+            for segment, seed in zip(segments, seeds, strict=True)
+        ]
+        return Concatenation(segments), _SegmentedOrder(samplers, requests)
+
+    def eval_sets(self, part: Part) -> list[EvalSet]:
+        weights = [*re.split("[,/]", self._data.split), "0", "0"]
+        for dataset in self._datasets:
+            self._range(dataset, "training")  # Reports a malformed split.
+        if 0 in base.eval_limits(self._config, part) or not float(weights[_PARTS.index(part)]):
+            return []
+        batch = self._config.batch
+        assert batch.global_size is not None
+        source: SampleSource = Concatenation(
+            [self._samples(dataset, part, None) for dataset in self._datasets]
+        )
+        count = base.eval_count(
+            self._config, part, len(source), batch.global_size, self._config.validation.drop_last
+        )
+        if len(self._datasets) > 1 and count <= len(source) - batch.global_size:
+            source = self._blend(
+                part, count, self._config.seed
+            )  # A sample of the data keeps the blend's weights.
+        return [EvalSet(source, np.arange(count), batch.micro_size, batch.global_size)]
+
+    def _blend(self, part: str, request: int, seed: int) -> SampleSource:
+        if len(self._datasets) == 1:
+            return self._samples(self._datasets[0], part, request, seed)
+        requests = indexed_data.blend_requests(self._weights, request)
+        sources = [self._samples(d, part, n, seed) for d, n in zip(self._datasets, requests, strict=True)]
+        return indexed_data.Blend(sources, self._weights, sum(requests), cache_dir=self._data.cache_dir)
+
+    def _range(self, dataset: IndexedDataset, part: str) -> range:
+        count = len(dataset) if isinstance(self.model, GptConfig) else dataset.num_documents
+        units = indexed_data.split_ranges(self._data.split, count)[_PARTS.index(part)]
+        if not units:
+            raise TrainError(
+                f"`data.split` ({self._data.split}) leaves the {part} part of {dataset.prefix} empty, as it has "
+                f"only {count:,} documents; give that part a larger weight{'' if part == 'training' else ' (or 0)'}."
+            )
+        return units
+
+    def _samples(
+        self, dataset: IndexedDataset, part: str, request: int | None, seed: int | None = None
+    ) -> SampleSource:
+        """At least `request` samples; None is one pass."""
+        data, model, units = self._data, self.model, self._range(dataset, part)
+        shared: dict[str, Any] = {
+            "num_samples": request,
+            "seq_length": data.seq_length,
+            "seed": self._config.seed if seed is None else seed,
+            "cache_dir": data.cache_dir,
+        }
+        if isinstance(model, GptConfig):
+            return indexed_data.GptSamples(
+                dataset,
+                units,
+                vocab_size=self._token_count,
+                eod_id=self._eod_id,
+                eod_mask_loss=data.eod_mask_loss,
+                reset_position_ids=data.reset_position_ids,
+                reset_attention_mask=data.reset_attention_mask,
+                shuffle_documents=data.shuffle_documents,
+                drop_last=part == "training" or self._config.validation.drop_last,
+                **shared,
+            )
+        shared |= {
+            "vocabulary": self._vocabulary,
+            "masked_lm_prob": data.mask_probability,
+            "short_seq_prob": data.short_probability,
+        }
+        if isinstance(model, BertConfig):
+            return indexed_data.BertSamples(
+                dataset, units, binary_head=model.sentence_head_layers > 0, **shared
+            )
+        assert model.decoder_start_id is not None
+        return indexed_data.SpanCorruptionSamples(
+            dataset, units, decoder_length=data.decoder_length, start_id=model.decoder_start_id, **shared
+        )
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        tokenizer = self.tokenizer
+        assert tokenizer is not None
+        if tokenizer.pad_id is None or (isinstance(self.model, T5Config) and not tokenizer.sentinel_ids):
+            need = (
+                "sentinels: set `tokenizer.extra_ids` to 100"
+                if self.model.family == "t5"
+                else "a padding token"
+            )
+            raise TrainError(f"{self.model.family} pretraining needs a tokenizer with {need}.")
+        specials = {
+            name: getattr(tokenizer, name) for name in ("cls_id", "sep_id", "mask_id", "bos_id", "eos_id")
+        }
+        return Vocabulary(
+            tokenizer.vocab_size,
+            tokenizer.pad_id,
+            sentinel_ids=tokenizer.sentinel_ids,
+            word_starts=tokenizer.word_starts(),
+            **specials,
+        )
+
+
+class _SegmentedOrder:
+    """The first `requests[i]` samples of each segment in turn, as indices into their concatenation."""
+
+    def __init__(self, samplers: Sequence[Sampler], requests: Sequence[int]) -> None:
+        starts = itertools.accumulate(requests, initial=0)
+        offsets = itertools.accumulate((sampler.length for sampler in samplers), initial=0)
+        self._segments = list(zip(samplers, requests, starts, offsets, strict=False))
+
+    def take(self, position: int, size: int) -> tuple[np.ndarray, int]:
+        pieces = []
+        for sampler, request, start, offset in self._segments:
+            first, stop = max(position - start, 0), min(position + size - start, request)
+            if first < stop:
+                pieces.append(offset + sampler.take(first, stop - first)[0])
+        return np.concatenate(pieces), position + size

@@ -1,0 +1,112 @@
+"""How large each batch is, and when the run validates and ends."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megalith.train.config.data import IndexedData
+from megalith.train.config.optimization import BatchConfig
+from megalith.train.config.run import RunConfig
+from megalith.train.errors import TrainError
+from megalith.train.progress import Progress
+
+
+@dataclass(frozen=True)
+class BatchSizes:
+    final: int
+    ramp: tuple[int, int, int] | None = None
+
+    @classmethod
+    def of(cls, config: BatchConfig, ranks: int) -> "BatchSizes":
+        """Checks that every size on the way deals out evenly."""
+        unit = config.micro_size * ranks
+        final = config.global_size or unit * config.accumulation
+        multiple = f"a multiple of `batch.micro_size` x ranks ({config.micro_size} x {ranks})"
+        if final % unit:
+            near = [size for size in (final - final % unit, final - final % unit + unit) if size]
+            raise TrainError(
+                f"`batch.global_size` ({final}) must be {multiple}, such as {' or '.join(map(str, near))}."
+            )
+        if config.ramp:
+            start, increment, _ = config.ramp
+            if start % unit or increment % unit:
+                raise TrainError(f"the start and the increment of `batch.ramp` must each be {multiple}.")
+            if start >= final or (final - start) % increment:
+                raise TrainError(
+                    f"`batch.ramp` must start below `batch.global_size` ({final}), and reach it in whole increments."
+                )
+        return cls(final, config.ramp)
+
+    def at(self, consumed: int) -> int:
+        """The size of the batch that follows so many samples."""
+        if self.ramp is None or consumed >= self.ramp[2]:
+            return self.final
+        start, increment, samples = self.ramp
+        return start + increment * int(consumed / (samples / ((self.final - start) // increment)))
+
+    def walk(
+        self, step: int, consumed: int, last_step: int | None, most_samples: int | None
+    ) -> tuple[int, int]:
+        """The step and the samples consumed when the first of the limits is reached."""
+        while True:
+            size = self.at(consumed)
+            limits = (last_step and last_step - step, most_samples and (most_samples - consumed) // size)
+            left = max(0, min(limit for limit in limits if limit is not None))
+            if not left or size == self.final:
+                return step + left, consumed + left * size
+            step, consumed = step + 1, consumed + size
+
+
+@dataclass(frozen=True)
+class Timeline:
+    sizes: BatchSizes
+    last_step: int
+    total_samples: int
+    schedule_length: int
+    """The run's length in the schedule's unit, as the settings give it."""
+    validation_interval: int
+    steps_per_epoch: int | None
+    """None if nothing in the settings counts epochs, since counting can take a pass over the data."""
+
+
+def plan_timeline(
+    config: RunConfig, sizes: BatchSizes, epoch_length: Callable[[], int], progress: Progress
+) -> Timeline:
+    """Counts on from `progress`, since earlier steps may have had another batch size."""
+    duration, data = config.duration, config.data
+    epoch_length = functools.cache(epoch_length)
+    drops_rows = isinstance(data, IndexedData) or data.drop_last
+
+    def steps_for(rows: int) -> int:
+        return rows // sizes.final if drops_rows else -(-rows // sizes.final)
+
+    step_limits, sample_limits = [duration.steps], [duration.samples]
+    if isinstance(data, IndexedData):
+        sample_limits.append(duration.epochs and duration.epochs * epoch_length())
+    else:
+        if sizes.ramp:
+            raise TrainError("`batch.ramp` works on indexed data only; remove it.")
+        if not steps_for(epoch_length()):
+            raise TrainError(
+                f"the training data has {epoch_length():,} rows, fewer than one batch of {sizes.final:,}; "
+                "lower `batch.global_size`, or set `data.drop_last` to false."
+            )
+        if duration.epochs:
+            epoch, offset = divmod(progress.data_position, epoch_length())
+            left = steps_for(epoch_length() - offset) + (duration.epochs - epoch - 1) * steps_for(
+                epoch_length()
+            )
+            step_limits.append(max(1, progress.step + left))
+
+    limits = (min(filter(None, candidates), default=None) for candidates in (step_limits, sample_limits))
+    last_step, total_samples = sizes.walk(progress.step, progress.consumed_samples, *limits)
+    if last_step == 0:
+        raise TrainError(
+            f"the run would end before its first batch of {sizes.at(0):,} samples; set `duration.steps`."
+        )
+    counts_epochs = duration.epochs or config.validation.every is None or not isinstance(data, IndexedData)
+    per_epoch = max(1, steps_for(epoch_length())) if counts_epochs else None
+    interval = config.validation.every or max(1, int((per_epoch or 0) * config.validation.every_epochs))
+    in_steps = config.schedule.unit == "steps"
+    schedule_length = (duration.steps or last_step) if in_steps else (duration.samples or total_samples)
+    return Timeline(sizes, last_step, total_samples, schedule_length, interval, per_epoch)

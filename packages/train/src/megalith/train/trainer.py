@@ -1,0 +1,216 @@
+"""The one training loop."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+
+from megalith.parallel import World, join_world
+from megalith.train.engine import Engine, StepResult
+from megalith.train.errors import TrainError
+from megalith.train.evaluation import FP16_OVERFLOW, Evaluator
+from megalith.train.job import Job
+from megalith.train.loader import load_batches
+from megalith.train.precision import update_loss_scale
+from megalith.train.reporting import Reporter, Row, open_reporter
+from megalith.train.schedule import learning_rate
+from megalith.train.storage.run_folder import claim
+from megalith.train.storage.store import Store
+from megalith.train.storage.tensors import load_tensors
+
+_MOST_SKIPS_IN_A_ROW = 50
+
+
+def run_rank(job: Job) -> Row:
+    """One rank's whole run. Returns the last value of everything that was logged."""
+    config, devices = job.config, job.devices
+    timeout = config.hardware.timeout_minutes * 60
+    with (
+        join_world(devices.kind, gpu_indices=devices.gpu_indices, timeout_seconds=timeout) as world,
+        ExitStack() as stack,
+    ):
+        engine = Engine(job, world)
+        world.barrier()  # Every rank has read its weights, so the folder may change.
+        reporter = Reporter()
+        if world.rank == 0:
+            archive = stack.enter_context(claim(config, job.resumed))
+            reporter = stack.enter_context(open_reporter(job))
+            if archive:
+                reporter.note(f"An earlier run's files are now in {archive}.")
+            reporter.note(job.describe(engine.parameters_on_rank))
+        world.barrier()
+        return Trainer(job, world, engine, reporter).run()
+
+
+class Trainer:
+    def __init__(self, job: Job, world: World, engine: Engine, reporter: Reporter) -> None:
+        self._job, self._world, self._engine, self._reporter = job, world, engine, reporter
+        self._config, self._progress = job.config, job.progress
+        self._evaluator, self._store = Evaluator(job, engine, world), Store(job, world)
+        self._latest: Row = dict(job.resumed.metrics) if job.resumed else {}
+        self._skips_in_a_row = 0
+        self._started = time.monotonic()
+
+    def run(self) -> Row:
+        job, config, progress = self._job, self._config, self._progress
+        if progress.step == 0:
+            self._evaluator.try_out(config.validation.sanity_batches)
+            if config.validation.at_start:
+                self._log_evaluation(self._evaluator.evaluate("validation"))
+        indices = (indices for indices, _ in self._batches_ahead())
+        loader = load_batches(
+            job.samples, indices, config.batch.micro_size, config.model, self._world, config.data.workers
+        )
+        with closing(loader):
+            for batch_indices, next_position in self._batches_ahead():
+                began = time.perf_counter()
+                batch = next(loader)
+                waited = time.perf_counter() - began
+                lr, loss_scale = (
+                    self._learning_rate(),
+                    progress.loss_scale.scale if progress.loss_scale else 1.0,
+                )
+                result = self._engine.step(batch, progress.step, lr, loss_scale)
+                self._advance(result, len(batch_indices), next_position)
+                row = self._row(
+                    result, lr, loss_scale, len(batch_indices), time.perf_counter() - began, waited
+                )
+                if self._after_step(row, result):
+                    self._reporter.note(f"Paused after step {progress.step}; the same command resumes.")
+                    return self._latest
+        self._finish()
+        return self._latest
+
+    def _batches_ahead(self) -> Iterator[tuple[np.ndarray, int]]:
+        """Each remaining step's sample indices, and the data position after it."""
+        order, timeline, progress = self._job.order, self._job.timeline, self._progress
+
+        def walk(step: int, consumed: int, position: int) -> Iterator[tuple[np.ndarray, int]]:
+            for _ in range(step, timeline.last_step):
+                indices, position = order.take(position, timeline.sizes.at(consumed))
+                consumed += len(indices)
+                yield indices, position
+
+        return walk(progress.step, progress.consumed_samples, progress.data_position)
+
+    def _learning_rate(self) -> float:
+        config, progress = self._config, self._progress
+        elapsed = progress.updates if config.schedule.unit == "steps" else progress.updated_samples
+        length = self._job.timeline.schedule_length
+        return learning_rate(config.schedule, config.optimizer.lr, length, elapsed, progress.schedule_origin)
+
+    def _advance(self, result: StepResult, samples: int, next_position: int) -> None:
+        progress, scale = self._progress, self._progress.loss_scale
+        progress.step += 1
+        progress.consumed_samples += samples
+        progress.data_position = next_position
+        if not result.skipped:
+            progress.updates += 1
+            progress.updated_samples += samples
+        # While the loss scale can still come down, skips are how it finds its level.
+        precision = self._config.precision
+        is_searching = scale and not precision.fixed_scale and scale.scale > precision.min_scale
+        if scale:
+            update_loss_scale(scale, precision, result.skipped)
+        self._skips_in_a_row = self._skips_in_a_row + 1 if result.skipped and not is_searching else 0
+
+    def _row(
+        self, result: StepResult, lr: float, loss_scale: float, samples: int, seconds: float, waited: float
+    ) -> Row:
+        job, progress = self._job, self._progress
+        tokens = {
+            kind: result.tokens[kind]
+            + (result.tokens[f"{kind}_targets"] if job.task.counts_target_tokens else 0)
+            for kind in ("padded", "real")
+        }
+        row: dict[str, Any] = {
+            "step": progress.step,
+            "loss": result.loss,
+            "lr": lr,
+            "grad_norm": result.grad_norm,
+            "consumed_samples": progress.consumed_samples,
+            "tokens_per_second": tokens["padded"] / seconds,
+            "real_tokens_per_second": tokens["real"] / seconds,
+            "parameters_on_rank": self._engine.parameters_on_rank,
+            "skipped": result.skipped,
+            **result.losses,
+            **result.statistics,
+        }
+        if job.timeline.steps_per_epoch:
+            row["epoch"] = (progress.step - 1) // job.timeline.steps_per_epoch
+        if progress.loss_scale:
+            row["loss_scale"] = loss_scale
+        if job.config.log.batch_size or job.timeline.sizes.ramp:
+            row["batch_size"] = samples
+        if job.config.log.timers:
+            row |= {"step_seconds": seconds, "data_wait_seconds": waited}
+        return row
+
+    def _after_step(self, row: Row, result: StepResult) -> bool:
+        """Logs, validates and saves, as each is due. Returns whether to pause."""
+        config, step = self._config, self._progress.step
+        is_last = step == self._job.timeline.last_step
+        self._latest |= row
+        self._reporter.show(row)
+        if step == 1 or is_last or result.skipped or step % config.log.every == 0:
+            self._reporter.log(row)
+        self._stop_if_hopeless(result)
+
+        validation_due = is_last or step % self._job.timeline.validation_interval == 0
+        metrics = self._log_evaluation(self._evaluator.evaluate("validation")) if validation_due else {}
+        pause = not is_last and self._pause_due()
+        save_due = _divides(config.checkpoint.every, step) or (
+            validation_due and config.checkpoint.on_validation
+        )
+        if config.checkpoint.enabled and (save_due or is_last or pause):
+            self._store.save(self._engine.tensors(), self._progress, row | metrics)
+        return pause
+
+    def _pause_due(self) -> bool:
+        duration = self._config.duration
+        if _divides(duration.pause_every, self._progress.step):
+            return True
+        minutes = duration.pause_after_minutes
+        # The ranks' clocks differ, and they must all take the same decision.
+        return minutes is not None and any(
+            self._world.gather(time.monotonic() - self._started > 60 * minutes)
+        )
+
+    def _stop_if_hopeless(self, result: StepResult) -> None:
+        is_fp16, is_stuck = (
+            self._config.precision.dtype == "fp16",
+            self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW,
+        )
+        if is_fp16 and not math.isfinite(result.loss) and (is_stuck or self._progress.updates == 0):
+            raise TrainError(FP16_OVERFLOW)
+        if is_stuck:
+            raise TrainError(
+                f"the gradients were not finite in {self._skips_in_a_row} steps in a row. Resume with a lower "
+                "`optimizer.lr`, a longer `schedule.warmup`, or a wider `precision.dtype`."
+            )
+
+    def _finish(self) -> None:
+        config = self._config
+        if self._progress.updates == 0:
+            self._reporter.note(
+                "Warning: every step was skipped, so the weights are unchanged. "
+                "fp16 needs more steps to find its loss scale."
+            )
+        if config.checkpoint.export_best and (best := self._store.best()):
+            load_tensors(self._engine.weights(), best.path)
+            self._reporter.note(f"Using the best checkpoint, of step {best.progress.step}.")
+        self._store.export(self._engine.plain_model().state_dict())
+        self._log_evaluation(self._evaluator.evaluate("test"))
+
+    def _log_evaluation(self, metrics: dict[str, float]) -> Row:
+        if metrics:
+            self._latest |= metrics
+            self._reporter.log({"step": self._progress.step, **metrics})
+        return metrics
+
+
+def _divides(interval: int | None, step: int) -> bool:
+    return interval is not None and step % interval == 0

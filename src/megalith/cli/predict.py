@@ -1,0 +1,87 @@
+"""`megalith predict`."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import click
+
+from megalith.cli.progress import show_progress
+
+
+@click.command()
+@click.argument("model")
+@click.option("--input", "input_file", metavar="FILE", help="One input a line; - is standard input.")
+@click.option(
+    "--text", "texts", multiple=True, help="One input, whose prediction is printed as plain text. Repeatable."
+)
+@click.option(
+    "--output", metavar="FILE", default="-", help="Where the JSON lines go.  [default: standard output]"
+)
+@click.option(
+    "--tokenizer", metavar="SOURCE", help="For a model that has none, such as one trained on HDF5 shards."
+)
+@click.option(
+    "--max-new-tokens", type=click.IntRange(1), help="[default: fine-tuning's target length, or 128]"
+)
+@click.option("--beams", type=click.IntRange(1), default=1, help="Above 1, beam search.")
+@click.option("--temperature", type=click.FloatRange(0), default=0.0, help="Above 0, sample.")
+@click.option("--top-k", type=click.IntRange(0), default=0, help="Sample from the likeliest K tokens.")
+@click.option(
+    "--top-p",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=1.0,
+    help="Sample from this much probability.",
+)
+@click.option("--seed", type=int, default=0, help="For sampling.")
+@click.option("--batch-size", type=click.IntRange(1), default=32, show_default=True)
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: a GPU if there is one]")
+def command(
+    model: str,
+    input_file: str | None,
+    texts: tuple[str, ...],
+    output: str,
+    tokenizer: str | None,
+    batch_size: int,
+    device: str | None,
+    **decoding: Any,
+) -> None:
+    """Answer inputs with T5, continue them with GPT, or fill their [MASK]s with BERT.
+
+    MODEL is a run folder, a checkpoint, an export, or a Hugging Face name or folder.
+    Writes one JSON line, with `input` and `pred`, for each input line, in order.
+    """
+    from megalith.indexed_data import read_lines
+    from megalith.train import Decoding, Predictor
+
+    if bool(texts) == (input_file is not None):
+        raise click.UsageError("Give either --input FILE or --text TEXT.")
+    inputs = list(texts) if input_file is None else read_lines(input_file)
+    predictor = Predictor(model, tokenizer=tokenizer, device=device)
+    with _open_output(output) as file:  # Opened first, so that a bad path fails before the work.
+        with show_progress("Predicting", "rows") as report:
+            predictions = predictor.predict(
+                inputs, Decoding(**decoding), batch_size=batch_size, progress=report
+            )
+        for text, prediction in zip(inputs, predictions, strict=True):
+            is_plain = texts and output == "-"
+            click.echo(prediction if is_plain else json.dumps({"input": text, "pred": prediction}), file)
+
+
+@contextmanager
+def _open_output(name: str) -> Iterator[IO[str] | None]:
+    """A file that appears only when it is complete; None is standard output."""
+    if name == "-":
+        yield None
+        return
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

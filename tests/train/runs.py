@@ -1,0 +1,49 @@
+"""Reads what a run left in its folder."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import FIXTURES
+
+VOCAB = FIXTURES / "text" / "wordpiece_vocab.txt"
+DROPOUT = ("model.hidden_dropout=0.1", "model.attention_dropout=0.1")
+# Adam turns the rounding noise in a gradient that should be zero into a whole step, unless epsilon hides it.
+CALM_ADAM = "optimizer.epsilon=1e-3"
+
+
+@dataclass
+class Run:
+    folder: Path
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    def column(self, name):
+        return [row[name] for row in self.rows if name in row]
+
+    def steps_with(self, name):
+        return [row["step"] for row in self.rows if name in row]
+
+    @property
+    def weights(self):
+        return load_file(self.folder / "model" / "model.safetensors")
+
+    @property
+    def checkpoints(self):
+        return sorted(path.name for path in self.folder.glob("checkpoints/*"))
+
+
+def assert_same_run(actual, expected, tolerance=0.0):
+    for name in ("loss", "grad_norm", "lr", "consumed_samples"):
+        assert actual.column(name) == pytest.approx(expected.column(name), rel=tolerance, abs=tolerance), name
+    for name in ("val_loss", "test_loss"):
+        assert actual.column(name)[-1:] == pytest.approx(
+            expected.column(name)[-1:], rel=tolerance, abs=tolerance
+        )
+    torch.testing.assert_close(actual.weights, expected.weights, rtol=0, atol=tolerance)

@@ -1,0 +1,118 @@
+"""Scored validation, prediction files and `megalith predict`."""
+
+import json
+
+import pytest
+
+from megalith.train import Decoding, Predictor, TrainError
+from tests.support import hub, megalith
+
+LEARNS = ("duration.steps=60", "optimizer.lr=0.01")
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_each_row_is_scored_once_in_input_order_on_any_number_of_ranks(run, baseline, corpus, tmp_path):
+    trained = baseline("pairs", *LEARNS)
+    sets = [
+        f"data.validation.{k}=[{corpus}/dev.{e},{corpus}/train.{e}]"
+        for k, e in (("sources", "src"), ("targets", "tgt"))
+    ]
+    frozen = (f"init_from={trained.folder}", "optimizer.lr=0", "duration.steps=1", "validation.batches=null")
+    results = {}
+    for ranks in (1, 2):
+        prefix = f"data.validation.predictions_prefix={tmp_path}/out/{ranks}"
+        layout = (f"hardware.devices={ranks}", f"data.validation.micro_batch_size={ranks + 1}")
+        results[ranks] = run(
+            "pairs", *frozen, *sets, "data.validation.names=[dev,seen]", prefix, *layout
+        ).rows[-1]
+    assert results[2] == pytest.approx(results[1])
+    scores = [results[2][f"validation_exact_string_match_{name}"] for name in ("dev", "seen")]
+    assert results[2]["validation_exact_string_match"] == pytest.approx(sum(scores) / 2)
+    assert 0 < scores[0] < 1
+
+    written = tmp_path / "out" / "2_validation_dev_inputs_preds_labels.jsonl"
+    assert [row["input"] for row in read_rows(written)] == (corpus / "dev.src").read_text().splitlines()
+    scored = megalith("eval", written, "--metric", "exact_string_match", "--json")
+    assert json.loads(scored.stdout)["exact_string_match"] == scores[0]
+    megalith(
+        "predict",
+        trained.folder,
+        "--input",
+        corpus / "dev.src",
+        "--output",
+        tmp_path / "p",
+        "--batch-size",
+        4,
+    )
+    assert [row["pred"] for row in read_rows(tmp_path / "p")] == [row["pred"] for row in read_rows(written)]
+
+
+def test_other_metrics_and_the_test_set(run, baseline, corpus):
+    test_set = (f"data.test.sources={corpus}/dev.src", f"data.test.targets={corpus}/dev.tgt")
+    limits = (
+        "data.test.max_source_length=16",
+        "data.test.max_target_length=4",
+        "validation.test_batches=null",
+    )
+    metrics = (
+        "data.validation.metric.name=squad",
+        "data.test.metric.name=accuracy",
+        "data.test.metric.labels_are_strings=true",
+    )
+    result = run("pairs", *LEARNS, *test_set, *limits, *metrics, "checkpoint.monitor=validation_f1")
+    exact = baseline("pairs", *LEARNS).column("validation_exact_string_match")
+    assert result.column("test_accuracy") == pytest.approx(exact)
+    assert result.column("validation_f1")[0] > result.column("validation_exact_match")[0] > 1
+
+
+def test_a_pretrained_t5_is_fine_tuned_with_its_own_tokenizer(run, baseline):
+    pretrained = baseline("t5")
+    tuned = run("pairs", f"init_from={pretrained.folder}", "tokenizer=null", "optimizer.lr=0")
+    assert tuned.weights["embedding.weight"].equal(pretrained.weights["embedding.weight"])
+    assert len(Predictor(tuned.folder).tokenizer.sentinel_ids) == 10
+
+
+def test_decoding_options_change_what_gpt_writes(baseline):
+    predictor = Predictor(baseline("gpt").folder)
+
+    def write(**options):
+        return predictor.predict(["the", ""], Decoding(**{"max_new_tokens": 8, **options}))
+
+    assert write() == write(temperature=1, top_k=1) == write(temperature=1, top_p=1e-6)
+    assert write(temperature=1) == write(temperature=1) != write(temperature=1, seed=1)
+    assert len(write(max_new_tokens=1)[0]) < len(write()[0])
+    assert write(beams=8) != write()
+
+
+def test_bert_refuses_what_it_cannot_fill(baseline):
+    predictor = Predictor(baseline("bert").folder)
+    with pytest.raises(TrainError, match="has none"):
+        predictor.predict(["the"])
+    with pytest.raises(TrainError, match="input 2 is longer"):
+        predictor.predict(["[MASK]", "the " * 40])
+    with pytest.raises(TrainError, match="decoding options"):
+        predictor.predict(["[MASK]"], Decoding(beams=2))
+
+
+def test_a_model_with_no_tokenizer_asks_for_one(baseline):
+    result = megalith("predict", baseline("hdf5").folder, "--text", "[MASK]")
+    assert result.exit_code == 2
+    assert "--tokenizer" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "text", "expected"),
+    [
+        (
+            "google-bert/bert-base-uncased",
+            "The capital of [MASK] is Paris.",
+            "The capital of france is Paris.\n",
+        ),
+        ("google-t5/t5-small", "translate English to German: Thank you.", "Danke.\n"),
+    ],
+)
+def test_hub_models_predict(model, text, expected):
+    assert megalith("predict", hub(model), "--text", text).stdout == expected
