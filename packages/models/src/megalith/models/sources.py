@@ -55,7 +55,7 @@ class ModelFiles:
         try:
             if not self.is_native:
                 return config_from_hf(self.settings, self._tensor_names)
-            if (version := self.settings[VERSION_KEY]) != VERSION:
+            if str(version := self.settings[VERSION_KEY]) != str(VERSION):
                 raise ValueError(f"its format is {version!r}, but this reads {VERSION}; upgrade Megalith")
             return TypeAdapter(ModelConfig).validate_python(self.settings["model"])
         except ModelError:
