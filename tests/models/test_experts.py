@@ -91,6 +91,7 @@ def test_output_and_gradients_match_a_plain_loop(settings, mlp):
 @pytest.mark.parametrize("settings", [{"capacity_factor": 1.0}, {"router": "expert_choice"}])
 def test_of_equal_tokens_the_earliest_are_kept(settings):
     layer = tiny.model("gpt", moe=MoeConfig(num_experts=4, **settings)).blocks()[1].mlp
+    torch.nn.init.zeros_(layer.router.weight)  # Equal rows of a matrix product can round differently.
     y, _ = layer(torch.ones(8, 16), Packing.of(torch.zeros(1, 8, dtype=torch.int64)))
     assert y.any(1).tolist() == [True] * 2 + [False] * 6
 

@@ -26,13 +26,13 @@ class Packing(NamedTuple):
         batch, length = tokens.shape
         return cls.from_lengths(tokens.new_full((batch,), length) if lengths is None else lengths, length)
 
-    @property
     def is_full(self) -> bool:
+        # Not a property, which older compilers cannot trace on a named tuple.
         return self.slots.shape[0] == self.real.numel()
 
     def key_mask(self) -> Tensor | None:
         """[batch, 1, 1, length], or None if there is no padding to hide, which allows faster kernels."""
-        return None if self.is_full else self.real[:, None, None, :]
+        return None if self.is_full() else self.real[:, None, None, :]
 
     def positions(self) -> Tensor:
         return self.slots % self.real.shape[1]
@@ -40,11 +40,11 @@ class Packing(NamedTuple):
     def pack(self, padded: Tensor) -> Tensor:
         """[batch, length, ...] to [tokens, ...]."""
         flat = padded.flatten(0, 1)
-        return flat if self.is_full else flat.index_select(0, self.slots)
+        return flat if self.is_full() else flat.index_select(0, self.slots)
 
     def pad(self, packed: Tensor) -> Tensor:
         """[tokens, ...] to [batch, length, ...], with zeros as padding."""
-        if not self.is_full:
+        if not self.is_full():
             zeros = packed.new_zeros(self.real.numel(), *packed.shape[1:])
             packed = zeros.index_copy_(0, self.slots, packed)
         return packed.unflatten(0, self.real.shape)
