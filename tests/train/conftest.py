@@ -63,7 +63,7 @@ def configs(corpus):
         "t5": ({"family": "t5"}, {**tokenizer, "extra_ids": 10}, {**documents, "decoder_length": 16}),
         "pairs": ({"family": "t5"}, tokenizer, pairs),
         "hdf5": (
-            {"family": "bert", "vocab_size": 30522},
+            {"family": "bert", "vocab_size": 30522, "max_positions": 48},
             None,
             {"path": str(FIXTURES / "hdf5"), "drop_last": False},
         ),

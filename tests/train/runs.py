@@ -41,9 +41,11 @@ class Run:
 
 def assert_same_run(actual, expected, tolerance=0.0):
     for name in ("loss", "grad_norm", "lr", "consumed_samples"):
-        assert actual.column(name) == pytest.approx(expected.column(name), rel=tolerance, abs=tolerance), name
+        assert actual.column(name) == _near(expected.column(name), tolerance), name
     for name in ("val_loss", "test_loss"):
-        assert actual.column(name)[-1:] == pytest.approx(
-            expected.column(name)[-1:], rel=tolerance, abs=tolerance
-        )
+        assert actual.column(name)[-1:] == _near(expected.column(name)[-1:], tolerance)
     torch.testing.assert_close(actual.weights, expected.weights, rtol=0, atol=tolerance)
+
+
+def _near(values, tolerance):
+    return [value and pytest.approx(value, rel=tolerance, abs=tolerance) for value in values]

@@ -38,7 +38,8 @@ def nemo(corpus, baseline, tmp_path):
             "megatron_t5_finetune": lambda: " ".join(
                 [f"model.restore_from_path={baseline('t5').folder} trainer.max_epochs=4"]
                 + [
-                    f"{data}.{part}_ds.{side}_file_name={corpus}/{file}.{side} {data}.{part}_ds.max_{side}_seq_length=12"
+                    f"{data}.{part}_ds.{side}_file_name={corpus}/{file}.{side} "
+                    f"{data}.{part}_ds.max_{side}_seq_length=12"
                     for part, file in (("train", "train"), ("validation", "dev"))
                     for side in ("src", "tgt")
                 ]

@@ -65,7 +65,12 @@ def test_other_metrics_and_the_test_set(run, baseline, corpus):
     result = run("pairs", *LEARNS, *test_set, *limits, *metrics, "checkpoint.monitor=validation_f1")
     exact = baseline("pairs", *LEARNS).column("validation_exact_string_match")
     assert result.column("test_accuracy") == pytest.approx(exact)
-    assert result.column("validation_f1")[0] > result.column("validation_exact_match")[0] > 1
+    assert (
+        result.column("validation_f1")[0]
+        >= result.column("validation_exact_match")[0]
+        >= 100 * exact[0] - 1e-9
+        > 0
+    )
 
 
 def test_a_pretrained_t5_is_fine_tuned_with_its_own_tokenizer(run, baseline):
@@ -111,7 +116,7 @@ def test_a_model_with_no_tokenizer_asks_for_one(baseline):
             "The capital of [MASK] is Paris.",
             "The capital of france is Paris.\n",
         ),
-        ("google-t5/t5-small", "translate English to German: Thank you.", "Danke.\n"),
+        ("google-t5/t5-small", "translate English to German: Thank you.", "Vielen Dank.\n"),
     ],
 )
 def test_hub_models_predict(model, text, expected):

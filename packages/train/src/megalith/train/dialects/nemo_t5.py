@@ -12,6 +12,8 @@ _TRAIN = "model.data.train_ds"
 
 
 def _pretrained_checkpoint(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    if "model.restore_from_path" in given:
+        return {}
     parts = (given.get(f"model.pretrained_checkpoint.checkpoint_{part}", "") for part in ("dir", "name"))
     return {"init_from": str(Path(*map(str, parts)))}
 
@@ -92,8 +94,8 @@ T5 = Dialect(
     "NeMo's T5 fine-tuning",
     [
         *nemo_common.OPTIONS,
-        *under("model.pretrained_checkpoint", _PRETRAINED),
         *under("model", nemo_megatron.ENGINE),
+        *under("model.pretrained_checkpoint", _PRETRAINED),
         *under(_TRAIN, _TRAIN_FILES),
         *_scored_files("validation"),
         *_scored_files("test"),
