@@ -50,7 +50,7 @@ def test_half_weights_load_as_fp32_under_another_config(folder):
 
 
 def test_one_error_lists_all_that_does_not_fit_and_nothing_is_changed(folder):
-    weights = read_weights(folder) | {"stray": torch.ones(1), "embedding.weight": torch.ones(3, 16)}
+    weights = dict(read_weights(folder)) | {"stray": torch.ones(1), "embedding.weight": torch.ones(3, 16)}
     del weights["encoder.norm.bias"]
     model = build_model(tiny.config("bert"))
     message = (
@@ -78,7 +78,7 @@ def test_a_failed_save_leaves_the_old_model(folder, monkeypatch):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("megalith.models.weights.save_file", full_disk)
+    monkeypatch.setattr("megalith.models.weights.write_safetensors", full_disk)
     with pytest.raises(ModelError, match="No space left"):
         save_model(tiny.config("gpt"), tiny.model("gpt").state_dict(), folder)
     assert load_model(folder).config.family == "bert"

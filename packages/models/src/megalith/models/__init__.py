@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from .config import BertConfig, GptConfig, ModelConfig, MoeConfig, T5Config
 from .errors import ModelError
+from .lazy import LazyTensor, LazyWeights
 from .sources import read_config
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from .generation import generate
     from .gpt import Gpt
     from .t5 import T5
-    from .weights import load_model, load_weights, read_weights, save_model
+    from .weights import check_weights, load_model, load_weights, read_weights, save_model
 
 __all__ = [
     "T5",
@@ -22,6 +23,8 @@ __all__ = [
     "BertConfig",
     "Gpt",
     "GptConfig",
+    "LazyTensor",
+    "LazyWeights",
     "Model",
     "ModelConfig",
     "ModelError",
@@ -29,6 +32,7 @@ __all__ = [
     "PreparedBatch",
     "T5Config",
     "build_model",
+    "check_weights",
     "generate",
     "load_model",
     "load_weights",
@@ -45,7 +49,7 @@ _NEEDS_TORCH = {
     "generation": ("generate",),
     "gpt": ("Gpt",),
     "t5": ("T5",),
-    "weights": ("load_model", "load_weights", "read_weights", "save_model"),
+    "weights": ("check_weights", "load_model", "load_weights", "read_weights", "save_model"),
 }
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from .config import BertConfig, ModelConfig
+from .lazy import LazyTensor
 from .renaming import Rules, interleave, rename
 
 _BERT: Rules = [
@@ -79,7 +80,9 @@ _LLAMA: Rules = [
 _RULES = {"bert": _BERT, "t5": _T5, "gpt2": _GPT2, "llama": _LLAMA, "mistral": _LLAMA}
 
 
-def weights_from_hf(model_type: str, config: ModelConfig, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def weights_from_hf(
+    model_type: str, config: ModelConfig, stored: Mapping[str, LazyTensor]
+) -> dict[str, LazyTensor]:
     """`config` is the one that the checkpoint came with."""
     weights = rename(stored, _RULES[model_type])
     if model_type == "gpt2":
@@ -95,18 +98,23 @@ def weights_from_hf(model_type: str, config: ModelConfig, stored: Mapping[str, T
     return weights
 
 
-def _from_conv1d(name: str, tensor: Tensor, heads: int) -> Tensor:
+def _from_conv1d(name: str, tensor: LazyTensor, heads: int) -> LazyTensor:
     """GPT-2 stores matrices as [in, out], with all queries first, then all keys, then all values."""
-    if ".blocks." in name and tensor.dim() == 2:
-        tensor = tensor.T
-    return interleave(tensor.chunk(3), heads) if ".qkv." in name else tensor
+    if ".blocks." in name and len(tensor.shape) == 2:
+        tensor = tensor.then(Tensor.t, tensor.shape[::-1])
+    return tensor.then(lambda rows: interleave(rows.chunk(3), heads)) if ".qkv." in name else tensor
 
 
-def _fuse(weights: dict[str, Tensor], module: str, letters: str, fused: str, groups: int) -> None:
+def _fuse(weights: dict[str, LazyTensor], module: str, letters: str, fused: str, groups: int) -> None:
     """Joins the one-letter projections of each such module. Any that do not fit are left to be reported."""
     first = f"{module}{letters[0]}."
     for name in [name for name in weights if first in name]:
         names = [name.replace(first, f"{module}{letter}.") for letter in letters]
-        if all(part in weights and len(weights[part]) % groups == 0 for part in names):
+        if all(part in weights and weights[part].shape[0] % groups == 0 for part in names):
             parts = [weights.pop(part) for part in names]
-            weights[name.replace(first, f"{module}{fused}.")] = interleave(parts, groups)
+            weights[name.replace(first, f"{module}{fused}.")] = _fused(parts, groups)
+
+
+def _fused(parts: list[LazyTensor], groups: int) -> LazyTensor:
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return LazyTensor(shape, lambda: interleave([part.read() for part in parts], groups))

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
 Rules = Sequence[tuple[str, str | None]]
 """Regular expressions with their replacements, applied in turn. A match with None drops the tensor."""
 
 
-def rename(weights: Mapping[str, Tensor], rules: Rules) -> dict[str, Tensor]:
+def rename(weights: Mapping[str, T], rules: Rules) -> dict[str, T]:
     """A name that no rule matches stays as it is, so that loading reports it."""
     renamed = {}
     for name, tensor in weights.items():

@@ -3,17 +3,16 @@
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from safetensors import SafetensorError, safe_open
 
 from .config import ModelConfig
 from .errors import ModelError
 from .hf_configs import config_from_hf
+from .lazy import LazyTensor
+from .tensor_files import read_safetensors
 
 Source = str | os.PathLike[str]
 
@@ -85,27 +84,19 @@ class ModelFiles:
             raise ModelError(f"{self.name} lacks the shards {', '.join(missing)}; copy the model again")
         return [path for path in shards.values() if path]
 
+    def tensors(self) -> dict[str, LazyTensor]:
+        return {
+            name: tensor for path in self.weight_files() for name, tensor in read_safetensors(path).items()
+        }
+
     def _tensor_names(self) -> set[str]:
-        names: set[str] = set()
-        for path in self.weight_files():
-            with open_weights(path, "numpy") as file:
-                names.update(file.keys())
-        return names
+        return set(self.tensors())
 
     def _find(self, filename: str) -> Path | None:
         if self.folder is None:
             return _download(self.name, filename)
         path = self.folder / filename
         return path if path.is_file() else None
-
-
-@contextmanager
-def open_weights(path: Path, framework: str) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework) as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise ModelError(f"{path} is not a whole safetensors file ({error}); copy it again") from None
 
 
 def _download(name: str, filename: str) -> Path | None:

@@ -1,5 +1,6 @@
 """Opens a model wherever it is: a run folder, a checkpoint, an export, or a Hugging Face name or folder."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,7 +36,8 @@ class Pretrained:
             return TypeAdapter(models.ModelConfig).validate_python(self._checkpoint.config["model"])
         return models.read_config(self._location)
 
-    def weights(self) -> "dict[str, Tensor]":
+    def weights(self) -> "Mapping[str, Tensor]":
+        """Each tensor is read when it is asked for, and none is kept."""
         from megalith.train.storage.tensors import read_checkpoint_weights
 
         if self._checkpoint:

@@ -1,0 +1,49 @@
+"""Weights that are read one tensor at a time, so that no process needs room for a whole model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A tensor's shape, and how to get its values."""
+
+    shape: Shape
+    read: Callable[[], "Tensor"]
+
+    def then(
+        self, change: Callable[["Tensor"], "Tensor"], shape: Sequence[int] | None = None
+    ) -> "LazyTensor":
+        """The changed tensor. Give its shape if that changes too."""
+        return LazyTensor(self.shape if shape is None else tuple(shape), lambda: change(self.read()))
+
+
+class LazyWeights(Mapping[str, "Tensor"]):
+    """Reads a tensor each time it is asked for, and keeps none. `tensors` has the shapes."""
+
+    def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
+        self.tensors = dict(tensors)
+
+    def __getitem__(self, name: str) -> "Tensor":
+        return self.tensors[name].read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+
+def shapes_of(weights: Mapping[str, "Tensor"]) -> dict[str, Shape]:
+    if isinstance(weights, LazyWeights):
+        return {name: tuple(tensor.shape) for name, tensor in weights.tensors.items()}
+    return {name: tuple(weights[name].shape) for name in weights}
