@@ -17,7 +17,7 @@ class MistakeError(ValueError):
 
 def collectives():
     with join_world() as world:
-        return world.sum(torch.tensor(world.rank + 1.0)).item(), world.gather(world.rank), os.environ["PROBE"]
+        return world.everyone.sum(torch.tensor(world.rank + 1.0)).item(), world.everyone.gather(world.rank), os.environ["PROBE"]
 
 
 def fail_on_rank_one(how):

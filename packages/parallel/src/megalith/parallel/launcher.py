@@ -9,7 +9,6 @@ import tempfile
 import threading
 import time
 import traceback
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.queues import SimpleQueue
@@ -20,49 +19,57 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from megalith.parallel.cluster import RANK_VARIABLES, Node
+from megalith.parallel.errors import PeerError, RankError
+
 T = TypeVar("T")
 
 _TRACEBACK_CHARACTERS = 8000  # A report must fit in the pipe, which nobody reads until the ranks have ended.
-_AGENT_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _AGENT_LOGGERS = ("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing.spawn")
 
 
-class RankError(RuntimeError):
-    """A rank crashed or was killed. The message holds its traceback, if it left one."""
-
-
-def launch(function: Callable[..., T], ranks: int, *arguments: Any) -> list[T]:
+def launch(function: Callable[..., T], ranks: int, *arguments: Any, node: Node | None = None) -> list[T]:
     """Calls `function(*arguments)` in `ranks` new processes, where `join_world` connects them.
 
     Returns the results in rank order. Function, arguments and results must be picklable, and a script must
     call this under `if __name__ == "__main__"`. When a rank fails, all are stopped and the first error is
     raised: as itself if it is an OSError or has a true `is_user_error`, otherwise as a RankError.
-    The ranks never outlive the caller, even if it is killed.
+    The ranks never outlive the caller, even if it is killed. With `node`, they join those of the other nodes.
+    SIGTERM and Ctrl-C reach the ranks as SIGTERM, and they may take their time over it.
     """
     # Ranks fork from a server that has imported torch once, and has not touched a GPU.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__package__, "torch.distributed.checkpoint", function.__module__])
+    context.set_forkserver_preload([__package__, "torch._dynamo", function.__module__])
     errors = context.SimpleQueue()
-    with tempfile.TemporaryDirectory(prefix="megalith-ranks-") as log_folder, _contained_agent():
+    with tempfile.TemporaryDirectory(prefix="megalith-ranks-") as log_folder, _contained_agent() as signals:
         config = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
+            min_nodes=node.total if node else 1,
+            max_nodes=node.total if node else 1,
             nproc_per_node=ranks,
-            run_id=uuid.uuid4().hex,
-            rdzv_backend="c10d",
-            rdzv_endpoint="localhost:0",
-            local_addr="localhost",
+            run_id="megalith",
+            rdzv_backend="static" if node else "c10d",
+            rdzv_endpoint=node.address if node else "localhost:0",
+            rdzv_configs={"rank": node.number} if node else {},
+            local_addr=None if node else "localhost",
             max_restarts=0,
+            signals_to_handle="SIGHUP,SIGQUIT",
             start_method="forkserver",
             logs_specs=DefaultLogsSpecs(log_dir=log_folder),
         )
+        on_loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" and not node else {}
+        if hasattr(config, "shutdown_timeout"):  # Torch 2.11 gives a failed job's other ranks 30 s to end.
+            config.shutdown_timeout = 2
         try:
-            results = elastic_launch(config, _run_rank)(function, arguments, dict(os.environ), errors)
+            results = elastic_launch(config, _run_rank)(
+                function, arguments, {**on_loopback, **os.environ}, errors
+            )
         except ChildFailedError as failure:
+            if signals:
+                raise SystemExit(128 + signals[0]) from None
             raise _first_error(failure, errors) from None
         except SignalException as stop:
             raise SystemExit(128 + stop.sigval) from None
-    return [results[rank] for rank in range(ranks)]
+    return [results[rank] for rank in sorted(results)]
 
 
 def _first_error(failure: ChildFailedError, errors: SimpleQueue) -> Exception:
@@ -72,7 +79,10 @@ def _first_error(failure: ChildFailedError, errors: SimpleQueue) -> Exception:
         return RankError(f"rank {rank} was killed, which often means that the machine ran out of memory")
     if errors.empty():
         return RankError(f"rank {rank} ended with status {process.exitcode}: {process.message}")
-    return errors.get()
+    error = errors.get()
+    while isinstance(error, PeerError) and not errors.empty():
+        error = errors.get()
+    return error
 
 
 def _run_rank(
@@ -81,11 +91,9 @@ def _run_rank(
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches every rank; one report is enough.
     # The fork server has the environment of the first launch, with the agent's variables on top.
-    os.environ.update({name: value for name, value in environment.items() if name not in _AGENT_VARIABLES})
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.update({name: value for name, value in environment.items() if name not in RANK_VARIABLES})
     if "OMP_NUM_THREADS" not in environment:
-        torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"])))
     try:
         return function(*arguments)
     except Exception as error:
@@ -105,23 +113,29 @@ def _exit_with_parent() -> None:
 
 
 @contextmanager
-def _contained_agent() -> Iterator[None]:
-    """Keeps the agent's own failure reports off the screen, and takes its signal handlers back."""
+def _contained_agent() -> Iterator[list[int]]:
+    """Keeps the agent's own failure reports off the screen, and passes signals on. Yields those that came."""
     loggers = [
         logger
         for name, logger in logging.root.manager.loggerDict.items()
         if name.startswith(_AGENT_LOGGERS) and isinstance(logger, logging.Logger) and not logger.disabled
     ]
-    handlers = {
-        s: signal.getsignal(s) for s in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-    }
+    received: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        received.append(number)
+        for rank in multiprocessing.active_children():
+            rank.terminate()
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT) if is_main else ()
+    handlers = {number: signal.signal(number, pass_on) for number in numbers}
     for logger in loggers:
         logger.disabled = True
     try:
-        yield
+        yield received
     finally:
         for logger in loggers:
             logger.disabled = False
-        if threading.current_thread() is threading.main_thread():
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -1,0 +1,36 @@
+"""Expert parallelism: rows travel to the rank that holds their expert, and back."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from megalith.parallel.collectives import all_to_all
+from megalith.parallel.world import Axis
+
+
+def dispatch_rows(experts: nn.Module, axis: Axis) -> None:
+    """`experts(rows, owners)` takes rows sorted by expert, and stacks every parameter by expert on dimension 0."""
+    total = len(next(experts.parameters()))
+    if total % axis.size:
+        raise ValueError(f"{total} experts do not divide among {axis.size} ranks")
+    experts.forward = partial(_dispatch, experts.forward, total, axis)
+
+
+@torch.compiler.disable  # The sizes of the exchange are only known once the device has counted.
+def _dispatch(
+    forward: Callable[[Tensor, Tensor], Tensor], total: int, axis: Axis, rows: Tensor, owners: Tensor
+) -> Tensor:
+    local = total // axis.size
+    outgoing = torch.bincount(owners, minlength=total)
+    incoming = all_to_all(outgoing, [local] * axis.size, [local] * axis.size, axis)
+    send, receive = torch.stack([outgoing, incoming]).view(2, axis.size, local).sum(2).tolist()
+    arrivals = (
+        torch.arange(total, device=rows.device)
+        .remainder(local)
+        .repeat_interleave(incoming, output_size=sum(receive))
+    )
+    local_owners, order = arrivals.sort(stable=True)
+    results = forward(all_to_all(rows, receive, send, axis).index_select(0, order), local_owners)
+    return all_to_all(results.index_select(0, order.argsort()), send, receive, axis)

@@ -1,0 +1,219 @@
+"""A model spread over a world: split by a plan, pruned to a stage, and copied or sharded by FSDP2."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from megalith.parallel.checkpoint import Shard
+from megalith.parallel.experts import dispatch_rows
+from megalith.parallel.placement import Placement, Plan, apply_plan, cut_parameters, set_parameter
+from megalith.parallel.world import Axis, World
+
+Sharding = Literal["none", "optimizer", "gradients", "full"]
+
+
+class ParallelModel:
+    """Changes `model` in place; it is then called as before. Every rank must call each method.
+
+    Gradients are summed over the data axis, not averaged. Each step must give every parameter that a rank holds
+    a gradient, because FSDP2 reduces them by position. Parameter names are the same on every layout.
+
+    model: with equal weights on all ranks; or on the meta device, to be filled by `load`.
+    plan: tensor-parallel styles by module name.
+    blocks: the modules that FSDP2 gathers and reduces one by one. Tied weights must not span two of them.
+    keep: the parameters of this pipeline rank; the others become None. Copies on several ranks stay equal.
+    experts: modules `f(rows sorted by expert, their experts)` whose parameters are stacked by expert, and are
+        dealt out over `expert_ranks` ranks of the data axis.
+    sharding: what the data axis splits: ZeRO's stages 1 to 3. With `shard_ranks`, only within groups of so many.
+    weight_dtype: the model computes with a copy in this type, while masters and gradients stay in fp32.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        world: World,
+        *,
+        plan: Plan | None = None,
+        blocks: Iterable[nn.Module] = (),
+        keep: Collection[str] | None = None,
+        experts: Iterable[nn.Module] = (),
+        expert_ranks: int = 1,
+        sharding: Sharding = "none",
+        shard_ranks: int | None = None,
+        weight_dtype: torch.dtype | None = None,
+        reduce_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self._model, self._world, self._sharding = model, world, sharding
+        copies = world.data.size * world.tensor.size
+        self._all = {
+            name: Placement(p.shape, [*map(range, p.shape)], copies) for name, p in model.named_parameters()
+        }
+        if plan and world.tensor.size > 1:
+            apply_plan(model, plan, world.tensor, self._all)
+
+        # Each unit of FSDP2, innermost first, with the axes that its copies lie along.
+        dense = (
+            world.split_data(shard_ranks)
+            if shard_ranks and 1 < shard_ranks < world.data.size
+            else (world.data,)
+        )
+        units: dict[nn.Module, tuple[Axis, ...]] = {}
+        if expert_ranks > 1:
+            expert_copies, expert_axis = world.split_data(expert_ranks)
+            for module in experts:
+                dispatch_rows(module, expert_axis)
+                units[module] = (expert_copies,)
+                for name in self._names_in(module):
+                    self._all[name].split(0, expert_axis)
+        units |= dict.fromkeys((*blocks, model), dense)
+
+        self._placements = {name: place for name, place in self._all.items() if keep is None or name in keep}
+        self._holders = self._find_holders()
+        self._sharers = {
+            stages: world.among_stages(stages)
+            for stages in sorted(set(self._holders.values()))
+            if len(stages) > 1
+        }
+        self._local_shapes = {name: [*map(len, place.box)] for name, place in self._all.items()}
+        cut_parameters(model, self._placements)
+
+        self._units: list[Any] = []
+        self._weight_dtype = weight_dtype
+        if world.data.size > 1 or weight_dtype is not None or sharding != "none":
+            policy = MixedPrecisionPolicy(weight_dtype, reduce_dtype, cast_forward_inputs=False)
+            self._wrap(units, policy)
+        if any(parameter.is_meta for parameter in model.parameters()):
+            model.to_empty(device=world.device)
+        # Taken once: around a forward pass, FSDP2 swaps working copies into the modules.
+        self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
+        """The master weights that this rank has a part of, for an optimizer."""
+
+    def shards(self) -> dict[str, Shard]:
+        """This rank's part of each master weight, sharing its memory."""
+        return {
+            name: Shard(
+                _local(self.parameters[name]), tuple(side.start for side in place.box), tuple(place.shape)
+            )
+            for name, place in self._placements.items()
+        }
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The parts that go with `shards`."""
+        return {name: _local(p.grad) for name, p in self.parameters.items() if p.grad is not None}
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Takes this rank's part of each whole tensor, asking for one at a time."""
+        for name, shard in self.shards().items():
+            shard.tensor.copy_(self._placements[name].cut(weights[name]))
+
+    def before_backward(self, is_last: bool) -> None:
+        """For accumulation: says whether the next backward pass is the last of this step."""
+        if self._units:
+            root, reduces = self._units[-1], is_last or self._sharding in ("gradients", "full")
+            root.set_requires_gradient_sync(reduces)
+            root.set_is_last_backward(reduces)
+            root.set_reshard_after_backward(is_last or self._sharding == "full")
+
+    def finish_backward(self) -> Tensor:
+        """Completes the gradients, and returns their global L2 norm: a scalar on the device, equal on all ranks."""
+        gradients, world = self.gradients(), self._world
+        _sum_together(
+            [g for n, g in gradients.items() if self._placements[n].has_partial_gradient], world.tensor
+        )
+        for stages, axis in self._sharers.items():
+            _sum_together([g for name, g in gradients.items() if self._holders[name] == stages], axis)
+        norms = torch.stack(torch._foreach_norm(list(gradients.values()))).double()
+        copies = torch.tensor(
+            [self._placements[name].copies * len(self._holders[name]) for name in gradients]
+        )
+        return (
+            world.everyone.sum((norms.square() / copies.to(world.device, non_blocking=True)).sum())
+            .sqrt()
+            .float()
+        )
+
+    def zero_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def drop_working_copies(self) -> None:
+        """Call after forward passes with no backward, or a later change to the masters would go unseen."""
+        for unit in self._units:
+            unit.reshard()
+
+    @contextmanager
+    def outside_forward(self, borrow: Collection[str] = ()) -> Iterator[None]:
+        """Lets the model's other methods run, without gradients, once its `forward` has run at least once.
+
+        The parameters in `borrow` are copied to the pipeline ranks that lack them. Unless the sharding is
+        full, nothing is communicated along the data axis inside, so its ranks may do unequal work.
+        """
+        for unit in self._units[-1:] if self._sharding == "full" else self._units:
+            unit.unshard()
+        missing = [name for name in borrow if name not in self._placements]
+        with torch.no_grad():
+            for name in (name for name in self._all if name in borrow):
+                if name in missing:
+                    shape, dtype = self._local_shapes[name], self._weight_dtype or torch.float32
+                    set_parameter(
+                        self._model,
+                        name,
+                        nn.Parameter(torch.empty(shape, dtype=dtype, device=self._world.device)),
+                    )
+                self._world.pipeline.broadcast(
+                    self._model.get_parameter(name).detach(), self._holders[name][0]
+                )
+            try:
+                yield
+            finally:
+                for name in missing:
+                    set_parameter(self._model, name, None)
+                self.drop_working_copies()
+
+    def _names_in(self, module: nn.Module) -> list[str]:
+        inside = set(module.parameters())
+        return [name for name, parameter in self._model.named_parameters() if parameter in inside]
+
+    def _find_holders(self) -> dict[str, tuple[int, ...]]:
+        held = self._world.pipeline.gather(set(self._placements))
+        return {name: tuple(stage for stage, names in enumerate(held) if name in names) for name in self._all}
+
+    def _wrap(self, units: Mapping[nn.Module, tuple[Axis, ...]], policy: MixedPrecisionPolicy) -> None:
+        meshes = {axes: self._world.mesh(*axes) for axes in units.values()}
+        claimed: set[str] = set()
+        for module, axes in units.items():
+            names = set(self._names_in(module)) - claimed
+            claimed |= names
+            if not names and module is not self._model:
+                continue  # It belongs to another pipeline rank.
+            if self._sharding == "none":
+                unit: Any = replicate(module, mesh=meshes[axes], mp_policy=policy)
+            else:
+                reshards = self._sharding == "full" and module is not self._model
+                unit = fully_shard(
+                    module, mesh=meshes[axes], mp_policy=policy, reshard_after_forward=reshards
+                )
+                for name in names:
+                    self._placements[name].split(0, axes[-1])
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            self._units.append(unit)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def _sum_together(tensors: list[Tensor], axis: Axis) -> None:
+    """In place, with one collective."""
+    if tensors and axis.size > 1:
+        flat = axis.sum(torch.cat([tensor.flatten() for tensor in tensors]))
+        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))

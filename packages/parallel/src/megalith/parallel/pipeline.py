@@ -1,0 +1,187 @@
+"""Runs micro-batches through pipeline stages, on torch's schedules, while their shapes vary."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import pipelining
+
+from megalith.parallel.world import World
+
+Activations = Mapping[str, Tensor]
+Forward = Callable[[int, int, Activations], tuple[Activations, Tensor | None]]
+"""(stage, micro-batch, what the stage received) to (what it sends, its own share of the loss)."""
+Shapes = Callable[[int, int], Mapping[str, Sequence[int]]]
+"""(stage, micro-batch) to the shape of each activation that the stage receives."""
+
+
+class Pipeline:
+    """Stage s runs on pipeline rank s mod ranks: 1F1B with one stage a rank, interleaved with more.
+
+    The engine needs fixed shapes, so activations travel flattened in a buffer that fits the largest
+    micro-batch so far, and the loss travels beside them. With one rank this is plain accumulation.
+    """
+
+    def __init__(self, world: World, stages_per_rank: int = 1, dtype: torch.dtype = torch.float32) -> None:
+        self._world, self._dtype = world, dtype
+        self._total = world.pipeline.size * stages_per_rank
+        self.stages = range(world.pipeline.rank, self._total, world.pipeline.size)
+        """Those of this rank."""
+        self._room = [0] * (self._total + 1)
+        self._modules = [_StageModule(stage, self._total, self._room, dtype) for stage in self.stages]
+        self._schedules: dict[bool, tuple[Any, Any]] = {}
+
+    def in_flight(self) -> int:
+        """How many forward passes this rank runs before its first backward one."""
+        ranks, later = self._world.pipeline.size, self._world.pipeline.size - self._world.pipeline.rank - 1
+        return later + 1 if len(self.stages) == 1 else 2 * later + (len(self.stages) - 1) * ranks + 1
+
+    def run(
+        self,
+        forward: Forward,
+        shapes: Shapes,
+        micro_batches: int,
+        before_backward: Callable[[bool], None] | None = None,
+    ) -> None:
+        """Every rank of the pipeline axis must call this. The losses are added up and differentiated.
+
+        `before_backward` is told whether a backward pass is this rank's last. Without it, none is run.
+        """
+        if self._total == 1:
+            for number in range(micro_batches):
+                loss = forward(0, number, {})[1]
+                if before_backward and loss is not None:
+                    before_backward(number == micro_batches - 1)
+                    loss.backward()
+            return
+        for stage in range(1, self._total):
+            sizes = (sum(map(math.prod, shapes(stage, number).values())) for number in range(micro_batches))
+            self._room[stage] = max(self._room[stage], *sizes)
+        for module in self._modules:
+            module.bind(
+                forward, shapes, micro_batches - 1 if module is self._modules[0] else None, before_backward
+            )
+        numbers = torch.arange(micro_batches)
+        first_inputs = (numbers,) if self.stages[0] == 0 else ()
+        is_training = before_backward is not None
+        targets = {"target": numbers} if is_training and self.stages[-1] == self._total - 1 else {}
+        with torch.set_grad_enabled(is_training):
+            self._schedule(micro_batches, is_training).step(
+                *first_inputs, number=numbers, return_outputs=False, **targets
+            )
+
+    def _schedule(self, micro_batches: int, is_training: bool) -> Any:
+        """Training and evaluation each keep their own, which is rebuilt when its sizes change."""
+        key = (micro_batches, tuple(self._room))
+        if self._schedules.get(is_training, (None,))[0] != key:
+            stages = [
+                self._stage(stage, is_training, module)
+                for stage, module in zip(self.stages, self._modules, strict=True)
+            ]
+            options: dict[str, Any] = {"loss_fn": _total_loss if is_training else None, "scale_grads": False}
+            ranks = self._world.pipeline.size
+            # The 1F1B schedules do not take every count of micro-batches; the simpler ones do.
+            if len(stages) == 1:
+                single = (
+                    pipelining.Schedule1F1B
+                    if is_training and micro_batches >= ranks
+                    else pipelining.ScheduleGPipe
+                )
+                schedule: Any = single(stages[0], micro_batches, **options)
+            else:
+                fits = is_training and micro_batches % ranks == 0
+                looped = pipelining.ScheduleInterleaved1F1B if fits else pipelining.ScheduleLoopedBFS
+                schedule = looped(list(stages), micro_batches, **options)
+            self._schedules[is_training] = key, schedule
+        return self._schedules[is_training][1]
+
+    def _stage(self, stage: int, is_training: bool, module: nn.Module) -> pipelining.PipelineStage:
+        def examples(boundary: int) -> tuple[Tensor, ...]:
+            if boundary == 0:
+                return (torch.empty(1, dtype=torch.int64, device="meta"),)
+            loss = torch.empty(1, device="meta", requires_grad=is_training)
+            buffer = torch.empty(
+                self._room[boundary], dtype=self._dtype, device="meta", requires_grad=is_training
+            )
+            return (loss,) if boundary == self._total else (buffer, loss)
+
+        world = self._world
+        return pipelining.PipelineStage(
+            module,
+            stage,
+            self._total,
+            world.device,
+            examples(stage),
+            examples(stage + 1),
+            group=world.pipeline.group,
+        )
+
+
+def _total_loss(carried: Tensor, _: Tensor) -> Tensor:
+    return carried.sum()
+
+
+class _StageModule(nn.Module):
+    """Holds no parameters, so that the engine leaves gradient reduction to `before_backward`."""
+
+    def __init__(self, stage: int, total: int, room: list[int], dtype: torch.dtype) -> None:
+        super().__init__()
+        self._stage, self._is_last, self._room, self._dtype = stage, stage == total - 1, room, dtype
+
+    def bind(
+        self,
+        forward: Forward,
+        shapes: Shapes,
+        final: int | None,
+        before_backward: Callable[[bool], None] | None,
+    ) -> None:
+        """`final` is the micro-batch whose backward pass here is the rank's last."""
+        self._forward, self._shapes, self._final, self._before_backward = (
+            forward,
+            shapes,
+            final,
+            before_backward,
+        )
+
+    def forward(self, *inputs: Tensor, number: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        micro_batch, received = int(number), {}
+        if self._stage:
+            shapes = self._shapes(self._stage, micro_batch)
+            sizes = [math.prod(shape) for shape in shapes.values()]
+            parts = inputs[0].split([*sizes, len(inputs[0]) - sum(sizes)])
+            received = {
+                name: part.view(*shape) for (name, shape), part in zip(shapes.items(), parts, strict=False)
+            }
+        activations, loss = self._forward(self._stage, micro_batch, received)
+
+        sent = []
+        if not self._is_last:
+            shapes = self._shapes(self._stage + 1, micro_batch)
+            if wrong := [name for name, shape in shapes.items() if activations[name].shape != tuple(shape)]:
+                raise ValueError(f"stage {self._stage} sends {wrong[0]} in another shape than was announced")
+            sent = [activations[name].flatten().to(self._dtype) for name in shapes]
+            sent.append(sent[0].new_zeros(self._room[self._stage + 1] - sum(map(len, sent))))
+        carried = inputs[1] if self._stage else torch.zeros(1, device=sent[0].device)
+        carried = carried + (0 if loss is None else loss.float())
+        outputs = _Announce.apply(self, micro_batch, carried, *([torch.cat(sent)] if sent else []))
+        return outputs[0] if self._is_last else (outputs[1], outputs[0])
+
+    def announce(self, micro_batch: int) -> None:
+        assert self._before_backward is not None
+        self._before_backward(micro_batch == self._final)
+
+
+class _Announce(torch.autograd.Function):
+    """The first node of a stage's backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, stage: _StageModule, micro_batch: int, *outputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.stage, ctx.micro_batch = stage, micro_batch
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.stage.announce(ctx.micro_batch)
+        return None, None, *gradients

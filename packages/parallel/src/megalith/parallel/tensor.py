@@ -1,0 +1,139 @@
+"""Tensor and sequence parallelism: the styles that a plan gives to modules."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from megalith.parallel.collectives import Operation, exchange
+from megalith.parallel.world import Axis
+
+
+class Style:
+    """How one module behaves on the tensor axis. It never changes a parameter's name."""
+
+    def split_dims(self) -> Mapping[str, int]:
+        """The dimension along which each of the module's own parameters is split, if it has that parameter."""
+        return {}
+
+    def partial_gradients(self) -> tuple[str, ...]:
+        """Its unsplit parameters for which each rank computes only part of the gradient."""
+        return ()
+
+    def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
+        """The module, changed or replaced. Its parameters are still whole."""
+        return module
+
+
+class Split(Style):
+    """Only splits parameters, as in Split(weight=0, bias=0)."""
+
+    def __init__(self, **dims: int) -> None:
+        self._dims = dims
+
+    def split_dims(self) -> Mapping[str, int]:
+        return self._dims
+
+
+@dataclass(frozen=True)
+class Exchange(Style):
+    """Communicates the module's first argument, its first result, or both.
+
+    The operations are copy, sum, gather, scatter, gather_copy and sum_scatter.
+    """
+
+    before: Operation | None = None
+    after: Operation | None = None
+
+    def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
+        if self.before:
+            module.register_forward_pre_hook(partial(_exchange_input, self.before, axis))
+        if self.after:
+            module.register_forward_hook(partial(_exchange_output, self.after, axis))
+        return module
+
+
+def _exchange_input(operation: Operation, axis: Axis, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return exchange(args[0], operation, axis), *args[1:]
+
+
+def _exchange_output(operation: Operation, axis: Axis, module: nn.Module, _: Any, output: Any) -> Any:
+    if isinstance(output, tuple):
+        return _exchange_input(operation, axis, module, output)
+    return exchange(output, operation, axis)
+
+
+@dataclass(frozen=True)
+class Column(Style):
+    """A linear layer split by output. With `sequence`, each rank comes with only its own rows."""
+
+    sequence: bool = False
+
+    def split_dims(self) -> Mapping[str, int]:
+        return {"weight": 0, "bias": 0}
+
+    def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
+        return Exchange(before="gather_copy" if self.sequence else "copy").apply(module, axis)
+
+
+@dataclass(frozen=True)
+class Row(Style):
+    """A linear layer split by input. With `sequence`, each rank leaves with only its own rows."""
+
+    sequence: bool = False
+
+    def split_dims(self) -> Mapping[str, int]:
+        return {"weight": 1}
+
+    def partial_gradients(self) -> tuple[str, ...]:
+        return ("bias",) if self.sequence else ()
+
+    def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
+        assert isinstance(module, nn.Linear), "Row is for nn.Linear"
+        return _RowLinear(module, "sum_scatter" if self.sequence else "sum", axis)
+
+
+class _RowLinear(nn.Module):
+    def __init__(self, linear: nn.Linear, operation: Operation, axis: Axis) -> None:
+        super().__init__()
+        self.weight = linear.weight
+        self.bias = linear.bias
+        self.operation, self.axis = operation, axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = exchange(F.linear(x, self.weight), self.operation, self.axis)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+class PartialGradients(Style):
+    """For a norm that, under sequence parallelism, sees only this rank's rows."""
+
+    def partial_gradients(self) -> tuple[str, ...]:
+        return "weight", "bias"
+
+
+class IndependentRandom(Style):
+    """For dropout inside split work, when the ranks share a seed so that their unsplit work stays equal."""
+
+    def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
+        module.forward = partial(_with_own_seed, module, module.forward, axis.rank)
+        return module
+
+
+@torch.compiler.disable
+def _with_own_seed(module: nn.Module, forward: Callable[..., Any], rank: int, x: Tensor, *args: Any) -> Any:
+    if not module.training:
+        return forward(x, *args)
+    # Drawn from the default generator, so recomputation, which restores that one, draws the same.
+    seed = int(torch.randint(2**62, ())) + rank
+    generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        return forward(x, *args)
+    finally:
+        generator.set_state(state)
