@@ -55,7 +55,7 @@ def inspect(path: str, samples: int | None, tokenizer: str | None, as_json: bool
     shown = facts.pop("samples")
     for name, value in facts.items():
         style = {int: ",", float: ",.3f"}.get(type(value), "")
-        click.echo(f"{name.replace('_', ' '):<22}{value:{style}}")
+        click.echo(f"{name.replace('_', ' '):<22}{'unknown' if value is None else value:{style}}")
     for number, sample in enumerate(shown):
         click.echo(f"\n[{number}] {sample}")
 
@@ -64,7 +64,9 @@ def inspect(path: str, samples: int | None, tokenizer: str | None, as_json: bool
 @click.argument("path")
 @click.option("--vocab-size", type=_POSITIVE, help="Every id must be below this.")
 @click.option(
-    "--tokenizer", metavar="SOURCE", help="Take the size from a tokenizer's folder, hub name or file."
+    "--tokenizer",
+    metavar="SOURCE",
+    help="A tokenizer's folder, hub name or file, which must be the one that made the data.",
 )
 def verify(path: str, vocab_size: int | None, tokenizer: str | None) -> None:
     """Read all of PATH, a .bin/.idx prefix or HDF5 shards, and name the first fault."""
@@ -72,9 +74,11 @@ def verify(path: str, vocab_size: int | None, tokenizer: str | None) -> None:
 
     if tokenizer and vocab_size:
         raise click.UsageError("Give --vocab-size or --tokenizer, not both.")
+    fingerprint = None
     if tokenizer:
-        vocab_size = _load_tokenizer(tokenizer).vocab_size
-    count = verify_dataset(path, vocab_size=vocab_size)
+        loaded = _load_tokenizer(tokenizer)
+        vocab_size, fingerprint = loaded.vocab_size, loaded.fingerprint
+    count = verify_dataset(path, vocab_size=vocab_size, tokenizer_fingerprint=fingerprint)
     ids = (
         f", all below {vocab_size:,}."
         if vocab_size
@@ -126,6 +130,7 @@ def to_hdf5(
     from megalith import indexed_data
 
     dataset = indexed_data.IndexedDataset(prefix)
+    dataset.check_tokenizer(tokenizer.fingerprint)
     vocabulary = indexed_data.Vocabulary(
         size=tokenizer.vocab_size,
         pad_id=0,  # The format's padding, whatever the tokenizer's.

@@ -102,16 +102,20 @@ def command(
     splitter = functools.partial(
         tokenize.split_sentences, language=language or "en", keep_whitespace=keep_newlines
     )
+    record = indexed_data.TokenizerRecord(
+        tokenizer.fingerprint, tokenizer.algorithm, tokenizer.vocab_size, _tokenizer_source(), append_eod
+    )
     with show_progress("Preprocessing", "bytes", progress_interval) as progress:
         written = indexed_data.preprocess(
             inputs,
             output_prefix,
-            functools.partial(tokenizer.encode_batch, allow_special=allow_special),
+            tokenizer.bulk_encoder(allow_special=allow_special),
             vocab_size=tokenizer.vocab_size,
             json_keys=json_keys,
             input_format=input_format,
             eod_id=tokenizer.eod_id if append_eod else None,
             split_sentences=splitter if split_sentences else None,
+            tokenizer_record=record,
             workers=workers or min(_usable_cores(), 16),
             progress=progress,
         )
@@ -120,6 +124,13 @@ def command(
             f"Wrote {prefix}.bin and .idx: "
             f"{documents:,} documents, {sequences:,} sequences, {tokens:,} tokens"
         )
+
+
+def _tokenizer_source() -> str:
+    """The words by which the command named its tokenizer."""
+    given = click.get_current_context().params
+    names = ("source", "tokenizer_type", "vocab_file", "merge_file", "model")
+    return " ".join(given[name] for name in names if given[name])
 
 
 def _usable_cores() -> int:

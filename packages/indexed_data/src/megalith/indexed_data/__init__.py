@@ -14,6 +14,7 @@ from .sampler import Sampler
 from .source import SampleSource
 from .span_corruption import SpanCorruptionSamples
 from .splits import split_ranges
+from .tokenizer_record import TokenizerRecord
 from .tools import inspect_dataset, merge_datasets, verify_dataset
 from .vocabulary import Vocabulary
 from .writer import IndexedDatasetWriter
@@ -32,6 +33,7 @@ __all__ = [
     "SampleSource",
     "Sampler",
     "SpanCorruptionSamples",
+    "TokenizerRecord",
     "Vocabulary",
     "blend_requests",
     "inspect_dataset",

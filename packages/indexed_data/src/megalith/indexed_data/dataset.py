@@ -12,6 +12,7 @@ import numpy as np
 from .errors import DataError
 from .files import StrPath
 from .index_file import REMAKE, check_index, find_prefix, map_file, read_index
+from .tokenizer_record import TokenizerRecord, read_record, record_path
 
 _FORMAT_OF_IMPL = {"infer": None, "mmap": "mmap", "lazy": "lazy", "cached": "lazy"}
 
@@ -93,6 +94,20 @@ class IndexedDataset:
         digest.update(self.lengths.view(np.uint8).data)
         digest.update(self.document_index.view(np.uint8).data)
         return digest.hexdigest()
+
+    @functools.cached_property
+    def tokenizer_record(self) -> TokenizerRecord | None:
+        """The tokenizer that made the data. None if that was not recorded, or the data has changed since."""
+        return read_record(self.prefix)
+
+    def check_tokenizer(self, fingerprint: str) -> None:
+        """Raises DataError if the data is known to come from a tokenizer with another fingerprint."""
+        record = self.tokenizer_record
+        if record and record.fingerprint != fingerprint:
+            raise DataError(
+                f"{self.prefix} was made with another tokenizer: {record.description}. Use that one, or "
+                f"preprocess the text again. If the two do share their ids, delete {record_path(self.prefix)}."
+            )
 
     def starts(self, sequences: int | np.ndarray) -> np.ndarray:
         """How many tokens precede each of these sequences."""

@@ -18,9 +18,12 @@ import numpy as np
 from .corpus import Chunk, Progress, read_chunks
 from .errors import DataError
 from .files import StrPath
+from .tokenizer_record import TokenizerRecord
 from .writer import IndexedDatasetWriter
 
 logger = logging.getLogger(__name__)
+
+_EncodeBatch = Callable[[list[str]], Sequence[Sequence[int]]]
 
 
 class WrittenDataset(NamedTuple):
@@ -33,13 +36,14 @@ class WrittenDataset(NamedTuple):
 def preprocess(
     inputs: StrPath | Iterable[StrPath],
     output_prefix: StrPath,
-    encode_batch: Callable[[list[str]], list[list[int]]],
+    encode_batch: _EncodeBatch,
     *,
     vocab_size: int,
     json_keys: Sequence[str] = ("text",),
     input_format: str = "auto",
     eod_id: int | None = None,
     split_sentences: Callable[[str], list[str]] | None = None,
+    tokenizer_record: TokenizerRecord | None = None,
     workers: int = 1,
     progress: Progress | None = None,
 ) -> list[WrittenDataset]:
@@ -58,7 +62,9 @@ def preprocess(
     with contextlib.ExitStack() as stack:
         writers = {
             key: stack.enter_context(
-                IndexedDatasetWriter(f"{output_prefix}_{key}_{level}", vocab_size=vocab_size)
+                IndexedDatasetWriter(
+                    f"{output_prefix}_{key}_{level}", vocab_size=vocab_size, tokenizer_record=tokenizer_record
+                )
             )
             for key in keys
         }
@@ -91,7 +97,7 @@ class _Encoded(NamedTuple):
 @dataclass(frozen=True)
 class _Encoder:
     keys: list[str]
-    encode_batch: Callable[[list[str]], list[list[int]]]
+    encode_batch: _EncodeBatch
     split_sentences: Callable[[str], list[str]] | None
     eod_id: int | None
 
@@ -101,17 +107,19 @@ class _Encoder:
     def _encode(self, texts: list[str]) -> _Encoded:
         documents = [self.split_sentences(text) if self.split_sentences else [text] for text in texts]
         encoded = iter(self.encode_batch(list(itertools.chain.from_iterable(documents))))
-        sequences: list[list[int]] = []
-        counts = []
+        ending = [] if self.eod_id is None else [[self.eod_id]]
+        pieces: list[Sequence[int]] = []
+        lengths, counts = [], []
         for document in documents:
             if kept := [ids for ids in itertools.islice(encoded, len(document)) if len(ids)]:
-                if self.eod_id is not None:
-                    kept[-1] = [*kept[-1], self.eod_id]
-                sequences += kept
+                pieces += kept + ending
+                lengths += [len(ids) for ids in kept]
+                lengths[-1] += len(ending)
                 counts.append(len(kept))
-        tokens = np.fromiter(itertools.chain.from_iterable(sequences), np.int32)
-        lengths = np.fromiter(map(len, sequences), np.int64)
-        return _Encoded(tokens, lengths, np.array(counts, np.int64), len(texts) - len(counts))
+        tokens = np.concatenate(pieces, dtype=np.int32) if pieces else np.zeros(0, np.int32)
+        return _Encoded(
+            tokens, np.array(lengths, np.int64), np.array(counts, np.int64), len(texts) - len(counts)
+        )
 
 
 def _encode_in_order(

@@ -1,6 +1,8 @@
 """Describes, checks and joins whole datasets."""
 
 import collections
+import dataclasses
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,10 @@ from .files import StrPath
 from .hdf5 import Hdf5Samples
 from .source import NO_LABEL, Batch
 from .token_ids import check_ids, windows
+from .tokenizer_record import TokenizerRecord
 from .writer import IndexedDatasetWriter
+
+logger = logging.getLogger(__name__)
 
 _STATISTICS_TOKENS = 1 << 25
 _TOKENS_AT_ONCE = 1 << 20
@@ -80,10 +85,14 @@ def inspect_dataset(path: StrPath, *, samples: int = 0, vocab_size: int | None =
         }
     check_ids(data, data.token_range(range(len(shown))), vocab_size, limit=None)
     stretches = windows(range(data.num_tokens), _STATISTICS_TOKENS)
+    record = data.tokenizer_record
     return {
         "format": data.format,
         "dtype": data.dtype.name,
         "level": "sentence" if len(data) > data.num_documents else "document",
+        "tokenizer": record and record.description,
+        "tokenizer_fingerprint": record and record.fingerprint,
+        "append_eod": record and record.append_eod,
         "documents": data.num_documents,
         "sequences": len(data),
         "tokens": data.num_tokens,
@@ -94,14 +103,19 @@ def inspect_dataset(path: StrPath, *, samples: int = 0, vocab_size: int | None =
     }
 
 
-def verify_dataset(path: StrPath, *, vocab_size: int | None = None) -> int:
+def verify_dataset(
+    path: StrPath, *, vocab_size: int | None = None, tokenizer_fingerprint: str | None = None
+) -> int:
     """Reads all of an indexed dataset or HDF5 shards, and returns the number of tokens.
 
     Raises DataError at the first fault. Without `vocab_size`, ids need only not be negative.
+    `tokenizer_fingerprint` must be the one in the dataset's record, if it has a record.
     """
     data = _open(path, vocab_size)
     if isinstance(data, Hdf5Samples):
         return sum(int(batch["lengths"].sum()) for batch in _batches(data))
+    if tokenizer_fingerprint:
+        data.check_tokenizer(tokenizer_fingerprint)
     check_ids(data, range(data.num_tokens), vocab_size, limit=None)
     return data.num_tokens
 
@@ -116,7 +130,8 @@ def merge_datasets(prefixes: Sequence[StrPath], output_prefix: StrPath) -> Index
         Path(f"{dataset.prefix}.bin").resolve() == Path(f"{output}.bin").resolve() for dataset in datasets
     ):
         raise DataError(f"{output} is one of the datasets to merge. Choose another output prefix.")
-    with IndexedDatasetWriter(output_prefix, dtype=np.result_type(*(d.dtype for d in datasets))) as writer:
+    dtype, record = np.result_type(*(d.dtype for d in datasets)), _common_record(datasets)
+    with IndexedDatasetWriter(output_prefix, dtype=dtype, tokenizer_record=record) as writer:
         for dataset in datasets:
             step = max(1, _TOKENS_AT_ONCE * dataset.num_documents // max(1, dataset.num_tokens))
             for first in range(0, dataset.num_documents, step):
@@ -125,3 +140,23 @@ def merge_datasets(prefixes: Sequence[StrPath], output_prefix: StrPath) -> Index
                 lengths = dataset.lengths[bounds[0] : bounds[-1]]
                 writer.add_documents(dataset.read(tokens.start, tokens.stop), lengths, np.diff(bounds))
     return IndexedDataset(output)
+
+
+def _common_record(datasets: list[IndexedDataset]) -> TokenizerRecord | None:
+    known = [(dataset.prefix, record) for dataset in datasets if (record := dataset.tokenizer_record)]
+    if not known:
+        return None
+    first_prefix, first = known[0]
+    for prefix, record in known:
+        if record.fingerprint != first.fingerprint:
+            raise DataError(
+                f"{first_prefix} ({first.description}) and {prefix} ({record.description}) were made with "
+                "different tokenizers, so their ids mean different things. Preprocess both with one."
+            )
+    if unknown := [dataset.prefix for dataset in datasets if not dataset.tokenizer_record]:
+        logger.warning("%s has no record of its tokenizer, so the merged data has none either.", unknown[0])
+        return None
+    if any(record.append_eod != first.append_eod for _, record in known):
+        logger.warning("Only some of these datasets end their documents with an end-of-document token.")
+        return dataclasses.replace(first, append_eod=None)
+    return first

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from .errors import DataError
 from .files import StrPath, replacing
 from .layout import DTYPES, MMAP_HEADER, MMAP_MAGIC, VERSION
+from .tokenizer_record import TokenizerRecord, record_path, write_record
 
 _UINT16_BELOW = 65500  # Megatron's threshold, a little under 2**16.
 
@@ -23,10 +24,16 @@ class IndexedDatasetWriter:
 
     The files appear when the block ends without an error; until then, older ones are untouched.
     Without a `dtype`, tokens are uint16 if `vocab_size` is below 65,500, and int32 otherwise.
+    A `tokenizer_record` is kept beside them, in `<prefix>.megalith.json`.
     """
 
     def __init__(
-        self, prefix: StrPath, *, vocab_size: int | None = None, dtype: DTypeLike | None = None
+        self,
+        prefix: StrPath,
+        *,
+        vocab_size: int | None = None,
+        dtype: DTypeLike | None = None,
+        tokenizer_record: TokenizerRecord | None = None,
     ) -> None:
         if dtype is None:
             dtype = np.uint16 if vocab_size is not None and vocab_size < _UINT16_BELOW else np.int32
@@ -40,7 +47,7 @@ class IndexedDatasetWriter:
             names = ", ".join(known.name for known in DTYPES.values())
             raise DataError(f"{prefix}: tokens cannot be stored as {self.dtype}. Use one of {names}.")
         self.num_documents = self.num_sequences = self.num_tokens = 0
-        self._vocab_size = vocab_size
+        self._vocab_size, self._tokenizer_record = vocab_size, tokenizer_record
 
     def __enter__(self) -> Self:
         self._session = self._writing()
@@ -125,6 +132,9 @@ class IndexedDatasetWriter:
             self._tokens.close()
             self._write_index(new_index, spools)
             index_path.unlink(missing_ok=True)  # An old index must never describe the new tokens.
+            record_path(self.prefix).unlink(missing_ok=True)
+        if self._tokenizer_record:
+            write_record(self.prefix, self._tokenizer_record)
 
     def _write_index(self, path: Path, spools: Iterable[IO[bytes]]) -> None:
         code = next(code for code, dtype in DTYPES.items() if dtype == self.dtype)

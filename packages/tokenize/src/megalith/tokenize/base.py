@@ -1,10 +1,12 @@
 """The interface that every tokenizer has, and the parts that do not depend on its engine."""
 
+import hashlib
 import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -31,6 +33,11 @@ ROLE_SPELLINGS = {
 
 # A letter or digit continues a word, except in scripts that put no spaces between words.
 _CONTINUES_WORD = re.compile(r"(?![\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff])[^\W_]|<0x[89AB].>")
+
+# What may be appended to a vocabulary for a model's sake, without changing the ids of any text.
+_ADDITION = re.compile(rf"{SENTINEL.pattern}|<(pad|cls|sep|mask|bos|eos)>")
+# Stored fingerprints depend on this text, so it must never change.
+_PROBE = "The Café's 1,234.5 naïve tokens (aren't they?) 我们今天在北京学习中文"
 
 
 class Tokenizer(ABC):
@@ -72,6 +79,34 @@ class Tokenizer(ABC):
     def encode_batch(self, texts: Iterable[str], *, allow_special: bool = False) -> list[list[int]]:
         """`encode` for each text, but faster."""
 
+    def bulk_encoder(self, *, allow_special: bool = False) -> Callable[[list[str]], Sequence[Sequence[int]]]:
+        """A picklable function with the ids of `encode_batch`, as lists or arrays: the fastest for a corpus."""
+        return partial(self.encode_batch, allow_special=allow_special)
+
+    @property
+    @abstractmethod
+    def algorithm(self) -> str:
+        """A name for people, such as WordPiece."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the vocabulary and of the ids of sample texts, which show casing and splitting rules.
+
+        It is the same however the vocabulary was loaded, and whatever sentinels or NeMo's specials follow it.
+        """
+        tokens = [self.id_to_token(i) or "" for i in range(self.vocab_size)]
+        while tokens and _ADDITION.fullmatch(tokens[-1]):
+            tokens.pop()
+        words = re.findall("[A-Za-z]{1,20}", " ".join(tokens[:: len(tokens) // 200 + 1]))
+        probes = [
+            _PROBE,
+            " ".join(words),
+            " ".join(words).title(),
+            " ".join(map(str.__add__, words, words[1:])),
+        ]
+        content = json.dumps([tokens, self.encode_batch(probes, allow_special=True)])
+        return hashlib.sha256(content.encode()).hexdigest()[:32]
+
     def template(self, ids: Iterable[int]) -> list[int]:
         """One sequence with what its model expects around it, such as BERT's [CLS] and [SEP]."""
         before, after = self._around
@@ -99,18 +134,26 @@ class Tokenizer(ABC):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes what `load_tokenizer` reads, with the files that NeMo and Megatron settings point at."""
         manifest = {"version": FORMAT_VERSION, "kind": self._kind, "roles": self._roles, **self._settings()}
-        files = {**self._files(), MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n"}
-        target = Path(folder)
-        target.mkdir(parents=True, exist_ok=True)
-        drafts = {name: target / f".{name}.{os.getpid()}.tmp" for name in files}
-        try:
-            for name, draft in drafts.items():
-                draft.write_bytes(files[name])
-            for name, draft in drafts.items():
-                draft.replace(target / name)
-        finally:
-            for draft in drafts.values():
-                draft.unlink(missing_ok=True)
+        _write_files(Path(folder), {**self._files(), MANIFEST: _json(manifest)})
+
+    def save_for_transformers(
+        self, folder: str | os.PathLike[str], *, max_length: int | None = None, token_types: bool = False
+    ) -> None:
+        """Writes what `AutoTokenizer` loads. With `token_types`, it returns `token_type_ids` there."""
+        settings = {
+            # A model's own class would rebuild the pipeline in its own way.
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", *["token_type_ids"] * token_types, "attention_mask"],
+            **({"model_max_length": max_length} if max_length else {}),
+            "clean_up_tokenization_spaces": self._settings().get("tidy", False),
+            **{
+                f"{role}_token": token if token and self.token_to_id(token) is not None else None
+                for role, token in self._roles.items()
+                if role != "eod"
+            },
+        }
+        files = {"tokenizer.json": self._pipeline_json().encode(), "tokenizer_config.json": _json(settings)}
+        _write_files(Path(folder), files)
 
     def __repr__(self) -> str:
         return f"<Tokenizer {self._kind}, {self.vocab_size} tokens>"
@@ -126,8 +169,29 @@ class Tokenizer(ABC):
         """The content of each vocabulary file, by name."""
 
     @abstractmethod
+    def _pipeline_json(self) -> str:
+        """A tokenizer.json that gives the same ids."""
+
+    @abstractmethod
     def _settings(self) -> dict[str, Any]:
         """The constructor's keyword arguments that those files do not record."""
+
+
+def _json(content: Mapping[str, Any]) -> bytes:
+    return json.dumps(content, indent=1).encode() + b"\n"
+
+
+def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    drafts = {name: folder / f".{name}.{os.getpid()}.tmp" for name in files}
+    try:
+        for name, draft in drafts.items():
+            draft.write_bytes(files[name])
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
 
 
 def sentinel(number: int) -> str:

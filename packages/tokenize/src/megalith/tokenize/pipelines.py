@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import tokenizers
 
 from megalith.tokenize.base import SENTINEL, Roles, Tokenizer, guess_roles, literal_splitter, sentinel
+from megalith.tokenize.errors import TokenizerError
+from megalith.tokenize.bulk import EngineEncoder, GigatokenEncoder, suits_gigatoken
 
 # How byte-level vocabularies spell the bytes that continue a UTF-8 character.
 _CONTINUATION_BYTE = re.compile("[\u0122-\u0143\xa1-\xbf]")
@@ -51,6 +53,18 @@ class PipelineTokenizer(Tokenizer):
         engine = self._engine if allow_special else self._plain_engine
         return [encoding.ids for encoding in engine.encode_batch_fast(list(texts), add_special_tokens=False)]
 
+    def bulk_encoder(self, *, allow_special: bool = False) -> Callable[[list[str]], Sequence[Sequence[int]]]:
+        description = self._engine.to_str() if allow_special else self._plain_description()
+        exact = EngineEncoder(description, allow_special)
+        if not suits_gigatoken(self._engine):
+            return exact
+        added = [token.content for token in self._engine.get_added_tokens_decoder().values()]
+        return GigatokenEncoder(description, added, exact)
+
+    @property
+    def algorithm(self) -> str:
+        return type(self._engine.model).__name__
+
     def token_to_id(self, token: str) -> int | None:
         return self._engine.token_to_id(token)
 
@@ -64,6 +78,13 @@ class PipelineTokenizer(Tokenizer):
     @cached_property
     def _plain_engine(self) -> tokenizers.Tokenizer:
         """A twin of the engine that finds no special tokens in text, other than sentinels."""
+        engine = tokenizers.Tokenizer.from_str(self._plain_description())
+        engine.encode_special_tokens = True
+        return engine
+
+    def _plain_description(self) -> str:
+        if self.algorithm != "Unigram" and not any(map(SENTINEL.fullmatch, self._specials())):
+            return self._engine.to_str()
         description = json.loads(self._engine.to_str())
         model = description["model"]
         # Unigram would match specials as ordinary pieces, so they get names that text does not hold.
@@ -76,9 +97,7 @@ class PipelineTokenizer(Tokenizer):
                 added["content"] = renamed[added["content"]]
         if renamed:
             model["vocab"] = [[renamed.get(piece, piece), score] for piece, score in model["vocab"]]
-        engine = tokenizers.Tokenizer.from_str(json.dumps(description))
-        engine.encode_special_tokens = True
-        return engine
+        return json.dumps(description)
 
     def _specials(self) -> set[str]:
         return {token.content for token in self._engine.get_added_tokens_decoder().values() if token.special}
@@ -118,6 +137,9 @@ class PipelineTokenizer(Tokenizer):
             texts["merges.txt"] = "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in model["merges"])
         return {name: text.encode() for name, text in texts.items()}
 
+    def _pipeline_json(self) -> str:
+        return self._engine.to_str()
+
     def _settings(self) -> dict[str, Any]:
         return {"tidy": self._tidy}
 
@@ -142,9 +164,19 @@ class JiebaTokenizer(PipelineTokenizer):
         encodings = engine.encode_batch_fast(batch, is_pretokenized=True, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
+    def bulk_encoder(self, *, allow_special: bool = False) -> Callable[[list[str]], Sequence[Sequence[int]]]:
+        return Tokenizer.bulk_encoder(self, allow_special=allow_special)  # The engine alone cuts no words.
+
+    @property
+    def algorithm(self) -> str:
+        return f"Jieba {super().algorithm}"
+
     def _files(self) -> dict[str, bytes]:
         # GPT-2's pair of files would invite loading this vocabulary without Jieba.
         return {"tokenizer.json": self._engine.to_str().encode()}
+
+    def _pipeline_json(self) -> str:
+        raise TokenizerError("Transformers has no tokenizer that cuts words with Jieba.")
 
 
 def _template(engine: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:

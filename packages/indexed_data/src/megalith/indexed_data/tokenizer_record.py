@@ -1,0 +1,88 @@
+"""The note beside a dataset that says which tokenizer made it."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from pathlib import Path
+
+from .errors import DataError
+from .files import replacing
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1
+_MOST_BYTES = 1 << 20
+_STAMP_WINDOWS, _STAMP_WINDOW_BYTES = 16, 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizerRecord:
+    """Datasets with equal fingerprints share their ids. `append_eod` is None if only some documents end so."""
+
+    fingerprint: str
+    kind: str
+    vocab_size: int
+    source: str
+    append_eod: bool | None
+
+    @property
+    def description(self) -> str:
+        return f"{self.kind} with {self.vocab_size:,} tokens, from {self.source}"
+
+
+def record_path(prefix: Path) -> Path:
+    # Not <prefix>.json, which is often the name of the corpus itself.
+    return Path(f"{prefix}.megalith.json")
+
+
+def write_record(prefix: Path, record: TokenizerRecord) -> None:
+    content = {"version": _VERSION, "tokenizer": dataclasses.asdict(record), "stamp": _stamp(prefix)}
+    with replacing(record_path(prefix)) as draft:
+        draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def read_record(prefix: Path) -> TokenizerRecord | None:
+    """None if there is no record, or none that describes these files."""
+    path = record_path(prefix)
+    try:
+        with path.open("rb") as file:
+            content = json.loads(file.read(_MOST_BYTES))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, RecursionError):
+        content = None
+    match content:
+        case {"version": int(version)} if version > _VERSION:
+            raise DataError(f"{path} was written by a newer Megalith. Upgrade, or delete that file.")
+        case {"stamp": stamp} if stamp != _stamp(prefix):
+            problem = "is from before the dataset last changed"
+        case {
+            "stamp": _,
+            "tokenizer": {
+                "fingerprint": str(fingerprint),
+                "kind": str(kind),
+                "vocab_size": int(vocab_size),
+                "source": str(source),
+                "append_eod": bool() | None as append_eod,
+            },
+        }:
+            return TokenizerRecord(fingerprint, kind, vocab_size, source, append_eod)
+        case _:
+            problem = "is damaged or cannot be read"
+    logger.warning("%s %s, so the data's tokenizer is unknown. Delete that file.", path, problem)
+    return None
+
+
+def _stamp(prefix: Path) -> str:
+    """A digest of both files' sizes and of stretches spread over them. Unlike a time, it survives copying."""
+    digest = hashlib.sha256()
+    for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8, "little"))
+        last_start = max(0, size - _STAMP_WINDOW_BYTES)
+        with path.open("rb") as file:
+            for window in range(_STAMP_WINDOWS):
+                file.seek(last_start * window // (_STAMP_WINDOWS - 1))
+                digest.update(file.read(_STAMP_WINDOW_BYTES))
+    return digest.hexdigest()
