@@ -13,6 +13,7 @@ _COMMANDS = {
     "data": ("megalith.cli.data", "Inspect, verify, merge and convert datasets."),
     "train": ("megalith.cli.train", "Train a model."),
     "predict": ("megalith.cli.predict", "Generate text or fill masks with a trained model."),
+    "convert": ("megalith.cli.convert", "Bring a checkpoint in, or take a model out."),
     "eval": ("megalith.eval.cli", "Score a file of predictions."),
     "explain": ("megalith.cli.explain", "Say what a NeMo key, Megatron flag or native field does."),
     "migrate": ("megalith.cli.migrate", "Print NeMo or Megatron settings in the native format."),

@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING
 from .config import BertConfig, GptConfig, ModelConfig, MoeConfig, T5Config
 from .errors import ModelError
 from .lazy import LazyTensor, LazyWeights
-from .sources import read_config
+from .formats.hf_export import hf_problem, save_hf_model
+from .formats.nemo_export import nemo_problem, save_nemo_model
+from .formats.stored import NamedTokenizer, StoredModel
+from .sources import open_model, read_config
 
 if TYPE_CHECKING:
     from .batches import PreparedBatch, prepare_batch
     from .bert import Bert
-    from .build import Model, build_model
+    from .build import Model, build_model, initial_weights
     from .generation import generate
     from .gpt import Gpt
+    from .stages import stage_inputs, stage_parameters
     from .t5 import T5
     from .weights import check_weights, load_model, load_weights, read_weights, save_model
 
@@ -34,18 +38,22 @@ __all__ = [
     "build_model",
     "check_weights",
     "generate",
+    "initial_weights",
     "load_model",
     "load_weights",
     "prepare_batch",
     "read_config",
     "read_weights",
     "save_model",
+    "stage_inputs",
+    "stage_parameters",
 ]
 
 _NEEDS_TORCH = {
     "batches": ("PreparedBatch", "prepare_batch"),
     "bert": ("Bert",),
-    "build": ("Model", "build_model"),
+    "build": ("Model", "build_model", "initial_weights"),
+    "stages": ("stage_inputs", "stage_parameters"),
     "generation": ("generate",),
     "gpt": ("Gpt",),
     "t5": ("T5",),

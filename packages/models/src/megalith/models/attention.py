@@ -106,11 +106,11 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, context: Context, selection: Selection | None = None) -> Tensor:
         """[tokens, hidden] to the same, or to [selected, hidden]."""
-        groups = self.qkv(x).unflatten(-1, (-1, *self.group_shape))
+        packing = context.packing
+        groups = packing.trim(self.qkv(x)).unflatten(-1, (-1, *self.group_shape))
         query, key, value = (part.flatten(1, 2) for part in groups.split([groups.shape[2] - 2, 1, 1], dim=2))
         if context.rotary is not None:
             query, key = rotate(query, *context.rotary), rotate(key, *context.rotary)
-        packing = context.packing
         if (starts := context.document_starts) is not None:
             mixed = self.dot_product.by_document(query, key, value, starts, packing.real.shape[1])
             return self.output(mixed.flatten(1))
@@ -139,7 +139,7 @@ class CrossAttention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[tokens, hidden] to the same."""
-        query = _by_head(self.query(x).unflatten(-1, (-1, self.width)), context.packing)
+        query = _by_head(context.packing.trim(self.query(x)).unflatten(-1, (-1, self.width)), context.packing)
         mixed = self.dot_product(query, *self._keys_and_values(context), context.memory_mask, False)
         return self.output(context.packing.pack(mixed).flatten(1))
 

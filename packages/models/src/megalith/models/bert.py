@@ -5,11 +5,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .attention import Context
-from .block import Block, Stack
+from .block import Block
 from .config import BertConfig
 from .head import VocabularyHead, vocab_size
 from .layers import ACTIVATIONS, make_norm, make_table
 from .packing import Packing, Selection
+from .stack import Stack
 
 
 class TokenHead(nn.Module):
@@ -62,8 +63,11 @@ class Bert(nn.Module):
         self.token_head = TokenHead(config)
         self.sentence_head = SentenceHead(config) if config.sentence_head_layers else None
 
+    def stacks(self) -> list[Stack]:
+        return [self.encoder]
+
     def blocks(self) -> list[nn.Module]:
-        return list(self.encoder.blocks.values())
+        return list(self.encoder.blocks)
 
     def forward(
         self,
@@ -79,16 +83,20 @@ class Bert(nn.Module):
         token_types: Tensor | None = None,
         firsts: Tensor | None = None,
         sentence_labels: Tensor | None = None,
+        stage: range | None = None,
+        hidden: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """The summed losses of the inputs that `prepare_batch` made."""
+        """The summed losses of the inputs that `prepare_batch` made. See `stages` for the last two."""
         selection = Selection(selected, Packing(selected_real, selected_slots))
-        hidden = self._encode(tokens, token_types, Packing(real, slots), selection)
-        sums = {
-            "token_loss": self.token_head(hidden.index_select(0, predicted), self.embedding.weight, labels)
-        }
+        packing = Packing(real, slots)
+        x = self._embed(tokens, token_types) if hidden is None else hidden
+        x, _ = self.encoder(x, Context(packing, packing.key_mask()), selection=selection, stage=stage)
+        if stage and stage.stop < self.config.num_layers:
+            return {"hidden": x}
+        sums = {"token_loss": self.token_head(x.index_select(0, predicted), self.embedding.weight, labels)}
         if self.sentence_head is not None:
             assert firsts is not None and sentence_labels is not None
-            logits = self.sentence_head(hidden.index_select(0, firsts)).float()
+            logits = self.sentence_head(x.index_select(0, firsts)).float()
             sums["sentence_loss"] = F.cross_entropy(logits, sentence_labels, ignore_index=-1, reduction="sum")
         return sums
 
@@ -98,13 +106,11 @@ class Bert(nn.Module):
         """[batch, length, vocabulary] for right-padded [batch, length] tokens; zeros at the padding."""
         packing = Packing.of(tokens, lengths)
         types = packing.pack(torch.zeros_like(tokens) if token_types is None else token_types)
-        hidden = self._encode(packing.pack(tokens), types, packing)
+        hidden, _ = self.encoder(
+            self._embed(packing.pack(tokens), types), Context(packing, packing.key_mask())
+        )
         return packing.pad(self.token_head(hidden, self.embedding.weight))
 
-    def _encode(
-        self, tokens: Tensor, token_types: Tensor | None, packing: Packing, selection: Selection | None = None
-    ) -> Tensor:
+    def _embed(self, tokens: Tensor, token_types: Tensor | None) -> Tensor:
         x = self.embedding(tokens)
-        if self.type_embedding is not None:
-            x = x + self.type_embedding(token_types)
-        return self.encoder(x, Context(packing, packing.key_mask()), selection=selection)[0]
+        return x if self.type_embedding is None else x + self.type_embedding(token_types)

@@ -1,6 +1,7 @@
 """From a config to a model whose initial weights depend on nothing but the seed and their names."""
 
 import hashlib
+from functools import partial
 from typing import overload
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from .bert import Bert
 from .config import BertConfig, GptConfig, ModelConfig, T5Config
 from .gpt import Gpt
+from .lazy import LazyTensor, LazyWeights
 from .t5 import T5
 
 Model = Bert | Gpt | T5
@@ -25,12 +27,20 @@ def build_model(config: ModelConfig, *, seed: int = 0, device: Device = "cpu") -
     """A new fp32 model. The global generator is not touched. On "meta", the weights have shapes only."""
     model = _empty_model(config)
     if torch.device(device).type != "meta":
-        weights = {
-            name: _initial_weight(config, name, parameter.shape, seed).to(device)
-            for name, parameter in model.named_parameters()
-        }
+        weights = {name: weight.to(device) for name, weight in initial_weights(config, seed=seed).items()}
         model.load_state_dict(weights, assign=True)
     return model
+
+
+def initial_weights(config: ModelConfig, *, seed: int = 0) -> LazyWeights:
+    """Those of `build_model`, each drawn on the CPU when it is asked for."""
+    shapes = {name: parameter.shape for name, parameter in _empty_model(config).named_parameters()}
+    return LazyWeights(
+        {
+            name: LazyTensor(shape, partial(_initial_weight, config, name, shape, seed))
+            for name, shape in shapes.items()
+        }
+    )
 
 
 def _empty_model(config: ModelConfig) -> Model:

@@ -48,12 +48,13 @@ class StackedLinear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
         self.bias = nn.Parameter(torch.empty(experts, out_features)) if bias else None
+        self.product = nn.Identity()  # Where a layer that is split by input sums its parts.
 
     def forward(self, x: Tensor, owners: Tensor) -> Tensor:
         """[rows, in] to [rows, out]. `owners` is each row's expert, in rising order."""
         dtype = compute_dtype(self.weight)
         owned = owners[:, None] == torch.arange(self.weight.shape[0], device=x.device)
-        y = _grouped_mm(x.to(dtype), self.weight.to(dtype).mT, owned.sum(0).cumsum(0).int())
+        y = self.product(_grouped_mm(x.to(dtype), self.weight.to(dtype).mT, owned.sum(0).cumsum(0).int()))
         # As a product, the bias sums its gradient in fp32; indexing would sum it in half precision.
         return y if self.bias is None else torch.addmm(y, owned.to(dtype), self.bias.to(dtype))
 
@@ -84,6 +85,7 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, RouterStats]:
         """[tokens, hidden] to the same."""
+        x = packing.trim(x)
         gates = self.router(x)
         routes, stats = self.route(gates, packing)
         outputs = self.experts(x.index_select(0, routes.tokens), routes.experts) * routes.weights[:, None]

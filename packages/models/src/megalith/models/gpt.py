@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from .attention import Context, causal_mask
-from .block import Block, Stack
+from .block import Block
 from .config import GptConfig
 from .head import VocabularyHead, compute_dtype, vocab_size
 from .layers import make_table
 from .packing import Packing
-from .routing import RouterStats
+from .stack import Stack, Stats
 
 
 class Gpt(nn.Module):
@@ -27,8 +27,11 @@ class Gpt(nn.Module):
         self.decoder = Stack(config, blocks, two_sided=False)
         self.token_head = VocabularyHead(config, bias=False)
 
+    def stacks(self) -> list[Stack]:
+        return [self.decoder]
+
     def blocks(self) -> list[nn.Module]:
-        return list(self.decoder.blocks.values())
+        return list(self.decoder.blocks)
 
     def forward(
         self,
@@ -41,12 +44,23 @@ class Gpt(nn.Module):
         labelled: Tensor,
         positions: Tensor | None = None,
         document_starts: Tensor | None = None,
+        stage: range | None = None,
+        hidden: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """The summed losses of the inputs that `prepare_batch` made, and the experts' load."""
-        context = self._context(Packing(real, slots), document_starts)
-        hidden, stats = self.decoder(self.embedding(tokens), context, positions=positions)
-        loss = self.token_head(hidden.index_select(0, predicted), self.embedding.weight, labels)
-        return {"token_loss": loss, **self._expert_sums(stats, labelled)}
+        """The summed losses of the inputs that `prepare_batch` made, and the experts' load.
+
+        See `stages` for the last two arguments.
+        """
+        x = self.embedding(tokens) if hidden is None else hidden
+        context = self._context(x, Packing(real, slots), document_starts)
+        x, stats = self.decoder(x, context, positions=positions, stage=stage)
+        sums = self._expert_sums(stats, labelled)
+        if stage and stage.stop < self.config.num_layers:
+            return {"hidden": x, **sums}
+        return {
+            "token_loss": self.token_head(x.index_select(0, predicted), self.embedding.weight, labels),
+            **sums,
+        }
 
     def logits(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
         """[batch, length, vocabulary] for right-padded [batch, length] tokens; zeros at the padding."""
@@ -54,10 +68,10 @@ class Gpt(nn.Module):
         hidden, _ = self.decoder(self.embedding(packing.pack(tokens)), Context(packing, causal=True))
         return packing.pad(self.token_head(hidden, self.embedding.weight))
 
-    def _context(self, packing: Packing, document_starts: Tensor | None) -> Context:
+    def _context(self, x: Tensor, packing: Packing, document_starts: Tensor | None) -> Context:
         if document_starts is None:
             return Context(packing, causal=True)
-        if _has_flash_attention(self.embedding.weight, self.config.head_width):
+        if _has_flash_attention(x, self.config.head_width):
             return Context(packing, document_starts=document_starts)
         rows = torch.arange(len(packing.slots), device=document_starts.device)
         # Padding becomes a document of its own, so that every query sees some key.
@@ -65,21 +79,25 @@ class Gpt(nn.Module):
         same = documents[..., None] == documents[..., None, :]
         return Context(packing, same & causal_mask(same.shape[-1], same.device))
 
-    def _expert_sums(self, stats: list[RouterStats], labelled: Tensor) -> dict[str, Tensor]:
+    def _expert_sums(self, stats: Stats, labelled: Tensor) -> dict[str, Tensor]:
         """Sequences without a label only fill a batch up, so they are left out."""
-        if self.config.moe is None:
+        moe = self.config.moe
+        if moe is None:
             return {}
-        sums = {"expert_load": (torch.stack([layer.load for layer in stats]) * labelled[:, None]).sum(1)}
-        if imbalances := [layer.imbalance for layer in stats if layer.imbalance is not None]:
-            sums["balance_loss"] = self.config.moe.balance_weight * (torch.stack(imbalances) * labelled).sum()
+        elsewhere = labelled.new_zeros(len(labelled), moe.num_experts, dtype=torch.int64)
+        layers = range(moe.every - 1, self.config.num_layers, moe.every)
+        loads = torch.stack([stats[number].load if number in stats else elsewhere for number in layers])
+        sums = {"expert_load": (loads * labelled[:, None]).sum(1)}
+        if imbalances := [layer.imbalance for layer in stats.values() if layer.imbalance is not None]:
+            sums["balance_loss"] = moe.balance_weight * (torch.stack(imbalances) * labelled).sum()
         return sums
 
 
-def _has_flash_attention(weight: Tensor, head_width: int) -> bool:
+def _has_flash_attention(x: Tensor, head_width: int) -> bool:
     return (
-        weight.is_cuda
-        and torch.cuda.get_device_capability(weight.device) >= (8, 0)
-        and compute_dtype(weight) in (torch.bfloat16, torch.float16)
+        x.is_cuda
+        and torch.cuda.get_device_capability(x.device) >= (8, 0)
+        and compute_dtype(x) in (torch.bfloat16, torch.float16)
         and head_width % 8 == 0
         and head_width <= 256
     )

@@ -1,6 +1,6 @@
 """The vocabulary projection, fused with cross-entropy so that the full logits never exist."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,26 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
+class VocabularyPart(Protocol):
+    """Stands in for the rest of the vocabulary, when a head holds only some of its rows."""
+
+    def localise(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each id's place in this part, and whether it has one."""
+
+    def combine(self, log_sums: Tensor, label_logits: Tensor) -> tuple[Tensor, Tensor]:
+        """From this part's log-sum-exp and label logit of each row, the whole vocabulary's."""
+
+    def whole(self, logits: Tensor) -> Tensor:
+        """[rows, this part] to [rows, vocabulary]."""
+
+
+class Softmax(NamedTuple):
+    """How the loss normalises the logits."""
+
+    part: VocabularyPart | None = None
+    in_fp32: bool = True
+
+
 class VocabularyHead(nn.Module):
     """Owns its matrix, or is handed the embedding's at each call, so that no parameter has two names."""
 
@@ -37,18 +57,26 @@ class VocabularyHead(nn.Module):
         rows = vocab_size(config)
         self.weight = None if config.tie_embeddings else nn.Parameter(torch.empty(rows, config.hidden_size))
         self.bias = nn.Parameter(torch.empty(rows)) if bias else None
+        self.softmax = Softmax()
 
     def forward(self, hidden: Tensor, embedding: Tensor, labels: Tensor | None = None) -> Tensor:
         """The logits of [tokens, hidden], or, given a label for each token, their summed loss in fp32."""
         weight = embedding if self.weight is None else self.weight
         if labels is None:
-            return F.linear(hidden, weight, self.bias)
+            logits = F.linear(hidden, weight, self.bias)
+            return self.softmax.part.whole(logits) if self.softmax.part else logits
         multiple = GPU_COLUMN_MULTIPLE if hidden.is_cuda else 1
-        return linear_cross_entropy(hidden, weight, self.bias, labels, column_multiple=multiple)
+        return linear_cross_entropy(hidden, weight, self.bias, labels, self.softmax, column_multiple=multiple)
 
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, *, column_multiple: int = 1
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    softmax: Softmax = Softmax(),
+    *,
+    column_multiple: int = 1,
 ) -> Tensor:
     """cross_entropy(linear(hidden, weight, bias), labels, reduction="sum"), a few rows at a time.
 
@@ -59,8 +87,8 @@ def linear_cross_entropy(
         weight = F.pad(weight, (0, 0, 0, padding))
     hidden = hidden.to(compute_dtype(weight))
     if torch.is_grad_enabled():
-        return _LinearCrossEntropy.apply(hidden, weight, bias, labels)
-    return _sweep(hidden, weight, bias, labels)[0]
+        return _LinearCrossEntropy.apply(hidden, weight, bias, labels, softmax)
+    return _sweep(hidden, weight, bias, labels, softmax)[0]
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -70,10 +98,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, softmax: Softmax
+    ) -> Tensor:
+        ctx.softmax = softmax
         ctx.save_for_backward(hidden, weight, bias, labels)
         scale = None if hidden.dtype == torch.float16 else 1.0
-        loss, ctx.gradients = _sweep(hidden, weight, bias, labels, scale)
+        loss, ctx.gradients = _sweep(hidden, weight, bias, labels, softmax, scale)
         return loss
 
     @staticmethod
@@ -84,8 +115,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if gradients:
             torch._foreach_mul_(gradients, scale)
         else:
-            _, gradients = _sweep(hidden, weight, bias, labels, scale)
-        return gradients[0], gradients[1], None if bias is None else gradients[2], None
+            _, gradients = _sweep(hidden, weight, bias, labels, ctx.softmax, scale)
+        return gradients[0], gradients[1], None if bias is None else gradients[2], None, None
 
 
 class _Tile(NamedTuple):
@@ -100,9 +131,11 @@ class _Tile(NamedTuple):
     label_logit: Tensor
 
 
-def _tile(rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, columns: slice) -> _Tile:
+def _tile(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, columns: slice, in_fp32: bool
+) -> _Tile:
     logits = F.linear(rows, weight[columns], None if bias is None else bias[columns])
-    probabilities = logits.softmax(1, dtype=torch.float32)
+    probabilities = logits.softmax(1, dtype=torch.float32 if in_fp32 else None).float()
     # logsumexp, without a second round of exponentials.
     log_total = logits.amax(1, keepdim=True) - probabilities.amax(1, keepdim=True).log()
     offsets = labels[:, None] - columns.start
@@ -113,7 +146,12 @@ def _tile(rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, col
 
 
 def _sweep(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: Tensor | float | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    softmax: Softmax,
+    scale: Tensor | float | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
     """The loss and, given a scale, the scaled gradients of hidden, weight and bias; all in fp32."""
     weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
@@ -121,13 +159,20 @@ def _sweep(
     shapes = () if scale is None else (hidden.shape, weight.shape, weight.shape[:1])
     gradients = [loss.new_zeros(shape) for shape in shapes]
     height, width = (GPU_CHUNK_ROWS, len(weight)) if hidden.is_cuda else (CPU_CHUNK_ROWS, CPU_TILE_COLUMNS)
+    if softmax.part:
+        places, is_here = softmax.part.localise(labels)
+        labels = places.where(is_here, -1)
     with torch.autocast(hidden.device.type, enabled=False):
         for rows in _slices(len(hidden), height):
             tiles = [
-                _tile(hidden[rows], weight, bias, labels[rows], part) for part in _slices(len(weight), width)
+                _tile(hidden[rows], weight, bias, labels[rows], part, softmax.in_fp32)
+                for part in _slices(len(weight), width)
             ]
             log_total = torch.stack([tile.log_total for tile in tiles]).logsumexp(0)
-            loss += (log_total - sum(tile.label_logit for tile in tiles)).sum()
+            label_logit = torch.stack([tile.label_logit for tile in tiles]).sum(0, dtype=torch.float32)
+            if softmax.part:
+                log_total, label_logit = softmax.part.combine(log_total, label_logit)
+            loss += (log_total - label_logit).sum()
             while tiles and scale is not None:
                 tile = tiles.pop()
                 errors = tile.probabilities.mul_((tile.log_total - log_total).exp() * scale)

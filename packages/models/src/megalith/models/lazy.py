@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -23,6 +24,16 @@ class LazyTensor:
         """The changed tensor. Give its shape if that changes too."""
         return LazyTensor(self.shape if shape is None else tuple(shape), lambda: change(self.read()))
 
+    def rows(self, start: int, stop: int) -> "LazyTensor":
+        return self.then(lambda tensor: tensor[start:stop], (stop - start, *self.shape[1:]))
+
+    def transposed(self) -> "LazyTensor":
+        """A vector stays as it is."""
+        return self.then(lambda tensor: tensor.t(), self.shape[::-1])
+
+
+Tensors = dict[str, LazyTensor]
+
 
 class LazyWeights(Mapping[str, "Tensor"]):
     """Reads a tensor each time it is asked for, and keeps none. `tensors` has the shapes."""
@@ -43,7 +54,11 @@ class LazyWeights(Mapping[str, "Tensor"]):
         return len(self.tensors)
 
 
-def shapes_of(weights: Mapping[str, "Tensor"]) -> dict[str, Shape]:
+def as_lazy(weights: Mapping[str, "Tensor"]) -> Tensors:
     if isinstance(weights, LazyWeights):
-        return {name: tuple(tensor.shape) for name, tensor in weights.tensors.items()}
-    return {name: tuple(weights[name].shape) for name in weights}
+        return weights.tensors
+    return {name: LazyTensor(tuple(weights[name].shape), partial(weights.__getitem__, name)) for name in weights}
+
+
+def shapes_of(weights: Mapping[str, "Tensor"]) -> dict[str, Shape]:
+    return {name: tuple(tensor.shape) for name, tensor in as_lazy(weights).items()}

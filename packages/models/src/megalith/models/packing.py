@@ -37,6 +37,10 @@ class Packing(NamedTuple):
     def positions(self) -> Tensor:
         return self.slots % self.real.shape[1]
 
+    def trim(self, packed: Tensor) -> Tensor:
+        """Sequence parallelism rounds the rows up to a multiple of its ranks; this drops the surplus."""
+        return packed if packed.shape[0] == self.slots.shape[0] else packed[: self.slots.shape[0]]
+
     def pack(self, padded: Tensor) -> Tensor:
         """[batch, length, ...] to [tokens, ...]."""
         flat = padded.flatten(0, 1)

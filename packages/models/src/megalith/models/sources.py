@@ -6,43 +6,70 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from .config import ModelConfig
 from .errors import ModelError
-from .hf_configs import config_from_hf
-from .lazy import LazyTensor
+from .formats.checkpoints import open_checkpoint
+from .formats.hf_configs import config_from_hf
+from .formats.hf_weights import weights_from_hf
+from .formats.spans import Span
+from .formats.stored import StoredModel, reading_settings
+from .formats.torch_files import read_torch_file, tensors_in
+from .lazy import Tensors
 from .tensor_files import read_safetensors
 
 Source = str | os.PathLike[str]
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 VERSION_KEY = "megalith_format"
 VERSION = 1
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_KINDS = "give a folder with config.json and model.safetensors, or a Hugging Face name"
+_PICKLED_WEIGHTS_FILE = "pytorch_model.bin"
+_KINDS = (
+    "give a folder with config.json and weights, a Hugging Face name, a .nemo or .ckpt file, "
+    "or a Megatron-LM checkpoint folder"
+)
+
+
+def open_model(source: Source, *, hparams: Source | None = None) -> StoredModel:
+    """Opens one of our folders, a Hugging Face folder or name, or NeMo's or Megatron-LM's files.
+
+    `hparams` is a YAML file with NeMo's keys, to use in place of the settings that a checkpoint holds.
+    """
+    if hparams is not None and not _path(hparams).is_file():
+        raise ModelError(f"the hparams file {hparams} does not exist")
+    if os.fspath(source) and (model := open_checkpoint(_path(source), _path(hparams) if hparams else None)):
+        return model
+    folder = _ModelFolder(source)
+    if hparams is not None:
+        raise ModelError(f"{source} has its settings in {CONFIG_FILE}, and no use for {hparams}; leave that out")
+    config = folder.config()
+    return StoredModel(config, lambda _: folder.weights(config))
 
 
 def read_config(source: Source) -> ModelConfig:
-    """The architecture of a folder that `save_model` wrote, a Hugging Face folder or a hub name."""
-    return ModelFiles(source).config()
+    """The architecture of anything that `open_model` opens."""
+    return open_model(source).config
 
 
-class ModelFiles:
-    """A model's folder, on disk or on the Hugging Face hub."""
+def _path(source: Source) -> Path:
+    return Path(os.path.expanduser(source))  # noqa: PTH111  Path's own raises for an unknown user.
+
+
+class _ModelFolder:
+    """A folder with a config.json, on disk or on the Hugging Face hub."""
 
     def __init__(self, source: Source) -> None:
         self.name = os.fspath(source)
-        path = Path(os.path.expanduser(self.name))  # noqa: PTH111  Path's own raises for an unknown user.
-        if path.suffix in (".nemo", ".ckpt") and not path.is_dir():
-            raise ModelError(f"{self.name}: {path.suffix} files cannot be read yet; {_KINDS}")
+        path = _path(source)
         if path.is_file():
-            raise ModelError(f"{self.name} is a file; {_KINDS}")
+            raise ModelError(f"{self.name} is a file of no known kind; {_KINDS}")
         self.folder = path if self.name and path.is_dir() else None
-        if self.folder is None and not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
+        is_name = isinstance(source, str) and _HUB_NAME.fullmatch(source) and path.suffix not in (".nemo", ".ckpt")
+        if self.folder is None and not is_name:
             raise ModelError(f"{self.name} does not exist; {_KINDS}")
         config_file = self._find(CONFIG_FILE)
         if config_file is None:
@@ -51,31 +78,36 @@ class ModelFiles:
         self.is_native = VERSION_KEY in self.settings
 
     def config(self) -> ModelConfig:
-        try:
+        with reading_settings(f"{self.name}/{CONFIG_FILE}"):
             if not self.is_native:
-                return config_from_hf(self.settings, self._tensor_names)
+                return config_from_hf(self.settings, lambda: set(self._tensors()))
             if str(version := self.settings[VERSION_KEY]) != str(VERSION):
                 raise ValueError(f"its format is {version!r}, but this reads {VERSION}; upgrade Megalith")
             return TypeAdapter(ModelConfig).validate_python(self.settings["model"])
-        except ModelError:
-            raise
-        except ValidationError as error:
-            problem = "; ".join(": ".join([*map(str, e["loc"][-1:]), e["msg"]]) for e in error.errors())
-        except KeyError as error:
-            problem = f"the key {error} is missing"
-        except (ValueError, TypeError, AttributeError) as error:
-            problem = str(error)
-        raise ModelError(f"{self.name}/{CONFIG_FILE} cannot be used: {problem}")
 
-    def weight_files(self) -> list[Path]:
-        if single := self._find(WEIGHTS_FILE):
-            return [single]
-        index = self._find(INDEX_FILE)
-        if index is None:
-            raise ModelError(
-                f"{self.name} has no {WEIGHTS_FILE}. Pickled weights such as pytorch_model.bin cannot be "
-                "read yet; save the model again as safetensors"
-            )
+    def weights(self, config: ModelConfig) -> Tensors:
+        tensors = self._tensors()
+        return tensors if self.is_native else weights_from_hf(self.settings["model_type"], config, tensors)
+
+    def _tensors(self) -> Tensors:
+        tensors: Tensors = {}
+        for path in self._weight_files():
+            is_pickled = path.suffix == ".bin"
+            tensors |= tensors_in(read_torch_file(Span.of(path))) if is_pickled else read_safetensors(path)
+        return tensors
+
+    def _weight_files(self) -> list[Path]:
+        for filename in (WEIGHTS_FILE, _PICKLED_WEIGHTS_FILE):
+            if single := self._find(filename):
+                return [single]
+            if index := self._find(f"{filename}.index.json"):
+                return self._shards(index)
+        raise ModelError(
+            f"{self.name} has no {WEIGHTS_FILE} and no {_PICKLED_WEIGHTS_FILE}, whole or sharded; "
+            + ("copy the model again" if self.folder else "check the name and the connection")
+        )
+
+    def _shards(self, index: Path) -> list[Path]:
         places = _read_json(index).get("weight_map")
         if not isinstance(places, dict) or any(Path(str(name)).name != name for name in places.values()):
             raise ModelError(f"{index}: weight_map should name, for each tensor, a file in the same folder")
@@ -83,14 +115,6 @@ class ModelFiles:
         if missing := [name for name, path in shards.items() if path is None]:
             raise ModelError(f"{self.name} lacks the shards {', '.join(missing)}; copy the model again")
         return [path for path in shards.values() if path]
-
-    def tensors(self) -> dict[str, LazyTensor]:
-        return {
-            name: tensor for path in self.weight_files() for name, tensor in read_safetensors(path).items()
-        }
-
-    def _tensor_names(self) -> set[str]:
-        return set(self.tensors())
 
     def _find(self, filename: str) -> Path | None:
         if self.folder is None:
@@ -108,7 +132,7 @@ def _download(name: str, filename: str) -> Path | None:
     except Exception as error:  # The HTTP client, and so its errors, differ between versions of the library.
         absent = isinstance(error, EntryNotFoundError)
         # Offline, an uncached file may not exist at all: a sharded model has no model.safetensors.
-        if absent and not (isinstance(error, LocalEntryNotFoundError) and filename != WEIGHTS_FILE):
+        if absent and not (isinstance(error, LocalEntryNotFoundError) and filename == CONFIG_FILE):
             return None
         raise ModelError(
             f"{name} does not exist as a folder, and its {filename} could not be had from the Hugging Face "

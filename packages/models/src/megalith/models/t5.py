@@ -3,11 +3,12 @@
 from torch import Tensor, nn
 
 from .attention import Context, Memory
-from .block import Block, Stack
+from .block import Block
 from .config import T5Config
 from .head import VocabularyHead, vocab_size
-from .layers import Dropout, make_table
+from .layers import make_table
 from .packing import Packing
+from .stack import Stack
 
 
 class T5(nn.Module):
@@ -17,14 +18,17 @@ class T5(nn.Module):
         super().__init__()
         self.config = config
         self.embedding = make_table(vocab_size(config), config.hidden_size)
-        self.encoder = Stack(config, (Block(config) for _ in range(config.num_layers)), two_sided=True)
+        blocks = (Block(config) for _ in range(config.num_layers))
+        self.encoder = Stack(config, blocks, two_sided=True, final_dropout=config.final_dropout)
         blocks = (Block(config, cross_attention=True) for _ in range(config.decoder_layers))
-        self.decoder = Stack(config, blocks, two_sided=False)
-        self.final_dropout = Dropout(config.hidden_dropout if config.final_dropout else 0.0)
+        self.decoder = Stack(config, blocks, two_sided=False, final_dropout=config.final_dropout)
         self.token_head = VocabularyHead(config, bias=config.output_bias)
 
+    def stacks(self) -> list[Stack]:
+        return [self.encoder, self.decoder]
+
     def blocks(self) -> list[nn.Module]:
-        return [*self.encoder.blocks.values(), *self.decoder.blocks.values()]
+        return [*self.encoder.blocks, *self.decoder.blocks]
 
     def forward(
         self,
@@ -37,11 +41,29 @@ class T5(nn.Module):
         decoder_slots: Tensor,
         predicted: Tensor,
         labels: Tensor,
+        stage: range | None = None,
+        hidden: Tensor | None = None,
+        memory: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """The summed loss of the inputs that `prepare_batch` made."""
-        context = self.encode(tokens, Packing(real, slots), Packing(decoder_real, decoder_slots))
-        hidden = self.decode(decoder_tokens, context).index_select(0, predicted)
-        return {"token_loss": self.token_head(hidden, self.embedding.weight, labels)}
+        """The summed loss of the inputs that `prepare_batch` made. See `stages` for the last three."""
+        source, target = Packing(real, slots), Packing(decoder_real, decoder_slots)
+        encoder_layers, layers = self.config.num_layers, len(self.blocks())
+        stage = stage or range(layers)
+        sent = {}
+        if memory is None:
+            x = self.embedding(tokens) if hidden is None else hidden
+            blocks = range(stage.start, min(stage.stop, encoder_layers))
+            x, _ = self.encoder(x, Context(source, source.key_mask()), stage=blocks)
+            if stage.stop < encoder_layers:
+                return {"hidden": x}
+            memory, hidden, sent = x, None, {"memory": x}
+        if blocks := range(max(stage.start - encoder_layers, 0), stage.stop - encoder_layers):
+            x = self.embedding(decoder_tokens) if hidden is None else hidden
+            sent["hidden"], _ = self.decoder(x, _decoder_context(memory, source, target), stage=blocks)
+        if stage.stop < layers:
+            return sent
+        x = self._scaled(sent["hidden"].index_select(0, predicted))
+        return {"token_loss": self.token_head(x, self.embedding.weight, labels)}
 
     def logits(self, tokens: Tensor, decoder_tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
         """[batch, target length, vocabulary]. `lengths` are those of the right-padded source tokens."""
@@ -51,13 +73,16 @@ class T5(nn.Module):
 
     def encode(self, tokens: Tensor, source: Packing, target: Packing) -> Context:
         """Runs the encoder on packed tokens, and gives the context in which to decode the target."""
-        mask = source.key_mask()
-        hidden, _ = self.encoder(self.embedding(tokens), Context(source, mask))
-        return Context(
-            target, causal=True, memory=Memory(self.final_dropout(hidden), source), memory_mask=mask
-        )
+        memory, _ = self.encoder(self.embedding(tokens), Context(source, source.key_mask()))
+        return _decoder_context(memory, source, target)
 
     def decode(self, tokens: Tensor, context: Context, past: int = 0) -> Tensor:
         """Packed target tokens to the [tokens, hidden] states that the head projects."""
-        hidden = self.final_dropout(self.decoder(self.embedding(tokens), context, past=past)[0])
+        return self._scaled(self.decoder(self.embedding(tokens), context, past=past)[0])
+
+    def _scaled(self, hidden: Tensor) -> Tensor:
         return hidden * self.config.hidden_size**-0.5 if self.config.scale_output else hidden
+
+
+def _decoder_context(memory: Tensor, source: Packing, target: Packing) -> Context:
+    return Context(target, causal=True, memory=Memory(memory, source), memory_mask=source.key_mask())

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,9 +12,8 @@ from torch import Tensor, nn
 from .build import Device, Model, build_model
 from .config import ModelConfig
 from .errors import ModelError
-from .hf_weights import weights_from_hf
 from .lazy import LazyWeights, Shape, shapes_of
-from .sources import CONFIG_FILE, VERSION, VERSION_KEY, WEIGHTS_FILE, ModelFiles, Source
+from .sources import CONFIG_FILE, VERSION, VERSION_KEY, WEIGHTS_FILE, Source, open_model
 from .tensor_files import write_safetensors
 
 
@@ -22,14 +22,26 @@ def save_model(config: ModelConfig, weights: Mapping[str, Tensor], folder: Sourc
 
     Each tensor is asked for once, in the mapping's order, and is let go once it is written.
     """
-    folder = Path(folder)
     settings = {VERSION_KEY: VERSION, "model": config.model_dump(mode="json")}
+    write_folder(settings, weights, folder, partial(_check_shapes, build_model(config, device="meta")))
+
+
+def write_folder(
+    settings: Mapping[str, object],
+    weights: Mapping[str, Tensor],
+    folder: Source,
+    check: Callable[[Mapping[str, Shape]], object] | None = None,
+) -> None:
+    """`check` sees the shapes that were written, before the files take their names."""
+    folder = Path(folder)
     config_draft, weights_draft = (folder / f".{name}.{os.getpid()}" for name in (CONFIG_FILE, WEIGHTS_FILE))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         try:
             config_draft.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-            _check_shapes(build_model(config, device="meta"), write_safetensors(weights, weights_draft))
+            shapes = write_safetensors(weights, weights_draft)
+            if check:
+                check(shapes)
             # The config goes first and comes back last, so it never stands beside another model's weights.
             (folder / CONFIG_FILE).unlink(missing_ok=True)
             weights_draft.replace(folder / WEIGHTS_FILE)
@@ -45,15 +57,15 @@ def save_model(config: ModelConfig, weights: Mapping[str, Tensor], folder: Sourc
 
 def read_weights(source: Source) -> LazyWeights:
     """A model's tensors under our names. Each is read when it is asked for, and none is kept."""
-    return _read_weights(ModelFiles(source))
+    return open_model(source).weights()
 
 
 def load_model(source: Source, *, config: ModelConfig | None = None, device: Device = "cpu") -> Model:
     """The stored model in fp32 and in eval mode. A config given here replaces the stored one."""
-    files = ModelFiles(source)
-    model = build_model(config or files.config(), device="meta")
-    weights = _read_weights(files)
-    _check_shapes(model, shapes_of(weights), f"the weights of {files.name}")
+    stored = open_model(source)
+    model = build_model(config or stored.config, device="meta")
+    weights = stored.weights(config)
+    _check_shapes(model, shapes_of(weights), f"the weights of {source}")
     # Copies, since a tensor that was read may be a view of the file.
     copies = {
         name: tensor.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -88,13 +100,6 @@ def check_weights(
     Returns the parameters that the weights leave fresh.
     """
     return _check_shapes(build_model(config, device="meta"), shapes_of(weights), fresh=tuple(fresh))
-
-
-def _read_weights(files: ModelFiles) -> LazyWeights:
-    config, tensors = files.config(), files.tensors()
-    return LazyWeights(
-        tensors if files.is_native else weights_from_hf(files.settings["model_type"], config, tensors)
-    )
 
 
 def _check_shapes(

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from megalith.train.api import train
+from megalith.train.conversion import convert
 from megalith.train.dialects.lookup import explain, migrate, options_page
 from megalith.train.dialects.settings import Settings, load_settings
 from megalith.train.errors import TrainError
@@ -15,6 +16,7 @@ __all__ = [
     "Predictor",
     "Settings",
     "TrainError",
+    "convert",
     "explain",
     "load_settings",
     "migrate",

@@ -9,12 +9,11 @@ import numpy as np
 
 from megalith.eval import write_predictions
 from megalith.models import generate
-from megalith.parallel import World
+from megalith.parallel import Axis, World
 from megalith.train.engine import Engine
 from megalith.train.errors import TrainError
 from megalith.train.job import Job
 from megalith.train.loader import load_batches
-from megalith.train.precision import autocast
 from megalith.train.tasks.base import LOSS_PREFIX, EvalSet, Part, Scoring
 
 FP16_OVERFLOW = (
@@ -78,26 +77,24 @@ class Evaluator:
             found = scorer.score(predictions, labels)
             scores = {key: found[key] for key in (*scorer.keys, "unknown_predictions") if key in found}
             scores[scorer.name] = found[scorer.keys[-1]]  # So that validation_<metric name> always exists.
-        return self._world.gather(scores)[0]
+        return self._world.everyone.gather(scores)[0]
 
     def _decode(self, inputs: list[str], scoring: Scoring, batch_size: int) -> list[str]:
-        """Ranks take turns at batches of similar length; the result is in input order."""
-        tokenizer, world = self._job.task.tokenizer, self._world
+        """Replicas take turns at batches of similar length; the result is in input order."""
+        tokenizer = self._job.task.tokenizer
+        # Fully sharded replicas gather each block together, so they cannot decode at their own pace.
+        replicas = Axis() if self._job.config.parallel.sharding == "full" else self._world.data
         assert tokenizer is not None
         prompts = [
             scoring.prompts.build(ids) or [tokenizer.eos_id or 0] for ids in tokenizer.encode_batch(inputs)
         ]
         by_length = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
         decoded: dict[int, str] = {}
-        for start in range(world.rank * batch_size, len(prompts), world.size * batch_size):
-            rows = by_length[start : start + batch_size]
-            with autocast(self._job.config.precision.dtype, world.device):
-                outputs = generate(
-                    self._engine.plain_model(),
-                    [prompts[row] for row in rows],
-                    eos_id=tokenizer.eos_id,
-                    max_new_tokens=scoring.prompts.max_new_tokens,
-                )
-            decoded.update(zip(rows, (tokenizer.decode(ids).strip() for ids in outputs), strict=True))
-        everyone = {row: text for share in world.gather(decoded) for row, text in share.items()}
+        with self._engine.model.decoding() as model:
+            for start in range(replicas.rank * batch_size, len(prompts), replicas.size * batch_size):
+                rows = by_length[start : start + batch_size]
+                batch, longest = [prompts[row] for row in rows], scoring.prompts.max_new_tokens
+                outputs = generate(model, batch, eos_id=tokenizer.eos_id, max_new_tokens=longest)
+                decoded.update(zip(rows, (tokenizer.decode(ids).strip() for ids in outputs), strict=True))
+        everyone = {row: text for share in replicas.gather(decoded) for row, text in share.items()}
         return [everyone[row] for row in range(len(prompts))]

@@ -1,13 +1,12 @@
 """Settles the devices and the number format from the settings and the machine."""
 
 import logging
-import os
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from megalith.parallel import launcher_world_size
+from megalith.parallel import Node, launcher_ranks, this_node
 from megalith.train.config.run import HardwareConfig
 from megalith.train.errors import TrainError
 
@@ -19,7 +18,10 @@ class Devices:
     kind: Literal["cpu", "cuda"]
     ranks: int
     """In the whole job."""
+    per_node: int
     gpu_indices: list[int] | None = None
+    node: Node | None = None
+    """Set if this process must start one node's ranks of several."""
 
     def describe(self) -> str:
         noun = "GPU" if self.kind == "cuda" else "CPU rank"
@@ -45,13 +47,17 @@ def choose_devices(config: HardwareConfig) -> Devices:
     )
     ranks = local_ranks * config.nodes
 
-    if (launched := launcher_world_size()) is not None:
-        if launched != ranks and config.devices is not None:
-            logger.warning(f"The launcher started {launched} ranks, which overrides `hardware.devices`.")
-        ranks, local_ranks = launched, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    node = None
+    if launched := launcher_ranks():
+        if launched.size != ranks and config.devices is not None:
+            logger.warning(f"The launcher started {launched.size} ranks, which overrides `hardware.devices`.")
+        ranks, local_ranks = launched.size, launched.local_size
+    elif node := this_node(config.nodes):
+        ranks = local_ranks * node.total
     elif config.nodes > 1:
         raise TrainError(
-            f"`hardware.nodes` is {config.nodes}: on each node, start `torchrun ... -m megalith train ...`."
+            f"`hardware.nodes` is {config.nodes}: start this on each node under srun or torchrun, "
+            "or with NODE_RANK, MASTER_ADDR and MASTER_PORT set."
         )
     if indices and (max(indices) >= available or len(set(indices)) < max(local_ranks, len(indices))):
         raise TrainError(
@@ -61,7 +67,7 @@ def choose_devices(config: HardwareConfig) -> Devices:
         raise TrainError(
             f"{local_ranks} ranks need as many GPUs, but there are {available}; lower `hardware.devices`."
         )
-    return Devices("cuda" if available else "cpu", ranks, indices)
+    return Devices("cuda" if available else "cpu", ranks, local_ranks, indices, node)
 
 
 def choose_dtype(wanted: str, devices: Devices) -> str:

@@ -1,29 +1,34 @@
 """Everything that can be checked and built before any rank starts."""
 
-import copy
 import importlib.util
 import logging
+import math
+from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from megalith import models
 from megalith.indexed_data import SampleSource
 from megalith.train.config.data import IndexedData
-from megalith.train.config.fields import flatten
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 from megalith.train.hardware import Devices, choose_devices, choose_dtype
+from megalith.train.layout.rules import check_layout, data_ranks
 from megalith.train.precision import initial_loss_scale
 from megalith.train.progress import Progress
+from megalith.train.resuming import resumed_progress
 from megalith.train.storage.checkpoints import Checkpoint
 from megalith.train.storage.run_folder import checkpoint_to_resume
 from megalith.train.tasks import open_task
-from megalith.train.tasks.base import EvalSet, Order, Part, Task, metric_names
+from megalith.train.tasks.base import EvalSet, Order, Part, Task, metric_names, pretrained
 from megalith.train.timeline import BatchSizes, Timeline, plan_timeline
 
 logger = logging.getLogger("megalith.train")
 
-# These leave the weights' shapes and meaning alone, so a resumed run may change them.
-_FREE_MODEL_FIELDS = ("dropout", "init_std", "scaled_init", "balance_weight", "capacity_factor")
+# A pretrained encoder may come without these, or with ones that this run does not use.
+_OPTIONAL_WEIGHTS = {"bert": ("token_head.", "sentence_head.")}
 
 
 @dataclass(frozen=True)
@@ -39,36 +44,53 @@ class Job:
     eval_sets: dict[Part, list[EvalSet]]
     timeline: Timeline
     resumed: Checkpoint | None
+    damaged: tuple[Path, ...]
+    """Newer checkpoints that were passed over."""
     progress: Progress
     """Where the run starts."""
 
-    def describe(self, parameters: int) -> str:
+    def starting_weights(self, random: Mapping[str, Any]) -> Mapping[str, Any]:
+        """For a fresh start: any pretrained weights, and the random ones where there are none."""
+        if not self.config.init_from:
+            return random
+        layers: list[Any] = [pretrained(self.config).weights(), random]
+        return ChainMap(*layers)
+
+    def describe(self) -> str:
         config, last_step = self.config, self.timeline.last_step
+        parameters = sum(
+            math.prod(tensor.shape) for tensor in models.initial_weights(config.model).tensors.values()
+        )
+        sizes = {name: getattr(config.parallel, name) for name in ("tensor", "pipeline", "expert")}
+        splits = "".join(f", {name} parallel {size}" for name, size in sizes.items() if size > 1)
         start = f"Resuming after step {self.progress.step:,} of" if self.resumed else "Training for"
         return (
             f"{config.model.family.upper()} with {parameters:,} parameters, on {self.devices.describe()} in "
-            f"{config.precision.dtype}. {start} {last_step:,} steps of {config.batch.global_size:,} samples, "
+            f"{config.precision.dtype}{splits}. {start} {last_step:,} steps of {config.batch.global_size:,} samples, "
             f"in {config.run_dir}."
         )
 
 
-def prepare_job(config: RunConfig) -> Job:
-    """Writes nothing but index caches."""
-    devices = choose_devices(config.hardware)
-    sizes = BatchSizes.of(config.batch, devices.ranks)
+def prepare_job(config: RunConfig, devices: Devices | None = None, damaged: tuple[Path, ...] = ()) -> Job:
+    """Writes nothing but index caches. The devices are this machine's, unless they are given."""
+    devices = devices or choose_devices(config.hardware)
+    check_layout(config.model, config.parallel, config.batch, devices.ranks)
+    sizes = BatchSizes.of(config.batch, data_ranks(config.parallel, devices.ranks))
     if config.log.wandb and not importlib.util.find_spec("wandb"):
         raise TrainError("`log.wandb` needs the wandb package: run `pip install wandb`.")
     compile_blocks = devices.kind == "cuda" if config.hardware.compile is None else config.hardware.compile
     config = _with(config, "batch", global_size=sizes.final, accumulation=1)
     config = _with(config, "precision", dtype=choose_dtype(config.precision.dtype, devices))
     config = _with(config, "hardware", compile=compile_blocks)
-    resumed = checkpoint_to_resume(config)
+    resumed = checkpoint_to_resume(config, damaged)
     task = open_task(config)
     config = config.model_copy(update={"model": task.model})
     eval_sets: dict[Part, list[EvalSet]] = {part: task.eval_sets(part) for part in ("validation", "test")}
     _check_monitor(config, eval_sets["validation"])
 
-    progress = _resume_progress(config, resumed) if resumed else Progress()
+    if config.init_from and not resumed:
+        _check_pretrained(config)
+    progress = resumed_progress(config, task, resumed) if resumed else Progress()
     progress.loss_scale = initial_loss_scale(config.precision, progress.loss_scale)
     timeline = plan_timeline(config, sizes, task.epoch_length, progress)
     shortfall = timeline.total_samples - sum(progress.sample_requests)
@@ -77,7 +99,7 @@ def prepare_job(config: RunConfig) -> Job:
         progress.sample_requests.append(shortfall)
     samples, order = task.training_samples(progress.sample_requests)
     _warn_about_schedule(config, timeline)
-    return Job(config, devices, task, samples, order, eval_sets, timeline, resumed, progress)
+    return Job(config, devices, task, samples, order, eval_sets, timeline, resumed, damaged, progress)
 
 
 def _with(config: RunConfig, section: str, **values: Any) -> RunConfig:
@@ -94,30 +116,10 @@ def _check_monitor(config: RunConfig, validation_sets: list[EvalSet]) -> None:
         )
 
 
-def _resume_progress(config: RunConfig, resumed: Checkpoint) -> Progress:
-    before, now = flatten(resumed.config), flatten(config.model_dump(mode="json"))
-    changed = [
-        f"`{field}` was {before[field]} and is {now.get(field)}"
-        for field in before
-        if (field.startswith("model.") or field == "data.kind")
-        and not field.endswith(_FREE_MODEL_FIELDS)
-        and before[field] != now.get(field, "set" if before[field] is None else None)
-    ]
-    if changed:
-        raise TrainError(
-            f"cannot resume from {resumed.path}, which is of another model: {', '.join(changed)}. "
-            "Restore those settings, or choose another `run_dir`."
-        )
-    progress = copy.deepcopy(resumed.progress)
-    # A restart happens once: when the same settings run again after a crash, the schedule carries on.
-    asked_before = all(
-        before.get(f) == now[f] for f in now if f.startswith(("schedule.", "duration.steps", "optimizer.lr"))
-    )
-    if config.schedule.restart and not asked_before:
-        progress.schedule_origin = (
-            progress.updates if config.schedule.unit == "steps" else progress.updated_samples
-        )
-    return progress
+def _check_pretrained(config: RunConfig) -> None:
+    optional = _OPTIONAL_WEIGHTS.get(config.model.family, ())
+    if fresh := models.check_weights(config.model, pretrained(config).weights(), fresh=optional):
+        logger.warning(f"{config.init_from} lacks these weights, which start at random: {', '.join(fresh)}.")
 
 
 def _warn_about_schedule(config: RunConfig, timeline: Timeline) -> None:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from megalith.indexed_data import SampleSource
 from megalith.models import ModelConfig, prepare_batch
 from megalith.parallel import World
+from megalith.train.signals import ignore_stop_signals
 
 _BATCHES_AHEAD = 2
 
@@ -50,6 +51,7 @@ def load_batches(
             sampler=batches,
             num_workers=workers,
             collate_fn=_unchanged,
+            worker_init_fn=ignore_stop_signals,
             multiprocessing_context="fork" if sys.platform == "linux" else None,
             generator=torch.Generator(),  # Otherwise it draws from the one that dropout uses.
         )
@@ -61,16 +63,24 @@ def load_batches(
             raise share
         return None if share is None else _prepare(share, model, pin=world.device.type == "cuda")
 
-    with ThreadPoolExecutor(1, "loader") as thread:
-        ahead = deque(thread.submit(prepare_next) for _ in range(_BATCHES_AHEAD))
-        while (batch := ahead.popleft().result()) is not None:
-            ahead.append(thread.submit(prepare_next))
-            yield batch
+    try:
+        with ThreadPoolExecutor(1, "loader") as thread:
+            ahead = deque(thread.submit(prepare_next) for _ in range(_BATCHES_AHEAD))
+            while (batch := ahead.popleft().result()) is not None:
+                ahead.append(thread.submit(prepare_next))
+                yield batch
+    finally:
+        arrays = iter(())  # Ends the loader processes now, even if a traceback keeps this frame alive.
 
 
 class _Shares(Dataset[list[_Arrays] | Exception]):
     def __init__(self, source: SampleSource, micro_size: int, world: World) -> None:
-        self._source, self._micro_size, self._rank, self._ranks = source, micro_size, world.rank, world.size
+        self._source, self._micro_size, self._rank, self._ranks = (
+            source,
+            micro_size,
+            world.data.rank,
+            world.data.size,
+        )
 
     def __getitem__(self, indices: np.ndarray) -> list[_Arrays] | Exception:
         """A user's error is returned, since a loader process would wrap it in a traceback."""

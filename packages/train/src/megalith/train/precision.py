@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from megalith.models import Model
 from megalith.train.config.optimization import PrecisionConfig
 from megalith.train.progress import LossScaleState
 
@@ -13,6 +14,16 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def autocast(dtype: str, device: torch.device) -> AbstractContextManager[object]:
     """For running a model whose weights are fp32."""
     return torch.autocast(device.type, None if dtype == "fp32" else DTYPES[dtype], enabled=dtype != "fp32")
+
+
+def keep_residual_in_fp32(model: Model, weight_dtype: torch.dtype) -> None:
+    """Widens the stream where it begins, and narrows it again for each norm that reads it."""
+    for stack in model.stacks():
+        stack.enter.register_forward_hook(lambda _, __, x: x.float())
+        for module in stack.modules():
+            if isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm):
+                module.register_forward_pre_hook(lambda _, args: args[0].to(weight_dtype))
+                module.register_forward_hook(lambda _, __, x: x.float())
 
 
 def initial_loss_scale(config: PrecisionConfig, saved: LossScaleState | None) -> LossScaleState | None:

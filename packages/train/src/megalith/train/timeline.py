@@ -17,24 +17,12 @@ class BatchSizes:
     ramp: tuple[int, int, int] | None = None
 
     @classmethod
-    def of(cls, config: BatchConfig, ranks: int) -> "BatchSizes":
-        """Checks that every size on the way deals out evenly."""
-        unit = config.micro_size * ranks
-        final = config.global_size or unit * config.accumulation
-        multiple = f"a multiple of `batch.micro_size` x ranks ({config.micro_size} x {ranks})"
-        if final % unit:
-            near = [size for size in (final - final % unit, final - final % unit + unit) if size]
+    def of(cls, config: BatchConfig, data_ranks: int) -> "BatchSizes":
+        final = config.global_size or config.micro_size * data_ranks * config.accumulation
+        if config.ramp and (config.ramp[0] >= final or (final - config.ramp[0]) % config.ramp[1]):
             raise TrainError(
-                f"`batch.global_size` ({final}) must be {multiple}, such as {' or '.join(map(str, near))}."
+                f"`batch.ramp` must start below `batch.global_size` ({final}), and reach it in whole increments."
             )
-        if config.ramp:
-            start, increment, _ = config.ramp
-            if start % unit or increment % unit:
-                raise TrainError(f"the start and the increment of `batch.ramp` must each be {multiple}.")
-            if start >= final or (final - start) % increment:
-                raise TrainError(
-                    f"`batch.ramp` must start below `batch.global_size` ({final}), and reach it in whole increments."
-                )
         return cls(final, config.ramp)
 
     def at(self, consumed: int) -> int:

@@ -3,58 +3,37 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from megalith.parallel import World, join_world
+from megalith.parallel import World, load_shards
 from megalith.train.engine import Engine, StepResult
 from megalith.train.errors import TrainError
 from megalith.train.evaluation import FP16_OVERFLOW, Evaluator
 from megalith.train.job import Job
 from megalith.train.loader import load_batches
 from megalith.train.precision import update_loss_scale
-from megalith.train.reporting import Reporter, Row, open_reporter
+from megalith.train.reporting import Reporter, Row
 from megalith.train.schedule import learning_rate
-from megalith.train.storage.run_folder import claim
+from megalith.train.signals import StopRequest
 from megalith.train.storage.store import Store
-from megalith.train.storage.tensors import load_tensors
 
 _MOST_SKIPS_IN_A_ROW = 50
 
 
-def run_rank(job: Job) -> Row:
-    """One rank's whole run. Returns the last value of everything that was logged."""
-    config, devices = job.config, job.devices
-    timeout = config.hardware.timeout_minutes * 60
-    with (
-        join_world(devices.kind, gpu_indices=devices.gpu_indices, timeout_seconds=timeout) as world,
-        ExitStack() as stack,
-    ):
-        engine = Engine(job, world)
-        world.barrier()  # Every rank has read its weights, so the folder may change.
-        reporter = Reporter()
-        if world.rank == 0:
-            archive = stack.enter_context(claim(config, job.resumed))
-            reporter = stack.enter_context(open_reporter(job))
-            if archive:
-                reporter.note(f"An earlier run's files are now in {archive}.")
-            reporter.note(job.describe(engine.parameters_on_rank))
-        world.barrier()
-        return Trainer(job, world, engine, reporter).run()
-
-
 class Trainer:
-    def __init__(self, job: Job, world: World, engine: Engine, reporter: Reporter) -> None:
+    def __init__(self, job: Job, world: World, engine: Engine, store: Store, reporter: Reporter) -> None:
         self._job, self._world, self._engine, self._reporter = job, world, engine, reporter
         self._config, self._progress = job.config, job.progress
-        self._evaluator, self._store = Evaluator(job, engine, world), Store(job, world)
+        self._evaluator, self._store = Evaluator(job, engine, world), store
         self._latest: Row = dict(job.resumed.metrics) if job.resumed else {}
         self._skips_in_a_row = 0
         self._started = time.monotonic()
 
     def run(self) -> Row:
+        """Returns the last value of everything that was logged."""
         job, config, progress = self._job, self._config, self._progress
         if progress.step == 0:
             self._evaluator.try_out(config.validation.sanity_batches)
@@ -64,7 +43,7 @@ class Trainer:
         loader = load_batches(
             job.samples, indices, config.batch.micro_size, config.model, self._world, config.data.workers
         )
-        with closing(loader):
+        with closing(loader), StopRequest() as request:
             for batch_indices, next_position in self._batches_ahead():
                 began = time.perf_counter()
                 batch = next(loader)
@@ -73,14 +52,16 @@ class Trainer:
                     self._learning_rate(),
                     progress.loss_scale.scale if progress.loss_scale else 1.0,
                 )
-                result = self._engine.step(batch, progress.step, lr, loss_scale)
+                stops = request.signal is not None or self._is_out_of_time()
+                result = self._engine.step(batch, progress.step, lr, loss_scale, stops)
                 self._advance(result, len(batch_indices), next_position)
                 row = self._row(
                     result, lr, loss_scale, len(batch_indices), time.perf_counter() - began, waited
                 )
                 if self._after_step(row, result):
-                    self._reporter.note(f"Paused after step {progress.step}; the same command resumes.")
-                    return self._latest
+                    self._store.wait()
+                    self._reporter.note(f"Paused after step {progress.step}. {self._how_to_resume()}")
+                    return self._latest | ({"signal": request.signal} if request.signal else {})
         self._finish()
         return self._latest
 
@@ -122,8 +103,8 @@ class Trainer:
     ) -> Row:
         job, progress = self._job, self._progress
         tokens = {
-            kind: result.tokens[kind]
-            + (result.tokens[f"{kind}_targets"] if job.task.counts_target_tokens else 0)
+            kind: result.counts[kind]
+            + (result.counts[f"{kind}_targets"] if job.task.counts_target_tokens else 0)
             for kind in ("padded", "real")
         }
         row: dict[str, Any] = {
@@ -161,23 +142,26 @@ class Trainer:
 
         validation_due = is_last or step % self._job.timeline.validation_interval == 0
         metrics = self._log_evaluation(self._evaluator.evaluate("validation")) if validation_due else {}
-        pause = not is_last and self._pause_due()
+        pause = not is_last and (result.someone_stops or _divides(config.duration.pause_every, step))
         save_due = _divides(config.checkpoint.every, step) or (
             validation_due and config.checkpoint.on_validation
         )
         if config.checkpoint.enabled and (save_due or is_last or pause):
-            self._store.save(self._engine.tensors(), self._progress, row | metrics)
+            self._store.save(self._engine.state(), self._progress, row | metrics)
+        self._store.wait(block=False)
         return pause
 
-    def _pause_due(self) -> bool:
-        duration = self._config.duration
-        if _divides(duration.pause_every, self._progress.step):
-            return True
-        minutes = duration.pause_after_minutes
-        # The ranks' clocks differ, and they must all take the same decision.
-        return minutes is not None and any(
-            self._world.gather(time.monotonic() - self._started > 60 * minutes)
-        )
+    def _is_out_of_time(self) -> bool:
+        minutes = self._config.duration.pause_after_minutes
+        return minutes is not None and time.monotonic() - self._started > 60 * minutes
+
+    def _how_to_resume(self) -> str:
+        checkpoint = self._config.checkpoint
+        if not checkpoint.enabled:
+            return "Checkpoints are off, so nothing was saved."
+        if checkpoint.resume == "never" and checkpoint.resume_from is None:
+            return "To resume, add megalith.checkpoint.resume=auto to the same command."
+        return "The same command resumes."
 
     def _stop_if_hopeless(self, result: StepResult) -> None:
         is_fp16, is_stuck = (
@@ -193,16 +177,16 @@ class Trainer:
             )
 
     def _finish(self) -> None:
-        config = self._config
         if self._progress.updates == 0:
             self._reporter.note(
                 "Warning: every step was skipped, so the weights are unchanged. "
                 "fp16 needs more steps to find its loss scale."
             )
-        if config.checkpoint.export_best and (best := self._store.best()):
-            load_tensors(self._engine.weights(), best.path)
-            self._reporter.note(f"Using the best checkpoint, of step {best.progress.step}.")
-        self._store.export(self._engine.plain_model().state_dict())
+        final = self._store.final_checkpoint()
+        if final and final.progress.step != self._progress.step:
+            load_shards(self._engine.weights(), final.path)
+            self._reporter.note(f"Using the best checkpoint, of step {final.progress.step}.")
+        self._store.export(final, self._engine.weights())
         self._log_evaluation(self._evaluator.evaluate("test"))
 
     def _log_evaluation(self, metrics: dict[str, float]) -> Row:

@@ -13,7 +13,7 @@ class BatchConfig(Section):
     micro_size: PositiveInt
     """Samples in one forward pass on one rank. It changes memory and speed, never the result."""
     global_size: PositiveInt | None = None
-    """Samples in one optimizer step; null is micro_size x ranks x accumulation."""
+    """Samples in one optimizer step; null is micro_size x data-parallel ranks x accumulation."""
     accumulation: PositiveInt = 1
     """Forward passes per step on each rank, when global_size is null."""
     ramp: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
@@ -92,6 +92,12 @@ class PrecisionConfig(Section):
     """The type of matrix products. auto: bf16 where the hardware is fast at it, else fp16 on GPUs, else fp32."""
     half_weights: bool = False
     """Compute with half-precision weights over fp32 masters (O2), instead of autocast."""
+    fp32_residual: bool = False
+    """With half_weights, keep the residual stream in fp32, as autocast always does."""
+    half_softmax: bool = False
+    """Take the loss's softmax in half precision, without first casting the logits to fp32."""
+    reduce_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The type in which data-parallel ranks sum their gradients."""
     initial_scale: PositiveFloat = 2.0**16
     """fp16: the first loss scale."""
     min_scale: PositiveFloat = 1

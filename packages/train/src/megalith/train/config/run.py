@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from megalith.models import ModelConfig
 from megalith.train.config.data import DataConfig, IndexedData, TokenizerConfig
+from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.optimization import BatchConfig, OptimizerConfig, PrecisionConfig, ScheduleConfig
 from megalith.train.config.section import Section
 
@@ -29,7 +30,7 @@ class HardwareConfig(Section):
     devices: NonNegativeInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     """Ranks on each node, a list of GPU indices, or 0 for one CPU rank. Null: every GPU, or one CPU rank."""
     nodes: PositiveInt = 1
-    """Machines. More than one needs torchrun to start the ranks."""
+    """Machines. Each needs torchrun, srun, or NODE_RANK and MASTER_ADDR in its environment."""
     compile: bool | None = None
     """Compile each block with torch.compile; null does so on GPUs."""
     compile_backend: str = "inductor"
@@ -89,6 +90,8 @@ class CheckpointConfig(Section):
     """Steps between checkpoints."""
     on_validation: bool = True
     """Save whenever validation is due, even if there is no validation data."""
+    background: bool = True
+    """Copy the state to host memory, and write it while training goes on."""
     keep: int = Field(3, ge=-1)
     """How many of the best to keep besides the newest; -1 keeps all. With no metric, newer is better."""
     monitor: str = "val_loss"
@@ -160,6 +163,8 @@ class RunConfig(Section):
     schedule: ScheduleConfig = ScheduleConfig()
     precision: PrecisionConfig = PrecisionConfig()
     hardware: HardwareConfig = HardwareConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    memory: MemoryConfig = MemoryConfig()
     validation: ValidationConfig = ValidationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()

@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from megalith.train.dialects import rules
-from megalith.train.dialects.option import Dialect, Option, Rule, chooses, converts, no_effect, refused, sets
+from megalith.train.dialects.option import (
+    Dialect,
+    Option,
+    chooses,
+    converts,
+    no_effect,
+    refused,
+    sets,
+    with_switch,
+)
 from megalith.train.errors import TrainError, raise_all
 
 _DECAY_STYLES = {
@@ -103,9 +112,9 @@ def _finetune(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _expert_setting(field: str, convert: Any = str) -> Rule:
-    """Scripts pass these to dense runs too, where there is nothing for them to act on."""
-    return lambda value, given: {field: convert(value)} if "--num-experts" in given else {}
+def _layers_per_virtual_stage(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    per_round = _integer(value) * _integer(given.get("--pipeline-model-parallel-size", 1))
+    return {"parallel.virtual_stages": -(-_integer(given.get("--num-layers", 0)) // max(per_round, 1))}
 
 
 def _query_groups(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,27 +160,19 @@ _MODEL = [
     sets("--init-method-std", "model.init_std"),
     *no_effect("--make-vocab-size-divisible-by", rules.TRUE_VOCABULARY),
     sets("--num-experts", "model.moe.num_experts"),
-    sets("--router-type", "model.moe.router", _expert_setting("model.moe.router")),
-    sets("--moe-router-topk", "model.moe.top_k", _expert_setting("model.moe.top_k")),
-    sets("--moe-topk", "model.moe.top_k", _expert_setting("model.moe.top_k")),
-    sets("--moe-layer-freq", "model.moe.every", _expert_setting("model.moe.every")),
-    sets("--expert-interval", "model.moe.every", _expert_setting("model.moe.every")),
-    sets("--moe-aux-loss-coeff", "model.moe.balance_weight", _expert_setting("model.moe.balance_weight")),
-    sets("--moe-loss-coeff", "model.moe.balance_weight", _expert_setting("model.moe.balance_weight")),
-    sets(
-        "--moe-expert-capacity-factor",
-        "model.moe.capacity_factor",
-        _expert_setting("model.moe.capacity_factor"),
-    ),
-    *_switches(
+    *with_switch(
+        "--num-experts",
         [
-            sets(
-                "--use-expert-residual-network",
-                "model.moe.residual_network",
-                _expert_setting("model.moe.residual_network", bool),
-                "A dense model has no expert layer to add it to.",
-            )
-        ]
+            sets("--router-type", "model.moe.router"),
+            *(sets(flag, "model.moe.top_k") for flag in ("--moe-router-topk", "--moe-topk")),
+            *(sets(flag, "model.moe.every") for flag in ("--moe-layer-freq", "--expert-interval")),
+            *(
+                sets(flag, "model.moe.balance_weight")
+                for flag in ("--moe-aux-loss-coeff", "--moe-loss-coeff")
+            ),
+            sets("--moe-expert-capacity-factor", "model.moe.capacity_factor"),
+            _switch("--use-expert-residual-network", {"model.moe.residual_network": True}),
+        ],
     ),
     *refused(
         "--moe-linear-layer-type", "The router is always a plain linear gate; use standard.", ("standard",)
@@ -244,9 +245,8 @@ _OPTIMIZATION = [
     sets("--min-loss-scale", "precision.min_scale"),
     sets("--loss-scale-window", "precision.growth_interval"),
     sets("--hysteresis", "precision.hysteresis"),
-    *_switches(
-        refused("--fp32-residual-connection --fp16-lm-cross-entropy", "It is not built yet; remove it.")
-    ),
+    _switch("--fp32-residual-connection", {"precision.fp32_residual": True}),
+    _switch("--fp16-lm-cross-entropy", {"precision.half_softmax": True}),
 ]
 
 _RUN = [
@@ -300,19 +300,29 @@ _ENGINE = [
     *no_effect("--local-rank --local_rank", "The launcher's environment gives the rank."),
     *no_effect("--distributed-backend", "GPUs use NCCL and CPUs use gloo."),
     sets("--distributed-timeout-minutes", "hardware.timeout_minutes"),
-    *refused(
-        "--tensor-model-parallel-size --pipeline-model-parallel-size --expert-model-parallel-size",
-        rules.NO_MODEL_PARALLELISM,
-        ("1",),
+    sets("--tensor-model-parallel-size", "parallel.tensor"),
+    _switch("--sequence-parallel", {"parallel.sequence": True}),
+    sets("--pipeline-model-parallel-size", "parallel.pipeline"),
+    sets("--num-layers-per-virtual-pipeline-stage", "parallel.virtual_stages", _layers_per_virtual_stage),
+    sets("--num-virtual-stages-per-pipeline-rank", "parallel.virtual_stages"),
+    sets("--expert-model-parallel-size", "parallel.expert"),
+    _switch("--use-distributed-optimizer", {"parallel.sharding": "optimizer"}),
+    _switch("--use-torch-fsdp2", {"parallel.sharding": "full"}),
+    _switch("--recompute-activations", {"memory.recompute": "selective"}),
+    _switch("--checkpoint-activations", {"memory.recompute": "full"}),
+    sets("--recompute-granularity", "memory.recompute"),
+    sets("--recompute-method", "memory.recompute_method"),
+    sets("--recompute-num-layers", "memory.recompute_layers"),
+    *_switches(
+        refused("--distribute-saved-activations", "Use --sequence-parallel, which splits them already.")
     ),
-    *refused("--num-layers-per-virtual-pipeline-stage", rules.NO_MODEL_PARALLELISM),
-    *_switches(no_effect("--sequence-parallel", rules.NEEDS_TENSOR_PARALLELISM)),
-    *refused("--recompute-granularity --recompute-method --recompute-num-layers", rules.NO_RECOMPUTATION),
-    *_switches(refused("--recompute-activations --checkpoint-activations", rules.NO_RECOMPUTATION)),
-    *_switches(refused("--use-distributed-optimizer", rules.NO_SHARDED_OPTIMIZER)),
+    *_switches(no_effect("--async-save", "Checkpoints are written in the background already.")),
     *no_effect("--DDP-impl", rules.BLOCKWISE_REDUCTION),
     *_switches(
-        no_effect("--overlap-grad-reduce --accumulate-allreduce-grads-in-fp32", rules.BLOCKWISE_REDUCTION)
+        no_effect(
+            "--overlap-grad-reduce --overlap-param-gather --accumulate-allreduce-grads-in-fp32",
+            rules.BLOCKWISE_REDUCTION,
+        )
     ),
     *_switches(no_effect("--use-cpu-initialization", rules.SAME_INITIALISATION)),
     *_switches(

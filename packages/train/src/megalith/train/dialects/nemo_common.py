@@ -29,7 +29,7 @@ DEFAULTS = {
     "log.every": 50,
 }
 
-_PRECISIONS = {
+PRECISIONS = {
     **dict.fromkeys(("32", "32-true"), "fp32"),
     **dict.fromkeys(("16", "16-mixed"), "fp16"),
     **dict.fromkeys(("bf16", "bf16-mixed"), "bf16"),
@@ -70,10 +70,16 @@ def _schedule(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _optimizer_name(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
-    if value in ("distributed_fused_adam", "mcore_distributed_optim"):
-        raise ValueError("the sharded optimizer is not built yet; fused_adam gives the same results")
-    pick(value, {"fused_adam": None, "adamw": None})
-    return {}
+    sharded = {"parallel.sharding": "optimizer"}
+    return pick(
+        value,
+        {
+            "fused_adam": {},
+            "adamw": {},
+            "distributed_fused_adam": sharded,
+            "mcore_distributed_optim": sharded,
+        },
+    )
 
 
 def _betas(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,7 +105,7 @@ _TRAINER = [
     chooses(
         "accelerator", "hardware.accelerator", {"gpu": "gpu", "cuda": "gpu", "cpu": "cpu", "auto": "auto"}
     ),
-    chooses("precision", "precision.dtype", _PRECISIONS),
+    chooses("precision", "precision.dtype", PRECISIONS),
     converts("max_steps", "duration.steps", rules.limit),
     converts("max_epochs", "duration.epochs", rules.limit),
     sets("log_every_n_steps", "log.every"),
@@ -129,7 +135,7 @@ _CHECKPOINTS = [
     *no_effect("model_parallel_size", "A checkpoint is one folder on every layout."),
     *no_effect("save_nemo_on_train_end", "The final model is always exported, to model/ in the run folder."),
     *no_effect("save_last", "The newest checkpoint is always kept."),
-    *no_effect("async_save", "Training waits while a checkpoint is written."),
+    sets("async_save", "checkpoint.background"),
     *refused("always_save_nemo", NO_NEMO_EXPORT),
     *refused("dirpath", "Checkpoints live in the run folder; set exp_manager.explicit_log_dir.", ()),
 ]
@@ -149,7 +155,16 @@ _EXP_MANAGER = [
 ]
 
 _OPTIM = [
-    sets("name", "", _optimizer_name, "fused_adam and adamw both mean PyTorch's fused AdamW."),
+    sets(
+        "name",
+        "parallel.sharding",
+        _optimizer_name,
+        "fused_adam and adamw are AdamW; distributed_fused_adam shards it.",
+    ),
+    *no_effect(
+        "bucket_cap_mb overlap_grad_sync overlap_param_sync contiguous_grad_buffer contiguous_param_buffer",
+        rules.BLOCKWISE_REDUCTION,
+    ),
     sets("lr", "optimizer.lr"),
     sets("weight_decay", "optimizer.weight_decay"),
     sets("betas", "optimizer.beta1 optimizer.beta2", _betas),

@@ -13,6 +13,7 @@ from megalith.train.dialects.option import (
     refused,
     sets,
     under,
+    with_switch,
 )
 
 DEFAULTS = {**nemo_common.DEFAULTS, "precision.initial_scale": 2**32}
@@ -61,6 +62,22 @@ def _binary_head(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
     return {"model.sentence_head_layers": size, "model.token_types": size}
 
 
+def _split_rank(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    return (
+        {"parallel.encoder_stages": value}
+        if value and given.get("model.pipeline_model_parallel_size", 1) != 1
+        else {}
+    )
+
+
+def _fsdp(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    if not rules.truth(given.get("model.fsdp", False)):
+        return {}
+    strategy = given.get("model.fsdp_sharding_strategy", "full")
+    sharding = pick(strategy, {"full": "full", "hybrid": "full", "grad": "gradients"})
+    return {"parallel.sharding": sharding, "parallel.shard_within_node": strategy == "hybrid"}
+
+
 # Keys of `model` that every Megatron-based model has, the fine-tuned T5 included.
 ENGINE = [
     sets("seed", "seed"),
@@ -76,21 +93,43 @@ ENGINE = [
     sets("do_layer_norm_weight_decay", "optimizer.decay_all"),
     sets("reset_lr", "schedule.restart"),
     sets("reset_lr_steps", "schedule.restart_to_fit"),
-    *refused(
-        "tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size "
-        "expert_model_parallel_size",
-        rules.NO_MODEL_PARALLELISM,
-        (1,),
+    sets("tensor_model_parallel_size", "parallel.tensor"),
+    sets("sequence_parallel", "parallel.sequence"),
+    sets("pipeline_model_parallel_size", "parallel.pipeline"),
+    sets("virtual_pipeline_model_parallel_size", "parallel.virtual_stages"),
+    sets("pipeline_model_parallel_split_rank", "parallel.encoder_stages", _split_rank),
+    sets("expert_model_parallel_size", "parallel.expert"),
+    sets("fsdp", "parallel.sharding parallel.shard_within_node", _fsdp),
+    sets(
+        "fsdp_sharding_strategy",
+        "parallel.sharding parallel.shard_within_node",
+        _fsdp,
+        "full, grad or hybrid.",
     ),
-    *refused("pipeline_model_parallel_split_rank", rules.NO_MODEL_PARALLELISM, (0,)),
-    *no_effect("sequence_parallel", rules.NEEDS_TENSOR_PARALLELISM),
-    *refused(
-        "activations_checkpoint_granularity activations_checkpoint_method activations_checkpoint_num_layers "
-        "num_micro_batches_with_partial_activation_checkpoints activations_checkpoint_layers_per_pipeline",
-        rules.NO_RECOMPUTATION,
-        (),
+    *with_switch(
+        "model.fsdp", [chooses("fsdp_grad_reduce_dtype", "precision.reduce_dtype", nemo_common.PRECISIONS)]
     ),
-    *refused("fp32_residual_connection fp16_lm_cross_entropy", "It is not built yet; set it to false."),
+    sets("activations_checkpoint_granularity", "memory.recompute"),
+    *with_switch(
+        "model.activations_checkpoint_granularity",
+        [
+            sets("activations_checkpoint_method", "memory.recompute_method"),
+            sets("activations_checkpoint_num_layers", "memory.recompute_layers"),
+            sets("num_micro_batches_with_partial_activation_checkpoints", "memory.partial_micro_batches"),
+            sets("activations_checkpoint_layers_per_pipeline", "memory.fewer_layers_per_stage"),
+        ],
+    ),
+    sets("cpu_offloading", "memory.offload"),
+    *with_switch(
+        "model.cpu_offloading",
+        [
+            sets("cpu_offloading_num_layers", "memory.offload_layers"),
+            sets("cpu_offloading_activations", "memory.offload_activations"),
+            sets("cpu_offloading_weights", "memory.offload_weights"),
+        ],
+    ),
+    sets("fp32_residual_connection", "precision.fp32_residual"),
+    sets("fp16_lm_cross_entropy", "precision.half_softmax"),
     *no_effect(
         "gradient_as_bucket_view grad_allreduce_chunk_size_mb grad_div_ar_fusion", rules.BLOCKWISE_REDUCTION
     ),
@@ -207,20 +246,15 @@ _GPT_MODEL = [
     *no_effect("get_attention_mask_from_fusion", "No mask is built unless reset_attention_mask needs one."),
     *no_effect("apex_transformer_log_level", "Apex's transformer module is not used."),
     *no_effect("gc_interval", "Python's garbage collector is left to itself."),
-    *no_effect("overlap_p2p_comm batch_p2p_comm sync_batch_comm", "It only acts with pipeline parallelism."),
-    *no_effect("validation_param_sync_overlap", "It only acts with a sharded optimizer."),
-    *refused("fsdp", rules.NO_MODEL_PARALLELISM),
-    *no_effect("fsdp_sharding_strategy fsdp_grad_reduce_dtype", "It only acts together with model.fsdp."),
+    *no_effect(
+        "overlap_p2p_comm batch_p2p_comm sync_batch_comm", "PyTorch's pipeline schedule orders the transfers."
+    ),
+    *no_effect("validation_param_sync_overlap", "Sharded weights are always gathered block by block."),
     *no_effect(
         "fsdp_sharded_checkpoint dist_ckpt_format dist_ckpt_load_on_device dist_ckpt_parallel_save "
         "dist_ckpt_parallel_save_within_dp dist_ckpt_parallel_load dist_ckpt_torch_dist_multiproc "
         "dist_ckpt_assume_constant_structure dist_ckpt_parallel_dist_opt dist_ckpt_load_strictness",
         "Checkpoints are always PyTorch distributed checkpoints, written by all ranks and loaded strictly.",
-    ),
-    *refused("cpu_offloading", "Offloading is not built yet; set it to false."),
-    *no_effect(
-        "cpu_offloading_num_layers cpu_offloading_activations cpu_offloading_weights",
-        "It only acts together with model.cpu_offloading.",
     ),
     *refused("transformer_engine fp8 ub_tp_comm_overlap", "Transformer Engine is not used; set it to false."),
     *no_effect(

@@ -32,6 +32,10 @@ class Option:
     arity: Literal["none", "one", "many"] = "one"
     """How many values follow it, if it is a flag."""
 
+    def values(self, value: Any, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The native fields that this value sets, among all the given keys."""
+        return self.rule(value, given) if self.rule else {self.fields[0]: value}
+
 
 def sets(key: str, fields: str, rule: Rule | None = None, note: str = "") -> Option:
     """An honoured key. `fields` is separated by spaces."""
@@ -41,6 +45,18 @@ def sets(key: str, fields: str, rule: Rule | None = None, note: str = "") -> Opt
 def converts(key: str, name: str, convert: Callable[[Any], Any], note: str = "") -> Option:
     """An honoured key whose value changes form on its way to one field."""
     return sets(key, name, lambda value, _: {name: convert(value)}, note)
+
+
+def with_switch(switch: str, options: Iterable[Option]) -> list[Option]:
+    """Rows that upstream reads only while another key is on."""
+
+    def conditional(option: Option) -> Option:
+        def rule(value: Any, given: Mapping[str, Any]) -> Mapping[str, Any]:
+            return option.values(value, given) if given.get(switch) else {}
+
+        return replace(option, rule=rule, note=f"{option.note} Read only with {switch}.".lstrip())
+
+    return [conditional(option) for option in options]
 
 
 def chooses(key: str, name: str, choices: Mapping[str, Any]) -> Option:
@@ -130,7 +146,7 @@ def _apply(option: Option, given: Mapping[str, Any], result: Translation) -> Non
         result.problems.append(f"{option.key} is still {UNSET}: add {option.key}=VALUE to the command.")
         return
     try:
-        values = option.rule(value, given) if option.rule else {option.fields[0]: value}
+        values = option.values(value, given)
     except TrainError as error:
         result.problems.append(str(error))
     except (ValueError, TypeError) as error:

@@ -3,17 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-NO_MODEL_PARALLELISM = "Only data parallelism is built so far; remove the setting."
-NO_RECOMPUTATION = (
-    "Recomputation is not built yet; remove the setting, and lower the micro-batch size instead."
-)
-NO_SHARDED_OPTIMIZER = "The sharded optimizer is not built yet; remove the setting, which changes no result."
 FUSED_BY_TORCH = "Kernels are chosen and fused by PyTorch's attention and compiler."
-BLOCKWISE_REDUCTION = "Gradients are always reduced in fp32, block by block, while backward runs."
+BLOCKWISE_REDUCTION = "Gradients are always reduced block by block, while backward runs."
 TRUE_VOCABULARY = "The vocabulary is stored at its true size, and padded only inside the loss."
 SAME_INITIALISATION = "Initial weights depend on the seed alone, wherever they are made."
 SCALING_CANCELS = "It cancels out, and fused attention already keeps its softmax in fp32."
-NEEDS_TENSOR_PARALLELISM = "It only acts together with tensor parallelism."
 
 # Megatron's names for an activation: ours, and whether it is gated.
 ACTIVATIONS = {

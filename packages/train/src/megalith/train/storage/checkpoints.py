@@ -1,17 +1,19 @@
 """Checkpoint folders: their record, names and ranking. Their tensors are in `tensors`."""
 
+import json
 import re
-from collections.abc import Mapping
+import zlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from megalith.train.config.run import CheckpointConfig
-from megalith.train.errors import TrainError
 from megalith.train.progress import Progress
-from megalith.train.storage.files import read_json, write_json
+from megalith.train.storage.files import DamagedError, read_json, write_json
 
 FORMAT_VERSION = 1
 RECORD = "checkpoint.json"
@@ -27,35 +29,65 @@ class Checkpoint:
     """What was logged at that step."""
     config: dict[str, Any]
     """The run's resolved config, as plain data."""
+    identity: dict[str, str | None]
+    """What tells the tokenizer and the data files from others."""
+    checksums: dict[str, str]
+    """Of the folder's other files."""
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        try:
-            return TypeAdapter(cls).validate_python(
-                {**read_json(path / RECORD, FORMAT_VERSION), "path": path}
-            )
-        except ValidationError as error:
-            place = ".".join(map(str, error.errors()[0]["loc"]))
-            raise TrainError(
-                f"{path / RECORD} is damaged at {place}; restore it, or move {path} away."
-            ) from error
+        content = read_json(path / RECORD, FORMAT_VERSION)
+        if content.pop("own_checksum", None) != _content_checksum(content):
+            raise DamagedError(f"{path / RECORD} is damaged (its checksum differs)")
+        return TypeAdapter(cls).validate_python({**content, "path": path})
 
     def write_record(self, folder: Path) -> None:
-        content = {"progress": asdict(self.progress), "metrics": self.metrics, "config": self.config}
-        write_json(folder / RECORD, FORMAT_VERSION, content)
+        content = {name: value for name, value in asdict(self).items() if name != "path"}
+        write_json(folder / RECORD, FORMAT_VERSION, {**content, "own_checksum": _content_checksum(content)})
+
+    def damage(self, rank: int = 0, ranks: int = 1) -> str | None:
+        """Reads this rank's share of the files, and says what is wrong with the first that has changed."""
+        for name in sorted(self.checksums)[rank::ranks]:
+            if not (self.path / name).is_file():
+                return f"{name} is missing"
+            if checksum(self.path / name) != self.checksums[name]:
+                return f"{name} differs from its checksum"
+        return None
+
+
+def checksum(path: Path) -> str:
+    value = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 24):
+            value = zlib.crc32(chunk, value)
+        return f"{file.tell()} bytes, crc32 {value:08x}"
+
+
+def _content_checksum(content: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def checkpoint_folders(run_dir: Path) -> list[Path]:
+    """All that were once complete, whatever has happened to them since."""
+    markers = (
+        marker for name in (RECORD, ".metadata") for marker in run_dir.glob(f"checkpoints/[!.]*/{name}")
+    )
+    return sorted({marker.parent for marker in markers})
 
 
 def list_checkpoints(run_dir: Path) -> list[Checkpoint]:
-    """A run's complete checkpoints, oldest first."""
-    found = (Checkpoint.read(record.parent) for record in run_dir.glob(f"checkpoints/[!.]*/{RECORD}"))
+    """Those whose record can be read, oldest first."""
+    found = []
+    for folder in checkpoint_folders(run_dir):
+        with suppress(DamagedError):
+            found.append(Checkpoint.read(folder))
     return sorted(found, key=lambda checkpoint: checkpoint.progress.step)
 
 
-def find_checkpoint(path: Path) -> Checkpoint | None:
-    """The checkpoint in this folder or, if it is a run folder, its newest."""
-    if (path / RECORD).is_file():
-        return Checkpoint.read(path)
-    return next(reversed(list_checkpoints(path)), None)
+def find_checkpoint(path: Path, damaged: Collection[Path] = ()) -> Checkpoint | None:
+    """The checkpoint in this folder or, if it is a run folder, its newest, apart from any known to be damaged."""
+    found = [Checkpoint.read(path)] if (path / RECORD).is_file() else list_checkpoints(path)
+    return next((checkpoint for checkpoint in reversed(found) if checkpoint.path not in damaged), None)
 
 
 def checkpoint_name(template: str, values: Mapping[str, Any]) -> str:

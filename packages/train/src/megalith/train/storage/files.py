@@ -11,6 +11,10 @@ from typing import Any
 from megalith.train.errors import TrainError
 
 
+class DamagedError(TrainError):
+    """A file of ours is not as it was written."""
+
+
 def hidden_twin(path: Path, purpose: str) -> Path:
     """A name beside `path` that no reader takes for the real thing."""
     return path.with_name(f".{path.name}.{purpose}")
@@ -55,8 +59,8 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         is_newer = content.pop("format_version") > version
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise TrainError(f"{path} is damaged ({error}); restore it, or move {path.parent} away.") from error
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedError(f"{path} is damaged ({error}); restore it, or move {path.parent} away.") from error
     if is_newer:
         raise TrainError(f"{path} was written by a newer Megalith; upgrade to read it.")
     return content

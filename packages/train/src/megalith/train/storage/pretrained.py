@@ -1,27 +1,38 @@
-"""Opens a model wherever it is: a run folder, a checkpoint, an export, or a Hugging Face name or folder."""
+"""Opens a model wherever it is: in a run folder, or in Hugging Face's, NeMo's or Megatron-LM's files."""
 
+import logging
+import os
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
 from megalith import models
-from megalith.tokenize import Tokenizer, load_tokenizer
+from megalith.tokenize import Tokenizer, TokenizerError, load_tokenizer
 from megalith.train.errors import TrainError
 from megalith.train.storage.checkpoints import find_checkpoint
 from megalith.train.storage.prompts import PromptFormat
+from megalith.train.storage.stored_tokenizers import stored_tokenizer, unpacked
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+logger = logging.getLogger("megalith.train")
 
 EXPORT = "model"
 
 
 class Pretrained:
-    """A run folder stands for its export or, while the run is unfinished, for its newest checkpoint."""
+    """A run folder stands for its export or, while the run is unfinished, for its newest checkpoint.
 
-    def __init__(self, source: str | Path) -> None:
+    `hparams` replaces the settings in a NeMo or Megatron-LM checkpoint, and `tokenizer` the model's own.
+    """
+
+    def __init__(
+        self, source: str | Path, hparams: str | Path | None = None, *, tokenizer: str | Path | None = None
+    ) -> None:
         path = Path(source).expanduser()
         has_export = (path / EXPORT / "config.json").is_file()
         self._checkpoint = None if has_export else find_checkpoint(path)
@@ -30,23 +41,88 @@ class Pretrained:
         )
         if not has_export and not self._checkpoint and (path / "metrics.jsonl").exists():
             raise TrainError(f"the run in {path} has saved no checkpoint or model yet; let it train further.")
+        if self._checkpoint and hparams:
+            raise TrainError(f"{source} records its own settings, and has no use for {hparams}; leave that out.")
+        self._hparams = hparams
+        self._given_tokenizer = load_tokenizer(tokenizer) if tokenizer else None
+        self._reported = False
 
     def config(self) -> models.ModelConfig:
+        """Where the tokenizer is known, a padded vocabulary has its true size, and a T5 its start token."""
         if self._checkpoint:
             return TypeAdapter(models.ModelConfig).validate_python(self._checkpoint.config["model"])
-        return models.read_config(self._location)
+        config = self._stored.config
+        if self._foreign and (tokenizer := self.find_tokenizer()):
+            if self._stored.padded and tokenizer.vocab_size < (config.vocab_size or 0):
+                config = config.model_copy(update={"vocab_size": tokenizer.vocab_size})
+            if isinstance(config, models.T5Config) and config.decoder_start_id is None:
+                start = tokenizer.pad_id if tokenizer.bos_id is None else tokenizer.bos_id
+                config = config.model_copy(update={"decoder_start_id": start})
+        return config
 
-    def weights(self) -> "Mapping[str, Tensor]":
-        """Each tensor is read when it is asked for, and none is kept."""
-        from megalith.train.storage.tensors import read_checkpoint_weights
+    def is_padded(self) -> bool:
+        """Whether `config().vocab_size` may still count padding, for want of a tokenizer."""
+        return bool(self._foreign and self._foreign.padded and not self.find_tokenizer())
 
+    def weights(self, config: models.ModelConfig | None = None) -> "Mapping[str, Tensor]":
+        """Each tensor is read when it is asked for, and none is kept.
+
+        `config` is that of the model that they are for, which decides how much of a padded vocabulary stays.
+        """
         if self._checkpoint:
+            from megalith.train.storage.tensors import read_checkpoint_weights
+
             return read_checkpoint_weights(self._checkpoint.path)
-        return models.read_weights(self._location)
+        config = config or (self.config() if self._stored.padded else None)
+        weights = self._stored.weights(config)
+        if self._foreign and not self._reported and os.environ.get("RANK", "0") == "0":
+            logger.info(self._statement(config or self._stored.config))
+            self._reported = True
+        return weights
 
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._location)
+        if isinstance(self._tokenizer, TokenizerError):
+            raise self._tokenizer
+        return self._tokenizer
+
+    def find_tokenizer(self) -> Tokenizer | None:
+        return None if isinstance(self._tokenizer, TokenizerError) else self._tokenizer
 
     def prompts(self) -> PromptFormat | None:
         """None for a model that was not trained here."""
+        if self._foreign:
+            with unpacked(self._foreign) as folder:
+                return PromptFormat.read(folder)
         return PromptFormat.read(Path(self._location))
+
+    @cached_property
+    def _stored(self) -> models.StoredModel:
+        return models.open_model(self._location, hparams=self._hparams)
+
+    @property
+    def _foreign(self) -> models.StoredModel | None:
+        """The model, if it is in NeMo's or Megatron-LM's files."""
+        return self._stored if not self._checkpoint and self._stored.origin else None
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | TokenizerError:
+        try:
+            if self._given_tokenizer:
+                return self._given_tokenizer
+            if self._foreign:
+                return stored_tokenizer(self._foreign, Path(self._location).expanduser())
+            return load_tokenizer(self._location)
+        except TokenizerError as error:
+            return error
+
+    def _statement(self, config: models.ModelConfig) -> str:
+        stored = self._stored
+        has_tokenizer = not self._given_tokenizer and self.find_tokenizer()
+        carried = "architecture, weights and tokenizer" if has_tokenizer else "architecture and weights"
+        padding = (stored.config.vocab_size or 0) - (config.vocab_size or 0)
+        return (
+            f"{self._location} is {stored.origin}. Carried over: its {carried}. Not carried over: "
+            + (f"{padding:,} rows of vocabulary padding, " if padding > 0 else "")
+            + "optimizer state, learning-rate schedule and data position"
+            + (f" ({stored.progress})." if stored.progress else ".")
+        )

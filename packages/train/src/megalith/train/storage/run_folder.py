@@ -3,8 +3,9 @@
 import fcntl
 import itertools
 import json
+import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,8 +13,15 @@ from megalith.train.config.native import to_yaml
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 from megalith.train.storage import files
-from megalith.train.storage.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
+from megalith.train.storage.checkpoints import (
+    Checkpoint,
+    checkpoint_folders,
+    find_checkpoint,
+    list_checkpoints,
+)
 from megalith.train.storage.pretrained import EXPORT
+
+logger = logging.getLogger("megalith.train")
 
 METRICS = "metrics.jsonl"
 WANDB_ID = "wandb_id"
@@ -21,7 +29,7 @@ _CONFIG = "config.yaml"
 _RUN_FILES = (_CONFIG, METRICS, "checkpoints", EXPORT, "tensorboard", WANDB_ID)
 
 
-def checkpoint_to_resume(config: RunConfig) -> Checkpoint | None:
+def checkpoint_to_resume(config: RunConfig, damaged: Collection[Path] = ()) -> Checkpoint | None:
     """Only reads. None means a fresh start."""
     folder, wanted = Path(config.run_dir), config.checkpoint.resume_from
     if any(folder.glob("checkpoints/**/*.ckpt")) or (folder / "latest_checkpointed_iteration.txt").exists():
@@ -30,8 +38,14 @@ def checkpoint_to_resume(config: RunConfig) -> Checkpoint | None:
         )
     if wanted is None and config.checkpoint.resume == "never":
         return None
-    newest = find_checkpoint(folder)
+    newest = find_checkpoint(folder, damaged)
+    for path in set(checkpoint_folders(folder)) - {readable.path for readable in list_checkpoints(folder)}:
+        logger.warning(f"The checkpoint {path} is damaged: its record cannot be read.")
     if wanted is None:
+        if newest is None and checkpoint_folders(folder):
+            raise TrainError(
+                f"every checkpoint in {folder} is damaged; restore one, or choose another `run_dir`."
+            )
         if newest is None and config.checkpoint.resume == "required":
             raise TrainError(
                 f"{folder} has no checkpoint to resume from; change `checkpoint.resume` or `run_dir`."
@@ -39,9 +53,10 @@ def checkpoint_to_resume(config: RunConfig) -> Checkpoint | None:
         return newest
     if newest and newest.config["checkpoint"]["resume_from"] == wanted:
         return newest  # This command has run before, and has come further since.
-    if found := find_checkpoint(Path(wanted).expanduser()):
+    if found := find_checkpoint(Path(wanted).expanduser(), damaged):
         return found
-    raise TrainError(f"`checkpoint.resume_from` is {wanted}, which is no checkpoint and no run that has one.")
+    what = "damaged" if damaged else "no checkpoint and no run that has one"
+    raise TrainError(f"`checkpoint.resume_from` is {wanted}, which is {what}.")
 
 
 @contextmanager
@@ -59,8 +74,9 @@ def claim(config: RunConfig, resumed: Checkpoint | None) -> Iterator[Path | None
             ) from None
         except OSError:
             pass  # Some cluster file systems have no locks.
-        for leftover in (*folder.glob("checkpoints/.*.partial"), *folder.glob("checkpoints/.*.deleted")):
-            shutil.rmtree(leftover)
+        for place, ending in itertools.product((folder, folder / "checkpoints"), ("partial", "deleted")):
+            for leftover in filter(Path.is_dir, place.glob(f".*.{ending}")):
+                shutil.rmtree(leftover)
         if resumed and resumed.path.resolve().parent == (folder / "checkpoints").resolve():
             archive = _rewind(folder, resumed.progress.step)
         else:
@@ -71,9 +87,8 @@ def claim(config: RunConfig, resumed: Checkpoint | None) -> Iterator[Path | None
 
 def _rewind(folder: Path, step: int) -> Path | None:
     """Leaves only what the run had produced up to that step."""
-    archive = _set_aside(
-        folder, [later.path for later in list_checkpoints(folder) if later.progress.step > step]
-    )
+    earlier = [checkpoint.path for checkpoint in list_checkpoints(folder) if checkpoint.progress.step <= step]
+    archive = _set_aside(folder, [path for path in checkpoint_folders(folder) if path not in earlier])
     if (folder / METRICS).exists():
         if archive:
             shutil.copy(folder / METRICS, archive)

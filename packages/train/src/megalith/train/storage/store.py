@@ -1,64 +1,113 @@
-"""Saves and restores a running job."""
+"""Writes a running job's checkpoints, in the background, and its export."""
 
+import copy
 import shutil
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
+from typing import Any, Self
 
 from megalith.models import save_model
-from megalith.parallel import World
+from megalith.parallel import CheckpointError, Shard, World, save_shards
+from megalith.train.errors import TrainError
 from megalith.train.job import Job
 from megalith.train.progress import Progress
-from megalith.train.storage import files
-from megalith.train.storage.checkpoints import (
-    Checkpoint,
-    best_first,
-    checkpoint_name,
-    list_checkpoints,
-    surplus,
-)
-from megalith.train.storage.files import json_safe
+from megalith.train.storage import checkpoints, files
+from megalith.train.storage.checkpoints import Checkpoint
 from megalith.train.storage.pretrained import EXPORT
-from megalith.train.storage.tensors import save_tensors
+from megalith.train.storage.tensors import read_checkpoint_weights
 
 
 class Store:
-    """Every rank must call each method."""
+    """Every rank must call each method. Leaving its context waits for the last write."""
 
     def __init__(self, job: Job, world: World) -> None:
-        self._job, self._world = job, world
+        self._job, self._ranks = job, world.side_channel()
         self._folder = Path(job.config.run_dir)
+        self._writer = ThreadPoolExecutor(1, "checkpoints")
+        self._writing: Future[None] | None = None
 
-    def save(self, tensors: Mapping[str, Tensor], progress: Progress, metrics: dict[str, Any]) -> None:
-        """Writes a checkpoint, which appears only when it is complete, and then drops the surplus ones."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._writer.shutdown()
+        if error_type is None:
+            self.wait()
+
+    def save(self, state: Mapping[str, Shard], progress: Progress, metrics: dict[str, Any]) -> None:
+        """The checkpoint appears only when it is complete, and only then are surplus ones deleted."""
+        self.wait()
         config = self._job.config
-        name = checkpoint_name(config.checkpoint.name, metrics)
+        path = self._folder / "checkpoints" / checkpoints.checkpoint_name(config.checkpoint.name, metrics)
+        settings, identity = config.model_dump(mode="json"), self._job.task.identity()
         checkpoint = Checkpoint(
-            self._folder / "checkpoints" / name, progress, json_safe(metrics), config.model_dump(mode="json")
+            path, copy.deepcopy(progress), files.json_safe(metrics), settings, identity, {}
         )
-        draft = files.hidden_twin(checkpoint.path, "partial")
-        save_tensors(tensors, draft, alone=self._world.size == 1)
-        if self._world.rank == 0:
-            checkpoint.write_record(draft)
-            self._add_text_handling(draft)
-            files.publish(draft, checkpoint.path)
-            for old in surplus(list_checkpoints(self._folder), config.checkpoint):
-                files.remove(old.path)
-        self._world.barrier()
+        if config.checkpoint.background:
+            snapshot = {
+                key: shard._replace(tensor=shard.tensor.to("cpu", copy=True)) for key, shard in state.items()
+            }
+            self._writing = self._writer.submit(self._write, snapshot, checkpoint)
+        else:
+            self._write(state, checkpoint)
 
-    def best(self) -> Checkpoint | None:
-        return next(iter(best_first(list_checkpoints(self._folder), self._job.config.checkpoint)), None)
+    def wait(self, *, block: bool = True) -> None:
+        """Raises if the background write has failed."""
+        if self._writing and (block or self._writing.done()):
+            writing, self._writing = self._writing, None
+            writing.result()
 
-    def export(self, weights: Mapping[str, Tensor]) -> None:
-        """Writes model/: all that prediction and fine-tuning need."""
-        if self._world.rank == 0:
+    def final_checkpoint(self) -> Checkpoint | None:
+        """The one to export: the best if that is asked for, or else the newest."""
+        self.wait()
+        config, found = self._job.config.checkpoint, checkpoints.list_checkpoints(self._folder)
+        if not config.enabled or not found:
+            return None
+        return checkpoints.best_first(found, config)[0] if config.export_best else found[-1]
+
+    def export(self, checkpoint: Checkpoint | None, weights: Mapping[str, Shard]) -> None:
+        """Writes model/ from a checkpoint, or else from `weights`, one whole tensor at a time."""
+        scratch = files.hidden_twin(self._folder / "weights", "partial")
+        if checkpoint is None:
+            save_shards(weights, scratch, self._ranks)
+        if self._ranks.rank == 0:
             draft = files.hidden_twin(self._folder / EXPORT, "partial")
-            shutil.rmtree(draft, ignore_errors=True)
-            save_model(self._job.config.model, weights, draft)
+            whole = read_checkpoint_weights(checkpoint.path if checkpoint else scratch, verify=False)
+            save_model(self._job.config.model, whole, draft)
             self._add_text_handling(draft)
             files.publish(draft, self._folder / EXPORT)
+            files.remove(scratch)
+
+    def _write(self, state: Mapping[str, Shard], checkpoint: Checkpoint) -> None:
+        draft, ranks = files.hidden_twin(checkpoint.path, "partial"), self._ranks
+        try:
+            save_shards(state, draft, ranks)
+            sums = ranks.gather(
+                {path.name: checkpoints.checksum(path) for path in draft.glob(f"__{ranks.rank}_*")}
+            )
+            if ranks.rank == 0:
+                self._publish(
+                    draft, checkpoint, {name: value for share in sums for name, value in share.items()}
+                )
+        except (CheckpointError, OSError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise TrainError(
+                f"the checkpoint of step {checkpoint.progress.step} was not saved: {error}. Free some space; "
+                "earlier checkpoints are intact, and the same command resumes from them."
+            ) from error
+        ranks.gather(None)  # Whoever reads the folder next finds it settled.
+
+    def _publish(self, draft: Path, checkpoint: Checkpoint, sums: dict[str, str]) -> None:
+        self._add_text_handling(draft)
+        sums |= {path.name: checkpoints.checksum(path) for path in draft.iterdir() if path.name not in sums}
+        replace(checkpoint, checksums=sums).write_record(draft)
+        files.publish(draft, checkpoint.path)
+        for old in checkpoints.surplus(
+            checkpoints.list_checkpoints(self._folder), self._job.config.checkpoint
+        ):
+            files.remove(old.path)
 
     def _add_text_handling(self, folder: Path) -> None:
         task = self._job.task

@@ -58,6 +58,13 @@ class Task(ABC):
     counts_target_tokens = False
     """Whether a decoder's own tokens count towards the throughput."""
 
+    sizes: dict[str, str]
+    """The size of each training file, in words."""
+
+    def identity(self) -> dict[str, str | None]:
+        """What a checkpoint records, so that a resume notices another tokenizer or changed files."""
+        return {"tokenizer": self.tokenizer and self.tokenizer.fingerprint, **self.sizes}
+
     @abstractmethod
     def epoch_length(self) -> int:
         """Samples in one pass over the training data."""
@@ -70,13 +77,18 @@ class Task(ABC):
         return []
 
 
+def pretrained(config: RunConfig) -> Pretrained:
+    assert config.init_from is not None
+    return Pretrained(config.init_from)
+
+
 def open_tokenizer(config: RunConfig) -> Tokenizer:
     """The configured tokenizer, or else the pretrained model's."""
     chosen = config.tokenizer
     if chosen is None:
         if config.init_from is None:
             raise TrainError("there is no tokenizer: set `tokenizer.type` or `tokenizer.source`.")
-        return Pretrained(config.init_from).tokenizer()
+        return pretrained(config).tokenizer()
     if chosen.source is not None:
         return load_tokenizer(chosen.source)
     files = {"vocab_file": chosen.vocab_file, "merge_file": chosen.merge_file, "model": chosen.model}

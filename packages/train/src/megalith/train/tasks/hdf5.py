@@ -28,6 +28,7 @@ class Hdf5Task(base.Task):
             max_predictions=data.max_predictions,
             token_types=self.model.token_types or 2,
         )
+        self.sizes = {data.path: f"{len(self._samples):,} rows"}
         if self._samples.seq_length > (self.model.position_limit or self._samples.seq_length):
             raise TrainError(
                 f"{data.path} has rows of {self._samples.seq_length} tokens, but `model.max_positions` is "

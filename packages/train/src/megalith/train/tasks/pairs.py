@@ -52,6 +52,9 @@ class PairTask(base.Task):
             self._tokenise("train", data.train, source, *read_pairs(source, target))
             for source, target in files
         ]
+        self.sizes = {
+            name: f"{len(rows):,} rows" for name, rows in zip(data.train.sources, sets, strict=True)
+        }
         shares = data.probabilities or temperature_probabilities(
             [len(rows) for rows in sets], data.temperature
         )

@@ -31,9 +31,10 @@ class PretrainingTask(base.Task):
             for prefix, weight in zip(data.prefixes, weights, strict=True)
             if weight
         ]
+        self.sizes = {str(dataset.prefix): f"{dataset.num_tokens:,} tokens" for dataset in self._datasets}
         self._weights = [weight for weight in weights if weight]
         if data.weights is None and len(self._datasets) > 1:
-            self._weights = [float(dataset.lengths.sum(dtype=np.int64)) for dataset in self._datasets]
+            self._weights = [float(dataset.num_tokens) for dataset in self._datasets]
         self.tokenizer = tokenizer = base.open_tokenizer(config)
         self.model = base.with_vocabulary(config.model, tokenizer)
         base.check_length(self.model, data.seq_length, "data.seq_length")

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .config import BertConfig, GptConfig, ModelConfig, T5Config
+from ..config import BertConfig, GptConfig, ModelConfig, T5Config
+from .stored import require
 
 Settings = Mapping[str, Any]
 TensorNames = Callable[[], set[str]]
 
 _ACTIVATIONS = {
     "gelu": "gelu",
+    "gelu_python": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -22,9 +24,9 @@ _ACTIVATIONS = {
 
 def config_from_hf(settings: Settings, tensor_names: TensorNames) -> ModelConfig:
     """Raises ValueError for what we cannot express. Only the weights can tell which heads a model has."""
-    _require(settings, quantization_config=None, add_cross_attention=False)
+    require(settings, quantization_config=None, add_cross_attention=False)
     match settings.get("model_type"):
-        case "bert":
+        case "bert" | "megatron-bert":
             return _bert(settings, tensor_names)
         case "t5":
             return _t5(settings, tensor_names)
@@ -33,13 +35,7 @@ def config_from_hf(settings: Settings, tensor_names: TensorNames) -> ModelConfig
         case "llama" | "mistral":
             return _llama(settings)
         case other:
-            raise ValueError(f"its model_type is {other!r}; bert, gpt2, llama, mistral and t5 can be read")
-
-
-def _require(settings: Settings, **supported: object) -> None:
-    for key, value in supported.items():
-        if settings.get(key, value) != value:
-            raise ValueError(f"models with {key} = {settings[key]!r} are not supported")
+            raise ValueError(f"its model_type is {other!r}; bert, megatron-bert, gpt2, llama, mistral and t5 can be read")
 
 
 def _activation(name: str) -> Any:
@@ -62,14 +58,17 @@ def _common_keys(settings: Settings) -> dict[str, Any]:
 
 
 def _bert(settings: Settings, tensor_names: TensorNames) -> BertConfig:
-    _require(settings, position_embedding_type="absolute", is_decoder=False)
+    require(settings, position_embedding_type="absolute", is_decoder=False)
+    activation = _activation(settings.get("hidden_act", "gelu"))
+    if settings["model_type"] != "bert" and not activation.startswith("gelu"):
+        require(settings, hidden_act="gelu")  # The head of a pre-norm BERT has no other.
     return BertConfig(
         **_common_keys(settings),
         max_positions=settings.get("max_position_embeddings", 512),
         token_types=settings.get("type_vocab_size", 2),
-        norm_position="post",
+        norm_position="post" if settings["model_type"] == "bert" else "pre",
         norm_epsilon=settings.get("layer_norm_eps", 1e-12),
-        activation=_activation(settings.get("hidden_act", "gelu")),
+        activation=activation,
         tie_embeddings=settings.get("tie_word_embeddings", True),
         hidden_dropout=settings.get("hidden_dropout_prob", 0.1),
         attention_dropout=settings.get("attention_probs_dropout_prob", 0.1),
@@ -115,7 +114,7 @@ def _t5(settings: Settings, tensor_names: TensorNames) -> T5Config:
 
 
 def _gpt2(settings: Settings) -> GptConfig:
-    _require(settings, scale_attn_by_inverse_layer_idx=False)
+    require(settings, scale_attn_by_inverse_layer_idx=False)
     return GptConfig(
         num_layers=settings["n_layer"],
         hidden_size=settings["n_embd"],

@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 
-from torch import Tensor
-
-from .config import BertConfig, ModelConfig
-from .lazy import LazyTensor
-from .renaming import Rules, interleave, rename
+from ..config import BertConfig, ModelConfig
+from ..lazy import LazyTensor
+from .renaming import Rules, concatenate, rename, transpose_rows
 
 _BERT: Rules = [
     (r"^bert\.", ""),
@@ -29,6 +27,12 @@ _BERT: Rules = [
     (r"^cls\.predictions(\.decoder)?", "token_head.vocabulary"),
     (r"^pooler\.dense", "sentence_head.layers.0"),
     (r"^cls\.seq_relationship", "sentence_head.layers.1"),
+]
+_MEGATRON_BERT: Rules = [
+    *_BERT,
+    (r"^encoder\.ln", "encoder.norm"),
+    (r"attention\.ln", "attention_norm"),
+    (r"\.ln\.", ".mlp_norm."),
 ]
 _T5: Rules = [
     # Early checkpoints hold this table, which nothing ever read.
@@ -77,7 +81,7 @@ _LLAMA: Rules = [
     (r"mlp\.(gate|up|down)_proj", r"mlp.\1"),
     (r"^lm_head", "token_head"),
 ]
-_RULES = {"bert": _BERT, "t5": _T5, "gpt2": _GPT2, "llama": _LLAMA, "mistral": _LLAMA}
+_RULES = {"bert": _BERT, "megatron-bert": _MEGATRON_BERT, "t5": _T5, "gpt2": _GPT2, "llama": _LLAMA, "mistral": _LLAMA}
 
 
 def weights_from_hf(
@@ -90,7 +94,7 @@ def weights_from_hf(
     _fuse(weights, ".attention.", "qkv", "qkv", config.kv_heads)
     _fuse(weights, ".cross_attention.", "kv", "key_value", config.kv_heads)
 
-    head = "token_head.vocabulary.weight" if model_type == "bert" else "token_head.weight"
+    head = "token_head.vocabulary.weight" if config.family == "bert" else "token_head.weight"
     if config.tie_embeddings and head in weights:  # A tied matrix may be stored under either name, or both.
         weights.setdefault("embedding.weight", weights.pop(head))
     if isinstance(config, BertConfig) and not config.sentence_head_layers:  # A pooler that feeds nothing.
@@ -101,8 +105,8 @@ def weights_from_hf(
 def _from_conv1d(name: str, tensor: LazyTensor, heads: int) -> LazyTensor:
     """GPT-2 stores matrices as [in, out], with all queries first, then all keys, then all values."""
     if ".blocks." in name and len(tensor.shape) == 2:
-        tensor = tensor.then(Tensor.t, tensor.shape[::-1])
-    return tensor.then(lambda rows: interleave(rows.chunk(3), heads)) if ".qkv." in name else tensor
+        tensor = tensor.transposed()
+    return transpose_rows(tensor, 1, 3, heads) if ".qkv." in name else tensor
 
 
 def _fuse(weights: dict[str, LazyTensor], module: str, letters: str, fused: str, groups: int) -> None:
@@ -112,9 +116,4 @@ def _fuse(weights: dict[str, LazyTensor], module: str, letters: str, fused: str,
         names = [name.replace(first, f"{module}{letter}.") for letter in letters]
         if all(part in weights and weights[part].shape[0] % groups == 0 for part in names):
             parts = [weights.pop(part) for part in names]
-            weights[name.replace(first, f"{module}{fused}.")] = _fused(parts, groups)
-
-
-def _fused(parts: list[LazyTensor], groups: int) -> LazyTensor:
-    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return LazyTensor(shape, lambda: interleave([part.read() for part in parts], groups))
+            weights[name.replace(first, f"{module}{fused}.")] = concatenate(parts, groups=groups)

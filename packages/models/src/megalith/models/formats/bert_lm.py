@@ -1,0 +1,83 @@
+"""NeMo's BERTLMModel, which is Hugging Face's encoder under NeMo's own heads, and that encoder alone."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..config import BertConfig, ModelConfig
+from ..errors import ModelError
+from ..lazy import Tensors
+from .hf_configs import config_from_hf
+from .hf_weights import weights_from_hf
+from .renaming import Rules, rename
+from .stored import NamedTokenizer, StoredModel
+
+_WORDS = "embeddings.word_embeddings.weight"
+_USUAL_HEAD_SIZE = 64
+
+
+def holds_one(tensors: Tensors) -> bool:
+    return any(f"{prefix}{_WORDS}" in tensors for prefix in ("", "bert.", "bert_model."))
+
+
+def config_file(settings: Mapping[str, Any]) -> str:
+    return (settings.get("language_model") or {}).get("config_file") or ""
+
+
+def head_names(config: BertConfig) -> dict[str, str]:
+    """NeMo's names for the heads' modules, by ours. Its perceptrons count activations as layers."""
+    hidden = [f"token_head.layers.{number}" for number in range(1, config.token_head_layers)]
+    sentence = [f"sentence_head.layers.{number}" for number in range(config.sentence_head_layers)]
+    return {
+        "token_head.layers.0": "mlm_classifier.dense",
+        "token_head.norm": "mlm_classifier.norm",
+        **{ours: f"mlm_classifier.mlp.layer{2 * n}" for n, ours in enumerate([*hidden, "token_head.vocabulary"])},
+        **{ours: f"nsp_classifier.mlp.layer{2 * n}" for n, ours in enumerate(sentence)},
+    }
+
+
+def open_bert_lm(name: str, origin: str, stored: Tensors, settings: Mapping[str, Any]) -> StoredModel:
+    stored = rename(stored, [(r"^bert_model\.pooler\.", None), (r"^bert(_model)?\.", "")])
+    section = settings.get("language_model") or {}
+    given = section.get("config") or (settings if "num_attention_heads" in settings else {})
+    config = config_from_hf({**_sizes(stored), **given, "model_type": "bert"}, lambda: set(stored))
+    assert isinstance(config, BertConfig)
+    if token_layers := _count(stored, r"mlm_classifier\.mlp\.layer\d+\.bias"):
+        sentence_layers = _count(stored, r"nsp_classifier\.mlp\.layer\d+\.bias")
+        config = config.model_copy(update={"token_head_layers": token_layers, "sentence_head_layers": sentence_layers})
+    rules: Rules = [(rf"^{re.escape(theirs)}\.", f"{ours}.") for ours, theirs in head_names(config).items()]
+    published = section.get("pretrained_model_name")
+
+    def tensors(wanted: ModelConfig | None) -> Tensors:
+        if not (given or published or wanted):
+            raise ModelError(
+                f"{name} does not record how many attention heads its BERT has; give its config.json with --hparams"
+            )
+        heads = wanted.num_heads if wanted and not given else config.num_heads
+        return weights_from_hf("bert", config.model_copy(update={"num_heads": heads}), rename(stored, rules))
+
+    return StoredModel(config, tensors, origin, tokenizer=_tokenizer(settings, None if given else published))
+
+
+def _sizes(stored: Tensors) -> dict[str, int]:
+    """What the tensors tell of the config. The number of heads is that of the published BERTs."""
+    vocabulary, width = stored[_WORDS].shape
+    return {
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "num_hidden_layers": _count(stored, r"encoder\.layer\.\d+\.intermediate\.dense\.weight"),
+        "num_attention_heads": max(1, width // _USUAL_HEAD_SIZE),
+        "intermediate_size": stored["encoder.layer.0.intermediate.dense.weight"].shape[0],
+        "max_position_embeddings": stored["embeddings.position_embeddings.weight"].shape[0],
+        "type_vocab_size": stored["embeddings.token_type_embeddings.weight"].shape[0],
+    }
+
+
+def _count(stored: Tensors, pattern: str) -> int:
+    return sum(bool(re.fullmatch(pattern, name)) for name in stored)
+
+
+def _tokenizer(settings: Mapping[str, Any], published: str | None) -> NamedTokenizer | None:
+    section = settings.get("tokenizer") or {}
+    source = section.get("vocab_file") or section.get("tokenizer_model") or section.get("tokenizer_name") or published
+    return NamedTokenizer("HuggingFaceTokenizer", model=source) if source else None

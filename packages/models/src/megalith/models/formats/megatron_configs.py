@@ -1,0 +1,186 @@
+"""NeMo's model config and Megatron-LM's arguments, translated. An absent key takes its default there."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from ..config import ModelConfig
+from .stored import NamedTokenizer, require
+
+Settings = Mapping[str, Any]
+
+OWN_KEY = "megalith"
+"""The section, in an archive that we wrote, with the settings that NeMo has no key for."""
+ACTIVATIONS = {
+    "gelu": ("gelu", False),
+    "squared-relu": ("squared_relu", False),
+    "geglu": ("gelu", True),
+    "reglu": ("relu", True),
+    "swiglu": ("silu", True),
+}
+POSITIONS = {"learned_absolute": "learned", "rope": "rotary", "relative": "relative"}
+KEYS = {
+    "num_layers": "num_layers",
+    "hidden_size": "hidden_size",
+    "num_attention_heads": "num_heads",
+    "ffn_hidden_size": "ffn_size",
+    "kv_channels": "head_size",
+    "layernorm_epsilon": "norm_epsilon",
+    "bias": "bias",
+    "normalize_attention_scores": "scale_attention",
+    "hidden_dropout": "hidden_dropout",
+    "attention_dropout": "attention_dropout",
+    "ffn_dropout": "ffn_dropout",
+    "init_method_std": "init_std",
+    "use_scaled_init_method": "scaled_init",
+}
+KEYS_BY_POSITIONS = {
+    "learned": {"max_position_embeddings": "max_positions"},
+    "rotary": {
+        "max_position_embeddings": "max_positions",
+        "rotary_base": "rotary_base",
+        "rotary_percentage": "rotary_fraction",
+        "seq_len_interpolation_factor": "rotary_interpolation",
+    },
+    "relative": {
+        "relative_attention_num_buckets": "relative_buckets",
+        "relative_attention_max_distance": "relative_max_distance",
+    },
+}
+_NORMS = {"layernorm": "layernorm", "layernorm1p": "layernorm", "rmsnorm": "rmsnorm"}
+# Switches that change what a model computes, and leave no tensor that would give them away.
+_UNSUPPORTED = (
+    "headscale scale_positional_embedding rotary_interleaved use_rope_scaling window_size no_rope_freq "
+    "apply_residual_connection_post_layernorm apply_embedding_scaling multi_latent_attention num_experts "
+    "use_mup qk_l2_norm quick_geglu"
+)
+# Megatron-LM's argument -> NeMo's key, where they differ.
+_ARGUMENTS = {
+    "model_parallel_size": "tensor_model_parallel_size",
+    "encoder_num_layers": "num_layers",
+    "norm_epsilon": "layernorm_epsilon",
+    "add_bias_linear": "bias",
+    "rotary_percent": "rotary_percentage",
+    "rotary_seq_len_interpolation_factor": "seq_len_interpolation_factor",
+}
+_TOKENIZERS_WITH_ONE_FILE = ("GPTSentencePieceTokenizer", "Llama2Tokenizer")
+
+
+def stack_settings(settings: Settings, stack: str = "encoder") -> dict[str, Any]:
+    """Without nulls. NeMo's T5 has a section for each stack; its other models have their keys at the top."""
+    return {key: value for part in (settings, settings.get(stack) or {}) for key, value in part.items() if value is not None}
+
+
+def config_from_nemo(family: str, settings: Settings) -> ModelConfig:
+    """Raises ValueError for what we cannot express. The vocabulary's size is left for the weights to tell."""
+    top = stack_settings(settings)
+    fields = _stack(top)
+    if family == "t5":
+        require(top, share_token_embeddings=True, relative_position_bias_self_attention_only=True)
+        decoder = _stack(stack_settings(settings, "decoder"))
+        free = ("num_layers", "init_std", "hidden_dropout", "attention_dropout", "ffn_dropout")
+        if unlike := [key for key in fields | decoder if key not in free and fields.get(key) != decoder.get(key)]:
+            raise ValueError(f"its encoder and decoder differ in {', '.join(unlike)}, which is not supported")
+        if decoder["num_layers"] != fields["num_layers"]:
+            fields["num_decoder_layers"] = decoder["num_layers"]
+        fields["tie_embeddings"] = top.get("share_decoder_tokens_head_embeddings", True)
+        fields["output_bias"] = top.get("tokens_head_bias", True)
+    else:
+        fields["tie_embeddings"] = top.get("share_embeddings_and_output_weights", True)
+    if family == "bert":
+        require(top, openai_gelu=False)  # It would reach the masked-token head too.
+        fields["token_types"] = fields["sentence_head_layers"] = 2 if top.get("bert_binary_head", True) else 0
+    return TypeAdapter(ModelConfig).validate_python({**fields, **top.get(OWN_KEY, {}), "family": family})
+
+
+def nemo_settings(arguments: Settings) -> dict[str, Any]:
+    """Megatron-LM's arguments under NeMo's keys."""
+    given = {_ARGUMENTS.get(key, key): value for key, value in arguments.items() if value is not None}
+    norm = str(given.get("normalization", "layernorm")).lower()
+    activations = {"swiglu": "swiglu", "squared_relu": "squared-relu"}
+    return given | {
+        "activation": next((name for flag, name in activations.items() if given.get(flag)), "gelu"),
+        "bias_activation_fusion": given.get("bias_gelu_fusion", False),
+        "normalization": norm,
+        "layernorm_zero_centered_gamma": given.get("apply_layernorm_1p")
+        or given.get("layernorm_zero_centered_gamma"),
+        "num_query_groups": given.get("num_query_groups") if given.get("group_query_attention") else None,
+        "position_embedding_type": "rope"
+        if given.get("use_rotary_position_embeddings")
+        else given.get("position_embedding_type"),
+        "share_embeddings_and_output_weights": not given.get("untie_embeddings_and_output_weights"),
+        "decoder": {"num_layers": given.get("decoder_num_layers") or given.get("num_layers")},
+    }
+
+
+def has_centred_norms(settings: Settings) -> bool:
+    top = stack_settings(settings)
+    return top.get("normalization") == "layernorm1p" or bool(top.get("layernorm_zero_centered_gamma"))
+
+
+def named_tokenizer(family: str, settings: Settings) -> NamedTokenizer | None:
+    """None if the settings name none."""
+    if "tokenizer_type" in settings:
+        return _megatron_tokenizer(family, settings)
+    section = settings.get("tokenizer") or {}
+    name, vocabulary, merges = (section.get(key) for key in ("type", "vocab_file", "merge_file"))
+    extra_ids = int(section.get("num_sentinel_tokens") or 0) if family == "t5" else 0
+    library = section.get("library", "megatron")
+    if library == "sentencepiece":
+        # NeMo adds special tokens for BERT and T5 only.
+        kind = "HuggingFaceTokenizer" if family == "gpt" else "SentencePieceTokenizer"
+        return NamedTokenizer(kind, model=section.get("model"), extra_ids=extra_ids)
+    if not name:
+        return None
+    if library == "huggingface" and not merges:
+        return NamedTokenizer("HuggingFaceTokenizer", model=vocabulary or name, extra_ids=extra_ids)
+    if merges or "gpt" in name.lower():
+        name = "GPT2BPETokenizer"
+    elif name.endswith("cased"):  # Such as megatron-bert-345m-uncased.
+        name = "BertWordPieceLowerCase" if name.endswith("uncased") else "BertWordPieceCase"
+    return NamedTokenizer(name, vocabulary, merges, extra_ids=extra_ids)
+
+
+def _megatron_tokenizer(family: str, arguments: Settings) -> NamedTokenizer | None:
+    kind, vocabulary = arguments["tokenizer_type"], arguments.get("vocab_file")
+    extra_ids = int(arguments.get("vocab_extra_ids", 0))
+    if kind in ("HuggingFaceTokenizer", *_TOKENIZERS_WITH_ONE_FILE):
+        return NamedTokenizer("HuggingFaceTokenizer", model=arguments.get("tokenizer_model"))
+    if kind == "GPT2BPETokenizer":
+        return NamedTokenizer(kind, vocabulary, arguments.get("merge_file"))
+    if kind.startswith("BertWordPiece"):
+        return NamedTokenizer(kind, vocabulary, extra_ids=extra_ids, adds_bos_and_eos=family == "t5")
+    return NamedTokenizer(kind, vocabulary) if kind == "JiebaBPETokenizer" else None
+
+
+def _stack(settings: Settings) -> dict[str, Any]:
+    require(settings, transformer_block_type="pre_ln", arch="transformer", attention_type="multihead")
+    require(settings, num_moe_experts=1)
+    require({key: value for key, value in settings.items() if value}, **dict.fromkeys(_UNSUPPORTED.split()))
+    if not settings.get("normalize_attention_scores", True):
+        # Layer scaling would then no longer cancel out.
+        require(settings, apply_query_key_layer_scaling=False)
+    positions = _pick(settings, "position_embedding_type", POSITIONS)
+    name = settings.get("activation", "gelu").removeprefix("fast-")
+    activation, gated = _pick({"activation": name}, "activation", ACTIVATIONS)
+    fused = settings.get("bias_activation_fusion", settings.get("bias_gelu_fusion", True))
+    if settings.get("openai_gelu") or (activation == "gelu" and fused):
+        activation = "gelu_tanh"
+    keys = KEYS | KEYS_BY_POSITIONS[positions] | {"num_query_groups": "num_kv_heads"}
+    return {
+        **{field: settings[key] for key, field in keys.items() if key in settings},
+        **{KEYS[key]: settings[key] for key in ("num_layers", "hidden_size", "num_attention_heads")},
+        "positions": positions,
+        "norm": _pick(settings, "normalization", _NORMS),
+        "activation": activation,
+        "gated": gated,
+    }
+
+
+def _pick(settings: Settings, key: str, choices: Mapping[str, Any]) -> Any:
+    """The first choice is the default."""
+    value = settings.get(key, next(iter(choices)))
+    if value not in choices:
+        raise ValueError(f"its {key} is {value!r}; {', '.join(choices)} are supported")
+    return choices[value]

@@ -1,0 +1,252 @@
+"""Writes a one-file .nemo archive in NeMo 1.x's layout and key names."""
+
+import hashlib
+import io
+import logging
+import os
+import re
+import tarfile
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+import yaml
+
+from ..config import BertConfig, GptConfig, ModelConfig, T5Config
+from ..errors import ModelError
+from ..lazy import LazyWeights, Tensors, as_lazy
+from . import hf_export
+from .bert_lm import head_names
+from .checkpoints import NEMO_CONFIG, NEMO_WEIGHTS
+from .megatron_configs import ACTIVATIONS, KEYS, KEYS_BY_POSITIONS, OWN_KEY, POSITIONS
+from .renaming import Rules, rename, zeros
+from .stored import departures
+from .torch_files import write_torch_file
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+_CLASSES = "nemo.collections.nlp.models.language_modeling"
+_TARGETS = {
+    "bert": "megatron_bert_model.MegatronBertModel",
+    "gpt": "megatron_gpt_model.MegatronGPTModel",
+    "t5": "megatron_t5_model.MegatronT5Model",
+}
+_BLOCKS: Rules = [
+    (r"\.attention_norm", ".input_layernorm"),
+    (r"\.(cross_attention|mlp)_norm", ".post_attention_layernorm"),
+    (r"\.attention\.", ".self_attention."),
+    (r"\.cross_attention\.", ".inter_attention."),
+    (r"\.qkv\.", ".query_key_value."),
+    (r"attention\.output", "attention.dense"),
+    (r"mlp\.down", "mlp.dense_4h_to_h"),
+    (r"mlp\.(gate|up)", "mlp.dense_h_to_4h"),
+    (r"coder\.blocks\.", "coder.layers."),
+    (r"coder\.norm", "coder.final_layernorm"),
+]
+_ONE_STACK: Rules = [
+    *_BLOCKS,
+    (r"^embedding", "language_model.embedding.word_embeddings"),
+    (r"^type_embedding", "language_model.embedding.tokentype_embeddings"),
+    (r"^\w+\.position_embedding", "language_model.embedding.position_embeddings"),
+    (r"^(en|de)coder", "language_model.encoder"),
+    (r"^token_head\.layers\.0", "lm_head.dense"),
+    (r"^token_head\.norm", "lm_head.layernorm"),
+    (r"^token_head\.vocabulary", "lm_head"),
+    (r"^token_head", "language_model.output_layer"),
+    (r"^sentence_head\.layers\.0", "language_model.pooler.dense"),
+    (r"^sentence_head\.layers\.1", "binary_head"),
+    (r"^", "model."),
+]
+_T5: Rules = [
+    (r"^(decoder.*)mlp_norm", r"\1post_inter_attention_layernorm"),
+    *_BLOCKS,
+    (r"^embedding", "encoder_embedding.word_embeddings"),
+    (r"\.position_embedding", "_embedding.position_embeddings"),
+    (r"\.relative_bias", "_relative_position_embedding.relative_position_embedding"),
+    (r"^(encoder|decoder)\.", r"enc_dec_model.\1.model."),
+    (r"^token_head", "tokens_head"),
+    (r"^", "enc_dec_model."),
+]
+
+
+def nemo_problem(config: ModelConfig) -> str | None:
+    """Why NeMo 1.x has no such architecture; None if it has."""
+    if _is_bert_lm(config):
+        found = hf_export.bert_departures(config) + departures(config, tie_embeddings=True, activation="gelu")
+    else:
+        found = departures(config, norm_position="pre", kv_heads=config.num_heads)
+        if _activation(config) is None:
+            found.append(f"activation is {config.activation}, {'with' if config.gated else 'without'} a gate")
+        if isinstance(config, GptConfig):
+            found += departures(config, moe=None)
+        elif isinstance(config, T5Config):
+            found += departures(config, scale_output=False, positions=("learned", "relative"))
+        else:
+            found += departures(config, positions="learned", norm="layernorm", activation="gelu_tanh", gated=False)
+            found += departures(config, bias=True, scale_attention=True, tie_embeddings=True, token_head_layers=1)
+            found += departures(config, sentence_head_layers=(0, 2))
+            found += departures(config, token_types=2 if config.sentence_head_layers else 0)
+    return f"NeMo 1.x has no such {config.family.upper()}: {'; '.join(found)}" if found else None
+
+
+def save_nemo_model(
+    config: ModelConfig,
+    weights: Mapping[str, "Tensor"],
+    path: str | os.PathLike[str],
+    files: Mapping[str, bytes] | None = None,
+) -> None:
+    """Replaces the archive in one step. `files` are packed too, and a tokenizer's are named in its config."""
+    from ..weights import check_weights
+
+    if problem := nemo_problem(config):
+        raise ModelError(problem)
+    tensors = as_lazy(weights)
+    check_weights(config, LazyWeights(tensors))
+    files = files or {}
+    packed = {name: f"{hashlib.blake2b(files[name], digest_size=16).hexdigest()}_{name}" for name in files}
+    tokenizer = _tokenizer(files, {name: f"nemo:{member}" for name, member in packed.items()})
+    if isinstance(config, BertConfig) and _is_bert_lm(config):
+        settings, tensors = _bert_lm_settings(config, tokenizer), _bert_lm_tensors(config, tensors)
+    else:
+        settings, tensors = _settings(config, tokenizer), _tensors(config, tensors)
+    members = {packed[name]: content for name, content in files.items()}
+    members[NEMO_CONFIG] = yaml.safe_dump({**settings, "nemo_version": "1.16.0"}, sort_keys=False).encode()
+    _write_archive(Path(path), members, tensors)
+
+
+def _is_bert_lm(config: ModelConfig) -> bool:
+    return isinstance(config, BertConfig) and config.norm_position == "post"
+
+
+def _activation(config: ModelConfig) -> str | None:
+    wanted = config.activation.removesuffix("_tanh"), config.gated
+    return next((name for name, meaning in ACTIVATIONS.items() if meaning == wanted), None)
+
+
+def _settings(config: ModelConfig, tokenizer: dict[str, Any]) -> dict[str, Any]:
+    approximate = config.activation == "gelu_tanh"
+    stack = {
+        **{key: getattr(config, field) for key, field in (KEYS | KEYS_BY_POSITIONS[config.positions]).items()},
+        "ffn_hidden_size": config.ffn_width,
+        "position_embedding_type": next(key for key, kind in POSITIONS.items() if kind == config.positions),
+        "normalization": config.norm,
+        "activation": _activation(config),
+        # NeMo's fused kernels need biases.
+        "bias_activation_fusion": approximate and config.bias,
+        "openai_gelu": approximate and not config.bias,
+        "bias_dropout_add_fusion": config.bias,
+        "masked_softmax_fusion": config.positions != "relative",
+        "apply_query_key_layer_scaling": False,
+        "transformer_block_type": "pre_ln",
+    }
+    settings = {
+        "target": f"{_CLASSES}.{_TARGETS[config.family]}",
+        "tokenizer": tokenizer,
+        # NeMo rounds the tokenizer's size up to this, and so builds exactly the rows that there are.
+        "make_vocab_size_divisible_by": config.vocab_size,
+        "override_vocab_size": config.vocab_size,
+        **dict.fromkeys(("max_position_embeddings", "encoder_seq_length"), config.max_positions),
+        **dict.fromkeys(("tensor_model_parallel_size", "pipeline_model_parallel_size"), 1),
+        **dict.fromkeys(("micro_batch_size", "global_batch_size"), 1),
+        "precision": 32,
+        "data": {},
+    }
+    if isinstance(config, BertConfig):
+        return settings | stack | {"bert_binary_head": bool(config.sentence_head_layers)}
+    if isinstance(config, GptConfig):
+        return settings | stack | {"share_embeddings_and_output_weights": config.tie_embeddings}
+    return settings | {
+        "encoder": stack | {"arch": "transformer"},
+        "decoder": stack | {"arch": "transformer", "num_layers": config.decoder_layers},
+        "seq_length": config.max_positions,
+        "share_token_embeddings": True,
+        "share_decoder_tokens_head_embeddings": config.tie_embeddings,
+        "tokens_head_bias": config.output_bias,
+        OWN_KEY: {"decoder_start_id": config.decoder_start_id, "final_dropout": config.final_dropout},
+    }
+
+
+def _tensors(config: ModelConfig, tensors: Tensors) -> Tensors:
+    gating: Rules = [(r"mlp\.up", "mlp.dense_h_to_4h_2")] if config.gated else []
+    if not isinstance(config, T5Config):
+        return rename(tensors, [*gating, *_ONE_STACK])
+    both = {**tensors, "decoder_embedding.word_embeddings.weight": tensors["embedding.weight"]}
+    return rename(both, [*gating, *_T5])
+
+
+def _bert_lm_settings(config: BertConfig, tokenizer: dict[str, Any]) -> dict[str, Any]:
+    name = "bert-base-cased" if tokenizer["type"] == "BertWordPieceCase" else "bert-base-uncased"
+    vocabulary = tokenizer["vocab_file"]
+    return {
+        "target": f"{_CLASSES}.bert_lm_model.BERTLMModel",
+        "tokenizer": vocabulary
+        and {"tokenizer_name": name, "vocab_file": vocabulary, "tokenizer_model": None, "special_tokens": None},
+        "language_model": {
+            "pretrained_model_name": name,
+            "lm_checkpoint": None,
+            "config_file": None,
+            "config": hf_export.bert_settings(config),
+        },
+        "only_mlm_loss": not config.sentence_head_layers,
+        "num_tok_classification_layers": config.token_head_layers,
+        "num_seq_classification_layers": config.sentence_head_layers or 2,
+    }
+
+
+def _bert_lm_tensors(config: BertConfig, tensors: Tensors) -> Tensors:
+    tied = {**tensors, "token_head.vocabulary.weight": tensors["embedding.weight"]}
+    heads = [(rf"^{re.escape(ours)}\.", f"{theirs}.") for ours, theirs in head_names(config).items()]
+    width = config.hidden_size
+    # NeMo's encoder has a pooler that nothing reads.
+    pooler = {"bert.pooler.dense.weight": zeros(width, width), "bert.pooler.dense.bias": zeros(width)}
+    return rename(hf_export.bert_tensors(config, rename(tied, heads)) | pooler, [(r"^bert\.", "bert_model.")])
+
+
+def _tokenizer(files: Mapping[str, bytes], references: Mapping[str, str]) -> dict[str, Any]:
+    """The packed vocabulary already holds any sentinels."""
+    section: dict[str, Any] = dict.fromkeys(("library", "type", "model", "vocab_file", "merge_file"))
+    section["num_sentinel_tokens"] = 0
+    if "tokenizer.model" in files:
+        sentinels = len(set(re.findall(rb"<extra_id_\d+>", b"".join(files.values()))))
+        model = references["tokenizer.model"]
+        return section | {"library": "sentencepiece", "model": model, "num_sentinel_tokens": sentinels}
+    if "merges.txt" in files:
+        pair = {"vocab_file": references["vocab.json"], "merge_file": references["merges.txt"]}
+        return section | {"library": "megatron", "type": "GPT2BPETokenizer", **pair}
+    if "vocab.txt" in files:
+        kind = "BertWordPieceCase" if re.search(rb"(?m)^[A-Z]$", files["vocab.txt"]) else "BertWordPieceLowerCase"
+        return section | {"library": "megatron", "type": kind, "vocab_file": references["vocab.txt"]}
+    if "tokenizer.json" in files:
+        logger.warning("NeMo cannot read the packed tokenizer.json; there, name the tokenizer in the config.")
+    return section
+
+
+def _write_archive(path: Path, members: Mapping[str, bytes], tensors: Tensors) -> None:
+    def add(name: str, stream: IO[bytes]) -> None:
+        member = tarfile.TarInfo(f"./{name}")
+        member.size = stream.seek(0, os.SEEK_END)
+        stream.seek(0)
+        archive.addfile(member, stream)
+
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            # A tar member's size comes before its content, so the weights are first written on their own.
+            with tempfile.TemporaryFile(dir=path.parent) as state, draft.open("wb") as file:
+                write_torch_file(LazyWeights(tensors), state)
+                with tarfile.open(fileobj=file, mode="w") as archive:
+                    for name, content in members.items():
+                        add(name, io.BytesIO(content))
+                    add(NEMO_WEIGHTS, state)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelError(f"cannot write {path} ({error}); check the path and the disk") from None

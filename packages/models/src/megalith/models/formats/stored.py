@@ -1,0 +1,92 @@
+"""What every reader returns."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+
+from ..config import ModelConfig
+from ..errors import ModelError
+from ..lazy import LazyWeights, Tensors
+
+BY_VOCABULARY = re.compile(r"embedding\.weight|token_head\.(vocabulary\.)?(weight|bias)")
+"""The tensors that have a row for each token."""
+
+
+@dataclass(frozen=True)
+class NamedTokenizer:
+    """A tokenizer as a checkpoint names it. A file is a path, or `nemo:` and the name of a packed file."""
+
+    type: str
+    """Megatron's name for its kind."""
+    vocab_file: str | None = None
+    merge_file: str | None = None
+    model: str | None = None
+    extra_ids: int = 0
+    adds_bos_and_eos: bool = False
+    """Megatron-LM's T5 puts [BOS] and [EOS] between a WordPiece vocabulary and its sentinels."""
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model in any format that can be read. Made by `open_model`."""
+
+    config: ModelConfig
+    _tensors: Callable[[ModelConfig | None], Tensors]
+    origin: str | None = None
+    """What kind of NeMo or Megatron-LM files these are; None for a folder with a config.json."""
+    progress: str | None = None
+    """How far its training had come, where the files tell."""
+    padded: bool = False
+    """Whether `config.vocab_size` may count rows that no token has."""
+    tokenizer: NamedTokenizer | None = None
+    files: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
+    """Readers of the other files that are packed with it, by name."""
+
+    def weights(self, config: ModelConfig | None = None) -> LazyWeights:
+        """Given the config of the model that they are for, padding beyond its vocabulary is left out."""
+        tensors = dict(self._tensors(config))
+        if self.padded and config and (size := config.vocab_size):
+            for name, tensor in tensors.items():
+                if BY_VOCABULARY.fullmatch(name) and tensor.shape[:1] > (size,):
+                    tensors[name] = tensor.rows(0, size)
+        return LazyWeights(tensors)
+
+
+@contextmanager
+def reading_settings(where: str) -> Iterator[None]:
+    """Turns whatever a translation of settings trips over into one message."""
+    try:
+        yield
+        return
+    except ModelError:
+        raise
+    except ValidationError as error:
+        problem = "; ".join(": ".join([*map(str, e["loc"][-1:]), e["msg"]]) for e in error.errors())
+    except KeyError as error:
+        problem = f"the key {error} is missing"
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
+        problem = str(error)
+    raise ModelError(f"{where} cannot be used: {problem}") from None
+
+
+def require(settings: Mapping[str, object], **supported: object) -> None:
+    for key, value in supported.items():
+        if settings.get(key, value) != value:
+            raise ValueError(f"models with {key} = {settings[key]!r} are not supported")
+
+
+def departures(config: ModelConfig, **allowed: object) -> list[str]:
+    """The settings that a format cannot express. A tuple allows any of its values."""
+    found = []
+    for key, wanted in allowed.items():
+        choices = wanted if isinstance(wanted, tuple) else (wanted,)
+        if (value := getattr(config, key)) not in choices:
+            only = " or ".join(map(str, choices))
+            found.append(f"{_SPELLINGS.get(key, key)} is {'set' if key == 'moe' else value}, not {only}")
+    return found
+
+
+_SPELLINGS = {"kv_heads": "num_kv_heads", "head_width": "head_size"}

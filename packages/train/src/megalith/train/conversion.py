@@ -1,0 +1,104 @@
+"""Writes any model that can be read as one of our folders, a Hugging Face folder or a .nemo archive."""
+
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+from megalith import models
+from megalith.models import nemo_problem
+from megalith.tokenize import Tokenizer, TokenizerError
+from megalith.train.errors import TrainError
+from megalith.train.storage import files
+from megalith.train.storage.pretrained import Pretrained
+
+__all__ = ["convert", "nemo_problem", "write_nemo"]
+
+logger = logging.getLogger("megalith.train")
+
+Format = Literal["megalith", "hf", "nemo"]
+
+
+def convert(
+    source: str | Path,
+    destination: str | Path,
+    *,
+    to: Format | None = None,
+    hparams: str | Path | None = None,
+    tokenizer: str | Path | None = None,
+) -> None:
+    """Runs what `megalith convert` would. The destination must be new, and appears only when it is complete.
+
+    Without `to`, a name that ends in .nemo gets an archive, and any other a Megalith folder.
+    """
+    path = Path(destination).expanduser().resolve()
+    to = to or ("nemo" if path.suffix == ".nemo" else "megalith")
+    if to not in ("megalith", "hf", "nemo"):
+        raise TrainError(f"cannot convert to {to!r}; choose megalith, hf or nemo.")
+    if (to == "nemo") != (path.suffix == ".nemo"):
+        raise TrainError(f"a NeMo archive's name ends in .nemo, and no other's does; rename {destination}.")
+    if path.exists() and (to == "nemo" or not path.is_dir() or any(path.iterdir()) or path == Path.cwd()):
+        raise TrainError(f"{destination} exists already; choose a new name, or remove it.")
+    model = Pretrained(source, hparams, tokenizer=tokenizer)
+    config = model.config()
+    if problem := {"hf": models.hf_problem, "nemo": nemo_problem}.get(to, lambda _: None)(config):
+        raise TrainError(f"{source} cannot be converted: {problem}.")
+    _check_tokenizer(model, config)
+    if to == "nemo":
+        write_nemo(model, path)
+        return
+    weights = model.weights()
+    models.check_weights(config, weights)
+    draft = files.hidden_twin(path, "partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        if to == "hf":
+            found = model.find_tokenizer()
+            ids = {role: getattr(found, f"{role}_id", None) for role in ("bos", "eos", "pad")}
+            models.save_hf_model(config, weights, draft, ids)
+            if found:
+                _save_for_transformers(found, config, draft)
+        else:
+            models.save_model(config, weights, draft)
+            _save_text_handling(model, draft)
+        files.publish(draft, path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def write_nemo(model: Pretrained, path: str | Path) -> None:
+    """Writes a one-file archive with the model's tokenizer, replacing any earlier one in one step."""
+    with tempfile.TemporaryDirectory() as folder:
+        _save_text_handling(model, Path(folder))
+        packed = {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir())}
+    models.save_nemo_model(model.config(), model.weights(), Path(path).expanduser(), packed)
+
+
+def _check_tokenizer(model: Pretrained, config: models.ModelConfig) -> None:
+    try:
+        size = model.tokenizer().vocab_size
+    except TokenizerError as error:
+        padding = ", and keeps any padding of its vocabulary" if model.is_padded() else ""
+        logger.warning(f"{error} The model is written without a tokenizer{padding}; name one with --tokenizer.")
+        return
+    if size > (config.vocab_size or 0):
+        raise TrainError(
+            f"the tokenizer has {size:,} tokens, but the model only {config.vocab_size:,}; "
+            "name the model's own with --tokenizer."
+        )
+
+
+def _save_text_handling(model: Pretrained, folder: Path) -> None:
+    for part in (model.find_tokenizer(), model.prompts()):
+        if part is not None:
+            part.save(folder)
+
+
+def _save_for_transformers(tokenizer: Tokenizer, config: models.ModelConfig, folder: Path) -> None:
+    try:
+        tokenizer.save_for_transformers(
+            folder, max_length=config.position_limit, token_types=config.family == "bert"
+        )
+    except TokenizerError as error:
+        logger.warning(f"{error} The model is written without a tokenizer.")

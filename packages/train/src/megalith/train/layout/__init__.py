@@ -1,0 +1,1 @@
+"""Applies the parallel and memory settings to a plain model."""

@@ -1,0 +1,35 @@
+"""Turns SIGTERM and Ctrl-C into a request that the loop answers at the end of a step."""
+
+import signal
+import threading
+from typing import Any, Self
+
+
+class StopRequest:
+    """Active inside its context, on the main thread. A second Ctrl-C interrupts at once."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._earlier: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._earlier = {
+                number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)
+            }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, self._earlier[signal.SIGINT])
+        self.signal = self.signal or number
+
+
+def ignore_stop_signals(_: object = None) -> None:
+    """For loader processes, which get the signals too but must last until the step has ended."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,28 @@
+"""`megalith convert`."""
+
+from typing import Any
+
+import click
+
+
+@click.command()
+@click.argument("source")
+@click.argument("destination")
+@click.option(
+    "--to",
+    type=click.Choice(["megalith", "hf", "nemo"]),
+    help="hf is a folder that transformers loads.  [default: nemo for a .nemo name, or else megalith]",
+)
+@click.option("--hparams", metavar="FILE", help="The hparams.yaml of a checkpoint, in place of its own settings.")
+@click.option("--tokenizer", metavar="SOURCE", help="A folder, file or Hugging Face name, in place of the model's own.")
+def command(source: str, destination: str, **options: Any) -> None:
+    """Write a model, with its tokenizer, in another format.
+
+    SOURCE is a run folder, a checkpoint or an export; a Hugging Face name or folder; a .nemo archive;
+    a Lightning .ckpt; or a Megatron-LM checkpoint folder. It may be split over any number of ranks.
+    DESTINATION must be new. Optimizer state and data position are not carried over.
+    """
+    from megalith.train import convert
+
+    convert(source, destination, **options)
+    click.echo(f"Wrote {destination}.", err=True)
