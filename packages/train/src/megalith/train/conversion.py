@@ -2,18 +2,15 @@
 
 import logging
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Literal
 
 from megalith import models
-from megalith.models import nemo_problem
 from megalith.tokenize import Tokenizer, TokenizerError
 from megalith.train.errors import TrainError
 from megalith.train.storage import files
+from megalith.train.storage.archives import write_nemo
 from megalith.train.storage.pretrained import Pretrained
-
-__all__ = ["convert", "nemo_problem", "write_nemo"]
 
 logger = logging.getLogger("megalith.train")
 
@@ -42,9 +39,11 @@ def convert(
         raise TrainError(f"{destination} exists already; choose a new name, or remove it.")
     model = Pretrained(source, hparams, tokenizer=tokenizer)
     config = model.config()
-    if problem := {"hf": models.hf_problem, "nemo": nemo_problem}.get(to, lambda _: None)(config):
+    if problem := {"hf": models.hf_problem, "nemo": models.nemo_problem}.get(to, lambda _: None)(config):
         raise TrainError(f"{source} cannot be converted: {problem}.")
     _check_tokenizer(model, config)
+    if statement := model.statement(config):
+        logger.info(statement)
     if to == "nemo":
         write_nemo(model, path)
         return
@@ -61,18 +60,10 @@ def convert(
                 _save_for_transformers(found, config, draft)
         else:
             models.save_model(config, weights, draft)
-            _save_text_handling(model, draft)
+            model.save_text_handling(draft)
         files.publish(draft, path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def write_nemo(model: Pretrained, path: str | Path) -> None:
-    """Writes a one-file archive with the model's tokenizer, replacing any earlier one in one step."""
-    with tempfile.TemporaryDirectory() as folder:
-        _save_text_handling(model, Path(folder))
-        packed = {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir())}
-    models.save_nemo_model(model.config(), model.weights(), Path(path).expanduser(), packed)
 
 
 def _check_tokenizer(model: Pretrained, config: models.ModelConfig) -> None:
@@ -80,19 +71,15 @@ def _check_tokenizer(model: Pretrained, config: models.ModelConfig) -> None:
         size = model.tokenizer().vocab_size
     except TokenizerError as error:
         padding = ", and keeps any padding of its vocabulary" if model.is_padded() else ""
-        logger.warning(f"{error} The model is written without a tokenizer{padding}; name one with --tokenizer.")
+        logger.warning(
+            f"{error} The model is written without a tokenizer{padding}; name one with --tokenizer."
+        )
         return
     if size > (config.vocab_size or 0):
         raise TrainError(
             f"the tokenizer has {size:,} tokens, but the model only {config.vocab_size:,}; "
             "name the model's own with --tokenizer."
         )
-
-
-def _save_text_handling(model: Pretrained, folder: Path) -> None:
-    for part in (model.find_tokenizer(), model.prompts()):
-        if part is not None:
-            part.save(folder)
 
 
 def _save_for_transformers(tokenizer: Tokenizer, config: models.ModelConfig, folder: Path) -> None:

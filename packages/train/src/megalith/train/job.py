@@ -19,6 +19,7 @@ from megalith.train.layout.rules import check_layout, data_ranks
 from megalith.train.precision import initial_loss_scale
 from megalith.train.progress import Progress
 from megalith.train.resuming import resumed_progress
+from megalith.train.storage.archives import check_archives
 from megalith.train.storage.checkpoints import Checkpoint
 from megalith.train.storage.run_folder import checkpoint_to_resume
 from megalith.train.tasks import open_task
@@ -53,7 +54,7 @@ class Job:
         """For a fresh start: any pretrained weights, and the random ones where there are none."""
         if not self.config.init_from:
             return random
-        layers: list[Any] = [pretrained(self.config).weights(), random]
+        layers: list[Any] = [pretrained(self.config).weights(self.config.model), random]
         return ChainMap(*layers)
 
     def describe(self) -> str:
@@ -87,6 +88,7 @@ def prepare_job(config: RunConfig, devices: Devices | None = None, damaged: tupl
     config = config.model_copy(update={"model": task.model})
     eval_sets: dict[Part, list[EvalSet]] = {part: task.eval_sets(part) for part in ("validation", "test")}
     _check_monitor(config, eval_sets["validation"])
+    check_archives(config)
 
     if config.init_from and not resumed:
         _check_pretrained(config)
@@ -118,8 +120,13 @@ def _check_monitor(config: RunConfig, validation_sets: list[EvalSet]) -> None:
 
 def _check_pretrained(config: RunConfig) -> None:
     optional = _OPTIONAL_WEIGHTS.get(config.model.family, ())
-    if fresh := models.check_weights(config.model, pretrained(config).weights(), fresh=optional):
+    source = pretrained(config)
+    if fresh := models.check_weights(config.model, source.weights(config.model), fresh=optional):
         logger.warning(f"{config.init_from} lacks these weights, which start at random: {', '.join(fresh)}.")
+    if differences := source.differences(config.model):
+        logger.warning(f"The run's model is not that of {config.init_from}: {'; '.join(differences)}.")
+    if statement := source.statement(config.model, with_tokenizer=config.tokenizer is None):
+        logger.info(f"{statement} The run starts at step 0.")
 
 
 def _warn_about_schedule(config: RunConfig, timeline: Timeline) -> None:

@@ -106,6 +106,12 @@ class CheckpointConfig(Section):
     """A checkpoint, or another run's folder, to resume from instead."""
     export_best: bool = False
     """Test and export the best checkpoint's weights, and not the last step's."""
+    nemo_path: str | None = Field(None, pattern=r"\.nemo$")
+    """Also write the final model to this .nemo file, replacing any that is there."""
+    save_nemo: Literal["never", "at_end", "always"] = "never"
+    """When to write checkpoints/<nemo_name>.nemo in the run folder; always is with each checkpoint too."""
+    nemo_name: str = Field("model", pattern=r"^[^./][^/]*$")
+    """That archive's name."""
 
     @model_validator(mode="after")
     def _best_exists(self) -> Self:
@@ -153,7 +159,9 @@ class RunConfig(Section):
     seed: int = Field(1234, ge=0, lt=2**31)
     """Decides the initial weights, the data order, masking and dropout."""
     init_from: str | None = None
-    """Start from these weights: a run, checkpoint, export or Hugging Face model. It fills in model and tokenizer."""
+    """Start from a run, checkpoint, or Hugging Face, NeMo or Megatron-LM model. It fills in model and tokenizer."""
+    init_hparams: str | None = None
+    """A Lightning hparams.yaml, or a file with NeMo's model keys, in place of the settings that init_from holds."""
     model: ModelConfig
     tokenizer: TokenizerConfig | None = None
     data: DataConfig
@@ -172,6 +180,8 @@ class RunConfig(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         family = self.model.family
+        if self.init_hparams and not self.init_from:
+            raise ValueError("`init_hparams` describes a checkpoint, but `init_from` names none")
         if isinstance(self.data, IndexedData):
             unread = tuple(name for name, families in _DATA_FIELD_FAMILIES.items() if family not in families)
             self.data.refuse_changed("data", unread, f"means nothing to a {family} model; remove it")

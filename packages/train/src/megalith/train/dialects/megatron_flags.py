@@ -17,6 +17,8 @@ from megalith.train.dialects.option import (
     with_switch,
 )
 from megalith.train.errors import TrainError, raise_all
+from megalith.train.storage.checkpoints import checkpoint_folders
+from megalith.train.storage.pretrained import SEQUEL, holds_weights_only
 
 _DECAY_STYLES = {
     "constant": "constant",
@@ -99,11 +101,25 @@ def _train_samples(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _load(path: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     is_run_folder = Path(path).resolve() == Path(given.get("--save", path)).resolve()
+    sequel = Path(path, SEQUEL)
+    if checkpoint_folders(sequel) and not is_run_folder:
+        path = str(sequel)
+    is_name = "--load" not in given and not is_run_folder and not Path(path).exists()
+    if is_name or holds_weights_only(Path(path)):
+        return {"init_from": path, **_after_foreign_model(given.get("--save"))}
     if "--finetune" in given:
         return {"init_from": path, "checkpoint.resume": "never" if is_run_folder else "auto"}
     if is_run_folder:
         return {"run_dir": given.get("--save", path), "checkpoint.resume": "auto"}
     return {"checkpoint.resume_from": path}
+
+
+def _after_foreign_model(save: str | None) -> dict[str, Any]:
+    """Old files are only ever read, so a run that would share their folder gets one inside it."""
+    if save is None:
+        return {}
+    folder = str(Path(save, SEQUEL)) if holds_weights_only(Path(save)) else save
+    return {"run_dir": folder, "checkpoint.resume": "auto"}
 
 
 def _finetune(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -257,7 +273,8 @@ _RUN = [
             flag,
             "checkpoint.resume_from checkpoint.resume init_from",
             _load,
-            "Equal to --save, reruns resume.",
+            "Equal to --save, reruns resume. From a Megatron-LM, NeMo or Hugging Face model only the weights "
+            f"are taken; if --save names the same folder, the run goes into {SEQUEL}/ inside it.",
         )
         for flag in ("--load", "--pretrained-model-name-or-path")
     ),

@@ -17,8 +17,6 @@ from megalith.train.dialects.option import (
     under,
 )
 
-NO_NEMO_EXPORT = "No .nemo file is written; remove the setting, and use model/ in the run folder."
-
 DEFAULTS = {
     "run_dir": "nemo_experiments/default",
     "precision.dtype": "fp32",
@@ -61,6 +59,14 @@ def _resume(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"checkpoint.resume": "never"}
     optional = rules.truth(given.get("exp_manager.resume_ignore_no_checkpoint", False))
     return {"checkpoint.resume": "auto" if optional else "required"}
+
+
+def _save_nemo(key: str, when: str) -> Option:
+    def rule(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        name = Path(str(given.get("exp_manager.name", "default"))).name
+        return {"checkpoint.save_nemo": when, "checkpoint.nemo_name": name} if rules.truth(value) else {}
+
+    return sets(key, "checkpoint.save_nemo checkpoint.nemo_name", rule, "Off unless it is set.")
 
 
 def _schedule(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,10 +139,10 @@ _CHECKPOINTS = [
     sets("save_best_model", "checkpoint.export_best"),
     converts("every_n_train_steps", "checkpoint.every", lambda value: value or None),
     *no_effect("model_parallel_size", "A checkpoint is one folder on every layout."),
-    *no_effect("save_nemo_on_train_end", "The final model is always exported, to model/ in the run folder."),
+    _save_nemo("save_nemo_on_train_end", "at_end"),
+    _save_nemo("always_save_nemo", "always"),
     *no_effect("save_last", "The newest checkpoint is always kept."),
     sets("async_save", "checkpoint.background"),
-    *refused("always_save_nemo", NO_NEMO_EXPORT),
     *refused("dirpath", "Checkpoints live in the run folder; set exp_manager.explicit_log_dir.", ()),
 ]
 

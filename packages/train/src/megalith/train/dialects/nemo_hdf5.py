@@ -109,7 +109,7 @@ _MODEL = [
     sets("train_ds.num_workers", "data.workers"),
     sets("train_ds.drop_last", "data.drop_last"),
     *no_effect("train_ds.pin_memory", "Batches for a GPU are always pinned."),
-    *refused("nemo_path", nemo_common.NO_NEMO_EXPORT, ()),
+    sets("nemo_path", "checkpoint.nemo_path"),
     *refused("tokenizer.*", "For raw text, run `megalith preprocess` and `megalith data to-hdf5` first.", ()),
 ]
 

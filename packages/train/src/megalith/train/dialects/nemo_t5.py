@@ -18,6 +18,10 @@ def _pretrained_checkpoint(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return {"init_from": str(Path(*map(str, parts)))}
 
 
+def _hparams_file(path: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {} if "model.restore_from_path" in given else {"init_hparams": path}
+
+
 def _mixing(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     sources = given.get(f"{_TRAIN}.src_file_name")
     if not pick(value, {"temperature": False, "random": True}) or not isinstance(sources, list):
@@ -87,7 +91,7 @@ _TRAIN_FILES = [
 _PRETRAINED = [
     sets("checkpoint_dir", "init_from", _pretrained_checkpoint),
     sets("checkpoint_name", "init_from", _pretrained_checkpoint),
-    *no_effect("hparams_file", "The checkpoint's own config gives the architecture."),
+    sets("hparams_file", "init_hparams", _hparams_file, "Needed only if the checkpoint lacks its settings."),
 ]
 
 T5 = Dialect(

@@ -107,7 +107,12 @@ def _with_pretrained_model(values: dict[str, Any]) -> dict[str, Any]:
                 "there is no model to fine-tune: set `init_from`, for example to google-t5/t5-small."
             )
         return values
-    pretrained = Pretrained(str(source)).config()
+    hparams = values.get("init_hparams")
+    model = Pretrained(str(source), None if hparams is None else str(hparams))
+    pretrained = model.config()
+    if model.is_padded() and any(key.startswith("tokenizer.") and values[key] for key in values):
+        # The run's tokenizer will tell where the padding starts.
+        pretrained = pretrained.model_copy(update={"vocab_size": None})
     if values.get("model.family", pretrained.family) != pretrained.family:
         raise TrainError(
             f"`init_from` names a {pretrained.family} model, but this run trains a {values['model.family']}."

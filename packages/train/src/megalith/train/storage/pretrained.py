@@ -1,7 +1,5 @@
 """Opens a model wherever it is: in a run folder, or in Hugging Face's, NeMo's or Megatron-LM's files."""
 
-import logging
-import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -12,16 +10,42 @@ from pydantic import TypeAdapter
 from megalith import models
 from megalith.tokenize import Tokenizer, TokenizerError, load_tokenizer
 from megalith.train.errors import TrainError
-from megalith.train.storage.checkpoints import find_checkpoint
+from megalith.train.storage.checkpoints import checkpoint_folders, find_checkpoint
 from megalith.train.storage.prompts import PromptFormat
 from megalith.train.storage.stored_tokenizers import stored_tokenizer, unpacked
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-logger = logging.getLogger("megalith.train")
-
 EXPORT = "model"
+SEQUEL = "megalith"
+"""The run folder inside a foreign model's, for scripts that load from and save to one place."""
+
+_FOREIGN_MARKS = (
+    "latest_checkpointed_iteration.txt",
+    "config.json",
+    "model_config.yaml",
+    "mp_rank_00*",
+    "common.pt",
+)
+# These change what a model computes without changing any tensor's shape.
+_UNSHAPED = (
+    "num_heads",
+    "activation",
+    "norm_position",
+    "norm_epsilon",
+    "scale_attention",
+    "scale_output",
+    "rotary_fraction",
+    "rotary_base",
+    "rotary_interpolation",
+)
+
+
+def holds_weights_only(path: Path) -> bool:
+    """Whether this is a model that a run can start from, but not resume."""
+    is_marked = any(any(path.glob(mark)) for mark in _FOREIGN_MARKS)
+    return path.is_file() or (is_marked and not checkpoint_folders(path))
 
 
 class Pretrained:
@@ -42,10 +66,11 @@ class Pretrained:
         if not has_export and not self._checkpoint and (path / "metrics.jsonl").exists():
             raise TrainError(f"the run in {path} has saved no checkpoint or model yet; let it train further.")
         if self._checkpoint and hparams:
-            raise TrainError(f"{source} records its own settings, and has no use for {hparams}; leave that out.")
+            raise TrainError(
+                f"{source} records its own settings, and has no use for {hparams}; leave that out."
+            )
         self._hparams = hparams
         self._given_tokenizer = load_tokenizer(tokenizer) if tokenizer else None
-        self._reported = False
 
     def config(self) -> models.ModelConfig:
         """Where the tokenizer is known, a padded vocabulary has its true size, and a T5 its start token."""
@@ -73,12 +98,16 @@ class Pretrained:
             from megalith.train.storage.tensors import read_checkpoint_weights
 
             return read_checkpoint_weights(self._checkpoint.path)
-        config = config or (self.config() if self._stored.padded else None)
-        weights = self._stored.weights(config)
-        if self._foreign and not self._reported and os.environ.get("RANK", "0") == "0":
-            logger.info(self._statement(config or self._stored.config))
-            self._reported = True
-        return weights
+        return self._stored.weights(config or (self.config() if self._stored.padded else None))
+
+    def differences(self, config: models.ModelConfig) -> list[str]:
+        """The settings in which `config` departs from this model's, and which no shape would give away."""
+        own, wanted = self.config().model_dump(), config.model_dump()
+        return [
+            f"`model.{name}` is {wanted[name]}, not {own[name]}"
+            for name in _UNSHAPED
+            if own.get(name) != wanted.get(name)
+        ]
 
     def tokenizer(self) -> Tokenizer:
         if isinstance(self._tokenizer, TokenizerError):
@@ -94,6 +123,12 @@ class Pretrained:
             with unpacked(self._foreign) as folder:
                 return PromptFormat.read(folder)
         return PromptFormat.read(Path(self._location))
+
+    def save_text_handling(self, folder: Path) -> None:
+        """Writes the tokenizer and the prompt format, where the model has them."""
+        for part in (self.find_tokenizer(), self.prompts()):
+            if part is not None:
+                part.save(folder)
 
     @cached_property
     def _stored(self) -> models.StoredModel:
@@ -115,10 +150,12 @@ class Pretrained:
         except TokenizerError as error:
             return error
 
-    def _statement(self, config: models.ModelConfig) -> str:
-        stored = self._stored
-        has_tokenizer = not self._given_tokenizer and self.find_tokenizer()
-        carried = "architecture, weights and tokenizer" if has_tokenizer else "architecture and weights"
+    def statement(self, config: models.ModelConfig, *, with_tokenizer: bool = True) -> str | None:
+        """What a model of this config takes from NeMo's or Megatron-LM's files; None for any others."""
+        if not (stored := self._foreign):
+            return None
+        has_tokenizer = with_tokenizer and not self._given_tokenizer and self.find_tokenizer()
+        carried = "weights and tokenizer" if has_tokenizer else "weights"
         padding = (stored.config.vocab_size or 0) - (config.vocab_size or 0)
         return (
             f"{self._location} is {stored.origin}. Carried over: its {carried}. Not carried over: "

@@ -19,7 +19,7 @@ from megalith.train.storage.checkpoints import (
     find_checkpoint,
     list_checkpoints,
 )
-from megalith.train.storage.pretrained import EXPORT
+from megalith.train.storage.pretrained import EXPORT, holds_weights_only
 
 logger = logging.getLogger("megalith.train")
 
@@ -32,9 +32,10 @@ _RUN_FILES = (_CONFIG, METRICS, "checkpoints", EXPORT, "tensorboard", WANDB_ID)
 def checkpoint_to_resume(config: RunConfig, damaged: Collection[Path] = ()) -> Checkpoint | None:
     """Only reads. None means a fresh start."""
     folder, wanted = Path(config.run_dir), config.checkpoint.resume_from
-    if any(folder.glob("checkpoints/**/*.ckpt")) or (folder / "latest_checkpointed_iteration.txt").exists():
+    if _holds_foreign_run(folder):
         raise TrainError(
-            f"{folder} holds NeMo or Megatron-LM checkpoints, which cannot be resumed; choose another `run_dir`."
+            f"{folder} holds NeMo or Megatron-LM checkpoints, which are never written over; choose another "
+            "`run_dir`. To start from the weights of one, name it in `init_from`."
         )
     if wanted is None and config.checkpoint.resume == "never":
         return None
@@ -55,8 +56,20 @@ def checkpoint_to_resume(config: RunConfig, damaged: Collection[Path] = ()) -> C
         return newest  # This command has run before, and has come further since.
     if found := find_checkpoint(Path(wanted).expanduser(), damaged):
         return found
+    if holds_weights_only(Path(wanted).expanduser()):
+        raise TrainError(
+            f"`checkpoint.resume_from` is {wanted}, whose optimizer state and data position cannot be taken "
+            "over. To start from its weights, name it in `init_from` instead."
+        )
     what = "damaged" if damaged else "no checkpoint and no run that has one"
     raise TrainError(f"`checkpoint.resume_from` is {wanted}, which is {what}.")
+
+
+def _holds_foreign_run(folder: Path) -> bool:
+    marks = ["checkpoints/**/*.ckpt", "latest_checkpointed_iteration.txt"]
+    if not (folder / _CONFIG).exists():  # Our own runs may write archives too.
+        marks.append("checkpoints/*.nemo")
+    return any(any(folder.glob(mark)) for mark in marks)
 
 
 @contextmanager

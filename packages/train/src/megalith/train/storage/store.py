@@ -13,7 +13,7 @@ from megalith.parallel import CheckpointError, Shard, World, save_shards
 from megalith.train.errors import TrainError
 from megalith.train.job import Job
 from megalith.train.progress import Progress
-from megalith.train.storage import checkpoints, files
+from megalith.train.storage import archives, checkpoints, files
 from megalith.train.storage.checkpoints import Checkpoint
 from megalith.train.storage.pretrained import EXPORT
 from megalith.train.storage.tensors import read_checkpoint_weights
@@ -68,7 +68,7 @@ class Store:
         return checkpoints.best_first(found, config)[0] if config.export_best else found[-1]
 
     def export(self, checkpoint: Checkpoint | None, weights: Mapping[str, Shard]) -> None:
-        """Writes model/ from a checkpoint, or else from `weights`, one whole tensor at a time."""
+        """Writes model/ and any archives from a checkpoint, or else from `weights`, a tensor at a time."""
         scratch = files.hidden_twin(self._folder / "weights", "partial")
         if checkpoint is None:
             save_shards(weights, scratch, self._ranks)
@@ -79,6 +79,7 @@ class Store:
             self._add_text_handling(draft)
             files.publish(draft, self._folder / EXPORT)
             files.remove(scratch)
+            archives.after_export(self._job.config, self._folder / EXPORT)
 
     def _write(self, state: Mapping[str, Shard], checkpoint: Checkpoint) -> None:
         draft, ranks = files.hidden_twin(checkpoint.path, "partial"), self._ranks
@@ -98,6 +99,8 @@ class Store:
                 "earlier checkpoints are intact, and the same command resumes from them."
             ) from error
         ranks.gather(None)  # Whoever reads the folder next finds it settled.
+        if ranks.rank == 0:
+            archives.after_checkpoint(self._job.config, checkpoint.path)
 
     def _publish(self, draft: Path, checkpoint: Checkpoint, sums: dict[str, str]) -> None:
         self._add_text_handling(draft)

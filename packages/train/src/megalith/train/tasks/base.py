@@ -79,7 +79,7 @@ class Task(ABC):
 
 def pretrained(config: RunConfig) -> Pretrained:
     assert config.init_from is not None
-    return Pretrained(config.init_from)
+    return Pretrained(config.init_from, config.init_hparams)
 
 
 def open_tokenizer(config: RunConfig) -> Tokenizer:

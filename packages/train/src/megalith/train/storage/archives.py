@@ -1,0 +1,52 @@
+"""The .nemo archives that a run is asked to write. One rank writes them, from what is already on disk."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from megalith import models
+from megalith.train.config.run import RunConfig
+from megalith.train.errors import TrainError
+from megalith.train.storage.pretrained import Pretrained
+
+
+def check_archives(config: RunConfig) -> None:
+    """Raises now what would otherwise be found out when training is over."""
+    checkpoint = config.checkpoint
+    if not checkpoint.nemo_path and checkpoint.save_nemo == "never":
+        return
+    if problem := models.nemo_problem(config.model):
+        field = "nemo_path" if checkpoint.nemo_path else "save_nemo"
+        raise TrainError(
+            f"`checkpoint.{field}` asks for a .nemo archive, but {problem}. Remove the setting; "
+            "the model is always exported to model/ in the run folder."
+        )
+    if checkpoint.nemo_path:
+        path = Path(checkpoint.nemo_path).expanduser().absolute()
+        folder = next(parent for parent in path.parents if os.path.exists(parent))  # noqa: PTH110  Never raises.
+        if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)) or path.is_dir():
+            raise TrainError(f"`checkpoint.nemo_path` is {path}, where no file can be written; change it.")
+
+
+def after_checkpoint(config: RunConfig, checkpoint: Path) -> None:
+    if config.checkpoint.save_nemo == "always":
+        write_nemo(Pretrained(checkpoint), _in_run_folder(config))
+
+
+def after_export(config: RunConfig, export: Path) -> None:
+    if config.checkpoint.save_nemo != "never":
+        write_nemo(Pretrained(export), _in_run_folder(config))
+    if config.checkpoint.nemo_path:
+        write_nemo(Pretrained(export), Path(config.checkpoint.nemo_path).expanduser())
+
+
+def write_nemo(model: Pretrained, path: Path) -> None:
+    """Packs the model's tokenizer too, and replaces any earlier archive in one step."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_text_handling(Path(folder))
+        packed = {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir())}
+    models.save_nemo_model(model.config(), model.weights(), path, packed)
+
+
+def _in_run_folder(config: RunConfig) -> Path:
+    return Path(config.run_dir, "checkpoints", f"{config.checkpoint.nemo_name}.nemo")
