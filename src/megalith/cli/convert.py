@@ -13,8 +13,12 @@ import click
     type=click.Choice(["megalith", "hf", "nemo"]),
     help="hf is a folder that transformers loads.  [default: nemo for a .nemo name, or else megalith]",
 )
-@click.option("--hparams", metavar="FILE", help="The hparams.yaml of a checkpoint, in place of its own settings.")
-@click.option("--tokenizer", metavar="SOURCE", help="A folder, file or Hugging Face name, in place of the model's own.")
+@click.option(
+    "--hparams", metavar="FILE", help="The hparams.yaml of a checkpoint, in place of its own settings."
+)
+@click.option(
+    "--tokenizer", metavar="SOURCE", help="A folder, file or Hugging Face name, in place of the model's own."
+)
 def command(source: str, destination: str, **options: Any) -> None:
     """Write a model, with its tokenizer, in another format.
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from .config import BertConfig, GptConfig, ModelConfig, MoeConfig, T5Config
 from .errors import ModelError
-from .lazy import LazyTensor, LazyWeights
 from .formats.hf_export import hf_problem, save_hf_model
 from .formats.nemo_export import nemo_problem, save_nemo_model
 from .formats.stored import NamedTokenizer, StoredModel
+from .lazy import LazyTensor, LazyWeights
 from .sources import open_model, read_config
 
 if TYPE_CHECKING:

@@ -57,7 +57,9 @@ class LazyWeights(Mapping[str, "Tensor"]):
 def as_lazy(weights: Mapping[str, "Tensor"]) -> Tensors:
     if isinstance(weights, LazyWeights):
         return weights.tensors
-    return {name: LazyTensor(tuple(weights[name].shape), partial(weights.__getitem__, name)) for name in weights}
+    return {
+        name: LazyTensor(tuple(weights[name].shape), partial(weights.__getitem__, name)) for name in weights
+    }
 
 
 def shapes_of(weights: Mapping[str, "Tensor"]) -> dict[str, Shape]:

@@ -45,7 +45,9 @@ def open_model(source: Source, *, hparams: Source | None = None) -> StoredModel:
         return model
     folder = _ModelFolder(source)
     if hparams is not None:
-        raise ModelError(f"{source} has its settings in {CONFIG_FILE}, and no use for {hparams}; leave that out")
+        raise ModelError(
+            f"{source} has its settings in {CONFIG_FILE}, and no use for {hparams}; leave that out"
+        )
     config = folder.config()
     return StoredModel(config, lambda _: folder.weights(config))
 
@@ -68,7 +70,9 @@ class _ModelFolder:
         if path.is_file():
             raise ModelError(f"{self.name} is a file of no known kind; {_KINDS}")
         self.folder = path if self.name and path.is_dir() else None
-        is_name = isinstance(source, str) and _HUB_NAME.fullmatch(source) and path.suffix not in (".nemo", ".ckpt")
+        is_name = (
+            isinstance(source, str) and _HUB_NAME.fullmatch(source) and path.suffix not in (".nemo", ".ckpt")
+        )
         if self.folder is None and not is_name:
             raise ModelError(f"{self.name} does not exist; {_KINDS}")
         config_file = self._find(CONFIG_FILE)

@@ -9,8 +9,8 @@ from typing import Any
 import tokenizers
 
 from megalith.tokenize.base import SENTINEL, Roles, Tokenizer, guess_roles, literal_splitter, sentinel
-from megalith.tokenize.errors import TokenizerError
 from megalith.tokenize.bulk import EngineEncoder, GigatokenEncoder, suits_gigatoken
+from megalith.tokenize.errors import TokenizerError
 
 # How byte-level vocabularies spell the bytes that continue a UTF-8 character.
 _CONTINUATION_BYTE = re.compile("[\u0122-\u0143\xa1-\xbf]")

@@ -31,7 +31,10 @@ def head_names(config: BertConfig) -> dict[str, str]:
     return {
         "token_head.layers.0": "mlm_classifier.dense",
         "token_head.norm": "mlm_classifier.norm",
-        **{ours: f"mlm_classifier.mlp.layer{2 * n}" for n, ours in enumerate([*hidden, "token_head.vocabulary"])},
+        **{
+            ours: f"mlm_classifier.mlp.layer{2 * n}"
+            for n, ours in enumerate([*hidden, "token_head.vocabulary"])
+        },
         **{ours: f"nsp_classifier.mlp.layer{2 * n}" for n, ours in enumerate(sentence)},
     }
 
@@ -44,7 +47,9 @@ def open_bert_lm(name: str, origin: str, stored: Tensors, settings: Mapping[str,
     assert isinstance(config, BertConfig)
     if token_layers := _count(stored, r"mlm_classifier\.mlp\.layer\d+\.bias"):
         sentence_layers = _count(stored, r"nsp_classifier\.mlp\.layer\d+\.bias")
-        config = config.model_copy(update={"token_head_layers": token_layers, "sentence_head_layers": sentence_layers})
+        config = config.model_copy(
+            update={"token_head_layers": token_layers, "sentence_head_layers": sentence_layers}
+        )
     rules: Rules = [(rf"^{re.escape(theirs)}\.", f"{ours}.") for ours, theirs in head_names(config).items()]
     published = section.get("pretrained_model_name")
 
@@ -79,5 +84,10 @@ def _count(stored: Tensors, pattern: str) -> int:
 
 def _tokenizer(settings: Mapping[str, Any], published: str | None) -> NamedTokenizer | None:
     section = settings.get("tokenizer") or {}
-    source = section.get("vocab_file") or section.get("tokenizer_model") or section.get("tokenizer_name") or published
+    source = (
+        section.get("vocab_file")
+        or section.get("tokenizer_model")
+        or section.get("tokenizer_name")
+        or published
+    )
     return NamedTokenizer("HuggingFaceTokenizer", model=source) if source else None

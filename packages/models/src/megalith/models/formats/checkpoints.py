@@ -11,7 +11,13 @@ import yaml
 
 from ..errors import ModelError
 from . import bert_lm
-from .megatron_configs import config_from_nemo, has_centred_norms, named_tokenizer, nemo_settings, stack_settings
+from .megatron_configs import (
+    config_from_nemo,
+    has_centred_norms,
+    named_tokenizer,
+    nemo_settings,
+    stack_settings,
+)
 from .megatron_weights import QkvLayout, family_of, join_stages, uncentre_norms
 from .ranks import RANK_FOLDER, Ranks, read_rank, read_ranks, stages_of
 from .spans import Span, archive_members, folder_members
@@ -73,7 +79,14 @@ def _open_folder(path: Path, hparams: Path | None) -> StoredModel | None:
     if folder != path:
         raise ModelError(f"{folder} has no mp_rank_00/{_MEGATRON_FILES[0]} and no {INDEX}; copy it again")
     if not (path / "config.json").exists():
-        patterns = ("iter_*", "*.nemo", "*.ckpt", "?p_rank_00*/*.ckpt", "checkpoints/*.nemo", "checkpoints/*.ckpt")
+        patterns = (
+            "iter_*",
+            "*.nemo",
+            "*.ckpt",
+            "?p_rank_00*/*.ckpt",
+            "checkpoints/*.nemo",
+            "checkpoints/*.ckpt",
+        )
         if inside := sorted(str(found) for pattern in patterns for found in path.glob(pattern)):
             raise ModelError(f"{path} is a folder of checkpoints; name one of them, such as {inside[-1]}")
     return None
@@ -83,7 +96,9 @@ def _latest_iteration(path: Path) -> Path:
     text = (path / _LATEST).read_text(encoding="utf-8-sig", errors="replace").strip()
     folder = path / (f"iter_{int(text):07d}" if text.isdecimal() else "release")
     if not (text.isdecimal() or text == "release") or not folder.is_dir():
-        raise ModelError(f"{path / _LATEST} says {text[:40]!r}, which is not there; name an iter_ folder instead")
+        raise ModelError(
+            f"{path / _LATEST} says {text[:40]!r}, which is not there; name an iter_ folder instead"
+        )
     return folder
 
 
@@ -99,10 +114,14 @@ def _open_file(path: Path, hparams: Path | None) -> StoredModel | None:
 
 def _with_settings(path: Path, ranks: Ranks, hparams: Path | None, *, whole: bool) -> StoredModel:
     first = next(iter(ranks.values()))
-    is_megatron = "args" in first or ("model" in first and "iteration" in first) or "checkpoint_version" in first
+    is_megatron = (
+        "args" in first or ("model" in first and "iteration" in first) or "checkpoint_version" in first
+    )
     with reading_settings(f"the settings in {path}"):
         arguments = plain(first.get("args")) or {}
-        stored = nemo_settings(arguments) if arguments else _model_section(plain(first.get("hyper_parameters")))
+        stored = (
+            nemo_settings(arguments) if arguments else _model_section(plain(first.get("hyper_parameters")))
+        )
     if hparams is None and not stored:
         nearby = (folder / "hparams.yaml" for folder in (path, *path.absolute().parents[:2]))
         hparams = next(filter(Path.is_file, nearby), None)
@@ -111,7 +130,10 @@ def _with_settings(path: Path, ranks: Ranks, hparams: Path | None, *, whole: boo
     step = first.get("global_step", first.get("iteration"))
     in_name = re.search(r"consumed_samples=(\d+)", path.name)
     samples = in_name[1] if in_name else arguments.get("consumed_train_samples")
-    counts = [f"step {step}" if isinstance(step, int) else "", f"{samples} samples consumed" if samples else ""]
+    counts = [
+        f"step {step}" if isinstance(step, int) else "",
+        f"{samples} samples consumed" if samples else "",
+    ]
     layout = _OLD_LAYOUTS.get(first.get("checkpoint_version") or 0) if is_megatron else None
     origin = "a Megatron-LM checkpoint" if is_megatron else "a Lightning checkpoint"
     if not is_megatron and "state_dict" not in first and "hyper_parameters" not in first:
@@ -121,11 +143,20 @@ def _with_settings(path: Path, ranks: Ranks, hparams: Path | None, *, whole: boo
 
 
 def _model(
-    path: Path, origin: str, ranks: Ranks, settings: dict[str, Any], *, whole: bool, layout: QkvLayout | None = None
+    path: Path,
+    origin: str,
+    ranks: Ranks,
+    settings: dict[str, Any],
+    *,
+    whole: bool,
+    layout: QkvLayout | None = None,
 ) -> StoredModel:
     """`whole` says that the weights are not split, whatever the settings say of the run that made them."""
     with reading_settings(f"the settings of {path}"):
-        sizes = [1 if whole else int(settings.get(f"{kind}_model_parallel_size") or 1) for kind in ("tensor", "pipeline")]
+        sizes = [
+            1 if whole else int(settings.get(f"{kind}_model_parallel_size") or 1)
+            for kind in ("tensor", "pipeline")
+        ]
         stages = stages_of(str(path), ranks, *sizes)
         if bert_lm.holds_one(stages[0][0]):
             return bert_lm.open_bert_lm(str(path), origin, stages[0][0], settings)
@@ -142,7 +173,9 @@ def _model(
         if has_centred_norms(settings):
             tensors = uncentre_norms(tensors)
         if "embedding.weight" not in tensors:
-            raise ModelError(f"{path} has no word embeddings, so it is no whole BERT, GPT or T5 of Megatron's")
+            raise ModelError(
+                f"{path} has no word embeddings, so it is no whole BERT, GPT or T5 of Megatron's"
+            )
         if len(stages) * len(stages[0]) > 1:
             origin += f" (tensor-parallel size {len(stages[0])}, pipeline stages {len(stages)})"
         return StoredModel(
@@ -167,7 +200,9 @@ def _read_yaml(span: Span) -> dict[str, Any]:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ModelError(f"{span.name} is not valid YAML ({' '.join(str(error).split())}); mend it") from None
     if not (settings := _model_section(content)):
-        raise ModelError(f"{span.name} holds no settings; it needs keys such as num_layers, or those under cfg")
+        raise ModelError(
+            f"{span.name} holds no settings; it needs keys such as num_layers, or those under cfg"
+        )
     return settings
 
 

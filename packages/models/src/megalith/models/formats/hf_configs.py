@@ -35,7 +35,9 @@ def config_from_hf(settings: Settings, tensor_names: TensorNames) -> ModelConfig
         case "llama" | "mistral":
             return _llama(settings)
         case other:
-            raise ValueError(f"its model_type is {other!r}; bert, megatron-bert, gpt2, llama, mistral and t5 can be read")
+            raise ValueError(
+                f"its model_type is {other!r}; bert, megatron-bert, gpt2, llama, mistral and t5 can be read"
+            )
 
 
 def _activation(name: str) -> Any:

@@ -22,7 +22,11 @@ _POST_NORMS: Rules = [
     (r"attention_norm", "attention.output.LayerNorm"),
     (r"mlp_norm", "output.LayerNorm"),
 ]
-_PRE_NORMS: Rules = [(r"^encoder\.norm", "encoder.ln"), (r"attention_norm", "attention.ln"), (r"mlp_norm", "ln")]
+_PRE_NORMS: Rules = [
+    (r"^encoder\.norm", "encoder.ln"),
+    (r"attention_norm", "attention.ln"),
+    (r"mlp_norm", "ln"),
+]
 _BERT: Rules = [
     (r"^embedding\.", "embeddings.word_embeddings."),
     (r"^type_embedding", "embeddings.token_type_embeddings"),
@@ -165,7 +169,9 @@ def bert_tensors(config: BertConfig, tensors: Tensors) -> Tensors:
 
 def _classic_departures(config: ModelConfig) -> list[str]:
     found = departures(config, positions="learned", norm="layernorm", gated=False, bias=True)
-    return found + departures(config, kv_heads=config.num_heads, head_width=config.hidden_size / config.num_heads)
+    return found + departures(
+        config, kv_heads=config.num_heads, head_width=config.hidden_size / config.num_heads
+    )
 
 
 def _activation(config: ModelConfig) -> str:

@@ -81,7 +81,14 @@ _LLAMA: Rules = [
     (r"mlp\.(gate|up|down)_proj", r"mlp.\1"),
     (r"^lm_head", "token_head"),
 ]
-_RULES = {"bert": _BERT, "megatron-bert": _MEGATRON_BERT, "t5": _T5, "gpt2": _GPT2, "llama": _LLAMA, "mistral": _LLAMA}
+_RULES = {
+    "bert": _BERT,
+    "megatron-bert": _MEGATRON_BERT,
+    "t5": _T5,
+    "gpt2": _GPT2,
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+}
 
 
 def weights_from_hf(

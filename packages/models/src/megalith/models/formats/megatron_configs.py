@@ -69,7 +69,12 @@ _TOKENIZERS_WITH_ONE_FILE = ("GPTSentencePieceTokenizer", "Llama2Tokenizer")
 
 def stack_settings(settings: Settings, stack: str = "encoder") -> dict[str, Any]:
     """Without nulls. NeMo's T5 has a section for each stack; its other models have their keys at the top."""
-    return {key: value for part in (settings, settings.get(stack) or {}) for key, value in part.items() if value is not None}
+    return {
+        key: value
+        for part in (settings, settings.get(stack) or {})
+        for key, value in part.items()
+        if value is not None
+    }
 
 
 def config_from_nemo(family: str, settings: Settings) -> ModelConfig:
@@ -80,7 +85,9 @@ def config_from_nemo(family: str, settings: Settings) -> ModelConfig:
         require(top, share_token_embeddings=True, relative_position_bias_self_attention_only=True)
         decoder = _stack(stack_settings(settings, "decoder"))
         free = ("num_layers", "init_std", "hidden_dropout", "attention_dropout", "ffn_dropout")
-        if unlike := [key for key in fields | decoder if key not in free and fields.get(key) != decoder.get(key)]:
+        if unlike := [
+            key for key in fields | decoder if key not in free and fields.get(key) != decoder.get(key)
+        ]:
             raise ValueError(f"its encoder and decoder differ in {', '.join(unlike)}, which is not supported")
         if decoder["num_layers"] != fields["num_layers"]:
             fields["num_decoder_layers"] = decoder["num_layers"]

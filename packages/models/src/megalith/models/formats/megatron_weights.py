@@ -98,7 +98,9 @@ def join_stages(
                 joined.setdefault(key, _join(key, parts))
         earlier_blocks += blocks
     if problems:
-        raise ModelError("\n  ".join([f"the shards of {name} do not belong together; copy it again", *problems]))
+        raise ModelError(
+            "\n  ".join([f"the shards of {name} do not belong together; copy it again", *problems])
+        )
     if config.tie_embeddings:
         joined.pop("token_head.weight", None)
     if config.family == "t5" and (table := joined.get("encoder.position_embedding.weight")):

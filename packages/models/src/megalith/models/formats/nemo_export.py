@@ -86,8 +86,12 @@ def nemo_problem(config: ModelConfig) -> str | None:
         elif isinstance(config, T5Config):
             found += departures(config, scale_output=False, positions=("learned", "relative"))
         else:
-            found += departures(config, positions="learned", norm="layernorm", activation="gelu_tanh", gated=False)
-            found += departures(config, bias=True, scale_attention=True, tie_embeddings=True, token_head_layers=1)
+            found += departures(
+                config, positions="learned", norm="layernorm", activation="gelu_tanh", gated=False
+            )
+            found += departures(
+                config, bias=True, scale_attention=True, tie_embeddings=True, token_head_layers=1
+            )
             found += departures(config, sentence_head_layers=(0, 2))
             found += departures(config, token_types=2 if config.sentence_head_layers else 0)
     return f"NeMo 1.x has no such {config.family.upper()}: {'; '.join(found)}" if found else None
@@ -130,7 +134,9 @@ def _activation(config: ModelConfig) -> str | None:
 def _settings(config: ModelConfig, tokenizer: dict[str, Any]) -> dict[str, Any]:
     approximate = config.activation == "gelu_tanh"
     stack = {
-        **{key: getattr(config, field) for key, field in (KEYS | KEYS_BY_POSITIONS[config.positions]).items()},
+        **{
+            key: getattr(config, field) for key, field in (KEYS | KEYS_BY_POSITIONS[config.positions]).items()
+        },
         "ffn_hidden_size": config.ffn_width,
         "position_embedding_type": next(key for key, kind in POSITIONS.items() if kind == config.positions),
         "normalization": config.norm,
@@ -184,7 +190,12 @@ def _bert_lm_settings(config: BertConfig, tokenizer: dict[str, Any]) -> dict[str
     return {
         "target": f"{_CLASSES}.bert_lm_model.BERTLMModel",
         "tokenizer": vocabulary
-        and {"tokenizer_name": name, "vocab_file": vocabulary, "tokenizer_model": None, "special_tokens": None},
+        and {
+            "tokenizer_name": name,
+            "vocab_file": vocabulary,
+            "tokenizer_model": None,
+            "special_tokens": None,
+        },
         "language_model": {
             "pretrained_model_name": name,
             "lm_checkpoint": None,
@@ -218,7 +229,11 @@ def _tokenizer(files: Mapping[str, bytes], references: Mapping[str, str]) -> dic
         pair = {"vocab_file": references["vocab.json"], "merge_file": references["merges.txt"]}
         return section | {"library": "megatron", "type": "GPT2BPETokenizer", **pair}
     if "vocab.txt" in files:
-        kind = "BertWordPieceCase" if re.search(rb"(?m)^[A-Z]$", files["vocab.txt"]) else "BertWordPieceLowerCase"
+        kind = (
+            "BertWordPieceCase"
+            if re.search(rb"(?m)^[A-Z]$", files["vocab.txt"])
+            else "BertWordPieceLowerCase"
+        )
         return section | {"library": "megatron", "type": kind, "vocab_file": references["vocab.txt"]}
     if "tokenizer.json" in files:
         logger.warning("NeMo cannot read the packed tokenizer.json; there, name the tokenizer in the config.")

@@ -38,13 +38,18 @@ def stages_of(name: str, ranks: Ranks, tensor_size: int, pipeline_size: int) -> 
     tensor_ranks = range(max(tensor_size, *(tensor + 1 for tensor, _ in ranks)))
     pipeline_ranks = range(max(pipeline_size, *(pipeline + 1 for _, pipeline in ranks)))
     if missing := [rank for rank in itertools.product(tensor_ranks, pipeline_ranks) if rank not in ranks]:
-        shards = "; ".join(f"tensor rank {tensor} of pipeline rank {pipeline}" for tensor, pipeline in missing)
+        shards = "; ".join(
+            f"tensor rank {tensor} of pipeline rank {pipeline}" for tensor, pipeline in missing
+        )
         raise ModelError(f"{name} lacks the shards of {shards}. Copy the folders of all its ranks")
     first = ranks[0, 0]
     virtual = list(itertools.takewhile(first.__contains__, (f"model{n}" for n in itertools.count())))
     keys: list[str | None] = [*virtual] or [next((k for k in ("state_dict", "model") if k in first), None)]
     return [
-        [tensors_in(ranks[tensor, pipeline].get(key) if key else ranks[tensor, pipeline]) for tensor in tensor_ranks]
+        [
+            tensors_in(ranks[tensor, pipeline].get(key) if key else ranks[tensor, pipeline])
+            for tensor in tensor_ranks
+        ]
         for key in keys
         for pipeline in pipeline_ranks
     ]

@@ -44,7 +44,9 @@ def concatenate(parts: Sequence[LazyTensor], axis: int = 0, groups: int = 1) -> 
 
 def transpose_rows(tensor: LazyTensor, outer: int, first: int, second: int) -> LazyTensor:
     """Rows that go as [outer, first, second, rest] come to go as [outer, second, first, rest]."""
-    return tensor.then(lambda rows: rows.unflatten(0, (outer, first, second, -1)).transpose(1, 2).flatten(0, 3))
+    return tensor.then(
+        lambda rows: rows.unflatten(0, (outer, first, second, -1)).transpose(1, 2).flatten(0, 3)
+    )
 
 
 def zeros(*shape: int) -> LazyTensor:

@@ -50,7 +50,9 @@ def read_torch_dist(name: str, members: Mapping[str, Span]) -> dict[str, Any]:
     return {**_common_state(members, places), "model": tensors}
 
 
-def _places(name: str, stored: Mapping[Any, Any], members: Mapping[str, Span]) -> dict[tuple[str, Shape], Span]:
+def _places(
+    name: str, stored: Mapping[Any, Any], members: Mapping[str, Span]
+) -> dict[tuple[str, Shape], Span]:
     """Where each chunk is, by its tensor's name and its corner."""
     if missing := sorted({place.state["relative_path"] for place in stored.values()} - members.keys()):
         raise ModelError(f"{name} lacks the shards {', '.join(missing)}; copy the checkpoint again")
@@ -85,7 +87,9 @@ def _tensors(key: str, entry: Mapping[str, Any], places: Mapping[tuple[str, Shap
     layers = defaultdict(list)
     for corner, sizes, span in chunks:
         layers[_STACKED.sub(f".layers.{corner[0]}.", key)].append(_Chunk(corner[1:], sizes[1:], span))
-    return {name: LazyTensor(shape[1:], partial(_assemble, shape[1:], parts)) for name, parts in layers.items()}
+    return {
+        name: LazyTensor(shape[1:], partial(_assemble, shape[1:], parts)) for name, parts in layers.items()
+    }
 
 
 def _assemble(shape: Shape, chunks: list[_Chunk]) -> "Tensor":

@@ -48,7 +48,9 @@ def read_torch_file(span: Span) -> Any:
         with span.open() as stream:
             opening = stream.peek(32)
             if opening.startswith(b"version https://git-lfs"):
-                raise ModelError(f"{span.name} is a Git LFS pointer; run `git lfs pull` to get the file itself")
+                raise ModelError(
+                    f"{span.name} is a Git LFS pointer; run `git lfs pull` to get the file itself"
+                )
             return _read_zip(span, stream) if opening.startswith(b"PK") else _read_old_format(span, stream)
     except (ModelError, PermissionError):
         raise
@@ -61,7 +63,9 @@ def tensors_in(tree: Any, prefix: str = "") -> Tensors:
     if isinstance(tree, LazyTensor):
         return {prefix.removesuffix("."): tree}
     entries = tree.entries if isinstance(tree, Inert) else tree if isinstance(tree, dict) else {}
-    return {name: found for key in entries for name, found in tensors_in(entries[key], f"{prefix}{key}.").items()}
+    return {
+        name: found for key in entries for name, found in tensors_in(entries[key], f"{prefix}{key}.").items()
+    }
 
 
 def write_torch_file(weights: Mapping[str, "Tensor"], stream: IO[bytes]) -> None:
@@ -135,7 +139,9 @@ class _TensorUnpickler(InertUnpickler):
 def _lazy_tensor(
     storages: Mapping[str, Span], storage: _Storage, offset: int, shape: Shape, strides: Shape
 ) -> LazyTensor:
-    extent = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    extent = (
+        0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    )
     name, width = storage.dtype
 
     def read() -> "Tensor":
