@@ -26,7 +26,7 @@ _METADATA_PARTS = {
         "_MEM_FORMAT_ENCODING",
     ),
     "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
-    "torch": ("Size", "float32", "bfloat16", "float16", "int64"),
+    "torch": ("Size",),
     "torch.serialization": ("_get_layout",),
 }
 
@@ -120,7 +120,8 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib") and name.endswith("Path"):
             return Path  # Where the checkpoint was written; the class moves between versions of Python.
-        if name not in _METADATA_PARTS.get(module, ()):
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and name not in _METADATA_PARTS.get(module, ()):
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, which no checkpoint of ours holds")
         return super().find_class(module, name)
 

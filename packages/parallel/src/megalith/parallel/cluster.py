@@ -52,6 +52,8 @@ def this_node(total: int = 1) -> Node | None:
 def _address() -> str:
     env = os.environ
     host = env.get("MASTER_ADDR") or _first_host(env["SLURM_STEP_NODELIST"])
+    if ":" in host and not host.startswith("["):
+        host = f"[{host}]"  # IPv6
     # Jobs that share a node must not share a port.
     return f"{host}:{env.get('MASTER_PORT') or 29500 + int(env.get('SLURM_JOB_ID', 0)) % 3000}"
 

@@ -54,9 +54,7 @@ def _communicate(x: Tensor, operation: Operation, axis: Axis) -> Tensor:
         return axis.stack(x).flatten(0, 1)
     if operation == "scatter":
         return x.unflatten(0, (axis.size, x.shape[0] // axis.size))[axis.rank].clone()
-    share = x.new_empty(x.shape[0] // axis.size, *x.shape[1:])
-    dist.reduce_scatter_tensor(share, x.contiguous(), group=axis.group)
-    return share
+    return axis.sum_share(x)
 
 
 def all_to_all(x: Tensor, receive: list[int], send: list[int], axis: Axis) -> Tensor:

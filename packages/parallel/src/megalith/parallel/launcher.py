@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -11,10 +12,12 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from multiprocessing.queues import SimpleQueue
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -24,8 +27,12 @@ from megalith.parallel.errors import PeerError, RankError
 
 T = TypeVar("T")
 
-_TRACEBACK_CHARACTERS = 8000  # A report must fit in the pipe, which nobody reads until the ranks have ended.
+# Ranks fork from a server that has imported these once, and has not touched a GPU.
+_PRELOADED = ["torch._dynamo", "megalith.parallel._fork_server"]
 _AGENT_LOGGERS = ("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing.spawn")
+_AGENT_VARIABLES = (*RANK_VARIABLES, "TORCHELASTIC_", "ROLE_", "GROUP_", "TORCH_NCCL_ASYNC_ERROR_HANDLING")
+_ECHO_SECONDS = 0.5
+_GRACE_SECONDS = 2
 
 
 def launch(function: Callable[..., T], ranks: int, *arguments: Any, node: Node | None = None) -> list[T]:
@@ -36,12 +43,15 @@ def launch(function: Callable[..., T], ranks: int, *arguments: Any, node: Node |
     raised: as itself if it is an OSError or has a true `is_user_error`, otherwise as a RankError.
     The ranks never outlive the caller, even if it is killed. With `node`, they join those of the other nodes.
     SIGTERM and Ctrl-C reach the ranks as SIGTERM, and they may take their time over it.
+    A process's first launch imports the function's module once for all ranks.
     """
-    # Ranks fork from a server that has imported torch once, and has not touched a GPU.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__package__, "torch._dynamo", function.__module__])
-    errors = context.SimpleQueue()
-    with tempfile.TemporaryDirectory(prefix="megalith-ranks-") as log_folder, _contained_agent() as signals:
+    multiprocessing.set_forkserver_preload([*_PRELOADED, function.__module__])
+    on_loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" and not node else {}
+    with (
+        tempfile.TemporaryDirectory(prefix="megalith-ranks-") as folder,
+        _quiet_agent(),
+        _Supervisor(Path(folder)) as supervisor,
+    ):
         config = LaunchConfig(
             min_nodes=node.total if node else 1,
             max_nodes=node.total if node else 1,
@@ -54,55 +64,112 @@ def launch(function: Callable[..., T], ranks: int, *arguments: Any, node: Node |
             max_restarts=0,
             signals_to_handle="SIGHUP,SIGQUIT",
             start_method="forkserver",
-            logs_specs=DefaultLogsSpecs(log_dir=log_folder),
+            logs_specs=DefaultLogsSpecs(log_dir=folder),
         )
-        on_loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" and not node else {}
-        if hasattr(config, "shutdown_timeout"):  # Torch 2.11 gives a failed job's other ranks 30 s to end.
-            config.shutdown_timeout = 2
+        environment = {**on_loopback, **os.environ}
         try:
-            results = elastic_launch(config, _run_rank)(
-                function, arguments, {**on_loopback, **os.environ}, errors
-            )
+            results = elastic_launch(config, _run_rank)(function, arguments, environment, Path(folder))
         except ChildFailedError as failure:
-            if signals:
-                raise SystemExit(128 + signals[0]) from None
-            raise _first_error(failure, errors) from None
+            raise supervisor.explain(failure) from None
         except SignalException as stop:
             raise SystemExit(128 + stop.sigval) from None
+        except (dist.DistNetworkError, dist.DistStoreError) as error:
+            if node is None:
+                raise
+            raise PeerError(
+                f"the {node.total} nodes did not meet at {node.address} ({str(error).splitlines()[0]}); "
+                "check MASTER_ADDR and MASTER_PORT, and that every node has started."
+            ) from error
     return [results[rank] for rank in sorted(results)]
 
 
-def _first_error(failure: ChildFailedError, errors: SimpleQueue) -> Exception:
-    rank, process = failure.get_first_failure()
-    # A killed rank reports nothing, and what its peers report is only the broken connection.
-    if process.exitcode == -signal.SIGKILL:
-        return RankError(f"rank {rank} was killed, which often means that the machine ran out of memory")
-    if errors.empty():
+class _Supervisor:
+    """Passes signals on to the ranks, and ends those that are left soon after one has reported an error."""
+
+    def __init__(self, reports: Path) -> None:
+        self._reports = reports
+        self._strangers = set(multiprocessing.active_children())
+        self._signal: int | None = None
+        self._ended: set[int | None] = set()
+        self._finished = threading.Event()
+
+    def __enter__(self) -> "_Supervisor":
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT) if is_main else ()
+        self._handlers = {number: signal.signal(number, self._pass_on) for number in numbers}
+        threading.Thread(target=self._end_stragglers, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._finished.set()
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def explain(self, failure: ChildFailedError) -> BaseException:
+        """The cause, and not its echo: a rank that loses a peer can only report the broken connection."""
+        rank, process = failure.get_first_failure()
+        errors = [pickle.loads(path.read_bytes()) for path in sorted(self._reports.glob("*.error"))]
+        if process.exitcode == -signal.SIGKILL and process.pid not in self._ended:
+            return RankError(f"rank {rank} was killed, which often means that the machine ran out of memory")
+        if causes := [error for error in errors if not isinstance(error, PeerError)]:
+            return causes[0]
+        if self._signal:
+            return SystemExit(128 + self._signal)
+        if errors and process.exitcode in (1, -signal.SIGKILL):
+            return errors[0]
         return RankError(f"rank {rank} ended with status {process.exitcode}: {process.message}")
-    error = errors.get()
-    while isinstance(error, PeerError) and not errors.empty():
-        error = errors.get()
-    return error
+
+    def _ranks(self) -> set[BaseProcess]:
+        return set(multiprocessing.active_children()) - self._strangers
+
+    def _pass_on(self, number: int, _: object) -> None:
+        self._signal = self._signal or number
+        if not (ranks := self._ranks()):
+            raise SystemExit(128 + number)
+        for rank in ranks:
+            rank.terminate()
+
+    def _end_stragglers(self) -> None:
+        """The agent would give a stalled rank another half minute."""
+        while not self._finished.wait(0.25):
+            if any(self._reports.glob("*.error")) and not self._finished.wait(_GRACE_SECONDS):
+                for rank in self._ranks():
+                    self._ended.add(rank.pid)
+                    rank.kill()
 
 
 def _run_rank(
-    function: Callable[..., T], arguments: tuple[Any, ...], environment: dict[str, str], errors: SimpleQueue
+    function: Callable[..., T], arguments: tuple[Any, ...], environment: dict[str, str], reports: Path
 ) -> T:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches every rank; one report is enough.
     # The fork server has the environment of the first launch, with the agent's variables on top.
-    os.environ.update({name: value for name, value in environment.items() if name not in RANK_VARIABLES})
+    wanted = environment | {k: v for k, v in os.environ.items() if k.startswith(_AGENT_VARIABLES)}
+    os.environ.clear()
+    os.environ.update(wanted)
     if "OMP_NUM_THREADS" not in environment:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"])))
     try:
         return function(*arguments)
     except Exception as error:
-        if not (isinstance(error, OSError) or getattr(error, "is_user_error", False)):
-            trace = traceback.format_exc()[-_TRACEBACK_CHARACTERS:]
-            error = RankError(f"rank {os.environ['RANK']} failed:\n{trace}")
-        errors.put(error)
-        time.sleep(0.5)  # If this error is the echo of a peer's death, let the agent notice that one first.
-        os._exit(1)  # An orderly exit could wait for peers that are waiting for this rank.
+        try:
+            _report(error, reports)
+        finally:
+            os._exit(1)  # An orderly exit could wait for peers that are waiting for this rank.
+
+
+def _report(error: Exception, reports: Path) -> None:
+    rank = os.environ["RANK"]
+    if not (isinstance(error, OSError) or getattr(error, "is_user_error", False)):
+        error = RankError(f"rank {rank} failed:\n{traceback.format_exc()}")
+    draft = reports / f"{time.monotonic_ns():020}-{rank}"
+    try:
+        draft.write_bytes(pickle.dumps(error))
+        draft.rename(draft.with_suffix(".error"))
+    except Exception:  # The disk that is full may be this one.
+        print(error, file=sys.stderr, flush=True)
+    if isinstance(error, PeerError | RankError):
+        time.sleep(_ECHO_SECONDS)  # If this is the echo of a peer's death, let the agent notice that first.
 
 
 def _exit_with_parent() -> None:
@@ -113,29 +180,17 @@ def _exit_with_parent() -> None:
 
 
 @contextmanager
-def _contained_agent() -> Iterator[list[int]]:
-    """Keeps the agent's own failure reports off the screen, and passes signals on. Yields those that came."""
+def _quiet_agent() -> Iterator[None]:
+    """Keeps the agent's own failure reports off the screen."""
     loggers = [
         logger
         for name, logger in logging.root.manager.loggerDict.items()
         if name.startswith(_AGENT_LOGGERS) and isinstance(logger, logging.Logger) and not logger.disabled
     ]
-    received: list[int] = []
-
-    def pass_on(number: int, _: object) -> None:
-        received.append(number)
-        for rank in multiprocessing.active_children():
-            rank.terminate()
-
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT) if is_main else ()
-    handlers = {number: signal.signal(number, pass_on) for number in numbers}
     for logger in loggers:
         logger.disabled = True
     try:
-        yield received
+        yield
     finally:
         for logger in loggers:
             logger.disabled = False
-        for number, handler in handlers.items():
-            signal.signal(number, handler)

@@ -16,20 +16,21 @@ class Recomputation:
         self.on = True
         module.forward = partial(self._call, module.forward)
 
-    def _call(self, forward: Any, *args: Any) -> Any:
+    def _call(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.on and torch.is_grad_enabled():
-            return checkpoint(forward, *args, use_reentrant=False)
-        return forward(*args)
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        return forward(*args, **kwargs)
 
 
 def offload_saved_tensors(*, activations: bool = True, weights: bool = False) -> saved_tensors_hooks:
     """A context in which what is saved for backward goes to host memory.
 
-    `weights` frees memory only where the saved weight is a temporary copy, as under autocast.
+    `weights` are the temporary copies that autocast makes. A parameter itself stays: moving it frees nothing.
     """
 
     def pack(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
-        if not (weights if _is_weight(tensor) else activations):
+        base = tensor if tensor._base is None else tensor._base
+        if isinstance(base, nn.Parameter) or not (weights if _is_cast_parameter(base) else activations):
             return tensor.detach(), None
         host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
         return host.copy_(tensor.detach(), non_blocking=True), tensor.device
@@ -41,10 +42,8 @@ def offload_saved_tensors(*, activations: bool = True, weights: bool = False) ->
     return saved_tensors_hooks(pack, unpack)
 
 
-def _is_weight(tensor: Tensor) -> bool:
-    """A parameter, a cast of one, or a view of either."""
-    base = tensor if tensor._base is None else tensor._base
-    node = base.grad_fn
-    if node is not None and node.name().startswith("ToCopyBackward"):
-        base = getattr(node.next_functions[0][0], "variable", base)
-    return isinstance(base, nn.Parameter)
+def _is_cast_parameter(tensor: Tensor) -> bool:
+    node = tensor.grad_fn
+    if node is None or not node.name().startswith("ToCopyBackward"):
+        return False
+    return isinstance(getattr(node.next_functions[0][0], "variable", None), nn.Parameter)

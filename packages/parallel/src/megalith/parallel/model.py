@@ -1,5 +1,6 @@
 """A model spread over a world: split by a plan, pruned to a stage, and copied or sharded by FSDP2."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.linalg import vector_norm
 
 from megalith.parallel.checkpoint import Shard
 from megalith.parallel.experts import dispatch_rows
@@ -16,6 +18,8 @@ from megalith.parallel.placement import Placement, Plan, apply_plan, cut_paramet
 from megalith.parallel.world import Axis, World
 
 Sharding = Literal["none", "optimizer", "gradients", "full"]
+
+_NORM_ROW = 4096
 
 
 class ParallelModel:
@@ -30,7 +34,8 @@ class ParallelModel:
     keep: the parameters of this pipeline rank; the others become None. Copies on several ranks stay equal.
     experts: modules `f(rows sorted by expert, their experts)` whose parameters are stacked by expert, and are
         dealt out over `expert_ranks` ranks of the data axis.
-    sharding: what the data axis splits: ZeRO's stages 1 to 3. With `shard_ranks`, only within groups of so many.
+    sharding: what the data axis splits: ZeRO's stages 1 to 3. With `shard_ranks`, only within groups
+        whose size divides that number.
     weight_dtype: the model computes with a copy in this type, while masters and gradients stay in fp32.
     """
 
@@ -49,6 +54,13 @@ class ParallelModel:
         weight_dtype: torch.dtype | None = None,
         reduce_dtype: torch.dtype = torch.float32,
     ) -> None:
+        if unfilled := [name for name, buffer in model.named_buffers() if buffer.is_meta]:
+            raise ValueError(
+                f"the buffer {unfilled[0]} is on the meta device, and `load` fills only parameters"
+            )
+        group_size = math.gcd(shard_ranks or 0, world.data.size)
+        if group_size == 1 < world.data.size:
+            sharding = "none"
         self._model, self._world, self._sharding = model, world, sharding
         copies = world.data.size * world.tensor.size
         self._all = {
@@ -58,11 +70,7 @@ class ParallelModel:
             apply_plan(model, plan, world.tensor, self._all)
 
         # Each unit of FSDP2, innermost first, with the axes that its copies lie along.
-        dense = (
-            world.split_data(shard_ranks)
-            if shard_ranks and 1 < shard_ranks < world.data.size
-            else (world.data,)
-        )
+        dense = world.split_data(group_size) if 1 < group_size < world.data.size else (world.data,)
         units: dict[nn.Module, tuple[Axis, ...]] = {}
         if expert_ranks > 1:
             expert_copies, expert_axis = world.split_data(expert_ranks)
@@ -88,8 +96,7 @@ class ParallelModel:
         if world.data.size > 1 or weight_dtype is not None or sharding != "none":
             policy = MixedPrecisionPolicy(weight_dtype, reduce_dtype, cast_forward_inputs=False)
             self._wrap(units, policy)
-        if any(parameter.is_meta for parameter in model.parameters()):
-            model.to_empty(device=world.device)
+        _move(model, world.device)
         # Taken once: around a forward pass, FSDP2 swaps working copies into the modules.
         self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
         """The master weights that this rank has a part of, for an optimizer."""
@@ -128,7 +135,7 @@ class ParallelModel:
         )
         for stages, axis in self._sharers.items():
             _sum_together([g for name, g in gradients.items() if self._holders[name] == stages], axis)
-        norms = torch.stack(torch._foreach_norm(list(gradients.values()))).double()
+        norms = _norms(list(gradients.values()))
         copies = torch.tensor(
             [self._placements[name].copies * len(self._holders[name]) for name in gradients]
         )
@@ -204,6 +211,34 @@ class ParallelModel:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             self._units.append(unit)
+
+
+def _move(model: nn.Module, device: torch.device) -> None:
+    """Unlike `to_empty`, this keeps tied weights tied, and keeps the values of whatever has any."""
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    owners = {name: first_names[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
+    model._apply(
+        lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+    )
+    for name, owner in owners.items():
+        if name != owner:
+            set_parameter(model, name, model.get_parameter(owner))
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    """Each tensor's L2 norm, in fp64."""
+    if tensors[0].is_cuda:
+        return torch.stack(torch._foreach_norm(tensors)).double()
+    return torch.stack([_norm_by_rows(tensor.reshape(-1)) for tensor in tensors]).double()
+
+
+def _norm_by_rows(flat: Tensor) -> Tensor:
+    """A CPU keeps a running sum in fp32, which drops an embedding's many small squares after its few large ones."""
+    if len(flat) <= _NORM_ROW:
+        return vector_norm(flat)
+    rows, rest = flat.tensor_split([len(flat) - len(flat) % _NORM_ROW])
+    parts = torch.cat([vector_norm(rows.view(-1, _NORM_ROW), dim=1), vector_norm(rest)[None]])
+    return vector_norm(parts.double()).to(flat.dtype)
 
 
 def _local(tensor: Tensor) -> Tensor:

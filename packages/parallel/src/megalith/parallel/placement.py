@@ -61,7 +61,11 @@ def cut_parameters(model: nn.Module, placements: Mapping[str, Placement]) -> Non
         piece = placements[name].cut(parameter.detach()) if name in placements else None
         is_whole = piece is not None and piece.shape == parameter.shape
         pieces[id(parameter)] = (
-            parameter if is_whole else None if piece is None else nn.Parameter(piece.clone())
+            parameter
+            if is_whole
+            else None
+            if piece is None
+            else nn.Parameter(piece.clone(), parameter.requires_grad)
         )
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         set_parameter(model, name, pieces[id(parameter)])

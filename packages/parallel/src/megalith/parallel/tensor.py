@@ -125,15 +125,17 @@ class IndependentRandom(Style):
 
 
 @torch.compiler.disable
-def _with_own_seed(module: nn.Module, forward: Callable[..., Any], rank: int, x: Tensor, *args: Any) -> Any:
+def _with_own_seed(
+    module: nn.Module, forward: Callable[..., Any], rank: int, x: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
     if not module.training:
-        return forward(x, *args)
+        return forward(x, *args, **kwargs)
     # Drawn from the default generator, so recomputation, which restores that one, draws the same.
     seed = int(torch.randint(2**62, ())) + rank
     generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
     state = generator.get_state()
     generator.manual_seed(seed)
     try:
-        return forward(x, *args)
+        return forward(x, *args, **kwargs)
     finally:
         generator.set_state(state)

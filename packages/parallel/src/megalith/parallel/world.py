@@ -1,7 +1,8 @@
 """The ranks of one job, arranged in a grid of pipeline x data x tensor."""
 
-import os
 import re
+import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ from megalith.parallel.cluster import launcher_ranks
 from megalith.parallel.errors import PeerError
 
 T = TypeVar("T")
+
+# Torch 2.13 renamed these two, and warns about their old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,16 @@ class Axis:
         if self.size == 1:
             return tensor[None]
         stacked = tensor.new_empty(self.size * tensor.numel())
-        dist.all_gather_into_tensor(stacked, tensor.contiguous().view(-1), group=self.group)
+        _all_gather(stacked, tensor.contiguous().view(-1), group=self.group)
         return stacked.view(self.size, *tensor.shape)
+
+    def sum_share(self, tensor: Tensor) -> Tensor:
+        """[ranks x rows, ...] from each rank to this rank's [rows, ...] of their sum."""
+        if self.size == 1:
+            return tensor
+        share = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
+        _reduce_scatter(share, tensor.contiguous(), group=self.group)
+        return share
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
         """Overwrites every rank's tensor with that of the axis's rank `source`."""
@@ -166,9 +179,29 @@ def join_world(
 
 def _connect(address: str, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
     store, _, _ = next(dist.rendezvous(f"tcp://{address}", rank, size, timeout=timeout))
-    # torchrun keeps one store across restarts, where the dead ranks' addresses would still be found.
-    attempt = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    dist.init_process_group(_backend(device), store=attempt, rank=rank, world_size=size, timeout=timeout)
+    fresh = dist.PrefixStore(_agree_on_name(dist.PrefixStore("megalith", store), rank, size, timeout), store)
+    dist.init_process_group(_backend(device), store=fresh, rank=rank, world_size=size, timeout=timeout)
+
+
+def _agree_on_name(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+    """A name for this attempt alone.
+
+    torchrun keeps one store across restarts, where the dead ranks' addresses would still be found, and its
+    count of restarts can differ between nodes. So each rank draws a ticket, which only a live rank 0 answers.
+    """
+    if rank:
+        name = store.get(f"answer{store.add('tickets', 1)}").decode()
+        store.add(name, 1)
+        return name
+    name, answered, deadline = uuid.uuid4().hex, 0, time.monotonic() + timeout.total_seconds()
+    while store.add(name, 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("timed out waiting for the other ranks")
+        for ticket in range(answered + 1, store.add("tickets", 0) + 1):
+            store.set(f"answer{ticket}", name)
+            answered = ticket
+        time.sleep(0.005)
+    return name
 
 
 def _is_gloo_loss(error: RuntimeError) -> bool:
