@@ -1,5 +1,6 @@
 import json
 import random
+from unittest.mock import patch
 
 import pytest
 import yaml
@@ -7,6 +8,7 @@ import yaml
 from megalith.indexed_data import IndexedDatasetWriter
 from megalith.tokenize import build_tokenizer
 from megalith.train import train
+from tests.ranks import on_ranks
 from tests.support import FIXTURES
 from tests.train.runs import VOCAB, Run
 
@@ -87,11 +89,12 @@ def configs(corpus):
 
 @pytest.fixture
 def run(configs, tmp_path):
-    """run("bert", "optimizer.lr=0.1") trains in a new folder, or in the one given by `name`."""
+    """run("bert", "optimizer.lr=0.1") trains in a new folder, or in the one given by `name`. Ranks are reused."""
 
     def start(kind, *overrides, name=None):
         folder = tmp_path / (name or f"run{len(list(tmp_path.iterdir()))}")
-        train([configs[kind], f"run_dir={folder}", *overrides])
+        with patch("megalith.parallel.launch", on_ranks):
+            train([configs[kind], f"run_dir={folder}", *overrides])
         return Run(folder)
 
     return start
