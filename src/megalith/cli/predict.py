@@ -24,6 +24,9 @@ from megalith.cli.progress import show_progress
     "--tokenizer", metavar="SOURCE", help="For a model that has none, such as one trained on HDF5 shards."
 )
 @click.option(
+    "--hparams", metavar="FILE", help="The hparams.yaml of a checkpoint, in place of its own settings."
+)
+@click.option(
     "--max-new-tokens", type=click.IntRange(1), help="[default: fine-tuning's target length, or 128]"
 )
 @click.option("--beams", type=click.IntRange(1), default=1, help="Above 1, beam search.")
@@ -44,13 +47,15 @@ def command(
     texts: tuple[str, ...],
     output: str,
     tokenizer: str | None,
+    hparams: str | None,
     batch_size: int,
     device: str | None,
     **decoding: Any,
 ) -> None:
     """Answer inputs with T5, continue them with GPT, or fill their [MASK]s with BERT.
 
-    MODEL is a run folder, a checkpoint, an export, or a Hugging Face name or folder.
+    MODEL is a run folder, a checkpoint or an export; a Hugging Face name or folder; a .nemo archive;
+    a Lightning .ckpt; or a Megatron-LM checkpoint folder.
     Writes one JSON line, with `input` and `pred`, for each input line, in order.
     """
     from megalith.indexed_data import read_lines
@@ -59,7 +64,7 @@ def command(
     if bool(texts) == (input_file is not None):
         raise click.UsageError("Give either --input FILE or --text TEXT.")
     inputs = list(texts) if input_file is None else read_lines(input_file)
-    predictor = Predictor(model, tokenizer=tokenizer, device=device)
+    predictor = Predictor(model, hparams=hparams, tokenizer=tokenizer, device=device)
     with _open_output(output) as file:  # Opened first, so that a bad path fails before the work.
         with show_progress("Predicting", "rows") as report:
             predictions = predictor.predict(

@@ -7,7 +7,7 @@ from .config import BertConfig, GptConfig, ModelConfig, MoeConfig, T5Config
 from .errors import ModelError
 from .formats.hf_export import hf_problem, save_hf_model
 from .formats.nemo_export import nemo_problem, save_nemo_model
-from .formats.stored import NamedTokenizer, StoredModel
+from .formats.stored import StoredModel
 from .lazy import LazyTensor, LazyWeights
 from .sources import open_model, read_config
 
@@ -34,17 +34,23 @@ __all__ = [
     "ModelError",
     "MoeConfig",
     "PreparedBatch",
+    "StoredModel",
     "T5Config",
     "build_model",
     "check_weights",
     "generate",
+    "hf_problem",
     "initial_weights",
     "load_model",
     "load_weights",
+    "nemo_problem",
+    "open_model",
     "prepare_batch",
     "read_config",
     "read_weights",
+    "save_hf_model",
     "save_model",
+    "save_nemo_model",
     "stage_inputs",
     "stage_parameters",
 ]

@@ -10,6 +10,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import tokenizers
+from tokenizers.processors import TemplateProcessing
+
 from megalith.tokenize.errors import TokenizerError
 
 MANIFEST = "megalith_tokenizer.json"
@@ -137,9 +140,20 @@ class Tokenizer(ABC):
         _write_files(Path(folder), {**self._files(), MANIFEST: _json(manifest)})
 
     def save_for_transformers(
-        self, folder: str | os.PathLike[str], *, max_length: int | None = None, token_types: bool = False
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        max_length: int | None = None,
+        token_types: bool = False,
+        around: tuple[list[int], list[int]] | None = None,
     ) -> None:
-        """Writes what `AutoTokenizer` loads. With `token_types`, it returns `token_type_ids` there."""
+        """Writes what `AutoTokenizer` loads. With `token_types`, it returns `token_type_ids` there.
+
+        `around` are the ids that it puts before and after a text, in place of those of `template`.
+        """
+        pipeline = self._pipeline()
+        if around not in (None, self._around) or pipeline.post_processor is None:
+            pipeline.post_processor = self._wrapper(*around or self._around)
         settings = {
             # A model's own class would rebuild the pipeline in its own way.
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -152,11 +166,19 @@ class Tokenizer(ABC):
                 if role != "eod"
             },
         }
-        files = {"tokenizer.json": self._pipeline_json().encode(), "tokenizer_config.json": _json(settings)}
+        files = {"tokenizer.json": pipeline.to_str().encode(), "tokenizer_config.json": _json(settings)}
         _write_files(Path(folder), files)
 
     def __repr__(self) -> str:
         return f"<Tokenizer {self._kind}, {self.vocab_size} tokens>"
+
+    def _wrapper(self, before: list[int], after: list[int]) -> TemplateProcessing:
+        # The template's syntax could misread a token's own spelling, so the two ends get plain names.
+        ends = [
+            {"id": name, "ids": ids, "tokens": [self.id_to_token(i) or "" for i in ids]}
+            for name, ids in (("before", before), ("after", after))
+        ]
+        return TemplateProcessing("before $A after", "before $A after before $B after", special_tokens=ends)
 
     def _starts_word(self, token: str) -> bool:
         return not _CONTINUES_WORD.match(token)
@@ -169,8 +191,8 @@ class Tokenizer(ABC):
         """The content of each vocabulary file, by name."""
 
     @abstractmethod
-    def _pipeline_json(self) -> str:
-        """A tokenizer.json that gives the same ids."""
+    def _pipeline(self) -> tokenizers.Tokenizer:
+        """A new pipeline that gives the same ids."""
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]:

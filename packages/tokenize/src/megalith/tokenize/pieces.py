@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import sentencepiece
-from tokenizers.processors import TemplateProcessing
+import tokenizers
 
 from megalith.tokenize.base import SENTINEL, Roles, Tokenizer, guess_roles, literal_splitter, sentinel
 from megalith.tokenize.piece_pipelines import pipeline_of
@@ -106,16 +106,10 @@ class SentencePieceTokenizer(Tokenizer):
     def _files(self) -> dict[str, bytes]:
         return {"tokenizer.model": self._engine.serialized_model_proto()}
 
-    def _pipeline_json(self) -> str:
+    def _pipeline(self) -> tokenizers.Tokenizer:
         pipeline = pipeline_of(self._engine)
         pipeline.add_special_tokens(sorted(self._special_ids, key=self._special_ids.__getitem__))
-        before, after = ([str(self.id_to_token(i)) for i in ids] for ids in self._around)
-        pipeline.post_processor = TemplateProcessing(
-            single=[*before, "$A", *after],
-            pair=[*before, "$A", *after, *before, "$B", *after],
-            special_tokens=[(token, self._special_ids[token]) for token in {*before, *after}],
-        )
-        return pipeline.to_str()
+        return pipeline
 
     def _settings(self) -> dict[str, Any]:
         return {"added": self._added, "template": self._template}

@@ -137,8 +137,8 @@ class PipelineTokenizer(Tokenizer):
             texts["merges.txt"] = "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in model["merges"])
         return {name: text.encode() for name, text in texts.items()}
 
-    def _pipeline_json(self) -> str:
-        return self._engine.to_str()
+    def _pipeline(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self._engine.to_str())
 
     def _settings(self) -> dict[str, Any]:
         return {"tidy": self._tidy}
@@ -175,7 +175,7 @@ class JiebaTokenizer(PipelineTokenizer):
         # GPT-2's pair of files would invite loading this vocabulary without Jieba.
         return {"tokenizer.json": self._engine.to_str().encode()}
 
-    def _pipeline_json(self) -> str:
+    def _pipeline(self) -> tokenizers.Tokenizer:
         raise TokenizerError("Transformers has no tokenizer that cuts words with Jieba.")
 
 

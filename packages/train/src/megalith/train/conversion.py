@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from megalith import models
-from megalith.tokenize import Tokenizer, TokenizerError
+from megalith.tokenize import TokenizerError
 from megalith.train.errors import TrainError
 from megalith.train.storage import files
 from megalith.train.storage.archives import write_nemo
@@ -41,23 +41,26 @@ def convert(
     config = model.config()
     if problem := {"hf": models.hf_problem, "nemo": models.nemo_problem}.get(to, lambda _: None)(config):
         raise TrainError(f"{source} cannot be converted: {problem}.")
-    _check_tokenizer(model, config)
-    if statement := model.statement(config):
-        logger.info(statement)
+    _check_tokenizer(model)
     if to == "nemo":
         write_nemo(model, path)
-        return
+    else:
+        _write_folder(model, config, path, to)
+    logger.info(model.statement(config) or "Not carried over: any optimizer state and data position.")
+
+
+def _write_folder(model: Pretrained, config: models.ModelConfig, path: Path, to: Format) -> None:
     weights = model.weights()
     models.check_weights(config, weights)
     draft = files.hidden_twin(path, "partial")
     shutil.rmtree(draft, ignore_errors=True)
     try:
         if to == "hf":
-            found = model.find_tokenizer()
-            ids = {role: getattr(found, f"{role}_id", None) for role in ("bos", "eos", "pad")}
+            ids = {
+                role: getattr(model.find_tokenizer(), f"{role}_id", None) for role in ("bos", "eos", "pad")
+            }
             models.save_hf_model(config, weights, draft, ids)
-            if found:
-                _save_for_transformers(found, config, draft)
+            _save_tokenizer_for_transformers(model, config, draft)
         else:
             models.save_model(config, weights, draft)
             model.save_text_handling(draft)
@@ -66,26 +69,29 @@ def convert(
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _check_tokenizer(model: Pretrained, config: models.ModelConfig) -> None:
+def _check_tokenizer(model: Pretrained) -> None:
     try:
-        size = model.tokenizer().vocab_size
+        model.tokenizer()
     except TokenizerError as error:
         padding = ", and keeps any padding of its vocabulary" if model.is_padded() else ""
         logger.warning(
             f"{error} The model is written without a tokenizer{padding}; name one with --tokenizer."
         )
         return
-    if size > (config.vocab_size or 0):
-        raise TrainError(
-            f"the tokenizer has {size:,} tokens, but the model only {config.vocab_size:,}; "
-            "name the model's own with --tokenizer."
-        )
+    model.check_tokenizer_fits()
 
 
-def _save_for_transformers(tokenizer: Tokenizer, config: models.ModelConfig, folder: Path) -> None:
+def _save_tokenizer_for_transformers(model: Pretrained, config: models.ModelConfig, folder: Path) -> None:
+    """There, it frames a text as training did."""
+    if not (tokenizer := model.find_tokenizer()):
+        return
+    prompts = model.prompts()
     try:
         tokenizer.save_for_transformers(
-            folder, max_length=config.position_limit, token_types=config.family == "bert"
+            folder,
+            max_length=config.position_limit or (prompts.max_length if prompts else None),
+            token_types=config.family == "bert",
+            around=(prompts.before, prompts.after) if prompts else None,
         )
     except TokenizerError as error:
         logger.warning(f"{error} The model is written without a tokenizer.")

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from megalith import models
-from megalith.tokenize import TokenizerError, load_tokenizer
+from megalith.tokenize import TokenizerError
 from megalith.train.errors import TrainError
 from megalith.train.storage.pretrained import Pretrained
 from megalith.train.storage.prompts import PromptFormat
@@ -33,20 +33,24 @@ class Decoding:
 class Predictor:
     """A model with its tokenizer: T5 answers an input, GPT continues it, and BERT fills its masks.
 
-    `model` is a run folder, a checkpoint, an export, or a Hugging Face name or folder.
+    `model` is anything that `convert` reads, and `hparams` and `tokenizer` are as there.
     """
 
     def __init__(
-        self, model: str | Path, *, tokenizer: str | Path | None = None, device: str | None = None
+        self,
+        model: str | Path,
+        *,
+        hparams: str | Path | None = None,
+        tokenizer: str | Path | None = None,
+        device: str | None = None,
     ) -> None:
-        source = Pretrained(model)
+        source = Pretrained(model, hparams, tokenizer=tokenizer)
         config = source.config()
         try:
-            self.tokenizer = load_tokenizer(tokenizer) if tokenizer else source.tokenizer()
+            self.tokenizer = source.tokenizer()
         except TokenizerError as error:
-            if tokenizer:
-                raise
             raise TrainError(f"{error} Name the model's tokenizer with --tokenizer.") from error
+        source.check_tokenizer_fits()
         if device == "cuda" and not torch.cuda.is_available():
             raise TrainError("there is no GPU; predict on the CPU.")
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))

@@ -10,7 +10,7 @@ from ..lazy import Tensors
 from .hf_configs import config_from_hf
 from .hf_weights import weights_from_hf
 from .renaming import Rules, rename
-from .stored import NamedTokenizer, StoredModel
+from .stored import StoredModel, require
 
 _WORDS = "embeddings.word_embeddings.weight"
 _USUAL_HEAD_SIZE = 64
@@ -46,6 +46,7 @@ def open_bert_lm(name: str, origin: str, stored: Tensors, settings: Mapping[str,
     config = config_from_hf({**_sizes(stored), **given, "model_type": "bert"}, lambda: set(stored))
     assert isinstance(config, BertConfig)
     if token_layers := _count(stored, r"mlm_classifier\.mlp\.layer\d+\.bias"):
+        require(given, hidden_act="gelu")  # NeMo's head has no other, and ours follows the blocks.
         sentence_layers = _count(stored, r"nsp_classifier\.mlp\.layer\d+\.bias")
         config = config.model_copy(
             update={"token_head_layers": token_layers, "sentence_head_layers": sentence_layers}
@@ -61,7 +62,7 @@ def open_bert_lm(name: str, origin: str, stored: Tensors, settings: Mapping[str,
         heads = wanted.num_heads if wanted and not given else config.num_heads
         return weights_from_hf("bert", config.model_copy(update={"num_heads": heads}), rename(stored, rules))
 
-    return StoredModel(config, tensors, origin, tokenizer=_tokenizer(settings, None if given else published))
+    return StoredModel(config, tensors, origin, settings=settings)
 
 
 def _sizes(stored: Tensors) -> dict[str, int]:
@@ -80,14 +81,3 @@ def _sizes(stored: Tensors) -> dict[str, int]:
 
 def _count(stored: Tensors, pattern: str) -> int:
     return sum(bool(re.fullmatch(pattern, name)) for name in stored)
-
-
-def _tokenizer(settings: Mapping[str, Any], published: str | None) -> NamedTokenizer | None:
-    section = settings.get("tokenizer") or {}
-    source = (
-        section.get("vocab_file")
-        or section.get("tokenizer_model")
-        or section.get("tokenizer_name")
-        or published
-    )
-    return NamedTokenizer("HuggingFaceTokenizer", model=source) if source else None

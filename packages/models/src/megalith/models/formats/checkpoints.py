@@ -7,37 +7,42 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ..errors import ModelError
 from . import bert_lm
+from .hparams import model_section, read_hparams
 from .megatron_configs import (
     config_from_nemo,
     has_centred_norms,
-    named_tokenizer,
+    most_padding,
     nemo_settings,
     stack_settings,
 )
 from .megatron_weights import QkvLayout, family_of, join_stages, uncentre_norms
 from .ranks import RANK_FOLDER, Ranks, read_rank, read_ranks, stages_of
+from .sharded import COMMON, INDEX, read_sharded
 from .spans import Span, archive_members, folder_members
 from .stored import StoredModel, reading_settings
-from .torch_dist import INDEX, read_torch_dist
 from .unpickling import plain
 
 NEMO_CONFIG = "model_config.yaml"
 NEMO_WEIGHTS = "model_weights.ckpt"
 _LATEST = "latest_checkpointed_iteration.txt"
 _MEGATRON_FILES = ("model_optim_rng.pt", "model_rng.pt")
-_SHARDED_MARKS = (INDEX, "common.pt")
+_SHARDED_MARKS = (INDEX, COMMON)
 _OLD_LAYOUTS = {0: QkvLayout.STACKED, 1: QkvLayout.CHANNEL_MAJOR}
+# The settings leave these sizes to the tokenizer, or name them differently from one version to the next.
+_ROWS = {
+    "embedding.weight": "vocab_size",
+    "encoder.position_embedding.weight": "max_positions",
+    "decoder.position_embedding.weight": "max_positions",
+}
 
 
 def open_checkpoint(path: Path, hparams: Path | None) -> StoredModel | None:
     """None if the path is not one of NeMo's or Megatron-LM's. `hparams` replaces the stored settings."""
     if path.is_dir():
         if (path / NEMO_CONFIG).is_file():
-            return _open_archive(path, folder_members(path), hparams)
+            return _open_archive(path, folder_members(path, levels=3), hparams)
         return _open_folder(path, hparams)
     if path.suffix == ".nemo" and path.is_file():
         return _open_archive(path, archive_members(path), hparams)
@@ -53,13 +58,13 @@ def _open_archive(path: Path, members: Mapping[str, Span], hparams: Path | None)
     if NEMO_WEIGHTS in members:
         ranks, whole = {(0, 0): read_rank(members[NEMO_WEIGHTS])}, True
     elif sharded:
-        ranks, whole = {(0, 0): read_torch_dist(str(path), sharded)}, True
+        ranks, whole = {(0, 0): read_sharded(str(path), sharded)}, True
     else:
         ranks, whole = read_ranks(members, NEMO_WEIGHTS), False
     if not ranks or NEMO_CONFIG not in members:
         lacking = NEMO_CONFIG if ranks else NEMO_WEIGHTS
         raise ModelError(f"{path} has no {lacking}, so it is no whole .nemo archive; copy it again")
-    settings = _read_yaml(Span.of(hparams) if hparams else members[NEMO_CONFIG])
+    settings = read_hparams(Span.of(hparams) if hparams else members[NEMO_CONFIG])
     files = {name: span.read for name, span in members.items() if "/" not in name and name != NEMO_WEIGHTS}
     with reading_settings(f"the config of {path}"):
         if (packed := bert_lm.config_file(settings).removeprefix("nemo:")) in files:
@@ -72,7 +77,8 @@ def _open_folder(path: Path, hparams: Path | None) -> StoredModel | None:
     if RANK_FOLDER.fullmatch(folder.name):
         folder = folder.parent
     if any((folder / mark).is_file() for mark in _SHARDED_MARKS):
-        ranks = {(0, 0): read_torch_dist(str(folder), folder_members(folder))}
+        ranks = {(0, 0): read_sharded(str(folder), folder_members(folder))}
+        ranks[0, 0].setdefault("checkpoint_version", 3.0)  # These are all newer than the old layouts.
         return _with_settings(folder, ranks, hparams, whole=True)
     if any(folder.glob("mp_rank_*")) and (ranks := read_ranks(folder_members(folder), *_MEGATRON_FILES)):
         return _with_settings(folder, ranks, hparams, whole=False)
@@ -114,18 +120,19 @@ def _open_file(path: Path, hparams: Path | None) -> StoredModel | None:
 
 def _with_settings(path: Path, ranks: Ranks, hparams: Path | None, *, whole: bool) -> StoredModel:
     first = next(iter(ranks.values()))
-    is_megatron = (
-        "args" in first or ("model" in first and "iteration" in first) or "checkpoint_version" in first
+    is_lightning = "state_dict" in first or "hyper_parameters" in first
+    is_megatron = not is_lightning and any(
+        key in first for key in ("args", "iteration", "checkpoint_version")
     )
     with reading_settings(f"the settings in {path}"):
         arguments = plain(first.get("args")) or {}
         stored = (
-            nemo_settings(arguments) if arguments else _model_section(plain(first.get("hyper_parameters")))
+            nemo_settings(arguments) if arguments else model_section(plain(first.get("hyper_parameters")))
         )
     if hparams is None and not stored:
         nearby = (folder / "hparams.yaml" for folder in (path, *path.absolute().parents[:2]))
         hparams = next(filter(Path.is_file, nearby), None)
-    settings = _read_yaml(Span.of(hparams)) if hparams else stored
+    settings = read_hparams(Span.of(hparams)) if hparams else stored
 
     step = first.get("global_step", first.get("iteration"))
     in_name = re.search(r"consumed_samples=(\d+)", path.name)
@@ -134,10 +141,15 @@ def _with_settings(path: Path, ranks: Ranks, hparams: Path | None, *, whole: boo
         f"step {step}" if isinstance(step, int) else "",
         f"{samples} samples consumed" if samples else "",
     ]
-    layout = _OLD_LAYOUTS.get(first.get("checkpoint_version") or 0) if is_megatron else None
-    origin = "a Megatron-LM checkpoint" if is_megatron else "a Lightning checkpoint"
-    if not is_megatron and "state_dict" not in first and "hyper_parameters" not in first:
-        origin = "a file of weights"
+    with reading_settings(f"the checkpoint_version of {path}"):
+        layout = _OLD_LAYOUTS.get(int(first.get("checkpoint_version") or 0)) if is_megatron else None
+    origin = (
+        "a Megatron-LM checkpoint"
+        if is_megatron
+        else "a Lightning checkpoint"
+        if is_lightning
+        else "a file of weights"
+    )
     model = _model(path, origin, ranks, settings, whole=whole, layout=layout)
     return replace(model, progress=", ".join(filter(None, counts)) or None)
 
@@ -160,10 +172,12 @@ def _model(
         stages = stages_of(str(path), ranks, *sizes)
         if bert_lm.holds_one(stages[0][0]):
             return bert_lm.open_bert_lm(str(path), origin, stages[0][0], settings)
+        if not settings and (path.parent / "config.json").is_file():
+            raise ModelError(f"{path} has only weights; name its folder, which has their config.json too")
         if not settings:
             raise ModelError(
                 f"{path} does not record its model's settings; give its hparams.yaml, or a YAML file with "
-                "NeMo's keys (--hparams, or pretrained_checkpoint.hparams_file in a run)"
+                "NeMo's keys (--hparams FILE, or megalith.init_hparams=FILE in a run)"
             )
         family = family_of(stages)
         config = config_from_nemo(family, settings)
@@ -178,36 +192,11 @@ def _model(
             )
         if len(stages) * len(stages[0]) > 1:
             origin += f" (tensor-parallel size {len(stages[0])}, pipeline stages {len(stages)})"
+        rows = {field: tensors[name].shape[0] for name, field in _ROWS.items() if name in tensors}
         return StoredModel(
-            config.model_copy(update={"vocab_size": tensors["embedding.weight"].shape[0]}),
+            config.model_copy(update=rows),
             lambda _: tensors,
             origin,
-            padded=not settings.get("override_vocab_size"),
-            tokenizer=named_tokenizer(family, settings),
+            most_padding=most_padding(settings),
+            settings=settings,
         )
-
-
-class _Loader(yaml.SafeLoader):
-    """Lightning tags Python objects. They are read as null."""
-
-
-_Loader.add_multi_constructor("tag:yaml.org,2002:python/", lambda *_: None)
-
-
-def _read_yaml(span: Span) -> dict[str, Any]:
-    try:
-        content = yaml.load(span.read(), _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ModelError(f"{span.name} is not valid YAML ({' '.join(str(error).split())}); mend it") from None
-    if not (settings := _model_section(content)):
-        raise ModelError(
-            f"{span.name} holds no settings; it needs keys such as num_layers, or those under cfg"
-        )
-    return settings
-
-
-def _model_section(tree: Any) -> dict[str, Any]:
-    for key in ("cfg", "model"):
-        if isinstance(tree, dict) and isinstance(tree.get(key), dict):
-            tree = tree[key]
-    return tree if isinstance(tree, dict) else {}

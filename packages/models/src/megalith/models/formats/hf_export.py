@@ -98,7 +98,7 @@ def hf_problem(config: ModelConfig) -> str | None:
     elif isinstance(config, T5Config):
         target = "T5"
         found = departures(config, positions="relative", norm="rmsnorm", norm_position="pre", bias=False)
-        found += departures(config, output_bias=False, scale_attention=False, kv_heads=config.num_heads)
+        found += departures(config, output_bias=False, kv_heads=config.num_heads)
         if config.scale_output:
             found += departures(config, tie_embeddings=True)
     elif config.positions == "rotary":
@@ -267,6 +267,9 @@ def _t5_settings(config: T5Config) -> dict[str, Any]:
 
 def _t5_tensors(config: T5Config, tensors: Tensors) -> Tensors:
     tensors = _unfuse(config, tensors)
+    if config.scale_attention:  # There, scores are never scaled, so the queries are.
+        for name in [name for name in tensors if name.endswith((".q.weight", ".query.weight"))]:
+            tensors[name] = tensors[name].then(lambda weight: weight.float() * config.head_width**-0.5)
     if not config.scale_output:
         tensors.setdefault("token_head.weight", tensors["embedding.weight"])
     return rename(tensors, [*_T5, *([(r"\.wi\.", ".wi_1.")] if config.gated else [])])

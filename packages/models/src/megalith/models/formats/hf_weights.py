@@ -121,6 +121,7 @@ def _fuse(weights: dict[str, LazyTensor], module: str, letters: str, fused: str,
     first = f"{module}{letters[0]}."
     for name in [name for name in weights if first in name]:
         names = [name.replace(first, f"{module}{letter}.") for letter in letters]
-        if all(part in weights and weights[part].shape[0] % groups == 0 for part in names):
+        shapes = [weights[part].shape if part in weights else () for part in names]
+        if all(shape and shape[0] % groups == 0 and shape[1:] == shapes[0][1:] for shape in shapes):
             parts = [weights.pop(part) for part in names]
             weights[name.replace(first, f"{module}{fused}.")] = concatenate(parts, groups=groups)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ..config import ModelConfig
-from .stored import NamedTokenizer, require
+from .stored import require
 
 Settings = Mapping[str, Any]
 
@@ -53,7 +53,7 @@ _NORMS = {"layernorm": "layernorm", "layernorm1p": "layernorm", "rmsnorm": "rmsn
 _UNSUPPORTED = (
     "headscale scale_positional_embedding rotary_interleaved use_rope_scaling window_size no_rope_freq "
     "apply_residual_connection_post_layernorm apply_embedding_scaling multi_latent_attention num_experts "
-    "use_mup qk_l2_norm quick_geglu"
+    "use_mup qk_l2_norm quick_geglu activation_func_clamp_value glu_linear_offset"
 )
 # Megatron-LM's argument -> NeMo's key, where they differ.
 _ARGUMENTS = {
@@ -64,7 +64,6 @@ _ARGUMENTS = {
     "rotary_percent": "rotary_percentage",
     "rotary_seq_len_interpolation_factor": "seq_len_interpolation_factor",
 }
-_TOKENIZERS_WITH_ONE_FILE = ("GPTSentencePieceTokenizer", "Llama2Tokenizer")
 
 
 def stack_settings(settings: Settings, stack: str = "encoder") -> dict[str, Any]:
@@ -82,7 +81,9 @@ def config_from_nemo(family: str, settings: Settings) -> ModelConfig:
     top = stack_settings(settings)
     fields = _stack(top)
     if family == "t5":
-        require(top, share_token_embeddings=True, relative_position_bias_self_attention_only=True)
+        require(stack_settings(settings, "decoder"), relative_position_bias_self_attention_only=True)
+        if OWN_KEY not in top:  # Our archives keep two equal tables, so that their positions can differ.
+            require(top, share_token_embeddings=True)
         decoder = _stack(stack_settings(settings, "decoder"))
         free = ("num_layers", "init_std", "hidden_dropout", "attention_dropout", "ffn_dropout")
         if unlike := [
@@ -92,7 +93,8 @@ def config_from_nemo(family: str, settings: Settings) -> ModelConfig:
         if decoder["num_layers"] != fields["num_layers"]:
             fields["num_decoder_layers"] = decoder["num_layers"]
         fields["tie_embeddings"] = top.get("share_decoder_tokens_head_embeddings", True)
-        fields["output_bias"] = top.get("tokens_head_bias", True)
+        # Before each stack had a section of its own, only a tied head had a bias.
+        fields["output_bias"] = top.get("tokens_head_bias", "encoder" in top or fields["tie_embeddings"])
     else:
         fields["tie_embeddings"] = top.get("share_embeddings_and_output_weights", True)
     if family == "bert":
@@ -108,7 +110,7 @@ def nemo_settings(arguments: Settings) -> dict[str, Any]:
     activations = {"swiglu": "swiglu", "squared_relu": "squared-relu"}
     return given | {
         "activation": next((name for flag, name in activations.items() if given.get(flag)), "gelu"),
-        "bias_activation_fusion": given.get("bias_gelu_fusion", False),
+        "bias_gelu_fusion": given.get("bias_gelu_fusion", False),
         "normalization": norm,
         "layernorm_zero_centered_gamma": given.get("apply_layernorm_1p")
         or given.get("layernorm_zero_centered_gamma"),
@@ -126,44 +128,19 @@ def has_centred_norms(settings: Settings) -> bool:
     return top.get("normalization") == "layernorm1p" or bool(top.get("layernorm_zero_centered_gamma"))
 
 
-def named_tokenizer(family: str, settings: Settings) -> NamedTokenizer | None:
-    """None if the settings name none."""
-    if "tokenizer_type" in settings:
-        return _megatron_tokenizer(family, settings)
-    section = settings.get("tokenizer") or {}
-    name, vocabulary, merges = (section.get(key) for key in ("type", "vocab_file", "merge_file"))
-    extra_ids = int(section.get("num_sentinel_tokens") or 0) if family == "t5" else 0
-    library = section.get("library", "megatron")
-    if library == "sentencepiece":
-        # NeMo adds special tokens for BERT and T5 only.
-        kind = "HuggingFaceTokenizer" if family == "gpt" else "SentencePieceTokenizer"
-        return NamedTokenizer(kind, model=section.get("model"), extra_ids=extra_ids)
-    if not name:
-        return None
-    if library == "huggingface" and not merges:
-        return NamedTokenizer("HuggingFaceTokenizer", model=vocabulary or name, extra_ids=extra_ids)
-    if merges or "gpt" in name.lower():
-        name = "GPT2BPETokenizer"
-    elif name.endswith("cased"):  # Such as megatron-bert-345m-uncased.
-        name = "BertWordPieceLowerCase" if name.endswith("uncased") else "BertWordPieceCase"
-    return NamedTokenizer(name, vocabulary, merges, extra_ids=extra_ids)
-
-
-def _megatron_tokenizer(family: str, arguments: Settings) -> NamedTokenizer | None:
-    kind, vocabulary = arguments["tokenizer_type"], arguments.get("vocab_file")
-    extra_ids = int(arguments.get("vocab_extra_ids", 0))
-    if kind in ("HuggingFaceTokenizer", *_TOKENIZERS_WITH_ONE_FILE):
-        return NamedTokenizer("HuggingFaceTokenizer", model=arguments.get("tokenizer_model"))
-    if kind == "GPT2BPETokenizer":
-        return NamedTokenizer(kind, vocabulary, arguments.get("merge_file"))
-    if kind.startswith("BertWordPiece"):
-        return NamedTokenizer(kind, vocabulary, extra_ids=extra_ids, adds_bos_and_eos=family == "t5")
-    return NamedTokenizer(kind, vocabulary) if kind == "JiebaBPETokenizer" else None
+def most_padding(settings: Settings) -> int:
+    """Generous, since a checkpoint that has been split anew keeps the padding of its first split."""
+    tokenizer, data = settings.get("tokenizer") or {}, settings.get("data") or {}
+    has_further_tokens = tokenizer.get("additional_special_tokens") or data.get("dataset_type") == "ul2"
+    if has_further_tokens or settings.get("override_vocab_size"):
+        return 0
+    multiple = max(128, int(settings.get("make_vocab_size_divisible_by") or 0))
+    return multiple * max(8, int(settings.get("tensor_model_parallel_size") or 0))
 
 
 def _stack(settings: Settings) -> dict[str, Any]:
     require(settings, transformer_block_type="pre_ln", arch="transformer", attention_type="multihead")
-    require(settings, num_moe_experts=1)
+    require(settings, num_moe_experts=1, softmax_type="vanilla")
     require({key: value for key, value in settings.items() if value}, **dict.fromkeys(_UNSUPPORTED.split()))
     if not settings.get("normalize_attention_scores", True):
         # Layer scaling would then no longer cancel out.
@@ -171,7 +148,9 @@ def _stack(settings: Settings) -> dict[str, Any]:
     positions = _pick(settings, "position_embedding_type", POSITIONS)
     name = settings.get("activation", "gelu").removeprefix("fast-")
     activation, gated = _pick({"activation": name}, "activation", ACTIVATIONS)
-    fused = settings.get("bias_activation_fusion", settings.get("bias_gelu_fusion", True))
+    fused = settings.get(
+        "bias_gelu_fusion", settings.get("bias_activation_fusion", settings.get("bias", True))
+    )
     if settings.get("openai_gelu") or (activation == "gelu" and fused):
         activation = "gelu_tanh"
     keys = KEYS | KEYS_BY_POSITIONS[positions] | {"num_query_groups": "num_kv_heads"}

@@ -78,6 +78,10 @@ def join_stages(
     name: str, stages: Sequence[Stage], config: ModelConfig, layout: QkvLayout = QkvLayout.INTERLEAVED
 ) -> Tensors:
     """`stages` are in the order of their layers. Of a tensor that several hold, the first copy is taken."""
+    if config.kv_heads % len(stages[0]):
+        raise ValueError(
+            f"{config.kv_heads} attention heads cannot have been split over {len(stages[0])} ranks"
+        )
     joined: Tensors = {}
     earlier_blocks = Counter[str]()
     problems = []

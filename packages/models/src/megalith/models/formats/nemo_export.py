@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import logging
 import os
 import re
 import tarfile
@@ -27,7 +26,6 @@ from .torch_files import write_torch_file
 if TYPE_CHECKING:
     from torch import Tensor
 
-logger = logging.getLogger(__name__)
 
 _CLASSES = "nemo.collections.nlp.models.language_modeling"
 _TARGETS = {
@@ -86,9 +84,8 @@ def nemo_problem(config: ModelConfig) -> str | None:
         elif isinstance(config, T5Config):
             found += departures(config, scale_output=False, positions=("learned", "relative"))
         else:
-            found += departures(
-                config, positions="learned", norm="layernorm", activation="gelu_tanh", gated=False
-            )
+            found += departures(config, positions="learned", norm="layernorm", gated=False)
+            found += departures(config, activation=("gelu", "gelu_tanh"))
             found += departures(
                 config, bias=True, scale_attention=True, tie_embeddings=True, token_head_layers=1
             )
@@ -102,8 +99,12 @@ def save_nemo_model(
     weights: Mapping[str, "Tensor"],
     path: str | os.PathLike[str],
     files: Mapping[str, bytes] | None = None,
+    tokenizer: Mapping[str, Any] | None = None,
 ) -> None:
-    """Replaces the archive in one step. `files` are packed too, and a tokenizer's are named in its config."""
+    """Replaces the archive in one step, and packs `files` in it.
+
+    `tokenizer` is that section of NeMo's config. It may refer to the files by their names.
+    """
     from ..weights import check_weights
 
     if problem := nemo_problem(config):
@@ -112,7 +113,13 @@ def save_nemo_model(
     check_weights(config, LazyWeights(tensors))
     files = files or {}
     packed = {name: f"{hashlib.blake2b(files[name], digest_size=16).hexdigest()}_{name}" for name in files}
-    tokenizer = _tokenizer(files, {name: f"nemo:{member}" for name, member in packed.items()})
+    tokenizer = {
+        **dict.fromkeys(("library", "type", "model", "vocab_file", "merge_file")),
+        **(tokenizer or {}),
+    }
+    tokenizer = {
+        key: f"nemo:{packed[value]}" if value in packed else value for key, value in tokenizer.items()
+    }
     if isinstance(config, BertConfig) and _is_bert_lm(config):
         settings, tensors = _bert_lm_settings(config, tokenizer), _bert_lm_tensors(config, tensors)
     else:
@@ -160,16 +167,23 @@ def _settings(config: ModelConfig, tokenizer: dict[str, Any]) -> dict[str, Any]:
         **dict.fromkeys(("micro_batch_size", "global_batch_size"), 1),
         "precision": 32,
         "data": {},
+        "optim": {"name": "fused_adam"},
     }
     if isinstance(config, BertConfig):
-        return settings | stack | {"bert_binary_head": bool(config.sentence_head_layers)}
+        return (
+            settings
+            | stack
+            | {"bert_binary_head": bool(config.sentence_head_layers), "bias_gelu_fusion": approximate}
+        )
     if isinstance(config, GptConfig):
         return settings | stack | {"share_embeddings_and_output_weights": config.tie_embeddings}
+    stack |= {"arch": "transformer", "relative_position_bias_self_attention_only": True}
     return settings | {
-        "encoder": stack | {"arch": "transformer"},
-        "decoder": stack | {"arch": "transformer", "num_layers": config.decoder_layers},
+        "encoder": stack,
+        "decoder": stack | {"num_layers": config.decoder_layers},
         "seq_length": config.max_positions,
-        "share_token_embeddings": True,
+        # NeMo would share the table of positions too, and ours differ between the stacks.
+        "share_token_embeddings": config.positions != "learned",
         "share_decoder_tokens_head_embeddings": config.tie_embeddings,
         "tokens_head_bias": config.output_bias,
         OWN_KEY: {"decoder_start_id": config.decoder_start_id, "final_dropout": config.final_dropout},
@@ -215,29 +229,6 @@ def _bert_lm_tensors(config: BertConfig, tensors: Tensors) -> Tensors:
     # NeMo's encoder has a pooler that nothing reads.
     pooler = {"bert.pooler.dense.weight": zeros(width, width), "bert.pooler.dense.bias": zeros(width)}
     return rename(hf_export.bert_tensors(config, rename(tied, heads)) | pooler, [(r"^bert\.", "bert_model.")])
-
-
-def _tokenizer(files: Mapping[str, bytes], references: Mapping[str, str]) -> dict[str, Any]:
-    """The packed vocabulary already holds any sentinels."""
-    section: dict[str, Any] = dict.fromkeys(("library", "type", "model", "vocab_file", "merge_file"))
-    section["num_sentinel_tokens"] = 0
-    if "tokenizer.model" in files:
-        sentinels = len(set(re.findall(rb"<extra_id_\d+>", b"".join(files.values()))))
-        model = references["tokenizer.model"]
-        return section | {"library": "sentencepiece", "model": model, "num_sentinel_tokens": sentinels}
-    if "merges.txt" in files:
-        pair = {"vocab_file": references["vocab.json"], "merge_file": references["merges.txt"]}
-        return section | {"library": "megatron", "type": "GPT2BPETokenizer", **pair}
-    if "vocab.txt" in files:
-        kind = (
-            "BertWordPieceCase"
-            if re.search(rb"(?m)^[A-Z]$", files["vocab.txt"])
-            else "BertWordPieceLowerCase"
-        )
-        return section | {"library": "megatron", "type": kind, "vocab_file": references["vocab.txt"]}
-    if "tokenizer.json" in files:
-        logger.warning("NeMo cannot read the packed tokenizer.json; there, name the tokenizer in the config.")
-    return section
 
 
 def _write_archive(path: Path, members: Mapping[str, bytes], tensors: Tensors) -> None:

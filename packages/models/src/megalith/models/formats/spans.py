@@ -60,9 +60,9 @@ def damaged(name: str, cause: object) -> ModelError:
     return ModelError(f"{name} is cut short or damaged ({cause}); copy it again")
 
 
-def folder_members(folder: Path) -> dict[str, Span]:
-    """The files in a folder and one level below, by relative path."""
-    paths = (*folder.glob("*"), *folder.glob("*/*"))
+def folder_members(folder: Path, levels: int = 2) -> dict[str, Span]:
+    """The files in a folder and just below it, by relative path."""
+    paths = (path for level in range(levels) for path in folder.glob("*/" * level + "*"))
     return {path.relative_to(folder).as_posix(): Span.of(path) for path in paths if path.is_file()}
 
 
@@ -74,6 +74,8 @@ def archive_members(path: Path) -> dict[str, Span]:
             whole = _Gunzipped(path).span()
         with whole.open() as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
             members = archive.getmembers()
+            # Tarfile takes an archive that ends between two members for a whole one.
+            whole.part(archive.offset, tarfile.BLOCKSIZE)
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise damaged(whole.name, f"as a tar archive: {error}") from None
     spans = {}

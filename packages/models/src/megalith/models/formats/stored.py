@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -16,20 +17,6 @@ BY_VOCABULARY = re.compile(r"embedding\.weight|token_head\.(vocabulary\.)?(weigh
 
 
 @dataclass(frozen=True)
-class NamedTokenizer:
-    """A tokenizer as a checkpoint names it. A file is a path, or `nemo:` and the name of a packed file."""
-
-    type: str
-    """Megatron's name for its kind."""
-    vocab_file: str | None = None
-    merge_file: str | None = None
-    model: str | None = None
-    extra_ids: int = 0
-    adds_bos_and_eos: bool = False
-    """Megatron-LM's T5 puts [BOS] and [EOS] between a WordPiece vocabulary and its sentinels."""
-
-
-@dataclass(frozen=True)
 class StoredModel:
     """A model in any format that can be read. Made by `open_model`."""
 
@@ -39,20 +26,25 @@ class StoredModel:
     """What kind of NeMo or Megatron-LM files these are; None for a folder with a config.json."""
     progress: str | None = None
     """How far its training had come, where the files tell."""
-    padded: bool = False
-    """Whether `config.vocab_size` may count rows that no token has."""
-    tokenizer: NamedTokenizer | None = None
+    most_padding: int = 0
+    """How many rows, at most, `config.vocab_size` may count that no token has."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """NeMo's model config, or Megatron-LM's arguments. They name the tokenizer."""
     files: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
     """Readers of the other files that are packed with it, by name."""
 
     def weights(self, config: ModelConfig | None = None) -> LazyWeights:
         """Given the config of the model that they are for, padding beyond its vocabulary is left out."""
         tensors = dict(self._tensors(config))
-        if self.padded and config and (size := config.vocab_size):
+        if config and (size := config.vocab_size) and self.is_padded_from(size):
             for name, tensor in tensors.items():
                 if BY_VOCABULARY.fullmatch(name) and tensor.shape[:1] > (size,):
                     tensors[name] = tensor.rows(0, size)
         return LazyWeights(tensors)
+
+    def is_padded_from(self, vocab_size: int) -> bool:
+        """Whether the rows beyond that many can be padding. If there are more, some are another tokenizer's."""
+        return 0 < (self.config.vocab_size or 0) - vocab_size <= self.most_padding
 
 
 @contextmanager
@@ -67,7 +59,7 @@ def reading_settings(where: str) -> Iterator[None]:
         problem = "; ".join(": ".join([*map(str, e["loc"][-1:]), e["msg"]]) for e in error.errors())
     except KeyError as error:
         problem = f"the key {error} is missing"
-    except (ValueError, TypeError, AttributeError, IndexError) as error:
+    except (ValueError, TypeError, AttributeError, IndexError, RecursionError) as error:
         problem = str(error)
     raise ModelError(f"{where} cannot be used: {problem}") from None
 

@@ -58,6 +58,15 @@ def read_torch_file(span: Span) -> Any:
         raise damaged(span.name, f"as a PyTorch file: {error}") from None
 
 
+def read_raw(span: Span, dtype: str) -> "Tensor":
+    """The bytes as a vector."""
+    import torch
+
+    raw = torch.empty(span.size, dtype=torch.uint8, device="cpu")
+    span.read_into(raw.numpy())
+    return raw.view(getattr(torch, dtype))
+
+
 def tensors_in(tree: Any, prefix: str = "") -> Tensors:
     """The tensors in nested dicts, under dotted names."""
     if isinstance(tree, LazyTensor):
@@ -145,12 +154,8 @@ def _lazy_tensor(
     name, width = storage.dtype
 
     def read() -> "Tensor":
-        import torch
-
         span = storages[storage.key].part(offset * width, extent * width)
-        raw = torch.empty(span.size, dtype=torch.uint8, device="cpu")
-        span.read_into(raw.numpy())
-        return raw.view(getattr(torch, name)).as_strided(shape, strides)
+        return read_raw(span, name).as_strided(shape, strides)
 
     return LazyTensor(tuple(shape), read)
 

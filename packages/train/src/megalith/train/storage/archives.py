@@ -1,13 +1,19 @@
 """The .nemo archives that a run is asked to write. One rank writes them, from what is already on disk."""
 
+import logging
 import os
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from megalith import models
+from megalith.tokenize import Tokenizer
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 from megalith.train.storage.pretrained import Pretrained
+
+logger = logging.getLogger("megalith.train")
 
 
 def check_archives(config: RunConfig) -> None:
@@ -45,7 +51,34 @@ def write_nemo(model: Pretrained, path: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_text_handling(Path(folder))
         packed = {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir())}
-    models.save_nemo_model(model.config(), model.weights(), path, packed)
+    tokenizer = model.find_tokenizer()
+    section = tokenizer and _tokenizer_section(tokenizer, packed)
+    models.save_nemo_model(model.config(), model.weights(), path, packed, section)
+
+
+def _tokenizer_section(tokenizer: Tokenizer, files: Collection[str]) -> dict[str, Any] | None:
+    if "tokenizer.model" in files:
+        sentinels = tokenizer.sentinel_ids
+        return {
+            "library": "sentencepiece",
+            "model": "tokenizer.model",
+            "num_sentinel_tokens": len(sentinels),
+            "add_sentinel_tokens_first": bool(sentinels)
+            and (tokenizer.cls_id is None or tokenizer.cls_id > sentinels[0]),
+            "add_sentinel_tokens_in_reverse_order": list(sentinels) != sorted(sentinels),
+        }
+    # These vocabularies already hold any sentinels.
+    section = {"library": "megatron", "num_sentinel_tokens": 0}
+    if "merges.txt" in files:
+        return section | {"type": "GPT2BPETokenizer", "vocab_file": "vocab.json", "merge_file": "merges.txt"}
+    if "vocab.txt" in files:
+        is_cased = tokenizer.encode("A THE") != tokenizer.encode("a the")
+        return section | {
+            "type": "BertWordPieceCase" if is_cased else "BertWordPieceLowerCase",
+            "vocab_file": "vocab.txt",
+        }
+    logger.warning("NeMo cannot read the packed tokenizer.json; there, name the tokenizer in the config.")
+    return None
 
 
 def _in_run_folder(config: RunConfig) -> Path:

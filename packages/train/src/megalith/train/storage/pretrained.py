@@ -1,5 +1,6 @@
 """Opens a model wherever it is: in a run folder, or in Hugging Face's, NeMo's or Megatron-LM's files."""
 
+import logging
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -12,20 +13,23 @@ from megalith.tokenize import Tokenizer, TokenizerError, load_tokenizer
 from megalith.train.errors import TrainError
 from megalith.train.storage.checkpoints import checkpoint_folders, find_checkpoint
 from megalith.train.storage.prompts import PromptFormat
-from megalith.train.storage.stored_tokenizers import stored_tokenizer, unpacked
+from megalith.train.storage.stored_tokenizers import start_id, stored_prompts, stored_tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+logger = logging.getLogger("megalith.train")
 
 EXPORT = "model"
 SEQUEL = "megalith"
 """The run folder inside a foreign model's, for scripts that load from and save to one place."""
 
+_USUAL_SPARE_ROWS = 1024
 _FOREIGN_MARKS = (
     "latest_checkpointed_iteration.txt",
     "config.json",
     "model_config.yaml",
-    "mp_rank_00*",
+    "?p_rank_00*",
     "common.pt",
 )
 # These change what a model computes without changing any tensor's shape.
@@ -45,7 +49,8 @@ _UNSHAPED = (
 def holds_weights_only(path: Path) -> bool:
     """Whether this is a model that a run can start from, but not resume."""
     is_marked = any(any(path.glob(mark)) for mark in _FOREIGN_MARKS)
-    return path.is_file() or (is_marked and not checkpoint_folders(path))
+    is_split_file = path.suffix == ".ckpt" and any(path.parent.glob("?p_rank_00*/*.ckpt"))
+    return path.is_file() or is_split_file or (is_marked and not checkpoint_folders(path))
 
 
 class Pretrained:
@@ -78,16 +83,16 @@ class Pretrained:
             return TypeAdapter(models.ModelConfig).validate_python(self._checkpoint.config["model"])
         config = self._stored.config
         if self._foreign and (tokenizer := self.find_tokenizer()):
-            if self._stored.padded and tokenizer.vocab_size < (config.vocab_size or 0):
+            if self._stored.is_padded_from(tokenizer.vocab_size):
                 config = config.model_copy(update={"vocab_size": tokenizer.vocab_size})
             if isinstance(config, models.T5Config) and config.decoder_start_id is None:
-                start = tokenizer.pad_id if tokenizer.bos_id is None else tokenizer.bos_id
+                start = start_id(self._stored, tokenizer)
                 config = config.model_copy(update={"decoder_start_id": start})
         return config
 
     def is_padded(self) -> bool:
         """Whether `config().vocab_size` may still count padding, for want of a tokenizer."""
-        return bool(self._foreign and self._foreign.padded and not self.find_tokenizer())
+        return bool(self._foreign and self._foreign.most_padding and not self.find_tokenizer())
 
     def weights(self, config: models.ModelConfig | None = None) -> "Mapping[str, Tensor]":
         """Each tensor is read when it is asked for, and none is kept.
@@ -98,7 +103,7 @@ class Pretrained:
             from megalith.train.storage.tensors import read_checkpoint_weights
 
             return read_checkpoint_weights(self._checkpoint.path)
-        return self._stored.weights(config or (self.config() if self._stored.padded else None))
+        return self._stored.weights(config or (self.config() if self._stored.most_padding else None))
 
     def differences(self, config: models.ModelConfig) -> list[str]:
         """The settings in which `config` departs from this model's, and which no shape would give away."""
@@ -117,11 +122,18 @@ class Pretrained:
     def find_tokenizer(self) -> Tokenizer | None:
         return None if isinstance(self._tokenizer, TokenizerError) else self._tokenizer
 
+    def check_tokenizer_fits(self) -> None:
+        tokens, rows = self.tokenizer().vocab_size, self.config().vocab_size or 0
+        sizes = f"tokenizer has {tokens:,} tokens, and the model {rows:,}"
+        if tokens > rows:
+            raise TrainError(f"the {sizes}; name the model's own with --tokenizer.")
+        if tokens + _USUAL_SPARE_ROWS < rows:
+            logger.warning(f"The {sizes}. If it is not the model's own, name that with --tokenizer.")
+
     def prompts(self) -> PromptFormat | None:
-        """None for a model that was not trained here."""
+        """None for a model that does not record how its inputs were built."""
         if self._foreign:
-            with unpacked(self._foreign) as folder:
-                return PromptFormat.read(folder)
+            return stored_prompts(self._foreign, self.find_tokenizer())
         return PromptFormat.read(Path(self._location))
 
     def save_text_handling(self, folder: Path) -> None:
