@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from megalith.cli.options import tokenizer_options
+from megalith.cli.settings import gpus_option, settings_command
 
 if TYPE_CHECKING:
     from megalith.tokenize import Tokenizer
@@ -24,7 +25,7 @@ def _load_tokenizer(source: str) -> "Tokenizer":
 
 @click.group(context_settings={"show_default": True})
 def command() -> None:
-    """Inspect, verify, merge and convert datasets."""
+    """Inspect, verify, merge and convert datasets, or show a batch."""
 
 
 @command.command()
@@ -98,6 +99,20 @@ def merge(prefixes: tuple[str, ...], output_prefix: str) -> None:
     click.echo(f"{output_prefix}: {merged.num_documents:,} documents, {merged.num_tokens:,} tokens")
 
 
+@settings_command
+@click.option("--step", type=_POSITIVE, metavar="N", required=True, help="The step, counting from 1.")
+@click.option("--rows", type=_POSITIVE, metavar="N", help="Show only the first N samples.")
+@gpus_option
+def batch(settings: tuple[str, ...], step: int, rows: int | None, gpus: int | None) -> None:
+    """Show, decoded, the samples that one step of a run trains on."""
+    from megalith.train import show_batch
+
+    click.echo(show_batch(settings, step, rows=rows, gpus=gpus))
+
+
+command.add_command(batch)
+
+
 @command.command("to-hdf5")
 @click.argument("prefix")
 @click.option("--output", metavar="FOLDER", required=True, help="A new or empty folder for the shards.")
@@ -163,6 +178,7 @@ def to_hdf5(
                 output,
                 max_predictions=max_predictions,
                 rows_per_shard=rows_per_shard,
+                tokenizer_record=dataset.tokenizer_record,
                 progress=bar.update,
             )
     click.echo(f"{output}: {len(rows):,} rows in {len(shards):,} shard{'s' if len(shards) > 1 else ''}")

@@ -10,8 +10,11 @@ import click
 _COMMANDS = {
     "tokenizer": ("megalith.cli.tokenizer", "Train a tokenizer, or try one on some text."),
     "preprocess": ("megalith.cli.preprocess", "Turn text into a .bin/.idx dataset."),
-    "data": ("megalith.cli.data", "Inspect, verify, merge and convert datasets."),
+    "data": ("megalith.cli.data", "Inspect, verify, merge and convert datasets, or show a batch."),
+    "check": ("megalith.cli.check", "Find a run's mistakes and describe it, without a GPU."),
+    "plan": ("megalith.cli.plan", "List the parallel layouts that fit some GPUs."),
     "train": ("megalith.cli.train", "Train a model."),
+    "report": ("megalith.cli.report", "Write one HTML page of runs' curves."),
     "predict": ("megalith.cli.predict", "Generate text or fill masks with a trained model."),
     "convert": ("megalith.cli.convert", "Bring a checkpoint in, or take a model out."),
     "eval": ("megalith.eval.cli", "Score a file of predictions."),

@@ -1,5 +1,6 @@
 """Commands that take SETTINGS pass every word on untouched."""
 
+import inspect
 from collections.abc import Callable
 
 import click
@@ -15,10 +16,18 @@ megalith.<field>=value sets a native field in either. See `megalith explain`.
 """
 
 
-def settings_command(function: Callable[[tuple[str, ...]], None]) -> click.Command:
+gpus_option = click.option(
+    "--gpus",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The GPUs of the whole job, where the settings leave that to a launcher.",
+)
+
+
+def settings_command(function: Callable[..., None]) -> click.Command:
     argument = click.argument("settings", nargs=-1, type=click.UNPROCESSED)
     decorator = click.command(
-        help=f"{function.__doc__}{_HELP}",
+        help=f"{inspect.getdoc(function)}{_HELP}",
         no_args_is_help=True,
         context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
     )

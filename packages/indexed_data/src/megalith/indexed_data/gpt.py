@@ -40,19 +40,12 @@ class GptSamples:
         drop_last: bool = True,
         cache_dir: StrPath | None = None,
     ) -> None:
-        require_at_least(1, seq_length=seq_length)
         check_special_ids(vocab_size, eod_id)
         if eod_mask_loss or reset_position_ids or reset_attention_mask:
             required_id(eod_id, "end-of-document", "eod_mask_loss or a reset_ option")
-        check_split(dataset, sequences, len(dataset), "sequences")
-        tokens = dataset.token_range(sequences)
-        needed = seq_length + 1 if drop_last and not num_samples else 2
-        if len(tokens) < needed:
-            raise DataError(
-                f"{dataset.prefix}: this split has {len(tokens)} tokens, and a sample needs {needed}. "
-                "Give the split a larger weight, add data, or shorten the sequence length."
-            )
-        check_ids(dataset, tokens, vocab_size, STARTUP_TOKENS)
+        count = self.count(dataset, sequences, seq_length=seq_length, vocab_size=vocab_size)
+        if drop_last and not (num_samples or count):
+            raise _too_few_tokens(dataset, sequences, seq_length + 1)
         self.seq_length, self._dataset, self._vocab_size = seq_length, dataset, vocab_size
         self._eod_id, self._eod_mask_loss = eod_id, eod_mask_loss
         self._reset_position_ids, self._reset_attention_mask = reset_position_ids, reset_attention_mask
@@ -79,6 +72,17 @@ class GptSamples:
             cache_dir=cache_dir,
             beside=dataset.prefix.parent,
         )
+
+    @staticmethod
+    def count(dataset: IndexedDataset, sequences: range, *, seq_length: int, vocab_size: int) -> int:
+        """The whole samples in one epoch. It checks the data as the constructor does, but builds no index."""
+        require_at_least(1, seq_length=seq_length)
+        check_split(dataset, sequences, len(dataset), "sequences")
+        tokens = dataset.token_range(sequences)
+        if len(tokens) < 2:
+            raise _too_few_tokens(dataset, sequences, 2)
+        check_ids(dataset, tokens, vocab_size, STARTUP_TOKENS)
+        return (len(tokens) - 1) // seq_length
 
     @property
     def indices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -124,3 +128,10 @@ class GptSamples:
         starts[heads] += first_offset
         sizes = np.diff(np.cumsum(stops - starts)[tails], prepend=0)
         return gather(self._dataset, starts, stops, self._vocab_size), sizes
+
+
+def _too_few_tokens(dataset: IndexedDataset, sequences: range, needed: int) -> DataError:
+    return DataError(
+        f"{dataset.prefix}: this split has {len(dataset.token_range(sequences))} tokens, and a sample needs "
+        f"{needed}. Give the split a larger weight, add data, or shorten the sequence length."
+    )

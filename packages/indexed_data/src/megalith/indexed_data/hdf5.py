@@ -8,9 +8,10 @@ import numpy as np
 
 from .errors import DataError
 from .files import StrPath, replacing
-from .hdf5_shard import SCHEMA, Columns, from_batch, read_columns, read_shape, to_batch, write_columns
+from .hdf5_shard import SCHEMA, Columns, from_batch, read_columns, read_header, to_batch, write_columns
 from .source import Batch, SampleSource, checked_indices, require_at_least
 from .token_ids import STARTUP_TOKENS, first_outside, unknown_id
+from .tokenizer_record import TokenizerRecord
 
 _STARTUP_SHARDS = 16
 _ROWS_AT_ONCE = 1024
@@ -58,9 +59,10 @@ class Hdf5Samples:
         if max_predictions is not None:
             require_at_least(1, max_predictions=max_predictions)
         self.paths = _find_shards(Path(path).expanduser().absolute())
-        shapes = [read_shape(shard) for shard in self.paths]
-        self.shard_sizes, self.seq_length = [rows for rows, _ in shapes], shapes[0][1]
-        for shard, (_, width) in zip(self.paths, shapes, strict=True):
+        headers = [read_header(shard) for shard in self.paths]
+        self.shard_sizes, self.seq_length = [header.rows for header in headers], headers[0].seq_length
+        self.tokenizer_records = [header.tokenizer_record for header in headers]
+        for shard, (_, width, _) in zip(self.paths, headers, strict=True):
             if width != self.seq_length:
                 raise DataError(
                     f"{shard} has rows of {width} tokens, and {self.paths[0]} of {self.seq_length}. "
@@ -88,6 +90,15 @@ class Hdf5Samples:
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def check_tokenizer(self, fingerprint: str) -> None:
+        """Raises DataError if a shard is known to come from a tokenizer with another fingerprint."""
+        for shard, record in zip(self.paths, self.tokenizer_records, strict=True):
+            if record and record.fingerprint != fingerprint:
+                raise DataError(
+                    f"{shard} was made with another tokenizer: {record.description}. Use that one, or make "
+                    "the shards again."
+                )
 
     def batch(self, indices: np.ndarray) -> Batch:
         indices = checked_indices(indices, len(self))
@@ -148,6 +159,7 @@ def write_hdf5(
     *,
     max_predictions: int,
     rows_per_shard: int = 100_000,
+    tokenizer_record: TokenizerRecord | None = None,
     progress: Callable[[int], object] | None = None,
 ) -> list[Path]:
     """Writes BERT samples as shards in a new or empty folder, which appears when all are complete.
@@ -174,5 +186,6 @@ def write_hdf5(
                 parts.append(from_batch(source.batch(indices), max_predictions))
                 if progress:
                     progress(len(indices))
-            write_columns(temporary / name, {key: np.concatenate([p[key] for p in parts]) for key in SCHEMA})
+            columns = {key: np.concatenate([part[key] for part in parts]) for key in SCHEMA}
+            write_columns(temporary / name, columns, tokenizer_record)
     return [folder / name for name in names]

@@ -3,14 +3,20 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .errors import DataError
 from .source import NO_LABEL, Batch
+from .tokenizer_record import TokenizerRecord, format_record, parse_record
 
 Columns = dict[str, np.ndarray]
+
+LONGEST_ROW = 1 << 20
+MOST_TOKENS = 1 << 32
+_BEST_COMPRESSION = 10_000  # Ten times what deflate can reach.
+_RECORD_ATTRIBUTE = "megalith"
 
 # name -> (shape, in Rows, sequence Length and Predictions; the type that we write)
 SCHEMA = {
@@ -34,12 +40,20 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with h5py.File(path, "r", locking=False) as file:  # Locks fail on many network disks.
             yield file
-    except (OSError, KeyError, RuntimeError) as error:
+    except (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError) as error:
+        if isinstance(error, DataError):
+            raise
         raise DataError(f"{path} is truncated or damaged ({error}). Copy it or make it again.") from error
 
 
-def read_shape(path: Path) -> tuple[int, int]:
-    """The number of rows and the sequence length of a shard, after checking its schema."""
+class Header(NamedTuple):
+    rows: int
+    seq_length: int
+    tokenizer_record: TokenizerRecord | None
+
+
+def read_header(path: Path) -> Header:
+    """Checks a shard's schema, and its counts before anything is allocated for them."""
     sizes: dict[str, int] = {}
     with _opened(path) as file:
         if missing := [name for name in SCHEMA if name not in file or not hasattr(file[name], "shape")]:
@@ -61,7 +75,21 @@ def read_shape(path: Path) -> tuple[int, int]:
                 )
             if dtype.kind not in "iub":
                 raise DataError(f"{path}: {name} holds {dtype}, not whole numbers. Make the shard again.")
-    return sizes["R"], sizes["L"]
+        if (
+            max(sizes["L"], sizes["P"]) > LONGEST_ROW
+            or sizes["R"] * max(sizes["L"], sizes["P"]) > MOST_TOKENS
+        ):
+            raise DataError(
+                f"{path} claims {sizes['R']:,} rows of {sizes['L']:,} tokens and {sizes['P']:,} predictions. A shard "
+                f"may hold {MOST_TOKENS:,} tokens, {LONGEST_ROW:,} in a row. Make smaller shards."
+            )
+        # HDF5 would read what was never written as zeros, however much of it the header claims.
+        if (
+            sizes["R"]
+            and file["input_ids"].id.get_storage_size() * _BEST_COMPRESSION < file["input_ids"].nbytes
+        ):
+            raise DataError(f"{path} holds far less than its {sizes['R']:,} rows. Make the shard again.")
+        return Header(sizes["R"], sizes["L"], parse_record(file.attrs.get(_RECORD_ATTRIBUTE)))
 
 
 def read_columns(path: Path, num_rows: int | None = None) -> Columns:
@@ -70,10 +98,12 @@ def read_columns(path: Path, num_rows: int | None = None) -> Columns:
         return {name: file[name][:num_rows] for name in SCHEMA}
 
 
-def write_columns(path: Path, columns: Columns) -> None:
+def write_columns(path: Path, columns: Columns, record: TokenizerRecord | None) -> None:
     import h5py
 
     with h5py.File(path, "w") as file:
+        if record:
+            file.attrs[_RECORD_ATTRIBUTE] = np.bytes_(format_record(record))
         for name in SCHEMA:
             file.create_dataset(name, data=columns[name], compression="gzip")
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from .errors import DataError
 from .files import replacing
@@ -57,8 +58,30 @@ def read_record(prefix: Path) -> TokenizerRecord | None:
             raise DataError(f"{path} was written by a newer Megalith. Upgrade, or delete that file.")
         case {"stamp": stamp} if stamp != _stamp(prefix):
             problem = "is from before the dataset last changed"
+        case {"stamp": _} if record := _record_in(content):
+            return record
+        case _:
+            problem = "is damaged or cannot be read"
+    logger.warning("%s %s, so the data's tokenizer is unknown. Delete that file.", path, problem)
+    return None
+
+
+def format_record(record: TokenizerRecord) -> str:
+    """For a file that holds its own record."""
+    return json.dumps({"version": _VERSION, "tokenizer": dataclasses.asdict(record)})
+
+
+def parse_record(text: Any) -> TokenizerRecord | None:
+    try:
+        return _record_in(json.loads(text))
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
+def _record_in(content: object) -> TokenizerRecord | None:
+    match content:
         case {
-            "stamp": _,
+            "version": version,
             "tokenizer": {
                 "fingerprint": str(fingerprint),
                 "kind": str(kind),
@@ -66,11 +89,8 @@ def read_record(prefix: Path) -> TokenizerRecord | None:
                 "source": str(source),
                 "append_eod": bool() | None as append_eod,
             },
-        }:
+        } if version == _VERSION:
             return TokenizerRecord(fingerprint, kind, vocab_size, source, append_eod)
-        case _:
-            problem = "is damaged or cannot be read"
-    logger.warning("%s %s, so the data's tokenizer is unknown. Delete that file.", path, problem)
     return None
 
 

@@ -112,10 +112,10 @@ def verify_dataset(
     `tokenizer_fingerprint` must be the one in the dataset's record, if it has a record.
     """
     data = _open(path, vocab_size)
-    if isinstance(data, Hdf5Samples):
-        return sum(int(batch["lengths"].sum()) for batch in _batches(data))
     if tokenizer_fingerprint:
         data.check_tokenizer(tokenizer_fingerprint)
+    if isinstance(data, Hdf5Samples):
+        return sum(int(batch["lengths"].sum()) for batch in _batches(data))
     check_ids(data, range(data.num_tokens), vocab_size, limit=None)
     return data.num_tokens
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from megalith.train.api import train
+from megalith.train.api import check, plan, report, show_batch, train
 from megalith.train.conversion import convert
 from megalith.train.dialects.lookup import explain, migrate, options_page
 from megalith.train.dialects.settings import Settings, load_settings
@@ -16,11 +16,15 @@ __all__ = [
     "Predictor",
     "Settings",
     "TrainError",
+    "check",
     "convert",
     "explain",
     "load_settings",
     "migrate",
     "options_page",
+    "plan",
+    "report",
+    "show_batch",
     "train",
 ]
 

@@ -1,4 +1,4 @@
-"""From settings to a finished run."""
+"""What the commands do. Each imports torch only once its settings are known to be sound, since that takes seconds."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from megalith.train.dialects.settings import Settings, load_settings
+from megalith.train.dialects.settings import Settings, load_settings, load_settings_without_data
 from megalith.train.errors import TrainError
 
 logger = logging.getLogger("megalith.train")
@@ -20,9 +20,7 @@ def train(settings: Settings | Sequence[str | Path]) -> dict[str, Any]:
     so a script must call this under `if __name__ == "__main__"`. After SIGTERM or Ctrl-C it saves, and
     returns with the signal's number under `signal`.
     """
-    if not isinstance(settings, Settings):
-        settings = load_settings(settings)
-    # Imported after the settings are known to be sound, since torch takes seconds.
+    settings = _loaded(settings)
     from megalith.parallel import launch, launcher_ranks
     from megalith.train.job import prepare_job
     from megalith.train.rank import run_rank
@@ -31,10 +29,53 @@ def train(settings: Settings | Sequence[str | Path]) -> dict[str, Any]:
         job = prepare_job(settings.config)
         if settings.without_effect:
             keys = ", ".join(settings.without_effect)
-            logger.info(f"These settings have no effect here (`megalith explain KEY` says why): {keys}.")
+            logger.info(f"These settings have no effect here (`megalith check` says why): {keys}.")
         if job.devices.ranks == 1 or launcher_ranks():
             return run_rank(job)
         return launch(run_rank, job.devices.per_node, job, node=job.devices.node)[0]
+
+
+def check(
+    settings: Settings | Sequence[str | Path], *, gpus: int | None = None, build_indices: bool = False
+) -> str:
+    """Raises the problems that `train` would, without needing its devices, or else describes the run."""
+    settings = _loaded(settings)
+    from megalith.train.checking.summary import summarise
+
+    with _in_users_dialect(settings):
+        return summarise(settings, gpus, build_indices)
+
+
+def show_batch(
+    settings: Settings | Sequence[str | Path], step: int, *, rows: int | None = None, gpus: int | None = None
+) -> str:
+    """The samples that a step trains on, or the first `rows` of them, as text. Steps count from 1."""
+    settings = _loaded(settings)
+    from megalith.train.checking.batches import describe_batch
+
+    with _in_users_dialect(settings):
+        return describe_batch(settings.config, step, rows, gpus)
+
+
+def plan(
+    settings: Settings | Sequence[str | Path], gpus: int, *, gpu_memory: float = 80, gpus_per_node: int = 8
+) -> str:
+    """The layouts that fit so many GPUs of `gpu_memory` GiB, best first. The data need not exist yet."""
+    if not isinstance(settings, Settings):
+        settings = load_settings_without_data(settings)
+    from megalith.train.planning.listing import list_layouts
+
+    with _in_users_dialect(settings):
+        return list_layouts(settings, gpus, gpu_memory, gpus_per_node)
+
+
+def report(runs: Sequence[str | Path]) -> str:
+    """One self-contained HTML page with the curves and the settings of these run folders."""
+    if not runs:
+        raise TrainError("there is nothing to report on; name at least one run folder.")
+    from megalith.train.curves.page import render
+
+    return render([Path(run).expanduser() for run in runs])
 
 
 def is_first_process() -> bool:
@@ -43,6 +84,10 @@ def is_first_process() -> bool:
         next((os.environ[name] for name in ("RANK", "NODE_RANK", "SLURM_PROCID") if name in os.environ), "0")
         == "0"
     )
+
+
+def _loaded(settings: Settings | Sequence[str | Path]) -> Settings:
+    return settings if isinstance(settings, Settings) else load_settings(settings)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The door: a command line in any dialect becomes one RunConfig."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +14,13 @@ from megalith.train.dialects import megatron_flags, nemo_hdf5, nemo_megatron, ne
 from megalith.train.dialects.option import UNSET, Dialect, Translation
 from megalith.train.dialects.yaml_file import read_overrides, read_yaml
 from megalith.train.errors import TrainError, raise_all
+from megalith.train.problems import listed_in
 from megalith.train.storage.pretrained import Pretrained
 
 DIALECTS = (nemo_megatron.BERT, nemo_hdf5.HDF5, nemo_t5.T5, nemo_megatron.GPT, megatron_flags.FLAGS)
 
 _NATIVE = "megalith."
+_DATA_PATHS = ("data.prefixes", "data.path", ".sources", ".targets")
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,8 @@ class Settings:
     config: RunConfig
     spellings: Mapping[str, str] = field(default_factory=dict)
     """The user's key for each native field; empty in the native dialect."""
-    without_effect: Sequence[str] = ()
-    """The keys that were given and change nothing here."""
+    without_effect: Mapping[str, str] = field(default_factory=dict)
+    """The keys that were given and change nothing here, each with the reason."""
 
     def respell(self, message: str) -> str:
         """Rewrites the native fields that a message has in backticks."""
@@ -37,31 +40,70 @@ class Settings:
 
 def load_settings(arguments: Sequence[str | Path]) -> Settings:
     """Reads a native or NeMo YAML file followed by key=value overrides, or else Megatron's flags."""
+    return _load(arguments, needs_data=True)
+
+
+def load_settings_without_data(arguments: Sequence[str | Path]) -> Settings:
+    """For sizing a run: the paths of its data may be unset, and a tokenizer that is unset is left out."""
+    return _load(arguments, needs_data=False)
+
+
+def _load(arguments: Sequence[str | Path], needs_data: bool) -> Settings:
     words = [str(argument) for argument in arguments]
     # torch.distributed.launch puts this first, whatever follows.
     if words and re.fullmatch(r"--local[-_]rank=\d+", words[0]):
         del words[0]
     if not words:
         raise TrainError("no settings: give a YAML file and key=value overrides, or Megatron's flags.")
-    translation = _read_flags(words) if words[0].startswith("--") else _read_file(Path(words[0]), words[1:])
+    dialect: Dialect | None = megatron_flags.FLAGS
+    if words[0].startswith("--"):
+        given = _read_flags(words)
+    else:
+        given = read_yaml(Path(words[0]), words[1:])
+        dialect = _nemo_dialect(given)
+    if not needs_data:
+        given = _with_placeholders(dialect, given)
+    translation = _translate(dialect, given) if dialect else _take_native(given)
+    if not needs_data and "data.seq_length" in translation.values:
+        translation.values.setdefault("data.prefixes", os.devnull)
     try:
-        raise_all(translation.problems)
+        if translation.problems:
+            raise_all(translation.problems + _bad_values(translation.values))
         config = validate(_with_pretrained_model(translation.values))
     except TrainError as error:
         raise TrainError(_respell(str(error), translation.spellings)) from None
-    return Settings(config, translation.spellings, translation.without_effect)
+    rows = {key: dialect and dialect.find(key) for key in translation.without_effect}
+    return Settings(config, translation.spellings, {key: row.note for key, row in rows.items() if row})
 
 
-def _read_flags(words: list[str]) -> Translation:
+def _bad_values(values: Mapping[str, Any]) -> list[str]:
+    """Of a config with gaps, only what is wrong whatever fills them."""
+    try:
+        validate({field: value for field, value in values.items() if value != UNSET})
+    except TrainError as error:
+        return [text for text in listed_in(error) if re.match(r"\S+ (cannot be|is not a native field)", text)]
+    return []
+
+
+def _with_placeholders(dialect: Dialect | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    filled = dict(given)
+    for key in (key for key, value in given.items() if value == UNSET):
+        row = dialect.find(key) if dialect else None
+        fields = row.fields if row else (key,)
+        if any(field.endswith(_DATA_PATHS) for field in fields):
+            filled[key] = os.devnull
+        elif key == "tokenizer.source":
+            del filled[key]
+    return filled
+
+
+def _read_flags(words: list[str]) -> dict[str, Any]:
     overrides = [word for word in words if word.lstrip("+").startswith(_NATIVE) and "=" in word]
     flags = megatron_flags.parse([word for word in words if word not in overrides])
-    return _translate(megatron_flags.FLAGS, {**flags, **read_overrides(overrides)})
+    return {**flags, **read_overrides(overrides)}
 
 
-def _read_file(path: Path, overrides: list[str]) -> Translation:
-    given = read_yaml(path, overrides)
-    if dialect := _nemo_dialect(given):
-        return _translate(dialect, given)
+def _take_native(given: Mapping[str, Any]) -> Translation:
     plain_first = sorted(given, key=lambda key: key.startswith(_NATIVE))
     values = {key.removeprefix(_NATIVE): given[key] for key in plain_first}
     unset = [

@@ -16,6 +16,10 @@ def data_ranks(layout: ParallelConfig, ranks: int) -> int:
     return ranks // (layout.tensor * layout.pipeline)
 
 
+def fewest_ranks(layout: ParallelConfig) -> int:
+    return layout.tensor * layout.pipeline * layout.expert
+
+
 def block_count(model: ModelConfig) -> int:
     return model.num_layers + (model.decoder_layers if isinstance(model, T5Config) else 0)
 
@@ -107,8 +111,6 @@ def check_layout(model: ModelConfig, layout: ParallelConfig, batch: BatchConfig,
         )
         for other in possible_layouts(model, layout, batch, ranks)[:3]
     ]
-    if not any(
-        layout_problems(model, layout, batch, needed := layout.tensor * layout.pipeline * layout.expert)
-    ):
+    if not any(layout_problems(model, layout, batch, needed := fewest_ranks(layout))):
         changes.append(f"`hardware.devices`={needed}")
-    raise TrainError(f"{problems}." + "".join(f"\n  This would work: {change}" for change in changes))
+    raise TrainError(f"{problems}." + "".join(f"\n    This would work: {change}" for change in changes))

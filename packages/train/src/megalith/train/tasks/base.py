@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from megalith.eval import Scorer
-from megalith.indexed_data import SampleSource
+from megalith.indexed_data import SampleSource, TokenizerRecord
 from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer, build_tokenizer, load_tokenizer
 from megalith.train.config.run import RunConfig
@@ -48,6 +48,18 @@ class EvalSet:
     scoring: Scoring | None = None
 
 
+class Portion(NamedTuple):
+    """What one corpus gives to one split."""
+
+    name: str
+    samples: int
+    """In one pass."""
+    share: float
+    """Of the samples that are drawn from the split."""
+    documents: int | None = None
+    tokens: int | None = None
+
+
 class Task(ABC):
     """Picklable: it is built and checked once, and then sent to the ranks."""
 
@@ -55,6 +67,8 @@ class Task(ABC):
     """With its vocabulary size filled in."""
     tokenizer: Tokenizer | None
     prompts: PromptFormat | None = None
+    sample_length: int
+    """The most tokens of one sample that count towards the throughput."""
     counts_target_tokens = False
     """Whether a decoder's own tokens count towards the throughput."""
 
@@ -73,8 +87,22 @@ class Task(ABC):
     def training_samples(self, requests: Sequence[int]) -> tuple[SampleSource, Order]:
         """`requests` are the sizes of the run's segments, for a task that makes samples to order."""
 
+    def check_training_data(self) -> None:  # noqa: B027
+        """Raises what `training_samples` would, and is not yet known from opening the task."""
+
     def eval_sets(self, part: Part) -> list[EvalSet]:
         return []
+
+    @abstractmethod
+    def training_portions(self) -> list[Portion]: ...
+
+    def eval_portions(self, part: Part, sets: list[EvalSet]) -> list[Portion]:
+        drawn = sum(len(eval_set.indices) for eval_set in sets)
+        return [Portion(str(one.name), len(one.source), len(one.indices) / drawn) for one in sets]
+
+    @abstractmethod
+    def tokenizer_evidence(self) -> str:
+        """How far the data is known to suit the tokenizer."""
 
 
 def pretrained(config: RunConfig) -> Pretrained:
@@ -93,6 +121,13 @@ def open_tokenizer(config: RunConfig) -> Tokenizer:
         return load_tokenizer(chosen.source)
     files = {"vocab_file": chosen.vocab_file, "merge_file": chosen.merge_file, "model": chosen.model}
     return build_tokenizer(str(chosen.type), extra_ids=chosen.extra_ids, **files)
+
+
+def evidence(records: Sequence[TokenizerRecord | None]) -> str:
+    """For data whose records, where it has any, have been compared with the tokenizer."""
+    if all(records):
+        return "it made the data"
+    return f"the sampled ids fit it, but {'some of ' * any(records)}the data does not record its own"
 
 
 def with_vocabulary(model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:

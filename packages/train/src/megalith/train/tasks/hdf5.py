@@ -28,6 +28,9 @@ class Hdf5Task(base.Task):
             max_predictions=data.max_predictions,
             token_types=self.model.token_types or 2,
         )
+        if self.tokenizer:
+            self._samples.check_tokenizer(self.tokenizer.fingerprint)
+        self.sample_length = self._samples.seq_length
         self.sizes = {data.path: f"{len(self._samples):,} rows"}
         if self._samples.seq_length > (self.model.position_limit or self._samples.seq_length):
             raise TrainError(
@@ -37,6 +40,12 @@ class Hdf5Task(base.Task):
 
     def epoch_length(self) -> int:
         return min(len(self._samples), self._data.max_rows or len(self._samples))
+
+    def training_portions(self) -> list[base.Portion]:
+        return [base.Portion(self._data.path, self.epoch_length(), 1.0)]
+
+    def tokenizer_evidence(self) -> str:
+        return base.evidence(self._samples.tokenizer_records)
 
     def training_samples(self, requests: Sequence[int]) -> tuple[SampleSource, base.Order]:
         length = self.epoch_length()

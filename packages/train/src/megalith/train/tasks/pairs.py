@@ -19,6 +19,7 @@ from megalith.models import T5Config
 from megalith.train.config.data import PairData, PairFiles, ScoredFiles
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
+from megalith.train.problems import Problems
 from megalith.train.storage.prompts import PromptFormat
 from megalith.train.tasks import base
 from megalith.train.tasks.base import EvalSet, Part, Scoring
@@ -47,21 +48,36 @@ class PairTask(base.Task):
         if config.init_from and config.model.positions == "relative" and tokenizer.bos_id is None:
             _warn_unless_googles_way(data.train)
 
-        files = zip(data.train.sources, data.train.targets, strict=True)
-        sets = [
-            self._tokenise("train", data.train, source, *read_pairs(source, target))
-            for source, target in files
-        ]
+        problems, sets = Problems(), []
+        for source, target in zip(data.train.sources, data.train.targets, strict=True):
+            with problems.noting():
+                sets.append(self._tokenise("train", data.train, source, *read_pairs(source, target)))
+        if len(sets) < len(data.train.sources):  # The review would end here, so look at the other files now.
+            for part in ("validation", "test"):
+                with problems.noting():
+                    self.eval_sets(part)
+        problems.raise_any()
+        self.sample_length = data.train.max_source_length + data.train.max_target_length
         self.sizes = {
             name: f"{len(rows):,} rows" for name, rows in zip(data.train.sources, sets, strict=True)
         }
         shares = data.probabilities or temperature_probabilities(
             [len(rows) for rows in sets], data.temperature
         )
+        self._portions = [
+            base.Portion(name, len(rows), share / sum(shares))
+            for name, rows, share in zip(data.train.sources, sets, shares, strict=True)
+        ]
         self._samples: SampleSource = sets[0] if len(sets) == 1 else Mixture(sets, shares, seed=config.seed)
 
     def epoch_length(self) -> int:
         return len(self._samples)
+
+    def training_portions(self) -> list[base.Portion]:
+        return self._portions
+
+    def tokenizer_evidence(self) -> str:
+        return "the data is text"
 
     def training_samples(self, requests: Sequence[int]) -> tuple[SampleSource, base.Order]:
         sampler = Sampler(
@@ -87,10 +103,12 @@ class PairTask(base.Task):
                 f"the {part} metric (`data.{part}.metric.name`) cannot be used: {error}"
             ) from error
         names = files.names or [f"dataloader{number}" for number in range(len(files.sources))]
-        return [
-            self._eval_set(part, files, scorer, *entry)
-            for entry in zip(names, files.sources, files.targets, strict=True)
-        ]
+        problems, sets = Problems(), []
+        for entry in zip(names, files.sources, files.targets, strict=True):
+            with problems.noting():
+                sets.append(self._eval_set(part, files, scorer, *entry))
+        problems.raise_any()
+        return sets
 
     def _eval_set(
         self, part: Part, files: ScoredFiles, scorer: Scorer, name: str, source: str, target: str

@@ -1,24 +1,31 @@
 """Pretraining BERT, GPT or T5 on indexed datasets: splits, blends and segments."""
 
 import itertools
+import logging
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megalith import indexed_data
-from megalith.indexed_data import Concatenation, IndexedDataset, Sampler, SampleSource, Vocabulary
-from megalith.models import BertConfig, GptConfig, T5Config
+from megalith.indexed_data import Concatenation, GptSamples, IndexedDataset, Sampler, SampleSource, Vocabulary
+from megalith.models import BertConfig, GptConfig, ModelConfig, T5Config
+from megalith.tokenize import Tokenizer
 from megalith.train.config.data import IndexedData
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
+from megalith.train.problems import Problems
 from megalith.train.storage.prompts import PromptFormat
 from megalith.train.tasks import base
-from megalith.train.tasks.base import EvalSet, Order, Part
+from megalith.train.tasks.base import EvalSet, Order, Part, Portion
+
+logger = logging.getLogger("megalith.train")
 
 _PARTS = ("training", "validation", "test")
+_TELLING_TOKENS = 1 << 20  # So much text reaches far into the vocabulary that made it.
 _SEGMENT_SEED_STRIDE = 1_000_003  # Upstream's indices also draw from seed + 1, so neighbours will not do.
 
 
@@ -26,18 +33,29 @@ class PretrainingTask(base.Task):
     def __init__(self, config: RunConfig, data: IndexedData) -> None:
         self._config, self._data = config, data
         weights = data.weights or [1.0] * len(data.prefixes)
-        self._datasets = [
-            IndexedDataset(prefix, impl=data.format, mmap=data.mmap, warmup=data.warmup)
-            for prefix, weight in zip(data.prefixes, weights, strict=True)
-            if weight
-        ]
+        problems, self._datasets = Problems(), []
+        for prefix in itertools.compress(data.prefixes, weights):
+            with problems.noting():
+                self._datasets.append(
+                    IndexedDataset(prefix, impl=data.format, mmap=data.mmap, warmup=data.warmup)
+                )
+        with problems.noting():
+            indexed_data.split_ranges(data.split, 0)
+        with problems.noting():
+            base.check_length(config.model, data.seq_length, "data.seq_length")
+        with problems.noting():
+            self.tokenizer = tokenizer = base.open_tokenizer(config)
+            for dataset in self._datasets:
+                with problems.noting():
+                    _compare(dataset, tokenizer, config.model)
+            self.model = base.with_vocabulary(config.model, tokenizer)
+        problems.raise_any()
+
         self.sizes = {str(dataset.prefix): f"{dataset.num_tokens:,} tokens" for dataset in self._datasets}
         self._weights = [weight for weight in weights if weight]
         if data.weights is None and len(self._datasets) > 1:
             self._weights = [float(dataset.num_tokens) for dataset in self._datasets]
-        self.tokenizer = tokenizer = base.open_tokenizer(config)
-        self.model = base.with_vocabulary(config.model, tokenizer)
-        base.check_length(self.model, data.seq_length, "data.seq_length")
+        self.sample_length = data.seq_length
         self._token_count, self._eod_id = tokenizer.vocab_size, tokenizer.eod_id
         if isinstance(self.model, T5Config):
             base.check_length(self.model, data.decoder_length, "data.decoder_length")
@@ -49,7 +67,28 @@ class PretrainingTask(base.Task):
             self.prompts = PromptFormat(max_length=data.seq_length, cut="left")
 
     def epoch_length(self) -> int:
-        return sum(len(self._samples(dataset, "training", None)) for dataset in self._datasets)
+        if not any(self._training_lengths):
+            raise TrainError(
+                f"the training data is shorter than one sample of {self._data.seq_length:,} tokens, so it has no "
+                "epochs to count; add data, or lower `data.seq_length`."
+            )
+        return sum(self._training_lengths)
+
+    def check_training_data(self) -> None:
+        self._training_lengths  # noqa: B018
+
+    def training_portions(self) -> list[Portion]:
+        return self._portions("training", self._training_lengths, self._weights)
+
+    def eval_portions(self, part: Part, sets: list[EvalSet]) -> list[Portion]:
+        lengths = [len(self._samples(dataset, part, None)) for dataset in self._datasets]
+        if isinstance(sets[0].source, indexed_data.Blend):
+            return self._portions(part, lengths, self._weights)
+        ends = np.minimum(np.cumsum([0, *lengths]), len(sets[0].indices))
+        return self._portions(part, lengths, np.diff(ends).tolist())
+
+    def tokenizer_evidence(self) -> str:
+        return base.evidence([dataset.tokenizer_record for dataset in self._datasets])
 
     def training_samples(self, requests: Sequence[int]) -> tuple[SampleSource, Order]:
         seeds = [self._config.seed + number * _SEGMENT_SEED_STRIDE for number in range(len(requests))]
@@ -64,8 +103,6 @@ class PretrainingTask(base.Task):
 
     def eval_sets(self, part: Part) -> list[EvalSet]:
         weights = [*re.split("[,/]", self._data.split), "0", "0"]
-        for dataset in self._datasets:
-            self._range(dataset, "training")  # Reports a malformed split.
         if 0 in base.eval_limits(self._config, part) or not float(weights[_PARTS.index(part)]):
             return []
         batch = self._config.batch
@@ -81,6 +118,31 @@ class PretrainingTask(base.Task):
                 part, count, self._config.seed
             )  # A sample of the data keeps the blend's weights.
         return [EvalSet(source, np.arange(count), batch.micro_size, batch.global_size)]
+
+    @cached_property
+    def _training_lengths(self) -> list[int]:
+        problems, lengths = Problems(), []
+        for dataset in self._datasets:
+            with problems.noting():
+                if isinstance(self.model, GptConfig):
+                    sizes = {"seq_length": self._data.seq_length, "vocab_size": self._token_count}
+                    lengths.append(GptSamples.count(dataset, self._range(dataset, "training"), **sizes))
+                else:
+                    lengths.append(len(self._samples(dataset, "training", None)))
+        problems.raise_any()
+        return lengths
+
+    def _portions(self, part: str, lengths: list[int], weights: list[float]) -> list[Portion]:
+        portions = []
+        for dataset, length, weight in zip(self._datasets, lengths, weights, strict=True):
+            units, bounds = self._range(dataset, part), dataset.document_index
+            if isinstance(self.model, GptConfig):
+                sequences, documents = units, int(np.diff(bounds.searchsorted([units.start, units.stop]))[0])
+            else:
+                sequences, documents = range(bounds[units.start], bounds[units.stop]), len(units)
+            tokens = len(dataset.token_range(sequences))
+            portions.append(Portion(_shown(dataset), length, weight / sum(weights), documents, tokens))
+        return portions
 
     def _blend(self, part: str, request: int, seed: int) -> SampleSource:
         if len(self._datasets) == 1:
@@ -111,7 +173,7 @@ class PretrainingTask(base.Task):
             "cache_dir": data.cache_dir,
         }
         if isinstance(model, GptConfig):
-            return indexed_data.GptSamples(
+            return GptSamples(
                 dataset,
                 units,
                 vocab_size=self._token_count,
@@ -158,6 +220,28 @@ class PretrainingTask(base.Task):
             word_starts=tokenizer.word_starts(),
             **specials,
         )
+
+
+def _compare(dataset: IndexedDataset, tokenizer: Tokenizer, model: ModelConfig) -> None:
+    record = dataset.tokenizer_record
+    if record:
+        dataset.check_tokenizer(tokenizer.fingerprint)
+        if isinstance(model, GptConfig) and record.append_eod is False:
+            logger.warning(
+                f"{_shown(dataset)} was made without --append-eod, so nothing parts its documents."
+            )
+    elif dataset.num_tokens >= _TELLING_TOKENS:
+        largest = int(dataset.read(0, _TELLING_TOKENS).max())
+        if largest < 0.7 * tokenizer.vocab_size:
+            logger.warning(
+                f"The first million ids of {_shown(dataset)} reach only {largest:,}, and the tokenizer has "
+                f"{tokenizer.vocab_size:,} tokens. `megalith data batch` shows whether it is the right one."
+            )
+
+
+def _shown(dataset: IndexedDataset) -> str:
+    prefix, here = dataset.prefix, Path.cwd()
+    return str(prefix.relative_to(here) if prefix.is_relative_to(here) else prefix)
 
 
 class _SegmentedOrder:

@@ -1,0 +1,1 @@
+"""One HTML page that shows what some runs logged."""

@@ -1,0 +1,1 @@
+"""Estimates what each layout of a run would cost, without building the model."""

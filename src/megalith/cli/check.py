@@ -1,0 +1,17 @@
+"""`megalith check`."""
+
+import click
+
+from megalith.cli.settings import gpus_option, settings_command
+
+
+@settings_command
+@gpus_option
+@click.option(
+    "--build-indices", is_flag=True, help="Also build the sample indices, so that the job need not."
+)
+def command(settings: tuple[str, ...], gpus: int | None, build_indices: bool) -> None:
+    """Find a run's mistakes, and describe its model, data and learning rate. Needs no GPU."""
+    from megalith.train import check
+
+    click.echo(check(settings, gpus=gpus, build_indices=build_indices))

@@ -1,0 +1,28 @@
+"""`megalith report`."""
+
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, allow_dash=True),
+    default="report.html",
+    show_default=True,
+    help="The page to write; - is standard output.",
+)
+def command(runs: tuple[str, ...], output: str) -> None:
+    """Write one HTML page with the curves of these run folders overlaid, and how their settings differ."""
+    from megalith.train import report
+
+    page = report(runs).encode(errors="backslashreplace")
+    if output == "-":
+        click.echo(page, nl=False)
+        return
+    Path(output).parent.mkdir(parents=True, exist_ok=True)
+    Path(output).write_bytes(page)
+    click.echo(f"Wrote {output}")
