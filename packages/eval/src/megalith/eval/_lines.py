@@ -5,6 +5,7 @@ import io
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
@@ -12,6 +13,7 @@ from typing import BinaryIO
 from megalith.eval._errors import EvalError
 
 STANDARD_INPUT = "-"
+LONGEST_LINE = 1 << 28  # Bytes. A whole dataset may be one line of JSON.
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _WIDE_ENCODINGS = {
@@ -30,6 +32,8 @@ def read_lines(path: str) -> Iterator[str]:
     try:
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else Path(path).open("rb") as stream:
             for number, line in enumerate(_utf8_lines(stream, name), 1):
+                if len(line) > LONGEST_LINE:
+                    raise _too_long(name, number)
                 try:
                     # Joining files with `cat` leaves marks on later lines too.
                     text = line.decode().removeprefix("\ufeff")
@@ -45,7 +49,10 @@ def read_lines(path: str) -> Iterator[str]:
 
 
 def _utf8_lines(stream: BinaryIO, name: str) -> Iterable[bytes]:
-    first = stream.readline()
+    lines = iter(partial(stream.readline, LONGEST_LINE + 1), b"")
+    first = next(lines, b"")
+    if len(first) > LONGEST_LINE:
+        raise _too_long(name, 1)
     for encoding, marks in _WIDE_ENCODINGS.items():
         if first.startswith(marks):
             try:
@@ -59,4 +66,10 @@ def _utf8_lines(stream: BinaryIO, name: str) -> Iterable[bytes]:
     if not first.endswith(b"\n"):
         # The file has no line feed at all, so any carriage returns are its line ends.
         return first.splitlines(keepends=True)
-    return chain([first], stream)
+    return chain([first], lines)
+
+
+def _too_long(name: str, line: int) -> EvalError:
+    return EvalError(
+        f"{name}, line {line}: a line may have {LONGEST_LINE:,} bytes at most; write one example a line"
+    )

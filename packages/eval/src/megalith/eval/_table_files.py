@@ -75,6 +75,11 @@ def _cells(lines: list[str], name: str, header: _Header) -> Iterator[tuple[int, 
             yield start, cells
             start = header.line + reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise EvalError(
+                f"{name}, line {start}: a cell may have {csv.field_size_limit():,} characters at most; close any "
+                "open quote, or save longer texts as JSON Lines"
+            ) from None
         raise EvalError(
             f"{name}, line {start}: the row cannot be read ({error}); put double quotes around a text that "
             "has a quote or a line break, and double each quote inside it"
@@ -134,6 +139,6 @@ def _label(cell: str) -> Any:
         for parse in (json.loads, ast.literal_eval):
             try:
                 return parse(cell)
-            except (ValueError, TypeError, SyntaxError, RecursionError):
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 continue
     return cell

@@ -19,6 +19,7 @@ import zstandard
 
 from .errors import DataError
 from .files import StrPath
+from .lines import LONGEST_LINE, too_long
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.(gz|zstd?))?$", re.IGNORECASE)
 # The start or the end of a record, so that a line torn at either end is still known for JSON.
 _JSON_LINE = re.compile(r"""\s*(\[\s*)?\{\s*(["']|$)|.*"\s*\}\s*$""")
 _ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+_decode_json = json.JSONDecoder(strict=False).decode
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -59,7 +61,7 @@ class Chunk:
         if not self.is_json:
             return [raw]
         try:
-            record = json.loads(raw, strict=False)
+            record = _decode_json(raw)
         except json.JSONDecodeError as error:
             raise self._error(
                 line,
@@ -67,6 +69,9 @@ class Chunk:
                 "Each line must hold one; mend or remove this line. If the file is one JSON array, "
                 "`jq -c '.[]'` converts it. If it is plain text, use the input format 'lines'.",
             ) from None
+        except (RecursionError, ValueError):
+            problem = "this JSON is nested too deeply, or has a number of thousands of digits."
+            raise self._error(line, f"{problem} Mend or remove this line.") from None
         if not isinstance(record, dict):
             raise self._error(
                 line,
@@ -146,7 +151,9 @@ def _numbered_lines(path: Path, file: io.BufferedReader) -> Iterator[tuple[int, 
     try:
         is_wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         with io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8", "surrogateescape") as lines:
-            for number, line in enumerate(lines, 1):
+            for number, line in enumerate(iter(lambda: lines.readline(LONGEST_LINE + 1), ""), 1):
+                if len(line) > LONGEST_LINE:
+                    raise too_long(path, number)
                 # Joining files leaves their byte-order marks at the start of later lines.
                 yield number, line.removeprefix("\ufeff").removesuffix("\n")
     except (EOFError, UnicodeError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
@@ -162,7 +169,7 @@ def _file_chunks(path: Path, lines: Iterator[tuple[int, str]], input_format: str
         lines = itertools.chain(head, lines)
     records: list[tuple[int, str]] = []
     size, record = 0, None
-    for record in _records(lines, input_format):
+    for record in _records(path, lines, input_format):
         records.append(record)
         size += len(record[1])
         if size >= _CHUNK_CHARACTERS:
@@ -188,16 +195,21 @@ def _guess_format(path: Path, head: list[str]) -> str:
     return "lines"
 
 
-def _records(lines: Iterator[tuple[int, str]], input_format: str) -> Iterator[tuple[int, str]]:
+def _records(path: Path, lines: Iterator[tuple[int, str]], input_format: str) -> Iterator[tuple[int, str]]:
     if input_format in ("jsonl", "lines"):
         yield from (numbered for numbered in lines if numbered[1].strip())
         return
     for has_text, group in itertools.groupby(
         lines, lambda line: input_format == "files" or bool(line[1].strip())
     ):
-        numbers, texts = zip(*group, strict=True)
         if has_text:
-            yield numbers[0], "\n".join(texts)
+            first, text = next(group)
+            texts, size = [text], len(text)
+            for _, text in group:
+                texts.append(text)
+                if (size := size + len(text) + 1) > LONGEST_LINE:
+                    raise too_long(path, first)
+            yield first, "\n".join(texts)
 
 
 def _first_surrogate(text: str) -> int | None:

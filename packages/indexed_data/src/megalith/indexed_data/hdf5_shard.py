@@ -1,6 +1,7 @@
 """One shard in NVIDIA's HDF5 format for BERT: its schema, and its rows as batches."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,6 @@ Columns = dict[str, np.ndarray]
 
 LONGEST_ROW = 1 << 20
 MOST_TOKENS = 1 << 32
-_BEST_COMPRESSION = 10_000  # Ten times what deflate can reach.
 _RECORD_ATTRIBUTE = "megalith"
 
 # name -> (shape, in Rows, sequence Length and Predictions; the type that we write)
@@ -83,13 +83,17 @@ def read_header(path: Path) -> Header:
                 f"{path} claims {sizes['R']:,} rows of {sizes['L']:,} tokens and {sizes['P']:,} predictions. A shard "
                 f"may hold {MOST_TOKENS:,} tokens, {LONGEST_ROW:,} in a row. Make smaller shards."
             )
-        # HDF5 would read what was never written as zeros, however much of it the header claims.
-        if (
-            sizes["R"]
-            and file["input_ids"].id.get_storage_size() * _BEST_COMPRESSION < file["input_ids"].nbytes
-        ):
-            raise DataError(f"{path} holds far less than its {sizes['R']:,} rows. Make the shard again.")
+        if unwritten := [name for name in SCHEMA if not _is_written(file[name])]:
+            raise DataError(f"{path}: part of {unwritten[0]} was never written. Copy it or make it again.")
         return Header(sizes["R"], sizes["L"], parse_record(file.attrs.get(_RECORD_ATTRIBUTE)))
+
+
+def _is_written(column: Any) -> bool:
+    """HDF5 would give zeros for the rest, however much the header claims."""
+    if column.chunks is None:
+        return column.is_virtual or column.id.get_storage_size() == column.nbytes
+    grid = (-(-size // chunk) for size, chunk in zip(column.shape, column.chunks, strict=True))
+    return column.id.get_num_chunks() == math.prod(grid)
 
 
 def read_columns(path: Path, num_rows: int | None = None) -> Columns:
@@ -101,7 +105,8 @@ def read_columns(path: Path, num_rows: int | None = None) -> Columns:
 def write_columns(path: Path, columns: Columns, record: TokenizerRecord | None) -> None:
     import h5py
 
-    with h5py.File(path, "w") as file:
+    # From this version of the format on, all its structure has checksums; gzip's cover the rest.
+    with h5py.File(path, "w", libver=("v110", "v110")) as file:
         if record:
             file.attrs[_RECORD_ATTRIBUTE] = np.bytes_(format_record(record))
         for name in SCHEMA:

@@ -3,12 +3,15 @@
 import codecs
 import logging
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from .errors import DataError
 from .files import StrPath
 
 logger = logging.getLogger(__name__)
+
+LONGEST_LINE = 1 << 27  # Characters. The longest documents of public corpora have a few tens of millions.
 
 
 def read_lines(file: StrPath) -> list[str]:
@@ -19,7 +22,16 @@ def read_lines(file: StrPath) -> list[str]:
     """
     name = "standard input" if str(file) == "-" else str(file)
     try:
-        data = sys.stdin.buffer.read() if str(file) == "-" else Path(file).expanduser().read_bytes()
+        with (
+            nullcontext(sys.stdin.buffer)
+            if str(file) == "-"
+            else Path(file).expanduser().open("rb") as stream
+        ):
+            data = bytearray()
+            for number, piece in enumerate(iter(lambda: stream.readline(LONGEST_LINE + 1), b""), 1):
+                if len(piece) > LONGEST_LINE:
+                    raise too_long(name, number)
+                data += piece
     except OSError as error:
         raise DataError(f"{name} cannot be read ({error.strerror}). Check the path.") from error
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
@@ -39,6 +51,13 @@ def read_lines(file: StrPath) -> list[str]:
             f"{name} ends its lines with carriage returns alone. Save it with LF or CRLF endings."
         )
     return [line.removesuffix("\r") for line in text.removesuffix("\n").split("\n")] if text else []
+
+
+def too_long(name: StrPath, line: int) -> DataError:
+    return DataError(
+        f"{name}, line {line}: a line or a document may have {LONGEST_LINE:,} characters at most. "
+        "Split it, or check that this is a text file with one document or example a line."
+    )
 
 
 def read_pairs(source_file: StrPath, target_file: StrPath) -> tuple[list[str], list[str]]:

@@ -13,13 +13,19 @@ from megalith.tokenize.errors import TokenizerError
 
 BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 END_OF_TEXT = "<|endoftext|>"
+_MOST_BYTES = 256 << 20
+_MOST_TOKENS = 1 << 24
 
 
 def read_bytes(path: Path) -> bytes:
     try:
-        content = path.read_bytes()
+        content = path.read_bytes() if path.stat().st_size <= _MOST_BYTES else None
     except OSError as error:
         raise TokenizerError(f"Cannot read the tokenizer file {path}: {error.strerror}.") from error
+    if content is None:
+        raise TokenizerError(
+            f"{path} is larger than the {_MOST_BYTES >> 20} MiB that a tokenizer file may be."
+        )
     if content.startswith(b"version https://git-lfs"):
         raise TokenizerError(f"{path} is a Git LFS pointer. Run `git lfs pull` to get the file itself.")
     if not content:
@@ -47,6 +53,8 @@ def read_json(path: Path) -> dict[str, Any]:
             f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}). "
             "Check that the file is complete and suits the tokenizer type."
         ) from error
+    except RecursionError:
+        content = None
     if not isinstance(content, dict):
         raise TokenizerError(f"{path} should hold a JSON object. Check that it is the right file.")
     return content
@@ -87,7 +95,7 @@ def byte_level_engine(model: models.BPE) -> tokenizers.Tokenizer:
 
 def read_gpt2_files(vocab_file: Path, merge_file: Path) -> tokenizers.Tokenizer:
     ids = read_json(vocab_file)
-    if not ids or not all(type(i) is int and 0 <= i < 2**31 for i in ids.values()):
+    if not ids or not all(type(i) is int and 0 <= i < _MOST_TOKENS for i in ids.values()):
         raise TokenizerError(
             f"{vocab_file} is not a vocab.json, which maps each token to its id. "
             "For a tokenizer.json, use the type HuggingFaceTokenizer or JiebaBPETokenizer."

@@ -20,6 +20,11 @@ from megalith.train.storage.pretrained import Pretrained
 DIALECTS = (nemo_megatron.BERT, nemo_hdf5.HDF5, nemo_t5.T5, nemo_megatron.GPT, megatron_flags.FLAGS)
 
 _NATIVE = "megalith."
+_LARGEST = {
+    **dict.fromkeys(("model.num_layers", "model.num_decoder_layers", "hardware.devices"), 4096),
+    **dict.fromkeys(("parallel.pipeline", "parallel.virtual_stages"), 1024),
+    **dict.fromkeys(("hardware.nodes", "tokenizer.extra_ids"), 65536),
+}
 _DATA_PATHS = ("data.prefixes", "data.path", ".sources", ".targets")
 
 
@@ -70,10 +75,23 @@ def _load(arguments: Sequence[str | Path], needs_data: bool) -> Settings:
         if translation.problems:
             raise_all(translation.problems + _bad_values(translation.values))
         config = validate(_with_pretrained_model(translation.values))
+        _check_counts(config)
     except TrainError as error:
         raise TrainError(_respell(str(error), translation.spellings)) from None
     rows = {key: dialect and dialect.find(key) for key in translation.without_effect}
     return Settings(config, translation.spellings, {key: row.note for key, row in rows.items() if row})
+
+
+def _check_counts(config: RunConfig) -> None:
+    """A slip of the finger in one of these would keep the checks themselves busy for hours."""
+    values = flatten(config.model_dump())
+    raise_all(
+        [
+            f"`{name}` ({count:,}) is above the limit of {limit:,}; check it."
+            for name, limit in _LARGEST.items()
+            if isinstance(count := values.get(name), int) and count > limit
+        ]
+    )
 
 
 def _bad_values(values: Mapping[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """Reads a YAML file and Hydra-style overrides into flat, resolved keys."""
 
+import io
 import operator
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,16 +12,34 @@ from omegaconf.errors import InterpolationToMissingValueError, MissingMandatoryV
 
 from megalith.train.config.fields import flatten
 from megalith.train.dialects.option import UNSET
+from megalith.train.dialects.yaml_limits import MOST_BYTES, check_references, check_shape
 from megalith.train.errors import TrainError, raise_all
 
-_SYNTAX_ERRORS = (yaml.YAMLError, OmegaConfBaseException, RecursionError)
+# A tagged value that does not suit its tag raises whatever its constructor does.
+_SYNTAX_ERRORS = (
+    yaml.YAMLError,
+    OmegaConfBaseException,
+    RecursionError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+)
 
 
 def read_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Dotted keys and their values, with overrides applied and then references resolved. `???` stays."""
     try:
         with path.open("rb") as stream:  # As bytes, so that the parser sees any byte-order mark.
-            tree = OmegaConf.load(stream)
+            content = stream.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise TrainError(
+                f"{path} is larger than the {MOST_BYTES >> 20} MiB that settings may be; is it the right file?"
+            )
+        check_shape(content, str(path))
+        tree = OmegaConf.load(io.BytesIO(content), max_yaml_expanded_nodes=None)
+    except TrainError:
+        raise
     except OSError as error:
         raise TrainError(f"cannot read the settings in {path}: {error.strerror or error}.") from error
     except _SYNTAX_ERRORS as error:
@@ -46,18 +65,20 @@ def _override(tree: DictConfig, overrides: Sequence[str]) -> DictConfig:
                 f"cannot read {override!r}: after a YAML file, write each override as key=value."
             )
         try:
+            check_shape(text.partition("=")[2], "its value")
             tree.merge_with_dotlist([text])
-        except (*_SYNTAX_ERRORS, ValueError) as error:
-            raise TrainError(f"cannot read the override {override!r}: {_one_line(error)}") from error
+        except _SYNTAX_ERRORS as error:
+            raise TrainError(f"cannot read the override {override[:200]!r}: {_one_line(error)}") from error
     return tree
 
 
 def _resolve(tree: DictConfig) -> dict[str, Any]:
-    for name, function in (("multiply", operator.mul), ("sum", operator.add)):
+    for name, function in (("multiply", _multiply), ("sum", operator.add)):
         if not OmegaConf.has_resolver(name):
             OmegaConf.register_resolver(name, function)
     raw: Any = OmegaConf.to_container(tree, resolve=False)
     values = flatten(raw)
+    check_references(values)
     if "data" not in raw and any(key.startswith("model.data.") for key in values):
         tree.data = "${model.data}"  # NeMo's T5 file refers to this subtree as if it were at the root.
     problems = []
@@ -75,7 +96,15 @@ def _resolve(tree: DictConfig) -> dict[str, Any]:
     return flatten(values)
 
 
+def _multiply(left: Any, right: Any) -> Any:
+    if not (isinstance(left, int | float) and isinstance(right, int | float)):
+        raise TypeError("only numbers can be multiplied")
+    return left * right
+
+
 def _one_line(error: BaseException) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {error.problem}."
-    return f"{str(error).splitlines()[0]}."
+    if isinstance(error, yaml.reader.ReaderError):
+        return f"byte {error.position + 1} is not text; save the file as UTF-8."
+    return (str(error) or repr(error)).splitlines()[0].removesuffix(".") + "."

@@ -57,7 +57,7 @@ def layout_problems(
         stages = layout.pipeline * layout.virtual_stages
         yield f"`parallel.pipeline` ({layout.pipeline}) makes {stages} stages, and some would have no layer"
     moe = model.moe if isinstance(model, GptConfig) else None
-    if (moe.num_experts if moe else 1) % layout.expert:
+    if _expert_count(model) % layout.expert:
         yield f"`parallel.expert` ({layout.expert}) does not divide `model.moe.num_experts` ({moe and moe.num_experts})"
     if moe and model.ffn_width % (8 * layout.tensor):
         yield f"experts need `model.ffn_size` ({model.ffn_width}) to be a multiple of 8 x `parallel.tensor`"
@@ -81,13 +81,24 @@ def layout_problems(
         yield f"the start and the increment of `batch.ramp` must each be {multiple}"
 
 
+def _divisors(number: int) -> list[int]:
+    small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
+    return sorted({*small, *(number // size for size in small)})
+
+
+def _expert_count(model: ModelConfig) -> int:
+    return model.moe.num_experts if isinstance(model, GptConfig) and model.moe else 1
+
+
 def possible_layouts(
     model: ModelConfig, wanted: ParallelConfig, batch: BatchConfig, ranks: int
 ) -> list[ParallelConfig]:
     """Those that differ from `wanted` in their sizes alone, the nearest first."""
-    divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    tensors, experts = (_divisors(math.gcd(ranks, size)) for size in (model.num_heads, _expert_count(model)))
+    pipelines = [size for size in _divisors(ranks) if size <= block_count(model)]
+    virtual = range(1, min(wanted.virtual_stages, block_count(model)) + 1)
     found = []
-    for sizes in itertools.product(divisors, divisors, range(1, wanted.virtual_stages + 1), divisors):
+    for sizes in itertools.product(tensors, pipelines, virtual, experts):
         layout = wanted.model_copy(update=dict(zip(_SIZES, sizes, strict=True)))
         needs_pipeline = layout.virtual_stages > 1
         if (layout.encoder_stages or needs_pipeline) < layout.pipeline and not any(

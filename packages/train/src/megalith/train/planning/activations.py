@@ -1,6 +1,6 @@
 """The bytes that one micro-batch of full-length samples saves for backward, following the models' code."""
 
-from megalith.models.head import CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
+from megalith.models.cross_entropy import CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
 from megalith.train.planning.placement import Placement
 
 _RESIDUAL_NETWORK_BLOCKS = 6

@@ -12,7 +12,7 @@ from megalith.train.config.data import Hdf5Data, IndexedData
 from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
-from megalith.train.layout.rules import block_count, data_ranks, layout_problems
+from megalith.train.layout.rules import data_ranks, layout_problems, possible_layouts
 from megalith.train.planning.memory import Memory, fullest_rank
 from megalith.train.planning.placement import Placement
 from megalith.train.planning.speed import step_seconds
@@ -46,7 +46,7 @@ def workload(config: RunConfig) -> Workload:
         except (TrainError, TokenizerError, OSError):
             size = _USUAL_VOCABULARY[model.family]
             logger.warning(
-                f"No tokenizer could be opened, so {size:,} tokens are assumed; `model.vocab_size` gives another number."
+                f"No tokenizer could be opened, so {size:,} tokens are assumed; set `model.vocab_size`."
             )
         model = model.model_copy(update={"vocab_size": size})
     if isinstance(data, IndexedData):
@@ -103,15 +103,12 @@ def _merit(candidate: Candidate) -> tuple[float, float]:
 
 def _splits(own: Placement) -> Iterator[Placement]:
     """Every possible tensor, pipeline and expert size, with micro-batches of one."""
-    divisors = [size for size in range(1, own.ranks + 1) if own.ranks % size == 0]
-    tensors = [size for size in divisors if own.ranks_per_node % size == 0]
-    pipelines = [size for size in divisors if size <= block_count(own.work.model)]
-    experts = divisors if getattr(own.work.model, "moe", None) else [1]
     single = own.batch.model_copy(update={"micro_size": 1})
-    for tensor, pipeline, expert in itertools.product(tensors, pipelines, experts):
-        layout = ParallelConfig(tensor=tensor, sequence=tensor > 1, pipeline=pipeline, expert=expert)
-        if is_possible(place := replace(own, parallel=layout, batch=single)):
-            yield place
+    for layout in possible_layouts(own.work.model, ParallelConfig(), single, own.ranks):
+        if own.ranks_per_node % layout.tensor == 0:  # Between nodes it is too slow to consider.
+            yield replace(
+                own, parallel=layout.model_copy(update={"sequence": layout.tensor > 1}), batch=single
+            )
 
 
 def _best_of(split: Placement, room: float) -> Candidate | None:

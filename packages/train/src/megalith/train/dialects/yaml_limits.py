@@ -1,0 +1,81 @@
+"""Refuses settings that are far beyond real use, before anything is built from them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from megalith.train.errors import TrainError
+
+MOST_BYTES = 4 << 20
+DEEPEST = 32
+MOST_NODES = 100_000
+
+_REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.]+)\s*\}")
+
+
+def check_shape(text: str | bytes, name: str) -> None:
+    """Counts from the parser's events, so aliases are never expanded and nothing recurses."""
+    nodes = 0
+    anchored: dict[str | None, tuple[int, int]] = {}  # The nodes and the depth that an alias stands for.
+    unclosed: list[
+        list[Any]
+    ] = []  # Each open collection's anchor, the nodes before it, and its deepest level.
+    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        size, depth = int(isinstance(event, yaml.NodeEvent)), len(unclosed)
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append([event.anchor, nodes, depth := depth + 1])
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, depth = unclosed.pop()
+            anchored[anchor] = nodes - before, depth - len(unclosed)
+        elif isinstance(event, yaml.AliasEvent):
+            size, inner = anchored.get(event.anchor, (1, 0))
+            depth += inner
+        nodes += size
+        if unclosed:
+            unclosed[-1][2] = max(unclosed[-1][2], depth)
+        where = f"{name}, line {event.start_mark.line + 1}" if event.start_mark else name
+        if depth > DEEPEST:
+            raise TrainError(
+                f"{where}: settings may be nested {DEEPEST} deep at most; look for an unclosed bracket."
+            )
+        if nodes > MOST_NODES:
+            raise TrainError(
+                f"{where}: settings may have {MOST_NODES:,} keys and values at most, counting what each alias "
+                "(*name) stands for; shorten them."
+            )
+
+
+def check_references(values: Mapping[str, Any]) -> None:
+    """`${...}` multiplies text as aliases multiply nodes. A cycle is left for the resolver to name."""
+    sizes: dict[str, int] = {}
+
+    def size(key: str, depth: int) -> int:
+        if key not in sizes:
+            sizes[key] = 0
+            texts = (
+                {key: values[key]}
+                if key in values
+                else {k: v for k, v in values.items() if k.startswith(f"{key}.")}
+            )
+            if depth > DEEPEST:
+                raise TrainError(
+                    f"{key} is reached through more than {DEEPEST} references; write its value out."
+                )
+            for own, value in texts.items():
+                targets = (
+                    ".".join([*(own.split(".")[: -len(dots)] if dots else ()), path])
+                    for dots, path in _REFERENCE.findall(str(value))
+                )
+                # Following a reference costs far more than copying a character.
+                sizes[key] += len(str(value)) + sum(100 + size(target, depth + 1) for target in targets)
+            if sizes[key] > MOST_BYTES:
+                raise TrainError(
+                    f"the references in {key} expand to more than {MOST_BYTES >> 20} MiB; use fewer."
+                )
+        return sizes[key]
+
+    for key, value in values.items():
+        if "${" in str(value):
+            size(key, 0)

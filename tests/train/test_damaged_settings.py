@@ -1,0 +1,93 @@
+"""Damaged or oversized settings give a clear error, at once."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megalith.train import TrainError, load_settings
+from megalith.train.config.fields import flatten
+from tests.damage import damaged
+from tests.support import ROOT
+
+WHOLE = (ROOT / "configs" / "gpt-6.7b.yaml").read_bytes().replace(b'"???"', b"corpus")
+SYNTAX = [
+    b"\n",
+    b"\t",
+    b": ",
+    b"- ",
+    b"? ",
+    b"&a ",
+    b"*a ",
+    b"${",
+    b"${a}",
+    b"!!int ",
+    b"!!bool ",
+    b"!!set ",
+    b"<<: ",
+    b"~",
+    b"[",
+]
+PATCHES = st.binary(min_size=1, max_size=4) | st.sampled_from(SYNTAX)
+ALIASES = "a0: &a0 [x, x]\n" + "".join(
+    f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}, *a{n - 1}]\n" for n in range(1, 30)
+)
+ALIAS_CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 50))
+
+
+def references(dot):
+    return "s:\n  a0: x\n" + "".join(f"  a{n}: " + f"${{{dot}a{n - 1}}}" * 9 + "\n" for n in range(1, 20))
+
+
+@settings(max_examples=150)
+@given(content=damaged(WHOLE, PATCHES))
+def test_damage_is_named_or_changes_only_what_it_hit(tmp_path_factory, content):
+    path = tmp_path_factory.getbasetemp() / "damaged.yaml"
+
+    def values(content):
+        path.write_bytes(content)
+        return flatten(load_settings([path]).config.model_dump())
+
+    try:
+        actual = values(content)
+    except TrainError as error:
+        assert 0 < len(str(error)) < 2000
+    else:
+        changed = {name.split(".")[0] for name, value in values(WHOLE).items() if actual.get(name) != value}
+        assert len(changed) <= 1 or WHOLE.startswith(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("# " + "x" * (4 << 20), "larger than the 4 MiB"),
+        ("model: " + "[" * 40 + "]" * 40, "line 1: settings may be nested 32 deep"),
+        ("model: " + "[" * 200_000, "line 1.* nest"),
+        (ALIAS_CHAIN, "line 32: settings may be nested 32 deep"),
+        (ALIASES, "100,000 keys and values at most, counting what each alias"),
+        ("model: &a {b: *a}", "recursive aliases"),
+        (references("s."), "expand to more than 4 MiB"),
+        (references("."), "expand to more than 4 MiB"),
+        ("s:\n  a: ${s.b}\n  b: ${s.a}", "cannot be resolved"),
+        ("s:\n  a: ${multiply:abc,1000000000000}", "only numbers"),
+        (
+            WHOLE.decode().replace("num_layers: 32", "num_layers: 32000000"),
+            "model.num_layers .32,000,000. is above",
+        ),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_limits(tmp_path, content, message):
+    (tmp_path / "run.yaml").write_text(content)
+    with pytest.raises(TrainError, match=message):
+        load_settings([tmp_path / "run.yaml"])
+
+
+def test_an_override_has_the_same_limits():
+    with pytest.raises(TrainError, match="nested 32 deep"):
+        load_settings([ROOT / "configs" / "gpt-6.7b.yaml", "data.prefixes=" + "[" * 40 + "]" * 40])
+
+
+def test_ordinary_aliases_work(tmp_path):
+    content = WHOLE.replace(b"max_positions: 2048", b"max_positions: &length 1024")
+    (tmp_path / "run.yaml").write_bytes(content.replace(b"seq_length: 2048", b"seq_length: *length"))
+    assert load_settings([tmp_path / "run.yaml"]).config.data.seq_length == 1024
