@@ -1,4 +1,4 @@
-"""Attention that stays within each document of a row."""
+"""Attention within each document of a row, and attention that skips the padding."""
 
 from itertools import pairwise
 
@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from megalith.models import gpt, prepare_batch
+from megalith.models import attention, gpt, prepare_batch
+from megalith.models.packing import Packing
 from tests.models import tiny
 from tests.models.tiny import assert_close, gradients, run
 
@@ -22,17 +23,18 @@ def documents_batch():
 
 def flash_on_cpu(query, key, value, starts, key_starts, longest, longest_key, rate, causal, debug, *, scale):
     """What torch's variable-length kernel is documented to compute."""
-    assert starts.dtype == torch.int32 and starts.diff().max() <= min(longest, longest_key)
+    assert starts.dtype == key_starts.dtype == torch.int32
+    assert starts.diff().max() <= longest and key_starts.diff().max() <= longest_key
     outputs = [
         F.scaled_dot_product_attention(
-            *(x[start:end].transpose(0, 1) for x in (query, key, value)),
+            *(x.transpose(0, 1) for x in (query[slice(*queries)], key[slice(*keys)], value[slice(*keys)])),
             None,
             rate,
             causal,
             scale=scale,
             enable_gqa=True,
         )
-        for start, end in pairwise(starts.tolist())
+        for queries, keys in zip(pairwise(starts.tolist()), pairwise(key_starts.tolist()), strict=True)
     ]
     return [torch.cat(outputs, dim=1).transpose(0, 1)]
 
@@ -41,7 +43,7 @@ def flash_on_cpu(query, key, value, starts, key_starts, longest, longest_key, ra
 @pytest.mark.parametrize("variable_length", [False, True])
 def test_a_row_of_documents_equals_the_documents_alone(family, variable_length, monkeypatch):
     if variable_length:
-        monkeypatch.setattr(gpt, "_has_flash_attention", lambda *_: True)
+        monkeypatch.setattr(gpt, "has_flash_attention", lambda *_: True)
         monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_on_cpu)
     model, batch = tiny.model(family), documents_batch()
     expected = 0
@@ -56,8 +58,23 @@ def test_a_row_of_documents_equals_the_documents_alone(family, variable_length, 
 def test_torch_accepts_the_call_of_its_variable_length_kernel():
     """The meta device checks the signature and shapes, forward and backward."""
     model = tiny.model("llama", head_size=8, attention_dropout=0.1)
-    starts = prepare_batch(model.config, documents_batch()).inputs["document_starts"].to("meta")
+    inputs = {name: x.to("meta") for name, x in prepare_batch(model.config, documents_batch()).inputs.items()}
+    context = attention.Context(Packing(inputs["real"], inputs["slots"]), starts=inputs["document_starts"])
     parts = [torch.empty(11, heads, 8, device="meta", requires_grad=True).bfloat16() for heads in (4, 2, 2)]
-    mixed = model.blocks()[0].attention.dot_product.by_document(*parts, starts, 6)
+    mixed = model.blocks()[0].attention.dot_product.by_span(*parts, context, None)
     assert mixed.shape == (11, 4, 8)
     assert [part.shape for part in torch.autograd.grad(mixed.sum(), parts)] == [part.shape for part in parts]
+
+
+@pytest.mark.parametrize("family", ["bert", "t5"])
+def test_an_encoder_without_padding_equals_the_padded_one(family, monkeypatch):
+    model, batch, calls = tiny.model(family), tiny.batch(), []
+    expected = tiny.total(run(model, batch))
+    monkeypatch.setattr(attention, "has_flash_attention", lambda *_: True)
+    monkeypatch.setattr(
+        torch.ops.aten, "_flash_attention_forward", lambda *a, **k: calls.append(1) or flash_on_cpu(*a, **k)
+    )
+    loss = tiny.total(run(model, batch))
+    assert len(calls) == model.config.num_layers
+    assert_close(loss, expected)
+    assert_close(gradients(model, loss), gradients(model, expected))

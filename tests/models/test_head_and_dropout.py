@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from megalith.models import head
-from megalith.models.head import linear_cross_entropy
+from megalith.models import cross_entropy as head
+from megalith.models.cross_entropy import Softmax, linear_cross_entropy
 from megalith.models.layers import Dropout
 from tests.models.tiny import assert_close
 
@@ -18,7 +18,7 @@ def problem(rows, columns, *, has_bias=True, spread=1.0):
     torch.manual_seed(rows + columns)
     leaves = [torch.randn(rows, 8) * spread, torch.randn(columns, 8), torch.randn(columns)]
     leaves = [leaf.requires_grad_() for leaf in leaves[: 2 + has_bias]]
-    return leaves, (*leaves, None)[:3], torch.randint(columns, (rows,))
+    return leaves, (*leaves, None)[:3], torch.randint(-1, columns, (rows,))
 
 
 @given(
@@ -26,7 +26,7 @@ def problem(rows, columns, *, has_bias=True, spread=1.0):
 )
 def test_the_fused_loss_is_cross_entropy(rows, columns, has_bias, multiple, spread):
     leaves, operands, labels = problem(rows, columns, has_bias=has_bias, spread=spread)
-    expected = F.cross_entropy(F.linear(*operands), labels, reduction="sum")
+    expected = F.cross_entropy(F.linear(*operands), labels, ignore_index=-1, reduction="sum")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(head, "CPU_CHUNK_ROWS", 6)
         patch.setattr(head, "CPU_TILE_COLUMNS", 16)
@@ -35,6 +35,21 @@ def test_the_fused_loss_is_cross_entropy(rows, columns, has_bias, multiple, spre
             assert linear_cross_entropy(*operands, labels, column_multiple=multiple) == loss
     assert_close(loss, expected)
     assert_close(torch.autograd.grad(loss / 3, leaves), torch.autograd.grad(expected / 3, leaves), 1e-3)
+
+
+def test_the_compiled_loss_is_cross_entropy_at_any_number_of_rows():
+    torch.compiler.reset()
+    graphs = torch._dynamo.utils.counters["stats"]
+    before = graphs["unique_graphs"]
+    for rows in (20, 7, 33):
+        leaves, operands, labels = problem(rows, 37, spread=5)
+        expected = F.cross_entropy(F.linear(*operands), labels, ignore_index=-1, reduction="sum")
+        loss = linear_cross_entropy(
+            *operands, labels, Softmax(compile_backend="aot_eager"), column_multiple=8
+        )
+        assert_close(loss, expected)
+        assert_close(torch.autograd.grad(loss, leaves), torch.autograd.grad(expected, leaves))
+    assert graphs["unique_graphs"] == before + 2
 
 
 def test_the_full_logits_never_exist():

@@ -93,14 +93,6 @@ def test_an_overflow_skips_the_update_and_holds_the_schedule(run):
     assert skipped[2]["consumed_samples"] == 24
 
 
-def test_compiled_blocks_give_the_same_run(run, baseline):
-    graphs = torch._dynamo.utils.counters["stats"]
-    before = graphs["unique_graphs"]
-    compiled = run("gpt", CALM_ADAM, "hardware.compile=true", "hardware.compile_backend=aot_eager")
-    assert graphs["unique_graphs"] > before
-    assert_same_run(compiled, baseline("gpt", CALM_ADAM), 1e-5)
-
-
 @pytest.mark.parametrize("kind", ["gpt", "bert"])
 def test_a_longer_run_keeps_its_first_samples_and_does_not_replay_them(run, configs, kind):
     def samples(*overrides):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .config import TransformerConfig
-from .layers import Dropout, is_eager_cpu
+from .layers import Dropout, compute_dtype, is_eager_cpu
 from .packing import Packing, Selection
 from .positions import rotate
 
@@ -30,13 +30,33 @@ class Context(NamedTuple):
     """Broadcasts to [batch, heads, queries, keys]: true where a key is visible, or a bias on the scores."""
     causal: bool = False
     """Hide later keys. Never set together with a mask."""
-    document_starts: Tensor | None = None
-    """[documents + 1] int32 offsets into the packed tokens; each document attends causally to itself."""
+    starts: Tensor | None = None
+    """[spans + 1] int32 offsets into the packed tokens. Each span attends to itself, with no mask or padding."""
     rotary: tuple[Tensor, Tensor] | None = None
     memory: Memory | None = None
     """May be left out once its keys and values are in the cache."""
     memory_mask: Tensor | None = None
     cache: Cache | None = None
+
+
+def has_flash_attention(x: Tensor, config: TransformerConfig) -> bool:
+    """Whether the variable-length kernel can serve this model on x's device. It takes no bias."""
+    return (
+        x.is_cuda
+        and torch.backends.cuda.flash_sdp_enabled()
+        and torch.cuda.get_device_capability(x.device) >= (8, 0)
+        and compute_dtype(x) in (torch.bfloat16, torch.float16)
+        and config.positions != "relative"
+        and config.head_width % 8 == 0
+        and config.head_width <= 128
+    )
+
+
+def two_sided_context(x: Tensor, packing: Packing, config: TransformerConfig) -> Context:
+    """An encoder's: every token sees its whole sequence."""
+    if not packing.is_full() and has_flash_attention(x, config):
+        return Context(packing, starts=packing.starts())
+    return Context(packing, packing.key_mask())
 
 
 def causal_mask(length: int, device: torch.device) -> Tensor:
@@ -81,13 +101,20 @@ class DotProduct(nn.Module):
             scores += mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
         return self.dropout(scores.softmax(-1)) @ value
 
-    def by_document(self, query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int) -> Tensor:
-        """Variable-length flash attention on [tokens, heads, head size].
+    def by_span(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context, queries: Packing | None
+    ) -> Tensor:
+        """Variable-length flash attention on [tokens, heads, head size]. `queries` if they are not the keys' tokens.
 
         Torch's public wrapper of this kernel has no dropout, and neither has FlexAttention.
         """
+        starts = (context.starts if queries is None else queries.starts()), context.starts
+        longest = (
+            (context.packing if queries is None else queries).real.shape[1],
+            context.packing.real.shape[1],
+        )
         return torch.ops.aten._flash_attention_forward(
-            query, key, value, starts, starts, longest, longest, self.rate, True, False, scale=self.scale
+            query, key, value, *starts, *longest, self.rate, context.causal, False, scale=self.scale
         )[0]
 
 
@@ -111,9 +138,11 @@ class SelfAttention(nn.Module):
         query, key, value = (part.flatten(1, 2) for part in groups.split([groups.shape[2] - 2, 1, 1], dim=2))
         if context.rotary is not None:
             query, key = rotate(query, *context.rotary), rotate(key, *context.rotary)
-        if (starts := context.document_starts) is not None:
-            mixed = self.dot_product.by_document(query, key, value, starts, packing.real.shape[1])
-            return self.output(mixed.flatten(1))
+        if selection is not None:
+            query = query.index_select(0, selection.rows)
+        if context.starts is not None:
+            queries = None if selection is None else selection.packing
+            return self.output(self.dot_product.by_span(query, key, value, context, queries).flatten(1))
 
         key, value = _by_head(key, packing), _by_head(value, packing)
         if context.cache is not None:
@@ -121,7 +150,7 @@ class SelfAttention(nn.Module):
                 key, value = torch.cat([past[0], key], dim=2), torch.cat([past[1], value], dim=2)
             context.cache[self] = key, value
         if selection is not None:
-            query, packing = query.index_select(0, selection.rows), selection.packing
+            packing = selection.packing
         mixed = self.dot_product(_by_head(query, packing), key, value, context.mask, context.causal)
         return self.output(packing.pack(mixed).flatten(1))
 

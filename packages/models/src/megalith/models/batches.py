@@ -12,6 +12,8 @@ from .errors import ModelError
 from .head import vocab_size
 from .packing import Packing
 
+_SELECTION_MULTIPLE = 32
+
 
 class PreparedBatch(NamedTuple):
     """Move `inputs` to the model's device and call `model(**inputs)`; the result's sums match `counts`."""
@@ -22,41 +24,53 @@ class PreparedBatch(NamedTuple):
     """How many terms each summed loss has."""
 
 
-def prepare_batch(config: ModelConfig, batch: Mapping[str, Tensor | np.ndarray]) -> PreparedBatch:
+def prepare_batch(
+    config: ModelConfig, batch: Mapping[str, Tensor | np.ndarray], *, fixed_shapes: bool = False
+) -> PreparedBatch:
     """Checks a right-padded batch and strips its padding. A label of -1 means that nothing is predicted.
 
     Every family takes `tokens` [batch, length], `lengths` [batch] and `labels`.
     BERT: `labels` and `token_types` [batch, length]; optionally `sentence_labels` [batch].
     GPT: `labels` [batch, length], already shifted; optionally `positions` and `documents`, of that shape.
     T5: `decoder_tokens` and `labels` [batch, target length].
+    With `fixed_shapes`, BERT and GPT keep their padding, so that batches of one shape give inputs of few shapes.
     """
     fields = {key: _as_integers(value) for key, value in batch.items()}
     tokens = _field(fields, "tokens")
     lengths = _field(fields, "lengths", tokens.shape[:1])
     _check_range("lengths", lengths, 0, tokens.shape[1] + 1, "the batch's width")
     packing = _trimmed(config, lengths)
+    real = packing.real
+    if fixed_shapes:
+        real = torch.arange(tokens.shape[1]) < lengths.clamp(min=1)[:, None]
+        packing, tokens = _trimmed(config, torch.full_like(lengths, tokens.shape[1])), tokens * real
     inputs = {"tokens": _token_ids(config, tokens, packing), "real": packing.real, "slots": packing.slots}
     if isinstance(config, BertConfig):
-        more, counts = _bert(config, fields, packing)
+        more, counts = _bert(config, fields, packing, fixed_shapes)
+        more |= {"visible": real[:, None, None, :]} if fixed_shapes else {}
     elif isinstance(config, GptConfig):
-        more, counts = _gpt(config, fields, packing)
+        more, counts = _gpt(config, fields, packing, fixed_shapes)
     else:
         more, counts = _t5(config, fields)
-    return PreparedBatch(inputs | more, {"token_loss": len(more["labels"]), **counts})
+    return PreparedBatch(inputs | more, {"token_loss": int((more["labels"] >= 0).sum()), **counts})
 
 
-def _bert(config: BertConfig, fields: dict[str, Tensor], packing: Packing) -> PreparedBatch:
+def _bert(
+    config: BertConfig, fields: dict[str, Tensor], packing: Packing, fixed_shapes: bool
+) -> PreparedBatch:
     shape = fields["tokens"].shape
     labels = _labels(config, _field(fields, "labels", shape), packing)
     is_first = packing.positions() == 0
     is_selected = (labels >= 0) | is_first
+    if fixed_shapes:
+        is_selected = _evened_out(packing.pad(is_selected)).flatten()
     counts = packing.pad(is_selected).sum(1)
     selected_packing = Packing.from_lengths(counts, int(counts.max()))
     inputs = {
         "selected": _where(is_selected),
         "selected_real": selected_packing.real,
         "selected_slots": selected_packing.slots,
-        **_targets(labels[is_selected]),
+        **_targets(labels[is_selected], fixed_shapes),
     }
     if config.token_types:
         types = inputs["token_types"] = _pack(_field(fields, "token_types", shape), packing)
@@ -70,10 +84,10 @@ def _bert(config: BertConfig, fields: dict[str, Tensor], packing: Packing) -> Pr
     return PreparedBatch(inputs, {"sentence_loss": int((sentence_labels >= 0).sum())})
 
 
-def _gpt(config: GptConfig, fields: dict[str, Tensor], packing: Packing) -> PreparedBatch:
+def _gpt(config: GptConfig, fields: dict[str, Tensor], packing: Packing, fixed_shapes: bool) -> PreparedBatch:
     shape = fields["tokens"].shape
     labels = _labels(config, _field(fields, "labels", shape), packing)
-    inputs = {"labelled": packing.pad(labels >= 0).any(1), **_targets(labels)}
+    inputs = {"labelled": packing.pad(labels >= 0).any(1), **_targets(labels, fixed_shapes)}
     if "positions" in fields:
         positions = inputs["positions"] = _pack(_field(fields, "positions", shape), packing)
         _check_range("positions", positions, 0, config.max_positions, "the model's max_positions")
@@ -140,8 +154,15 @@ def _labels(config: TransformerConfig, labels: Tensor, packing: Packing) -> Tens
     return packed
 
 
-def _targets(labels: Tensor) -> dict[str, Tensor]:
-    predicted = _where(labels >= 0)
+def _evened_out(is_selected: Tensor) -> Tensor:
+    """Selects further positions of [batch, length], until every row has the same, round number."""
+    counts = is_selected.sum(1, keepdim=True)
+    wanted = -(-counts.max() // _SELECTION_MULTIPLE) * _SELECTION_MULTIPLE
+    return is_selected | ((~is_selected).cumsum(1) <= wanted - counts)
+
+
+def _targets(labels: Tensor, keep_all: bool = False) -> dict[str, Tensor]:
+    predicted = _where((labels >= 0) | keep_all)
     return {"predicted": predicted, "labels": labels[predicted]}
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .attention import Context
+from .attention import Context, two_sided_context
 from .block import Block
 from .config import BertConfig
 from .head import VocabularyHead, vocab_size
@@ -83,6 +83,7 @@ class Bert(nn.Module):
         token_types: Tensor | None = None,
         firsts: Tensor | None = None,
         sentence_labels: Tensor | None = None,
+        visible: Tensor | None = None,
         stage: range | None = None,
         hidden: Tensor | None = None,
     ) -> dict[str, Tensor]:
@@ -90,7 +91,8 @@ class Bert(nn.Module):
         selection = Selection(selected, Packing(selected_real, selected_slots))
         packing = Packing(real, slots)
         x = self._embed(tokens, token_types) if hidden is None else hidden
-        x, _ = self.encoder(x, Context(packing, packing.key_mask()), selection=selection, stage=stage)
+        context = two_sided_context(x, packing, self.config) if visible is None else Context(packing, visible)
+        x, _ = self.encoder(x, context, selection=selection, stage=stage)
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x}
         sums = {"token_loss": self.token_head(x.index_select(0, predicted), self.embedding.weight, labels)}

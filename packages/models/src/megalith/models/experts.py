@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .config import MoeConfig, TransformerConfig
-from .head import compute_dtype
-from .layers import Mlp
+from .layers import Mlp, compute_dtype
 from .packing import Packing
 from .routing import Router, RouterStats, route_expert_choice, route_top_k
 

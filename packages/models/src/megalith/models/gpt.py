@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from .attention import Context, causal_mask
+from .attention import Context, causal_mask, has_flash_attention
 from .block import Block
 from .config import GptConfig
-from .head import VocabularyHead, compute_dtype, vocab_size
+from .head import VocabularyHead, vocab_size
 from .layers import make_table
 from .packing import Packing
 from .stack import Stack, Stats
@@ -71,8 +71,8 @@ class Gpt(nn.Module):
     def _context(self, x: Tensor, packing: Packing, document_starts: Tensor | None) -> Context:
         if document_starts is None:
             return Context(packing, causal=True)
-        if _has_flash_attention(x, self.config.head_width):
-            return Context(packing, document_starts=document_starts)
+        if has_flash_attention(x, self.config):
+            return Context(packing, causal=True, starts=document_starts)
         rows = torch.arange(len(packing.slots), device=document_starts.device)
         # Padding becomes a document of its own, so that every query sees some key.
         documents = packing.pad(torch.bucketize(rows, document_starts, right=True))[:, None]
@@ -91,13 +91,3 @@ class Gpt(nn.Module):
         if imbalances := [layer.imbalance for layer in stats.values() if layer.imbalance is not None]:
             sums["balance_loss"] = moe.balance_weight * (torch.stack(imbalances) * labelled).sum()
         return sums
-
-
-def _has_flash_attention(x: Tensor, head_width: int) -> bool:
-    return (
-        x.is_cuda
-        and torch.cuda.get_device_capability(x.device) >= (8, 0)
-        and compute_dtype(x) in (torch.bfloat16, torch.float16)
-        and head_width % 8 == 0
-        and head_width <= 256
-    )

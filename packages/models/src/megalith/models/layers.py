@@ -22,6 +22,12 @@ def is_eager_cpu(x: Tensor) -> bool:
     return x.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type that a linear layer would work in."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
 class Dropout(nn.Dropout):
     """Torch's CPU dropout makes a slow draw per element. This cuts each 64-bit draw into four."""
 

@@ -37,6 +37,10 @@ class Packing(NamedTuple):
     def positions(self) -> Tensor:
         return self.slots % self.real.shape[1]
 
+    def starts(self) -> Tensor:
+        """[batch + 1] int32: where each sequence begins among the packed tokens, and where the last ends."""
+        return torch.nn.functional.pad(self.real.sum(1).cumsum(0), (1, 0)).int()
+
     def trim(self, packed: Tensor) -> Tensor:
         """Sequence parallelism rounds the rows up to a multiple of its ranks; this drops the surplus."""
         return packed if packed.shape[0] == self.slots.shape[0] else packed[: self.slots.shape[0]]

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from .attention import Context, Memory
+from .attention import Context, Memory, two_sided_context
 from .block import Block
 from .config import T5Config
 from .head import VocabularyHead, vocab_size
@@ -53,7 +53,7 @@ class T5(nn.Module):
         if memory is None:
             x = self.embedding(tokens) if hidden is None else hidden
             blocks = range(stage.start, min(stage.stop, encoder_layers))
-            x, _ = self.encoder(x, Context(source, source.key_mask()), stage=blocks)
+            x, _ = self.encoder(x, two_sided_context(x, source, self.config), stage=blocks)
             if stage.stop < encoder_layers:
                 return {"hidden": x}
             memory, hidden, sent = x, None, {"memory": x}

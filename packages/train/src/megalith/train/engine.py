@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megalith.models import initial_weights
 from megalith.parallel import Shard, World, load_shards
+from megalith.train.fast.apex import ApexAdamW
 from megalith.train.job import Job
 from megalith.train.layout.staged import StagedModel
 from megalith.train.loader import RankBatch
@@ -49,7 +50,8 @@ class Engine:
         self._config, self._world = job.config, world
         self.model = StagedModel(job.config, world, job.devices.per_node)
         self._parallel = self.model.parallel
-        self._optimizer = AdamW(self._parallel.shards(), job.config.optimizer, job.progress.updates)
+        optimizer = ApexAdamW if job.config.hardware.kernels == "apex" else AdamW
+        self._optimizer = optimizer(self._parallel.shards(), job.config.optimizer, job.progress.updates)
         self.parameters_on_rank = sum(shard.tensor.numel() for shard in self._parallel.shards().values())
         if job.resumed:
             load_shards(self.state(), job.resumed.path)

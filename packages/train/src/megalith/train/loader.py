@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from megalith.indexed_data import SampleSource
 from megalith.models import ModelConfig, prepare_batch
 from megalith.parallel import World
+from megalith.train.flops import token_counts
 from megalith.train.signals import ignore_stop_signals
 
 _BATCHES_AHEAD = 2
@@ -30,7 +31,7 @@ class RankBatch:
     counts: Counter[str]
     """How many terms each loss has in them."""
     tokens: Counter[str]
-    """Padded and real tokens, of the sources and of any targets."""
+    """As `token_counts` gives them."""
 
 
 def load_batches(
@@ -40,6 +41,7 @@ def load_batches(
     model: ModelConfig,
     world: World,
     workers: int = 0,
+    fixed_shapes: bool = False,
 ) -> Generator[RankBatch]:
     """This rank's share of each global batch of sample indices, in order. Close it when leaving early."""
     shares = _Shares(source, micro_size, world)
@@ -61,7 +63,9 @@ def load_batches(
         share = next(arrays, None)
         if isinstance(share, Exception):
             raise share
-        return None if share is None else _prepare(share, model, pin=world.device.type == "cuda")
+        return (
+            None if share is None else _prepare(share, model, fixed_shapes, pin=world.device.type == "cuda")
+        )
 
     try:
         with ThreadPoolExecutor(1, "loader") as thread:
@@ -106,15 +110,12 @@ def _unchanged(share: object) -> object:
     return share
 
 
-def _prepare(share: list[_Arrays], model: ModelConfig, *, pin: bool) -> RankBatch:
-    batch = RankBatch([], Counter(), Counter())
+def _prepare(share: list[_Arrays], model: ModelConfig, fixed_shapes: bool, *, pin: bool) -> RankBatch:
+    batch = RankBatch([], Counter(), token_counts(share))
     for arrays in share:
-        inputs, counts = prepare_batch(model, arrays)
+        inputs, counts = prepare_batch(model, arrays, fixed_shapes=fixed_shapes)
         batch.micro_batches.append(
             {name: value.pin_memory() if pin else value for name, value in inputs.items()}
         )
         batch.counts.update(counts)
-        batch.tokens.update(padded=arrays["tokens"].size, real=int(arrays["lengths"].sum()))
-        if "decoder_tokens" in arrays:
-            batch.tokens.update(padded_targets=arrays["labels"].size, real_targets=counts["token_loss"])
     return batch

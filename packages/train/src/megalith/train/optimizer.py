@@ -34,17 +34,24 @@ class AdamW:
         divisor = torch.full_like(scaled_norm, loss_scale)
         if config.clip:
             divisor *= ((scaled_norm / loss_scale + 1e-6) / config.clip).clamp(min=1)
+        self._update(gradients, lr, divisor, (~scaled_norm.isfinite()).float())
+
+    def _moment(self, moment: str, name: str) -> Tensor:
+        return self.state[f"optimizer.{moment}.{name}"].tensor
+
+    def _update(self, gradients: Mapping[str, Tensor], lr: float, divisor: Tensor, skip: Tensor) -> None:
+        config = self._config
         for weight_decay, names in self._groups.items():
             adamw(
                 [self._weights[name].tensor for name in names],
                 [gradients[name] for name in names],
-                [self.state[f"optimizer.mean.{name}"].tensor for name in names],
-                [self.state[f"optimizer.variance.{name}"].tensor for name in names],
+                [self._moment("mean", name) for name in names],
+                [self._moment("variance", name) for name in names],
                 [],
                 [self._steps[name] for name in names],
                 fused=True,
                 grad_scale=divisor,
-                found_inf=(~scaled_norm.isfinite()).float(),
+                found_inf=skip,
                 amsgrad=False,
                 beta1=config.beta1,
                 beta2=config.beta2,

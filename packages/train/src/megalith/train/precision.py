@@ -20,8 +20,8 @@ def keep_residual_in_fp32(model: Model, weight_dtype: torch.dtype) -> None:
     """Widens the stream where it begins, and narrows it again for each norm that reads it."""
     for stack in model.stacks():
         stack.enter.register_forward_hook(lambda _, __, x: x.float())
-        for module in stack.modules():
-            if isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm):
+        for name, module in stack.named_modules():
+            if name.endswith("norm") and not isinstance(module, torch.nn.Identity):
                 module.register_forward_pre_hook(lambda _, args: args[0].to(weight_dtype))
                 module.register_forward_hook(lambda _, __, x: x.float())
 

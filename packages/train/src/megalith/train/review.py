@@ -12,6 +12,7 @@ from megalith import models
 from megalith.train.config.data import IndexedData
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
+from megalith.train.fast.rules import check_fast_paths
 from megalith.train.hardware import Devices, choose_devices, choose_dtype
 from megalith.train.layout.rules import check_layout, data_ranks, fewest_ranks
 from megalith.train.precision import initial_loss_scale
@@ -77,6 +78,8 @@ def review_run(
     config = with_values(config, "batch", global_size=sizes.final, accumulation=1)
     if config.hardware.compile is None:
         config = with_values(config, "hardware", compile=devices.kind == "cuda")
+    with problems.noting():
+        check_fast_paths(config, devices)
     for check in (_check_logging, _check_run_folder, check_archives):
         with problems.noting():
             check(config)

@@ -12,10 +12,13 @@ from megalith.parallel import World, load_shards
 from megalith.train.engine import Engine, StepResult
 from megalith.train.errors import TrainError
 from megalith.train.evaluation import FP16_OVERFLOW, Evaluator
+from megalith.train.fast.allocator import keep_freed_memory
+from megalith.train.flops import peak_flops, step_flops
 from megalith.train.job import Job
 from megalith.train.loader import load_batches
 from megalith.train.precision import update_loss_scale
 from megalith.train.reporting import Reporter, Row
+from megalith.train.reporting.profile import StepProfiler
 from megalith.train.schedule import learning_rate
 from megalith.train.signals import StopRequest
 from megalith.train.storage.store import Store
@@ -31,33 +34,47 @@ class Trainer:
         self._latest: Row = dict(job.resumed.metrics) if job.resumed else {}
         self._skips_in_a_row = 0
         self._started = time.monotonic()
+        self._peak_flops = (
+            None if job.config.precision.dtype == "fp32" else peak_flops(world.device, world.size)
+        )
 
     def run(self) -> Row:
         """Returns the last value of everything that was logged."""
         job, config, progress = self._job, self._config, self._progress
+        if self._world.device.type == "cpu":
+            keep_freed_memory()
         if progress.step == 0:
             self._evaluator.try_out(config.validation.sanity_batches)
             if config.validation.at_start:
                 self._log_evaluation(self._evaluator.evaluate("validation"))
         indices = (indices for indices, _ in self._batches_ahead())
         loader = load_batches(
-            job.samples, indices, config.batch.micro_size, config.model, self._world, config.data.workers
+            job.samples,
+            indices,
+            config.batch.micro_size,
+            config.model,
+            self._world,
+            config.data.workers,
+            config.hardware.cuda_graphs,
         )
-        with closing(loader), StopRequest() as request:
+        profiler, logging_seconds = StepProfiler(config, self._world.rank), 0.0
+        with closing(loader), closing(profiler), StopRequest() as request:
             for batch_indices, next_position in self._batches_ahead():
+                lr = self._learning_rate()
+                loss_scale = progress.loss_scale.scale if progress.loss_scale else 1.0
+                with profiler.step(progress.step + 1):
+                    began = time.perf_counter()
+                    batch = next(loader)
+                    waited = time.perf_counter() - began
+                    stops = request.signal is not None or self._is_out_of_time()
+                    result = self._engine.step(batch, progress.step, lr, loss_scale, stops)
+                    # A step's time includes the logging of the one before it.
+                    seconds = time.perf_counter() - began + logging_seconds
                 began = time.perf_counter()
-                batch = next(loader)
-                waited = time.perf_counter() - began
-                lr, loss_scale = (
-                    self._learning_rate(),
-                    progress.loss_scale.scale if progress.loss_scale else 1.0,
-                )
-                stops = request.signal is not None or self._is_out_of_time()
-                result = self._engine.step(batch, progress.step, lr, loss_scale, stops)
                 self._advance(result, len(batch_indices), next_position)
-                row = self._row(
-                    result, lr, loss_scale, len(batch_indices), time.perf_counter() - began, waited
-                )
+                row = self._row(result, lr, loss_scale, len(batch_indices), seconds, waited)
+                self._log_step(row, result)
+                logging_seconds = time.perf_counter() - began
                 if self._after_step(row, result):
                     self._store.wait()
                     self._reporter.note(f"Paused after step {progress.step}. {self._how_to_resume()}")
@@ -120,6 +137,8 @@ class Trainer:
             **result.losses,
             **result.statistics,
         }
+        if self._peak_flops:
+            row["mfu"] = step_flops(job.config.model, result.counts) / seconds / self._peak_flops
         if job.timeline.steps_per_epoch:
             row["epoch"] = (progress.step - 1) // job.timeline.steps_per_epoch
         if progress.loss_scale:
@@ -130,14 +149,17 @@ class Trainer:
             row |= {"step_seconds": seconds, "data_wait_seconds": waited}
         return row
 
-    def _after_step(self, row: Row, result: StepResult) -> bool:
-        """Logs, validates and saves, as each is due. Returns whether to pause."""
-        config, step = self._config, self._progress.step
-        is_last = step == self._job.timeline.last_step
+    def _log_step(self, row: Row, result: StepResult) -> None:
+        step = self._progress.step
         self._latest |= row
         self._reporter.show(row)
-        if step == 1 or is_last or result.skipped or step % config.log.every == 0:
+        if step in (1, self._job.timeline.last_step) or result.skipped or step % self._config.log.every == 0:
             self._reporter.log(row)
+
+    def _after_step(self, row: Row, result: StepResult) -> bool:
+        """Validates and saves, as each is due. Returns whether to pause."""
+        config, step = self._config, self._progress.step
+        is_last = step == self._job.timeline.last_step
         self._stop_if_hopeless(result)
 
         validation_due = is_last or step % self._job.timeline.validation_interval == 0

@@ -35,6 +35,12 @@ class HardwareConfig(Section):
     """Compile each block with torch.compile; null does so on GPUs."""
     compile_backend: str = "inductor"
     """The torch.compile back end."""
+    attention: Literal["auto", "flash", "cudnn", "math"] = "auto"
+    """The attention kernel to try first. auto: torch's choice for GPT, and flash where lengths vary."""
+    kernels: Literal["torch", "apex"] = "torch"
+    """Whose fused optimizer and norms to use. Checkpoints move freely between the two."""
+    cuda_graphs: bool = False
+    """Replay each micro-batch as one CUDA graph: for small BERT or dense GPT batches on one GPU."""
     timeout_minutes: PositiveFloat = 30
     """How long a rank waits for the others before it ends the job."""
 
@@ -147,6 +153,18 @@ class LogConfig(Section):
     """Log the global batch size."""
     perplexity: bool = False
     """Log validation and test perplexity."""
+    profile_steps: tuple[PositiveInt, PositiveInt] | None = None
+    """[first, last]: write a profiler trace of these steps to profile/ in the run folder."""
+    profile_ranks: list[NonNegativeInt] = Field([0], min_length=1)
+    """The ranks that write one."""
+
+    @model_validator(mode="after")
+    def _profile_is_whole(self) -> Self:
+        if self.profile_steps is None:
+            self.refuse_changed("log", ("profile_ranks",), "needs `log.profile_steps` too")
+        elif self.profile_steps[0] > self.profile_steps[1]:
+            raise ValueError("`log.profile_steps` must give the first step, then the last")
+        return self
 
 
 class RunConfig(Section):

@@ -145,6 +145,12 @@ def _swiglu(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return {"model.activation": "silu", "model.gated": True, **({"model.ffn_size": width} if width else {})}
 
 
+def _profile_steps(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    # Megatron counts the steps that are done when the trace starts and ends.
+    start, end = given.get("--profile-step-start", 10), given.get("--profile-step-end", 12)
+    return {"log.profile_steps": [_integer(start) + 1, _integer(end)]}
+
+
 _MODEL = [
     sets("--num-layers", "model.num_layers"),
     sets("--hidden-size", "model.hidden_size"),
@@ -305,6 +311,15 @@ _RUN = [
     _switch("--log-batch-size-to-tensorboard", {"log.batch_size": True}),
     _switch("--log-validation-ppl-to-tensorboard", {"log.perplexity": True}),
     *_switches(no_effect("--log-throughput", "Tokens per second are always logged.")),
+    *_switches([sets("--profile", "log.profile_steps", _profile_steps, "Writes a PyTorch profiler trace.")]),
+    *with_switch(
+        "--profile",
+        [
+            *(sets(f"--profile-step-{end}", "log.profile_steps", _profile_steps) for end in ("start", "end")),
+            _many(sets("--profile-ranks", "log.profile_ranks")),
+        ],
+    ),
+    *_switches(no_effect("--use-pytorch-profiler", "--profile always uses it.")),
     sets(
         "--wandb-project",
         "log.wandb_project log.wandb",
@@ -355,7 +370,12 @@ _ENGINE = [
             rules.FUSED_BY_TORCH,
         )
     ),
-    *no_effect("--attention-backend --transformer-impl", rules.FUSED_BY_TORCH),
+    chooses(
+        "--attention-backend",
+        "hardware.attention",
+        {"auto": "auto", "flash": "flash", "fused": "cudnn", "unfused": "math", "local": "math"},
+    ),
+    *no_effect("--transformer-impl", rules.FUSED_BY_TORCH),
     *refused("--fp8-format", "Transformer Engine is not used; train with --bf16."),
 ]
 

@@ -263,7 +263,10 @@ _GPT_MODEL = [
         "It configures Transformer Engine, which is not used.",
     ),
     *refused("sharp nccl_communicator_config_path", "Configure NCCL through its environment variables."),
-    *refused("nsys_profile.enabled", "Set it to false, and start the command under `nsys profile`."),
+    *refused(
+        "nsys_profile.enabled",
+        "Set it to false, and add megalith.log.profile_steps=[FIRST,LAST] for a trace.",
+    ),
     *no_effect("nsys_profile.*", "It only acts together with model.nsys_profile.enabled."),
 ]
 

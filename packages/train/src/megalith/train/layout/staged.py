@@ -12,6 +12,10 @@ from torch import Tensor
 from megalith import models
 from megalith.parallel import ParallelModel, Pipeline, VocabularyShard, World
 from megalith.train.config.run import RunConfig
+from megalith.train.fast.apex import use_apex_norms
+from megalith.train.fast.attention import attention_kernels
+from megalith.train.fast.compiling import compile_blocks
+from megalith.train.fast.graphs import GraphedPasses
 from megalith.train.layout.activations import ActivationPolicy
 from megalith.train.layout.rules import stage_blocks
 from megalith.train.layout.tensor_plan import tensor_plan, vocabulary_head
@@ -19,16 +23,13 @@ from megalith.train.precision import DTYPES, autocast, keep_residual_in_fp32
 
 Inputs = Mapping[str, Tensor]
 
-# Blocks share their code, and so one budget of graphs: for each kind of block, mask and mode.
-_COMPILED_VARIANTS = 64
-
 
 class StagedModel:
     """Its weights are undefined until they are loaded. Every rank must call each method."""
 
     def __init__(self, config: RunConfig, world: World, ranks_per_node: int) -> None:
         self._config, self._world = config, world
-        layout, precision = config.parallel, config.precision
+        layout, precision, hardware = config.parallel, config.precision, config.hardware
         self._model = model = models.build_model(config.model, device="meta")
         self._is_sequence_split = layout.sequence and layout.tensor > 1
         weight_dtype = (
@@ -40,11 +41,16 @@ class StagedModel:
         self._stages = stage_blocks(config.model, layout)
         own = [self._stages[stage] for stage in self._pipeline.stages]
 
+        if hardware.kernels == "apex":
+            use_apex_norms(model)
         if weight_dtype and precision.fp32_residual:
             keep_residual_in_fp32(model, weight_dtype)
         shard = VocabularyShard(config.model.vocab_size or 0, world.tensor) if layout.tensor > 1 else None
         head: Any = model.get_submodule(vocabulary_head(model))
-        head.softmax = head.softmax._replace(part=shard, in_fp32=not precision.half_softmax)
+        backend = hardware.compile_backend if hardware.compile else None
+        head.softmax = head.softmax._replace(
+            part=shard, in_fp32=not precision.half_softmax, compile_backend=backend
+        )
         self._policy = ActivationPolicy(
             model, config.memory, own, world.pipeline.rank, self._pipeline.in_flight()
         )
@@ -62,12 +68,11 @@ class StagedModel:
             weight_dtype=weight_dtype,
             reduce_dtype=DTYPES[precision.reduce_dtype],
         )
-        if config.hardware.compile:
-            torch._dynamo.config.recompile_limit = max(
-                torch._dynamo.config.recompile_limit, _COMPILED_VARIANTS
-            )
-            for block in model.blocks():
-                block.compile(backend=config.hardware.compile_backend)
+        self._lengths_vary = config.model.family != "gpt" and not hardware.cuda_graphs
+        if backend:
+            compile_blocks(model, backend, lengths_vary=self._lengths_vary)
+        parameters = self.parallel.parameters.values()
+        self._graphs = GraphedPasses(self._run_pipeline, parameters) if hardware.cuda_graphs else None
 
     @property
     def random_stream(self) -> tuple[int, int, int]:
@@ -80,6 +85,15 @@ class StagedModel:
 
         With `factors`, it trains: the loss terms are multiplied by them, and differentiated.
         """
+        if self._model.training != (factors is not None):
+            self._model.train(factors is not None)
+        kernels = attention_kernels(self._config.hardware.attention, lengths_vary=self._lengths_vary)
+        with torch.set_grad_enabled(factors is not None), kernels:
+            if self._graphs and factors:
+                return self._graphs.run(micro_batches, factors)
+            return self._run_pipeline(micro_batches, factors)
+
+    def _run_pipeline(self, micro_batches: Sequence[Inputs], factors: Inputs | None) -> dict[str, Tensor]:
         sums: dict[str, Any] = defaultdict(int)
 
         def forward(stage: int, number: int, received: Inputs) -> tuple[Inputs, Tensor | None]:
@@ -105,15 +119,8 @@ class StagedModel:
                 rows["hidden"] = -(-rows["hidden"] // self._world.tensor.size)
             return {name: (count, self._config.model.hidden_size) for name, count in rows.items()}
 
-        if self._model.training != (factors is not None):
-            self._model.train(factors is not None)
-        with torch.set_grad_enabled(factors is not None):
-            self._pipeline.run(
-                forward,
-                shapes,
-                len(micro_batches),
-                None if factors is None else self.parallel.before_backward,
-            )
+        before_backward = None if factors is None else self.parallel.before_backward
+        self._pipeline.run(forward, shapes, len(micro_batches), before_backward)
         return sums
 
     @contextmanager

@@ -57,6 +57,8 @@ class Terminal:
         speed = len(recent) / sum(1 / tokens_per_second for _, tokens_per_second in recent)
         parts = [f"step {row['step']}/{self._last_step}", f"loss {row['loss']:.4f}", f"lr {row['lr']:.2e}"]
         parts.append(f"{speed:,.0f} tokens/s")
+        if "mfu" in row:
+            parts.append(f"MFU {row['mfu']:.1%}")
         if len(recent) > 1:
             seconds_per_step = (recent[-1][0] - recent[0][0]) / (len(recent) - 1)
             parts.append(

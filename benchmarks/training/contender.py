@@ -1,0 +1,70 @@
+"""Times one side of a workload in a process of its own, and prints each step's seconds as JSON."""
+
+import json
+import os
+import resource
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+
+
+def megalith(folder: Path, overrides: list[str]) -> tuple[list[float], float]:
+    """Each step's seconds, and the time at which the first one ended."""
+    from megalith.train import train
+
+    run = folder / f"run-{os.getpid()}"
+    train([folder / "settings.yaml", f"run_dir={run}", "log.progress=false", *overrides])
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    seconds = [row["step_seconds"] for row in rows]
+    return seconds, (run / "metrics.jsonl").stat().st_mtime - sum(seconds[1:])
+
+
+def peer(folder: Path, name: str, dtype: str) -> tuple[list[float], float]:
+    """A plain loop with autocast, clipping and fused AdamW. Its batches are ready-made, and it logs nothing."""
+    import torch
+    from peers import megatron_core_peer, transformers_peer
+    from pydantic import TypeAdapter
+
+    from megalith.models import ModelConfig
+
+    config = TypeAdapter(ModelConfig).validate_python(
+        json.loads((folder / "settings.yaml").read_text())["model"]
+    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "megatron-core":
+        model, loss = megatron_core_peer(config)
+    else:
+        model, loss = transformers_peer(config, compiled=name.endswith("compiled"))
+    model.to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    steps = torch.load(folder / "batches.pt", weights_only=True)
+    ends = [time.time()]
+    for micro_batches in steps:
+        for batch in micro_batches:
+            with torch.autocast(device, torch.bfloat16, enabled=dtype == "bf16"):
+                value = loss({key: tensor.to(device, non_blocking=True) for key, tensor in batch.items()})
+            (value / len(micro_batches)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert norm.isfinite()
+        ends.append(time.time())
+    return [stop - start for start, stop in pairwise(ends)], ends[1]
+
+
+def peak_bytes() -> int:
+    import torch
+
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+if __name__ == "__main__":
+    folder, name, dtype, *overrides = sys.argv[1:]
+    if name.startswith("megalith"):
+        seconds, first_ended = megalith(Path(folder), [f"precision.dtype={dtype}", *overrides])
+    else:
+        seconds, first_ended = peer(Path(folder), name, dtype)
+    print(json.dumps({"seconds": seconds, "first_ended": first_ended, "peak_bytes": peak_bytes()}))

@@ -1,0 +1,130 @@
+"""The real trainer beside its peers, on the same batches: on a GPU if there is one, else on the CPU.
+
+python benchmarks/training/run.py [WORKLOAD...] [--json FILE] [--squad dev-v1.1.json] [--set KEY=VALUE]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from inputs import write_inputs
+from rich.console import Console
+from rich.table import Table
+from workloads import WORKLOADS, Workload
+
+from megalith.train import load_settings
+from megalith.train.flops import peak_flops, step_flops, token_counts
+from megalith.train.hardware import cpu_is_fast_at
+from megalith.train.job import prepare_job
+
+ON_GPU = torch.cuda.is_available()
+Row = dict[str, Any]
+
+
+def save_batches(workload: Workload, folder: Path) -> tuple[int, float]:
+    """Saves the trainer's batches for the peers. Returns the tokens and the needed FLOPs of the timed steps."""
+    job = prepare_job(load_settings([folder / "settings.yaml", f"run_dir={folder / 'unused'}"]).config)
+    steps, position = [], 0
+    for _ in range(workload.warmup + workload.steps):
+        indices, position = job.order.take(position, workload.global_size)
+        steps.append([job.samples.batch(piece) for piece in indices.reshape(-1, workload.micro_size)])
+    as_tensors = [
+        [{key: torch.from_numpy(values.astype(np.int64)) for key, values in batch.items()} for batch in step]
+        for step in steps
+    ]
+    torch.save(as_tensors, folder / "batches.pt")
+    counts = token_counts([batch for step in steps[workload.warmup :] for batch in step])
+    tokens = counts["real"] + counts["real_targets"] if workload.data == "pairs" else counts["padded"]
+    return tokens, step_flops(job.config.model, counts)
+
+
+def measure(workload: Workload, options: argparse.Namespace) -> list[Row]:
+    rows = []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        (folder / "settings.yaml").write_text(json.dumps(write_inputs(workload, folder, options.squad)))
+        tokens, flops = save_batches(workload, folder)
+        for name in options.only or ("megalith", *workload.peers):
+            overrides = [*options.set, *["model.moe=null"] * (name == "megalith-dense")]
+            command = [sys.executable, Path(__file__).with_name("contender.py"), folder, name, options.dtype]
+            began = time.time()
+            process = subprocess.run([*command, *overrides], capture_output=True, text=True)
+            row: Row = {"workload": workload.name, "trainer": name}
+            if process.returncode:
+                row["error"] = process.stderr[-2000:]
+                print(f"{name} failed on {workload.name}:\n{row['error']}", file=sys.stderr)
+            else:
+                result = json.loads(process.stdout.splitlines()[-1])
+                seconds = sum(result["seconds"][workload.warmup :])
+                peak = peak_flops(torch.device("cuda" if ON_GPU else "cpu"))
+                row |= {
+                    "tokens_per_second": tokens / seconds,
+                    "mfu": peak and flops / seconds / peak,
+                    "peak_gib": result["peak_bytes"] / 2**30,
+                    "first_step_seconds": result["first_ended"] - began,
+                }
+            rows.append(row)
+    peers = [row["tokens_per_second"] for row in rows[1:] if "error" not in row]
+    if peers and "error" not in rows[0]:
+        rows[0] |= {"ratio": rows[0]["tokens_per_second"] / max(peers), "target": workload.target}
+    return rows
+
+
+def show(rows: list[Row], title: str) -> None:
+    columns = {
+        "workload": ("workload", "{}"),
+        "trainer": ("trainer", "{}"),
+        "tokens_per_second": ("tokens/s", "{:,.0f}"),
+        "mfu": ("MFU", "{:.1%}"),
+        "peak_gib": ("peak GiB", "{:.2f}"),
+        "first_step_seconds": ("first step", "{:.1f} s"),
+        "ratio": ("ratio", "{:.2f}x"),
+        "target": ("target", "{:g}x"),
+    }
+    table = Table(*(heading for heading, _ in columns.values()), title=title)
+    for row in rows:
+        missing = "failed" if "error" in row else ""
+        table.add_row(
+            *(form.format(row[key]) if row.get(key) else missing for key, (_, form) in columns.items())
+        )
+    Console(width=120).print(table)
+
+
+def main() -> None:
+    known = {workload.name: workload for workload in WORKLOADS["gpu" if ON_GPU else "cpu"]}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(known)}")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument(
+        "--squad", type=Path, help="a SQuAD file, in the place of random pairs of its lengths"
+    )
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of ours")
+    parser.add_argument("--only", action="append", metavar="TRAINER", help="time only these")
+    fastest = "bf16" if ON_GPU or cpu_is_fast_at("bf16") else "fp32"
+    parser.add_argument("--dtype", choices=("fp32", "bf16"), default=fastest)
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(known):
+        parser.error(f"no workload {', '.join(unknown)} on this hardware; choose from {', '.join(known)}")
+
+    hardware = torch.cuda.get_device_name() if ON_GPU else f"{os.cpu_count()} CPU cores"
+    title = f"{hardware}, {options.dtype}, torch {torch.__version__}"
+    rows = [row for name in options.workloads or known for row in measure(known[name], options)]
+    show(rows, title)
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        options.json.write_text(json.dumps({"setting": title, "results": rows}, indent=1) + "\n")
+    sys.exit(any("error" in row for row in rows if row["trainer"].startswith("megalith")))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Ways to run the same step faster. None of them changes its result."""

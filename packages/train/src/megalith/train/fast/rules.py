@@ -1,0 +1,40 @@
+"""Refuses a fast path that cannot serve a run."""
+
+from megalith.models import GptConfig
+from megalith.train.config.run import RunConfig
+from megalith.train.errors import raise_all
+from megalith.train.fast.apex import HOW_TO_INSTALL, has_apex
+from megalith.train.hardware import Devices
+
+
+def check_fast_paths(config: RunConfig, devices: Devices) -> None:
+    hardware, model = config.hardware, config.model
+    problems = []
+    if hardware.kernels == "apex" and not has_apex():
+        problems.append(f"`hardware.kernels` is apex, but NVIDIA Apex is not installed. {HOW_TO_INSTALL}.")
+    needs_gpu = {
+        "kernels": hardware.kernels == "apex" and has_apex(),
+        "attention": hardware.attention == "cudnn",
+        "cuda_graphs": hardware.cuda_graphs,
+    }
+    if devices.kind != "cuda":
+        problems += [
+            f"`hardware.{name}`, as it is set, needs a GPU; remove it."
+            for name, does in needs_gpu.items()
+            if does
+        ]
+    obstacles = {
+        "several ranks": devices.ranks > 1,
+        "T5": model.family == "t5",
+        "experts": isinstance(model, GptConfig) and model.moe is not None,
+        "`data.reset_attention_mask`": getattr(config.data, "reset_attention_mask", False),
+        "`precision.half_weights`": config.precision.half_weights,
+        "`parallel.sharding`": config.parallel.sharding != "none",
+        "`memory.recompute`": config.memory.recompute != "none",
+        "`memory.offload`": config.memory.offload,
+    }
+    if hardware.cuda_graphs and (found := [name for name, is_there in obstacles.items() if is_there]):
+        problems.append(f"`hardware.cuda_graphs` cannot be used with {' or '.join(found)}; turn it off.")
+    if config.log.profile_steps and max(config.log.profile_ranks) >= devices.ranks:
+        problems.append(f"`log.profile_ranks` must lie between 0 and {devices.ranks - 1}.")
+    raise_all(problems)

@@ -1,0 +1,160 @@
+"""Each fast path gives the plain path's run. tests/gpu does the same with the real kernels."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from megalith.models import build_model, prepare_batch
+from megalith.parallel import launch
+from megalith.train import flops, load_settings, train
+from megalith.train.engine import Engine
+from megalith.train.fast.apex import has_apex
+from megalith.train.job import prepare_job
+from tests.support import megalith
+from tests.train import stand_ins
+from tests.train.runs import CALM_ADAM, DROPOUT, Run, assert_same_run
+
+COMPILED = ("hardware.compile=true", "hardware.compile_backend=eager")
+NO_VALIDATION = ("validation.batches=0", "validation.test_batches=0")
+
+
+def train_and_count_graphs(settings):
+    """The number of times that any function was compiled again, and the graph breaks."""
+    from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    train(settings)
+    return counters["stats"]["unique_graphs"], dict(counters["graph_break"]), dict(FRAME_COMPILE_COUNTER)
+
+
+# Two graphs are the loss's. BERT's last block serves only the masked tokens, and T5 has two kinds of block.
+@pytest.mark.parametrize(("kind", "graphs"), [("gpt", 3), ("bert", 4), ("pairs", 4)])
+def test_compiled_blocks_take_every_length_without_compiling_again(configs, baseline, tmp_path, kind, graphs):
+    settings = (CALM_ADAM, *NO_VALIDATION, "batch.micro_size=8", "duration.steps=6")
+    counts = train_and_count_graphs([configs[kind], f"run_dir={tmp_path}", *settings, *COMPILED])
+    assert counts[:2] == (graphs, {}), counts
+    assert_same_run(Run(tmp_path), baseline(kind, *settings), 1e-5)
+
+
+def test_blocks_compile_whole_under_tensor_parallelism_and_full_sharding(configs, baseline, tmp_path):
+    settings = (CALM_ADAM, *NO_VALIDATION)
+    layout = ("parallel.tensor=2", "parallel.sequence=true", "parallel.sharding=full")
+    arguments = [configs["gpt"], f"run_dir={tmp_path}", *settings, *layout, *COMPILED]
+    counts = launch(train_and_count_graphs, 4, arguments)[0]
+    assert counts[0] == 3, counts
+    assert_same_run(Run(tmp_path), baseline("gpt", *settings), 1e-5)
+
+
+@pytest.mark.parametrize(("kind", "extra"), [("bert", ()), ("gpt", ("data.eod_mask_loss=true",))])
+def test_replayed_graphs_give_the_same_run(run, baseline, monkeypatch, kind, extra):
+    expected, before = baseline(kind, CALM_ADAM, *extra), stand_ins.Graph.replays
+    stand_ins.install_cuda_graphs(monkeypatch)
+    assert_same_run(run(kind, CALM_ADAM, *extra, "hardware.cuda_graphs=true"), expected, 1e-5)
+    assert stand_ins.Graph.replays == before + 4 * 2
+
+
+def test_a_run_with_graphs_and_dropout_resumes_bit_for_bit(run, monkeypatch):
+    stand_ins.install_cuda_graphs(monkeypatch)
+    settings = (*DROPOUT, "hardware.cuda_graphs=true")
+    run("bert", *settings, "duration.pause_every=3", name="broken")
+    assert_same_run(run("bert", *settings, name="broken"), run("bert", *settings))
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        ("model.norm=rmsnorm", "optimizer.clip=0.1"),
+        ("precision.dtype=fp16", "precision.initial_scale=4e5", "precision.hysteresis=1"),
+    ],
+)
+def test_apex_gives_the_same_run_and_shares_checkpoints(run, baseline, monkeypatch, extra):
+    settings = (CALM_ADAM, "duration.steps=9", *extra)
+    expected, norms, updates = (
+        baseline("bert", *settings),
+        stand_ins.FusedLayerNorm.calls,
+        stand_ins.FusedAdam.calls,
+    )
+    stand_ins.install_apex(monkeypatch)
+    for kernels in ("apex", "torch", "apex"):
+        moved = run("bert", *settings, "duration.pause_every=3", f"hardware.kernels={kernels}", name="moved")
+    is_fp16 = "precision.dtype=fp16" in extra
+    assert any(expected.column("skipped")) == is_fp16
+    assert_same_run(moved, expected, 5e-3 if is_fp16 else 1e-5)
+    assert stand_ins.FusedLayerNorm.calls > norms and stand_ins.FusedAdam.calls == updates + 6
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        pytest.param(
+            "hardware.kernels=apex",
+            "APEX_CUDA_EXT=1 pip install",
+            marks=pytest.mark.skipif(has_apex(), reason="Apex is installed"),
+        ),
+        ("hardware.attention=cudnn", "needs a GPU"),
+        ("hardware.cuda_graphs=true memory.recompute=full", "cannot be used with memory.recompute"),
+        ("log.profile_steps=[1,2] log.profile_ranks=[1]", "between 0 and 0"),
+    ],
+)
+def test_a_fast_path_that_cannot_work_is_refused(configs, tmp_path, settings, message):
+    result = megalith("train", configs["gpt"], f"run_dir={tmp_path}", *settings.split())
+    assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize("kernel", ["flash", "math"])
+def test_the_trace_holds_the_chosen_steps_and_the_chosen_attention_kernel(run, baseline, kernel):
+    result = run("gpt", CALM_ADAM, "log.profile_steps=[2,3]", f"hardware.attention={kernel}")
+    trace = json.loads((result.folder / "profile" / "steps-2-3-rank-0.json").read_text())
+    names = {event.get("name", "") for event in trace["traceEvents"]}
+    assert {name for name in names if name.startswith("step ")} == {"step 2", "step 3"}
+    assert any("flash" in name for name in names) == (kernel == "flash")
+    assert_same_run(result, baseline("gpt", CALM_ADAM), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["bert", "moe", "pairs"])
+def test_a_step_reads_nothing_back_before_its_update_is_under_way(run, monkeypatch, kind):
+    steps, step = [], Engine.step
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            steps[-1].append(operator)
+            return operator(*args, **kwargs or {})
+
+    def watched(*arguments):
+        steps.append([])
+        with Watch():
+            return step(*arguments)
+
+    monkeypatch.setattr(Engine, "step", watched)
+    run(kind, *DROPOUT, *NO_VALIDATION, "duration.steps=2")
+    operators = steps[-1]
+    first_read = next(place for place, operator in enumerate(operators) if stand_ins.reads_values(operator))
+    assert first_read > max(place for place, operator in enumerate(operators) if "adam" in str(operator))
+
+
+@pytest.mark.parametrize("kind", ["gpt", "t5"])
+def test_needed_flops_agree_with_torchs_count(configs, kind):
+    """Without padding, torch counts the same products."""
+    job = prepare_job(load_settings([configs[kind]]).config)
+    config, batch = job.config.model, job.samples.batch(np.arange(1))
+    model, inputs = build_model(config), prepare_batch(config, batch).inputs
+    counter = FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    )
+    with counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        model(**inputs)["token_loss"].backward()
+    assert flops.step_flops(config, flops.token_counts([batch])) == counter.get_total_flops()
+
+
+def test_mfu_is_logged_on_a_known_card(run, baseline, monkeypatch):
+    assert "mfu" not in baseline("gpt").rows[0]
+    monkeypatch.setattr(flops, "device_name", lambda _: "NVIDIA H100 80GB HBM3")
+    row = run("gpt", "precision.dtype=bf16", "duration.steps=1").rows[0]
+    per_token = 6 * (2 * 12 * 16**2 + 16 * 71) + 12 * 2 * 24 * 16
+    assert row["mfu"] == pytest.approx(per_token * row["tokens_per_second"] / 989e12, rel=0.01)
