@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megalith.train.config.data import IndexedData
+from megalith.train.config.data import DataConfig, IndexedData
 from megalith.train.config.optimization import BatchConfig
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
@@ -87,7 +87,8 @@ def plan_timeline(
             step_limits.append(max(1, progress.step + left))
 
     limits = (min(filter(None, candidates), default=None) for candidates in (step_limits, sample_limits))
-    last_step, total_samples = sizes.walk(progress.step, progress.consumed_samples, *limits)
+    last_step, _ = sizes.walk(progress.step, progress.consumed_samples, *limits)
+    total_samples, _ = position_after(data, sizes, epoch_length, progress, last_step)
     if last_step == 0:
         raise TrainError(
             f"the run would end before its first batch of {sizes.at(0):,} samples; set `duration.steps`."
@@ -98,3 +99,27 @@ def plan_timeline(
     in_steps = config.schedule.unit == "steps"
     schedule_length = (duration.steps or last_step) if in_steps else (duration.samples or total_samples)
     return Timeline(sizes, last_step, total_samples, schedule_length, interval, per_epoch)
+
+
+def position_after(
+    data: DataConfig, sizes: BatchSizes, epoch_length: Callable[[], int], start: Progress, step: int
+) -> tuple[int, int]:
+    """The samples consumed, and the data position, once that step is done."""
+    steps = step - start.step
+    if steps <= 0:
+        return start.consumed_samples, start.data_position
+    if isinstance(data, IndexedData):
+        consumed = sizes.walk(start.step, start.consumed_samples, step, None)[1]
+        return consumed, start.data_position + consumed - start.consumed_samples
+    length, size = epoch_length(), sizes.final
+    epoch, offset = divmod(start.data_position, length)
+
+    def usable(rows: int) -> int:
+        return rows - rows % size if data.drop_last else rows
+
+    steps_left = -(-usable(length - offset) // size)
+    if steps < steps_left:
+        return start.consumed_samples + steps * size, start.data_position + steps * size
+    epochs, steps = divmod(steps - steps_left, -(-usable(length) // size))
+    consumed = start.consumed_samples + usable(length - offset) + epochs * usable(length) + steps * size
+    return consumed, (epoch + 1 + epochs) * length + steps * size

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 
 from megalith.train.checking.remote import review_anywhere
-from megalith.train.config.data import IndexedData
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 from megalith.train.job import Job
 from megalith.train.progress import Progress
+from megalith.train.timeline import position_after
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -36,38 +37,17 @@ def describe_batch(config: RunConfig, step: int, rows: int | None, gpus: int | N
 
 
 def step_indices(job: Job, step: int) -> np.ndarray:
-    start = job.progress
+    start, sizes = job.progress, job.timeline.sizes
+    advance = partial(position_after, job.config.data, sizes, job.task.epoch_length)
     if step <= start.step:
-        if _advance(job, Progress(), start.step) != (start.consumed_samples, start.data_position):
+        if advance(Progress(), start.step) != (start.consumed_samples, start.data_position):
             raise TrainError(
                 f"the batch size or the data changed before step {start.step:,}, so these settings do not tell "
                 f"what step {step:,} saw. Give those that the run began with, and an unused `run_dir`."
             )
         start = Progress()
-    consumed, position = _advance(job, start, step - 1)
-    return job.order.take(position, job.timeline.sizes.at(consumed))[0]
-
-
-def _advance(job: Job, start: Progress, step: int) -> tuple[int, int]:
-    """The samples consumed, and the data position, once that step is done."""
-    data, sizes, steps = job.config.data, job.timeline.sizes, step - start.step
-    if not steps:
-        return start.consumed_samples, start.data_position
-    if isinstance(data, IndexedData):
-        consumed = sizes.walk(start.step, start.consumed_samples, step, None)[1]
-        return consumed, start.data_position + consumed - start.consumed_samples
-    length, size = job.task.epoch_length(), sizes.final
-    epoch, offset = divmod(start.data_position, length)
-
-    def usable(rows: int) -> int:
-        return rows - rows % size if data.drop_last else rows
-
-    steps_left = -(-usable(length - offset) // size)
-    if steps < steps_left:
-        return start.consumed_samples + steps * size, start.data_position + steps * size
-    epochs, steps = divmod(steps - steps_left, -(-usable(length) // size))
-    consumed = start.consumed_samples + usable(length - offset) + epochs * usable(length) + steps * size
-    return consumed, (epoch + 1 + epochs) * length + steps * size
+    consumed, position = advance(start, step - 1)
+    return job.order.take(position, sizes.at(consumed))[0]
 
 
 def _fields(

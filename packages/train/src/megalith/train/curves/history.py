@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from megalith.train.dialects.yaml_file import read_yaml
+from megalith.train.dialects.yaml_file import read_unresolved
 from megalith.train.errors import TrainError
 
 logger = logging.getLogger("megalith.train")
@@ -38,7 +38,7 @@ class History:
             raise TrainError(f"{run} has no metrics.jsonl. {_suggest(run)}")
         self.folder = metrics.parent
         config = self.folder / "config.yaml"
-        self.config: dict[str, Any] = read_yaml(config) if config.exists() else {}
+        self.config: dict[str, Any] = read_unresolved(config) if config.exists() else {}
         self.series: dict[str, Series] = defaultdict(Series)
         self.loads: deque[np.ndarray] = deque(maxlen=LOAD_ROWS)
         self.skipped_steps: list[int] = []

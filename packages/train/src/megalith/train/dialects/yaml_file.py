@@ -29,6 +29,16 @@ _SYNTAX_ERRORS = (
 
 def read_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Dotted keys and their values, with overrides applied and then references resolved. `???` stays."""
+    return _resolve(_override(_parse(path), overrides))
+
+
+def read_unresolved(path: Path) -> dict[str, Any]:
+    """For showing a file: a reference, which could name an environment variable, stays as it is spelt."""
+    raw: Any = OmegaConf.to_container(_parse(path), resolve=False)
+    return flatten(raw)
+
+
+def _parse(path: Path) -> DictConfig:
     try:
         with path.open("rb") as stream:  # As bytes, so that the parser sees any byte-order mark.
             content = stream.read(MOST_BYTES + 1)
@@ -48,7 +58,7 @@ def read_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         OmegaConf.is_dict(node) for _, node in tree.items_ex(False)
     ):
         raise TrainError(f"{path} holds no settings; it needs sections such as model: and data:.")
-    return _resolve(_override(tree, overrides))
+    return tree
 
 
 def read_overrides(overrides: Sequence[str]) -> dict[str, Any]:

@@ -68,11 +68,10 @@ def backward_scratch(place: Placement, block: int) -> float:
     return max(widest, scores(place, block))
 
 
-def head_saves(place: Placement) -> float:
-    """The loss takes its gradients in the forward pass, and keeps them in fp32."""
-    model, micro_size = place.work.model, place.batch.micro_size
-    rows = micro_size * place.work.predicted
-    return model.hidden_size * (rows * (place.residual_bytes + place.compute_bytes + 4) + 4 * _columns(place))
+def head_saves(place: Placement) -> tuple[float, float]:
+    """For its rows, and for its matrix: the loss takes its gradients in the forward pass, and keeps them in fp32."""
+    width, rows = place.work.model.hidden_size, place.batch.micro_size * place.work.predicted
+    return width * rows * (place.residual_bytes + place.compute_bytes + 4), width * 4 * _columns(place)
 
 
 def head_scratch(place: Placement) -> float:

@@ -48,8 +48,8 @@ def list_layouts(settings: Settings, gpus: int, gpu_memory: float, gpus_per_node
         "",
         *table(rows),
         "",
-        f"Memory is the fullest rank's, in GiB; up to {room / GIB:.3g} counts as fitting. Sent is the GiB that the",
-        "busiest rank sends in a step. Time is a rough estimate, relative to the first row.",
+        f"Memory is in GiB, at the fullest moment of the fullest rank; up to {room / GIB:.3g} counts as fitting.",
+        "Sent is the GiB that the busiest rank sends in a step. Time is a rough estimate, relative to the first row.",
     ]
     if not yours:
         lines.append("The layout as set cannot run on so many GPUs; `megalith check` says why.")

@@ -70,10 +70,10 @@ def _activations(place: Placement, pipeline_rank: int) -> tuple[float, float, fl
     saved = sum(_stage_saves(place, stage, pipeline_rank) for stage in stages) * in_flight / len(stages)
     scratch = max(activations.backward_scratch(place, n) + _redone(place, n) for n in stages[-1][-2:])
     if stages[-1][-1] == last_block:
-        saved += activations.head_saves(place) * (
-            place.micro_batches if in_flight >= place.micro_batches * len(stages) else 1
-        )
-        scratch = max(scratch, activations.head_scratch(place))
+        of_rows, of_matrix = activations.head_saves(place)
+        waiting = place.micro_batches - 1 if in_flight >= place.micro_batches * len(stages) else 0
+        saved += of_matrix + waiting * (of_rows + of_matrix)
+        scratch = max(scratch, of_rows + activations.head_scratch(place))
 
     # The pipeline engine keeps a buffer for every micro-batch of a step, in each direction.
     edges = [edge for stage in stages for edge in (stage.start, stage.stop) if edge <= last_block]

@@ -1,0 +1,118 @@
+"""`megalith plan` against the tensors that the trainer's own step makes."""
+
+import re
+
+import pytest
+
+from benchmarks.dry_run import SPLIT, large_job, metered_step
+from megalith.train import load_settings, plan
+from megalith.train.job import prepare_job
+from megalith.train.layout.rules import check_layout
+from tests.support import ROOT, megalith
+
+LARGE = ROOT / "configs" / "gpt-6.7b.yaml"
+WIDER = "model.hidden_size=64 model.num_layers=4"
+FLAGS = (
+    "--num-layers 4 --hidden-size 4096 --num-attention-heads 32 --seq-length 2048 --max-position-embeddings 2048 "
+    "--micro-batch-size 4 --train-iters 9 --lr 1e-4 --bf16 --recompute-granularity full --recompute-method block "
+    "--num-experts 4 megalith.model.vocab_size=50257"
+)
+
+
+def rows(text):
+    headings, *lines = text.split("\n\n")[1].replace("as set", "own").splitlines()
+    return {line.split()[0]: dict(zip(headings.split(), line.split(), strict=True)) for line in lines}
+
+
+def overrides(text):
+    return {label: words.split() for label, words in re.findall(r"^(\d)  (\S+=.*)$", text, re.MULTILINE)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gpt", "model.hidden_dropout=0.1 model.attention_dropout=0.1"),
+        ("gpt", "memory.recompute=full"),
+        ("moe", ""),
+    ],
+)
+def test_the_estimate_is_near_the_bytes_of_real_tensors(configs, kind, settings):
+    arguments = [
+        configs[kind],
+        *WIDER.split(),
+        "batch.micro_size=32",
+        "batch.global_size=64",
+        *settings.split(),
+    ]
+    outcome = metered_step(prepare_job(load_settings(arguments).config), fake=False)
+    assert outcome.estimated_peak == pytest.approx(outcome.meter.peak, rel=0.1)
+
+
+def test_the_trainers_step_runs_the_large_model_as_one_rank_of_512(tmp_path):
+    outcome = metered_step(large_job(tmp_path, [*SPLIT.split(), "batch.global_size=512"]))
+    block, embeddings = 12 * 4096**2 / 2, 4096 * (50257 / 2 + 2048)
+    assert outcome.parameters_on_rank == pytest.approx((8 * block + embeddings) / 64, rel=0.01)
+    assert outcome.meter.calls["send"] > 0 < outcome.meter.calls["_fused_adamw_"]
+    assert outcome.estimated_peak == pytest.approx(outcome.meter.peak, rel=0.1)
+    assert outcome.estimated_sent == pytest.approx(outcome.meter.sent, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "memory"),
+    [
+        ([LARGE, "model.vocab_size=50257", "model.num_layers=8"], 512, 24),
+        (FLAGS.split(), 4, 40),
+    ],
+    ids=["native", "flags"],
+)
+def test_the_overrides_give_layouts_that_run_and_fit(settings, gpus, memory):
+    text = plan(settings, gpus, gpu_memory=memory)
+    listed, data = rows(text), ["megalith.data.prefixes=corpus"]
+    times = [float(listed[label]["Time"]) for label in overrides(text)]
+    assert len(times) > 3
+    assert times == sorted(times)
+    for label, words in overrides(text).items():
+        config, row = load_settings([*settings, *data, *words]).config, listed[label]
+        check_layout(config.model, config.parallel, config.batch, gpus)
+        assert config.hardware.devices * config.hardware.nodes == gpus
+        assert f"{config.batch.global_size:,} samples" in text
+        assert (config.parallel.tensor, config.batch.micro_size) == (int(row["Tensor"]), int(row["Micro"]))
+        assert (config.parallel.sharding, config.memory.recompute) == (
+            row["Sharding"].split("/")[0],
+            row["Recompute"],
+        )
+        assert float(row["Total"]) <= 0.85 * memory + 0.05
+
+
+def test_the_figures_of_a_layout_that_can_be_worked_out_by_hand():
+    layout = [
+        "parallel.pipeline=2",
+        "batch.global_size=4",
+        "precision.dtype=fp32",
+        "model.tie_embeddings=false",
+    ]
+    result = megalith("plan", LARGE, *layout, "model.vocab_size=50257", "--gpus", 2, "--gpu-memory", 141)
+    own, parameters = rows(result.stdout)["own"], 16 * 12 * 4096**2 + 4096 * (50257 + 2048)
+    assert float(own["Optimizer"]) == pytest.approx(8 * parameters / 2**30, abs=0.1)
+    assert own["Bubble"] == "20.0%"
+    assert own["Sent"] == f"{4 * 2048 * 4096 * 4 / 2**30:.1f}"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--gpus 1", "the leanest needs"),
+        ("--gpus 12", "do not fill nodes of 8"),
+        ("--gpus 7 model.num_layers=2", "a multiple of their number"),
+    ],
+)
+def test_when_nothing_can_run(arguments, message):
+    result = megalith("plan", LARGE, "model.vocab_size=50257", *arguments.split())
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_neither_data_nor_tokenizer_need_exist():
+    result = megalith("plan", ROOT / "configs" / "bert-small.yaml", "--gpus", 1)
+    assert "30,522 tokens are assumed" in result.stderr
+    assert rows(result.stdout)["1"]["Data"] == "1"
