@@ -6,7 +6,8 @@ import transformers
 from torch.nn import functional as F
 
 from megalith.models import generate, load_model, read_config
-from megalith.models.hf_weights import weights_from_hf
+from megalith.models.formats.hf_weights import weights_from_hf
+from megalith.models.lazy import LazyWeights, as_lazy
 from tests.models import tiny
 from tests.models.tiny import assert_close
 from tests.support import hub
@@ -71,8 +72,8 @@ def test_logits_loss_and_gradients(name, tmp_path):
         expected += F.cross_entropy(output[1], batch["sentence_labels"], ignore_index=-1, reduction="sum")
     loss = tiny.total(tiny.run(model, batch))
     assert_close(loss, expected)
-    renamed = weights_from_hf(peer.config.model_type, model.config, tiny.gradients(peer, expected))
-    assert_close(tiny.gradients(model, loss), renamed)
+    renamed = weights_from_hf(peer.config.model_type, model.config, as_lazy(tiny.gradients(peer, expected)))
+    assert_close(tiny.gradients(model, loss), dict(LazyWeights(renamed)))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
@@ -126,4 +127,5 @@ def test_bert_s_old_names_for_norms_are_read(tmp_path):
         ): tensor
         for name, tensor in peer.state_dict().items()
     }
-    assert_close(weights_from_hf("bert", model.config, weights), dict(model.state_dict()), 0)
+    renamed = LazyWeights(weights_from_hf("bert", model.config, as_lazy(weights)))
+    assert_close(dict(renamed), dict(model.state_dict()), 0)

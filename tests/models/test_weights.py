@@ -89,8 +89,8 @@ def test_a_failed_save_leaves_the_old_model(folder, monkeypatch):
     ("name", "message"),
     [
         ("absent", "does not exist"),
-        ("t5.nemo", "cannot be read yet"),
-        ("config.json", "is a file"),
+        ("t5.nemo", "does not exist"),
+        ("config.json", "is a file of no known kind"),
         ("..", "has no config"),
     ],
 )
@@ -143,7 +143,7 @@ def test_truncated_files(folder, name):
 
 @pytest.mark.parametrize(
     ("shard", "message"),
-    [(None, "pytorch_model.bin"), ("b.safetensors", "lacks the shards b"), ("../b", "same folder")],
+    [(None, "no pytorch_model.bin"), ("b.safetensors", "lacks the shards b"), ("../b", "same folder")],
 )
 def test_absent_weights(folder, shard, message):
     (folder / "model.safetensors").rename(folder / "a.safetensors")

@@ -57,7 +57,7 @@ class Span:
 
 
 def damaged(name: str, cause: object) -> ModelError:
-    return ModelError(f"{name} is cut short or damaged ({cause}); copy it again")
+    return ModelError(f"{name} is cut short or damaged ({' '.join(str(cause).split())}); copy it again")
 
 
 def folder_members(folder: Path, levels: int = 2) -> dict[str, Span]:

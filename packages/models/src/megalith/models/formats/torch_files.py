@@ -111,7 +111,7 @@ def _read_zip(span: Span, stream: IO[bytes]) -> Any:
 
 def _read_old_format(span: Span, stream: IO[bytes]) -> Any:
     """Before PyTorch 1.6: three pickles of preamble, the object, its storages' keys, and then their data."""
-    if InertUnpickler(stream).load() != _OLD_MAGIC:
+    if not stream.peek(1).startswith(pickle.PROTO) or InertUnpickler(stream).load() != _OLD_MAGIC:
         raise ValueError("it does not begin like one")
     for _ in range(2):
         InertUnpickler(stream).load()
@@ -168,7 +168,8 @@ class _Record:
 
         kind = next(name for name, dtype in _STORAGES.items() if f"torch.{dtype.name}" == str(tensor.dtype))
         storage = _Reference(("storage", getattr(torch, kind), key, "cpu", tensor.numel()))
-        arguments = (storage, 0, tuple(tensor.shape), tensor.stride(), False, OrderedDict[str, Any]())
+        hooks: OrderedDict[int, Any] = OrderedDict()
+        arguments = (storage, 0, tuple(tensor.shape), tensor.stride(), False, hooks)
         self._recipe = torch._utils._rebuild_tensor_v2, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:

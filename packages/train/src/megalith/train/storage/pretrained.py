@@ -107,6 +107,8 @@ class Pretrained:
 
     def differences(self, config: models.ModelConfig) -> list[str]:
         """The settings in which `config` departs from this model's, and which no shape would give away."""
+        if self._foreign and not self._foreign.settings:
+            return []  # Bare weights record none.
         own, wanted = self.config().model_dump(), config.model_dump()
         return [
             f"`model.{name}` is {wanted[name]}, not {own[name]}"
