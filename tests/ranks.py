@@ -4,6 +4,7 @@ import atexit
 import multiprocessing
 import os
 import pickle
+import sys
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -13,6 +14,7 @@ from torch.distributed import TCPStore
 from megalith.parallel import RankError, launcher
 
 launcher._PRELOADED.append("tests.preloaded")
+multiprocessing.set_forkserver_preload(launcher._PRELOADED)
 
 _DEADLINE_SECONDS = 240
 _workers = []
@@ -21,7 +23,6 @@ _workers = []
 def on_ranks(function, ranks, *arguments, node=None):
     """Like `launch`, but reuses processes until one fails. `function` must leave its process as it found it."""
     assert node is None
-    multiprocessing.set_forkserver_preload(launcher._PRELOADED)
     context = multiprocessing.get_context("forkserver")
     while len(_workers) < ranks:
         ours, theirs = context.Pipe()
@@ -62,6 +63,9 @@ def _collect(pipes):
 
 
 def _serve(pipe):
+    if sys.platform == "linux":
+        # With more ranks than cores, gloo's thread otherwise preempts the one whose lock it then spins on.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     while True:
         try:
             request = pipe.recv_bytes()

@@ -16,6 +16,15 @@ DROPOUT = ("model.hidden_dropout=0.1", "model.attention_dropout=0.1")
 CALM_ADAM = "optimizer.epsilon=1e-3"
 
 
+def layout(text):
+    """For example "4 tensor=2 memory.recompute=full": the ranks, then fields of `parallel` or of other sections."""
+    ranks, *fields = text.split()
+    return [
+        f"hardware.devices={ranks}",
+        *(f if "." in f.partition("=")[0] else f"parallel.{f}" for f in fields),
+    ]
+
+
 @dataclass
 class Run:
     folder: Path

@@ -3,47 +3,47 @@
 import pytest
 
 from megalith.train import TrainError
-from tests.train.runs import CALM_ADAM, DROPOUT, assert_same_run
+from tests.train.runs import CALM_ADAM, DROPOUT, assert_same_run, layout
 
-# Each family's hard cases: odd vocabularies and layer counts, gated MLPs, grouped queries, relative positions.
+# Each family's hard cases: gated MLPs, grouped queries, ramp-up, dropped tokens, relative positions.
 MODELS = {
-    "bert": "model.num_layers=5",
-    "hdf5": "model.num_layers=3 model.norm_position=post model.sentence_head_layers=0",
-    "gpt": "model.num_layers=5 model.num_heads=8 model.num_kv_heads=4 model.positions=rotary model.gated=true "
+    "bert": "",
+    "hdf5": "model.norm_position=post model.sentence_head_layers=0",
+    "gpt": "model.num_heads=8 model.num_kv_heads=4 model.positions=rotary model.gated=true "
     "model.norm=rmsnorm data.reset_attention_mask=true data.eod_mask_loss=true batch.ramp=[4,4,4]",
-    "moe": "model.num_layers=4 model.moe.top_k=2 model.moe.capacity_factor=1 model.moe.balance_weight=1",
-    "pairs": "model.num_layers=3 model.positions=relative model.max_positions=512 model.final_dropout=true",
+    "moe": "model.moe.top_k=2 model.moe.capacity_factor=1 model.moe.balance_weight=1",
+    "pairs": "model.positions=relative model.max_positions=512 model.final_dropout=true",
 }
-COMMON = (CALM_ADAM, "batch.micro_size=2", "duration.steps=3", "validation.batches=2")
+# With no pipeline, a plain one and an interleaved one. Most do not divide evenly.
+LAYERS = {"bert": (2, 3, 5), "hdf5": (2, 3, 5), "gpt": (2, 3, 5), "moe": (2, 4, 4), "pairs": (1, 2, 3)}
 
 
-def layout(text):
-    """For example "4 tensor=2 memory.recompute=full": the ranks, then fields of `parallel` or of other sections."""
-    ranks, *fields = text.split()
-    return [
-        f"hardware.devices={ranks}",
-        *(f if "." in f.partition("=")[0] else f"parallel.{f}" for f in fields),
-    ]
+def model(kind, text):
+    """The settings of a run that is just deep enough for this layout, since each layer's collectives cost time."""
+    layers = LAYERS[kind][("pipeline" in text) + ("virtual" in text)]
+    short = ("duration.steps=3", "validation.batches=1", "validation.test_batches=0")
+    return (*MODELS[kind].split(), f"model.num_layers={layers}", CALM_ADAM, *short)
 
 
+HALVES = "batch.micro_size=2"
 FOR_EVERY_FAMILY = [
     "2 tensor=2",
     "4 tensor=4 sequence=true",
-    "2 pipeline=2",
-    "2 pipeline=2 virtual_stages=2",
-    "2 sharding=optimizer",
-    "2 sharding=full",
-    "8 tensor=2 sequence=true pipeline=2 sharding=optimizer",
+    f"2 pipeline=2 {HALVES}",
+    f"2 pipeline=2 virtual_stages=2 {HALVES}",
+    f"2 sharding=optimizer {HALVES}",
+    f"2 sharding=full {HALVES}",
+    f"8 tensor=2 sequence=true pipeline=2 sharding=optimizer {HALVES}",
 ]
 CASES = [
     *((kind, text) for kind in ("bert", "gpt", "moe", "pairs") for text in FOR_EVERY_FAMILY),
     ("hdf5", "4 tensor=2 sequence=true pipeline=2"),
-    ("bert", "4 pipeline=2 virtual_stages=2 sharding=full memory.recompute=full memory.recompute_layers=2"),
-    ("gpt", "4 pipeline=2 virtual_stages=2"),
-    ("gpt", "2 sharding=gradients memory.recompute=full memory.recompute_layers=2"),
-    ("moe", "2 expert=2"),
-    ("moe", "4 expert=2 sharding=full memory.recompute=full"),
-    ("moe", "8 expert=2 tensor=2 pipeline=2"),
+    ("bert", f"4 pipeline=2 virtual_stages=2 sharding=full memory.recompute=full {HALVES}"),
+    ("gpt", f"4 pipeline=2 {HALVES}"),
+    ("gpt", f"2 sharding=gradients memory.recompute=full memory.recompute_layers=2 {HALVES}"),
+    ("moe", f"2 expert=2 {HALVES}"),
+    ("moe", f"4 expert=2 sharding=full memory.recompute=full {HALVES}"),
+    ("moe", f"8 expert=2 tensor=2 pipeline=2 {HALVES}"),
     ("pairs", "3 pipeline=3 encoder_stages=1"),
     ("pairs", "4 pipeline=2 encoder_stages=1 virtual_stages=2 sharding=full"),
 ]
@@ -51,55 +51,67 @@ CASES = [
 
 @pytest.mark.parametrize(("kind", "text"), CASES)
 def test_a_layout_matches_one_process(run, baseline, kind, text):
-    settings = (
-        *MODELS[kind].split(),
-        *COMMON,
-        *(["batch.micro_size=1"] if "expert=2 sharding" in text else []),
-    )
-    actual, expected = run(kind, *settings, *layout(text)), baseline(kind, *MODELS[kind].split(), *COMMON)
+    actual, expected = run(kind, *model(kind, text), *layout(text)), baseline(kind, *model(kind, text))
     assert_same_run(actual, expected, 1e-5)
     for name in ("expert_load", "validation_exact_string_match"):
         assert actual.column(name) == expected.column(name)
 
 
 def test_the_other_expert_settings_under_tensor_and_expert_parallelism(run):
-    settings = (
-        "model.moe.router=expert_choice",
-        "model.moe.residual_network=true",
-        "model.gated=true",
-        *COMMON,
-    )
+    others = ("model.moe.router=expert_choice", "model.moe.residual_network=true", "model.gated=true")
+    settings = (*others, CALM_ADAM, "duration.steps=3", "validation.batches=1")
     split = layout("4 tensor=2 sequence=true expert=2")
     assert_same_run(run("moe", *settings, *split), run("moe", *settings), 1e-5)
 
 
 @pytest.mark.parametrize(
-    ("kind", "first", "second"),
+    ("kind", "home", "away"),
     [
-        ("bert", "4 tensor=2 pipeline=2", "2 sharding=full"),
+        ("bert", "2 tensor=2", "4 pipeline=2 sharding=full"),
+        ("gpt", "1", "4 tensor=4"),
         ("pairs", "1", "4 tensor=2 pipeline=2 virtual_stages=2"),
-        ("moe", "2 expert=2 sharding=optimizer", "1"),
+        ("moe", "2 expert=2 sharding=optimizer", "2 pipeline=2"),
     ],
 )
-def test_a_run_moves_between_layouts(run, baseline, kind, first, second):
-    settings = (*MODELS[kind].split(), *COMMON)
-    run(kind, *settings, *layout(first), "duration.pause_every=2", name="moved")
-    assert_same_run(run(kind, *settings, *layout(second), name="moved"), baseline(kind, *settings), 1e-5)
+def test_a_run_moves_to_another_layout_and_back(run, baseline, kind, home, away):
+    settings = model(kind, away)
+    for step, text in enumerate((home, away, home), 1):
+        moved = run(kind, *settings, *layout(text), "duration.pause_every=1", name="moved")
+        assert moved.steps_with("loss")[-1] == step
+    assert_same_run(moved, baseline(kind, *settings), 1e-5)
+    assert len(moved.weights["embedding.weight"]) % 4  # Megatron would pad it differently on each layout.
 
 
-@pytest.mark.parametrize("kind", ["gpt", "pairs"])
-def test_bf16_weights_on_a_combined_layout(run, baseline, kind):
-    settings = (*MODELS[kind].split(), *COMMON)
-    half = ("precision.dtype=bf16", "precision.half_weights=true", f"precision.fp32_residual={kind == 'gpt'}")
-    actual = run(kind, *settings, *half, *layout("4 tensor=2 sequence=true pipeline=2"))
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (
+            "gpt",
+            "4 tensor=2 sequence=true pipeline=2 precision.fp32_residual=true precision.half_softmax=true",
+        ),
+        ("pairs", "4 pipeline=2 sharding=optimizer precision.reduce_dtype=bf16"),
+    ],
+)
+def test_bf16_weights_on_a_combined_layout(run, baseline, kind, text):
+    actual = run(
+        kind, *model(kind, text), *layout(text), "precision.dtype=bf16", "precision.half_weights=true"
+    )
     for name in ("loss", "grad_norm"):
-        assert actual.column(name) == pytest.approx(baseline(kind, *settings).column(name), rel=0.05)
+        expected = baseline(kind, *model(kind, text)).column(name)
+        assert actual.column(name) == pytest.approx(expected, rel=0.05)
+        assert actual.column(name) != pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("text", ["1", "4 tensor=2 pipeline=2"])
 def test_with_dropout_saving_memory_changes_nothing(run, text):
-    settings = (*MODELS["gpt"].split(), *COMMON, *DROPOUT, "model.ffn_dropout=0.1", *layout(text))
-    block = "memory.recompute_method=block memory.recompute_layers=2 memory.fewer_layers_per_stage=1"
+    settings = (
+        *model("gpt", "pipeline"),
+        *DROPOUT,
+        "model.ffn_dropout=0.1",
+        "duration.steps=2",
+        *layout(text),
+    )
+    block = "memory.recompute_method=block memory.fewer_layers_per_stage=1"
     expected = run("gpt", *settings)
     for memory in (
         "memory.recompute=selective memory.offload=true memory.offload_weights=true",

@@ -59,10 +59,15 @@ class Pipeline:
         for stage in range(1, self._total):
             sizes = (sum(map(math.prod, shapes(stage, number).values())) for number in range(micro_batches))
             self._room[stage] = max(self._room[stage], *sizes)
+        # Counted, because some schedules run the backward passes in reverse order.
+        passes_left = reversed(range(micro_batches * len(self._modules)))
+
+        def announce() -> None:
+            assert before_backward is not None
+            before_backward(next(passes_left) == 0)
+
         for module in self._modules:
-            module.bind(
-                forward, shapes, micro_batches - 1 if module is self._modules[0] else None, before_backward
-            )
+            module.bind(forward, shapes, announce)
         numbers = torch.arange(micro_batches)
         first_inputs = (numbers,) if self.stages[0] == 0 else ()
         is_training = before_backward is not None
@@ -130,20 +135,9 @@ class _StageModule(nn.Module):
         super().__init__()
         self._stage, self._is_last, self._room, self._dtype = stage, stage == total - 1, room, dtype
 
-    def bind(
-        self,
-        forward: Forward,
-        shapes: Shapes,
-        final: int | None,
-        before_backward: Callable[[bool], None] | None,
-    ) -> None:
-        """`final` is the micro-batch whose backward pass here is the rank's last."""
-        self._forward, self._shapes, self._final, self._before_backward = (
-            forward,
-            shapes,
-            final,
-            before_backward,
-        )
+    def bind(self, forward: Forward, shapes: Shapes, announce: Callable[[], None]) -> None:
+        """`announce` is called as each backward pass begins."""
+        self._forward, self._shapes, self._announce = forward, shapes, announce
 
     def forward(self, *inputs: Tensor, number: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         micro_batch, received = int(number), {}
@@ -165,23 +159,19 @@ class _StageModule(nn.Module):
             sent.append(sent[0].new_zeros(self._room[self._stage + 1] - sum(map(len, sent))))
         carried = inputs[1] if self._stage else torch.zeros(1, device=sent[0].device)
         carried = carried + (0 if loss is None else loss.float())
-        outputs = _Announce.apply(self, micro_batch, carried, *([torch.cat(sent)] if sent else []))
+        outputs = _Announce.apply(self._announce, carried, *([torch.cat(sent)] if sent else []))
         return outputs[0] if self._is_last else (outputs[1], outputs[0])
-
-    def announce(self, micro_batch: int) -> None:
-        assert self._before_backward is not None
-        self._before_backward(micro_batch == self._final)
 
 
 class _Announce(torch.autograd.Function):
     """The first node of a stage's backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, stage: _StageModule, micro_batch: int, *outputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.stage, ctx.micro_batch = stage, micro_batch
+    def forward(ctx: Any, announce: Callable[[], None], *outputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.announce = announce
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.stage.announce(ctx.micro_batch)
-        return None, None, *gradients
+        ctx.announce()
+        return None, *gradients
