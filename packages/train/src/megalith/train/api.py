@@ -24,8 +24,10 @@ def train(settings: Settings | Sequence[str | Path]) -> dict[str, Any]:
     from megalith.parallel import launch, launcher_ranks
     from megalith.train.job import prepare_job
     from megalith.train.rank import run_rank
+    from megalith.train.storage.run_folder import refuse_if_in_use
 
     with _in_users_dialect(settings):
+        refuse_if_in_use(settings.config)
         job = prepare_job(settings.config)
         if settings.without_effect:
             keys = ", ".join(settings.without_effect)

@@ -1,6 +1,9 @@
 """One rank's life: joining the others, taking the run folder, training, and saying why it could not."""
 
+import errno
+import logging
 from contextlib import ExitStack
+from pathlib import Path
 
 import torch
 
@@ -11,7 +14,12 @@ from megalith.train.job import Job, prepare_job
 from megalith.train.reporting import Reporter, Row, open_reporter
 from megalith.train.storage.run_folder import claim
 from megalith.train.storage.store import Store
+from megalith.train.storage.tensors import damage_among
 from megalith.train.trainer import Trainer
+
+logger = logging.getLogger("megalith.train")
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def run_rank(job: Job) -> Row:
@@ -27,8 +35,15 @@ def run_rank(job: Job) -> Row:
     try:
         with joining as world:
             return _train(job, world)
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise TrainError(
+                f"cannot write the logs or the model of {config.run_dir} ({error.strerror}). Free some space; "
+                "its checkpoints are intact, and a resume goes on from the newest."
+            ) from error
+        raise
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise TrainError(
                 "out of memory. None of these changes the result: a lower `batch.micro_size`, `memory.recompute`=full, "
                 "`parallel.sharding`=optimizer, or a higher `parallel.tensor`. `megalith plan` lists what fits."
@@ -39,9 +54,9 @@ def run_rank(job: Job) -> Row:
 def _train(job: Job, world: World) -> Row:
     notes = []
     # The ranks share the reading of the checkpoint, which is why this is not among the job's own checks.
-    while job.resumed and (damage := _damage(job, world)):
+    while job.resumed and (damage := damage_among(job.resumed, world.everyone)):
         notes.append(f"Warning: the checkpoint {job.resumed.path} is damaged: {damage}.")
-        job = prepare_job(job.config, job.devices, damaged=(*job.damaged, job.resumed.path))
+        job = _pass_over(job, job.resumed.path)
     engine = Engine(job, world)
     world.barrier()  # Every rank has read its weights, so the folder may change.
     with ExitStack() as stack:
@@ -56,6 +71,9 @@ def _train(job: Job, world: World) -> Row:
         return Trainer(job, world, engine, stack.enter_context(Store(job, world)), reporter).run()
 
 
-def _damage(job: Job, world: World) -> str:
-    assert job.resumed is not None
-    return ", ".join(filter(None, world.everyone.gather(job.resumed.damage(world.rank, world.size))))
+def _pass_over(job: Job, damaged: Path) -> Job:
+    logger.disabled = True  # Every rank would repeat the warnings that have been given already.
+    try:
+        return prepare_job(job.config, job.devices, damaged=(*job.damaged, damaged))
+    finally:
+        logger.disabled = False

@@ -79,6 +79,7 @@ class Trainer:
                     self._store.wait()
                     self._reporter.note(f"Paused after step {progress.step}. {self._how_to_resume()}")
                     return self._latest | ({"signal": request.signal} if request.signal else {})
+            self._store.wait()  # While a signal still cannot cut the last checkpoint short.
         self._finish()
         return self._latest
 
@@ -204,6 +205,8 @@ class Trainer:
                 "Warning: every step was skipped, so the weights are unchanged. "
                 "fp16 needs more steps to find its loss scale."
             )
+        elif skipped := self._progress.step - self._progress.updates:
+            self._reporter.note(f"Steps skipped for gradients that were not finite: {skipped:,}.")
         final = self._store.final_checkpoint()
         if final and final.progress.step != self._progress.step:
             load_shards(self._engine.weights(), final.path)

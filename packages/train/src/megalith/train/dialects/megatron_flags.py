@@ -345,9 +345,7 @@ _ENGINE = [
     sets("--recompute-granularity", "memory.recompute"),
     sets("--recompute-method", "memory.recompute_method"),
     sets("--recompute-num-layers", "memory.recompute_layers"),
-    *_switches(
-        refused("--distribute-saved-activations", "Use --sequence-parallel, which splits them already.")
-    ),
+    _switch("--distribute-saved-activations", {"parallel.sequence": True}),
     *_switches(no_effect("--async-save", "Checkpoints are written in the background already.")),
     *no_effect("--DDP-impl", rules.BLOCKWISE_REDUCTION),
     *_switches(

@@ -40,7 +40,8 @@ _CONFIG = [
     sets("layer_norm_eps", "model.norm_epsilon"),
     *refused("position_embedding_type", "Only absolute positions are supported.", ("absolute",)),
     *refused("model_type", "Only BERT is trained from HDF5 shards.", ("bert",)),
-    *refused("is_decoder add_cross_attention gradient_checkpointing", "Set it to false."),
+    converts("gradient_checkpointing", "memory.recompute", lambda on: "full" if on else "none"),
+    *refused("is_decoder add_cross_attention", "Set it to false."),
     *refused("tie_word_embeddings", "Set it to true.", (True,)),
     *no_effect(
         "architectures _name_or_path transformers_version torch_dtype dtype use_cache pad_token_id "

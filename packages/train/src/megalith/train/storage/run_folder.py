@@ -1,13 +1,14 @@
 """Takes over a run folder for a fresh start or a resume, without losing what an earlier run left there."""
 
-import fcntl
 import itertools
 import json
 import logging
+import os
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from megalith.train.config.native import to_yaml
 from megalith.train.config.run import RunConfig
@@ -26,6 +27,7 @@ logger = logging.getLogger("megalith.train")
 METRICS = "metrics.jsonl"
 WANDB_ID = "wandb_id"
 _CONFIG = "config.yaml"
+_LOCK = ".lock"
 _RUN_FILES = (_CONFIG, METRICS, "checkpoints", EXPORT, "tensorboard", WANDB_ID)
 
 
@@ -72,21 +74,30 @@ def _holds_foreign_run(folder: Path) -> bool:
     return any(any(folder.glob(mark)) for mark in marks)
 
 
+def refuse_if_in_use(config: RunConfig) -> None:
+    """So that a second run need not load its model, on devices that may be taken, before `claim` refuses it."""
+    folder = Path(config.run_dir)
+    with suppress(OSError), (folder / _LOCK).open("r+") as lock:
+        _lock(lock, folder, os.F_TEST)
+
+
+def _lock(lock: IO[str], folder: Path, command: int) -> None:
+    try:
+        # Unlike flock, this is not inherited by loader processes, so it ends with the run.
+        os.lockf(lock.fileno(), command, 0)
+    except (BlockingIOError, PermissionError):
+        raise TrainError(f"another run is using {folder}; stop it, or choose another `run_dir`.") from None
+    except OSError:
+        pass  # Some cluster file systems have no locks.
+
+
 @contextmanager
 def claim(config: RunConfig, resumed: Checkpoint | None) -> Iterator[Path | None]:
     """Locks and readies the folder; one rank calls this. Yields where an earlier run's files went, if any."""
     folder = Path(config.run_dir)
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
-        try:
-            # Unlike flock, this is not inherited by loader processes, so it ends with the run.
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise TrainError(
-                f"another run is using {folder}; stop it, or choose another `run_dir`."
-            ) from None
-        except OSError:
-            pass  # Some cluster file systems have no locks.
+    with (folder / _LOCK).open("w") as lock:
+        _lock(lock, folder, os.F_TLOCK)
         for place, ending in itertools.product((folder, folder / "checkpoints"), ("partial", "deleted")):
             for leftover in filter(Path.is_dir, place.glob(f".*.{ending}")):
                 shutil.rmtree(leftover)

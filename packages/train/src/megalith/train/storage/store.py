@@ -1,6 +1,7 @@
 """Writes a running job's checkpoints, in the background, and its export."""
 
 import copy
+import logging
 import shutil
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +17,9 @@ from megalith.train.progress import Progress
 from megalith.train.storage import archives, checkpoints, files
 from megalith.train.storage.checkpoints import Checkpoint
 from megalith.train.storage.pretrained import EXPORT
-from megalith.train.storage.tensors import read_checkpoint_weights
+from megalith.train.storage.tensors import damage_among, read_checkpoint_weights
+
+logger = logging.getLogger("megalith.train")
 
 
 class Store:
@@ -60,12 +63,17 @@ class Store:
             writing.result()
 
     def final_checkpoint(self) -> Checkpoint | None:
-        """The one to export: the best if that is asked for, or else the newest."""
+        """The one to export: the best sound one if that is asked for, or else the newest."""
         self.wait()
         config, found = self._job.config.checkpoint, checkpoints.list_checkpoints(self._folder)
         if not config.enabled or not found:
             return None
-        return checkpoints.best_first(found, config)[0] if config.export_best else found[-1]
+        for best in checkpoints.best_first(found, config) if config.export_best else ():
+            if not (damage := damage_among(best, self._ranks)):
+                return best
+            if self._ranks.rank == 0:
+                logger.warning(f"The checkpoint {best.path} is damaged: {damage}.")
+        return found[-1]
 
     def export(self, checkpoint: Checkpoint | None, weights: Mapping[str, Shard]) -> None:
         """Writes model/ and any archives from a checkpoint, or else from `weights`, a tensor at a time."""

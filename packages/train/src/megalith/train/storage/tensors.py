@@ -4,12 +4,17 @@ from functools import partial
 from pathlib import Path
 
 from megalith.models import LazyTensor, LazyWeights
-from megalith.parallel import SavedTensors
+from megalith.parallel import Axis, SavedTensors
 from megalith.train.errors import TrainError
 from megalith.train.storage.checkpoints import Checkpoint
 
 WEIGHTS = "model."
 """The prefix of the weights' keys."""
+
+
+def damage_among(checkpoint: Checkpoint, ranks: Axis) -> str:
+    """What is wrong with its files, if anything. All of `ranks` must call this, and share the reading."""
+    return ", ".join(filter(None, ranks.gather(checkpoint.damage(ranks.rank, ranks.size))))
 
 
 def read_checkpoint_weights(folder: Path, *, verify: bool = True) -> LazyWeights:
