@@ -4,7 +4,6 @@ import atexit
 import multiprocessing
 import os
 import pickle
-import sys
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -63,9 +62,6 @@ def _collect(pipes):
 
 
 def _serve(pipe):
-    if sys.platform == "linux":
-        # With more ranks than cores, gloo's thread otherwise preempts the one whose lock it then spins on.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     while True:
         try:
             request = pipe.recv_bytes()

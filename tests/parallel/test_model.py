@@ -70,9 +70,7 @@ def pipelined_gradients(stages_per_rank, sharding):
         for count in (1, 4, 3):  # Fewer than the ranks, a multiple of them, and neither.
             batches = [torch.randn(2, count + number, 3) for number in range(count)]
             mine[:] = [batch[world.data.rank] for batch in batches]
-            pipeline.run(
-                forward, lambda _, number: {"x": mine[number].shape}, count, parallel.before_backward
-            )
+            pipeline.run(forward, shapes, count, parallel.before_backward)
             norm = parallel.finish_backward()
             sum(reference(batch).square().sum() for batch in batches).backward()
             expected = {name: parameter.grad for name, parameter in reference.named_parameters()}

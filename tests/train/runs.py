@@ -1,13 +1,16 @@
 """Reads what a run left in its folder."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from megalith.train.engine import Engine
 from tests.support import FIXTURES
 
 VOCAB = FIXTURES / "text" / "wordpiece_vocab.txt"
@@ -23,6 +26,18 @@ def layout(text):
         f"hardware.devices={ranks}",
         *(f if "." in f.partition("=")[0] else f"parallel.{f}" for f in fields),
     ]
+
+
+def before_step(number, action):
+    """A context in which `action` is called just before this process takes its step of that number, from 1."""
+    numbers, step = itertools.count(1), Engine.step
+
+    def step_after_action(*arguments, **options):
+        if next(numbers) == number:
+            action()
+        return step(*arguments, **options)
+
+    return patch.object(Engine, "step", step_after_action)
 
 
 @dataclass
@@ -45,7 +60,7 @@ class Run:
 
     @property
     def checkpoints(self):
-        return sorted(path.name for path in self.folder.glob("checkpoints/*"))
+        return sorted(path.name for path in self.folder.glob("checkpoints/[!.]*"))
 
 
 def assert_same_run(actual, expected, tolerance=0.0):

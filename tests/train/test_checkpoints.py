@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 
+from megalith.parallel import CheckpointError
 from megalith.train import Predictor, TrainError, train
 from megalith.train.storage import files
 from megalith.train.storage.checkpoints import checkpoint_name
@@ -116,8 +117,10 @@ class _Trap:
 def test_metadata_never_runs_code(run, tmp_path):
     (checkpoint,) = run("gpt", name="run").folder.glob("checkpoints/*")
     (checkpoint / ".metadata").write_bytes(pickle.dumps(_Trap(tmp_path / "sprung")))
-    with pytest.raises(TrainError, match="mkdir, which no checkpoint of ours holds"):
+    with pytest.raises(TrainError, match="differs from its checksum"):
         Predictor(checkpoint)
+    with pytest.raises(CheckpointError, match="mkdir, which no checkpoint of ours holds"):
+        read_checkpoint_weights(checkpoint, verify=False)
     assert not (tmp_path / "sprung").exists()
 
 

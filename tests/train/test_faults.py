@@ -1,0 +1,184 @@
+"""Damaged files, full disks, signals and changed settings cost no more than the steps since the last checkpoint."""
+
+import os
+import resource
+import shutil
+import signal
+import threading
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from megalith.parallel import launch
+from megalith.train import TrainError, train
+from megalith.train.engine import Engine
+from megalith.train.storage import files
+from megalith.train.storage.tensors import read_checkpoint_weights
+from tests.support import megalith
+from tests.train.runs import VOCAB, Run, assert_same_run, before_step
+
+EVERY_STEP = ("checkpoint.every=1", "checkpoint.keep=-1")
+
+
+@pytest.fixture
+def command(configs, tmp_path):
+    return lambda *overrides: megalith("train", configs["gpt"], f"run_dir={tmp_path}/run", *overrides)
+
+
+@pytest.fixture
+def paused(baseline, tmp_path):
+    """A run of four steps that has saved its first three."""
+    return Run(
+        shutil.copytree(baseline("gpt", *EVERY_STEP, "duration.pause_every=3").folder, tmp_path / "run")
+    )
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [
+        ("__0_0.distcp", flip_a_bit),
+        (".metadata", lambda path: os.truncate(path, 100)),
+        ("__0_0.distcp", os.remove),
+        ("checkpoint.json", flip_a_bit),
+    ],
+)
+def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(paused, command, baseline, name, harm):
+    harm(paused.folder / "checkpoints/step=3" / name)
+    messages = command().stderr
+    assert "step=3 is damaged" in messages
+    assert "Resuming after step 2" in messages
+    assert_same_run(paused, baseline("gpt"))
+    assert (paused.folder / "run_0/checkpoints/step=3").is_dir()
+
+
+def test_all_ranks_pass_over_the_damage_that_one_finds(paused, run):
+    flip_a_bit(paused.folder / "checkpoints/step=3/__0_0.distcp")
+    flip_a_bit(paused.folder / "checkpoints/step=2/.metadata")
+    assert run("gpt", "hardware.devices=2", name="run").steps_with("loss") == [1, 2, 3, 4]
+    assert Run(paused.folder / "run_0").checkpoints == ["step=2", "step=3"]
+
+
+def test_with_every_checkpoint_damaged_nothing_is_touched(paused, command):
+    for path in paused.folder.glob("checkpoints/*/.metadata"):
+        flip_a_bit(path)
+    result = command()
+    assert (result.exit_code, paused.steps_with("loss"), len(paused.checkpoints)) == (2, [1, 2, 3], 3)
+    assert "every checkpoint" in result.stderr
+
+
+def test_a_damaged_best_checkpoint_is_not_exported(paused, command):
+    flip_a_bit(paused.folder / "checkpoints/step=1/__0_0.distcp")
+    assert "step=1 is damaged" in command("checkpoint.monitor=step", "checkpoint.export_best=true").stderr
+    torch.testing.assert_close(paused.weights, read_checkpoint_weights(paused.folder / "checkpoints/step=2"))
+
+
+def test_a_checkpoint_is_written_while_training_goes_on_and_appears_once_synced(run, paused, monkeypatch):
+    next_step_is_over, synced, seen = threading.Event(), set(), {}
+    fsync, publish = os.fsync, files.publish
+
+    def note_sync(descriptor):
+        if not (paused.folder.parent / "slow/checkpoints/step=1").exists():
+            synced.add(os.fstat(descriptor).st_ino)
+        fsync(descriptor)
+
+    def publish_late(draft, folder):
+        if folder.name == "step=1":
+            seen["overlaps"] = next_step_is_over.wait(60)
+            seen["visible"] = Run(folder.parent.parent).checkpoints
+        publish(draft, folder)
+
+    monkeypatch.setattr(os, "fsync", note_sync)
+    monkeypatch.setattr(files, "publish", publish_late)
+    with before_step(2, next_step_is_over.set):
+        folder = run("gpt", *EVERY_STEP, name="slow").folder / "checkpoints/step=1"
+    assert seen == {"overlaps": True, "visible": []}
+    assert {path.stat().st_ino for path in (folder, *folder.iterdir())} <= synced
+    expected = read_checkpoint_weights(paused.folder / "checkpoints/step=1")
+    torch.testing.assert_close(read_checkpoint_weights(folder), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_at_the_next_step_and_exits(command, baseline, tmp_path, number):
+    with before_step(2, lambda: signal.raise_signal(number)):
+        result = command()
+    assert (result.exit_code, Run(tmp_path / "run").checkpoints) == (128 + number, ["step=3"])
+    assert "The same command resumes" in result.stderr
+    assert command().exit_code == 0
+    assert_same_run(Run(tmp_path / "run"), baseline("gpt"))
+
+
+def train_with_little_room_on_the_last_rank(settings):
+    if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    train(settings)
+
+
+@pytest.mark.parametrize(("ranks", "background"), [(1, False), (2, True)])
+def test_a_checkpoint_that_does_not_fit_keeps_the_earlier_ones(
+    configs, paused, run, baseline, ranks, background
+):
+    settings = [configs["gpt"], f"run_dir={paused.folder}", f"checkpoint.background={background}"]
+    with pytest.raises(TrainError, match=r"step 4 was not saved.*File too large.*Free some space"):
+        launch(train_with_little_room_on_the_last_rank, ranks, [*settings, "checkpoint.keep=0"])
+    assert paused.checkpoints == ["step=1", "step=2", "step=3"]
+    assert_same_run(run("gpt", name="run"), baseline("gpt"))
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")  # noqa: PTH110
+def test_a_full_disk_under_the_logs(paused, command):
+    result = command("log.file=/dev/full")
+    assert (result.exit_code, len(paused.checkpoints)) == (2, 3)
+    assert "(No space left on device). Free some space" in result.stderr
+
+
+def test_in_fp16_only_skips_at_the_lowest_scale_end_the_run(command, tmp_path):
+    fp16 = ("precision.dtype=fp16", "precision.hysteresis=1", f"precision.initial_scale={2.0**75}")
+    tiny = ("model.num_layers=1", "batch.micro_size=1", "batch.global_size=1", "duration.steps=70")
+    result = command(*fp16, *tiny)
+    skips = sum(Run(tmp_path / "run").column("skipped"))
+    assert (result.exit_code, 50 < skips < 70) == (0, True)
+    assert f"not finite: {skips}." in result.stderr
+
+    result = command(*fp16, *tiny, f"precision.min_scale={2.0**70}", "checkpoint.resume=never")
+    assert (result.exit_code, Run(tmp_path / "run").steps_with("loss")[-1]) == (2, 5 + 50)
+    assert "not finite in 50 steps in a row. Resume with a lower optimizer.lr" in result.stderr
+
+
+def fill_a_gpu(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+@pytest.mark.parametrize("step", [fill_a_gpu, lambda *_: torch.empty(2**58), lambda *_: bytearray(2**60)])
+def test_running_out_of_memory_names_the_settings_to_try(command, step):
+    with patch.object(Engine, "step", step):
+        result = command()
+    assert result.exit_code == 2
+    assert "a lower batch.micro_size, memory.recompute=full" in result.stderr
+
+
+def test_a_resume_refuses_another_tokenizer(paused, command, tmp_path):
+    *rest, last_but_one, last = VOCAB.read_text().splitlines()
+    (tmp_path / "vocab.txt").write_text("\n".join([*rest, last, last_but_one]) + "\n")
+    result = command(f"tokenizer.vocab_file={tmp_path}/vocab.txt")
+    assert (result.exit_code, paused.steps_with("loss")) == (2, [1, 2, 3])
+    assert "the tokenizer gives other ids" in result.stderr
+
+
+def test_a_resume_reports_data_that_has_changed_under_the_same_name(command, corpus, tmp_path):
+    def train_on(name, *overrides):
+        for ending in ("bin", "idx"):
+            shutil.copy(corpus / f"{name}.{ending}", tmp_path / f"data.{ending}")
+        return command(f"data.prefixes={tmp_path}/data", "duration.pause_every=2", *overrides)
+
+    train_on("documents")
+    result = train_on("other", "optimizer.lr=0.5")
+    assert result.exit_code == 0
+    assert "optimizer.lr was 0.01 and is 0.5" in result.stderr
+    assert f"{tmp_path}/data had " in result.stderr

@@ -1,0 +1,110 @@
+"""Launchers, nodes, and ranks that are signalled, stall or die."""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from torch.distributed import run as torchrun
+
+from megalith.parallel import PeerError, launch
+from megalith.train import TrainError, load_settings, train
+from megalith.train.job import prepare_job
+from megalith.train.rank import run_rank
+from tests.support import ROOT
+from tests.train.runs import CALM_ADAM, Run, assert_same_run, before_step, layout
+
+
+def train_and_signal(settings, step, number, process=None):
+    """Rank 1 sends the signal, to itself unless another process is given."""
+
+    def send():
+        if os.environ.get("RANK", "1") == "1":
+            os.kill(process or os.getpid(), number)
+
+    with before_step(step, send):
+        return train(settings)
+
+
+def test_sigterm_to_the_launcher_saves_on_every_rank(configs, tmp_path):
+    settings = [configs["gpt"], f"run_dir={tmp_path}", "duration.steps=10000", "parallel.sharding=optimizer"]
+    first, second = launch(train_and_signal, 2, settings, 2, signal.SIGTERM, os.getpid())
+    assert first["step"] == second["step"] < 10000
+    assert signal.SIGTERM in (first.get("signal"), second.get("signal"))
+    assert f"step={first['step']}" in Run(tmp_path).checkpoints
+
+
+def test_a_stalled_rank_ends_the_job_at_the_timeout(configs, tmp_path):
+    settings = [configs["gpt"], f"run_dir={tmp_path}", "hardware.timeout_minutes=0.05", "parallel.pipeline=2"]
+    with pytest.raises(PeerError, match="waited 3 s for another rank"):
+        launch(train_and_signal, 2, settings, 2, signal.SIGSTOP)
+
+
+def test_torchrun_restarts_after_a_rank_dies_and_the_run_carries_on(configs, baseline, tmp_path):
+    settings = [str(configs["gpt"]), f"run_dir={tmp_path}/run", CALM_ADAM, "checkpoint.every=1"]
+    (tmp_path / "job.py").write_text(
+        f"import os, signal, {__name__} as tests\n"
+        "is_first = os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'\n"
+        f"tests.train_and_signal({settings}, 4 if is_first else None, signal.SIGKILL)\n"
+        f"open('{tmp_path}/attempt' + os.environ['TORCHELASTIC_RESTART_COUNT'], 'w').close()\n"
+    )
+    flags = (
+        "--standalone --local-addr localhost --nproc-per-node 2 --max-restarts 1 --start-method forkserver"
+    )
+    with ThreadPoolExecutor() as thread:  # On the main thread, torchrun would take this process's signals.
+        thread.submit(torchrun.main, [*flags.split(), "--run-path", str(tmp_path / "job.py")]).result()
+    assert [path.name for path in tmp_path.glob("attempt*")] == ["attempt1"]
+    assert not (tmp_path / "run/run_0").exists()  # It did not start afresh.
+    assert_same_run(Run(tmp_path / "run"), baseline("gpt", CALM_ADAM), 1e-5)
+
+
+def test_two_runs_cannot_share_a_folder_and_a_dead_ones_lock_frees_itself(configs, baseline, tmp_path):
+    settings = [configs["gpt"], f"run_dir={tmp_path}"]
+    first = multiprocessing.get_context("forkserver").Process(
+        target=train_and_signal, args=(settings, 2, signal.SIGSTOP)
+    )
+    first.start()
+    try:
+        while first.is_alive() and not ((tmp_path / "metrics.jsonl").exists() and Run(tmp_path).rows):
+            time.sleep(0.05)
+        with pytest.raises(TrainError, match="another run is using"):
+            train(settings)
+        with pytest.raises(TrainError, match="another run is using"):  # As if both had started at once.
+            run_rank(prepare_job(load_settings(settings).config))
+        assert Run(tmp_path).steps_with("loss") == [1]
+    finally:
+        first.kill()
+        first.join()
+    train(settings)
+    assert_same_run(Run(tmp_path), baseline("gpt"))
+
+
+def test_two_launchers_on_loopback_act_as_two_nodes(configs, baseline, tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        monkeypatch.setenv("MASTER_PORT", str(free.getsockname()[1]))
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    hybrid = layout("2 hardware.nodes=2 sharding=full shard_within_node=true batch.micro_size=2")
+    config = load_settings([configs["gpt"], f"run_dir={tmp_path}", CALM_ADAM, *hybrid]).config
+    launchers = []
+    with ThreadPoolExecutor() as threads:
+        for number in "01":
+            monkeypatch.setenv("NODE_RANK", number)
+            job = prepare_job(config)
+            launchers.append(
+                threads.submit(launch, run_rank, job.devices.per_node, job, node=job.devices.node)
+            )
+    expected = baseline("gpt", CALM_ADAM)
+    assert_same_run(Run(tmp_path), expected, 1e-5)
+    shares = [[rank["parameters_on_rank"] for rank in launcher.result()] for launcher in launchers]
+    assert [sum(node) for node in shares] == expected.column("parameters_on_rank")[:1] * 2
+
+
+@pytest.mark.parametrize(("ranks", "kills"), [(1, 3), (4, 2)])
+def test_a_short_soak(tmp_path, ranks, kills):
+    soak = runpy.run_path(str(ROOT / "benchmarks" / "soak.py"))["soak"]
+    outcome = soak(tmp_path, ranks, kills)
+    assert (outcome.kills, outcome.differences) == (kills, [])
