@@ -149,7 +149,7 @@ def test_settings_that_would_give_other_logits_are_refused(tmp_path, name, chang
 
 def test_what_is_near_a_checkpoint_but_is_none(tmp_path):
     nemo.write_lightning(tmp_path, "gpt")
-    with pytest.raises(ModelError, match="folder of checkpoints; name one of them, such as .*step=100"):
+    with pytest.raises(ModelError, match=r"folder of checkpoints; name one of them, such as .*step=100"):
         open_model(tmp_path)
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("5")
     with pytest.raises(ModelError, match="says '5', which is not there"):

@@ -44,7 +44,10 @@ def test_megatrons_two_gelus_are_warned_of(tmp_path, caplog):
     model = tiny.model("bert").eval()
     save_hf_model(model.config, model.state_dict(), tmp_path)
     assert "masked-token logits differ slightly" in caplog.text
-    assert 1e-5 < largest_difference(model, load_in_transformers(tmp_path)) < 1e-3
+    peer = load_in_transformers(tmp_path)
+    assert 1e-5 < largest_difference(model, peer) < 1e-3
+    model.token_head.activation = "gelu_tanh"  # Nothing else differs.
+    assert largest_difference(model, peer) < 1e-5
     tiny.assert_close(load_model(tmp_path).state_dict(), model.state_dict(), 0)
 
 

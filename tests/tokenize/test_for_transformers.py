@@ -33,7 +33,8 @@ def assert_same_ids(tokenizer, folder):
 
 def test_each_type(type, tmp_path):
     if type != "JiebaBPETokenizer":
-        return assert_same_ids(trained(type), tmp_path)
+        assert_same_ids(trained(type), tmp_path)
+        return
     with pytest.raises(TokenizerError, match="no tokenizer that cuts words with Jieba"):
         trained(type).save_for_transformers(tmp_path)
 

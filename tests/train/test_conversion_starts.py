@@ -97,6 +97,12 @@ def test_flags_that_do_not_describe_the_checkpoint_are_named(flags, tmp_path):
         train([*flags, "--save", old])
 
 
+def test_resuming_from_an_old_checkpoint_says_how_to_start_from_it(flags, tmp_path):
+    old = nemo.write_lightning(tmp_path, "gpt", 2)
+    with pytest.raises(TrainError, match="optimizer state and data position cannot be taken over"):
+        train([*flags, "--save", tmp_path / "new", f"megalith.checkpoint.resume_from='{old}'"])
+
+
 @pytest.mark.parametrize("container", ["encoder", "nemo"])
 def test_lm_checkpoint_starts_bert_and_says_what_it_lacks(baseline, tmp_path, caplog, container):
     earlier = baseline("hdf5", "model.norm_position=post", "model.activation=gelu", "duration.steps=1")

@@ -18,8 +18,8 @@ def pipeline_of(engine: sentencepiece.SentencePieceProcessor) -> tokenizers.Toke
     sections = _fields(engine.serialized_model_proto())
     trainer, normalizer = (_fields(_as_bytes(sections.get(number))) for number in (_TRAINER, _NORMALIZER))
     pipeline = tokenizers.Tokenizer(_model(engine, trainer.get(_MODEL_TYPE, _UNIGRAM)))
-    steps = []
-    if character_map := normalizer.get(_CHARACTER_MAP):
+    steps: list[normalizers.Normalizer] = []
+    if character_map := _as_bytes(normalizer.get(_CHARACTER_MAP)):
         steps.append(normalizers.Precompiled(character_map))
     if normalizer.get(_SQUEEZES_SPACES, True):
         steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from ..config import BertConfig, GptConfig, ModelConfig, T5Config
 from ..errors import ModelError
 from ..lazy import LazyTensor, LazyWeights, Tensors, as_lazy
-from .renaming import Rules, rename, transpose_rows, zeros
+from . import hf_names
+from .renaming import rename, transpose_rows, zeros
 from .stored import departures
 
 if TYPE_CHECKING:
@@ -17,75 +18,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _ACTIVATIONS = {"gelu_tanh": "gelu_new", "squared_relu": "relu2"}
-_POST_NORMS: Rules = [
-    (r"^encoder\.norm", "embeddings.LayerNorm"),
-    (r"attention_norm", "attention.output.LayerNorm"),
-    (r"mlp_norm", "output.LayerNorm"),
-]
-_PRE_NORMS: Rules = [
-    (r"^encoder\.norm", "encoder.ln"),
-    (r"attention_norm", "attention.ln"),
-    (r"mlp_norm", "ln"),
-]
-_BERT: Rules = [
-    (r"^embedding\.", "embeddings.word_embeddings."),
-    (r"^type_embedding", "embeddings.token_type_embeddings"),
-    (r"^encoder\.position_embedding", "embeddings.position_embeddings"),
-    (r"\.blocks\.", ".layer."),
-    (r"attention\.q\.", "attention.self.query."),
-    (r"attention\.k\.", "attention.self.key."),
-    (r"attention\.v\.", "attention.self.value."),
-    (r"attention\.output\.(weight|bias)", r"attention.output.dense.\1"),
-    (r"mlp\.up", "intermediate.dense"),
-    (r"mlp\.down", "output.dense"),
-    (r"^token_head\.layers\.0", "cls.predictions.transform.dense"),
-    (r"^token_head\.norm", "cls.predictions.transform.LayerNorm"),
-    (r"^token_head\.vocabulary\.bias", "cls.predictions.bias"),
-    (r"^token_head\.vocabulary", "cls.predictions.decoder"),
-    (r"^sentence_head\.layers\.0", "pooler.dense"),
-    (r"^sentence_head\.layers\.1", "cls.seq_relationship"),
-    (r"^(embeddings|encoder|pooler)\.", r"bert.\1."),
-]
-_GPT2: Rules = [
-    (r"^embedding", "transformer.wte"),
-    (r"^decoder\.position_embedding", "transformer.wpe"),
-    (r"^decoder\.norm", "transformer.ln_f"),
-    (r"^decoder\.blocks", "transformer.h"),
-    (r"attention_norm", "ln_1"),
-    (r"mlp_norm", "ln_2"),
-    (r"attention\.qkv", "attn.c_attn"),
-    (r"attention\.output", "attn.c_proj"),
-    (r"mlp\.up", "mlp.c_fc"),
-    (r"mlp\.down", "mlp.c_proj"),
-    (r"^token_head", "lm_head"),
-]
-_LLAMA: Rules = [
-    (r"^embedding", "model.embed_tokens"),
-    (r"^decoder\.norm", "model.norm"),
-    (r"^decoder\.blocks", "model.layers"),
-    (r"attention_norm", "input_layernorm"),
-    (r"mlp_norm", "post_attention_layernorm"),
-    (r"\.attention\.(\w)\w*", r".self_attn.\1_proj"),
-    (r"mlp\.(gate|up|down)", r"mlp.\1_proj"),
-    (r"^token_head", "lm_head"),
-]
-_T5: Rules = [
-    (r"^embedding", "shared"),
-    (r"\.relative_bias", ".block.0.layer.0.SelfAttention.relative_attention_bias"),
-    (r"coder\.norm", "coder.final_layer_norm"),
-    (r"\.blocks\.", ".block."),
-    (r"\.attention_norm", ".layer.0.layer_norm"),
-    (r"\.cross_attention_norm", ".layer.1.layer_norm"),
-    (r"\.attention\.(\w)\w*", r".layer.0.SelfAttention.\1"),
-    (r"\.cross_attention\.(\w)\w*", r".layer.1.EncDecAttention.\1"),
-    (r"^(encoder.*)\.mlp", r"\1.layer.1.mlp"),
-    (r"^(decoder.*)\.mlp", r"\1.layer.2.mlp"),
-    (r"mlp_norm", "layer_norm"),
-    (r"mlp\.gate", "DenseReluDense.wi_0"),
-    (r"mlp\.up", "DenseReluDense.wi"),
-    (r"mlp\.down", "DenseReluDense.wo"),
-    (r"^token_head", "lm_head"),
-]
 
 
 def hf_problem(config: ModelConfig) -> str | None:
@@ -134,7 +66,7 @@ def save_hf_model(
     elif isinstance(config, T5Config):
         settings, tensors = _t5_settings(config), _t5_tensors(config, tensors)
     elif config.positions == "rotary":
-        settings, tensors = _llama_settings(config), rename(_unfuse(config, tensors), _LLAMA)
+        settings, tensors = _llama_settings(config), rename(_unfuse(config, tensors), hf_names.LLAMA)
     else:
         settings, tensors = _gpt2_settings(config), _gpt2_tensors(config, tensors)
     ids = {f"{role}_token_id": (token_ids or {}).get(role) for role in ("bos", "eos", "pad")}
@@ -164,7 +96,10 @@ def bert_tensors(config: BertConfig, tensors: Tensors) -> Tensors:
     tensors.setdefault("type_embedding.weight", zeros(2, config.hidden_size))
     if not config.tie_embeddings:  # Untied, the bias is two parameters there.
         tensors["cls.predictions.decoder.bias"] = tensors["token_head.vocabulary.bias"]
-    return rename(tensors, [*(_POST_NORMS if config.norm_position == "post" else _PRE_NORMS), *_BERT])
+    return rename(
+        tensors,
+        [*(hf_names.POST_NORMS if config.norm_position == "post" else hf_names.PRE_NORMS), *hf_names.BERT],
+    )
 
 
 def _classic_departures(config: ModelConfig) -> list[str]:
@@ -237,7 +172,7 @@ def _gpt2_tensors(config: GptConfig, tensors: Tensors) -> Tensors:
         if ".qkv." in name:
             tensor = transpose_rows(tensor, 1, config.num_heads, 3)
         converted[name] = tensor.transposed() if ".blocks." in name else tensor
-    return rename(converted, _GPT2)
+    return rename(converted, hf_names.GPT2)
 
 
 def _t5_settings(config: T5Config) -> dict[str, Any]:
@@ -272,7 +207,7 @@ def _t5_tensors(config: T5Config, tensors: Tensors) -> Tensors:
             tensors[name] = tensors[name].then(lambda weight: weight.float() * config.head_width**-0.5)
     if not config.scale_output:
         tensors.setdefault("token_head.weight", tensors["embedding.weight"])
-    return rename(tensors, [*_T5, *([(r"\.wi\.", ".wi_1.")] if config.gated else [])])
+    return rename(tensors, [*hf_names.T5, *([(r"\.wi\.", ".wi_1.")] if config.gated else [])])
 
 
 def _unfuse(config: ModelConfig, tensors: Tensors) -> Tensors:

@@ -166,7 +166,7 @@ def _stack(settings: Settings) -> dict[str, Any]:
 
 def _pick(settings: Settings, key: str, choices: Mapping[str, Any]) -> Any:
     """The first choice is the default."""
-    value = settings.get(key, next(iter(choices)))
+    value = str(settings.get(key, next(iter(choices)))).lower()
     if value not in choices:
         raise ValueError(f"its {key} is {value!r}; {', '.join(choices)} are supported")
     return choices[value]

@@ -1,5 +1,6 @@
 """What `torch.save` writes, read and written one tensor at a time."""
 
+import io
 import pickle
 import struct
 import zipfile
@@ -109,7 +110,7 @@ def _read_zip(span: Span, stream: IO[bytes]) -> Any:
     return content
 
 
-def _read_old_format(span: Span, stream: IO[bytes]) -> Any:
+def _read_old_format(span: Span, stream: io.BufferedReader) -> Any:
     """Before PyTorch 1.6: three pickles of preamble, the object, its storages' keys, and then their data."""
     if not stream.peek(1).startswith(pickle.PROTO) or InertUnpickler(stream).load() != _OLD_MAGIC:
         raise ValueError("it does not begin like one")

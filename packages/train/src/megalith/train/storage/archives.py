@@ -52,7 +52,7 @@ def write_nemo(model: Pretrained, path: Path) -> None:
         model.save_text_handling(Path(folder))
         packed = {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir())}
     tokenizer = model.find_tokenizer()
-    section = tokenizer and _tokenizer_section(tokenizer, packed)
+    section = _tokenizer_section(tokenizer, packed) if tokenizer else None
     models.save_nemo_model(model.config(), model.weights(), path, packed, section)
 
 
