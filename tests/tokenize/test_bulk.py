@@ -1,7 +1,9 @@
+import itertools
 import json
 import pickle
 import random
 import sys
+from unittest import mock
 
 import pytest
 from hypothesis import example, given, settings
@@ -44,8 +46,9 @@ def edited(folder, change):
 def merge_across_the_new_letter(description):
     """Makes the ids show whether "a" and the letter's first byte fell into one word."""
     model = description["model"]
-    model["vocab"]["aà"] = len(model["vocab"])
-    model["merges"].append(["a", "à"])
+    for pair in ("aà", "ĠĠ", "ĊĊ", "ĊĠ", "ĠĊ", ">Ĝ", "ĠÂ"):  # And where white space was cut.
+        model["vocab"].setdefault(pair, len(model["vocab"]))
+        model["merges"].append(list(pair))
 
 
 def shuffle_ids(description):
@@ -55,15 +58,22 @@ def shuffle_ids(description):
     vocab.update(zip(tokens, ids, strict=True))
 
 
-@pytest.fixture(scope="module", params=[False, True])
+@pytest.fixture(
+    scope="module", params=itertools.product(["gigatoken", "BPE", "WordPiece"], [False, True]), ids=str
+)
 def pair(request, tmp_path_factory):
+    kind, allow_special = request.param
     tokenizer = edited(tmp_path_factory.mktemp("bpe"), merge_across_the_new_letter)
-    return tokenizer, tokenizer.bulk_encoder(allow_special=request.param), request.param
+    if kind == "WordPiece":
+        tokenizer = trained("BertWordPieceLowerCase")
+    with mock.patch.dict(sys.modules, {} if kind == "gigatoken" else {"gigatoken": None}):
+        return tokenizer, tokenizer.bulk_encoder(allow_special=allow_special), allow_special
 
 
 @settings(max_examples=150)
 @given(text=TEXTS)
 @example(text=f"a{NEW_LETTER}")
+@example(text="a  <|endoftext|>\x1c  \n b\x85c\x0bd [MASK]\n\n")
 def test_odd_text_gets_the_same_ids(pair, text):
     tokenizer, encode, allow_special = pair
     assert as_lists(encode([text])) == [tokenizer.encode(text, allow_special=allow_special)]
@@ -96,4 +106,21 @@ def test_gigatoken_is_used_when_it_is_installed(monkeypatch):
     tokenizer = trained("GPT2BPETokenizer")
     [fast] = tokenizer.bulk_encoder()(["the café"])
     monkeypatch.setitem(sys.modules, "gigatoken", None)
-    assert tokenizer.bulk_encoder()(["the café"]) == [fast.tolist()]
+    assert as_lists(tokenizer.bulk_encoder()(["the café"])) == [fast.tolist()]
+
+
+def test_remembered_words_are_forgotten_when_there_are_too_many(monkeypatch):
+    monkeypatch.setattr("megalith.tokenize.bulk._REMEMBERED_WORDS", 20)
+    tokenizer = trained("BertWordPieceCase")
+    encode, texts = tokenizer.bulk_encoder(), [*corpus(), "x" * 150, "the end"]
+    assert [list(encode([text])[0]) for text in texts] == tokenizer.encode_batch(texts)
+    assert len(encode._known) < 25
+
+
+def test_an_added_token_with_a_space_in_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gigatoken", None)
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    tokenizer = edited(
+        tmp_path, lambda d: d["added_tokens"].append({"id": 350, "content": "of the", **flags})
+    )
+    assert as_lists(tokenizer.bulk_encoder()(["of the"])) == [[350]]

@@ -14,6 +14,8 @@ from megalith.train.job import prepare_job
 from tests.support import FIXTURES, megalith
 from tests.train.runs import VOCAB
 
+QUICK = ("validation.batches=0", "validation.test_batches=0", "model.num_layers=1")
+
 
 def numbers(text, start):
     """Those on the first line that starts so."""
@@ -43,7 +45,8 @@ def preprocess(prefix, tokenizer_type, *flags):
     ],
 )
 def test_it_foretells_the_run(configs, run, kind, overrides):
-    text, trained = check([configs[kind], *overrides.split()]), run(kind, *overrides.split())
+    settings = [*overrides.split(), *QUICK, "checkpoint.enabled=false"]
+    text, trained = check([configs[kind], *settings]), run(kind, *settings)
     assert numbers(text, "Model") == [sum(weight.numel() for weight in trained.weights.values())]
     assert numbers(text, "Length")[:2] == [4, trained.column("consumed_samples")[-1]]
     assert numbers(text, "rate") == pytest.approx(trained.column("lr"), rel=0.01)
@@ -179,7 +182,7 @@ def seen(monkeypatch):
     ],
 )
 def test_each_steps_samples_are_found_after_a_run_was_extended(configs, run, seen, kind, overrides):
-    overrides = [*overrides.split(), "validation.batches=0", "batch.global_size=12"]
+    overrides = [*overrides.split(), *QUICK, "batch.global_size=12"]
     run(kind, *overrides, "duration.steps=3", name="run")
     settings = [*overrides, "duration.steps=11"]
     folder = run(kind, *settings, name="run").folder
@@ -188,8 +191,8 @@ def test_each_steps_samples_are_found_after_a_run_was_extended(configs, run, see
 
 
 def test_steps_before_a_change_of_batch_size_are_refused_and_later_ones_found(configs, run, seen):
-    folder = run("pairs", "validation.batches=0", name="run").folder
-    settings = ["validation.batches=0", "batch.global_size=12", "duration.steps=10"]
+    folder = run("pairs", *QUICK, name="run").folder
+    settings = [*QUICK, "batch.global_size=12", "duration.steps=10"]
     job = prepare_job(load_settings([configs["pairs"], f"run_dir={folder}", *settings]).config)
     run("pairs", *settings, name="run")
     assert [step_indices(job, step).tolist() for step in range(5, 11)] == seen[4:]

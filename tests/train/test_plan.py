@@ -49,9 +49,11 @@ def test_the_estimate_is_near_the_bytes_of_real_tensors(configs, kind, settings)
 
 
 def test_the_trainers_step_runs_the_large_model_as_one_rank_of_512(tmp_path):
-    outcome = metered_step(large_job(tmp_path, [*SPLIT.split(), "batch.global_size=512"]))
+    outcome = metered_step(
+        large_job(tmp_path, [*SPLIT.split(), "parallel.pipeline=8", "batch.global_size=128"])
+    )
     block, embeddings = 12 * 4096**2 / 2, 4096 * (50257 / 2 + 2048)
-    assert outcome.parameters_on_rank == pytest.approx((8 * block + embeddings) / 64, rel=0.01)
+    assert outcome.parameters_on_rank == pytest.approx((4 * block + embeddings) / 32, rel=0.01)
     assert outcome.meter.calls["send"] > 0 < outcome.meter.calls["_fused_adamw_"]
     assert outcome.estimated_peak == pytest.approx(outcome.meter.peak, rel=0.1)
     assert outcome.estimated_sent == pytest.approx(outcome.meter.sent, rel=0.05)

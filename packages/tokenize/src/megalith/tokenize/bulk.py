@@ -1,27 +1,75 @@
 """Encoders for whole corpora: quick to send to a worker process, and backed by gigatoken where it is exact."""
 
 import importlib.util
-from collections.abc import Sequence
+import itertools
+import re
+from array import array
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import tokenizers
-from tokenizers import models, pre_tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
 
 from megalith.tokenize.base import literal_splitter
 
+_REMEMBERED_WORDS, _LONGEST_REMEMBERED = 300_000, 100
+_WHITE_SPACE = (
+    "\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"  # Unicode's; Python's is wider.
+)
 _CODE_POINTS = 0x110000
 _UNSEEN, _AGREED, _DISPUTED = 0, 1, 2
 
 
 class EngineEncoder:
-    """Travels as the text of a tokenizer.json, and builds its engine when it is first needed."""
+    """Travels as the text of a tokenizer.json, and builds its engine when it is first needed.
+
+    Where no token can span white space, it remembers each word's ids, and the engine sees only new words.
+    """
 
     def __init__(self, description: str, allow_special: bool) -> None:
         self._description, self._allow_special = description, allow_special
+        self._known: dict[str, bytes] = {}
 
     def __call__(self, texts: list[str]) -> list[Sequence[int]]:
-        return [encoding.ids for encoding in self._engine.encode_batch_fast(texts, add_special_tokens=False)]
+        if self._word is None:
+            return list(self._encode(texts))
+        if len(self._known) > _REMEMBERED_WORDS:
+            self._known.clear()
+        known, split = self._known, [self._word.findall(text) for text in texts]
+        new = list(set(itertools.chain.from_iterable(split)).difference(known))
+        known.update(zip(new, (array("i", ids).tobytes() for ids in self._encode(new)), strict=True))
+        encoded: list[Sequence[int]] = [
+            array("i", b"".join(map(known.__getitem__, words))) for words in split
+        ]
+        for word in new:
+            if len(word) > _LONGEST_REMEMBERED:
+                del known[word]
+        return encoded
+
+    def _encode(self, texts: list[str]) -> Iterator[list[int]]:
+        return (encoding.ids for encoding in self._engine.encode_batch_fast(texts, add_special_tokens=False))
+
+    @cached_property
+    def _word(self) -> re.Pattern[str] | None:
+        """Matches a word with the white space before it, if such pieces give the whole text's ids."""
+        engine = self._engine
+        for token in engine.get_added_tokens_decoder().values():
+            if (
+                token.lstrip
+                or token.rstrip
+                or len(token.content.split()) != 1
+                or token.content != token.content.strip()
+            ):
+                return None
+        is_bert = isinstance(engine.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+        if is_bert and isinstance(engine.normalizer, normalizers.BertNormalizer):
+            spaces = " \t\n\r"  # Some others are control characters, which BERT deletes.
+        elif _splits_as_gpt2(engine):
+            spaces = _WHITE_SPACE
+        else:
+            return None
+        return re.compile(f"[{spaces}]*[^{spaces}]*")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._description, self._allow_special)
@@ -75,17 +123,24 @@ class GigatokenEncoder:
 
 def suits_gigatoken(engine: tokenizers.Tokenizer) -> bool:
     """Whether gigatoken is installed, and this is byte-level BPE with GPT-2's rules and nothing more."""
-    model, splitter = engine.model, engine.pre_tokenizer
+    model = engine.model
     return (
         importlib.util.find_spec("gigatoken") is not None
-        and engine.normalizer is None
-        and isinstance(splitter, pre_tokenizers.ByteLevel)
-        and splitter.use_regex
-        and not splitter.add_prefix_space
+        and _splits_as_gpt2(engine)
         and isinstance(model, models.BPE)
         and not (model.continuing_subword_prefix or model.end_of_word_suffix)
         and not (model.ignore_merges or model.byte_fallback)
-        and all(model.token_to_id(byte) is not None for byte in splitter.alphabet())
+        and all(model.token_to_id(byte) is not None for byte in pre_tokenizers.ByteLevel.alphabet())
+    )
+
+
+def _splits_as_gpt2(engine: tokenizers.Tokenizer) -> bool:
+    splitter = engine.pre_tokenizer
+    return (
+        engine.normalizer is None
+        and isinstance(splitter, pre_tokenizers.ByteLevel)
+        and splitter.use_regex
+        and not splitter.add_prefix_space
     )
 
 

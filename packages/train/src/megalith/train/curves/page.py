@@ -20,7 +20,7 @@ _TITLES = {
     "mfu": "Model FLOPs utilisation",
     "loss_scale": "Loss scale",
     "batch_size": "Batch size",
-    BUSIEST_EXPERT: "Load of the busiest expert, as a multiple of an even share",
+    BUSIEST_EXPERT: "Busiest expert's load, × an even share",
 }
 _FROM_ZERO = ("lr", "tokens_per_second", "mfu", "batch_size", BUSIEST_EXPERT)
 _ABSENT = "–"
@@ -154,6 +154,10 @@ def _settings(histories: list[History], labels: list[str]) -> Iterator[str]:
         label: history.config for label, history in zip(labels, histories, strict=True) if history.config
     }
     fields = dict.fromkeys(field for config in known.values() for field in config if field != "run_dir")
+    order = {
+        section: place for place, section in enumerate(dict.fromkeys(f.partition(".")[0] for f in fields))
+    }
+    fields = dict.fromkeys(sorted(fields, key=lambda field: order[field.partition(".")[0]]))
     rows = {field: [show(c[field]) if field in c else _ABSENT for c in known.values()] for field in fields}
     # A section that is null in one run and filled in another already shows in its fields.
     sections = {field.rpartition(".")[0] for field in fields}

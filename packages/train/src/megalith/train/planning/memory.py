@@ -45,8 +45,12 @@ def rank_memory(place: Placement, pipeline_rank: int) -> Memory:
     in_transit = (2 * place.reduce_bytes * is_wrapped + place.weight_bytes) * max(block, outside)
 
     saved, scratch, buffers = _activations(place, pipeline_rank)
-    still_saved = saved * (1 - 1 / _in_flight(place, pipeline_rank))
-    as_backward_starts = (accumulated * (place.micro_batches > 1), saved + scratch + buffers)
+    in_flight = _in_flight(place, pipeline_rank)
+    # Unless every forward pass comes first, a later one starts when all the gradients already exist.
+    alternates = in_flight < place.micro_batches * len(stages)
+    freed = 1 if alternates else 1 + (len(stages) - 1) * min(place.micro_batches, place.parallel.pipeline)
+    still_saved = saved * (1 - freed / in_flight)
+    as_backward_starts = (accumulated * alternates, saved + scratch + buffers)
     as_backward_ends = (max(accumulated, 4 * owned) + in_transit, still_saved + buffers)
     gradients, passing = max(as_backward_starts, as_backward_ends, key=sum)
     return Memory(4 * owned + working, gradients, 8 * owned, passing)

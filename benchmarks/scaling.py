@@ -1,0 +1,101 @@
+"""Time and peak memory of the commands on a usual job, and on ten times the corpus, steps or predictions.
+
+Each command is a process of its own, so its figures include starting Python and importing.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+import numpy as np
+import yaml
+
+WORDS = [f"w{number}" for number in range(995)]
+SETTINGS = {
+    "model": {"family": "gpt", "num_layers": 1, "hidden_size": 16, "num_heads": 2, "max_positions": 32},
+    "tokenizer": {"source": "vocab.txt"},
+    "data": {"prefixes": "corpus_text_document", "seq_length": 32},
+    "batch": {"micro_size": 4},
+    "duration": {"epochs": 1},
+    "optimizer": {"lr": 1e-3},
+    "precision": {"dtype": "fp32"},
+    "hardware": {"accelerator": "cpu"},
+    "validation": {"every": 100, "batches": 2, "test_batches": 0},
+    "log": {"every": 1},
+}
+# name -> (what grows, its usual size, the command)
+JOBS = {
+    "preprocess": (
+        "MB",
+        4,
+        "preprocess --input corpus.jsonl --output-prefix corpus --tokenizer vocab.txt --append-eod --workers 1",
+    ),
+    "data verify": ("MB", 4, "data verify corpus_text_document --vocab-size 1000"),
+    "check --build-indices": ("MB", 4, "check settings.yaml --build-indices"),
+    "train": ("steps", 300, "train settings.yaml duration.steps={size}"),
+    "report": ("rows", 30_000, "report logged"),
+    "eval": ("rows", 50_000, "eval predictions.jsonl"),
+}
+
+
+def write_inputs(folder: Path, scale: int) -> None:
+    """Line by line, since a child's peak memory is never below that of this process."""
+    generator = np.random.default_rng(0)
+
+    def text(words: int) -> str:
+        return " ".join(WORDS[n] for n in generator.integers(len(WORDS), size=words).tolist())
+
+    def write(name: str, rows: Iterable[object]) -> None:
+        with (folder / name).open("w") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+    (folder / "logged").mkdir(parents=True)
+    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]))
+    (folder / "settings.yaml").write_text(yaml.safe_dump(SETTINGS))
+    write("corpus.jsonl", ({"text": text(202)} for _ in range(1000 * scale * JOBS["preprocess"][1])))
+    pairs = (text(6).rsplit(" ", 3) for _ in range(scale * JOBS["eval"][1]))
+    write(
+        "predictions.jsonl", ({"input": a, "pred": f"{b} {c}", "label": f"{c} {d}"} for a, b, c, d in pairs)
+    )
+    names = ("loss", "lr", "grad_norm", "tokens_per_second")
+    steps = range(1, scale * JOBS["report"][1] + 1)
+    write("logged/metrics.jsonl", ({"step": step, **dict.fromkeys(names, 1 + step**-0.5)} for step in steps))
+
+
+def measure(folder: Path, command: str) -> tuple[float, float, float]:
+    """Seconds, CPU seconds, and peak MiB."""
+    start = time.perf_counter()
+    with (folder / "output").open("w") as output:
+        words = [sys.executable, "-m", "megalith", *command.split()]
+        process = subprocess.Popen(words, cwd=folder, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit((folder / "output").read_text())
+    peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak
+
+
+@click.command(help=__doc__)
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {scale: Path(scratch, str(scale)) for scale in (1, 10)}
+        for scale, folder in folders.items():
+            write_inputs(folder, scale)
+        print(f"{'':<24}{'size':>16}{'seconds':>10}{'CPU':>8}{'MiB':>8}")
+        for name, (unit, usual, command) in JOBS.items():
+            for scale, folder in folders.items():
+                wall, cpu, peak = measure(folder, command.format(size=usual * scale))
+                print(
+                    f"{name:<24}{f'{usual * scale:,} {unit}':>16}{wall:10.1f}{cpu:8.1f}{peak:8.0f}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
