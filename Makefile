@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 
 MEGALITH := $(BIN)/megalith
 
-.PHONY: install test lint pretrain-bert pretrain-gpt finetune-t5
+.PHONY: install test lint bench gpu-check pretrain-bert pretrain-gpt finetune-t5
 
 install: $(INSTALLED)
 
@@ -21,6 +21,16 @@ lint: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --quiet
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/training/run.py $(ARGS)
+
+# Uses the active Python and installs nothing. PARTS= picks some parts; each writes $(OUT)/<part>.json.
+PARTS ?= tests bert-base-4 bert-hdf5-16 bert-hdf5-64 gpt-0.125b gpt-0.125b-moe gpt-1.3b gpt-1.3b-no-dropout t5-base
+OUT ?= runs/gpu-check
+
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py --output $(OUT) $(PARTS)
 
 # The demos. CORPUS= and CONFIG= swap in your own, and ARGS= adds overrides. Running one again resumes it.
 CORPUS ?= runs/data/stdlib.jsonl

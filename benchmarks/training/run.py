@@ -4,6 +4,7 @@ python benchmarks/training/run.py [WORKLOAD...] [--json FILE] [--squad dev-v1.1.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -18,9 +19,10 @@ import torch
 from inputs import write_inputs
 from rich.console import Console
 from rich.table import Table
-from workloads import WORKLOADS, Workload
+from workloads import OURS, WORKLOADS, Workload
 
 from megalith.train import load_settings
+from megalith.train.fast.apex import has_apex
 from megalith.train.flops import peak_flops, step_flops, token_counts
 from megalith.train.hardware import cpu_is_fast_at
 from megalith.train.job import prepare_job
@@ -46,14 +48,23 @@ def save_batches(workload: Workload, folder: Path) -> tuple[int, float]:
     return tokens, step_flops(job.config.model, counts)
 
 
+def is_installed(trainer: str) -> bool:
+    found = {"megalith-apex": has_apex(), "megatron-core": importlib.util.find_spec("megatron")}.get(
+        trainer, True
+    )
+    if not found:
+        print(f"{trainer} is left out, since it is not installed.", file=sys.stderr)
+    return bool(found)
+
+
 def measure(workload: Workload, options: argparse.Namespace) -> list[Row]:
     rows = []
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "settings.yaml").write_text(json.dumps(write_inputs(workload, folder, options.squad)))
         tokens, flops = save_batches(workload, folder)
-        for name in options.only or ("megalith", *workload.peers):
-            overrides = [*options.set, *["model.moe=null"] * (name == "megalith-dense")]
+        for name in options.only or filter(is_installed, ("megalith", *workload.variants, *workload.peers)):
+            overrides = [*options.set, *OURS.get(name, ())]
             command = [sys.executable, Path(__file__).with_name("contender.py"), folder, name, options.dtype]
             began = time.time()
             process = subprocess.run([*command, *overrides], capture_output=True, text=True)
@@ -72,9 +83,11 @@ def measure(workload: Workload, options: argparse.Namespace) -> list[Row]:
                     "first_step_seconds": result["first_ended"] - began,
                 }
             rows.append(row)
-    peers = [row["tokens_per_second"] for row in rows[1:] if "error" not in row]
-    if peers and "error" not in rows[0]:
-        rows[0] |= {"ratio": rows[0]["tokens_per_second"] / max(peers), "target": workload.target}
+    timed = [row for row in rows if "error" not in row]
+    peers = [row["tokens_per_second"] for row in timed if row["trainer"] in workload.peers]
+    for row in timed if peers else ():
+        if row["trainer"] not in workload.peers:
+            row |= {"ratio": row["tokens_per_second"] / max(peers), "target": workload.target}
     return rows
 
 

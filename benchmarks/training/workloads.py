@@ -16,9 +16,20 @@ class Workload:
     steps: int
     """Those that are timed, after the warm-up."""
     target: float
-    warmup: int = 5
+    warmup: int = 4
     peers: tuple[str, ...] = ("transformers", "transformers-compiled")
-    """A name that starts with megalith is our own model without its experts."""
+    variants: tuple[str, ...] = ()
+    """Other settings of ours that are timed too."""
+
+
+# Our own contenders, and the settings that make them.
+OURS = {
+    "megalith": [],
+    "megalith-dense": ["model.moe=null"],
+    "megalith-half-weights": ["precision.half_weights=true"],
+    "megalith-cuda-graphs": ["hardware.cuda_graphs=true"],
+    "megalith-apex": ["hardware.kernels=apex"],
+}
 
 
 def _shape(family: str, layers: int, hidden: int, heads: int, **more: Any) -> dict[str, Any]:
@@ -42,21 +53,36 @@ _GOOGLE_T5 = {
 _BERT_BASE = _shape("bert", 12, 768, 12)
 _POST_NORM_BERT = _BERT_BASE | {"norm_position": "post", "activation": "gelu"}
 _GPT_125M = _shape("gpt", 12, 768, 12, max_positions=2048)
-_GPT_1300M = _shape("gpt", 24, 2048, 16, max_positions=2048)
+_GPT_1300M = _shape("gpt", 24, 2048, 32, max_positions=2048)
 _NO_DROPOUT = {"hidden_dropout": 0.0, "attention_dropout": 0.0}
 _GPT_PEERS = ("transformers", "transformers-compiled", "megatron-core")
 
+_HALF = ("megalith-half-weights",)
+
 WORKLOADS = {
     "cpu": [
-        Workload("bert", _shape("bert", 4, 256, 4), "sentences", 128, 16, 16, steps=20, target=4),
-        Workload("gpt", _shape("gpt", 4, 256, 4), "documents", 256, 8, 8, steps=12, target=2),
-        Workload("t5-small", _shape("t5", 6, 512, 8, **_GOOGLE_T5), "pairs", 512, 8, 8, steps=12, target=1.3),
+        Workload("bert", _shape("bert", 4, 256, 4), "sentences", 128, 16, 16, steps=16, target=4),
+        Workload("gpt", _shape("gpt", 4, 256, 4), "documents", 256, 8, 8, steps=8, target=2),
+        Workload("t5-small", _shape("t5", 6, 512, 8, **_GOOGLE_T5), "pairs", 512, 8, 8, steps=8, target=1.3),
     ],
     "gpu": [
-        Workload("bert-base-4", _BERT_BASE, "sentences", 512, 4, 8, steps=100, target=1.5, warmup=30),
-        Workload("bert-hdf5-16", _POST_NORM_BERT, "hdf5", 512, 16, 16, steps=100, target=1.3, warmup=30),
-        Workload("bert-hdf5-64", _POST_NORM_BERT, "hdf5", 512, 64, 64, steps=50, target=1.3, warmup=20),
-        Workload("gpt-0.125b", _GPT_125M, "documents", 2048, 8, 64, steps=10, target=1.25, peers=_GPT_PEERS),
+        Workload(
+            "bert-base-4",
+            _BERT_BASE,
+            "sentences",
+            512,
+            4,
+            8,
+            100,
+            1.5,
+            30,
+            variants=("megalith-cuda-graphs", "megalith-apex"),
+        ),
+        Workload("bert-hdf5-16", _POST_NORM_BERT, "hdf5", 512, 16, 16, 100, 1.3, 30, variants=_HALF),
+        Workload("bert-hdf5-64", _POST_NORM_BERT, "hdf5", 512, 64, 64, 50, 1.3, 20, variants=_HALF),
+        Workload(
+            "gpt-0.125b", _GPT_125M, "documents", 2048, 8, 64, 10, 1.25, peers=_GPT_PEERS, variants=_HALF
+        ),
         *(
             Workload(name, model, "documents", 2048, 4, 512, steps=1, target=1.15, warmup=1, peers=_GPT_PEERS)
             for name, model in (("gpt-1.3b", _GPT_1300M), ("gpt-1.3b-no-dropout", _GPT_1300M | _NO_DROPOUT))
@@ -65,15 +91,13 @@ WORKLOADS = {
             "gpt-0.125b-moe",
             _GPT_125M | {"moe": {"num_experts": 8}},
             "documents",
-            seq_length=2048,
-            micro_size=8,
-            global_size=64,
-            steps=10,
-            target=0.8,
+            2048,
+            8,
+            64,
+            10,
+            0.8,
             peers=("megalith-dense",),
         ),
-        Workload(
-            "t5-base", _shape("t5", 12, 768, 12, **_GOOGLE_T5), "pairs", 512, 64, 64, steps=30, target=1.5
-        ),
+        Workload("t5-base", _shape("t5", 12, 768, 12, **_GOOGLE_T5), "pairs", 512, 64, 64, 30, 1.5, 10),
     ],
 }

@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from megalith.models import build_model, prepare_batch
-from megalith.parallel import launch
 from megalith.train import flops, load_settings, train
 from megalith.train.engine import Engine
 from megalith.train.fast.apex import has_apex
 from megalith.train.job import prepare_job
+from tests.ranks import on_ranks
 from tests.support import megalith
 from tests.train import stand_ins
 from tests.train.runs import CALM_ADAM, DROPOUT, Run, assert_same_run
@@ -23,22 +23,22 @@ NO_VALIDATION = ("validation.batches=0", "validation.test_batches=0")
 
 
 def train_and_count_graphs(settings):
-    """The number of times that any function was compiled again, and the graph breaks."""
-    from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
+    """The number of graphs, and the reasons for any breaks."""
     from torch._dynamo.utils import counters
 
     torch.compiler.reset()
     counters.clear()
     train(settings)
-    return counters["stats"]["unique_graphs"], dict(counters["graph_break"]), dict(FRAME_COMPILE_COUNTER)
+    return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
 
 
-# Two graphs are the loss's. BERT's last block serves only the masked tokens, and T5 has two kinds of block.
-@pytest.mark.parametrize(("kind", "graphs"), [("gpt", 3), ("bert", 4), ("pairs", 4)])
+# Two graphs are the loss's. T5 has two kinds of block. BERT's last block serves only the masked tokens,
+# which need no padding when every row has equally many.
+@pytest.mark.parametrize(("kind", "graphs"), [("gpt", 3), ("bert", 5), ("pairs", 4)])
 def test_compiled_blocks_take_every_length_without_compiling_again(configs, baseline, tmp_path, kind, graphs):
     settings = (CALM_ADAM, *NO_VALIDATION, "batch.micro_size=8", "duration.steps=6")
     counts = train_and_count_graphs([configs[kind], f"run_dir={tmp_path}", *settings, *COMPILED])
-    assert counts[:2] == (graphs, {}), counts
+    assert counts == (graphs, {})
     assert_same_run(Run(tmp_path), baseline(kind, *settings), 1e-5)
 
 
@@ -46,7 +46,7 @@ def test_blocks_compile_whole_under_tensor_parallelism_and_full_sharding(configs
     settings = (CALM_ADAM, *NO_VALIDATION)
     layout = ("parallel.tensor=2", "parallel.sequence=true", "parallel.sharding=full")
     arguments = [configs["gpt"], f"run_dir={tmp_path}", *settings, *layout, *COMPILED]
-    counts = launch(train_and_count_graphs, 4, arguments)[0]
+    counts = on_ranks(train_and_count_graphs, 4, arguments)[0]
     assert counts[0] == 3, counts
     assert_same_run(Run(tmp_path), baseline("gpt", *settings), 1e-5)
 

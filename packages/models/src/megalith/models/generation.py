@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.attention import SDPBackend, nn, sdpa_kernel
 
 from .decoders import Decoder, start_decoder
 from .errors import ModelError
@@ -47,10 +48,12 @@ def generate(
     was_training = model.training
     model.eval()
     try:
-        decoder = start_decoder(model, prompts)
-        if beams > 1:
-            return _beam_search(decoder, budgets, eos_id, beams)
-        return _single_path(decoder, budgets, eos_id, sampler)
+        # Not cuDNN, which would build a new plan for every length.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            decoder = start_decoder(model, prompts)
+            if beams > 1:
+                return _beam_search(decoder, budgets, eos_id, beams)
+            return _single_path(decoder, budgets, eos_id, sampler)
     finally:
         model.train(was_training)
 

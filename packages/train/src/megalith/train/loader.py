@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -68,7 +69,9 @@ def load_batches(
         )
 
     try:
-        with ThreadPoolExecutor(1, "loader") as thread:
+        # A new thread starts on GPU 0, where pinning memory would make a context for every rank.
+        use_own_gpu = partial(torch.cuda.set_device, world.device) if world.device.type == "cuda" else None
+        with ThreadPoolExecutor(1, "loader", use_own_gpu) as thread:
             ahead = deque(thread.submit(prepare_next) for _ in range(_BATCHES_AHEAD))
             while (batch := ahead.popleft().result()) is not None:
                 ahead.append(thread.submit(prepare_next))
