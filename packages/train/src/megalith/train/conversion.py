@@ -41,11 +41,13 @@ def convert(
     config = model.config()
     if problem := {"hf": models.hf_problem, "nemo": models.nemo_problem}.get(to, lambda _: None)(config):
         raise TrainError(f"{source} cannot be converted: {problem}.")
-    _check_tokenizer(model)
+    if model.find_tokenizer():
+        model.check_tokenizer_fits()
     if to == "nemo":
         write_nemo(model, path)
     else:
         _write_folder(model, config, path, to)
+    _warn_unless_tokenizer(model)
     logger.info(model.statement(config) or "Not carried over: any optimizer state and data position.")
 
 
@@ -69,7 +71,7 @@ def _write_folder(model: Pretrained, config: models.ModelConfig, path: Path, to:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _check_tokenizer(model: Pretrained) -> None:
+def _warn_unless_tokenizer(model: Pretrained) -> None:
     try:
         model.tokenizer()
     except TokenizerError as error:
@@ -77,8 +79,6 @@ def _check_tokenizer(model: Pretrained) -> None:
         logger.warning(
             f"{error} The model is written without a tokenizer{padding}; name one with --tokenizer."
         )
-        return
-    model.check_tokenizer_fits()
 
 
 def _save_tokenizer_for_transformers(model: Pretrained, config: models.ModelConfig, folder: Path) -> None:
