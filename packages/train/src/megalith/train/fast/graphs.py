@@ -31,7 +31,7 @@ class GraphedPasses:
         self._gradients = {parameter: torch.zeros_like(parameter) for parameter in parameters}
         self._device = next(iter(self._gradients)).device
         self._recordings: dict[tuple[torch.Size, ...], _Recording] = {}
-        self._pool = None
+        self._pool: Any = None
 
     def run(self, micro_batches: Sequence[Tensors], factors: Tensors) -> dict[str, Tensor]:
         """Leaves the summed gradients in the parameters, and returns the summed outputs."""
