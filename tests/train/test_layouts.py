@@ -102,6 +102,17 @@ def test_bf16_weights_on_a_combined_layout(run, baseline, kind, text):
         assert actual.column(name) != pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("text", "setting"), [("1", "fp32_residual=true"), ("1", "half_softmax=true"), ("2", "reduce_dtype=bf16")]
+)
+def test_each_setting_of_half_precision_changes_the_rounding(run, text, setting):
+    half = ("precision.dtype=bf16", "precision.half_weights=true", "duration.steps=1", "validation.batches=0")
+    usual, changed = (
+        run("gpt", *half, *layout(text), *more).column("grad_norm") for more in ([], [f"precision.{setting}"])
+    )
+    assert usual != changed == pytest.approx(usual, rel=0.05)
+
+
 @pytest.mark.parametrize("text", ["1", "4 tensor=2 pipeline=2"])
 def test_with_dropout_saving_memory_changes_nothing(run, text):
     settings = (

@@ -15,7 +15,7 @@ from megalith.parallel import PeerError, launch
 from megalith.train import TrainError, load_settings, train
 from megalith.train.job import prepare_job
 from megalith.train.rank import run_rank
-from tests.support import ROOT
+from tests.support import ROOT, megalith
 from tests.train.runs import CALM_ADAM, Run, assert_same_run, before_step, layout
 
 
@@ -42,6 +42,18 @@ def test_a_stalled_rank_ends_the_job_at_the_timeout(configs, tmp_path):
     settings = [configs["gpt"], f"run_dir={tmp_path}", "hardware.timeout_minutes=0.05", "parallel.pipeline=2"]
     with pytest.raises(PeerError, match="waited 3 s for another rank"):
         launch(train_and_signal, 2, settings, 2, signal.SIGSTOP)
+
+
+def run_rank_until_killed(job):
+    with before_step(2 if os.environ["RANK"] == "1" else None, lambda: signal.raise_signal(signal.SIGKILL)):
+        run_rank(job)
+
+
+def test_a_dead_rank_ends_the_job_and_is_named(configs, tmp_path, monkeypatch):
+    monkeypatch.setattr("megalith.train.rank.run_rank", run_rank_until_killed)
+    result = megalith("train", configs["gpt"], f"run_dir={tmp_path}", "hardware.devices=2")
+    assert result.exit_code == 1
+    assert "Error: rank 1 was killed" in result.stderr
 
 
 def test_torchrun_restarts_after_a_rank_dies_and_the_run_carries_on(configs, baseline, tmp_path):

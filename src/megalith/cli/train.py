@@ -13,7 +13,16 @@ def command(settings: tuple[str, ...]) -> None:
     from megalith.train import train
     from megalith.train.api import is_first_process
 
-    latest = train(settings)
+    try:
+        latest = train(settings)
+    except RuntimeError as error:
+        from megalith.parallel import RankError
+
+        if isinstance(
+            error, RankError
+        ):  # It has the rank's own traceback, and the launcher's would bury that.
+            raise click.ClickException(str(error)) from error
+        raise
     if is_first_process():
         results = {k: v for k, v in latest.items() if k in ("step", "loss") or k.startswith(("val", "test"))}
         click.echo(json.dumps(results))
