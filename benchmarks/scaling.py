@@ -38,7 +38,7 @@ JOBS = {
     ),
     "data verify": ("MB", 4, "data verify corpus_text_document --vocab-size 1000"),
     "check --build-indices": ("MB", 4, "check settings.yaml --build-indices"),
-    "train": ("steps", 300, "train settings.yaml duration.steps={size}"),
+    "train": ("steps", 200, "train settings.yaml duration.steps={size}"),
     "report": ("rows", 30_000, "report logged"),
     "eval": ("rows", 50_000, "eval predictions.jsonl"),
 }

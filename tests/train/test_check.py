@@ -205,7 +205,7 @@ def test_a_batch_is_decoded(configs, corpus):
     sources, targets = ((corpus / f"train.{side}").read_text().splitlines()[8:11] for side in ("src", "tgt"))
     assert re.findall(r"input: +(.*) \[SEP\]", result.stdout) == sources
     assert re.findall(r"target: (.*) \[SEP\]", result.stdout) == targets
-    masked = show_batch([configs["bert"]], 1)
+    masked = show_batch([configs["bert"], "run_dir=/dev/null/unwritable"], 1)
     assert masked.count("input:  [CLS]") == masked.count("second part:") == 8
     assert "[MASK]" in masked
     assert "input:  101 " in show_batch([configs["hdf5"]], 1)

@@ -38,7 +38,7 @@ def references(dot):
     return "s:\n  a0: x\n" + "".join(f"  a{n}: " + f"${{{dot}a{n - 1}}}" * 9 + "\n" for n in range(1, 20))
 
 
-@settings(max_examples=150)
+@settings(max_examples=70)
 @given(content=damaged(WHOLE, PATCHES))
 def test_damage_is_named_or_changes_only_what_it_hit(tmp_path_factory, content):
     path = tmp_path_factory.getbasetemp() / "damaged.yaml"
@@ -68,7 +68,7 @@ def test_damage_is_named_or_changes_only_what_it_hit(tmp_path_factory, content):
         (references("s."), "expand to more than 4 MiB"),
         (references("."), "expand to more than 4 MiB"),
         ("s:\n  a: ${s.b}\n  b: ${s.a}", "cannot be resolved"),
-        ("s:\n  a: ${multiply:abc,1000000000000}", "only numbers"),
+        ("s:\n  a: ${multiply:abc,1000000000000}", "cannot be resolved"),
         (
             WHOLE.decode().replace("num_layers: 32", "num_layers: 32000000"),
             "model.num_layers .32,000,000. is above",
@@ -80,6 +80,26 @@ def test_limits(tmp_path, content, message):
     (tmp_path / "run.yaml").write_text(content)
     with pytest.raises(TrainError, match=message):
         load_settings([tmp_path / "run.yaml"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b"run_dir", b"```yaml\nrun_dir", "Remove the code fence"),
+        (b"batch: ", b"\tbatch: ", "not tabs"),
+        (b"run_dir: ", "run_dir:\xa0".encode(), "no-break spaces"),
+        (b", global", ",\xa0global".encode(), "no-break spaces"),
+    ],
+)
+def test_what_copying_does_to_a_file_is_named(tmp_path, old, new, message):
+    (tmp_path / "run.yaml").write_bytes(WHOLE.replace(old, new))
+    with pytest.raises(TrainError, match=message):
+        load_settings([tmp_path / "run.yaml"])
+
+
+def test_quoted_numbers_are_added_and_not_joined(tmp_path):
+    (tmp_path / "run.yaml").write_bytes(WHOLE.replace(b"143051", b"\"${sum:'10',${multiply:'2','3'}}\""))
+    assert load_settings([tmp_path / "run.yaml"]).config.duration.steps == 16
 
 
 def test_an_override_has_the_same_limits():

@@ -83,7 +83,7 @@ def test_the_overrides_give_layouts_that_run_and_fit(settings, gpus, memory):
             row["Sharding"].split("/")[0],
             row["Recompute"],
         )
-        assert float(row["Total"]) <= 0.85 * memory + 0.05
+        assert float(row["Peak"]) <= 0.85 * memory + 0.05
 
 
 def test_the_figures_of_a_layout_that_can_be_worked_out_by_hand():
@@ -98,6 +98,11 @@ def test_the_figures_of_a_layout_that_can_be_worked_out_by_hand():
     assert float(own["Optimizer"]) == pytest.approx(8 * parameters / 2**30, abs=0.1)
     assert own["Bubble"] == "20.0%"
     assert own["Sent"] == f"{4 * 2048 * 4096 * 4 / 2**30:.1f}"
+
+
+def test_virtual_stages_cannot_overlap_a_lone_micro_batch():
+    layout = ["parallel.pipeline=2", "parallel.virtual_stages=2", "batch.global_size=1", "model.num_layers=4"]
+    assert rows(plan([LARGE, *layout, "model.vocab_size=50257"], 2))["own"]["Bubble"] == "50.0%"
 
 
 @pytest.mark.parametrize(

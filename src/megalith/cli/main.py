@@ -30,7 +30,15 @@ class _Mistake(click.ClickException):
 class _StandardError(logging.Handler):
     """Looks the stream up for each record, since a live progress line replaces it."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            if record.getMessage() in self._warned:  # Data that is opened twice warns twice.
+                return
+            self._warned.add(record.getMessage())
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         click.echo(prefix + record.getMessage(), err=True)
 

@@ -38,6 +38,7 @@ def _broken(name: str, line: int, error: ValueError | RecursionError) -> EvalErr
     cause = "nested too deeply"
     if isinstance(error, json.JSONDecodeError):
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        cause += f", near {error.doc[max(0, error.pos - 10) : error.pos + 10]!r}"
     return EvalError(
         f"{name}, line {line}: not valid JSON ({cause}); repair the line, or write the file again if it "
         "was cut short"

@@ -65,7 +65,8 @@ class Chunk:
         except json.JSONDecodeError as error:
             raise self._error(
                 line,
-                f"this is not a complete JSON object ({error.msg}: column {error.colno}). "
+                f"this is not a complete JSON object ({error.msg}: column {error.colno}, "
+                f"near {raw[max(0, error.pos - 10) : error.pos + 10]!r}). "
                 "Each line must hold one; mend or remove this line. If the file is one JSON array, "
                 "`jq -c '.[]'` converts it. If it is plain text, use the input format 'lines'.",
             ) from None

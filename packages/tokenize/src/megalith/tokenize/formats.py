@@ -95,9 +95,14 @@ def byte_level_engine(model: models.BPE) -> tokenizers.Tokenizer:
 
 def read_gpt2_files(vocab_file: Path, merge_file: Path) -> tokenizers.Tokenizer:
     ids = read_json(vocab_file)
-    if not ids or not all(type(i) is int and 0 <= i < _MOST_TOKENS for i in ids.values()):
+    wrong = next(
+        (entry for entry in ids.items() if type(entry[1]) is not int or not 0 <= entry[1] < _MOST_TOKENS),
+        None,
+    )
+    if wrong or not ids:
+        found = f" ({wrong[0][:40]!r} has {json.dumps(wrong[1])[:40]})" if wrong else ""
         raise TokenizerError(
-            f"{vocab_file} is not a vocab.json, which maps each token to its id. "
+            f"{vocab_file} is not a vocab.json, which maps each token to a whole number{found}. "
             "For a tokenizer.json, use the type HuggingFaceTokenizer or JiebaBPETokenizer."
         )
     merges: list[tuple[str, str]] = []

@@ -58,6 +58,7 @@ def review_run(
     damaged: tuple[Path, ...] = (),
     *,
     runs_here: bool = True,
+    check_outputs: bool = True,
 ) -> Review:
     """Raises every problem that the others leave room to find. Writes nothing but index caches.
 
@@ -80,7 +81,7 @@ def review_run(
         config = with_values(config, "hardware", compile=devices.kind == "cuda")
     with problems.noting():
         check_fast_paths(config, devices)
-    for check in (_check_logging, _check_run_folder, check_archives):
+    for check in (_check_logging, _check_run_folder, check_archives) if check_outputs else ():
         with problems.noting():
             check(config)
     with problems.noting():

@@ -1,6 +1,7 @@
 """Reviews a run that may be meant for another machine."""
 
 import logging
+from functools import partial
 
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
@@ -11,22 +12,23 @@ from megalith.train.review import Review, devices_elsewhere, review_run
 logger = logging.getLogger("megalith.train")
 
 
-def review_anywhere(config: RunConfig, gpus: int | None) -> Review:
+def review_anywhere(config: RunConfig, gpus: int | None, *, check_outputs: bool = True) -> Review:
     """On so many GPUs; else on this machine's devices, if it has what the settings ask for."""
+    review = partial(review_run, config, check_outputs=check_outputs)
     if gpus:
-        return review_run(config, Devices("cuda", gpus, gpus), runs_here=False)
+        return review(Devices("cuda", gpus, gpus), runs_here=False)
     hardware = config.hardware
     if hardware.accelerator == "cpu" and hardware.nodes == 1:
-        return review_run(config)
+        return review()
     try:
         devices: Devices | None = choose_devices(hardware)
     except TrainError:
         devices = None
     if devices and (hardware.devices is not None or devices.ranks >= fewest_ranks(config.parallel)):
-        return review_run(config, devices)
+        return review(devices)
     devices = devices_elsewhere(config)
     logger.warning(
         f"This machine could not start the run, so {devices.describe()} elsewhere "
         f"{'are' if devices.ranks > 1 else 'is'} assumed; --gpus N gives another number."
     )
-    return review_run(config, devices, runs_here=False)
+    return review(devices, runs_here=False)

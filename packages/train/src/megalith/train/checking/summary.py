@@ -83,7 +83,7 @@ def _run(review: Review) -> list[str]:
         ),
         (
             "Validation",
-            f"every {timeline.validation_interval:,} steps, and at the end"
+            f"every {timeline.validation_interval:,} step(s), and at the end"
             if review.eval_sets["validation"]
             else "none",
         ),

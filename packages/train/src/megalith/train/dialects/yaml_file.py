@@ -1,8 +1,9 @@
 """Reads a YAML file and Hydra-style overrides into flat, resolved keys."""
 
+import functools
 import io
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ _SYNTAX_ERRORS = (
     LookupError,
     AttributeError,
 )
+_NO_BREAK = "Replace the no-break spaces there, which come with copied text, with plain ones."
+_SUSPECTS = {"```": "Remove the code fence.", "\xa0": _NO_BREAK, "\t": "Indent with spaces, not tabs."}
 
 
 def read_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -53,7 +56,7 @@ def _parse(path: Path) -> DictConfig:
     except OSError as error:
         raise TrainError(f"cannot read the settings in {path}: {error.strerror or error}.") from error
     except _SYNTAX_ERRORS as error:
-        raise TrainError(f"{path} is not valid YAML: {_one_line(error)}") from error
+        raise TrainError(f"{path} is not valid YAML: {_one_line(error)}{_suspect(content, error)}") from error
     if not isinstance(tree, DictConfig) or not any(
         OmegaConf.is_dict(node) for _, node in tree.items_ex(False)
     ):
@@ -83,11 +86,12 @@ def _override(tree: DictConfig, overrides: Sequence[str]) -> DictConfig:
 
 
 def _resolve(tree: DictConfig) -> dict[str, Any]:
-    for name, function in (("multiply", _multiply), ("sum", operator.add)):
+    for name, function in (("multiply", operator.mul), ("sum", operator.add)):
         if not OmegaConf.has_resolver(name):
-            OmegaConf.register_resolver(name, function)
+            OmegaConf.register_resolver(name, functools.partial(_arithmetic, function))
     raw: Any = OmegaConf.to_container(tree, resolve=False)
     values = flatten(raw)
+    raise_all([f"the key {key!r} cannot be read. {_NO_BREAK}" for key in values if "\xa0" in key])
     check_references(values)
     if "data" not in raw and any(key.startswith("model.data.") for key in values):
         tree.data = "${model.data}"  # NeMo's T5 file refers to this subtree as if it were at the root.
@@ -106,10 +110,17 @@ def _resolve(tree: DictConfig) -> dict[str, Any]:
     return flatten(values)
 
 
-def _multiply(left: Any, right: Any) -> Any:
-    if not (isinstance(left, int | float) and isinstance(right, int | float)):
-        raise TypeError("only numbers can be multiplied")
-    return left * right
+def _arithmetic(operation: Callable[[float, float], float], left: Any, right: Any) -> Any:
+    """A quoted number counts as one, since text would be joined or repeated instead."""
+    numbers = [float(left), float(right)]
+    return operation(*(int(number) if number.is_integer() else number for number in numbers))
+
+
+def _suspect(content: bytes, error: BaseException) -> str:
+    """Names the usual causes that cannot be seen in an editor, or that the parser does not name."""
+    mark = getattr(error, "problem_mark", None)
+    near = b"".join(content.splitlines()[max(0, mark.line - 1) : mark.line + 1]) if mark else b""
+    return next((f" {advice}" for sign, advice in _SUSPECTS.items() if sign.encode() in near), "")
 
 
 def _one_line(error: BaseException) -> str:

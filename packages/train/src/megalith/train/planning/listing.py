@@ -18,7 +18,7 @@ USABLE_SHARE = (
 )
 _MOST_ROWS = 8
 _HEADINGS = (
-    "# Tensor Pipeline Data Expert Micro Sharding Recompute Weights Gradients Optimizer Activations Total "
+    "# Tensor Pipeline Data Expert Micro Sharding Recompute Weights Gradients Optimizer Activations Peak "
     "Bubble Sent Time"
 )
 
@@ -48,7 +48,7 @@ def list_layouts(settings: Settings, gpus: int, gpu_memory: float, gpus_per_node
         "",
         *table(rows),
         "",
-        f"Memory is in GiB, at the fullest moment of the fullest rank; up to {room / GIB:.3g} counts as fitting.",
+        f"Memory is the fullest rank's, in GiB; its parts do not peak together. Up to {room / GIB:.3g} fits.",
         "Sent is the GiB that the busiest rank sends in a step. Time is a rough estimate, relative to the first row.",
     ]
     if not yours:
@@ -87,7 +87,7 @@ def _cells(candidate: Candidate, best: Candidate) -> list[str]:
         *map(str, (place.data_ranks, layout.expert, place.batch.micro_size)),
         layout.sharding + "/node" * layout.shard_within_node,
         place.memory.recompute,
-        *(f"{size / GIB:,.{1 if memory.total >= GIB else 3}f}" for size in (*memory, memory.total)),
+        *(f"{size / GIB:,.{1 if memory.total >= GIB else 3}f}" for size in memory),
         f"{bubble(place):.1%}",
         f"{sum(traffic(place)) / GIB:,.1f}",
         f"{candidate.seconds / best.seconds:.2f}",

@@ -7,7 +7,7 @@ from megalith.train.planning.placement import Placement
 
 
 class Memory(NamedTuple):
-    """Bytes."""
+    """Bytes. Each part is at its own largest."""
 
     weights: float
     """The fp32 masters, and any working copies."""
@@ -15,10 +15,8 @@ class Memory(NamedTuple):
     optimizer: float
     activations: float
     """With the pipeline's buffers and the scratch space of the passes."""
-
-    @property
-    def total(self) -> float:
-        return sum(self)
+    total: float
+    """The peak, which is below the parts' sum where activations are freed as gradients appear."""
 
 
 def fullest_rank(place: Placement) -> Memory:
@@ -52,8 +50,9 @@ def rank_memory(place: Placement, pipeline_rank: int) -> Memory:
     still_saved = saved * (1 - freed / in_flight)
     as_backward_starts = (accumulated * alternates, saved + scratch + buffers)
     as_backward_ends = (max(accumulated, 4 * owned) + in_transit, still_saved + buffers)
-    gradients, passing = max(as_backward_starts, as_backward_ends, key=sum)
-    return Memory(4 * owned + working, gradients, 8 * owned, passing)
+    weights, optimizer = 4 * owned + working, 8 * owned
+    peak = weights + optimizer + max(sum(as_backward_starts), sum(as_backward_ends))
+    return Memory(weights, as_backward_ends[0], optimizer, as_backward_starts[1], peak)
 
 
 def _in_flight(place: Placement, pipeline_rank: int) -> int:

@@ -23,8 +23,9 @@ class Traffic(NamedTuple):
 
 def bubble(place: Placement) -> float:
     """The share of a step that a pipeline rank spends waiting for the pipeline to fill and drain."""
-    waits = place.parallel.pipeline - 1
-    return waits / (place.parallel.virtual_stages * place.micro_batches + waits)
+    ranks, per_rank, count = place.parallel.pipeline, place.parallel.virtual_stages, place.micro_batches
+    # With fewer micro-batches than ranks, a rank also waits for each one to come round again.
+    return 1 - per_rank * count / (per_rank * max(count, ranks) + min(count, ranks) - 1)
 
 
 def traffic(place: Placement) -> Traffic:

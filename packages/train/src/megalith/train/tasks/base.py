@@ -77,7 +77,7 @@ class Task(ABC):
 
     def identity(self) -> dict[str, str | None]:
         """What a checkpoint records, so that a resume notices another tokenizer or changed files."""
-        return {"tokenizer": self.tokenizer and self.tokenizer.fingerprint, **self.sizes}
+        return {"tokenizer": self.tokenizer.fingerprint if self.tokenizer else None, **self.sizes}
 
     @abstractmethod
     def epoch_length(self) -> int:
