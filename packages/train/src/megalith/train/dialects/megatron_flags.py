@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from megalith.train.dialects import rules
+from megalith.train.dialects import flag_rules, rules
 from megalith.train.dialects.option import (
     Dialect,
     Option,
@@ -16,9 +15,8 @@ from megalith.train.dialects.option import (
     sets,
     with_switch,
 )
-from megalith.train.errors import TrainError, raise_all
-from megalith.train.storage.checkpoints import checkpoint_folders
-from megalith.train.storage.pretrained import SEQUEL, holds_weights_only
+from megalith.train.errors import raise_all
+from megalith.train.storage.pretrained import SEQUEL
 
 _DECAY_STYLES = {
     "constant": "constant",
@@ -67,90 +65,6 @@ def _many(option: Option) -> Option:
     return replace(option, arity="many")
 
 
-def _integer(value: Any) -> int:
-    if not str(value).isdigit():
-        raise ValueError("use a whole number")
-    return int(value)
-
-
-def _precision(flag: str, dtype: str) -> Option:
-    def rule(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-        if "--fp16" in given and "--bf16" in given:
-            raise TrainError("--fp16 and --bf16 are both given; keep one.")
-        return {"precision.dtype": dtype, "precision.half_weights": True}
-
-    return replace(sets(flag, "precision.dtype precision.half_weights", rule), arity="none")
-
-
-def _length(flag: str, field: str, run_flag: str) -> Option:
-    """A schedule length, which must count what the run counts."""
-
-    def rule(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-        if run_flag not in given and _integer(value):
-            raise TrainError(f"{flag} goes with {run_flag}; count the run and its schedule in the same unit.")
-        return {field: value} if run_flag in given else {}
-
-    return sets(flag, field, rule)
-
-
-def _train_samples(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    if "--train-iters" in given:
-        raise TrainError("--train-iters and --train-samples are both given; keep one.")
-    return {"duration.samples": value, "schedule.unit": "samples"}
-
-
-def _load(path: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    is_run_folder = Path(path).resolve() == Path(given.get("--save", path)).resolve()
-    sequel = Path(path, SEQUEL)
-    if checkpoint_folders(sequel) and not is_run_folder:
-        path = str(sequel)
-    is_name = "--load" not in given and not is_run_folder and not Path(path).exists()
-    if is_name or holds_weights_only(Path(path)):
-        return {"init_from": path, **_after_foreign_model(given.get("--save"))}
-    if "--finetune" in given:
-        return {"init_from": path, "checkpoint.resume": "never" if is_run_folder else "auto"}
-    if is_run_folder:
-        return {"run_dir": given.get("--save", path), "checkpoint.resume": "auto"}
-    return {"checkpoint.resume_from": path}
-
-
-def _after_foreign_model(save: str | None) -> dict[str, Any]:
-    """Old files are only ever read, so a run that would share their folder gets one inside it."""
-    if save is None:
-        return {}
-    folder = str(Path(save, SEQUEL)) if holds_weights_only(Path(save)) else save
-    return {"run_dir": folder, "checkpoint.resume": "auto"}
-
-
-def _finetune(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    if "--load" not in given and "--pretrained-model-name-or-path" not in given:
-        raise TrainError("--finetune needs --load, to say which weights to start from.")
-    return {}
-
-
-def _layers_per_virtual_stage(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    per_round = _integer(value) * _integer(given.get("--pipeline-model-parallel-size", 1))
-    return {"parallel.virtual_stages": -(-_integer(given.get("--num-layers", 0)) // max(per_round, 1))}
-
-
-def _query_groups(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    if "--group-query-attention" not in given and _integer(value) != 1:
-        raise TrainError("--num-query-groups needs --group-query-attention too.")
-    return {"model.num_kv_heads": value} if "--group-query-attention" in given else {}
-
-
-def _swiglu(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    # Megatron narrows a gated MLP to two thirds, to keep the parameter count.
-    width = int(4 * _integer(given.get("--hidden-size", 0)) * 2 / 3 / 64) * 64
-    return {"model.activation": "silu", "model.gated": True, **({"model.ffn_size": width} if width else {})}
-
-
-def _profile_steps(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    # Megatron counts the steps that are done when the trace starts and ends.
-    start, end = given.get("--profile-step-start", 10), given.get("--profile-step-end", 12)
-    return {"log.profile_steps": [_integer(start) + 1, _integer(end)]}
-
-
 _MODEL = [
     sets("--num-layers", "model.num_layers"),
     sets("--hidden-size", "model.hidden_size"),
@@ -158,12 +72,19 @@ _MODEL = [
     sets("--kv-channels", "model.head_size"),
     sets("--max-position-embeddings", "model.max_positions"),
     _switch("--group-query-attention", {"model.num_kv_heads": 1}),
-    sets("--num-query-groups", "model.num_kv_heads", _query_groups),
+    sets("--num-query-groups", "model.num_kv_heads", flag_rules.query_groups),
     _switch("--no-bias-gelu-fusion", {"model.activation": "gelu"}),
     _switch("--openai-gelu", {"model.activation": "gelu_tanh"}),
     _switch("--squared-relu", {"model.activation": "squared_relu"}),
     *_switches(
-        [sets("--swiglu", "model.activation model.gated", _swiglu, "The MLP's default width becomes 8/3.")]
+        [
+            sets(
+                "--swiglu",
+                "model.activation model.gated",
+                flag_rules.swiglu,
+                "The MLP's default width becomes 8/3.",
+            )
+        ]
     ),
     sets("--ffn-hidden-size", "model.ffn_size"),
     chooses("--normalization", "model.norm", {"LayerNorm": "layernorm", "RMSNorm": "rmsnorm"}),
@@ -235,7 +156,7 @@ _OPTIMIZATION = [
     sets("--global-batch-size", "batch.global_size"),
     _many(sets("--rampup-batch-size", "batch.ramp")),
     sets("--train-iters", "duration.steps"),
-    sets("--train-samples", "duration.samples schedule.unit", _train_samples),
+    sets("--train-samples", "duration.samples schedule.unit", flag_rules.train_samples),
     sets("--exit-interval", "duration.pause_every"),
     sets("--exit-duration-in-mins", "duration.pause_after_minutes"),
     *refused("--optimizer", "Only AdamW is built; use adam.", ("adam",)),
@@ -248,7 +169,7 @@ _OPTIMIZATION = [
     sets("--min-lr", "schedule.min_lr"),
     chooses("--lr-decay-style", "schedule.kind", _DECAY_STYLES),
     *(
-        _length(f"--lr-{name}-{unit}", f"schedule.{field}", f"--train-{unit}")
+        flag_rules.length(f"--lr-{name}-{unit}", f"schedule.{field}", f"--train-{unit}")
         for unit in ("iters", "samples")
         for name, field in (("decay", "length"), ("warmup", "warmup"), ("wsd-decay", "wsd_length"))
     ),
@@ -260,8 +181,8 @@ _OPTIMIZATION = [
             "The schedule always follows the current settings.",
         )
     ),
-    _precision("--fp16", "fp16"),
-    _precision("--bf16", "bf16"),
+    flag_rules.precision("--fp16", "fp16"),
+    flag_rules.precision("--bf16", "bf16"),
     sets("--loss-scale", "precision.fixed_scale"),
     sets("--initial-loss-scale", "precision.initial_scale"),
     sets("--min-loss-scale", "precision.min_scale"),
@@ -278,13 +199,13 @@ _RUN = [
         sets(
             flag,
             "checkpoint.resume_from checkpoint.resume init_from",
-            _load,
+            flag_rules.load,
             "Equal to --save, reruns resume. From a Megatron-LM, NeMo or Hugging Face model only the weights "
             f"are taken; if --save names the same folder, the run goes into {SEQUEL}/ inside it.",
         )
         for flag in ("--load", "--pretrained-model-name-or-path")
     ),
-    *_switches([sets("--finetune", "init_from", _finetune, "Take only the weights from --load.")]),
+    *_switches([sets("--finetune", "init_from", flag_rules.finetune, "Take only the weights from --load.")]),
     *_switches(
         refused(
             "--no-load-optim --no-save-optim", "A checkpoint is whole; for its weights alone, use --finetune."
@@ -311,11 +232,16 @@ _RUN = [
     _switch("--log-batch-size-to-tensorboard", {"log.batch_size": True}),
     _switch("--log-validation-ppl-to-tensorboard", {"log.perplexity": True}),
     *_switches(no_effect("--log-throughput", "Tokens per second are always logged.")),
-    *_switches([sets("--profile", "log.profile_steps", _profile_steps, "Writes a PyTorch profiler trace.")]),
+    *_switches(
+        [sets("--profile", "log.profile_steps", flag_rules.profile_steps, "Writes a PyTorch profiler trace.")]
+    ),
     *with_switch(
         "--profile",
         [
-            *(sets(f"--profile-step-{end}", "log.profile_steps", _profile_steps) for end in ("start", "end")),
+            *(
+                sets(f"--profile-step-{end}", "log.profile_steps", flag_rules.profile_steps)
+                for end in ("start", "end")
+            ),
             _many(sets("--profile-ranks", "log.profile_ranks")),
         ],
     ),
@@ -335,7 +261,11 @@ _ENGINE = [
     sets("--tensor-model-parallel-size", "parallel.tensor"),
     _switch("--sequence-parallel", {"parallel.sequence": True}),
     sets("--pipeline-model-parallel-size", "parallel.pipeline"),
-    sets("--num-layers-per-virtual-pipeline-stage", "parallel.virtual_stages", _layers_per_virtual_stage),
+    sets(
+        "--num-layers-per-virtual-pipeline-stage",
+        "parallel.virtual_stages",
+        flag_rules.layers_per_virtual_stage,
+    ),
     sets("--num-virtual-stages-per-pipeline-rank", "parallel.virtual_stages"),
     sets("--expert-model-parallel-size", "parallel.expert"),
     _switch("--use-distributed-optimizer", {"parallel.sharding": "optimizer"}),
