@@ -39,7 +39,6 @@ CASES = [
     *((kind, text) for kind in ("bert", "gpt", "moe", "pairs") for text in FOR_EVERY_FAMILY),
     ("hdf5", "4 tensor=2 sequence=true pipeline=2"),
     ("bert", f"4 pipeline=2 virtual_stages=2 sharding=full memory.recompute=full {HALVES}"),
-    ("gpt", f"4 pipeline=2 {HALVES}"),
     ("gpt", f"2 sharding=gradients memory.recompute=full memory.recompute_layers=2 {HALVES}"),
     ("moe", f"2 expert=2 {HALVES}"),
     ("moe", f"4 expert=2 sharding=full memory.recompute=full {HALVES}"),

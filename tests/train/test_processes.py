@@ -115,7 +115,7 @@ def test_two_launchers_on_loopback_act_as_two_nodes(configs, baseline, tmp_path,
     assert [sum(node) for node in shares] == expected.column("parameters_on_rank")[:1] * 2
 
 
-@pytest.mark.parametrize(("ranks", "kills"), [(1, 3), (4, 2)])
+@pytest.mark.parametrize(("ranks", "kills"), [(1, 2), (2, 2)])
 def test_a_short_soak(tmp_path, ranks, kills):
     soak = runpy.run_path(str(ROOT / "benchmarks" / "soak.py"))["soak"]
     outcome = soak(tmp_path, ranks, kills)

@@ -33,8 +33,9 @@ class ActivationPolicy:
             for stack in model.stacks():
                 if config.recompute == "full" and config.recompute_method == "uniform":
                     stack.group_size = max(1, config.recompute_layers)
-                recomputation = Recomputation(stack.group)
-                stack.group.forward = partial(self._run_group, stack.group.forward, recomputation)
+                group: nn.Module = stack.group
+                recomputation = Recomputation(group)
+                group.forward = partial(self._run_group, group.forward, recomputation)
 
     def start(self, micro_batch: int) -> None:
         """Call before each forward pass."""
