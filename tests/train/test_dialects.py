@@ -189,6 +189,11 @@ NEMO_CASES = [
         "model.only_mlm_loss=false trainer.accumulate_grad_batches=2",
         {"model.sentence_head_layers": 2, "batch.accumulation": 2},
     ),
+    (
+        "bert_from_preprocessed",
+        "+model.language_model.config.gradient_checkpointing=true",
+        {"memory.recompute": "full"},
+    ),
     ("megatron_t5_finetune", "model.data.train_ds.add_eos_to_input=true", {"data.validation.add_eos": True}),
     (
         "megatron_t5_finetune",
