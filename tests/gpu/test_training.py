@@ -43,11 +43,17 @@ def test_eager(check, kind, precision):
         ("bert", "bf16", ()),
         ("bert", "fp16", ()),
         ("moe", "bf16", ("data.reset_attention_mask=true",)),
-        ("pairs", "bf16", ("model.positions=relative",)),
+        ("pairs", "bf16", ("model.positions=relative", "model.max_positions=512")),
     ],
 )
 def test_compiled(check, kind, dtype, shared):
     check(kind, "hardware.compile=true", f"precision.dtype={dtype}", shared=shared)
+
+
+def test_compiled_with_half_weights_and_offloading(check):
+    check(
+        "gpt", "hardware.compile=true", "precision.dtype=bf16", "precision.half_weights=1", "memory.offload=1"
+    )
 
 
 @needs_real_gpu

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from megalith.models import attention, gpt, prepare_batch
+from megalith.models import attention, gpt, prepare_batch, t5
 from megalith.models.packing import Packing
 from tests.models import tiny
 from tests.models.tiny import assert_close, gradients, run
@@ -61,7 +61,7 @@ def test_torch_accepts_the_call_of_its_variable_length_kernel():
     inputs = {name: x.to("meta") for name, x in prepare_batch(model.config, documents_batch()).inputs.items()}
     context = attention.Context(Packing(inputs["real"], inputs["slots"]), starts=inputs["document_starts"])
     parts = [torch.empty(11, heads, 8, device="meta", requires_grad=True).bfloat16() for heads in (4, 2, 2)]
-    mixed = model.blocks()[0].attention.dot_product.by_span(*parts, context, None)
+    mixed = model.blocks()[0].attention.span_product(*parts, context, None)
     assert mixed.shape == (11, 4, 8)
     assert [part.shape for part in torch.autograd.grad(mixed.sum(), parts)] == [part.shape for part in parts]
 
@@ -76,5 +76,18 @@ def test_an_encoder_without_padding_equals_the_padded_one(family, monkeypatch):
     )
     loss = tiny.total(run(model, batch))
     assert len(calls) == model.config.num_layers
+    assert_close(loss, expected)
+    assert_close(gradients(model, loss), gradients(model, expected))
+
+
+@pytest.mark.parametrize("family", ["t5", "google_t5"])
+def test_the_rounder_lengths_that_a_gpu_gets_change_nothing(family, monkeypatch):
+    model, batch, shapes = tiny.model(family), tiny.batch(), []
+    expected = tiny.total(run(model, batch))
+    monkeypatch.setitem(t5._LENGTH_MULTIPLES, "cpu", 16)
+    product = model.blocks()[-1].cross_attention.dot_product
+    product.register_forward_pre_hook(lambda _, parts: shapes.extend(part.shape[2] for part in parts[:3]))
+    loss = tiny.total(run(model, batch))
+    assert shapes == [16, 16, 16]
     assert_close(loss, expected)
     assert_close(gradients(model, loss), gradients(model, expected))

@@ -54,7 +54,7 @@ def has_flash_attention(x: Tensor, config: TransformerConfig) -> bool:
 
 def two_sided_context(x: Tensor, packing: Packing, config: TransformerConfig) -> Context:
     """An encoder's: every token sees its whole sequence."""
-    if not packing.is_full() and has_flash_attention(x, config):
+    if has_flash_attention(x, config):  # Even for a full batch, which then needs no graphs of its own.
         return Context(packing, starts=packing.starts())
     return Context(packing, packing.key_mask())
 
@@ -68,12 +68,16 @@ def _by_head(packed: Tensor, packing: Packing) -> Tensor:
     return packing.pad(packed).transpose(1, 2)
 
 
+def _scale(config: TransformerConfig) -> float:
+    return config.head_width**-0.5 if config.scale_attention else 1.0
+
+
 class DotProduct(nn.Module):
     """softmax(QK')V. It has no parameters, and is the part that selective recomputation repeats."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.scale = config.head_width**-0.5 if config.scale_attention else 1.0
+        self.scale = _scale(config)
         self.dropout = Dropout(config.attention_dropout)
 
     @property
@@ -101,20 +105,26 @@ class DotProduct(nn.Module):
             scores += mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
         return self.dropout(scores.softmax(-1)) @ value
 
-    def by_span(
+
+class SpanProduct(nn.Module):
+    """Variable-length flash attention. Torch's public wrapper of it has no dropout, nor has FlexAttention."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.scale, self.rate = _scale(config), config.attention_dropout
+
+    def forward(
         self, query: Tensor, key: Tensor, value: Tensor, context: Context, queries: Packing | None
     ) -> Tensor:
-        """Variable-length flash attention on [tokens, heads, head size]. `queries` if they are not the keys' tokens.
-
-        Torch's public wrapper of this kernel has no dropout, and neither has FlexAttention.
-        """
+        """Takes and returns [tokens, heads, head size]. `queries` if they are not the keys' tokens."""
+        rate = self.rate if self.training else 0.0
         starts = (context.starts if queries is None else queries.starts()), context.starts
         longest = (
             (context.packing if queries is None else queries).real.shape[1],
             context.packing.real.shape[1],
         )
         return torch.ops.aten._flash_attention_forward(
-            query, key, value, *starts, *longest, self.rate, context.causal, False, scale=self.scale
+            query, key, value, *starts, *longest, rate, context.causal, False, scale=self.scale
         )[0]
 
 
@@ -128,7 +138,7 @@ class SelfAttention(nn.Module):
         self.qkv = nn.Linear(
             config.hidden_size, (config.num_heads + 2 * config.kv_heads) * width, config.bias
         )
-        self.dot_product = DotProduct(config)
+        self.dot_product, self.span_product = DotProduct(config), SpanProduct(config)
         self.output = nn.Linear(config.num_heads * width, config.hidden_size, config.bias)
 
     def forward(self, x: Tensor, context: Context, selection: Selection | None = None) -> Tensor:
@@ -142,7 +152,7 @@ class SelfAttention(nn.Module):
             query = query.index_select(0, selection.rows)
         if context.starts is not None:
             queries = None if selection is None else selection.packing
-            return self.output(self.dot_product.by_span(query, key, value, context, queries).flatten(1))
+            return self.output(self.span_product(query, key, value, context, queries).flatten(1))
 
         key, value = _by_head(key, packing), _by_head(value, packing)
         if context.cache is not None:

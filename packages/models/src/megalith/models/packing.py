@@ -41,6 +41,15 @@ class Packing(NamedTuple):
         """[batch + 1] int32: where each sequence begins among the packed tokens, and where the last ends."""
         return torch.nn.functional.pad(self.real.sum(1).cumsum(0), (1, 0)).int()
 
+    def widened(self, multiple: int) -> "Packing":
+        """The same tokens, in a batch whose length is rounded up."""
+        length = self.real.shape[1]
+        if not (extra := -length % multiple):
+            return self
+        return Packing(
+            torch.nn.functional.pad(self.real, (0, extra)), self.slots + self.slots // length * extra
+        )
+
     def trim(self, packed: Tensor) -> Tensor:
         """Sequence parallelism rounds the rows up to a multiple of its ranks; this drops the surplus."""
         return packed if packed.shape[0] == self.slots.shape[0] else packed[: self.slots.shape[0]]

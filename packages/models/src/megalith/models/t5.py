@@ -10,6 +10,9 @@ from .layers import make_table
 from .packing import Packing
 from .stack import Stack
 
+# The GPU's kernel for masked attention aligns its rows, and the compiler would make a graph for each case.
+_LENGTH_MULTIPLES = {"cuda": 16}
+
 
 class T5(nn.Module):
     """An encoder and a decoder that share their token embeddings. Made by `build_model`."""
@@ -46,7 +49,9 @@ class T5(nn.Module):
         memory: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """The summed loss of the inputs that `prepare_batch` made. See `stages` for the last three."""
-        source, target = Packing(real, slots), Packing(decoder_real, decoder_slots)
+        multiple = _LENGTH_MULTIPLES.get(real.device.type, 1)
+        source = Packing(real, slots).widened(multiple)
+        target = Packing(decoder_real, decoder_slots).widened(multiple)
         encoder_layers, layers = self.config.num_layers, len(self.blocks())
         stage = stage or range(layers)
         sent = {}

@@ -41,7 +41,8 @@ class Shard(NamedTuple):
 
 def save_shards(shards: Mapping[str, Shard], folder: Path, ranks: Axis) -> None:
     """All of `ranks` must call this. A box that several of them hold is written once."""
-    writer = dcp.FileSystemWriter(folder, overwrite=False)
+    # Copying ahead uses the thread's current GPU, which in a background thread is GPU 0 on every rank.
+    writer = dcp.FileSystemWriter(folder, overwrite=False, per_thread_copy_ahead=0)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")

@@ -1,5 +1,6 @@
 """Ways to keep fewer activations on the device. Neither changes a result."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -28,18 +29,30 @@ def offload_saved_tensors(*, activations: bool = True, weights: bool = False) ->
     `weights` are the temporary copies that autocast makes. A parameter itself stays: moving it frees nothing.
     """
 
-    def pack(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
         base = tensor if tensor._base is None else tensor._base
         if isinstance(base, nn.Parameter) or not (weights if _is_cast_parameter(base) else activations):
-            return tensor.detach(), None
-        host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-        return host.copy_(tensor.detach(), non_blocking=True), tensor.device
+            kept = tensor.detach()
+            return lambda: kept
+        values = _unexpanded(tensor.detach())
+        host = torch.empty_like(values, device="cpu", pin_memory=tensor.is_cuda)
+        host.copy_(values, non_blocking=True)
+        return partial(_restore, host, tensor.shape, tensor.stride(), tensor.device)
 
-    def unpack(packed: tuple[Tensor, torch.device | None]) -> Tensor:
-        tensor, device = packed
-        return tensor if device is None else tensor.to(device, non_blocking=True)
+    return saved_tensors_hooks(pack, lambda fetch: fetch())
 
-    return saved_tensors_hooks(pack, unpack)
+
+def _restore(host: Tensor, shape: torch.Size, strides: tuple[int, ...], device: torch.device) -> Tensor:
+    """With the strides that it had: compiled backward passes and attention kernels rely on them."""
+    if (host.shape, host.stride()) == (shape, strides):
+        return host.to(device, non_blocking=True)
+    tensor = torch.empty_strided(shape, strides, dtype=host.dtype, device=device)
+    _unexpanded(tensor).copy_(host, non_blocking=True)
+    return tensor
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def _is_cast_parameter(tensor: Tensor) -> bool:

@@ -31,6 +31,8 @@ class GraphedPasses:
         self._gradients = {parameter: torch.zeros_like(parameter) for parameter in parameters}
         self._device = next(iter(self._gradients)).device
         self._recordings: dict[tuple[torch.Size, ...], _Recording] = {}
+        # Graphs reuse each other's memory only if they are recorded on the same stream.
+        self._stream = torch.cuda.Stream()
         self._pool: Any = None
 
     def run(self, micro_batches: Sequence[Tensors], factors: Tensors) -> dict[str, Tensor]:
@@ -63,7 +65,7 @@ class GraphedPasses:
         return self._recordings[shapes]
 
     def _record(self, run: Callable[[], Tensors]) -> tuple[Any, Tensors]:
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream, graph = self._stream, torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(_REHEARSALS):

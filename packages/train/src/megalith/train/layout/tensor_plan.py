@@ -57,7 +57,7 @@ def tensor_plan(model: Model, sequence: bool) -> _Plan:
     else:
         # With sequence parallelism all dropout is in split work, and each rank simply has its own seed.
         if config.attention_dropout:
-            plan["*.dot_product"] = [IndependentRandom()]
+            plan |= {"*.dot_product": [IndependentRandom()], "*.span_product": [IndependentRandom()]}
         if config.ffn_dropout:
             plan |= {"*.mlp.dropout": [IndependentRandom()], "*.experts.dropout": [IndependentRandom()]}
     return {pattern: styles for pattern, styles in plan.items() if matching(names, pattern)}
