@@ -275,6 +275,11 @@ def test_settings_that_do_not_suit_googles_t5_get_their_fix(nemo):
         ("--num-experts 2 --use-expert-residual-network", {"model.moe.residual_network": True}),
         ("--data-path 1 a 3 b --split 98, 2, 0", {"data.weights": [1, 3], "data.split": "98,2,0"}),
         ("--rampup-batch-size 4 4 100", {"batch.ramp": [4, 4, 100]}),
+        (
+            "--profile --profile-step-end 15 --profile-ranks 0 1",
+            {"log.profile_steps": [11, 15], "log.profile_ranks": [0, 1]},
+        ),
+        ("--attention-backend unfused", {"hardware.attention": "math"}),
         ("--save x --load x", {"checkpoint.resume": "auto", "checkpoint.resume_from": None}),
         ("--save x --load y", {"checkpoint.resume_from": "y"}),
         ("--lr-decay-style WSD --lr-wsd-decay-iters 2", {"schedule.kind": "wsd", "schedule.wsd_length": 2}),

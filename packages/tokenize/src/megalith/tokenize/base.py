@@ -107,7 +107,8 @@ class Tokenizer(ABC):
             " ".join(words).title(),
             " ".join(map(str.__add__, words, words[1:])),
         ]
-        content = json.dumps([tokens, self.encode_batch(probes, allow_special=True)])
+        cuts = [self._kind] if self._kind == "jieba" else []  # Few texts would show them.
+        content = json.dumps([tokens, self.encode_batch(probes, allow_special=True), *cuts])
         return hashlib.sha256(content.encode()).hexdigest()[:32]
 
     def template(self, ids: Iterable[int]) -> list[int]:
