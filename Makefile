@@ -4,13 +4,15 @@ INSTALLED := .venv/installed
 
 MEGALITH := $(BIN)/megalith
 
-.PHONY: install test lint bench gpu-check pretrain-bert pretrain-gpt finetune-t5
+.PHONY: install test lint pytest bench gpu-check pretrain-bert pretrain-gpt finetune-t5
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	@# Pip would compile everything, on one core. Some packages ship files for newer Pythons, hence the `true`.
+	$(BIN)/python -W ignore -m compileall -qq -j0 -x '/tests/|/transformers/models/' .venv/lib src packages || true
 	touch $@
 
 lint: $(INSTALLED)
@@ -19,7 +21,10 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: $(INSTALLED)
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --quiet
 
 bench: $(INSTALLED)
