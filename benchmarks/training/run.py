@@ -83,6 +83,7 @@ def measure(workload: Workload, options: argparse.Namespace) -> list[Row]:
                     "first_step_seconds": result["first_ended"] - began,
                 }
             rows.append(row)
+            print(f"{workload.name}: {name} took {time.time() - began:.0f} s", file=sys.stderr)
     timed = [row for row in rows if "error" not in row]
     peers = [row["tokens_per_second"] for row in timed if row["trainer"] in workload.peers]
     for row in timed if peers else ():
