@@ -6,6 +6,13 @@ import pytest
 from megalith.tokenize import train_tokenizer
 from tests.support import FIXTURES
 
+CLASSIC_FILES = {
+    "BertWordPieceLowerCase": {"vocab_file": "vocab.txt"},
+    "BertWordPieceCase": {"vocab_file": "vocab.txt"},
+    "GPT2BPETokenizer": {"vocab_file": "vocab.json", "merge_file": "merges.txt"},
+    "JiebaBPETokenizer": {"vocab_file": "tokenizer.json"},
+    "SentencePieceTokenizer": {"model": "tokenizer.model"},
+}
 TRAINABLE_SIZES = {
     "BertWordPieceLowerCase": 150,
     "BertWordPieceCase": 150,

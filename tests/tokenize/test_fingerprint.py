@@ -1,19 +1,14 @@
 from megalith.tokenize import build_tokenizer, load_tokenizer
 from tests.support import FIXTURES, hub
-from tests.tokenize.conftest import TRAINABLE_SIZES, trained
+from tests.tokenize.conftest import CLASSIC_FILES, TRAINABLE_SIZES, trained
 
 VOCAB = FIXTURES / "text/wordpiece_vocab.txt"
-FILES = {
-    "BertWordPieceLowerCase": {"vocab_file": "vocab.txt"},
-    "BertWordPieceCase": {"vocab_file": "vocab.txt"},
-    "GPT2BPETokenizer": {"vocab_file": "vocab.json", "merge_file": "merges.txt"},
-    "JiebaBPETokenizer": {"vocab_file": "tokenizer.json"},
-    "SentencePieceTokenizer": {"model": "tokenizer.model"},
-}
 
 
 def built(type, folder, **options):
-    return build_tokenizer(type, **{key: folder / name for key, name in FILES[type].items()}, **options)
+    return build_tokenizer(
+        type, **{key: folder / name for key, name in CLASSIC_FILES[type].items()}, **options
+    )
 
 
 def test_loading_and_additions_make_no_difference(type, tmp_path):
@@ -22,7 +17,7 @@ def test_loading_and_additions_make_no_difference(type, tmp_path):
     twins = [load_tokenizer(tmp_path / "extended"), built(type, tmp_path, extra_ids=5)]
     twins.append(built(type, tmp_path / "extended"))
     if type != "JiebaBPETokenizer":  # Its one file does not say that Jieba comes first.
-        twins.append(load_tokenizer(tmp_path / next(iter(FILES[type].values()))))
+        twins.append(load_tokenizer(tmp_path / next(iter(CLASSIC_FILES[type].values()))))
     assert {twin.fingerprint for twin in twins} == {trained(type).fingerprint}
 
 

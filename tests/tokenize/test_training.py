@@ -8,15 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megalith.tokenize import TokenizerError, build_tokenizer, load_tokenizer, train_tokenizer
-from tests.tokenize.conftest import TRAINABLE_SIZES, corpus, trained
+from tests.tokenize.conftest import CLASSIC_FILES, TRAINABLE_SIZES, corpus, trained
 
-CLASSIC_FILES = {
-    "BertWordPieceLowerCase": {"vocab_file": "vocab.txt"},
-    "BertWordPieceCase": {"vocab_file": "vocab.txt"},
-    "GPT2BPETokenizer": {"vocab_file": "vocab.json", "merge_file": "merges.txt"},
-    "JiebaBPETokenizer": {"vocab_file": "tokenizer.json"},
-    "SentencePieceTokenizer": {"model": "tokenizer.model"},
-}
 TEXTS = [*corpus()[:3], "", "a [SEP] <|endoftext|> </s> b\n灯塔"]
 
 

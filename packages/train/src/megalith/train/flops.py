@@ -27,7 +27,8 @@ def device_name(device: torch.device) -> str:
 
 def peak_flops(device: torch.device, count: int = 1) -> float | None:
     """None for a card that is not known."""
-    return next((count * peak * 1e12 for name, peak in _PEAKS.items() if name in device_name(device)), None)
+    card = device_name(device)
+    return next((count * peak * 1e12 for name, peak in _PEAKS.items() if name in card), None)
 
 
 def token_counts(batches: Iterable[Mapping[str, np.ndarray]]) -> Counter[str]:

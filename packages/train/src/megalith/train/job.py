@@ -40,8 +40,7 @@ class Job(Review):
 
     def describe(self) -> str:
         config, last_step = self.config, self.timeline.last_step
-        sizes = {name: getattr(config.parallel, name) for name in ("tensor", "pipeline", "expert")}
-        splits = "".join(f", {name} parallel {size}" for name, size in sizes.items() if size > 1)
+        splits = self.describe_splits()
         start = f"Resuming after step {self.progress.step:,} of" if self.resumed else "Training for"
         return (
             f"{config.model.family.upper()} with {self.parameter_count():,} parameters, on "

@@ -48,6 +48,11 @@ class Review:
     progress: Progress
     """Where the run starts."""
 
+    def describe_splits(self) -> str:
+        """Such as ", tensor parallel 2"; empty if the model is not split."""
+        sizes = {name: getattr(self.config.parallel, name) for name in ("tensor", "pipeline", "expert")}
+        return "".join(f", {name} parallel {size}" for name, size in sizes.items() if size > 1)
+
     def parameter_count(self) -> int:
         return sum(math.prod(t.shape) for t in models.initial_weights(self.config.model).tensors.values())
 

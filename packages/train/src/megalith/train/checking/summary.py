@@ -49,11 +49,7 @@ def _run(review: Review) -> list[str]:
     config, timeline, tokenizer = review.config, review.timeline, review.task.tokenizer
     model, layout, sizes = config.model, config.parallel, timeline.sizes
     replicas = data_ranks(layout, review.devices.ranks)
-    splits = "".join(
-        f", {name} parallel {size}"
-        for name in ("tensor", "pipeline", "expert")
-        if (size := getattr(layout, name)) > 1
-    )
+    splits = review.describe_splits()
     start = f"resumes after step {review.progress.step:,}" if review.resumed else "starts at step 0"
     if config.init_from and not review.resumed:
         start += f", from {config.init_from}"

@@ -1,9 +1,8 @@
 """The bytes that one micro-batch of full-length samples saves for backward, following the models' code."""
 
 from megalith.models.cross_entropy import CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
+from megalith.models.experts import RESIDUAL_NETWORK_BLOCKS
 from megalith.train.planning.placement import Placement
-
-_RESIDUAL_NETWORK_BLOCKS = 6
 
 
 def block_input(place: Placement, block: int) -> float:
@@ -31,7 +30,7 @@ def block_saves(place: Placement, block: int) -> float:
     if moe := work.experts(block):
         per_token += hidden * (4 - size + work.experts_per_token(block) * (2 * size + 4))
         if moe.residual_network:
-            per_token += hidden * _RESIDUAL_NETWORK_BLOCKS * (place.weight_bytes + size + 4 * size / tensor)
+            per_token += hidden * RESIDUAL_NETWORK_BLOCKS * (place.weight_bytes + size + 4 * size / tensor)
     per_sample = per_token * work.tokens(block)
     if work.is_cross_attending(block):
         per_sample += work.target_length * (branch + 2 * size * queries) + work.length * 2 * size * keys
