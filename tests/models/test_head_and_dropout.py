@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from megalith.models import cross_entropy as head
+from megalith.models import logit_chunks
 from megalith.models.cross_entropy import Softmax, linear_cross_entropy
 from megalith.models.layers import Dropout
 from tests.models.tiny import assert_close
@@ -21,15 +22,24 @@ def problem(rows, columns, *, has_bias=True, spread=1.0):
     return leaves, (*leaves, None)[:3], torch.randint(-1, columns, (rows,))
 
 
+@pytest.mark.parametrize("as_on_cpu", [True, False])
 @given(
-    st.integers(0, 20), st.integers(1, 40), st.booleans(), st.sampled_from([1, 8]), st.sampled_from([1, 30])
+    st.integers(0, 20),
+    st.integers(1, 40),
+    st.booleans(),
+    st.sampled_from([1, 8]),
+    st.sampled_from([1, 30]),
+    st.integers(1, 3),
 )
-def test_the_fused_loss_is_cross_entropy(rows, columns, has_bias, multiple, spread):
+def test_the_fused_loss_is_cross_entropy(as_on_cpu, rows, columns, has_bias, multiple, spread, threads):
+    """A spread of 30 overflows unless the largest logit is found."""
     leaves, operands, labels = problem(rows, columns, has_bias=has_bias, spread=spread)
     expected = F.cross_entropy(F.linear(*operands), labels, ignore_index=-1, reduction="sum")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(head, "CPU_CHUNK_ROWS", 6)
-        patch.setattr(head, "CPU_TILE_COLUMNS", 16)
+        patch.setattr(head, "is_free_to_read", lambda _: as_on_cpu)
+        patch.setattr(logit_chunks, "CPU_TILE_COLUMNS", 8)
+        patch.setattr(torch, "get_num_threads", lambda: threads)
         loss = linear_cross_entropy(*operands, labels, column_multiple=multiple)
         with torch.no_grad():
             assert linear_cross_entropy(*operands, labels, column_multiple=multiple) == loss

@@ -1,8 +1,5 @@
 """Projection and cross-entropy in one, a few rows at a time, so that the full logits never exist."""
 
-import math
-from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,14 +7,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from .layers import compute_dtype
+from .layers import compute_dtype, is_free_to_read
+from .logit_chunks import Fp32CpuChunk, Operands, TiledChunk
 
-# Logits exist for one chunk of rows at a time. A CPU cuts the chunk into tiles that stay in its cache.
+# Logits exist for one chunk of rows at a time.
 CPU_CHUNK_ROWS = 512
-CPU_TILE_COLUMNS = 1024
 GPU_CHUNK_ROWS = 4096
-
-_LOG2_E = math.log2(math.e)
 
 
 class VocabularyPart(Protocol):
@@ -93,59 +88,6 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return gradients[0], gradients[1], None if bias is None else gradients[2], None, None
 
 
-class _Tile:
-    """Some columns of a chunk's logits. `labels` [rows, 1] count from its first column, and may lie outside."""
-
-    def __init__(self, logits: Tensor, labels: Tensor, in_fp32: bool) -> None:
-        self._column = labels.clamp(0, logits.shape[1] - 1)
-        self._has_label = self._column == labels
-        self.label_logit = logits.gather(1, self._column).where(self._has_label, 0).float()
-        logits = logits.float() if in_fp32 else logits
-        self._largest = logits.amax(1, keepdim=True).float()
-        # In place, and in base 2, which a CPU does twice as fast.
-        self._powers = logits.sub_(self._largest).mul_(_LOG2_E).exp2_().float()
-        self.log_total = self._largest + self._powers.sum(1, keepdim=True).log()
-
-    def errors(self, log_total: Tensor, scales: Tensor) -> Tensor:
-        """The gradient of the logits, given each row's log-sum-exp over the whole vocabulary."""
-        errors = self._powers.mul_((self._largest - log_total).exp() * scales)
-        return errors.scatter_add_(1, self._column, self._has_label * -scales)
-
-
-class _CompiledTile:
-    """The same, in two kernels that never write the logits out in fp32."""
-
-    def __init__(self, logits: Tensor, labels: Tensor, backend: str) -> None:
-        self._logits, self._labels, self._backend = logits, labels, backend
-        self.log_total, self.label_logit = _compiled(_totals, backend)(logits, labels)
-
-    def errors(self, log_total: Tensor, scales: Tensor) -> Tensor:
-        return _compiled(_errors, self._backend)(self._logits, self._labels, log_total, scales)
-
-
-@cache
-def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
-    compiled = torch.compile(function, backend=backend)
-
-    def with_any_rows(*tensors: Tensor) -> Any:
-        for tensor in tensors:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(*tensors)
-
-    return with_any_rows
-
-
-def _totals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    column = labels.clamp(0, logits.shape[1] - 1)
-    label_logit = logits.gather(1, column).where(column == labels, 0)
-    return logits.float().logsumexp(1, keepdim=True), label_logit.float()
-
-
-def _errors(logits: Tensor, labels: Tensor, log_total: Tensor, scales: Tensor) -> Tensor:
-    is_label = torch.arange(logits.shape[1], device=logits.device) == labels
-    return (((logits.float() - log_total).exp() - is_label.float()) * scales).to(logits.dtype)
-
-
 def _sweep(
     hidden: Tensor,
     weight: Tensor,
@@ -160,47 +102,36 @@ def _sweep(
     loss = hidden.new_zeros((), dtype=torch.float32)
     shapes = () if scale is None else (hidden.shape, weight.shape, weight.shape[:1])
     gradients = [loss.new_zeros(shape) for shape in shapes]
-    height, width = (GPU_CHUNK_ROWS, len(weight)) if hidden.is_cuda else (CPU_CHUNK_ROWS, CPU_TILE_COLUMNS)
+    height = GPU_CHUNK_ROWS if hidden.is_cuda else CPU_CHUNK_ROWS
     counts = (labels >= 0).float()[:, None]
     if softmax.part:
         places, is_here = softmax.part.localise(labels)
         labels = places.where(is_here, -1)
 
-    def tile(rows: slice, columns: slice) -> _Tile | _CompiledTile:
-        logits = F.linear(hidden[rows], weight[columns], None if bias is None else bias[columns])
-        offsets = labels[rows, None] - columns.start
-        if softmax.compile_backend and softmax.in_fp32:
-            return _CompiledTile(logits, offsets, softmax.compile_backend)
-        return _Tile(logits, offsets, softmax.in_fp32)
-
-    parts = _slices(len(weight), width)
     with torch.autocast(hidden.device.type, enabled=False):
-        for rows in _slices(len(hidden), height):
-            tiles = [tile(rows, columns) for columns in parts]
-            log_total = torch.stack([tile.log_total for tile in tiles]).logsumexp(0)
-            label_logit = torch.stack([tile.label_logit for tile in tiles]).sum(0)
+        for start in range(0, len(hidden), height):
+            rows = slice(start, start + height)
+            chunk = _chunk(
+                Operands(hidden[rows], weight, bias), labels[rows, None], softmax, scale is not None
+            )
+            log_total, label_logit = chunk.log_total, chunk.label_logit
             if softmax.part:
                 log_total, label_logit = softmax.part.combine(log_total, label_logit)
             loss += ((log_total - label_logit) * counts[rows]).sum()
-            if scale is None:
-                continue
-            scales = counts[rows] * scale
-            for columns in reversed(parts):
-                errors = tiles.pop().errors(log_total, scales)
-                if trains_bias:
-                    gradients[2][columns].add_(errors.sum(0, dtype=torch.float32))
-                errors = errors.to(hidden.dtype)
-                _add_product(gradients[0][rows], errors, weight[columns])
-                _add_product(gradients[1][columns], errors.T, hidden[rows])
+            if scale is not None:
+                sums = Operands(gradients[0][rows], gradients[1], gradients[2] if trains_bias else None)
+                chunk.add_gradients(sums, log_total, counts[rows] * scale)
+            del chunk  # Or two would exist at once.
     return loss, gradients
 
 
-def _slices(size: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, size, step)]
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)
+def _chunk(
+    operands: Operands, labels: Tensor, softmax: Softmax, needs_gradients: bool
+) -> TiledChunk | Fp32CpuChunk:
+    if (
+        is_free_to_read(operands.hidden)
+        and operands.hidden.dtype == torch.float32
+        and not softmax.compile_backend
+    ):
+        return Fp32CpuChunk(operands, labels, needs_gradients)
+    return TiledChunk(operands, labels, softmax.in_fp32, softmax.compile_backend)

@@ -22,6 +22,11 @@ def is_eager_cpu(x: Tensor) -> bool:
     return x.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
+def is_free_to_read(x: Tensor) -> bool:
+    """Whether Python can look at values without a wait. A subclass, such as a fake tensor, may have none."""
+    return is_eager_cpu(x) and type(x) is Tensor
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The type that a linear layer would work in."""
     device = x.device.type
