@@ -11,18 +11,19 @@ from megalith.parallel import (
     Axis,
     CheckpointError,
     Column,
-    IndependentRandom,
     ParallelModel,
     Pipeline,
     Row,
     SavedTensors,
     Shard,
+    SharedDropout,
     Split,
     VocabularyShard,
     join_world,
     load_shards,
     save_shards,
 )
+from tests.randomness import assert_independent_drops
 from tests.ranks import on_ranks
 
 
@@ -107,16 +108,19 @@ def test_cross_entropy_over_an_uneven_split():
 
 def dropout_masks():
     with join_world(tensor=2) as world:
-        torch.manual_seed(0)
-        model = nn.ModuleList([nn.Dropout(), nn.Dropout()])
-        ParallelModel(model, world, plan={"0": IndependentRandom()})
-        return [dropout(torch.ones(64)).tolist() for dropout in (model[0], model[0], model[1])]
+        torch.manual_seed(world.tensor.rank)
+        model = nn.ModuleList([nn.Dropout(0.25), nn.Dropout(0.25)])
+        ParallelModel(model, world, plan={"0": SharedDropout()})
+        ones = torch.ones(2, 150, 200)
+        masks = [dropout(ones).flatten(0, 1).numpy() for dropout in (model[0], model[0], model[1])]
+        assert torch.equal(model.eval()[0](ones), ones)
+        return masks
 
 
-def test_dropout_differs_inside_split_work_and_stays_equal_outside():
-    (first, again, outside), (peers, _, peers_outside) = on_ranks(dropout_masks, 2)
-    assert peers != first != again
-    assert outside == peers_outside
+def test_shared_dropout_is_equal_on_ranks_with_other_seeds_and_random_all_the_same():
+    (first, again, unshared), (peers, _, peers_unshared) = on_ranks(dropout_masks, 2)
+    assert (first == peers).all() and (first != again).any() and (unshared != peers_unshared).any()
+    assert_independent_drops(torch.from_numpy(first), 0.25)
 
 
 def mlp():

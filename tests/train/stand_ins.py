@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megalith.models import cross_entropy, spans
 from megalith.train import review
 
 
@@ -51,6 +52,12 @@ def allow_on_cpu(monkeypatch):
     monkeypatch.setattr(review, "check_fast_paths", lambda *_: None)
 
 
+def take_no_cpu_shortcuts(monkeypatch):
+    """They read values, which costs a CPU nothing."""
+    for module in (cross_entropy, spans):
+        monkeypatch.setattr(module, "is_free_to_read", lambda _: False)
+
+
 def install_cuda_graphs(monkeypatch):
     @contextmanager
     def capture(graph, pool, stream, capture_error_mode):
@@ -66,6 +73,7 @@ def install_cuda_graphs(monkeypatch):
         "stream": nullcontext,
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
+    take_no_cpu_shortcuts(monkeypatch)
     allow_on_cpu(monkeypatch)
 
 

@@ -1,6 +1,7 @@
 """Each fast path gives the plain path's run. tests/gpu does the same with the real kernels."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -8,17 +9,21 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from megalith.models import build_model, prepare_batch
-from megalith.train import flops, load_settings, train
+from megalith.models import build_model, flex, prepare_batch
+from megalith.train import TrainError, flops, load_settings, train
 from megalith.train.engine import Engine
 from megalith.train.fast.apex import has_apex
+from megalith.train.fast.rules import check_fast_paths
+from megalith.train.hardware import Devices
 from megalith.train.job import prepare_job
+from tests.models.kernels import stand_in_for_a_gpu
 from tests.ranks import on_ranks
 from tests.support import megalith
 from tests.train import stand_ins
 from tests.train.runs import CALM_ADAM, DROPOUT, Run, assert_same_run
 
 COMPILED = ("hardware.compile=true", "hardware.compile_backend=eager")
+RELATIVE = ("model.positions=relative", "model.max_positions=512", "model.head_size=16")
 NO_VALIDATION = ("validation.batches=0", "validation.test_batches=0")
 
 
@@ -40,6 +45,29 @@ def test_compiled_blocks_take_every_length_without_compiling_again(configs, base
     counts = train_and_count_graphs([configs[kind], f"run_dir={tmp_path}", *settings, *COMPILED])
     assert counts == (graphs, {})
     assert_same_run(Run(tmp_path), baseline(kind, *settings), 1e-5)
+
+
+@pytest.mark.parametrize("kernel", ["auto", "flex"])
+def test_t5s_bias_goes_to_flex_attention_in_the_same_few_graphs(
+    configs, baseline, tmp_path, monkeypatch, kernel
+):
+    settings = (CALM_ADAM, *NO_VALIDATION, *RELATIVE, "batch.micro_size=8", "duration.steps=6")
+    expected, plans, plan = baseline("pairs", *settings), [], flex.FlexPlan.of
+    stand_ins.allow_on_cpu(monkeypatch)
+    stand_in_for_a_gpu(monkeypatch)
+    monkeypatch.setattr(flex.FlexPlan, "of", lambda *arguments: plans.append(1) or plan(*arguments))
+    choice = (*COMPILED, f"hardware.attention={kernel}")
+    assert train_and_count_graphs([configs["pairs"], f"run_dir={tmp_path}", *settings, *choice]) == (4, {})
+    assert len(plans) == 6 * (3 if kernel == "flex" else 2)
+    assert_same_run(Run(tmp_path), expected, 1e-5)
+
+
+def test_dropout_breaks_no_graph_under_tensor_parallelism(configs, tmp_path):
+    settings = (CALM_ADAM, *NO_VALIDATION, *DROPOUT, "model.ffn_dropout=0.1", "parallel.tensor=2")
+    counts = on_ranks(
+        train_and_count_graphs, 2, [configs["gpt"], f"run_dir={tmp_path}", *settings, *COMPILED]
+    )[0]
+    assert counts == (3, {})
 
 
 def test_blocks_compile_whole_under_tensor_parallelism_and_full_sharding(configs, baseline, tmp_path):
@@ -98,6 +126,7 @@ def test_apex_gives_the_same_run_and_shares_checkpoints(run, baseline, monkeypat
             marks=pytest.mark.skipif(has_apex(), reason="Apex is installed"),
         ),
         ("hardware.attention=cudnn", "needs a GPU"),
+        ("hardware.attention=flex", "needs a GPU"),
         ("hardware.cuda_graphs=true memory.recompute=full", "cannot be used with memory.recompute"),
         ("log.profile_steps=[1,2] log.profile_ranks=[1]", "between 0 and 0"),
     ],
@@ -105,6 +134,20 @@ def test_apex_gives_the_same_run_and_shares_checkpoints(run, baseline, monkeypat
 def test_a_fast_path_that_cannot_work_is_refused(configs, tmp_path, settings, message):
     result = megalith("train", configs["gpt"], f"run_dir={tmp_path}", *settings.split())
     assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("hardware.compile=false", "needs `hardware.compile`"),
+        ("model.head_size=8", "heads of 16 channels or more"),
+        ("hardware.cuda_graphs=true", "cannot be used with FlexAttention"),
+    ],
+)
+def test_flex_attention_is_refused_on_a_gpu_too_where_it_cannot_work(configs, settings, message):
+    config = load_settings([configs["gpt"], "hardware.attention=flex", "model.head_size=16", settings]).config
+    with pytest.raises(TrainError, match=message):
+        check_fast_paths(config, Devices("cuda", 1, 1))
 
 
 @pytest.mark.parametrize("kernel", ["flash", "math"])
@@ -132,6 +175,7 @@ def test_a_step_reads_nothing_back_before_its_update_is_under_way(run, monkeypat
             return step(*arguments)
 
     monkeypatch.setattr(Engine, "step", watched)
+    stand_ins.take_no_cpu_shortcuts(monkeypatch)
     run(kind, *DROPOUT, *NO_VALIDATION, "duration.steps=2")
     operators = steps[-1]
     first_read = next(place for place, operator in enumerate(operators) if stand_ins.reads_values(operator))
@@ -144,9 +188,9 @@ def test_needed_flops_agree_with_torchs_count(configs, kind):
     job = prepare_job(load_settings([configs[kind]]).config)
     config, batch = job.config.model, job.samples.batch(np.arange(1))
     model, inputs = build_model(config), prepare_batch(config, batch).inputs
-    counter = FlopCounterMode(
-        display=False, custom_mapping={torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
-    )
+    # A product with one column is the sum for a bias.
+    in_place = {torch.ops.aten.baddbmm_: lambda _, a, b, **__: 2 * math.prod(a) * b[-1] * (b[-1] > 1)}
+    counter = FlopCounterMode(display=False, custom_mapping=in_place)
     with counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         model(**inputs)["token_loss"].backward()
     assert flops.step_flops(config, flops.token_counts([batch])) == counter.get_total_flops()

@@ -10,6 +10,7 @@ from .config import BertConfig
 from .head import VocabularyHead, vocab_size
 from .layers import ACTIVATIONS, make_norm, make_table
 from .packing import Packing, Selection
+from .spans import SpanPlanner
 from .stack import Stack
 
 
@@ -55,6 +56,7 @@ class Bert(nn.Module):
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.config = config
+        self.planner = SpanPlanner(config)
         self.embedding = make_table(vocab_size(config), config.hidden_size)
         self.type_embedding = (
             make_table(config.token_types, config.hidden_size) if config.token_types else None
@@ -91,7 +93,7 @@ class Bert(nn.Module):
         selection = Selection(selected, Packing(selected_real, selected_slots))
         packing = Packing(real, slots)
         x = self._embed(tokens, token_types) if hidden is None else hidden
-        context = two_sided_context(x, packing, self.config) if visible is None else Context(packing, visible)
+        context = self._context(x, packing, selection) if visible is None else Context(packing, visible)
         x, _ = self.encoder(x, context, selection=selection, stage=stage)
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x}
@@ -112,6 +114,10 @@ class Bert(nn.Module):
             self._embed(packing.pack(tokens), types), Context(packing, packing.key_mask())
         )
         return packing.pad(self.token_head(hidden, self.embedding.weight))
+
+    def _context(self, x: Tensor, packing: Packing, selection: Selection) -> Context:
+        context = two_sided_context(x, packing, self.planner)
+        return context._replace(selected_spans=context.spans and context.spans.asked_by(selection.packing))
 
     def _embed(self, tokens: Tensor, token_types: Tensor | None) -> Tensor:
         x = self.embedding(tokens)

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from .attention import Context, causal_mask, has_flash_attention
+from .attention import Context
 from .block import Block
 from .config import GptConfig
 from .head import VocabularyHead, vocab_size
 from .layers import make_table
 from .packing import Packing
+from .products import causal_mask
+from .spans import SpanPlanner
 from .stack import Stack, Stats
 
 
@@ -18,6 +20,7 @@ class Gpt(nn.Module):
     def __init__(self, config: GptConfig) -> None:
         super().__init__()
         self.config = config
+        self.planner = SpanPlanner(config)
         self.embedding = make_table(vocab_size(config), config.hidden_size)
         moe = config.moe
         blocks = (
@@ -69,10 +72,11 @@ class Gpt(nn.Module):
         return packing.pad(self.token_head(hidden, self.embedding.weight))
 
     def _context(self, x: Tensor, packing: Packing, document_starts: Tensor | None) -> Context:
-        if document_starts is None:
-            return Context(packing, causal=True)
-        if has_flash_attention(x, self.config):
-            return Context(packing, causal=True, starts=document_starts)
+        # Whole rows need no mask, and then torch's own choice of kernel is the fastest.
+        wants_spans = document_starts is not None or self.planner.flex == "always"
+        spans = self.planner.within(x, packing, True, document_starts) if wants_spans else None
+        if spans is not None or document_starts is None:
+            return Context(packing, causal=True, spans=spans)
         rows = torch.arange(len(packing.slots), device=document_starts.device)
         # Padding becomes a document of its own, so that every query sees some key.
         documents = packing.pad(torch.bucketize(rows, document_starts, right=True))[:, None]

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from .attention import Context, causal_mask
+from .attention import Context
 from .block import Block
 from .config import TransformerConfig
 from .layers import Dropout, make_norm, make_table
 from .packing import Selection
 from .positions import relative_buckets, rotary_angles
+from .products import causal_mask
 from .routing import RouterStats
 
 Stats = dict[int, RouterStats]

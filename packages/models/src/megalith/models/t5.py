@@ -8,6 +8,7 @@ from .config import T5Config
 from .head import VocabularyHead, vocab_size
 from .layers import make_table
 from .packing import Packing
+from .spans import SpanPlanner
 from .stack import Stack
 
 # The GPU's kernel for masked attention aligns its rows, and the compiler would make a graph for each case.
@@ -20,6 +21,7 @@ class T5(nn.Module):
     def __init__(self, config: T5Config) -> None:
         super().__init__()
         self.config = config
+        self.planner = SpanPlanner(config)
         self.embedding = make_table(vocab_size(config), config.hidden_size)
         blocks = (Block(config) for _ in range(config.num_layers))
         self.encoder = Stack(config, blocks, two_sided=True, final_dropout=config.final_dropout)
@@ -58,13 +60,13 @@ class T5(nn.Module):
         if memory is None:
             x = self.embedding(tokens) if hidden is None else hidden
             blocks = range(stage.start, min(stage.stop, encoder_layers))
-            x, _ = self.encoder(x, two_sided_context(x, source, self.config), stage=blocks)
+            x, _ = self.encoder(x, two_sided_context(x, source, self.planner), stage=blocks)
             if stage.stop < encoder_layers:
                 return {"hidden": x}
             memory, hidden, sent = x, None, {"memory": x}
         if blocks := range(max(stage.start - encoder_layers, 0), stage.stop - encoder_layers):
             x = self.embedding(decoder_tokens) if hidden is None else hidden
-            sent["hidden"], _ = self.decoder(x, _decoder_context(memory, source, target), stage=blocks)
+            sent["hidden"], _ = self.decoder(x, self._decoder_context(memory, source, target), stage=blocks)
         if stage.stop < layers:
             return sent
         x = self._scaled(sent["hidden"].index_select(0, predicted))
@@ -79,7 +81,7 @@ class T5(nn.Module):
     def encode(self, tokens: Tensor, source: Packing, target: Packing) -> Context:
         """Runs the encoder on packed tokens, and gives the context in which to decode the target."""
         memory, _ = self.encoder(self.embedding(tokens), Context(source, source.key_mask()))
-        return _decoder_context(memory, source, target)
+        return Context(target, causal=True, memory=Memory(memory, source), memory_mask=source.key_mask())
 
     def decode(self, tokens: Tensor, context: Context, past: int = 0) -> Tensor:
         """Packed target tokens to the [tokens, hidden] states that the head projects."""
@@ -88,6 +90,12 @@ class T5(nn.Module):
     def _scaled(self, hidden: Tensor) -> Tensor:
         return hidden * self.config.hidden_size**-0.5 if self.config.scale_output else hidden
 
-
-def _decoder_context(memory: Tensor, source: Packing, target: Packing) -> Context:
-    return Context(target, causal=True, memory=Memory(memory, source), memory_mask=source.key_mask())
+    def _decoder_context(self, memory: Tensor, source: Packing, target: Packing) -> Context:
+        crossing = self.planner.between(memory, target, source)
+        return Context(
+            target,
+            causal=True,
+            spans=self.planner.within(memory, target, causal=True),
+            memory=Memory(memory, source, crossing),
+            memory_mask=source.key_mask() if crossing is None else None,
+        )

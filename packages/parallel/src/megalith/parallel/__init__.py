@@ -10,9 +10,9 @@ from megalith.parallel.pipeline import Pipeline
 from megalith.parallel.tensor import (
     Column,
     Exchange,
-    IndependentRandom,
     PartialGradients,
     Row,
+    SharedDropout,
     Split,
     Style,
 )
@@ -24,7 +24,6 @@ __all__ = [
     "CheckpointError",
     "Column",
     "Exchange",
-    "IndependentRandom",
     "Node",
     "ParallelModel",
     "PartialGradients",
@@ -35,6 +34,7 @@ __all__ = [
     "Row",
     "SavedTensors",
     "Shard",
+    "SharedDropout",
     "Split",
     "Style",
     "VocabularyEmbedding",

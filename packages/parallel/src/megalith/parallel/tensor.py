@@ -1,6 +1,6 @@
 """Tensor and sequence parallelism: the styles that a plan gives to modules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -116,26 +116,33 @@ class PartialGradients(Style):
         return "weight", "bias"
 
 
-class IndependentRandom(Style):
-    """For dropout inside split work, when the ranks share a seed so that their unsplit work stays equal."""
+class SharedDropout(Style):
+    """For an nn.Dropout on a tensor that every rank has whole: all drop the same entries.
+
+    The ranks can then have seeds of their own, as dropout inside split work needs.
+    """
 
     def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
-        module.forward = partial(_with_own_seed, module, module.forward, axis.rank)
-        return module
+        assert isinstance(module, nn.Dropout), "SharedDropout is for nn.Dropout"
+        return _SharedDropout(module.p, axis).train(module.training)
 
 
-@torch.compiler.disable
-def _with_own_seed(
-    module: nn.Module, forward: Callable[..., Any], rank: int, x: Tensor, /, *args: Any, **kwargs: Any
-) -> Any:
-    if not module.training:
-        return forward(x, *args, **kwargs)
-    # Drawn from the default generator, so recomputation, which restores that one, draws the same.
-    seed = int(torch.randint(2**62, ())) + rank
-    generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
-    state = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        return forward(x, *args, **kwargs)
-    finally:
-        generator.set_state(state)
+class _SharedDropout(nn.Module):
+    """Switching seeds would break a compiled graph. So the ranks agree on an odd number for each row and each
+    column, and their product, wrapped to 32 bits, is the entry's draw.
+    """
+
+    def __init__(self, rate: float, axis: Axis) -> None:
+        super().__init__()
+        self.rate, self.axis = rate, axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.rate):
+            return x
+        if self.rate == 1:
+            return x * 0
+        columns = x.shape[-1]
+        own = torch.randint(2**32, (x.numel() // columns + columns,), device=x.device)
+        odd = self.axis.sum(own).int() | 1
+        is_kept = odd[columns:, None] * odd[:columns] >= int(self.rate * 2**32) - 2**31
+        return x * is_kept.view(x.shape) / (1 - self.rate)

@@ -121,8 +121,10 @@ class Engine:
 
     def _seed_dropout(self, step: int) -> None:
         """A pure function of seed, step and place, so that a checkpoint needs no random state."""
-        entropy = np.random.SeedSequence([self._config.seed, step, *self.model.random_stream])
-        seed, device = int(entropy.generate_state(1, np.uint64)[0]), self._world.device
+        world = self._world
+        place = world.data.rank, world.pipeline.rank, world.tensor.rank
+        entropy = np.random.SeedSequence([self._config.seed, step, *place])
+        seed, device = int(entropy.generate_state(1, np.uint64)[0]), world.device
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -1,6 +1,7 @@
 """Refuses a fast path that cannot serve a run."""
 
 from megalith.models import GptConfig
+from megalith.models.spans import FLEX_NARROWEST_HEAD
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import raise_all
 from megalith.train.fast.apex import HOW_TO_INSTALL, has_apex
@@ -14,7 +15,7 @@ def check_fast_paths(config: RunConfig, devices: Devices) -> None:
         problems.append(f"`hardware.kernels` is apex, but NVIDIA Apex is not installed. {HOW_TO_INSTALL}.")
     needs_gpu = {
         "kernels": hardware.kernels == "apex" and has_apex(),
-        "attention": hardware.attention == "cudnn",
+        "attention": hardware.attention in ("cudnn", "flex"),
         "cuda_graphs": hardware.cuda_graphs,
     }
     if devices.kind != "cuda":
@@ -23,7 +24,16 @@ def check_fast_paths(config: RunConfig, devices: Devices) -> None:
             for name, does in needs_gpu.items()
             if does
         ]
+    if hardware.attention == "flex" and devices.kind == "cuda":
+        if hardware.compile is False:
+            problems.append("`hardware.attention` is flex, which needs `hardware.compile`; turn that on.")
+        if model.head_width < FLEX_NARROWEST_HEAD:
+            problems.append(
+                f"`hardware.attention` is flex, which needs heads of {FLEX_NARROWEST_HEAD} channels or more, "
+                f"but these have {model.head_width}; use auto."
+            )
     obstacles = {
+        "FlexAttention": hardware.attention == "flex",
         "several ranks": devices.ranks > 1,
         "T5": model.family == "t5",
         "experts": isinstance(model, GptConfig) and model.moe is not None,

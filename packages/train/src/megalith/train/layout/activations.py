@@ -27,7 +27,7 @@ class ActivationPolicy:
         self._attentions: list[tuple[Recomputation, int]] = []
         if config.recompute == "selective":
             for block, (place, _) in self._places.items():
-                products = (module for name, module in block.named_modules() if name.endswith("dot_product"))
+                products = (module for name, module in block.named_modules() if name.endswith("_product"))
                 self._attentions += [(Recomputation(module), place) for module in products]
         if config.recompute == "full" or config.offload:
             for stack in model.stacks():

@@ -13,7 +13,7 @@ from megalith import models
 from megalith.parallel import ParallelModel, Pipeline, VocabularyShard, World
 from megalith.train.config.run import RunConfig
 from megalith.train.fast.apex import use_apex_norms
-from megalith.train.fast.attention import attention_kernels
+from megalith.train.fast.attention import allow_compiled_kernels, attention_kernels
 from megalith.train.fast.compiling import compile_blocks
 from megalith.train.fast.graphs import GraphedPasses
 from megalith.train.layout.activations import ActivationPolicy
@@ -71,14 +71,9 @@ class StagedModel:
         self._lengths_vary = config.model.family != "gpt" and not hardware.cuda_graphs
         if backend:
             compile_blocks(model, backend, lengths_vary=self._lengths_vary)
+            allow_compiled_kernels(model, hardware.attention)
         parameters = self.parallel.parameters.values()
         self._graphs = GraphedPasses(self._run_pipeline, parameters) if hardware.cuda_graphs else None
-
-    @property
-    def random_stream(self) -> tuple[int, int, int]:
-        """Equal on ranks whose dropout masks must be equal."""
-        world = self._world
-        return world.data.rank, world.pipeline.rank, world.tensor.rank if self._is_sequence_split else 0
 
     def run(self, micro_batches: Sequence[Inputs], factors: Inputs | None = None) -> dict[str, Tensor]:
         """This rank's share of each of the model's sums; tensor-parallel peers have the same share.

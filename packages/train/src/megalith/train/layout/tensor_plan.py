@@ -6,9 +6,9 @@ from megalith.models import Model
 from megalith.parallel import (
     Column,
     Exchange,
-    IndependentRandom,
     PartialGradients,
     Row,
+    SharedDropout,
     Split,
     Style,
     VocabularyEmbedding,
@@ -19,7 +19,6 @@ _Plan = dict[str, list[Style]]
 
 def tensor_plan(model: Model, sequence: bool) -> _Plan:
     """Fused projections are laid out head by head, so splitting their rows splits the heads."""
-    config = model.config
     plan: _Plan = {
         "embedding": [VocabularyEmbedding()],
         "*.relative_bias": [Split(weight=1)],
@@ -55,11 +54,9 @@ def tensor_plan(model: Model, sequence: bool) -> _Plan:
             "*_norm": [PartialGradients()],
         }
     else:
-        # With sequence parallelism all dropout is in split work, and each rank simply has its own seed.
-        if config.attention_dropout:
-            plan |= {"*.dot_product": [IndependentRandom()], "*.span_product": [IndependentRandom()]}
-        if config.ffn_dropout:
-            plan |= {"*.mlp.dropout": [IndependentRandom()], "*.experts.dropout": [IndependentRandom()]}
+        # Each rank has its own seed, but here all hold the whole residual stream, which must stay equal.
+        blocks = [name for name in matching(names, "*.blocks.*.dropout") if name.count(".") == 3]
+        plan |= {name: [SharedDropout()] for name in ("*coder.dropout", "*coder.final_dropout", *blocks)}
     return {pattern: styles for pattern, styles in plan.items() if matching(names, pattern)}
 
 

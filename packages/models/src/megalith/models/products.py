@@ -1,0 +1,81 @@
+"""softmax(QK')V, on a padded batch or on spans. It has no parameters, and selective recomputation repeats it."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .config import TransformerConfig
+from .flex import flex_product
+from .layers import Dropout, is_eager_cpu
+from .spans import Spans
+
+
+def causal_mask(length: int, device: torch.device) -> Tensor:
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril()
+
+
+class _Product(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.scale = config.head_width**-0.5 if config.scale_attention else 1.0
+        self.dropout = Dropout(config.attention_dropout)
+
+    @property
+    def rate(self) -> float:
+        return self.dropout.p if self.training else 0.0
+
+    def _dense(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+        """Takes [batch, heads, length, head size]; returns [batch, length, heads, head size]."""
+        if mask is not None and mask.is_floating_point():
+            mask = mask.to(query.dtype)
+        if self.rate and is_eager_cpu(query):
+            mask = causal_mask(query.shape[2], query.device) if causal else mask
+            return self._spelled_out(query, key, value, mask).transpose(1, 2)
+        grouped = query.shape[1] != key.shape[1]
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, self.rate, causal, scale=self.scale, enable_gqa=grouped
+        ).transpose(1, 2)
+
+    def _spelled_out(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """The CPU has no fused kernel with dropout, and torch's fallback draws its masks slowly."""
+        if (repeats := query.shape[1] // key.shape[1]) > 1:
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        scores = (query * self.scale) @ key.contiguous().mT
+        if mask is not None:
+            scores += mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
+        return self.dropout(scores.softmax(-1)) @ value
+
+
+class DotProduct(_Product):
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+        return self._dense(query, key, value, mask, causal)
+
+
+class SpanProduct(_Product):
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, bias: Tensor | None, causal: bool
+    ) -> Tensor:
+        """Takes and returns [tokens, heads, head size]. `bias` is [1, heads, length, length]."""
+        if spans.flex is not None:
+            return flex_product(query, key, value, spans.flex, bias, self.scale, self.rate)
+        if spans.kernel == "loop":
+            return self._one_by_one(query, key, value, spans, bias, causal)
+        starts = spans.query_starts, spans.key_starts
+        longest = spans.queries.real.shape[1], spans.keys.real.shape[1]
+        # Torch's public wrapper of the variable-length kernel has no dropout.
+        return torch.ops.aten._flash_attention_forward(
+            query, key, value, *starts, *longest, self.rate, causal, False, scale=self.scale
+        )[0]
+
+    def _one_by_one(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, bias: Tensor | None, causal: bool
+    ) -> Tensor:
+        query_lengths, key_lengths = spans.query_starts.diff().tolist(), spans.key_starts.diff().tolist()
+        mixed = []
+        for parts in zip(
+            query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True
+        ):
+            corner = None if bias is None else bias[..., : len(parts[0]), : len(parts[1])]
+            queries, keys, values = (part.transpose(0, 1)[None] for part in parts)
+            mixed.append(self._dense(queries, keys, values, corner, causal))
+        return torch.cat(mixed, dim=1).squeeze(0)
