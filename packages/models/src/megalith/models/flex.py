@@ -1,7 +1,7 @@
 """FlexAttention over packed tokens: the one fused kernel that takes a bias and skips the padding."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,8 +83,7 @@ def flex_product(
             mask,
             scale,
             query.shape[1] != key.shape[1],
-            # Its kernel for few queries would need graphs of its own.
-            kernel_options={"BACKEND": "TRITON"},
+            kernel_options=_kernel_options(query),
             return_aux=AuxRequest(lse=True),
         )
         assert extras.lse is not None
@@ -106,5 +105,13 @@ def flex_product(
         is_kept = by_query[head, q] * by_key[head, k] >= threshold
         return torch.where(is_kept, biased(score, batch, head, q, k), -torch.inf)
 
-    mixed, log_kept = attend(thinned)
-    return (mixed * ((log_kept - log_total).exp() / (1 - rate))).to(mixed.dtype)
+    kept, log_kept = attend(thinned)
+    # Inductor cannot differentiate a call of which only the log-sum-exp is used, hence the zero.
+    return (kept * ((log_kept - log_total).exp() / (1 - rate)) + 0 * mixed).to(kept.dtype)
+
+
+def _kernel_options(query: Tensor) -> Any:
+    """The same kernel for any number of queries. Torch's tiles for narrow heads would spill their registers."""
+    is_narrow = query.element_size() == 2 and query.shape[-1] <= 64
+    tiles = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_warps": 8} if is_narrow else {}
+    return {"BACKEND": "TRITON", **tiles}
