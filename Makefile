@@ -31,7 +31,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/training/run.py $(ARGS)
 
 # Uses the active Python and installs nothing. PARTS= picks some parts; each writes $(OUT)/<part>.json.
-PARTS ?= tests bert-base-4 bert-hdf5-16 bert-hdf5-64 gpt-0.125b gpt-0.125b-moe gpt-1.3b gpt-1.3b-no-dropout t5-base
+PARTS ?= tests tests-flex bert-base-4 bert-hdf5-16 bert-hdf5-64 gpt-0.125b gpt-0.125b-moe gpt-1.3b gpt-1.3b-no-dropout t5-base
 OUT ?= runs/gpu-check
 
 gpu-check:

@@ -10,6 +10,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
+# FlexAttention takes long to compile.
+TEST_PARTS = {"tests": "not flex", "tests-flex": "flex"}
 
 
 def run_python(*arguments: object) -> int:
@@ -18,18 +20,22 @@ def run_python(*arguments: object) -> int:
     return subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, env=environment).returncode
 
 
-def run_tests(output: Path) -> int:
+def run_tests(part: str, output: Path) -> int:
     report = output.with_suffix(".xml")
-    status = run_python("-m", "pytest", "tests/gpu", "--quiet", f"--junitxml={report}")
+    status = run_python(
+        "-m", "pytest", "tests/gpu", "-k", TEST_PARTS[part], "--quiet", f"--junitxml={report}"
+    )
     cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
-    outcomes = {case.get("name"): next((part.tag for part in case), "passed") for case in cases}
+    outcomes = {case.get("name"): next((child.tag for child in case), "passed") for case in cases}
     output.write_text(json.dumps(outcomes, indent=1) + "\n")
     return status
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", help="tests, or a GPU workload of benchmarks/training")
+    parser.add_argument(
+        "parts", nargs="+", help="tests, tests-flex, or a GPU workload of benchmarks/training"
+    )
     parser.add_argument("--output", type=Path, required=True, help="the folder for the JSON files")
     options = parser.parse_args()
     if run_python("-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"):
@@ -38,10 +44,9 @@ def main() -> None:
     failed = []
     for part in options.parts:
         output, began = options.output.resolve() / f"{part}.json", time.monotonic()
-        is_tests = part == "tests"
         if (
-            run_tests(output)
-            if is_tests
+            run_tests(part, output)
+            if part in TEST_PARTS
             else run_python("benchmarks/training/run.py", part, "--json", output)
         ):
             failed.append(part)

@@ -28,6 +28,7 @@ OURS = {
     "megalith-dense": ["model.moe=null"],
     "megalith-half-weights": ["precision.half_weights=true"],
     "megalith-cuda-graphs": ["hardware.cuda_graphs=true"],
+    "megalith-without-flex": ["hardware.attention=flash"],
     "megalith-apex": ["hardware.kernels=apex"],
 }
 
@@ -98,6 +99,17 @@ WORKLOADS = {
             0.8,
             peers=("megalith-dense",),
         ),
-        Workload("t5-base", _shape("t5", 12, 768, 12, **_GOOGLE_T5), "pairs", 512, 64, 64, 30, 1.5, 10),
+        Workload(
+            "t5-base",
+            _shape("t5", 12, 768, 12, **_GOOGLE_T5),
+            "pairs",
+            512,
+            64,
+            64,
+            30,
+            1.5,
+            10,
+            variants=("megalith-without-flex",),
+        ),
     ],
 }

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megalith.models.flex import FlexPlan, flex_product
 from megalith.train.fast.apex import has_apex
 from tests.gpu.test_parallel import ON_CPU, pytestmark  # noqa: F401
 from tests.train.conftest import baseline, configs, corpus, run  # noqa: F401
@@ -11,6 +12,7 @@ from tests.train.runs import CALM_ADAM, DROPOUT, assert_same_run
 # Heads of 16 channels, which the flash kernels take.
 COMMON = (CALM_ADAM, "model.hidden_size=64", "optimizer.lr=1e-3", "precision.initial_scale=256")
 GPU = ("hardware.devices=1",) if ON_CPU else ("hardware.accelerator=gpu", "hardware.devices=1")
+RELATIVE = ("model.positions=relative", "model.max_positions=512")
 EAGER = "hardware.compile=false"
 needs_real_gpu = pytest.mark.skipif(ON_CPU, reason="a CPU has no such path")
 
@@ -43,11 +45,41 @@ def test_eager(check, kind, precision):
         ("bert", "bf16", ()),
         ("bert", "fp16", ()),
         ("moe", "bf16", ("data.reset_attention_mask=true",)),
-        ("pairs", "bf16", ("model.positions=relative", "model.max_positions=512")),
+        ("pairs", "bf16", (*RELATIVE, "hardware.attention=flash")),
     ],
 )
 def test_compiled(check, kind, dtype, shared):
     check(kind, "hardware.compile=true", f"precision.dtype={dtype}", shared=shared)
+
+
+@needs_real_gpu
+@pytest.mark.parametrize(
+    ("kind", "fast", "shared"),
+    [
+        ("pairs", "precision.dtype=bf16", RELATIVE),
+        ("pairs", "precision.dtype=fp16 precision.half_weights=1 memory.recompute=selective", RELATIVE),
+        ("gpt", "hardware.attention=flex", ("data.reset_attention_mask=true",)),
+    ],
+)
+def test_flex(check, kind, fast, shared):
+    check(kind, *fast.split(), shared=shared)
+
+
+@needs_real_gpu
+def test_flex_with_dropout_equals_its_reference(monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.fallback_random", True)
+    starts = torch.tensor([0, 150, 151, 152, 153, 300], dtype=torch.int32, device="cuda")
+    plan = FlexPlan.of(starts, starts, 300, 300, causal=False)
+    leaves = [
+        torch.randn(shape, device="cuda", requires_grad=True)
+        for shape in [(300, 2, 64)] * 3 + [(1, 2, 150, 150)]
+    ]
+    direction, results = torch.randn_like(leaves[0]), []
+    for product, dtype in ((torch.compile(flex_product), torch.float16), (flex_product, torch.float32)):
+        torch.manual_seed(0)
+        mixed = product(*(leaf.to(dtype) for leaf in leaves[:3]), plan, leaves[3], 0.1, 0.3).float()
+        results.append([mixed, *torch.autograd.grad(mixed, leaves, direction)])
+    torch.testing.assert_close(*results, atol=0.02, rtol=0.01)
 
 
 def test_compiled_with_half_weights_and_offloading(check):

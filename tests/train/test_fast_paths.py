@@ -23,7 +23,7 @@ from tests.train import stand_ins
 from tests.train.runs import CALM_ADAM, DROPOUT, Run, assert_same_run
 
 COMPILED = ("hardware.compile=true", "hardware.compile_backend=eager")
-RELATIVE = ("model.positions=relative", "model.max_positions=512", "model.head_size=16")
+RELATIVE = ("model.positions=relative", "model.max_positions=512")
 NO_VALIDATION = ("validation.batches=0", "validation.test_batches=0")
 
 
@@ -47,18 +47,28 @@ def test_compiled_blocks_take_every_length_without_compiling_again(configs, base
     assert_same_run(Run(tmp_path), baseline(kind, *settings), 1e-5)
 
 
-@pytest.mark.parametrize("kernel", ["auto", "flex"])
-def test_t5s_bias_goes_to_flex_attention_in_the_same_few_graphs(
-    configs, baseline, tmp_path, monkeypatch, kernel
+@pytest.mark.parametrize(
+    ("kind", "shared", "kernel", "graphs", "stacks"),
+    [("pairs", RELATIVE, "auto", 4, 2), ("gpt", ("data.reset_attention_mask=true",), "flex", 3, 1)],
+)
+def test_flex_attention_gives_the_same_run_in_as_few_graphs(
+    configs, baseline, tmp_path, monkeypatch, kind, shared, kernel, graphs, stacks
 ):
-    settings = (CALM_ADAM, *NO_VALIDATION, *RELATIVE, "batch.micro_size=8", "duration.steps=6")
-    expected, plans, plan = baseline("pairs", *settings), [], flex.FlexPlan.of
+    settings = (
+        CALM_ADAM,
+        *NO_VALIDATION,
+        *shared,
+        "model.head_size=16",
+        "batch.micro_size=8",
+        "duration.steps=6",
+    )
+    expected, plans, plan = baseline(kind, *settings), [], flex.FlexPlan.of
     stand_ins.allow_on_cpu(monkeypatch)
     stand_in_for_a_gpu(monkeypatch)
     monkeypatch.setattr(flex.FlexPlan, "of", lambda *arguments: plans.append(1) or plan(*arguments))
     choice = (*COMPILED, f"hardware.attention={kernel}")
-    assert train_and_count_graphs([configs["pairs"], f"run_dir={tmp_path}", *settings, *choice]) == (4, {})
-    assert len(plans) == 6 * (3 if kernel == "flex" else 2)
+    assert train_and_count_graphs([configs[kind], f"run_dir={tmp_path}", *settings, *choice]) == (graphs, {})
+    assert len(plans) == 6 * stacks
     assert_same_run(Run(tmp_path), expected, 1e-5)
 
 
@@ -140,7 +150,7 @@ def test_a_fast_path_that_cannot_work_is_refused(configs, tmp_path, settings, me
     ("settings", "message"),
     [
         ("hardware.compile=false", "needs `hardware.compile`"),
-        ("model.head_size=8", "heads of 16 channels or more"),
+        ("model.head_size=8", "heads of 16 to 128 channels"),
         ("hardware.cuda_graphs=true", "cannot be used with FlexAttention"),
     ],
 )

@@ -8,6 +8,8 @@ from benchmarks.dry_run import SPLIT, large_job, metered_step
 from megalith.train import load_settings, plan
 from megalith.train.job import prepare_job
 from megalith.train.layout.rules import check_layout
+from megalith.train.planning.activations import scores
+from megalith.train.planning.search import own_placement, workload
 from tests.support import ROOT, megalith
 
 LARGE = ROOT / "configs" / "gpt-6.7b.yaml"
@@ -98,6 +100,25 @@ def test_the_figures_of_a_layout_that_can_be_worked_out_by_hand():
     assert float(own["Optimizer"]) == pytest.approx(8 * parameters / 2**30, abs=0.1)
     assert own["Bubble"] == "20.0%"
     assert own["Sent"] == f"{4 * 2048 * 4096 * 4 / 2**30:.1f}"
+
+
+def placement(settings, ranks, per_node):
+    config = load_settings(settings).config
+    return own_placement(config, workload(config), ranks, per_node)
+
+
+def test_t5s_scores_count_only_where_flex_attention_cannot_take_the_bias(configs):
+    relative = [configs["pairs"], "model.head_size=16", "model.positions=relative", "model.max_positions=512"]
+    fused, *others = (
+        scores(placement([*relative, "precision.dtype=bf16", *more], 1, 1), block=0)
+        for more in ([], ["hardware.attention=flash"], ["hardware.compile=false"])
+    )
+    assert fused == 0 < min(others)
+
+
+def test_a_node_shards_among_a_divisor_of_the_replicas(configs):
+    layout = "parallel.sharding=full parallel.shard_within_node=true parallel.pipeline=2 batch.global_size=72"
+    assert placement([configs["gpt"], *layout.split()], ranks=18, per_node=6).shard_ranks == 3
 
 
 def test_virtual_stages_cannot_overlap_a_lone_micro_batch():

@@ -9,6 +9,8 @@ from .flex import flex_product
 from .layers import Dropout, is_eager_cpu
 from .spans import Spans
 
+CAUSAL_BAND = 128
+
 
 def causal_mask(length: int, device: torch.device) -> Tensor:
     return torch.ones(length, length, dtype=torch.bool, device=device).tril()
@@ -29,18 +31,30 @@ class _Product(nn.Module):
         if mask is not None and mask.is_floating_point():
             mask = mask.to(query.dtype)
         if self.rate and is_eager_cpu(query):
-            mask = causal_mask(query.shape[2], query.device) if causal else mask
+            key, value = key.contiguous(), value.contiguous()
+            if causal:
+                return self._in_causal_bands(query, key, value)
             return self._spelled_out(query, key, value, mask).transpose(1, 2)
         grouped = query.shape[1] != key.shape[1]
         return F.scaled_dot_product_attention(
             query, key, value, mask, self.rate, causal, scale=self.scale, enable_gqa=grouped
         ).transpose(1, 2)
 
+    def _in_causal_bands(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Each band of queries meets only the keys up to its end, which skips up to half of the scores."""
+        mask = causal_mask(query.shape[2], query.device)
+        mixed, end = [], 0
+        for band in query.split(CAUSAL_BAND, dim=2):
+            start, end = end, end + band.shape[2]
+            seen = key[:, :, :end], value[:, :, :end], mask[start:end, :end]
+            mixed.append(self._spelled_out(band, *seen).transpose(1, 2))
+        return torch.cat(mixed, dim=1)
+
     def _spelled_out(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """The CPU has no fused kernel with dropout, and torch's fallback draws its masks slowly."""
         if (repeats := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        scores = (query * self.scale) @ key.contiguous().mT
+        scores = (query * self.scale) @ key.mT
         if mask is not None:
             scores += mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
         return self.dropout(scores.softmax(-1)) @ value

@@ -12,7 +12,7 @@ from .packing import Packing
 
 Kernel = Literal["flash", "flex", "loop"]
 
-FLEX_NARROWEST_HEAD = 16
+FLEX_HEAD_WIDTHS = range(16, 129)
 # One turn of the CPU's loop costs as much as this many scores.
 _SCORES_PER_TURN = 20_000
 
@@ -59,7 +59,7 @@ class SpanPlanner:
     def _served(self, x: Tensor, spans: Spans, causal: bool, has_bias: bool) -> Spans | None:
         """A GPU's choice never depends on the lengths, which would take a wait and further graphs."""
         width, has_kernels = self._config.head_width, has_fused_kernels(x)
-        fits_flex = has_kernels and FLEX_NARROWEST_HEAD <= width <= 128
+        fits_flex = has_kernels and width in FLEX_HEAD_WIDTHS
         if self.flex == "always" or (self.flex == "for_bias" and has_bias and fits_flex):
             return spans.served_by("flex", causal)
         if has_kernels and not has_bias and width % 8 == 0 and width <= 128:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from megalith.models.formats.megatron_configs import ACTIVATIONS as MEGATRON_ACTIVATIONS
+
 FUSED_BY_TORCH = "Kernels are chosen and fused by PyTorch's attention and compiler."
 BLOCKWISE_REDUCTION = "Gradients are always reduced block by block, while backward runs."
 TRUE_VOCABULARY = "The vocabulary is stored at its true size, and padded only inside the loss."
@@ -11,15 +13,9 @@ SCALING_CANCELS = "It cancels out, and fused attention already keeps its softmax
 
 # Megatron's names for an activation: ours, and whether it is gated.
 ACTIVATIONS = {
-    "gelu": ("gelu", False),
+    **MEGATRON_ACTIVATIONS,
     "relu": ("relu", False),
-    "squared-relu": ("squared_relu", False),
-    "geglu": ("gelu", True),
-    "reglu": ("relu", True),
-    "swiglu": ("silu", True),
-    "fast-geglu": ("gelu", True),
-    "fast-reglu": ("relu", True),
-    "fast-swiglu": ("silu", True),
+    **{f"fast-{name}": meaning for name, meaning in MEGATRON_ACTIVATIONS.items() if name.endswith("glu")},
 }
 POSITIONS = {"learned_absolute": "learned", "rope": "rotary"}
 FORMATS = {name: name for name in ("infer", "mmap", "lazy", "cached")}

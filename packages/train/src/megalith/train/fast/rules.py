@@ -1,7 +1,7 @@
 """Refuses a fast path that cannot serve a run."""
 
 from megalith.models import GptConfig
-from megalith.models.spans import FLEX_NARROWEST_HEAD
+from megalith.models.spans import FLEX_HEAD_WIDTHS
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import raise_all
 from megalith.train.fast.apex import HOW_TO_INSTALL, has_apex
@@ -27,10 +27,10 @@ def check_fast_paths(config: RunConfig, devices: Devices) -> None:
     if hardware.attention == "flex" and devices.kind == "cuda":
         if hardware.compile is False:
             problems.append("`hardware.attention` is flex, which needs `hardware.compile`; turn that on.")
-        if model.head_width < FLEX_NARROWEST_HEAD:
+        if model.head_width not in FLEX_HEAD_WIDTHS:
             problems.append(
-                f"`hardware.attention` is flex, which needs heads of {FLEX_NARROWEST_HEAD} channels or more, "
-                f"but these have {model.head_width}; use auto."
+                f"`hardware.attention` is flex, which needs heads of {FLEX_HEAD_WIDTHS[0]} to "
+                f"{FLEX_HEAD_WIDTHS[-1]} channels, but these have {model.head_width}; use auto."
             )
     obstacles = {
         "FlexAttention": hardware.attention == "flex",

@@ -24,6 +24,11 @@ def block_count(model: ModelConfig) -> int:
     return model.num_layers + (model.decoder_layers if isinstance(model, T5Config) else 0)
 
 
+def shard_limit(layout: ParallelConfig, ranks_per_node: int) -> int | None:
+    """The most data-parallel ranks that may share one copy of the state, or None for all."""
+    return max(1, ranks_per_node // layout.tensor) if layout.shard_within_node else None
+
+
 def stage_blocks(model: ModelConfig, layout: ParallelConfig) -> list[range]:
     """The blocks of each stage, in order. The last stages get the fewest, since the head is theirs too."""
     stages = layout.pipeline * layout.virtual_stages

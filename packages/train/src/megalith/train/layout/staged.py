@@ -17,7 +17,7 @@ from megalith.train.fast.attention import allow_compiled_kernels, attention_kern
 from megalith.train.fast.compiling import compile_blocks
 from megalith.train.fast.graphs import GraphedPasses
 from megalith.train.layout.activations import ActivationPolicy
-from megalith.train.layout.rules import stage_blocks
+from megalith.train.layout.rules import shard_limit, stage_blocks
 from megalith.train.layout.tensor_plan import tensor_plan, vocabulary_head
 from megalith.train.precision import DTYPES, autocast, keep_residual_in_fp32
 
@@ -64,7 +64,7 @@ class StagedModel:
             experts=[module for name, module in model.named_modules() if name.endswith(".experts")],
             expert_ranks=layout.expert,
             sharding=layout.sharding,
-            shard_ranks=max(1, ranks_per_node // layout.tensor) if layout.shard_within_node else None,
+            shard_ranks=shard_limit(layout, ranks_per_node),
             weight_dtype=weight_dtype,
             reduce_dtype=DTYPES[precision.reduce_dtype],
         )

@@ -2,6 +2,7 @@
 
 from megalith.models.cross_entropy import CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
 from megalith.models.experts import RESIDUAL_NETWORK_BLOCKS
+from megalith.models.products import CAUSAL_BAND
 from megalith.train.planning.placement import Placement
 
 
@@ -42,15 +43,23 @@ def block_saves(place: Placement, block: int) -> float:
 def scores(place: Placement, block: int) -> float:
     """The bytes of one [batch, heads, queries, keys] tensor, or 0 if fused attention needs none."""
     model, work = place.work.model, place.work
-    if model.positions != "relative" and (place.on_gpu or not model.attention_dropout):
+    if place.fuses_bias or (model.positions != "relative" and not _is_spelled_out(place)):
         return 0
-    keys = work.tokens(block) + work.length * (work.is_cross_attending(block) and _is_spelled_out(place))
+    keys: float = work.tokens(block) + work.length * (
+        work.is_cross_attending(block) and _is_spelled_out(place)
+    )
+    if model.family == "gpt":
+        keys = min(keys, (keys + CAUSAL_BAND) / 2)
     heads = model.num_heads / place.parallel.tensor
     return place.batch.micro_size * heads * work.tokens(block) * keys * place.compute_bytes
 
 
 def attention_saves(place: Placement, block: int) -> float:
     """What selective recomputation does without."""
+    model = place.work.model
+    if place.fuses_bias and model.attention_dropout:  # The outputs of FlexAttention's two calls.
+        width = model.num_heads * model.head_width / place.parallel.tensor
+        return 2 * place.batch.micro_size * place.work.tokens(block) * width * place.compute_bytes
     return scores(place, block) * (3 if _is_spelled_out(place) else 1)
 
 

@@ -1,11 +1,13 @@
 """A run's settings on a number of ranks, and the sizes that follow from them."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from megalith.models.spans import FLEX_HEAD_WIDTHS
 from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.optimization import BatchConfig, PrecisionConfig
-from megalith.train.layout.rules import data_ranks, stage_blocks
+from megalith.train.layout.rules import data_ranks, shard_limit, stage_blocks
 from megalith.train.planning.workload import Parameters, Workload
 
 
@@ -21,6 +23,7 @@ class Placement:
     ranks: int
     ranks_per_node: int
     on_gpu: bool = True
+    allows_flex: bool = True
 
     @property
     def data_ranks(self) -> int:
@@ -38,10 +41,16 @@ class Placement:
     @property
     def shard_ranks(self) -> int:
         """Those among which the weights outside the experts are split."""
-        in_node = self.ranks_per_node // self.parallel.tensor
-        if self.parallel.shard_within_node and 1 < in_node < self.data_ranks:
-            return in_node
-        return 1 if self.parallel.sharding == "none" else self.data_ranks
+        if self.parallel.sharding == "none":
+            return 1
+        return math.gcd(shard_limit(self.parallel, self.ranks_per_node) or 0, self.data_ranks)
+
+    @property
+    def fuses_bias(self) -> bool:
+        """Whether FlexAttention takes T5's relative bias, so that no scores are stored."""
+        model = self.work.model
+        fits = model.positions == "relative" and model.head_width in FLEX_HEAD_WIDTHS
+        return fits and self.on_gpu and self.allows_flex and self.compute_bytes == 2
 
     @property
     def compute_bytes(self) -> int:

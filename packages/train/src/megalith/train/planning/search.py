@@ -73,7 +73,10 @@ def own_placement(
     precision = config.precision
     if precision.dtype == "auto":
         precision = precision.model_copy(update={"dtype": "bf16"})
-    return Placement(work, config.parallel, config.memory, batch, precision, ranks, ranks_per_node, on_gpu)
+    allows_flex = config.hardware.compile is not False and config.hardware.attention in ("auto", "flex")
+    return Placement(
+        work, config.parallel, config.memory, batch, precision, ranks, ranks_per_node, on_gpu, allows_flex
+    )
 
 
 def is_possible(place: Placement) -> bool:
