@@ -42,7 +42,8 @@ def train_and_count_graphs(settings):
 @pytest.mark.parametrize(("kind", "graphs"), [("gpt", 3), ("bert", 5), ("pairs", 4)])
 def test_compiled_blocks_take_every_length_without_compiling_again(configs, baseline, tmp_path, kind, graphs):
     settings = (CALM_ADAM, *NO_VALIDATION, "batch.micro_size=8", "duration.steps=6")
-    counts = train_and_count_graphs([configs[kind], f"run_dir={tmp_path}", *settings, *COMPILED])
+    fast = (*COMPILED, "memory.recompute=selective")
+    counts = train_and_count_graphs([configs[kind], f"run_dir={tmp_path}", *settings, *fast])
     assert counts == (graphs, {})
     assert_same_run(Run(tmp_path), baseline(kind, *settings), 1e-5)
 
@@ -65,6 +66,7 @@ def test_flex_attention_gives_the_same_run_in_as_few_graphs(
     expected, plans, plan = baseline(kind, *settings), [], flex.FlexPlan.of
     stand_ins.allow_on_cpu(monkeypatch)
     stand_in_for_a_gpu(monkeypatch)
+    monkeypatch.setattr("megalith.train.fast.attention._FLEX_BACKEND", "eager")
     monkeypatch.setattr(flex.FlexPlan, "of", lambda *arguments: plans.append(1) or plan(*arguments))
     choice = (*COMPILED, f"hardware.attention={kernel}")
     assert train_and_count_graphs([configs[kind], f"run_dir={tmp_path}", *settings, *choice]) == (graphs, {})
@@ -150,6 +152,7 @@ def test_a_fast_path_that_cannot_work_is_refused(configs, tmp_path, settings, me
     ("settings", "message"),
     [
         ("hardware.compile=false", "needs `hardware.compile`"),
+        ("hardware.compile_backend=eager", "inductor back end"),
         ("model.head_size=8", "heads of 16 to 128 channels"),
         ("hardware.cuda_graphs=true", "cannot be used with FlexAttention"),
     ],

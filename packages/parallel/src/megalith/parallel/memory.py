@@ -15,12 +15,14 @@ class Recomputation:
 
     def __init__(self, module: nn.Module) -> None:
         self.on = True
-        module.forward = partial(self._call, module.forward)
+        self._forward = module.forward
+        # A method: the compiler tells partial functions apart, and would compile each block anew.
+        module.forward = self._call
 
-    def _call(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.on and torch.is_grad_enabled():
-            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-        return forward(*args, **kwargs)
+            return checkpoint(self._forward, *args, use_reentrant=False, **kwargs)
+        return self._forward(*args, **kwargs)
 
 
 def offload_saved_tensors(*, activations: bool = True, weights: bool = False) -> saved_tensors_hooks:

@@ -5,6 +5,7 @@ from megalith.models.spans import FLEX_HEAD_WIDTHS
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import raise_all
 from megalith.train.fast.apex import HOW_TO_INSTALL, has_apex
+from megalith.train.fast.attention import allows_flex
 from megalith.train.hardware import Devices
 
 
@@ -25,8 +26,10 @@ def check_fast_paths(config: RunConfig, devices: Devices) -> None:
             if does
         ]
     if hardware.attention == "flex" and devices.kind == "cuda":
-        if hardware.compile is False:
-            problems.append("`hardware.attention` is flex, which needs `hardware.compile`; turn that on.")
+        if not allows_flex(hardware):
+            problems.append(
+                "`hardware.attention` is flex, which needs `hardware.compile` with the inductor back end."
+            )
         if model.head_width not in FLEX_HEAD_WIDTHS:
             problems.append(
                 f"`hardware.attention` is flex, which needs heads of {FLEX_HEAD_WIDTHS[0]} to "

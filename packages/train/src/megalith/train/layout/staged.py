@@ -71,7 +71,7 @@ class StagedModel:
         self._lengths_vary = config.model.family != "gpt" and not hardware.cuda_graphs
         if backend:
             compile_blocks(model, backend, lengths_vary=self._lengths_vary)
-            allow_compiled_kernels(model, hardware.attention)
+            allow_compiled_kernels(model, hardware)
         parameters = self.parallel.parameters.values()
         self._graphs = GraphedPasses(self._run_pipeline, parameters) if hardware.cuda_graphs else None
 

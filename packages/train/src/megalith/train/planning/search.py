@@ -12,6 +12,7 @@ from megalith.train.config.data import Hdf5Data, IndexedData
 from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
+from megalith.train.fast.attention import allows_flex
 from megalith.train.layout.rules import data_ranks, layout_problems, possible_layouts
 from megalith.train.planning.memory import Memory, fullest_rank
 from megalith.train.planning.placement import Placement
@@ -73,9 +74,9 @@ def own_placement(
     precision = config.precision
     if precision.dtype == "auto":
         precision = precision.model_copy(update={"dtype": "bf16"})
-    allows_flex = config.hardware.compile is not False and config.hardware.attention in ("auto", "flex")
+    flex = allows_flex(config.hardware)
     return Placement(
-        work, config.parallel, config.memory, batch, precision, ranks, ranks_per_node, on_gpu, allows_flex
+        work, config.parallel, config.memory, batch, precision, ranks, ranks_per_node, on_gpu, flex
     )
 
 
