@@ -42,7 +42,11 @@ def train_and_count_graphs(settings):
 @pytest.mark.parametrize(("kind", "graphs"), [("gpt", 3), ("bert", 5), ("pairs", 4)])
 def test_compiled_blocks_take_every_length_without_compiling_again(configs, baseline, tmp_path, kind, graphs):
     settings = (CALM_ADAM, *NO_VALIDATION, "batch.micro_size=8", "duration.steps=6")
-    fast = (*COMPILED, "memory.recompute=selective")
+    fast = (
+        *COMPILED,
+        "memory.recompute=selective",
+        f"parallel.sharding={'full' if kind == 'pairs' else 'none'}",
+    )
     counts = train_and_count_graphs([configs[kind], f"run_dir={tmp_path}", *settings, *fast])
     assert counts == (graphs, {})
     assert_same_run(Run(tmp_path), baseline(kind, *settings), 1e-5)
@@ -87,7 +91,7 @@ def test_blocks_compile_whole_under_tensor_parallelism_and_full_sharding(configs
     layout = ("parallel.tensor=2", "parallel.sequence=true", "parallel.sharding=full")
     arguments = [configs["gpt"], f"run_dir={tmp_path}", *settings, *layout, *COMPILED]
     counts = on_ranks(train_and_count_graphs, 4, arguments)[0]
-    assert counts[0] == 3, counts
+    assert counts == (3, {})
     assert_same_run(Run(tmp_path), baseline("gpt", *settings), 1e-5)
 
 

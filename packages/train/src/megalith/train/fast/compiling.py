@@ -16,10 +16,10 @@ def compile_blocks(model: Model, backend: str, *, lengths_vary: bool) -> None:
     """With `lengths_vary`, the first graph already takes any length; otherwise it is tuned to one shape."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _VARIANTS)
     for block in model.blocks():
-        block.compile(backend=backend)
-    if lengths_vary:
-        for stack in model.stacks():
-            stack.group.register_forward_pre_hook(_mark_lengths)
+        # Hooks stay outside the graph. Ours follows FSDP2's, which swaps the inputs for unmarked views.
+        block.forward = torch.compile(block.forward, backend=backend)
+        if lengths_vary:
+            block.register_forward_pre_hook(_mark_lengths)
 
 
 def _mark_lengths(_: nn.Module, arguments: tuple[Any, ...]) -> None:
