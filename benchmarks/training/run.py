@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,21 @@ def measure(workload: Workload, options: argparse.Namespace) -> list[Row]:
     return rows
 
 
+def medians(rounds: list[list[Row]]) -> list[Row]:
+    """One row for each trainer, with the range of its ratios. A failure in any round stands for all."""
+    merged = []
+    for rows in zip(*rounds, strict=True):
+        if failure := next((row for row in rows if "error" in row), None):
+            merged.append(failure)
+            continue
+        numbers = [key for key in rows[0] if all(isinstance(row.get(key), float) for row in rows)]
+        row = rows[0] | {key: median(row[key] for row in rows) for key in numbers}
+        if "ratio" in numbers and len(rows) > 1:
+            row["range"] = [extreme(each["ratio"] for each in rows) for extreme in (min, max)]
+        merged.append(row)
+    return merged
+
+
 def show(rows: list[Row], title: str) -> None:
     columns = {
         "workload": ("workload", "{}"),
@@ -101,6 +117,7 @@ def show(rows: list[Row], title: str) -> None:
         "peak_gib": ("peak GiB", "{:.2f}"),
         "first_step_seconds": ("first step", "{:.1f} s"),
         "ratio": ("ratio", "{:.2f}x"),
+        "range": ("range", "{0[0]:.2f} to {0[1]:.2f}"),
         "target": ("target", "{:g}x"),
     }
     table = Table(*(heading for heading, _ in columns.values()), title=title)
@@ -109,7 +126,7 @@ def show(rows: list[Row], title: str) -> None:
         table.add_row(
             *(form.format(row[key]) if row.get(key) else missing for key, (_, form) in columns.items())
         )
-    Console(width=120).print(table)
+    Console(width=130).print(table)
 
 
 def main() -> None:
@@ -124,6 +141,7 @@ def main() -> None:
     )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of ours")
     parser.add_argument("--only", action="append", metavar="TRAINER", help="time only these")
+    parser.add_argument("--rounds", type=int, default=1, help="take turns this often, and give the medians")
     fastest = "bf16" if ON_GPU or cpu_is_fast_at("bf16") else "fp32"
     parser.add_argument("--dtype", choices=("fp32", "bf16"), default=fastest)
     options = parser.parse_args()
@@ -132,7 +150,9 @@ def main() -> None:
 
     hardware = torch.cuda.get_device_name() if ON_GPU else f"{os.cpu_count()} CPU cores"
     title = f"{hardware}, {options.dtype}, torch {torch.__version__}"
-    rows = [row for name in options.workloads or known for row in measure(known[name], options)]
+    rows = []
+    for name in options.workloads or known:
+        rows += medians([measure(known[name], options) for _ in range(max(1, options.rounds))])
     show(rows, title)
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
