@@ -55,8 +55,11 @@ def tensor_plan(model: Model, sequence: bool) -> _Plan:
         }
     else:
         # Each rank has its own seed, but here all hold the whole residual stream, which must stay equal.
-        blocks = [name for name in matching(names, "*.blocks.*.dropout") if name.count(".") == 3]
-        plan |= {name: [SharedDropout()] for name in ("*coder.dropout", "*coder.final_dropout", *blocks)}
+        owners = {*model.stacks(), *model.blocks()}
+        plan |= {
+            f"{name}.dropout": [SharedDropout()] for name, part in model.named_modules() if part in owners
+        }
+        plan["*coder.final_dropout"] = [SharedDropout()]
     return {pattern: styles for pattern, styles in plan.items() if matching(names, pattern)}
 
 
