@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 
 MEGALITH := $(BIN)/megalith
 
-.PHONY: install test lint pytest bench gpu-check pretrain-bert pretrain-gpt finetune-t5
+.PHONY: install test test-slow lint pytest bench gpu-check pretrain-bert pretrain-gpt finetune-t5
 
 install: $(INSTALLED)
 
@@ -25,7 +25,10 @@ test: $(INSTALLED)
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
 pytest: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --quiet
+	$(BIN)/pytest --numprocesses 2 --quiet -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --quiet -m slow
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/training/run.py $(ARGS)
