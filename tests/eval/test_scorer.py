@@ -13,13 +13,14 @@ NEMO_SETTINGS = {"average": "micro", "num_classes": None, "class_labels": None, 
 
 @pytest.mark.parametrize("name", METRICS)
 def test_every_metric_takes_the_settings_of_nemos_file(name, caplog):
-    scorer = Scorer(name, **NEMO_SETTINGS)
+    scorer = Scorer(name, language=None, **NEMO_SETTINGS)
     labels = ["0", "1", "2", "1"]
     scorer.check_labels(labels, "dev.tgt")
     scores = scorer.score(labels, labels)
     best = {"exact_match": 100, "f1": 100} if name == "squad" else {name: 1}
     assert {key: scores[key] for key in scorer.keys} == pytest.approx(best, abs=1e-5)
     assert scores["total"] == 4
+    assert scorer.higher_is_better is True
     assert not caplog.records
 
 

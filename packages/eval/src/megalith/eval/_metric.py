@@ -14,6 +14,7 @@ Outcome = TypeVar("Outcome", bound=Hashable)
 
 class Metric(ABC, Generic[Outcome]):
     keys: tuple[str, ...]
+    higher_is_better = True  # A metric that measures an error sets this to False.
 
     @abstractmethod
     def outcome(self, prediction: str | None, references: Sequence[str]) -> Outcome:

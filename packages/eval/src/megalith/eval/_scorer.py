@@ -38,6 +38,7 @@ class Scorer:
     """One metric with its settings, which are checked at once and without importing torch.
 
     `keys` names the headline entries of `score`: exact_match and f1 (0 to 100) for squad, else `name`.
+    `higher_is_better` gives their direction.
     `class_labels` implies `labels_are_strings`. With no classes declared, those among the labels are used.
     """
 
@@ -45,7 +46,7 @@ class Scorer:
         self,
         name: str = "squad",
         *,
-        language: str = "en",
+        language: str | None = None,
         squad_version: str = "2.0",
         average: str | None = None,
         num_classes: int | None = None,
@@ -53,14 +54,15 @@ class Scorer:
         labels_are_strings: bool = False,
     ) -> None:
         check_choice("name", name, METRICS)
-        check_choice("language", language, NORMALIZERS)
+        if language is not None:
+            check_choice("language", language, NORMALIZERS)
         check_choice("squad_version", squad_version, SQUAD_VERSIONS)
         if average is not None:
             check_choice("average", average, AVERAGES)
 
         # NeMo's configs set average: micro and labels_are_strings for every metric, so those pass quietly.
         changed = {
-            "language": language != "en",
+            "language": language not in (None, "en"),
             "squad_version": squad_version != "2.0",
             "average": average not in (None, "micro"),
             "num_classes": num_classes is not None,
@@ -72,7 +74,7 @@ class Scorer:
 
         self._metric: Metric[Any]
         if name == "squad":
-            self._metric = Squad(language, squad_version)
+            self._metric = Squad(language or "en", squad_version)
         elif name == "exact_string_match":
             self._metric = StringMatch()
         elif "num_classes" in SETTINGS[name]:
@@ -83,6 +85,7 @@ class Scorer:
             self._metric = Correlation(name)
         self.name = name
         self.keys = self._metric.keys
+        self.higher_is_better: bool = self._metric.higher_is_better
 
     def check_labels(self, labels: Sequence[str], where: str) -> None:
         """Raises for a label that `score` would refuse. `labels` are the lines of the file `where`."""
