@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
+
+from megalith.eval.cli import command
 
 ROWS = [
     {"input": "Who?", "pred": "old keeper", "label": ["keeper", "she"]},
@@ -21,7 +24,7 @@ def system(right):
 def test_the_table(run):
     assert run("p.jsonl --worst 1", FILES).stdout == (
         "Metric: squad, by the rules of v2.0\n"
-        "Normaliser: en (words; drops case, ASCII punctuation and a/an/the)\n\n"
+        "Normaliser: auto (English rules, but characters for scripts without spaces)\n\n"
         "            exact_match      f1  total\n"
         "all              33.333  55.556      3\n"
         "has answer       50.000  83.333      2\n"
@@ -105,13 +108,14 @@ def test_classification_options(report, run):
         ("p.jsonl --per-example p.jsonl", "a file of their own"),
         ("p.jsonl --per-example p.jsonl/out", "p.jsonl/out cannot be written"),
         ("p.jsonl --per-example .", "not a regular file"),
-        ("p.jsonl --compare reversed.jsonl", "reversed.jsonl, line 1 has the label [], but p.jsonl, line 1"),
-        ("p.jsonl --compare short.jsonl", "p.jsonl has 3 rows but short.jsonl has 2"),
+        ("p.jsonl --pair-by id", "--pair-by has no effect without --references or --compare"),
+        ("p.jsonl --squad-version 1.1", "set --squad-version to 2.0"),
+        ("p.jsonl --compare other.jsonl", "other.jsonl, line 1 has the label ['x'], but p.jsonl, line 1"),
         ("- --references -", "only one file"),
     ],
 )
 def test_mistakes(run, arguments, message):
-    result = run(arguments, FILES | {"reversed.jsonl": ROWS[::-1], "short.jsonl": ROWS[:2]})
+    result = run(arguments, FILES | {"other.jsonl": [row | {"label": "x"} for row in ROWS]})
     assert result.exit_code == 2
     assert message in result.stderr
 
@@ -131,8 +135,8 @@ def test_scoring_imports_nothing_heavy(module):
     assert imported.isdisjoint({"numpy", "torch", "torchmetrics"})
 
 
-def test_checking_settings_and_labels_does_not_import_torch():
-    code = "import sys, megalith.eval as e; e.Scorer('f1').check_labels(['1'], 'x')"
+def test_classes_are_scored_without_torch():
+    code = "import sys, megalith.eval as e; e.Scorer('f1').score(['1'], ['1'])"
     assert python("-c", f"{code}; print('torch' in sys.modules)").stdout == "False\n"
 
 
@@ -140,3 +144,31 @@ def test_the_module_reports_mistakes_by_itself():
     result = python("-m", "megalith.eval", "-", stdin='{"pred": ')
     assert result.returncode == 2
     assert result.stderr.startswith("Error: standard input, line 1: not valid JSON")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_the_module_reports_a_full_standard_output():
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run(
+            [sys.executable, "-m", "megalith.eval", "-"],
+            input=b'{"pred": "x", "label": "x"}',
+            stdout=full,
+            stderr=subprocess.PIPE,
+            timeout=60,
+        )
+    assert result.returncode == 2
+    assert result.stderr == b"Error: standard output cannot be written: No space left on device\n"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "options", ["--worst 5 --compare \x1b[2J.csv", "--metric f1", "--per-example \x1b[2J.csv"]
+)
+def test_control_characters_do_not_reach_the_terminal(tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    Path("\x1b[2J.csv").write_text("id,input,pred,label\n\x07,\x9b,\x1b]0;x,['\\\x1b']\n", "utf-8")
+    result = CliRunner().invoke(
+        command, ["\x1b[2J.csv", *options.split()], color=True, catch_exceptions=False
+    )
+    assert "\\x1b[2J.csv" in result.output
+    assert result.output.replace("\n", "").isprintable()

@@ -37,7 +37,7 @@ SINGLE_FILES = [
     ("p.csv", "sep=;\nPredictions\n ID ;Pred;Label;\n1;x, y;x, y;\n;;;\n2;y;z;\n"),
     ("p.csv", 'pred, label\nx, "x"\npred, label\ny, z'),
     ("p.csv", "pred,label\nx,\"['w', 'x']\"\n[],[]\n"),
-    ("p.csv", "pred,label\n,\ny,z\n"),
+    ("p.csv", "pred,label\n,\nx,x\ny,z\n"),
     ("p.tsv", 'pred\tlabel\n"x\t"x\ny"\tz\n'),
     ("p.tsv", 'pred\tlabel\n"x\ty"\t"x\ty"\ny\t"z\nz"\n'),
     ("p.tsv", "pred;label\nx;x\ny;z\n"),
@@ -68,7 +68,6 @@ def test_standard_input(report, text):
 def test_predictions_against_a_dataset(report, name, content):
     result = report(f"{name} --references dev.json", {name: content, "dev.json": DATASET})
     assert (result["HasAns_exact"], result["NoAns_exact"], result["total"]) == (100, 0, 2)
-    assert ("by their order" in result["stderr"]) == ("1" not in content)
 
 
 def test_missing_predictions_score_zero_even_without_an_answer(report):
@@ -85,14 +84,10 @@ def test_nothing_inside_a_line_of_text_shifts_a_row(report):
     assert (result["exact_string_match"], result["total"], result["stderr"]) == (1, 5, "")
 
 
-@pytest.mark.parametrize(
-    ("predictions", "total", "warning"), [("x\n", 1, "left out"), ("x\n\n", 2, "is scored")]
-)
-def test_a_blank_last_line_is_reported(report, predictions, total, warning):
-    result = report("p.txt --references r.txt", {"p.txt": predictions, "r.txt": "x\n\n"})
-    assert result["total"] == total
-    assert "r.txt, line 2" in result["stderr"]
-    assert warning in result["stderr"]
+def test_a_blank_last_line_without_a_partner_is_left_out(report):
+    result = report("p.txt --references r.txt", {"p.txt": "x\n", "r.txt": "x\n\n"})
+    assert result["total"] == 1
+    assert "r.txt, line 2 and all after it are blank" in result["stderr"]
 
 
 def test_format_options_override_detection(report):
@@ -122,7 +117,7 @@ def test_tables_round_trip(tmp_path_factory, pairs, delimiter):
     csv.writer(table, delimiter=delimiter).writerows(rows)
     folder = tmp_path_factory.getbasetemp()
     (folder / "table.csv").write_bytes(table.getvalue().encode())
-    score_file(folder / "table.csv", per_example=folder / "rows.jsonl")
+    score_file(folder / "table.csv", per_example=folder / "rows.jsonl", empty_rows="score")
     read = map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
     assert [(row["pred"], *row["label"]) for row in read] == pairs
 

@@ -1,4 +1,5 @@
 import json
+import math
 import statistics
 import sys
 
@@ -74,13 +75,48 @@ def test_an_unknown_prediction_is_not_taken_for_the_first_class(name, caplog):
     assert "'maybe'" in caplog.text
 
 
-def test_correlations():
-    predictions, labels = ["1", "2. 5", "2.5", "many", "9"], ["1", "3", "2", "0.5", "4"]
-    pearson = statistics.correlation([1, 2.5, 2.5, 0, 9], [1, 3, 2, 0.5, 4])
-    spearman = statistics.correlation([2, 3.5, 3.5, 1, 5], [2, 4, 3, 1, 5])
+def test_an_unreadable_number_sits_at_the_mean_of_the_others():
+    predictions, labels = ["1", "2. 5", "2,5", "many", "9"], ["1", "3", "2", "0.5", "4"]
+    pearson = statistics.correlation([1, 2.5, 2.5, 3.75, 9], [1, 3, 2, 0.5, 4])
+    spearman = statistics.correlation([1, 2.5, 2.5, 2.5, 4], [2, 4, 3, 1, 5])
     for name, value in (("pearson_corr_coef", pearson), ("spearman_corr_coef", spearman)):
         expected = {name: value, "total": 5, "unknown_predictions": 1}
-        assert Scorer(name).score(predictions, labels) == pytest.approx(expected, abs=1e-5)
+        assert Scorer(name).score(predictions, labels) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("predictions", "labels", "expected"),
+    [(["Yes", "NO"], ["yes", "no"], 1), (["1.0", "0.0"], ["1", "0"], 1), (["A", "A"], ["a", "A"], 0.5)],
+)
+def test_a_class_may_be_respelled_unless_that_is_another_class(predictions, labels, expected):
+    assert Scorer("accuracy", labels_are_strings=True).score(predictions, labels)["accuracy"] == expected
+
+
+BABBLE = [
+    "",
+    "0",
+    "1",
+    "7",
+    "0.5",
+    "-2.5",
+    "1e308",
+    "nan",
+    "50%",
+    "1,234",
+    "[]",
+    "[1, 2]",
+    "0.1 0.2 0.3",
+    "灯",
+]
+
+
+@pytest.mark.parametrize("name", METRICS)
+@given(
+    st.lists(st.sampled_from(BABBLE), min_size=3, max_size=3), st.sampled_from(["011", "012", "122", "000"])
+)
+def test_no_prediction_can_end_a_training_run(name, predictions, labels):
+    scores = Scorer(name, **NEMO_SETTINGS).score(predictions, list(labels))
+    assert all(map(math.isfinite, scores.values()))
 
 
 @pytest.mark.parametrize("name", ["pearson_corr_coef", "spearman_corr_coef", "matthews_corr_coef"])
@@ -133,6 +169,8 @@ def test_a_setting_without_effect_is_reported(caplog):
             "dev.tgt: .* 3 different",
         ),
         ({"name": "pearson_corr_coef"}, ["1", "inf"], "dev.tgt, line 2: .* not a number"),
+        ({"name": "pearson_corr_coef"}, ["1", "1.0"], "dev.tgt: every label is 1.0"),
+        ({"name": "matthews_corr_coef"}, ["1", "1"], "dev.tgt: every label is '1'"),
     ],
 )
 def test_bad_labels_are_found_before_scoring(settings, labels, message):
@@ -156,8 +194,9 @@ def test_unusable_arguments(predictions, labels, message):
 
 def test_missing_torchmetrics_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchmetrics", None)
+    monkeypatch.delitem(sys.modules, "megalith.eval.torch_metrics", raising=False)
     with pytest.raises(EvalError, match="pip install torchmetrics"):
-        Scorer("accuracy")
+        import megalith.eval.torch_metrics  # noqa: F401
 
 
 def test_a_written_file_scores_the_same(report, tmp_path):

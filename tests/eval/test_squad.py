@@ -109,13 +109,44 @@ def test_languages(language, prediction, label, expected):
 
 
 @pytest.mark.parametrize(
+    ("prediction", "label", "expected"),
+    [
+        ("《灯塔》。", "灯 塔", (100, 100)),
+        ("在1874年", "1874", (0, 50)),
+        ("1874", "1874年", (0, 200 / 3)),
+        ("1874。", "1874", (100, 100)),
+        ("New York Times报", "New York Times", (0, 600 / 7)),
+        ("「とうだい」", "とうだいもり", (0, 80)),
+        ("ที่ทะเล", "ทะเล", (0, 800 / 9)),  # The marks stay with their letter.
+        ("ปี๒๕๖๐", "ปี๒๕๖๑", (0, 50)),
+        ("ທະເລ", "ທະເລສາບ", (0, 800 / 11)),
+        ("ទឹក\u200bដោះ", "ទឹកដោះ", (100, 100)),
+        ("ရန်ကုန်မြို့", "ရန်ကုန်", (0, 800 / 9)),
+        ("ལྷ་ས་ལ།", "ལྷ་ས", (0, 80)),
+        ("the Yuan", ["元朝", "Yuan"], (100, 100)),
+        ("元", ["Yuan", "元朝"], (0, 200 / 3)),
+        ("", ["the", "元朝"], (0, 0)),
+        ("the Yuan dynasty", "the Yuan dynasty (元朝)", (0, 80)),  # English that quotes a name.
+        ("cafe\u0301", "café", (100, 100)),
+    ],
+)
+def test_the_default_follows_the_script(prediction, label, expected):
+    assert scores(prediction, label) == pytest.approx(expected)
+
+
+def test_a_mixed_file_is_scored_row_by_row_unless_a_language_is_given(report):
+    files = {"p.csv": "pred,label\nthe fog,fog\n灯塔。,灯塔\n"}
+    assert report("p.csv", files)["exact_match"] == 100
+    assert report("p.csv --language en")["exact_match"] == report("p.csv --language zh")["exact_match"] == 50
+
+
+@pytest.mark.parametrize(
     ("language", "prediction", "label", "warning"),
     [
-        ("en", "灯塔", "灯塔", "to zh or ja"),
-        ("zh", "tower", "tower", "to en"),
-        ("en", "cafe\u0301", "café", "NFC"),
-        ("en", "café", "cafe\u0301", "NFC"),
-        ("en", "tower", "", "every label is empty"),
+        ("en", "灯塔", "灯塔", "compares whole words"),
+        ("other", "ทะเล", "ทะเล", "compares whole words"),
+        ("zh", "tower", "tower", "compares characters"),
+        ("en", "tower", [], "every label is empty"),
         ("zh", "灯塔", "灯塔", ""),
         ("en", "café", "tower", ""),
     ],
@@ -154,9 +185,10 @@ def test_chinese_answers_that_lack_a_character_get_partial_credit_only_by_charac
         "p.jsonl": [{"id": q["id"], "pred": q["answers"][0]["text"][1:]} for q in questions],
         "zh.json": dataset.read_bytes(),
     }
-    by_word, by_character = (
-        report(f"p.jsonl --references zh.json --language {x}", files) for x in ("en", "zh")
+    by_word, by_character, default = (
+        report(f"p.jsonl --references zh.json {option}", files)
+        for option in ("--language en", "--language zh", "")
     )
-    assert by_word["f1"] < 30 < 70 < by_character["f1"]
-    assert "zh or ja" in by_word["stderr"]
-    assert not by_character["stderr"]
+    assert by_word["f1"] < 30 < 70 < by_character["f1"] == pytest.approx(default["f1"], abs=0.1)
+    assert "--language" in by_word["stderr"]
+    assert not by_character["stderr"] and not default["stderr"]

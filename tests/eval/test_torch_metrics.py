@@ -40,11 +40,11 @@ def test_a_collection_keeps_metrics_apart_that_agree_on_the_first_batch():
     from megalith.eval.torch_metrics import SquadF1
 
     metrics = MetricCollection(
-        {"en": SquadF1(), "zh": SquadF1(language="zh"), "old": SquadF1(squad_version="1.1")}
+        {"en": SquadF1(language="en"), "default": SquadF1(), "old": SquadF1(squad_version="1.1")}
     )
     metrics.update(["x"], ["x"])
     metrics.update(["灯塔。", "", "x"], ["灯塔", ".", "x"])
-    assert floats(metrics.compute()) == {"en": 75, "zh": 100, "old": 50}
+    assert floats(metrics.compute()) == {"en": 75, "default": 100, "old": 75}
 
 
 def rank_main(rank, share, store):

@@ -15,6 +15,11 @@ def quote(value: object, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def printable(text: str) -> str:
+    """The text with its control characters escaped, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def quote_some(values: Iterable[object], limit: int = 8) -> str:
     """The first few values, separated by commas."""
     listed = list(values)

@@ -1,5 +1,6 @@
 """Finds which field of a record, or column of a table, holds what."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,11 @@ USUAL_NAMES = {
     "pred": ("pred", "preds", "prediction", "predictions", "prediction_text", "hypothesis"),
     "label": ("label", "labels", "answer", "answers", "reference", "references", "target"),
     "id": ("id",),
-    "input": ("input", "question", "source"),
+    "input": ("input", "inputs", "question", "source", "src", "prompt", "query", "sentence", "text"),
 }
+# Other names serve only to pair rows. They need not be unique, and a counter may merely number its own file.
+_ID_NAME = re.compile(r".*(?<!val)id|(.*_)?(key|idx)")
+_COUNTER_NAME = re.compile(r"(.*_)?(index|row|line|n[or]\.?|num|number)|#|unnamed:_0|")
 
 # A line number, or words such as "item 3" where a file has no lines to count.
 Place = int | str
@@ -30,13 +34,21 @@ def describe(place: Place) -> str:
     return f"line {place}" if isinstance(place, int) else place
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
+
+
+def is_id_name(key: str) -> bool:
+    return _ID_NAME.fullmatch(plain(key)) is not None
+
+
+def is_counter_name(key: str) -> bool:
+    return _COUNTER_NAME.fullmatch(plain(key)) is not None
 
 
 def keys_called(name: str, keys: Sequence[str]) -> list[str]:
     """The keys with exactly this name or, failing that, with this name in another case."""
-    return [key for key in keys if key == name] or [key for key in keys if _plain(key) == _plain(name)]
+    return [key for key in keys if key == name] or [key for key in keys if plain(key) == plain(name)]
 
 
 def candidates(role: str, keys: Iterable[str], named: Mapping[str, str]) -> list[str]:
@@ -48,7 +60,7 @@ def candidates(role: str, keys: Iterable[str], named: Mapping[str, str]) -> list
         if found or role in ("pred", "label"):
             return found
     usual = USUAL_NAMES[role]
-    return keys_called(usual[0], keys) or [key for key in keys if _plain(key) in usual]
+    return keys_called(usual[0], keys) or [key for key in keys if plain(key) in usual]
 
 
 def has_texts(keys: Sequence[str], named: Mapping[str, str]) -> bool:

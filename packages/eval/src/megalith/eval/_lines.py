@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from megalith.eval._errors import EvalError
+from megalith.eval._errors import EvalError, printable
 
 STANDARD_INPUT = "-"
 LONGEST_LINE = 1 << 28  # Bytes. A whole dataset may be one line of JSON.
@@ -23,7 +23,7 @@ _WIDE_ENCODINGS = {
 
 
 def display_name(path: str) -> str:
-    return "standard input" if path == STANDARD_INPUT else path
+    return "standard input" if path == STANDARD_INPUT else printable(path)
 
 
 def read_lines(path: str) -> Iterator[str]:

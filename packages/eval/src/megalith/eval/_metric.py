@@ -6,15 +6,19 @@ a bootstrap resample is just another set of counts.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
+from megalith.eval._errors import EvalError, quote
+
 Outcome = TypeVar("Outcome", bound=Hashable)
+Judge = Callable[[str | None, Sequence[str]], Outcome]
 
 
 class Metric(ABC, Generic[Outcome]):
     keys: tuple[str, ...]
     higher_is_better = True  # A metric that measures an error sets this to False.
+    reads_text = True  # Otherwise a label is a class or a number, and cannot be empty.
 
     @abstractmethod
     def outcome(self, prediction: str | None, references: Sequence[str]) -> Outcome:
@@ -32,10 +36,41 @@ class Metric(ABC, Generic[Outcome]):
     def error(self, outcome: Outcome) -> float:
         """How wrong one example is; 0 if it is right."""
 
-    def settings(self) -> dict[str, str]:
+    def check_labels(self, labels: Mapping[Outcome, int]) -> None:
+        """Raises EvalError if the labels as a whole, tallied without predictions, allow no score."""
+
+    def judge(self, predictions: Sequence[str | None], labels: Mapping[Outcome, int]) -> Judge[Outcome]:
+        """What takes the place of `outcome` for one system, since only its whole column shows what a number is.
+
+        Raises EvalError if only the user can say how to read the predictions.
+        """
+        return self.outcome
+
+    def settings(self, tally: Mapping[Outcome, int]) -> dict[str, str]:
         """The rules in effect, for a report to name."""
         return {}
 
     def warnings(self, tally: Mapping[Outcome, int]) -> list[str]:
         """Reasons to distrust the scores."""
         return []
+
+
+def only_label(references: Sequence[str]) -> str:
+    if len(references) != 1:
+        raise EvalError(
+            f"there are {len(references)} labels, but this metric takes exactly one; "
+            "keep one, or set the metric (--metric) to squad or exact_string_match"
+        )
+    return references[0]
+
+
+def check_labels_vary(name: str, labels: Sequence[object]) -> None:
+    if len(set(labels)) == 1:
+        raise EvalError(
+            f"every label is {quote(labels[0])}, so {name} is undefined for any predictions; "
+            "give labels that differ, or choose another metric (--metric)"
+        )
+
+
+def undefined(name: str) -> str:
+    return f"{name} is undefined, since all predictions or all labels are equal. It is reported as 0."

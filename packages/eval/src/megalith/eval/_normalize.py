@@ -7,12 +7,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-# Kana (full and half width), the iteration marks, and Han with its extensions.
-_UNSPACED = (
-    "\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff66-\uff9f"
+# Kana (full and half width), Bopomofo, the iteration marks, Han with its extensions, and Yi.
+_EAST_ASIAN = (
+    "\u3005-\u3007\u3040-\u312f\u31f0-\u31ff\u3400-\u4dbf\u4e00-\u9fff\ua000-\ua48f\uf900-\ufaff\uff66-\uff9f"
     "\U00020000-\U000323af"
 )
-_CHARACTER_OR_WORD = f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+"
+# Thai, Lao, Tibetan, Burmese, Khmer, the Tai scripts, Balinese and Javanese.
+_BLOCKS = ((0xE00, 0x109F), (0x1780, 0x17FF), (0x1950, 0x1B7F), (0xA980, 0xA9FF), (0xAA60, 0xAADF))
+_SOUTHEAST_ASIAN = [chr(code) for first, last in _BLOCKS for code in range(first, last + 1)]
+_MARKS = "".join(c for c in _SOUTHEAST_ASIAN if unicodedata.category(c).startswith("M"))
+_UNSPACED = _EAST_ASIAN + "".join(filter(str.isalpha, _SOUTHEAST_ASIAN))
+# A vowel or tone mark stays with its letter: alone, it would match in unrelated words.
+_CHARACTER_OR_WORD = f"[{_UNSPACED}][{_MARKS}]*|[^\\s\u200b{_UNSPACED}]+"
+_UNSPACED_OR_ITS_PUNCTUATION = f"[{_UNSPACED}\u3001-\u301f\uff01\uff08\uff09\uff0c\uff1a\uff1b\uff1f]"
+_JOINED_TO_A_WORD = f"[{_UNSPACED}][^\\W{_UNSPACED}]|[^\\W{_UNSPACED}][{_UNSPACED}]"
 _NOT_ALPHANUMERIC = re.compile(r"[^\w\s]|_")
 _ASCII_PUNCTUATION = string.punctuation.encode()
 _ENGLISH_ARTICLES = frozenset({"a", "an", "the"})
@@ -25,9 +33,12 @@ class Normalizer(NamedTuple):
     by_character: bool = False
 
 
-def has_unspaced_script(text: str) -> bool:
-    """Whether the text holds Chinese or Japanese characters."""
-    return not text.isascii() and re.search(f"[{_UNSPACED}]", text) is not None
+def is_unspaced(text: str) -> bool:
+    """Whether the text is in a script without spaces between words, and does not merely quote a name in one."""
+    if text.isascii() or not (characters := re.findall(_UNSPACED_OR_ITS_PUNCTUATION, text)):
+        return False
+    words = sum(not re.search(_UNSPACED_OR_ITS_PUNCTUATION, word) for word in text.split())
+    return len(characters) >= words or re.search(_JOINED_TO_A_WORD, text) is not None
 
 
 def _english_tokens(text: str) -> list[str]:
@@ -64,12 +75,12 @@ def _words(dropped: str, articles: str = "") -> Normalizer:
     return Normalizer(f"words; drops {dropped}", partial(_word_tokens, articles.split()))
 
 
-_CHARACTERS = Normalizer("characters; drops case and Unicode punctuation", _character_tokens, True)
+ENGLISH = Normalizer("words; drops case, ASCII punctuation and a/an/the", _english_tokens)
+CHARACTERS = Normalizer("characters; drops case and Unicode punctuation", _character_tokens, True)
 
 NORMALIZERS = {
-    "en": Normalizer("words; drops case, ASCII punctuation and a/an/the", _english_tokens),
-    "zh": _CHARACTERS,
-    "ja": _CHARACTERS,
+    "en": ENGLISH,
+    **dict.fromkeys(("zh", "ja", "th", "lo", "km", "my", "bo"), CHARACTERS),
     "de": _words(
         "case, Unicode punctuation and German articles",
         "das dem den der des die ein eine einem einen einer eines",

@@ -84,4 +84,4 @@ def _example(detail: Mapping[str, Any]) -> str:
         f"  {key:<5}  {'(missing)' if text is None else quote(text, _TEXT_WIDTH)}"
         for key, text in texts.items()
     ]
-    return "\n".join([f"{title}: {scores}", *lines])
+    return "\n".join([f"{title}: {scores}" if scores else title, *lines])

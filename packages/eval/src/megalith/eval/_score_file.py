@@ -4,18 +4,20 @@ import heapq
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
+from megalith.eval._empty_rows import EMPTY_ROWS, real_examples
 from megalith.eval._errors import EvalError
 from megalith.eval._fields import USUAL_NAMES, keys_called
 from megalith.eval._lines import STANDARD_INPUT
-from megalith.eval._metric import Metric
-from megalith.eval._pairing import Example, pair
+from megalith.eval._metric import Judge, Metric
+from megalith.eval._overwrite import check_per_example
+from megalith.eval._pairing import PAIR_BY, pair
 from megalith.eval._scorer import Scorer, check_choice
-from megalith.eval._source import FORMATS, Row, Source
+from megalith.eval._source import FORMATS, Example, Row, Source
 from megalith.eval._write import json_lines_writer
 
 logger = logging.getLogger(__name__)
@@ -33,6 +35,8 @@ def score_file(
     format: str | None = None,
     references_format: str | None = None,
     fields: Mapping[str, str] | None = None,
+    pair_by: str | None = None,
+    empty_rows: str | None = None,
     compare: FilePath | None = None,
     bootstrap: int | None = None,
     seed: int = 0,
@@ -48,28 +52,56 @@ def score_file(
     metric = scorer._metric
     system_paths = [os.fspath(path) for path in (predictions, compare) if path is not None]
     reference_path = None if references is None else os.fspath(references)
-    _check_paths([*system_paths, *filter(None, [reference_path])], per_example)
-    for argument, kind in (("format", format), ("references_format", references_format)):
-        if kind is not None:
-            check_choice(argument, kind, FORMATS)
+    inputs = [*system_paths, *filter(None, [reference_path])]
+    if inputs.count(STANDARD_INPUT) > 1:
+        raise EvalError("only one file can come from standard input; give the others by name")
+    if per_example is not None:
+        check_per_example(os.fspath(per_example), inputs)
+    for argument, value, choices in (
+        ("format", format, FORMATS),
+        ("references_format", references_format, FORMATS),
+        ("pair_by", pair_by, PAIR_BY),
+        ("empty_rows", empty_rows, EMPTY_ROWS),
+    ):
+        if value is not None:
+            check_choice(argument, value, choices)
     for role in fields:
         check_choice("a key of fields", role, USUAL_NAMES)
     if bootstrap is not None and bootstrap < 1:
         raise EvalError(f"bootstrap must be a positive number of resamples, not {bootstrap}")
 
+    open_system = partial(Source, kind=format, named=fields, takes_scores=not metric.reads_text)
     if reference_path is None:
-        answers = Source(system_paths[0], format, fields, ["pred", "label"])
-        systems = [answers, *(Source(path, format, fields, ["pred"], ["label"]) for path in system_paths[1:])]
+        answers = open_system(system_paths[0], needed=["pred", "label"])
+        systems = [
+            answers,
+            *(open_system(path, needed=["pred"], optional=["label"]) for path in system_paths[1:]),
+        ]
     else:
-        systems = [Source(path, format, fields, ["pred"]) for path in system_paths]
+        systems = [open_system(path, needed=["pred"]) for path in system_paths]
         answers = Source(reference_path, references_format, fields, ["label"])
     _check_fields_are_used(fields, [answers, *systems])
 
-    with nullcontext() if per_example is None else json_lines_writer(per_example) as write:
-        tally, missing, mistakes = _judge(metric, answers, pair(answers, systems), worst, write)
-        summaries = [_summary(metric, tally, i, source, missing[i]) for i, source in enumerate(systems)]
+    paired = pair(answers, systems, pair_by, empty_rows)
+    # A class or a number cannot be empty, so for those an empty row is never an example.
+    examples: Iterable[Example] = real_examples(paired, answers, empty_rows if metric.reads_text else "skip")
+    judges: list[Judge[Any]] = [metric.outcome] * len(systems)
+    if not metric.reads_text:
+        examples = list(examples)
+        judges = _judges(metric, answers, systems, examples)
 
-    report: dict[str, Any] = {**summaries[0], "metric": scorer.name, **metric.settings()}
+    with nullcontext() if per_example is None else json_lines_writer(per_example) as write:
+        tally, missing, mistakes = _judge(metric, judges, answers, examples, worst, write)
+        tallies = [_own_tally(tally, i) for i in range(len(systems))]
+        settings = metric.settings(tallies[0])
+        if metric.settings(tallies[-1]) != settings:
+            raise EvalError(
+                f"only one of {systems[0].name} and {systems[-1].name} has a single score for each example, so "
+                "they would be averaged differently; give --average macro"
+            )
+        summaries = [_summary(metric, tallies[i], source, missing[i]) for i, source in enumerate(systems)]
+
+    report: dict[str, Any] = {**summaries[0], "metric": scorer.name, **settings}
     if compare is not None:
         difference = {key: summaries[0][key] - summaries[1][key] for key in metric.keys}
         report["comparison"] = {"file": systems[1].name, "scores": summaries[1], "difference": difference}
@@ -80,15 +112,6 @@ def score_file(
     return report
 
 
-def _check_paths(inputs: list[str], output: FilePath | None) -> None:
-    if inputs.count(STANDARD_INPUT) > 1:
-        raise EvalError("only one file can come from standard input; give the others by name")
-    if output is not None and (
-        output == STANDARD_INPUT or Path(output).resolve() in [Path(path).resolve() for path in inputs]
-    ):
-        raise EvalError(f"the per-example scores need a file of their own, not {output}; choose another name")
-
-
 def _check_fields_are_used(fields: Mapping[str, str], sources: list[Source]) -> None:
     keys = [key for source in sources if source.has_named_fields for key in source.keys.values()]
     for role, name in fields.items():
@@ -97,10 +120,38 @@ def _check_fields_are_used(fields: Mapping[str, str], sources: list[Source]) -> 
             raise EvalError(f"no field {name!r} in {files}; correct --{role}-field, or leave it out")
 
 
+@contextmanager
+def _naming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except EvalError as error:
+        raise EvalError(f"{source.name}: {error}") from None
+
+
+def _judges(
+    metric: Metric[Any], answers: Source, systems: list[Source], examples: list[Example]
+) -> list[Judge[Any]]:
+    """How to read each system's predictions, once the labels are known to be sound."""
+    labels: Counter[Any] = Counter()
+    for row, _ in examples:
+        try:
+            labels[metric.outcome(None, row.references)] += 1
+        except EvalError as error:
+            raise EvalError(f"{answers.where(row.place)}: {error}") from None
+    with _naming(answers):
+        metric.check_labels(labels)
+    judges = []
+    for i, system in enumerate(systems):
+        with _naming(system):
+            judges.append(metric.judge([predictions[i] for _, predictions in examples], labels))
+    return judges
+
+
 def _judge(
     metric: Metric[Any],
+    judges: list[Judge[Any]],
     answers: Source,
-    examples: Iterator[Example],
+    examples: Iterable[Example],
     worst: int | None,
     write: Callable[[object], object] | None,
 ) -> tuple[Counter[tuple[Any, ...]], Counter[int], list[dict[str, Any]]]:
@@ -110,7 +161,7 @@ def _judge(
     heap: list[tuple[float, int, dict[str, Any]]] = []
     for number, (row, predictions) in enumerate(examples, 1):
         try:
-            outcomes = tuple([metric.outcome(prediction, row.references) for prediction in predictions])
+            outcomes = tuple([judges[i](text, row.references) for i, text in enumerate(predictions)])
         except EvalError as error:
             raise EvalError(f"{answers.where(row.place)}: {error}") from None
         tally[outcomes] += 1
@@ -137,22 +188,20 @@ def _detail(
     return detail | {"other": others[0]} if others else detail
 
 
-def _summary(
-    metric: Metric[Any], joint: Counter[tuple[Any, ...]], system: int, source: Source, missing: int
-) -> dict[str, float]:
+def _own_tally(joint: Counter[tuple[Any, ...]], system: int) -> Counter[Any]:
     tally: Counter[Any] = Counter()
     for outcomes, count in joint.items():
         tally[outcomes[system]] += count
-    try:
-        scores = metric.summarize(tally)
-    except EvalError as error:
-        raise EvalError(f"{source.name}: {error}") from None
+    return tally
+
+
+def _summary(metric: Metric[Any], tally: Counter[Any], source: Source, missing: int) -> dict[str, float]:
     warnings = metric.warnings(tally)
     if missing:
         warnings.append(f"{missing:,} of {tally.total():,} examples have no prediction and score 0.")
     for warning in warnings:
         logger.warning("%s: %s", source.name, warning)
-    return scores | {"missing": missing}
+    return metric.summarize(tally) | {"missing": missing}
 
 
 def _add_intervals(

@@ -3,11 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
+from megalith.eval._classification import AVERAGES, Classification
+from megalith.eval._correlation import Correlation
 from megalith.eval._errors import EvalError
-from megalith.eval._label_metrics import AVERAGES, Classification, Correlation
-from megalith.eval._metric import Metric
+from megalith.eval._metric import Judge, Metric
 from megalith.eval._normalize import NORMALIZERS
 from megalith.eval._text_metrics import SQUAD_VERSIONS, Squad, StringMatch
 
@@ -35,10 +37,10 @@ def check_choice(argument: str, value: object, choices: Collection[str]) -> None
 
 
 class Scorer:
-    """One metric with its settings, which are checked at once and without importing torch.
+    """One metric with its settings, which are checked at once.
 
     `keys` names the headline entries of `score`: exact_match and f1 (0 to 100) for squad, else `name`.
-    `higher_is_better` gives their direction.
+    `higher_is_better` gives their direction. With no `language`, each answer's script decides how it is split.
     `class_labels` implies `labels_are_strings`. With no classes declared, those among the labels are used.
     """
 
@@ -74,7 +76,7 @@ class Scorer:
 
         self._metric: Metric[Any]
         if name == "squad":
-            self._metric = Squad(language or "en", squad_version)
+            self._metric = Squad(language, squad_version)
         elif name == "exact_string_match":
             self._metric = StringMatch()
         elif "num_classes" in SETTINGS[name]:
@@ -88,18 +90,18 @@ class Scorer:
         self.higher_is_better: bool = self._metric.higher_is_better
 
     def check_labels(self, labels: Sequence[str], where: str) -> None:
-        """Raises for a label that `score` would refuse. `labels` are the lines of the file `where`."""
-        tally = self._tally(((None, label) for label in labels), f"{where}, line")
-        if isinstance(self._metric, Classification):
-            try:
-                self._metric.classes(tally)
-            except EvalError as error:
-                raise EvalError(f"{where}: {error}") from None
+        """Raises for labels that cannot be scored. `labels` are the lines of the file `where`."""
+        tally = _tally(self._metric.outcome, repeat(None), labels, f"{where}, line")
+        try:
+            self._metric.check_labels(tally)
+        except EvalError as error:
+            raise EvalError(f"{where}: {error}") from None
 
     def score(self, predictions: Sequence[str], labels: Sequence[str | Sequence[str]]) -> dict[str, float]:
         """Finite numbers: those named by `keys`, `total`, and the metric's further counts.
 
         A label is one text, or a list of acceptable texts; an empty list marks an unanswerable question.
+        No prediction raises an error, however bad, so that a weak model cannot end its own training.
         """
         tally = self._tally_pairs(predictions, labels)
         for warning in self._metric.warnings(tally):
@@ -116,13 +118,23 @@ class Scorer:
             )
         if len(labels) == 0:
             raise EvalError("there are no predictions to score")
-        return self._tally(zip(predictions, labels, strict=True), "example")
-
-    def _tally(self, pairs: Iterable[tuple[str | None, str | Sequence[str]]], unit: str) -> Counter[Any]:
-        tally: Counter[Any] = Counter()
-        for number, (prediction, label) in enumerate(pairs, 1):
+        judge: Judge[Any] = self._metric.outcome
+        if not self._metric.reads_text:
+            label_tally = _tally(judge, repeat(None), labels, "example")
             try:
-                tally[self._metric.outcome(prediction, (label,) if isinstance(label, str) else label)] += 1
+                judge = self._metric.judge(predictions, label_tally)
             except EvalError as error:
-                raise EvalError(f"{unit} {number}: {error}") from None
-        return tally
+                logger.warning("%s.", error)
+        return _tally(judge, predictions, labels, "example")
+
+
+def _tally(
+    judge: Judge[Any], predictions: Iterable[str | None], labels: Iterable[str | Sequence[str]], unit: str
+) -> Counter[Any]:
+    tally: Counter[Any] = Counter()
+    for number, (prediction, label) in enumerate(zip(predictions, labels, strict=False), 1):
+        try:
+            tally[judge(prediction, (label,) if isinstance(label, str) else label)] += 1
+        except EvalError as error:
+            raise EvalError(f"{unit} {number}: {error}") from None
+    return tally

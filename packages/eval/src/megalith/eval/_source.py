@@ -6,8 +6,19 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megalith.eval._content import Content, table_rows
 from megalith.eval._errors import EvalError, quote, quote_some
-from megalith.eval._fields import USUAL_NAMES, Place, Records, describe, find_key
+from megalith.eval._fields import (
+    USUAL_NAMES,
+    Place,
+    Records,
+    candidates,
+    describe,
+    find_key,
+    is_counter_name,
+    is_id_name,
+    plain,
+)
 from megalith.eval._json_files import read_json
 from megalith.eval._lines import display_name, read_lines
 from megalith.eval._table_files import is_table_header, read_table
@@ -25,6 +36,12 @@ class Row(NamedTuple):
     input: Any
     prediction: str | None
     references: Sequence[str]
+    record: Mapping[str, Any]
+    content: Content
+
+
+# The row of the references, and the prediction of each system; None where one is missing.
+Example = tuple[Row, tuple[str | None, ...]]
 
 
 def _records(path: str, kind: str | None, named: Mapping[str, str]) -> tuple[str, Records]:
@@ -60,6 +77,12 @@ def _text(value: Any, field: str) -> str:
     return value
 
 
+def _prediction(value: Any, field: str, takes_scores: bool) -> str:
+    if takes_scores and isinstance(value, list):  # A score for each class, as a table's cell would have it.
+        return f"[{', '.join('nan' if score is None else _text(score, field) for score in value)}]"
+    return _text(value, field)
+
+
 def _references(value: Any, field: str) -> Sequence[str]:
     """Takes a text, a list of texts, SQuAD's list of {"text": ...} or Hugging Face's {"text": [...]}."""
     if isinstance(value, list):
@@ -77,7 +100,8 @@ def _references(value: Any, field: str) -> Sequence[str]:
 class Source:
     """An open file, to be iterated once. Its first record decides which field holds what.
 
-    `needed` and `optional` are the roles to read, out of "pred" and "label".
+    `needed` and `optional` are the roles to read, out of "pred" and "label". With `takes_scores`, a prediction
+    may be a list of numbers.
     """
 
     def __init__(
@@ -87,7 +111,10 @@ class Source:
         named: Mapping[str, str],
         needed: Sequence[str],
         optional: Sequence[str] = (),
+        *,
+        takes_scores: bool = False,
     ) -> None:
+        self._takes_scores = takes_scores
         self.name = display_name(path)
         self.kind, (items, fixed_keys) = _records(path, kind, named)
         first = next(items, None)
@@ -95,7 +122,13 @@ class Source:
             raise EvalError(f"{self.name} has no rows; there is nothing to score")
         self._items = chain([first], items)
         self.has_named_fields = fixed_keys is None
+        self.is_table = self.kind in ("csv", "tsv")
         self.keys: dict[str, str] = {}
+        # The fields by what they could hold, whether or not they are read for scoring.
+        self.labels: list[str] = []
+        self.ids: list[str] = []
+        self.inputs: list[str] = []
+        self.others: list[str] = []  # All but predictions and labels.
 
         if fixed_keys is not None:
             if len(needed) > 1:
@@ -105,6 +138,7 @@ class Source:
                     "--label-field"
                 )
             self.keys = {needed[0] if role == "text" else role: key for role, key in fixed_keys.items()}
+            self.ids = self.others = [key for role, key in fixed_keys.items() if role == "id"]
             return
 
         place, record = first
@@ -119,6 +153,17 @@ class Source:
                     f"{quote_some(record)}; name the field of the {_NOUNS[role]} with --{role}-field"
                     + (", or give their file with --references" if role == needed[-1] != needed[0] else "")
                 )
+        self.labels = candidates("label", record, named)
+        texts = [*self.labels, *candidates("pred", record, named)]
+        self.others = [key for key in record if key not in texts]
+        self.ids = [
+            key
+            for key in self.others
+            if key == self.keys.get("id") or is_id_name(key) or is_counter_name(key)
+        ]
+        self.inputs = [
+            key for key in self.others if key == self.keys.get("input") or plain(key) in USUAL_NAMES["input"]
+        ]
 
     def where(self, place: Place) -> str:
         return f"{self.name}, {describe(place)}"
@@ -129,19 +174,30 @@ class Source:
             f"not {quote(record)}; repair or remove it"
         )
 
+    def _with_content(self) -> Iterator[tuple[Place, Any, Content]]:
+        if self.is_table:
+            return table_rows(list(self._items), self.others, self.ids, self.inputs)
+        if self.kind == "text":
+            return (
+                (place, record, Content.FULL if record["text"].strip() else Content.LINE)
+                for place, record in self._items
+            )
+        # JSON has no rows but those that a program meant to write.
+        return ((place, record, Content.FULL) for place, record in self._items)
+
     def __iter__(self) -> Iterator[Row]:
         id_key, input_key, pred_key, label_key = map(self.keys.get, ("id", "input", "pred", "label"))
         seen: dict[str, Place] = {}
         row_id, prediction = None, None
         references: Sequence[str] = ()
-        for place, record in self._items:
+        for place, record, content in self._with_content():
             if not isinstance(record, dict):
                 raise self._not_an_object(place, record)
             try:
                 if pred_key is not None:
                     prediction = record[pred_key]
                     if not isinstance(prediction, str) and prediction is not None:
-                        prediction = _text(prediction, pred_key)
+                        prediction = _prediction(prediction, pred_key, self._takes_scores)
                 if label_key is not None:
                     references = _references(record[label_key], label_key)
                 if id_key is not None:
@@ -159,4 +215,4 @@ class Source:
                 ) from None
             except EvalError as error:
                 raise EvalError(f"{self.where(place)}: {error}") from None
-            yield Row(place, row_id, record.get(input_key), prediction, references)
+            yield Row(place, row_id, record.get(input_key), prediction, references, record, content)

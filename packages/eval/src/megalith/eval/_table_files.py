@@ -3,15 +3,13 @@
 import ast
 import csv
 import json
-import logging
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from megalith.eval._errors import EvalError, quote
 from megalith.eval._fields import USUAL_NAMES, Place, Records, candidates, find_key, has_texts
-
-logger = logging.getLogger(__name__)
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _LINES_ABOVE_HEADER = 20
@@ -100,17 +98,13 @@ def _records(
     lines: list[str], name: str, header: _Header, named: Mapping[str, str]
 ) -> Iterator[tuple[Place, Any]]:
     names = header.names
-    where = f"{name}, line {header.line}"
-    keys = {role: find_key(role, names, named, where) for role in ("pred", "label")}
-    # With no other column, a row of empty cells is a real example: no answer given, and none expected.
-    only_texts = set(names) <= set(keys.values())
+    label = find_key("label", names, named, f"{name}, line {header.line}")
+    find_key("pred", names, named, f"{name}, line {header.line}")  # A record cannot show a repeated name.
     needed = max(position for position, column in enumerate(names, 1) if column)
-    empty_rows = []
     for line, cells in _cells(lines, name, header):
         if not "".join(cells).strip():
-            if not only_texts or (len(cells) < len(names) > 1):
+            if len(cells) < len(names) > 1:
                 continue
-            empty_rows.append(line)
             cells = cells or [""]
         elif len(names) > 1 and [cell.strip() for cell in cells] == names:
             continue  # Joined files repeat their header.
@@ -119,18 +113,10 @@ def _records(
                 f"{name}, line {line}: the row has {len(cells)} cells, but the header has {needed}; fill in "
                 f"the row, or put double quotes around a text that contains {header.delimiter!r}"
             )
-        record: dict[str, Any] = dict(zip(names, cells, strict=False))
-        if label := keys["label"]:
+        record: dict[str, Any] = dict(zip(names[:needed], cells, strict=False))
+        if label:
             record[label] = _label(record[label])
         yield line, record
-    if empty_rows and len(names) > 1:
-        logger.warning(
-            "%s: rows of empty cells (%d, first on line %d) are scored as empty predictions of empty labels. "
-            "Delete them if they are not examples.",
-            name,
-            len(empty_rows),
-            empty_rows[0],
-        )
 
 
 def _label(cell: str) -> Any:
@@ -138,7 +124,8 @@ def _label(cell: str) -> Any:
     if _LIST_CELL.fullmatch(cell):
         for parse in (json.loads, ast.literal_eval):
             try:
-                return parse(cell)
+                with warnings.catch_warnings(action="ignore"):  # Python would print an odd escape, raw.
+                    return parse(cell)
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 continue
     return cell

@@ -8,22 +8,22 @@ from typing import NamedTuple
 
 from megalith.eval._errors import EvalError
 from megalith.eval._metric import Metric
-from megalith.eval._normalize import NORMALIZERS, has_unspaced_script
+from megalith.eval._normalize import CHARACTERS, ENGLISH, NORMALIZERS, Normalizer, is_unspaced
 
 SQUAD_VERSIONS = ("2.0", "1.1")
 
-# Shares of Chinese or Japanese answers beyond which a normaliser is probably the wrong one. Numbers and
+# Shares of answers in an unspaced script beyond which the language given is probably a slip. Numbers and
 # Latin names are common answers in those languages too, so neither is near a half.
 _TOO_MANY_FOR_WORDS = 0.2
 _TOO_FEW_FOR_CHARACTERS = 0.1
+_BY_SCRIPT = "English rules, but characters for scripts without spaces"
 
 
 class SquadOutcome(NamedTuple):
     exact: bool
     f1: float
     answerable: bool
-    unspaced: bool  # The answer is Chinese or Japanese.
-    lost_to_composition: bool  # It would score more if both sides encoded their accents alike.
+    unspaced: bool  # The answer has no spaces between its words.
 
 
 def _overlap(left: list[str], right: list[str]) -> int:
@@ -47,25 +47,44 @@ def _means(tally: Mapping[SquadOutcome, int], names: Sequence[str]) -> dict[str,
 class Squad(Metric[SquadOutcome]):
     keys = ("exact_match", "f1")
 
-    def __init__(self, language: str, squad_version: str) -> None:
+    def __init__(self, language: str | None, squad_version: str) -> None:
         self._language = language
         self._version = squad_version
-        self._normalizer = NORMALIZERS[language]
+        self._normalizer = NORMALIZERS[language] if language else None
 
     def outcome(self, prediction: str | None, references: Sequence[str]) -> SquadOutcome:
         if not references and self._version == "1.1":
-            raise EvalError("there is no answer, which SQuAD 1.1's rules do not allow; score it by 2.0's")
-        exact, f1 = (False, 0.0) if prediction is None else self._best(prediction, references)
+            raise EvalError(
+                "there is no answer, which SQuAD 1.1's rules do not allow; set squad_version to 2.0"
+            )
         answerable = any(references)
-        lost = False
-        if prediction and not exact and not prediction.isascii():
-            composed, *answers = (unicodedata.normalize("NFC", text) for text in (prediction, *references))
-            changed = composed != prediction or answers != list(references)
-            lost = changed and self._best(composed, answers)[1] > f1
-        return SquadOutcome(exact, f1, answerable, answerable and has_unspaced_script(references[0]), lost)
+        if prediction is None:
+            exact, f1 = False, 0.0
+        elif prediction.isascii() and "".join(references).isascii():
+            exact, f1 = self._best(self._normalizer or ENGLISH, prediction, references)
+        else:
+            # An accent may be encoded apart from its letter, and is the same text either way.
+            prediction, *references = (
+                unicodedata.normalize("NFC", text) for text in (prediction, *references)
+            )
+            if self._normalizer:
+                exact, f1 = self._best(self._normalizer, prediction, references)
+            else:
+                exact, f1 = self._best_by_script(prediction, references)
+        return SquadOutcome(exact, f1, answerable, answerable and is_unspaced(references[0]))
 
-    def _best(self, prediction: str, references: Sequence[str]) -> tuple[bool, float]:
-        tokens = self._normalizer.tokens
+    def _best_by_script(self, prediction: str, references: Sequence[str]) -> tuple[bool, float]:
+        """Each pair of texts chooses its own rules, so no score depends on the other examples or the batch."""
+        if is_unspaced(prediction):
+            return self._best(CHARACTERS, prediction, references)
+        unspaced = [text for text in references if is_unspaced(text)]
+        if not unspaced or not ENGLISH.tokens(prediction):
+            return self._best(ENGLISH, prediction, references)
+        spaced = [text for text in references if text not in unspaced]
+        return max(self._best(CHARACTERS, prediction, unspaced), self._best(ENGLISH, prediction, spaced))
+
+    def _best(self, normalizer: Normalizer, prediction: str, references: Sequence[str]) -> tuple[bool, float]:
+        tokens = normalizer.tokens
         predicted = tokens(prediction)
         if not predicted:
             if self._version == "1.1":
@@ -98,30 +117,28 @@ class Squad(Metric[SquadOutcome]):
     def error(self, outcome: SquadOutcome) -> float:
         return 2 - outcome.exact - outcome.f1
 
-    def settings(self) -> dict[str, str]:
+    def settings(self, tally: Mapping[SquadOutcome, int]) -> dict[str, str]:
         return {
             "squad_version": self._version,
-            "language": self._language,
-            "normalizer": self._normalizer.description,
+            "language": self._language or "auto",
+            "normalizer": self._normalizer.description if self._normalizer else _BY_SCRIPT,
         }
 
     def warnings(self, tally: Mapping[SquadOutcome, int]) -> list[str]:
         answers = sum(count for outcome, count in tally.items() if outcome.answerable)
         if not answers:
             return ["every label is empty, so all questions count as unanswerable."]
-        found = []
+        if self._normalizer is None:
+            return []
         share = sum(count for outcome, count in tally.items() if outcome.unspaced) / answers
-        script = f"{share:.0%} of the answers are Chinese or Japanese, but language {self._language} compares"
-        if self._normalizer.by_character and share < _TOO_FEW_FOR_CHARACTERS:
-            found.append(f"{script} by character and keeps articles. For English, set the language to en.")
-        if not self._normalizer.by_character and share > _TOO_MANY_FOR_WORDS:
-            found.append(f"{script} whole words, so F1 comes out too low. Set the language to zh or ja.")
-        if affected := sum(count for outcome, count in tally.items() if outcome.lost_to_composition):
-            found.append(
-                f"{affected:,} predictions lose points because their accents are encoded differently from "
-                "the answer's. Convert both to Unicode NFC."
-            )
-        return found
+        by_character = self._normalizer.by_character
+        if share >= _TOO_FEW_FOR_CHARACTERS if by_character else share <= _TOO_MANY_FOR_WORDS:
+            return []
+        return [
+            f"{share:.0%} of the answers are in a script without spaces, but language {self._language} compares "
+            f"{'characters' if by_character else 'whole words'}. Leave out language (--language) to follow "
+            "each answer's script."
+        ]
 
 
 class StringMatch(Metric[bool]):

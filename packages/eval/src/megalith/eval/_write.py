@@ -6,24 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from megalith.eval._atomic import replacing
 from megalith.eval._errors import EvalError
 
 
 @contextmanager
 def json_lines_writer(path: str | os.PathLike[str]) -> Iterator[Callable[[object], object]]:
     """Yields a function that writes one row. Rows are ASCII, so no reader can split one in two."""
-    target = Path(path)
+    target = Path(os.path.realpath(path))  # A link stays a link.
     if target.exists() and not target.is_file():
-        raise EvalError(f"{target} is not a regular file; give the name of a file to write")
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("w", encoding="ascii", newline="\n") as file:
-            yield lambda row: file.write(json.dumps(row) + "\n")
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+        raise EvalError(f"{path} is not a regular file; give the name of a file to write")
+    with replacing(target) as draft, draft.open("w", encoding="ascii", newline="\n") as file:
+        yield lambda row: file.write(json.dumps(row) + "\n")
 
 
 def write_predictions(

@@ -2,15 +2,19 @@
 
 import json
 import re
+import sys
+from contextlib import suppress
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from megalith.eval._errors import EvalError
+from megalith.eval._classification import AVERAGES
+from megalith.eval._empty_rows import EMPTY_ROWS
+from megalith.eval._errors import EvalError, printable
 from megalith.eval._fields import USUAL_NAMES
-from megalith.eval._label_metrics import AVERAGES
 from megalith.eval._normalize import NORMALIZERS
+from megalith.eval._pairing import PAIR_BY
 from megalith.eval._render import render
 from megalith.eval._score_file import DEFAULT_RESAMPLES, score_file
 from megalith.eval._scorer import METRICS, SETTINGS, Scorer
@@ -43,8 +47,7 @@ def _split_labels(_context: click.Context, _option: click.Parameter, text: str |
 @click.option(
     "--language",
     type=click.Choice(list(NORMALIZERS)),
-    default="en",
-    help="squad: how to normalise. en, the default, is SQuAD's own; zh and ja compare characters.",
+    help="squad: how to normalise. By default as SQuAD does, but by character in scripts without spaces.",
 )
 @click.option(
     "--squad-version",
@@ -65,7 +68,15 @@ def _split_labels(_context: click.Context, _option: click.Parameter, text: str |
 @click.option("--pred-field", metavar="NAME", help="The field or column with the prediction.")
 @click.option("--label-field", metavar="NAME", help="The field or column with the references.")
 @click.option("--id-field", metavar="NAME", help="The field or column that pairs rows of two files.")
-@click.option("--input-field", metavar="NAME", help="The field or column to show beside an example.")
+@click.option("--input-field", metavar="NAME", help="The field or column with an example's input.")
+@click.option(
+    "--pair-by", type=click.Choice(PAIR_BY), help="What pairs two files' rows, if they leave it open."
+)
+@click.option(
+    "--empty-rows",
+    type=click.Choice(EMPTY_ROWS),
+    help="Whether rows with no prediction and no label are examples, if the file leaves it open.",
+)
 @click.option("--worst", type=click.IntRange(1), metavar="N", help="Show the N worst examples.")
 @click.option("--per-example", type=_FILE, metavar="FILE", help="Write every example's scores as JSON Lines.")
 @click.option(
@@ -81,7 +92,7 @@ def command(context: click.Context, metric: str, as_json: bool, **options: Any) 
     """Score a file of predictions, by default with SQuAD's exact match and F1.
 
     PREDICTIONS is JSON Lines, JSON, CSV, TSV or plain text, or - for standard input. Two files are paired
-    by id if both have ids, and otherwise row by row.
+    by their ids or inputs if both have them, and otherwise row by row.
 
     \b
       megalith eval predictions.jsonl      # lines of {"pred": ..., "label": ...}
@@ -94,7 +105,11 @@ def command(context: click.Context, metric: str, as_json: bool, **options: Any) 
         if setting in given and setting not in SETTINGS[metric]:
             users = ", ".join(name for name in METRICS if setting in SETTINGS[name])
             raise _Mistake(f"{_flag(setting)} has no meaning for --metric {metric}; it is for {users}")
-    for option, needs in (("seed", ("bootstrap", "compare")), ("references_format", ("references",))):
+    for option, needs in (
+        ("seed", ("bootstrap", "compare")),
+        ("references_format", ("references",)),
+        ("pair_by", ("references", "compare")),
+    ):
         if option in given and given.isdisjoint(needs):
             raise _Mistake(f"{_flag(option)} has no effect without {' or '.join(map(_flag, needs))}")
 
@@ -105,11 +120,22 @@ def command(context: click.Context, metric: str, as_json: bool, **options: Any) 
         report = score_file(scorer=scorer, fields=fields, **options)
     except EvalError as error:
         # The library's messages name arguments, which are flags here.
-        message = re.sub(r"(?<= )(num_classes|class_labels|labels_are_strings)\b", _as_flag, f" {error}")
+        message = re.sub(
+            r"(?<= )(num_classes|class_labels|labels_are_strings|squad_version)\b", _as_flag, f" {error}"
+        )
         raise _Mistake(message[1:]) from error
     except OSError as error:
-        raise _Mistake(f"{options['per_example']} cannot be written: {error.strerror}") from error
-    click.echo(json.dumps(report, indent=2) if as_json else render(report, scorer.keys))
+        # Reading words its own messages, so this is about the only file that is written.
+        output = printable(str(options["per_example"]))
+        raise _Mistake(f"--per-example {output} cannot be written: {error.strerror}") from error
+    try:
+        click.echo(json.dumps(report, indent=2) if as_json else render(report, scorer.keys))
+    except BrokenPipeError:
+        raise  # click ends quietly when a reader such as `head` has left.
+    except OSError as error:
+        with suppress(OSError):
+            sys.stdout.close()  # Or Python would try the buffer again as it exits, and fail with status 120.
+        raise _Mistake(f"standard output cannot be written: {error.strerror}") from error
 
 
 def _as_flag(match: re.Match[str]) -> str:

@@ -5,15 +5,20 @@ Each takes `update(predictions, labels)` with the arguments of `Scorer.score`. T
 """
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
-from megalith.eval._label_metrics import require_torchmetrics
+from megalith.eval._errors import EvalError
 from megalith.eval._scorer import Scorer
 
-require_torchmetrics("megalith.eval.torch_metrics")
+if find_spec("torchmetrics") is None:
+    raise EvalError(
+        "megalith.eval.torch_metrics needs torchmetrics, which is not installed. "
+        "Run `pip install torchmetrics`, or install megalith-eval with its [torchmetrics] extra."
+    )
 
-import torch  # noqa: E402
-from torchmetrics import Metric  # noqa: E402
+import torch
+from torchmetrics import Metric
 
 __all__ = ["ExactStringMatch", "SquadExactMatch", "SquadF1"]
 
@@ -28,7 +33,7 @@ class _MeanScore(Metric):
         self._scorer, self._key = scorer, key
         # MetricCollection updates only one of several metrics whose states have equal names and values after
         # the first batch, so metrics that differ must name their states differently.
-        settings = scorer._metric.settings()
+        settings = scorer._metric.settings({})
         rules = (settings.get("language", ""), settings.get("squad_version", "").replace(".", ""))
         self._sum_and_count = "_".join([key, *rules, "sum_and_count"])
         self.add_state(self._sum_and_count, torch.zeros(2, dtype=torch.float64), dist_reduce_fx="sum")
@@ -50,14 +55,14 @@ class _MeanScore(Metric):
 class SquadExactMatch(_MeanScore):
     """SQuAD's exact match, from 0 to 100."""
 
-    def __init__(self, *, language: str = "en", squad_version: str = "2.0", **kwargs: Any) -> None:
+    def __init__(self, *, language: str | None = None, squad_version: str = "2.0", **kwargs: Any) -> None:
         super().__init__(Scorer(language=language, squad_version=squad_version), "exact_match", **kwargs)
 
 
 class SquadF1(_MeanScore):
     """SQuAD's token F1, from 0 to 100."""
 
-    def __init__(self, *, language: str = "en", squad_version: str = "2.0", **kwargs: Any) -> None:
+    def __init__(self, *, language: str | None = None, squad_version: str = "2.0", **kwargs: Any) -> None:
         super().__init__(Scorer(language=language, squad_version=squad_version), "f1", **kwargs)
 
 

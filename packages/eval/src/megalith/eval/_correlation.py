@@ -1,0 +1,67 @@
+"""Metrics that read each text as one number."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+
+from megalith.eval._errors import EvalError, quote
+from megalith.eval._metric import Judge, Metric, check_labels_vary, only_label, undefined
+from megalith.eval._numbers import check_spelling, read_number
+
+# (prediction, label). A prediction that is missing or unreadable is None.
+NumberOutcome = tuple[float | None, float]
+
+
+def _unreadable(tally: Mapping[NumberOutcome, int]) -> int:
+    return sum(count for (prediction, _), count in tally.items() if prediction is None)
+
+
+class Correlation(Metric[NumberOutcome]):
+    reads_text = False
+
+    def __init__(self, name: str) -> None:
+        self.keys = (name,)
+
+    def outcome(self, prediction: str | None, references: Sequence[str]) -> NumberOutcome:
+        text = only_label(references)
+        if (label := read_number(text)) is None:
+            raise EvalError(f"the label {quote(text)} is not a number; write it like 3 or 2.5")
+        return None if prediction is None else read_number(prediction), label
+
+    def check_labels(self, labels: Mapping[NumberOutcome, int]) -> None:
+        check_labels_vary(self.keys[0], [label for _, label in labels])
+
+    def judge(
+        self, predictions: Sequence[str | None], labels: Mapping[NumberOutcome, int]
+    ) -> Judge[NumberOutcome]:
+        texts = [text for text in predictions if text]
+        check_spelling(texts)
+        if texts and all(read_number(text) is None for text in texts):
+            raise EvalError(
+                f"no prediction is a number (the first is {quote(texts[0])}); write them like 2.5"
+            )
+        return self.outcome
+
+    def summarize(self, tally: Mapping[NumberOutcome, int]) -> dict[str, float]:
+        from megalith.eval._arithmetic import correlation
+
+        return {
+            self.keys[0]: correlation(self.keys[0], list(tally), list(tally.values())),
+            "total": sum(tally.values()),
+            "unknown_predictions": _unreadable(tally),
+        }
+
+    def example_scores(self, outcome: NumberOutcome) -> dict[str, float]:
+        return {} if outcome[0] is None else {"absolute_error": self.error(outcome)}
+
+    def error(self, outcome: NumberOutcome) -> float:
+        prediction, label = outcome
+        return math.inf if prediction is None else min(abs(prediction - label), sys.float_info.max)
+
+    def warnings(self, tally: Mapping[NumberOutcome, int]) -> list[str]:
+        found = []
+        if count := _unreadable(tally):
+            found.append(f"{count:,} of {sum(tally.values()):,} predictions are no number and earn nothing.")
+        if any(len(set(column) - {None}) < 2 for column in zip(*tally, strict=True)):
+            found.append(undefined(self.keys[0]))
+        return found

@@ -1,0 +1,47 @@
+"""Reads a text as one number, or as a list of them."""
+
+import math
+import re
+from collections.abc import Iterable
+
+from megalith.eval._errors import EvalError, quote
+
+# In 1,234 the comma could as well separate thousands.
+_DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+([eE][-+]?\d+)?")
+_FORMATTED = re.compile(r"[-+]?(\d{1,3}([.,]\d{3})+([.,]\d+)?(?<!\.\d{3})|\d+([.,]\d+)?%)")
+
+
+def squeeze(text: str) -> str:
+    """Decoders put spaces inside labels ("not _ entailment", "3. 5"), so spaces never count."""
+    return "".join(text.split())
+
+
+def read_number(text: str) -> float | None:
+    text = squeeze(text).replace("\N{MINUS SIGN}", "-")
+    if "," in text and _DECIMAL_COMMA.fullmatch(text):
+        text = text.replace(",", ".")
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def read_numbers(text: str) -> tuple[float, ...]:
+    """One number, or those of a list such as [0.1, 0.9] or 0.1 0.9; none if it is anything else."""
+    inner = text.strip().strip("[]()")
+    if inner == text.strip():
+        if (number := read_number(text)) is not None:
+            return (number,)
+        if "." not in text:
+            return ()
+    parts = inner.replace(",", " ").split()
+    numbers = tuple(number for number in map(read_number, parts) if number is not None)
+    return numbers if len(numbers) == len(parts) else ()
+
+
+def check_spelling(predictions: Iterable[str]) -> None:
+    """Raises for a number that a spreadsheet has formatted, which would pass for a model's nonsense."""
+    for text in predictions:
+        if _FORMATTED.fullmatch(squeeze(text)) and read_number(text) is None:
+            raise EvalError(f"the prediction {quote(text)} is no plain number; write it like 1234 or 0.25")
