@@ -2,9 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-MEGALITH := $(BIN)/megalith
-
-.PHONY: install test test-slow lint pytest bench gpu-check pretrain-bert pretrain-gpt finetune-t5
+.PHONY: install test test-slow lint pytest bench gpu-wheels gpu-check pretrain-bert pretrain-gpt finetune-t5
 
 install: $(INSTALLED)
 
@@ -33,12 +31,29 @@ test-slow: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/training/run.py $(ARGS)
 
-# Uses the active Python and installs nothing. PARTS= picks some parts; each writes $(OUT)/<part>.json.
-PARTS ?= tests tests-flex bert-base-4 bert-hdf5-16 bert-hdf5-64 gpt-0.125b gpt-0.125b-moe gpt-1.3b gpt-1.3b-no-dropout t5-base
+# For a GPU host with no network. ARGS= takes --python, --platform and --freeze.
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu_wheels.py $(ARGS)
+
+# Uses the active Python, and wheels/ for what that lacks. PARTS= picks some parts; each writes $(OUT)/<part>.json.
+PARTS ?= smoke tests tests-flex bert-base-4 bert-hdf5-16 bert-hdf5-64 gpt-0.125b gpt-0.125b-moe gpt-1.3b gpt-1.3b-no-dropout t5-base
 OUT ?= runs/gpu-check
 
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py --output $(OUT) $(PARTS)
+	$(PYTHON) benchmarks/gpu_check.py --output $(OUT) $(PARTS) $(ARGS)
+
+# With OFFLINE=1 the demos do the same, and build no .venv. That is the default on a host that wheels/ was carried to.
+HAS_TORCH = $(shell $(PYTHON) -c "import importlib.util as u; print(1 if u.find_spec('torch') else '')")
+OFFLINE ?= $(if $(wildcard $(INSTALLED)),,$(if $(wildcard wheels),$(HAS_TORCH)))
+ifeq ($(OFFLINE),1)
+DEMO_NEEDS :=
+DEMO_PYTHON := $(PYTHON)
+MEGALITH := $(PYTHON) benchmarks/host_python.py -m megalith
+else
+DEMO_NEEDS := $(INSTALLED)
+DEMO_PYTHON := $(BIN)/python
+MEGALITH := $(BIN)/megalith
+endif
 
 # The demos. CORPUS= and CONFIG= swap in your own, and ARGS= adds overrides. Running one again resumes it.
 CORPUS ?= runs/data/stdlib.jsonl
@@ -50,9 +65,9 @@ TAG = $(basename $(notdir $(firstword $(CORPUS))))-$(shell \
 DATA = runs/data/$(TAG)
 RUN = runs/$(basename $(notdir $(CONFIG)))-$(TAG)
 
-runs/data/stdlib.jsonl: | $(INSTALLED)
+runs/data/stdlib.jsonl: | $(DEMO_NEEDS)
 	mkdir -p $(@D)
-	$(BIN)/python examples/stdlib_corpus.py $@.partial && mv $@.partial $@
+	$(DEMO_PYTHON) examples/stdlib_corpus.py $@.partial && mv $@.partial $@
 
 # $(call pretrain,folder,tokenizer type,preprocessing flag,dataset level)
 define pretrain
@@ -67,21 +82,21 @@ define pretrain
 endef
 
 pretrain-bert: CONFIG ?= configs/bert-small.yaml
-pretrain-bert: $(INSTALLED) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jsonl,$(CORPUS))
+pretrain-bert: $(DEMO_NEEDS) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jsonl,$(CORPUS))
 	$(call pretrain,wordpiece,BertWordPieceLowerCase,--split-sentences,sentence)
 	$(MEGALITH) predict $(RUN) --text "Return the number [MASK] items in the list." \
 		--text "This method [MASK] called when the file is closed." --text "Raise an [MASK] if it does not exist."
 
 pretrain-gpt: CONFIG ?= configs/gpt-small.yaml
-pretrain-gpt: $(INSTALLED) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jsonl,$(CORPUS))
+pretrain-gpt: $(DEMO_NEEDS) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jsonl,$(CORPUS))
 	$(call pretrain,bpe,GPT2BPETokenizer,--append-eod,document)
 	$(MEGALITH) predict $(RUN) --text "This function returns" --temperature 0.7 --top-k 20 --max-new-tokens 60
 
 PAIRS := runs/data/punctuation
 
 finetune-t5: CONFIG ?= configs/t5-finetune.yaml
-finetune-t5: $(INSTALLED)
-	$(BIN)/python examples/stdlib_pairs.py $(PAIRS)
+finetune-t5: $(DEMO_NEEDS)
+	$(DEMO_PYTHON) examples/stdlib_pairs.py $(PAIRS)
 	$(MEGALITH) train $(CONFIG) data.train.sources=$(PAIRS)/train.src data.train.targets=$(PAIRS)/train.tgt \
 		data.validation.sources=$(PAIRS)/dev.src data.validation.targets=$(PAIRS)/dev.tgt \
 		run_dir=runs/t5-finetune $(ARGS)

@@ -3,54 +3,89 @@
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 from xml.etree import ElementTree
 
-ROOT = Path(__file__).resolve().parent.parent
+from gpu_smoke import run_smoke
+from host_python import host_environment
+from isolated import Case, run_cases
+from wheel_needs import ROOT
+
 # FlexAttention takes long to compile.
 TEST_PARTS = {"tests": "not flex", "tests-flex": "flex"}
+# Each smoke case holds a context on the GPU.
+MOST_JOBS = 16
 
 
-def run_python(*arguments: object) -> int:
-    trees = [ROOT / "src", *ROOT.glob("packages/*/src"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, trees)), "HF_HUB_OFFLINE": "1"}
-    return subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, env=environment).returncode
+def run_python(environment: dict[str, str], *arguments: object) -> bool:
+    return not subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, env=environment).returncode
 
 
-def run_tests(part: str, output: Path) -> int:
+def run_tests(part: str, output: Path, environment: dict[str, str]) -> bool:
     report = output.with_suffix(".xml")
-    status = run_python(
-        "-m", "pytest", "tests/gpu", "-k", TEST_PARTS[part], "--quiet", f"--junitxml={report}"
+    passed = run_python(
+        environment, "-m", "pytest", "tests/gpu", "-k", TEST_PARTS[part], "--quiet", f"--junitxml={report}"
     )
     cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
     outcomes = {case.get("name"): next((child.tag for child in case), "passed") for case in cases}
     output.write_text(json.dumps(outcomes, indent=1) + "\n")
-    return status
+    return passed
+
+
+def require_gpu(environment: dict[str, str]) -> None:
+    code = "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees none')"
+    probe = Case("gpu", [sys.executable, "-c", code])
+    (result,) = run_cases([probe], 1, time.monotonic() + 120, ROOT, environment)
+    if result.outcome != "passed":
+        sys.exit(
+            f"{sys.executable} finds no GPU ({result.reason}). On a CPU, use `make test` and `make bench`, "
+            "or rehearse with `MEGALITH_TEST_DEVICE=cpu make gpu-check PARTS=smoke`."
+        )
+
+
+def parse_options() -> argparse.Namespace:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "parts", nargs="+", help="smoke, tests, tests-flex, or a GPU workload of benchmarks/training"
+    )
+    parser.add_argument("--output", type=Path, required=True, help="the folder for the JSON files")
+    smoke = parser.add_argument_group("the smoke part")
+    smoke.add_argument("--cases", nargs="+", default=[], help="only these")
+    smoke.add_argument("--jobs", type=int, default=min(cores, MOST_JOBS), help="cases at a time")
+    smoke.add_argument("--deadline", type=float, default=170, help="seconds (default: %(default)s)")
+    options = parser.parse_args()
+    if options.jobs < 1 or not options.deadline > 0:
+        parser.error("--jobs and --deadline must be above 0")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="+", help="tests, tests-flex, or a GPU workload of benchmarks/training"
-    )
-    parser.add_argument("--output", type=Path, required=True, help="the folder for the JSON files")
-    options = parser.parse_args()
-    if run_python("-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"):
-        sys.exit(f"{sys.executable} finds no GPU. On a CPU, use `make test` and `make bench`.")
+    options, began = parse_options(), time.monotonic()
+    # The cases have sessions of their own, and only an orderly exit ends them.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    environment = host_environment(with_tests=True)
+    if os.environ.get("MEGALITH_TEST_DEVICE") != "cpu" or set(options.parts) - {"smoke", *TEST_PARTS}:
+        require_gpu(environment)
     options.output.mkdir(parents=True, exist_ok=True)
     failed = []
     for part in options.parts:
-        output, began = options.output.resolve() / f"{part}.json", time.monotonic()
-        if (
-            run_tests(part, output)
-            if part in TEST_PARTS
-            else run_python("benchmarks/training/run.py", part, "--json", output)
-        ):
+        output = options.output.resolve() / f"{part}.json"
+        if part == "smoke":
+            passed = run_smoke(output, environment, options.cases, options.jobs, began + options.deadline)
+        elif part in TEST_PARTS:
+            passed = run_tests(part, output, environment)
+        else:
+            passed = run_python(environment, "benchmarks/training/run.py", part, "--json", output)
+        if not passed:
             failed.append(part)
         print(f"{part} took {time.monotonic() - began:.0f} s", flush=True)
+        began = time.monotonic()
     sys.exit(f"These parts failed: {', '.join(failed)}" if failed else 0)
 
 

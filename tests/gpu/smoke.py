@@ -1,0 +1,136 @@
+"""How each of smoke_cases.py is judged. Pytest collects this file only by name, as `make gpu-check` gives it."""
+
+import faulthandler
+import json
+import signal
+import sys
+from dataclasses import replace
+
+import pytest
+
+from megalith.train import Decoding, Predictor, train
+from tests.gpu import test_training
+from tests.gpu.smoke_cases import BF16, CASES, FP16, ON_CPU
+from tests.train.conftest import WORDS, configs, corpus  # noqa: F401
+from tests.train.runs import CALM_ADAM, Run
+
+# Shows where a case was when its time ran out.
+faulthandler.register(signal.SIGUSR1, sys.__stderr__, chain=True)
+
+COMMON = (
+    f"{CALM_ADAM} optimizer.lr=1e-3 optimizer.weight_decay=0 model.hidden_size=64 model.head_size=32 "
+    "hardware.compile=false validation.test_batches=0 log.progress=false"
+)
+# Enough tokens for several of FlexAttention's blocks. The other kinds have too few rows.
+BATCHES = dict.fromkeys(("bert", "gpt", "moe", "t5"), "batch.micro_size=32 batch.global_size=64")
+# Relative errors of the losses, the gradient norm, and the change in each weight tensor.
+EXACT, HALF = (1e-3, 1e-2, 0.03), (0.01, 0.08, 0.3)
+
+
+class Trial:
+    """Runs a case, and the runs that it is compared with."""
+
+    def __init__(self, case, configs, folder):  # noqa: F811
+        self.case, self._configs, self._folder = case, configs, folder
+        self.is_half = BF16 in case.fast or FP16 in case.fast
+
+    def on_cpu(self, name="reference", more="", kind=None):
+        kind, folder = kind or self.case.kind, self._folder / name
+        settings = f"{COMMON} {BATCHES.get(kind, '')} {self.case.shared} {more}"
+        train([self._configs[kind], f"run_dir={folder}", *settings.split()])
+        return Run(folder)
+
+    def on_device(self, name="device", more=""):
+        device = f"hardware.accelerator={'cpu' if ON_CPU else 'gpu'} hardware.devices={self.case.ranks}"
+        scale = "precision.initial_scale=256" if "initial_scale" not in self.case.fast else ""
+        return self.on_cpu(name, f"{device} {scale} {self.case.fast} {more}")
+
+    def assert_close(self, actual, expected):
+        loss, norm, change = HALF if self.is_half else EXACT
+        assert len(expected.column("loss")) == 4
+        for name, tolerance in (("loss", loss), ("val_loss", loss), ("grad_norm", norm)):
+            got, wanted = actual.column(name), expected.column(name)
+            assert got == pytest.approx(wanted, rel=tolerance), f"{name} is {got}, not {wanted}"
+        # An untrained model's loss hardly notices a wrong mask or a lost gradient, but its updates do.
+        start = self.on_cpu("start", "optimizer.lr=1e-12 duration.steps=1 validation.batches=0").weights
+        got, wanted = actual.weights, expected.weights
+        errors = {
+            name: float((got[name] - wanted[name]).norm() / ((wanted[name] - start[name]).norm() + 1e-4))
+            for name in wanted
+        }
+        wrong = {name: round(error, 3) for name, error in errors.items() if not error < change}
+        assert not wrong, f"these updates are off by more than {change:.0%}: {wrong}"
+
+
+def pytest_generate_tests(metafunc):
+    test = metafunc.function.__name__.removeprefix("test_")
+    metafunc.parametrize("name", [name for name, case in CASES.items() if case.test == test])
+
+
+@pytest.fixture
+def trial(name, configs, tmp_path):  # noqa: F811
+    return Trial(CASES[name], configs, tmp_path)
+
+
+def test_trains_like_the_cpu(trial):
+    trial.assert_close(trial.on_device(), trial.on_cpu())
+
+
+def test_resumes(trial):
+    """Another device draws other dropout masks, so with dropout the reference is an unbroken run on this one."""
+    assert trial.on_device(more="duration.pause_every=2").steps_with("loss") == [1, 2]
+    resumed, plain = trial.on_device(more="duration.pause_every=2"), trial.on_cpu()
+    assert resumed.column("loss") == pytest.approx(plain.column("loss"), rel=0.05)
+    trial.assert_close(resumed, trial.on_device("unbroken") if "dropout" in trial.case.shared else plain)
+
+
+def test_saves_memory_with_the_same_dropout(trial):
+    plain = trial.on_device()
+    assert plain.column("loss") == pytest.approx(trial.on_cpu().column("loss"), rel=0.05)
+    for name, settings in {
+        "full": "memory.recompute=full",
+        "selective": "memory.recompute=selective",
+        "offload": "memory.offload=true memory.offload_weights=true",
+    }.items():
+        trial.assert_close(trial.on_device(name, settings), plain)
+
+
+def test_decodes_like_the_cpu(trial):
+    # A tied, untrained model would only repeat its start token.
+    settings = "model.tie_embeddings=false data.validation.predictions_prefix=${run_dir}/decoded"
+    trial.case = replace(trial.case, shared=f"{trial.case.shared} {settings}")
+    runs = trial.on_device(), trial.on_cpu()
+    trial.assert_close(*runs)
+    files = (next(run.folder.glob("decoded_validation*")) for run in runs)
+    got, wanted = ([json.loads(line)["pred"] for line in file.read_text().splitlines()] for file in files)
+    # Rounding can swap two tokens that are nearly as likely.
+    assert_mostly_equal(got, wanted, 0.5 if trial.is_half else 0.9)
+
+
+def test_predicts_like_the_cpu(trial):
+    texts = [" ".join(WORDS[start : start + 2 + start % 5]) for start in range(12)]
+    searches = [Decoding(6), Decoding(6, beams=3), Decoding(6, temperature=0.8, top_k=20, top_p=0.9)]
+    for kind in ("bert", "gpt", "moe", "pairs"):
+        folder = trial.on_cpu(kind, "model.tie_embeddings=false validation.batches=0", kind).folder
+        predictors = [Predictor(folder, device=device) for device in ("cpu" if ON_CPU else "cuda", "cpu")]
+        inputs = [f"{text} [MASK]" for text in texts] if kind == "bert" else texts
+        for decoding in [Decoding()] if kind == "bert" else searches:
+            assert_mostly_equal(*(predictor.predict(inputs, decoding) for predictor in predictors), 0.9)
+
+
+def test_drops_keys_like_the_reference(trial, monkeypatch):
+    test_training.test_flex_with_dropout_equals_its_reference(monkeypatch)
+
+
+def test_profiles(trial):
+    run = trial.on_device(more="log.profile_steps=[2,3] log.tensorboard=true")
+    trial.assert_close(run, trial.on_cpu())
+    (trace,) = run.folder.glob("profile/*.json")
+    categories = {event.get("cat") for event in json.loads(trace.read_text())["traceEvents"]}
+    assert ("cpu_op" if ON_CPU else "kernel") in categories
+
+
+def assert_mostly_equal(got, wanted, share):
+    assert len(set(wanted)) > 1, f"the reference says the same for every input: {wanted}"
+    same = sum(one == other for one, other in zip(got, wanted, strict=True))
+    assert same >= share * len(wanted), f"the texts are {got}, not {wanted}"

@@ -1,0 +1,124 @@
+"""Every GPU path, as the settings of a toy run. As a program, it writes which of them this machine can run.
+
+Starting and compiling cost far more than training, so a case joins several paths.
+"""
+
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ON_CPU = os.environ.get("MEGALITH_TEST_DEVICE") == "cpu"
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    """One of the `configs` fixture's, unless the test chooses."""
+    fast: str = ""
+    """Settings that must not change the result. Without them, a case is eager, in fp32 and on one GPU."""
+    shared: str = ""
+    """Settings that the reference has too."""
+    test: str = "trains_like_the_cpu"
+    """Its judge in smoke.py."""
+    ranks: int = 1
+
+
+BF16, FP16, HALF_WEIGHTS = "precision.dtype=bf16", "precision.dtype=fp16", "precision.half_weights=true"
+COMPILED, GRAPHS = "hardware.compile=true", "hardware.cuda_graphs=true"
+OVERFLOWING = f"{FP16} precision.initial_scale={2**24}"
+RELATIVE = "model.positions=relative model.max_positions=512"
+MODERN = "model.positions=rotary model.num_kv_heads=2 model.norm=rmsnorm model.gated=true"
+DOCUMENTS = "data.reset_attention_mask=true data.reset_position_ids=true"
+DROPOUT = "model.hidden_dropout=0.1 model.attention_dropout=0.1"
+# Takes the path of dropout and keeps every key, so that a run without it is still the reference.
+FAINT_DROPOUT = "model.attention_dropout=1e-9"
+# Evaluation has graphs of its own, which only some cases wait for.
+UNSCORED = "validation.batches=0"
+
+CASES = {
+    # The slowest to compile come first.
+    "flex-dropout": Case("t5", f"{COMPILED} {BF16} {FAINT_DROPOUT}", f"{RELATIVE} {UNSCORED}"),
+    "flex-bias": Case("pairs", f"{COMPILED} {FP16} {HALF_WEIGHTS} memory.recompute=selective", RELATIVE),
+    "flex-documents": Case("gpt", f"{COMPILED} {BF16} hardware.attention=flex", f"{DOCUMENTS} {UNSCORED}"),
+    "flex-dropout-kernel": Case("", COMPILED, test="drops_keys_like_the_reference"),
+    "compiled-t5": Case("t5", f"{COMPILED} {BF16} hardware.attention=flash", f"{RELATIVE} {UNSCORED}"),
+    "compiled-bert": Case("bert", f"{COMPILED} {BF16}", "model.positions=rotary"),
+    "compiled-dropout": Case("bert", f"{COMPILED} {FP16}", f"{DROPOUT} {UNSCORED}", "resumes"),
+    "compiled-gpt-offload": Case("gpt", f"{COMPILED} {BF16} {HALF_WEIGHTS} memory.offload=true", MODERN),
+    "compiled-experts": Case("moe", f"{COMPILED} {BF16} memory.recompute=full", f"{DOCUMENTS} {UNSCORED}"),
+    "compiled-graphs": Case("bert", f"{COMPILED} {BF16} {GRAPHS}", UNSCORED),
+    "compiled-ranks": Case(
+        "gpt", f"{COMPILED} {BF16} parallel.tensor=2 parallel.sequence=true", UNSCORED, ranks=2
+    ),
+    # In half precision, BERT, document masks and cross-attention take variable-length flash attention.
+    "bert-fp32": Case("bert"),
+    "bert-bf16": Case("bert", BF16),
+    "hdf5-workers": Case("hdf5", f"{BF16} data.workers=2", "model.norm_position=post"),
+    "gpt-half-weights": Case(
+        "gpt", f"{BF16} {HALF_WEIGHTS} precision.fp32_residual=true precision.half_softmax=true"
+    ),
+    "gpt-documents": Case("gpt", f"{FP16} {HALF_WEIGHTS}", f"{DOCUMENTS} {MODERN}"),
+    "fp16-overflow": Case("bert", OVERFLOWING),
+    "t5-bf16": Case("t5", BF16, RELATIVE),
+    "decoding-fp32": Case("pairs", "", RELATIVE, "decodes_like_the_cpu"),
+    "decoding-bf16": Case("pairs", BF16, "", "decodes_like_the_cpu"),
+    "experts-fp32": Case("moe", "", "model.moe.router=expert_choice model.moe.residual_network=true"),
+    "experts-bf16": Case("moe", BF16, "model.moe.top_k=2 model.moe.capacity_factor=1"),
+    "experts-fp16": Case("moe", FP16),
+    "attention-flash": Case("gpt", f"{BF16} hardware.attention=flash", MODERN),
+    "attention-cudnn": Case("gpt", f"{BF16} hardware.attention=cudnn"),
+    "attention-math": Case("bert", f"{BF16} hardware.attention=math"),
+    "graphs": Case("gpt", f"{OVERFLOWING} {GRAPHS}"),
+    "graphs-resume": Case("bert", f"{BF16} {GRAPHS}", DROPOUT, "resumes"),
+    "resume": Case("t5", f"{FP16} checkpoint.every=1 checkpoint.background=true", DROPOUT, "resumes"),
+    "recompute-and-offload": Case("bert", BF16, DROPOUT, "saves_memory_with_the_same_dropout"),
+    "sharding-one-rank": Case("gpt", f"{BF16} {HALF_WEIGHTS} parallel.sharding=full", test="resumes"),
+    "predict": Case("", test="predicts_like_the_cpu"),
+    "profiler": Case("gpt", BF16, test="profiles"),
+    "apex-layernorm": Case("bert", f"{FP16} hardware.kernels=apex"),
+    "apex-rmsnorm": Case("gpt", f"{BF16} hardware.kernels=apex", MODERN),
+    "ranks-data": Case("bert", FP16, ranks=2),
+    "ranks-tensor": Case("bert", f"{BF16} parallel.tensor=2 parallel.sequence=true", ranks=2),
+    "ranks-pipeline": Case("t5", "parallel.pipeline=2 parallel.virtual_stages=2", RELATIVE, ranks=2),
+    "ranks-experts": Case("moe", f"{BF16} parallel.expert=2 parallel.sharding=gradients", ranks=2),
+    "ranks-resume": Case("gpt", f"{BF16} {HALF_WEIGHTS} parallel.sharding=full", test="resumes", ranks=2),
+    "ranks-combined": Case(
+        "gpt", "parallel.tensor=2 parallel.pipeline=2 parallel.sharding=optimizer", ranks=8
+    ),
+}
+
+
+def obstacle(name: str, gpus: list[tuple[int, int]], has_apex: bool) -> str | None:
+    """Why a machine with GPUs of these compute capabilities cannot run the case."""
+    case = CASES[name]
+    is_flex = name.startswith("flex")
+    if ON_CPU:
+        needs_cuda = is_flex or any(word in case.fast for word in (GRAPHS, "=cudnn", "=apex"))
+        return "needs CUDA" if needs_cuda else None
+    if len(gpus) < case.ranks:
+        return f"needs {case.ranks} GPUs, and this machine has {len(gpus)}"
+    if (is_flex or BF16 in case.fast) and gpus[0] < (8, 0):
+        return "needs an Ampere GPU or a later one"
+    return "Apex is not installed" if "=apex" in case.fast and not has_apex else None
+
+
+def describe() -> dict[str, dict[str, object]]:
+    import torch
+
+    from megalith.train.fast.apex import has_apex
+
+    gpus = [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())]
+    return {
+        name: {
+            "test": f"tests/gpu/smoke.py::test_{case.test}[{name}]",
+            "compiles": COMPILED in case.fast,
+            "obstacle": obstacle(name, gpus, has_apex()),
+        }
+        for name, case in CASES.items()
+    }
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(json.dumps(describe()))
