@@ -76,7 +76,7 @@ def test_an_unknown_prediction_is_not_taken_for_the_first_class(name, caplog):
 
 
 def test_an_unreadable_number_sits_at_the_mean_of_the_others():
-    predictions, labels = ["1", "2. 5", "2,5", "many", "9"], ["1", "3", "2", "0.5", "4"]
+    predictions, labels = ["１．０", "2. 5", "2,5", "many", "9"], ["1", "3", "2", "0.5", "4"]
     pearson = statistics.correlation([1, 2.5, 2.5, 3.75, 9], [1, 3, 2, 0.5, 4])
     spearman = statistics.correlation([1, 2.5, 2.5, 2.5, 4], [2, 4, 3, 1, 5])
     for name, value in (("pearson_corr_coef", pearson), ("spearman_corr_coef", spearman)):

@@ -19,7 +19,7 @@ _MARKS = "".join(c for c in _SOUTHEAST_ASIAN if unicodedata.category(c).startswi
 _UNSPACED = _EAST_ASIAN + "".join(filter(str.isalpha, _SOUTHEAST_ASIAN))
 # A vowel or tone mark stays with its letter: alone, it would match in unrelated words.
 _CHARACTER_OR_WORD = f"[{_UNSPACED}][{_MARKS}]*|[^\\s\u200b{_UNSPACED}]+"
-_UNSPACED_OR_ITS_PUNCTUATION = f"[{_UNSPACED}\u3001-\u301f\uff01\uff08\uff09\uff0c\uff1a\uff1b\uff1f]"
+_UNSPACED_OR_ITS_PUNCTUATION = f"[{_UNSPACED}\u3001-\u301f\uff01-\uff0f\uff1a-\uff20\uff5b-\uff65]"
 _JOINED_TO_A_WORD = f"[{_UNSPACED}][^\\W{_UNSPACED}]|[^\\W{_UNSPACED}][{_UNSPACED}]"
 _NOT_ALPHANUMERIC = re.compile(r"[^\w\s]|_")
 _ASCII_PUNCTUATION = string.punctuation.encode()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from megalith.eval._errors import EvalError, quote
@@ -17,7 +18,7 @@ def squeeze(text: str) -> str:
 
 
 def read_number(text: str) -> float | None:
-    text = squeeze(text).replace("\N{MINUS SIGN}", "-")
+    text = squeeze(unicodedata.normalize("NFKC", text)).replace("\N{MINUS SIGN}", "-")
     if "," in text and _DECIMAL_COMMA.fullmatch(text):
         text = text.replace(",", ".")
     try:

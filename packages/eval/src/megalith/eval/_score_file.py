@@ -83,8 +83,10 @@ def score_file(
     _check_fields_are_used(fields, [answers, *systems])
 
     paired = pair(answers, systems, pair_by, empty_rows)
-    # A class or a number cannot be empty, so for those an empty row is never an example.
-    examples: Iterable[Example] = real_examples(paired, answers, empty_rows if metric.reads_text else "skip")
+    # A class or a number cannot be empty, so for those an empty row is no example.
+    examples: Iterable[Example] = real_examples(
+        paired, answers, empty_rows or (None if metric.reads_text else "skip")
+    )
     judges: list[Judge[Any]] = [metric.outcome] * len(systems)
     if not metric.reads_text:
         examples = list(examples)
