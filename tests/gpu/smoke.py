@@ -17,9 +17,10 @@ from tests.train.runs import CALM_ADAM, Run
 # Shows where a case was when its time ran out.
 faulthandler.register(signal.SIGUSR1, sys.__stderr__, chain=True)
 
+# With smaller weights, attention is so even that a wrong scale of its scores goes unnoticed.
 COMMON = (
     f"{CALM_ADAM} optimizer.lr=1e-3 optimizer.weight_decay=0 model.hidden_size=64 model.head_size=32 "
-    "hardware.compile=false validation.test_batches=0 log.progress=false"
+    "model.init_std=0.15 hardware.compile=false validation.test_batches=0 log.progress=false"
 )
 # Enough tokens for several of FlexAttention's blocks. The other kinds have too few rows.
 BATCHES = dict.fromkeys(("bert", "gpt", "moe", "t5"), "batch.micro_size=32 batch.global_size=64")
