@@ -1,7 +1,6 @@
 """Writes that are complete or absent. Each package has this helper, since none may import another."""
 
 import os
-import shutil
 import signal
 import sys
 import tempfile
@@ -25,6 +24,7 @@ def replacing(path: Path) -> Iterator[Path]:
                 signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
                 stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
             path.parent.mkdir(parents=True, exist_ok=True)
+            mode = path.stat().st_mode if path.exists() else None
             draft = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(".partial", hidden, path.parent)), "new"
             )
@@ -32,8 +32,8 @@ def replacing(path: Path) -> Iterator[Path]:
             for written in filter(Path.is_file, (draft, *draft.rglob("*"))):
                 with written.open("rb") as file:
                     os.fsync(file.fileno())
-            if path.exists():
-                shutil.copymode(path, draft)
+            if mode is not None:
+                draft.chmod(mode)
             draft.replace(path)
     except OSError as error:
         if error.filename is None or hidden in str(error.filename):  # A failed write names no file.

@@ -7,7 +7,7 @@ from .config import BertConfig, GptConfig, ModelConfig, MoeConfig, T5Config
 from .errors import ModelError
 from .formats.hf_export import hf_problem, save_hf_model
 from .formats.nemo_export import nemo_problem, save_nemo_model
-from .formats.stored import StoredModel
+from .formats.stored import BY_VOCABULARY, StoredModel
 from .lazy import LazyTensor, LazyWeights
 from .sources import open_model, read_config
 
@@ -15,13 +15,14 @@ if TYPE_CHECKING:
     from .batches import PreparedBatch, prepare_batch
     from .bert import Bert
     from .build import Model, build_model, initial_weights
-    from .generation import generate
+    from .generation import generate, token_budget
     from .gpt import Gpt
     from .stages import stage_inputs, stage_parameters
     from .t5 import T5
     from .weights import check_weights, load_model, load_weights, read_weights, save_model
 
 __all__ = [
+    "BY_VOCABULARY",
     "T5",
     "Bert",
     "BertConfig",
@@ -53,6 +54,7 @@ __all__ = [
     "save_nemo_model",
     "stage_inputs",
     "stage_parameters",
+    "token_budget",
 ]
 
 _NEEDS_TORCH = {
@@ -60,7 +62,7 @@ _NEEDS_TORCH = {
     "bert": ("Bert",),
     "build": ("Model", "build_model", "initial_weights"),
     "stages": ("stage_inputs", "stage_parameters"),
-    "generation": ("generate",),
+    "generation": ("generate", "token_budget"),
     "gpt": ("Gpt",),
     "t5": ("T5",),
     "weights": ("check_weights", "load_model", "load_weights", "read_weights", "save_model"),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .config import ModelConfig, T5Config
 from .decoders import Decoder, start_decoder
 from .errors import ModelError
 from .gpt import Gpt
@@ -38,7 +39,7 @@ def generate(
         raise ModelError("a prompt has no tokens; give it at least one, such as the tokenizer's BOS")
     if len(prompts) == 0:
         return []
-    budgets = [_budget(model, len(prompt), max_new_tokens) for prompt in prompts]
+    budgets = [token_budget(model.config, len(prompt), max_new_tokens) for prompt in prompts]
     sampler = None
     if temperature:
         # With room for any budget, so that a prompt's draws do not depend on the other prompts' lengths.
@@ -74,12 +75,13 @@ def _check_options(max_new_tokens: int, beams: int, temperature: float, top_k: i
             raise ModelError(message)
 
 
-def _budget(model: Gpt | T5, prompt_length: int, max_new_tokens: int) -> int:
-    limit = model.config.position_limit
+def token_budget(config: ModelConfig, prompt_length: int, max_new_tokens: int) -> int:
+    """How many tokens `generate` can add to a prompt, within the model's positions."""
+    limit = config.position_limit
     if limit is None:
         return max_new_tokens
     # The last new token is never read, so it needs no position.
-    return min(max_new_tokens, limit if isinstance(model, T5) else limit - prompt_length + 1)
+    return min(max_new_tokens, limit if isinstance(config, T5Config) else limit - prompt_length + 1)
 
 
 def _logits(decoder: Decoder) -> Tensor:

@@ -12,7 +12,7 @@ from .config import ModelConfig
 from .errors import ModelError
 from .formats.checkpoints import open_checkpoint
 from .formats.hf_configs import config_from_hf
-from .formats.hf_weights import weights_from_hf
+from .formats.hf_weights import weights_from_hf, with_pooler_for
 from .formats.spans import Span
 from .formats.stored import StoredModel, reading_settings
 from .formats.torch_files import read_torch_file, tensors_in
@@ -49,7 +49,7 @@ def open_model(source: Source, *, hparams: Source | None = None) -> StoredModel:
             f"{source} has its settings in {CONFIG_FILE}, and no use for {hparams}; leave that out"
         )
     config = folder.config()
-    return StoredModel(config, lambda _: folder.weights(config))
+    return StoredModel(config, lambda wanted: folder.weights(with_pooler_for(wanted, config)))
 
 
 def read_config(source: Source) -> ModelConfig:

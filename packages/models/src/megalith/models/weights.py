@@ -1,7 +1,6 @@
 """Saving and loading weights."""
 
 import json
-import os
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from .atomic import replacing
 from .build import Device, Model, build_model
 from .config import ModelConfig
 from .errors import ModelError
@@ -34,25 +34,19 @@ def write_folder(
 ) -> None:
     """`check` sees the shapes that were written, before the files take their names."""
     folder = Path(folder)
-    config_draft, weights_draft = (folder / f".{name}.{os.getpid()}" for name in (CONFIG_FILE, WEIGHTS_FILE))
+    config_file = folder / CONFIG_FILE
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(config_file) as config_draft, replacing(folder / WEIGHTS_FILE) as weights_draft:
             config_draft.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
             shapes = write_safetensors(weights, weights_draft)
             if check:
                 check(shapes)
             # The config goes first and comes back last, so it never stands beside another model's weights.
-            (folder / CONFIG_FILE).unlink(missing_ok=True)
-            weights_draft.replace(folder / WEIGHTS_FILE)
-            config_draft.replace(folder / CONFIG_FILE)
-        finally:
-            config_draft.unlink(missing_ok=True)
-            weights_draft.unlink(missing_ok=True)
+            config_file.unlink(missing_ok=True)
     except OSError as error:
         raise ModelError(
-            f"cannot save the model in {folder} ({error}); check the path and the disk"
-        ) from None
+            f"cannot save the model in {folder} ({error.strerror}); check the path and the disk"
+        ) from error
 
 
 def read_weights(source: Source) -> LazyWeights:

@@ -2,9 +2,12 @@
 
 from megalith.tokenize.base import Tokenizer
 from megalith.tokenize.building import TOKENIZER_TYPES, build_tokenizer
+from megalith.tokenize.comparing import changed_ids
+from megalith.tokenize.destination import check_destination
 from megalith.tokenize.errors import TokenizerError
 from megalith.tokenize.loading import load_tokenizer
 from megalith.tokenize.sentences import split_sentences
+from megalith.tokenize.spelling import find_unspellable, spacing_like, with_characters
 from megalith.tokenize.training import train_tokenizer
 
 __all__ = [
@@ -12,7 +15,12 @@ __all__ = [
     "Tokenizer",
     "TokenizerError",
     "build_tokenizer",
+    "changed_ids",
+    "check_destination",
+    "find_unspellable",
     "load_tokenizer",
+    "spacing_like",
     "split_sentences",
     "train_tokenizer",
+    "with_characters",
 ]

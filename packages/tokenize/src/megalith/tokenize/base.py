@@ -6,6 +6,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,6 +14,7 @@ from typing import Any, ClassVar
 import tokenizers
 from tokenizers.processors import TemplateProcessing
 
+from megalith.tokenize.atomic import replacing
 from megalith.tokenize.errors import TokenizerError
 
 MANIFEST = "megalith_tokenizer.json"
@@ -40,7 +42,7 @@ _CONTINUES_WORD = re.compile(r"(?![\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff])[^\W
 # What may be appended to a vocabulary for a model's sake, without changing the ids of any text.
 _ADDITION = re.compile(rf"{SENTINEL.pattern}|<(pad|cls|sep|mask|bos|eos)>")
 # Stored fingerprints depend on this text, so it must never change.
-_PROBE = "The Café's 1,234.5 naïve tokens (aren't they?) 我们今天在北京学习中文"
+PROBE = "The Café's 1,234.5 naïve tokens (aren't they?) 我们今天在北京学习中文"
 
 
 class Tokenizer(ABC):
@@ -78,9 +80,14 @@ class Tokenizer(ABC):
         """
         return self.encode_batch([text], allow_special=allow_special)[0]
 
-    @abstractmethod
     def encode_batch(self, texts: Iterable[str], *, allow_special: bool = False) -> list[list[int]]:
-        """`encode` for each text, but faster."""
+        """`encode` for each text, but faster. A lone string is one text."""
+        return self._encode([texts] if isinstance(texts, str) else list(texts), allow_special)
+
+    @property
+    def special_spellings(self) -> list[str]:
+        """The tokens that are found in a text only with `allow_special`."""
+        return sorted(token for token in self._specials() if not SENTINEL.fullmatch(token))
 
     def bulk_encoder(self, *, allow_special: bool = False) -> Callable[[list[str]], Sequence[Sequence[int]]]:
         """A picklable function with the ids of `encode_batch`, as lists or arrays: the fastest for a corpus."""
@@ -102,7 +109,7 @@ class Tokenizer(ABC):
             tokens.pop()
         words = re.findall("[A-Za-z]{1,20}", " ".join(tokens[:: len(tokens) // 200 + 1]))
         probes = [
-            _PROBE,
+            PROBE,
             " ".join(words),
             " ".join(words).title(),
             " ".join(map(str.__add__, words, words[1:])),
@@ -185,6 +192,12 @@ class Tokenizer(ABC):
         return not _CONTINUES_WORD.match(token)
 
     @abstractmethod
+    def _specials(self) -> Collection[str]: ...
+
+    @abstractmethod
+    def _encode(self, texts: list[str], allow_special: bool) -> list[list[int]]: ...
+
+    @abstractmethod
     def _decode(self, ids: list[int], skip_special: bool) -> str: ...
 
     @abstractmethod
@@ -205,16 +218,10 @@ def _json(content: Mapping[str, Any]) -> bytes:
 
 
 def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    drafts = {name: folder / f".{name}.{os.getpid()}.tmp" for name in files}
-    try:
-        for name, draft in drafts.items():
-            draft.write_bytes(files[name])
-        for name, draft in drafts.items():
-            draft.replace(folder / name)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
+    """None is replaced until all are written, and the last goes last."""
+    with ExitStack() as stack:
+        for name in reversed(list(files)):
+            stack.enter_context(replacing(folder / name)).write_bytes(files[name])
 
 
 def sentinel(number: int) -> str:

@@ -1,7 +1,7 @@
 """SentencePiece models, with special tokens added after the model's own ids."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import sentencepiece
@@ -65,7 +65,7 @@ class SentencePieceTokenizer(Tokenizer):
         roles = {role: f"<{role}>" for role in missing}
         return cls(engine, added=[*roles.values(), *map(sentinel, range(extra_ids))], roles=roles)
 
-    def encode_batch(self, texts: Iterable[str], *, allow_special: bool = False) -> list[list[int]]:
+    def _encode(self, texts: list[str], allow_special: bool) -> list[list[int]]:
         splitter = self._any_special if allow_special else self._any_sentinel
         batch = []
         for text in texts:
@@ -88,6 +88,9 @@ class SentencePieceTokenizer(Tokenizer):
         if token_id < self._own_size:
             return self._engine.id_to_piece(int(token_id))
         return self._added[token_id - self._own_size]
+
+    def _specials(self) -> set[str]:
+        return set(self._special_ids)
 
     def _own_id(self, token: str) -> int | None:
         found = self._engine.piece_to_id(token)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -49,9 +49,9 @@ class PipelineTokenizer(Tokenizer):
         engine.add_special_tokens([token for token in [*present, *additions] if token not in specials])
         super().__init__(max(engine.get_vocab().values(), default=-1) + 1, roles, around)
 
-    def encode_batch(self, texts: Iterable[str], *, allow_special: bool = False) -> list[list[int]]:
+    def _encode(self, texts: list[str], allow_special: bool) -> list[list[int]]:
         engine = self._engine if allow_special else self._plain_engine
-        return [encoding.ids for encoding in engine.encode_batch_fast(list(texts), add_special_tokens=False)]
+        return [encoding.ids for encoding in engine.encode_batch_fast(texts, add_special_tokens=False)]
 
     def bulk_encoder(self, *, allow_special: bool = False) -> Callable[[list[str]], Sequence[Sequence[int]]]:
         description = self._engine.to_str() if allow_special else self._plain_description()
@@ -149,7 +149,7 @@ class JiebaTokenizer(PipelineTokenizer):
 
     _kind = "jieba"
 
-    def encode_batch(self, texts: Iterable[str], *, allow_special: bool = False) -> list[list[int]]:
+    def _encode(self, texts: list[str], allow_special: bool) -> list[list[int]]:
         import rjieba
 
         engine = self._engine if allow_special else self._plain_engine

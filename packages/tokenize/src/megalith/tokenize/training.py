@@ -36,7 +36,7 @@ def train_tokenizer(type: str, texts: Iterable[str], vocab_size: int) -> Tokeniz
     check_type(type, tuple(name for name in TOKENIZER_TYPES if name != "HuggingFaceTokenizer"))
     if vocab_size < 1:
         raise TokenizerError(f"The vocabulary size is {vocab_size}; it must be positive.")
-    texts = (text for text in texts if text.strip())
+    texts = (text for text in ([texts] if isinstance(texts, str) else texts) if text.strip())
     first = next(texts, None)
     if first is None:
         raise TokenizerError("There is no text to train the tokenizer on.")

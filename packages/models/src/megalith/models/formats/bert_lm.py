@@ -8,7 +8,7 @@ from ..config import BertConfig, ModelConfig
 from ..errors import ModelError
 from ..lazy import Tensors
 from .hf_configs import config_from_hf
-from .hf_weights import weights_from_hf
+from .hf_weights import weights_from_hf, with_pooler_for
 from .renaming import Rules, rename
 from .stored import StoredModel, require
 
@@ -60,7 +60,8 @@ def open_bert_lm(name: str, origin: str, stored: Tensors, settings: Mapping[str,
                 f"{name} does not record how many attention heads its BERT has; give its config.json with --hparams"
             )
         heads = wanted.num_heads if wanted and not given else config.num_heads
-        return weights_from_hf("bert", config.model_copy(update={"num_heads": heads}), rename(stored, rules))
+        own = with_pooler_for(wanted, config.model_copy(update={"num_heads": heads}))
+        return weights_from_hf("bert", own, rename(stored, rules))
 
     return StoredModel(config, tensors, origin, settings=settings)
 

@@ -109,6 +109,13 @@ def weights_from_hf(
     return weights
 
 
+def with_pooler_for(wanted: ModelConfig | None, own: ModelConfig) -> ModelConfig:
+    """A BERT that was saved without a sentence head may still have a pooler, which a wanted head starts from."""
+    if isinstance(wanted, BertConfig) and isinstance(own, BertConfig) and wanted.sentence_head_layers > 1:
+        return own.model_copy(update={"sentence_head_layers": wanted.sentence_head_layers})
+    return own
+
+
 def _from_conv1d(name: str, tensor: LazyTensor, heads: int) -> LazyTensor:
     """GPT-2 stores matrices as [in, out], with all queries first, then all keys, then all values."""
     if ".blocks." in name and len(tensor.shape) == 2:

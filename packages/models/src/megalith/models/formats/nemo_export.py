@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import yaml
 
+from ..atomic import replacing
 from ..config import BertConfig, GptConfig, ModelConfig, T5Config
 from ..errors import ModelError
 from ..lazy import LazyWeights, Tensors, as_lazy
@@ -238,21 +239,13 @@ def _write_archive(path: Path, members: Mapping[str, bytes], tensors: Tensors) -
         stream.seek(0)
         archive.addfile(member, stream)
 
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            # A tar member's size comes before its content, so the weights are first written on their own.
-            with tempfile.TemporaryFile(dir=path.parent) as state, draft.open("wb") as file:
-                write_torch_file(LazyWeights(tensors), state)
-                with tarfile.open(fileobj=file, mode="w") as archive:
-                    for name, content in members.items():
-                        add(name, io.BytesIO(content))
-                    add(NEMO_WEIGHTS, state)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        # A tar member's size comes before its content, so the weights are first written on their own.
+        with replacing(path) as draft, tempfile.TemporaryFile(dir=draft.parent) as state:
+            write_torch_file(LazyWeights(tensors), state)
+            with tarfile.open(draft, mode="w") as archive:
+                for name, content in members.items():
+                    add(name, io.BytesIO(content))
+                add(NEMO_WEIGHTS, state)
     except OSError as error:
-        raise ModelError(f"cannot write {path} ({error}); check the path and the disk") from None
+        raise ModelError(f"cannot write {path} ({error.strerror}); check the path and the disk") from None

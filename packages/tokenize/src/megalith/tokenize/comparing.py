@@ -1,0 +1,26 @@
+"""Whether a model that learnt one tokenizer's ids can read another's."""
+
+import re
+
+from megalith.tokenize.base import PROBE, Tokenizer
+
+_PLACEHOLDER = re.compile(r"\[unused\d+\]")  # BERT's vocabularies leave these for users' own words.
+
+
+def changed_ids(original: Tokenizer, other: Tokenizer) -> str | None:
+    """An example of what `other` gives other ids. None if it only adds tokens, or lacks the last ones."""
+    kept = {}
+    for token_id in range(min(original.vocab_size, other.vocab_size)):
+        before, now = original.id_to_token(token_id) or "", other.id_to_token(token_id)
+        if before == now:
+            kept[token_id] = before
+        elif before and not _PLACEHOLDER.fullmatch(before):
+            return f"id {token_id} is {now!r}, not {before!r}"
+
+    # Equal vocabularies may still differ in casing and splitting rules.
+    words = re.findall("[A-Za-z]{1,20}", " ".join(list(kept.values())[:: len(kept) // 200 + 1]))
+    texts = [*PROBE.split(), *words, *map(str.title, words), *map(str.__add__, words, words[1:])]
+    for text, old, new in zip(texts, original.encode_batch(texts), other.encode_batch(texts), strict=True):
+        if old != new and all(token_id in kept for token_id in (*old, *new)):
+            return f"{text!r} becomes {new}, not {old}"
+    return None

@@ -1,0 +1,109 @@
+"""Fits a tokenizer to the texts that a model must learn to write."""
+
+import json
+import string
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from megalith.tokenize.base import Tokenizer
+from megalith.tokenize.pipelines import JiebaTokenizer, PipelineTokenizer
+
+_SPACE = "\u2581"
+_TEXTS_AT_ONCE = 4096
+_FEWEST_LETTERS = 8  # A list of words may hold a few, such as "a" and "i".
+
+
+class Unspellable(NamedTuple):
+    characters: list[str]
+    """The commonest first."""
+    texts: int
+    """How many texts hold one."""
+
+
+def find_unspellable(
+    tokenizer: Tokenizer, texts: Sequence[str], *, allow_special: bool = False
+) -> Unspellable:
+    """The characters that become the unknown token in these texts.
+
+    A vocabulary without an alphabet is a list of words, which means to know no others.
+    """
+    unknown = tokenizer.unk_id
+    candidates = sorted(set().union(*texts))
+    letters = [letter for letter in string.ascii_lowercase if tokenizer.token_to_id(letter) is not None]
+    if len(letters) < _FEWEST_LETTERS:
+        candidates = [character for character in candidates if character not in string.ascii_letters]
+    lacking = {
+        c for c, ids in zip(candidates, tokenizer.encode_batch(candidates), strict=True) if unknown in ids
+    }
+    suspects = [text for text in texts if not lacking.isdisjoint(text)]
+    counts: Counter[str] = Counter()
+    affected = 0
+    for first in range(0, len(suspects), _TEXTS_AT_ONCE):
+        batch = suspects[first : first + _TEXTS_AT_ONCE]
+        # A character may still be known within a longer token.
+        for text, ids in zip(batch, tokenizer.encode_batch(batch, allow_special=allow_special), strict=True):
+            if unknown in ids:
+                counts.update(sorted(lacking.intersection(text)))
+                affected += 1
+    return Unspellable([character for character, _ in counts.most_common()], affected)
+
+
+def with_characters(tokenizer: Tokenizer, characters: Iterable[str]) -> Tokenizer:
+    """The same ids, followed by new ones for these characters.
+
+    They join the vocabulary itself, since a token that is added on top of it loses the spaces around it.
+    """
+    engine = tokenizer._pipeline()
+    text = "".join(engine.normalizer.normalize_str(c) if engine.normalizer else c for c in characters)
+    description = json.loads(engine.to_str())
+    model, tokens = description["model"], sorted(set("".join(text.split())))
+    if model["type"] == "Unigram":
+        tokens.append(_SPACE)
+    elif prefix := model.get("continuing_subword_prefix"):
+        tokens += [prefix + token for token in tokens]
+    # Tokens that were added on top move in too, or the new ones would take their ids.
+    moved = [
+        tokenizer.id_to_token(i) or f"[gap {i}]" for i in range(len(model["vocab"]), tokenizer.vocab_size)
+    ]
+    new = moved + [token for token in dict.fromkeys(tokens) if tokenizer.token_to_id(token) is None]
+    if model["type"] == "Unigram":
+        rarest = min(score for _, score in model["vocab"])
+        model["vocab"] += [[token, rarest] for token in new]
+    else:
+        model["vocab"] |= {token: token_id for token_id, token in enumerate(new, len(model["vocab"]))}
+    return _rebuilt(tokenizer, description, tidy=tokenizer._settings().get("tidy", False))
+
+
+def spacing_like(tokenizer: Tokenizer, texts: Sequence[str]) -> Tokenizer:
+    """The same ids, decoded with or without closing up "is it foggy ?", whichever gives more of the texts back."""
+    if not isinstance(tokenizer, PipelineTokenizer):
+        return tokenizer
+    description = json.loads(tokenizer._engine.to_str())
+    decoder = description["decoder"] or {}
+    if not (tokenizer._tidy or decoder.get("cleanup")):
+        return tokenizer
+    if "cleanup" in decoder:  # WordPiece's decoder has a clean-up of its own.
+        decoder["cleanup"] = False
+    literal = _rebuilt(tokenizer, description, tidy=False)
+    if "cleanup" not in decoder:  # Only WordPiece's ids forget the spaces.
+        return literal
+    sample = texts[:: len(texts) // _TEXTS_AT_ONCE + 1]
+    encoded = tokenizer.encode_batch(sample)
+
+    def matches(candidate: Tokenizer) -> int:
+        return sum(
+            candidate.decode(ids).lower() == text.lower() for text, ids in zip(sample, encoded, strict=True)
+        )
+
+    return max(tokenizer, literal, key=matches)
+
+
+def _rebuilt(tokenizer: Tokenizer, description: dict[str, Any], *, tidy: bool) -> Tokenizer:
+    engine = tokenizers.Tokenizer.from_str(json.dumps(description))
+    if engine.post_processor is None and any(tokenizer._around):
+        engine.post_processor = tokenizer._wrapper(*tokenizer._around)
+    build = JiebaTokenizer if isinstance(tokenizer, JiebaTokenizer) else PipelineTokenizer
+    return build(engine, roles=tokenizer._roles, tidy=tidy)
