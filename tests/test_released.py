@@ -5,9 +5,12 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from megalith.indexed_data import IndexedDataset, verify_dataset
 from megalith.tokenize import load_tokenizer
+from megalith.train import load_settings
+from megalith.train.storage.pretrained import Pretrained
 from tests.support import FIXTURES, megalith
 from tests.train.runs import Run
 
@@ -51,5 +54,38 @@ def test_models_predict_and_paused_runs_resume(expected, name):
     run = Run(Path("runs", name))
     for column in ("loss", "val_loss", "test_loss"):
         assert run.column(column) == pytest.approx(then[column], rel=1e-5), column
-    assert not list(run.folder.glob("run_*"))
+    assert not [*run.folder.glob("run_*"), *run.folder.glob("config.resolved.yaml")]
     assert sorted(Path("data/megalith-indices").iterdir()) == caches
+
+
+def test_a_run_folder_stands_for_the_weights_that_it_should(expected):
+    places = {"finished": "model", "best": "model", "unsaved": "model", "extended": "checkpoints/step=4"}
+    for name, place in places.items():
+        assert Pretrained(f"runs/{name}")._location == f"runs/{name}/{place}"
+    weights = Run(Path("runs/finished")).weights
+    succeed("train", "gpt.yaml", "run_dir=runs/finished")
+    torch.testing.assert_close(Run(Path("runs/finished")).weights, weights)
+    assert (
+        "has reached step 4"
+        in megalith("train", "gpt.yaml", "run_dir=runs/unsaved", "duration.steps=2").stderr
+    )
+    assert not [*Path("runs").glob("*/run_*"), *Path("runs").glob("*/config.resolved.yaml")]
+
+
+def test_the_defaults_in_a_stored_config_are_no_choices(expected):
+    config = load_settings("runs/pairs/config.yaml").config
+    assert (config.checkpoint.mode, config.data.validation.cut, config.data.validation.max_source_length) == (
+        "auto",
+        None,
+        24,
+    )
+    assert load_settings(["runs/pairs/config.yaml", "checkpoint.mode=min"]).config.checkpoint.mode == "min"
+
+
+def test_a_run_that_misread_its_data_goes_on_from_the_start_of_it(expected):
+    assert "would score" in megalith("train", "gpt.yaml", "data.split=50,25,25", "data.restart=true").stderr
+    # A split of whole documents would give validation some of the sentences that were trained on.
+    assert "would score" in megalith("train", "gpt-on-sentences.yaml").stderr
+    result = megalith("train", "gpt-on-sentences.yaml", "validation.batches=0")
+    assert "goes on from the start of its data" in result.stderr
+    assert Run(Path("runs/gpt-on-sentences")).column("loss")[:2] == expected["gpt-on-sentences"]["loss"][:2]

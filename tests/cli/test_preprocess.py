@@ -144,3 +144,44 @@ def test_a_terminal_gets_a_bar_and_torch_is_not_imported(tmp_path):
     assert "━".encode() in shown
     assert b" tokenizers\r" in shown
     assert b" torch\r" not in shown
+
+
+def test_a_corpus_full_of_special_tokens_stops_until_the_user_says_what_they_are(tmp_path):
+    def masks(marked, *flags):
+        (tmp_path / "c.txt").write_text("the [MASK] the\n" * marked + "the the the the\n" * 1000)
+        result = megalith(
+            "preprocess", "--input", tmp_path / "c.txt", *BERT, "--output-prefix", tmp_path / "c", *flags
+        )
+        if result.exit_code:
+            return result.stderr
+        dataset = IndexedDataset(tmp_path / "c_text_document")
+        return (dataset.read(0, dataset.num_tokens) == VOCAB.read_text().split().index("[MASK]")).sum()
+
+    assert "[MASK] in 100 of 1,100 texts. Add --allow-special" in masks(100)
+    assert [path.name for path in tmp_path.iterdir()] == ["c.txt"]
+    assert (masks(100, "--allow-special"), masks(100, "--no-allow-special"), masks(12)) == (100, 0, 0)
+
+
+def test_a_corpus_sends_no_control_codes_to_the_terminal(tmp_path):
+    text = "the \x1b]0;title\x07 \x9b2J \x1b[31m"
+    (tmp_path / "c.jsonl").write_text(json.dumps({"text": text}))
+    corpus, bpe = ("--input", tmp_path / "c.jsonl"), ("--tokenizer", tmp_path / "bpe")
+    megalith(
+        "tokenizer",
+        "train",
+        *corpus,
+        "--tokenizer-type",
+        "GPT2BPETokenizer",
+        "--vocab-size",
+        260,
+        "--output",
+        bpe[1],
+    )
+    megalith("preprocess", *corpus, *bpe, "--output-prefix", tmp_path / "c")
+    plain, as_json = (
+        megalith("data", "inspect", tmp_path / "c_text_document", *bpe, *f).stdout for f in ([], ["--json"])
+    )
+    assert (plain + as_json).replace("\n", "").isprintable()
+    assert "\\u001b]0;title" in plain and json.loads(as_json)["samples"] == [text]
+    ids = megalith("tokenizer", "encode", *bpe, text).stdout
+    assert megalith("tokenizer", "decode", *bpe, ids).stdout == f"{text}\n"  # A pipe gets the text itself.

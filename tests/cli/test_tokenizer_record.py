@@ -57,7 +57,11 @@ def test_merging_keeps_what_is_true_of_every_part(make, tmp_path):
     plain, ended = make("plain", *UNCASED), make("ended", *UNCASED, "--append-eod")
     assert merged(plain, plain) == IndexedDataset(plain).tokenizer_record
     assert merged(plain, ended).append_eod is None
-    assert merged(plain, SENTENCES) is None
+    assert merged(SENTENCES, plain).fingerprint == IndexedDataset(plain).tokenizer_record.fingerprint
+    other = megalith(
+        "data", "merge", plain, FIXTURES / "indexed/gpt2_text_document", "--output-prefix", tmp_path / "x"
+    )
+    assert (other.exit_code, "vocabulary has only 70 tokens" in other.stderr) == (2, True)
 
 
 def test_a_stale_or_damaged_record_is_ignored_and_a_newer_one_refused(make):

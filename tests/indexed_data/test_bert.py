@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 import random
 from collections import Counter
 
@@ -156,7 +157,7 @@ def test_the_seed_changes_the_masks_of_the_same_text(build, tmp_path):
     [
         ([[[5, 6]], [[7]]], {}, "--split-sentences"),
         ([[[5], [6]], [[7]]], {"documents": range(1, 2)}, "1 have fewer than two sentences"),
-        ([[[5] * 513, [6]]], {}, "1 have a sentence of more than 512"),
+        ([[[5] * 513, [6]], [[5] * 500] * 10], {"documents": range(1)}, "1 have a sentence of more than 512"),
         ([[[]], []], {"binary_head": False}, "2 are empty"),
         ([[[5], [6]]], {"documents": range(1, 1)}, "larger weight"),
         ([[[5], [6]]], {"documents": range(2)}, "not a consecutive part"),
@@ -178,10 +179,21 @@ def test_a_vocabulary_must_hold_its_own_ids():
         dataclasses.replace(VOCABULARY, word_starts=[True, False])
 
 
-def test_wasted_text_is_reported(build, tmp_path, caplog):
-    build()
-    assert not caplog.text
-    assert len(build(write(tmp_path / "short", [[[5]], [[5]], [[5], [6]]]))) == 1
-    assert "2 of this split's 3 documents give no samples" in caplog.text
-    build(write(tmp_path / "long", [[[5] * 610]]), binary_head=False)
-    assert "90% of this split goes unused" in caplog.text
+@pytest.mark.parametrize(
+    ("sentence_lengths", "binary_head", "most_lost"),
+    [
+        ([[610], [3], [122]], False, 0),  # Whole documents.
+        ([[513, 4], [8, 8]], False, 0.02),  # Megatron skips a document with so long a sentence.
+        ([[513, 4], [8, 8]], True, 0.1),
+        ([[20], [21], [22], [4, 4]], True, 0),  # And one that makes no pair.
+    ],
+)
+def test_text_that_megatron_would_leave_out_is_used(
+    build, tmp_path, sentence_lengths, binary_head, most_lost
+):
+    documents = [[[5] * length for length in lengths] for lengths in sentence_lengths]
+    samples = build(write(tmp_path / "data", documents), binary_head=binary_head, short_seq_prob=0)
+    samples = pickle.loads(pickle.dumps(samples))
+    seen = (unmasked(samples.batch(np.arange(len(samples)))) == 5).sum()
+    total = sum(map(sum, sentence_lengths))
+    assert (1 - most_lost) * total <= seen <= total

@@ -104,7 +104,7 @@ def test_rows_of_unequal_width_are_padded():
         (lambda: Blend(numbered([1, 0]), [1, 1], 4), "Dataset 2 of 2 has no samples"),
         (lambda: blend_requests([1, -1], 4), "negative"),
         (lambda: Concatenation(numbered([1]), [2]), "Cannot take"),
-        (lambda: Mixture(numbered([9, 9]), [1, 1e-12], seed=0), "Raise its probability"),
+        (lambda: Mixture(numbered([9, 9]), [1, 1e-12], seed=0), "Raise its entry in `probabilities`"),
         (lambda: temperature_probabilities([1, 2], 0), "above 0"),
     ],
 )

@@ -52,11 +52,14 @@ def test_plain_text_is_cut_as_asked(read, input_format, documents):
     assert read("a\nb\n \n\nc\n", input_format=input_format) == documents
 
 
-def test_wrapped_paragraphs_read_as_lines_get_a_warning(read, caplog):
-    read("a\nb\n\n" * 3, input_format="lines")
-    assert not caplog.text
-    read("a\nb\n\n" * 3)
-    assert "'paragraphs'" in caplog.text
+@pytest.mark.parametrize("lines", [2, 300])
+def test_what_may_be_paragraphs_is_read_only_as_the_user_says(read, lines):
+    text = ("a\n" * lines + "\n") * 3
+    with pytest.raises(DataError, match="--input-format paragraphs"):
+        read(text)
+    assert len(read(text, input_format="paragraphs")) == 3
+    assert len(read(text, input_format="lines")) == len(read(text, whole=False)) == 3 * lines
+    assert read("a\n\nb\n\nc\n\nd\ne\n") == list("abcde")
 
 
 def test_an_empty_file_gets_a_warning(read, caplog):

@@ -107,9 +107,9 @@ def test_bulk_counts_must_agree(tmp_path):
 
 def test_impl_must_suit_the_file():
     assert len(IndexedDataset(INDEXED / "lazy_text_sentence", impl="cached")) == 16
-    with pytest.raises(DataError, match="Set data_impl to lazy or infer"):
+    with pytest.raises(DataError, match="Set it to lazy or infer"):
         IndexedDataset(INDEXED / "lazy_text_sentence", impl="mmap")
-    with pytest.raises(DataError, match="Set data_impl to mmap or infer"):
+    with pytest.raises(DataError, match="Set it to mmap or infer"):
         IndexedDataset(SENTENCES, impl="lazy")
     with pytest.raises(DataError, match="no data_impl 'retmmap'"):
         IndexedDataset(SENTENCES, impl="retmmap")
@@ -118,11 +118,16 @@ def test_impl_must_suit_the_file():
 def test_warmup_and_unmapped_access_read_the_file(monkeypatch):
     sizes, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda *args: sizes.append(len(pread(*args))) or pread(*args))
-    IndexedDataset(SENTENCES)[0]
-    assert sizes == []
-    IndexedDataset(SENTENCES, mmap=False)[0]
+    mapped, unmapped, opening = (
+        IndexedDataset(SENTENCES),
+        IndexedDataset(SENTENCES, mmap=False),
+        len(sizes) // 2,
+    )
+    sizes.clear()
+    assert (mapped[0] == unmapped[0]).all()
+    assert sizes == [26]
     IndexedDataset(SENTENCES, warmup=True)
-    assert sizes == [26, Path(f"{SENTENCES}.bin").stat().st_size]
+    assert sizes[1 + opening :] == [Path(f"{SENTENCES}.bin").stat().st_size]
 
 
 @pytest.mark.parametrize("suffix", [".bin", ".idx"])

@@ -117,7 +117,7 @@ def test_a_shuffled_epoch_loads_each_shard_once_and_keeps_two(bert, tmp_path, mo
         ("masked_lm_ids", with_value((1, 0), -5), "negative token id -5"),
         ("masked_lm_positions", with_value((3, 0), 48), "row 3 has masked_lm_positions outside"),
         ("input_mask", with_value((1, 2), 0), "row 1 has an input_mask"),
-        ("segment_ids", with_value((1, 2), 2), "type_vocab_size"),
+        ("segment_ids", with_value((1, 2), 2), "token_types"),
         ("next_sentence_labels", with_value(2, 2), "row 2 has a next_sentence_labels"),
     ],
 )

@@ -43,11 +43,10 @@ def test_lines_survive_any_way_of_saving(lines, ending, encoding, last_ending, t
     assert read_lines(path) == lines
 
 
-def test_a_pair_of_blank_lines_is_kept_and_reported(tmp_path, caplog):
+def test_a_pair_of_blank_lines_keeps_its_place(tmp_path):
     (tmp_path / "src").write_text("\nb\n \n")
     (tmp_path / "tgt").write_text("a\n\n\n")
     assert read_pairs(tmp_path / "src", tmp_path / "tgt") == (["", "b", " "], ["a", "", ""])
-    assert "both blank at line 3 (1 such" in caplog.text
 
 
 def test_a_dash_is_standard_input(monkeypatch):
@@ -122,7 +121,7 @@ def test_empty_texts_still_give_a_row_no_wider_than_needed():
     [
         (["a", "é"], {"name": "dev"}, "dev: target line 2 has the token id 233"),
         (["a"], {}, "do not pair up"),
-        (["a", "b"], {"max_source_length": 2}, "max_source_length is 2; it must be at least 3"),
+        (["a", "b"], {"max_source_length": 2}, "`max_source_length` is 2; it must be at least 3"),
         (["a", "b"], {"cut": "middle"}, "right or left"),
         (["a", "b"], {"start_id": 128}, "special token id 128"),
     ],

@@ -1,5 +1,6 @@
 """What the trainer relies on in every source, and the cache of indices that they share."""
 
+import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,11 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from megalith import indexed_data as data
 from megalith.indexed_data import gpt_indices
 from megalith.indexed_data.cache import cached
 from megalith.indexed_data.kernels import kernel
+from megalith.indexed_data.recutting import short_sequences
 from tests.indexed_data.samples import SENTENCES, VOCABULARY, as_lists, everything, write
 from tests.support import FIXTURES
 
@@ -85,7 +89,7 @@ def test_whatever_shapes_the_indices_changes_the_key(dataset, tmp_path):
     bert_changes = [*shared, {"documents": range(1)}, {"short_seq_prob": 0.101}, *sentences]
     for change in bert_changes:
         data.BertSamples(**bert | change)
-    assert len(list((tmp_path / "bert").iterdir())) == len(bert_changes)
+    assert len(list((tmp_path / "bert").glob("*-sentences-*"))) == len(bert_changes)
 
 
 @pytest.mark.parametrize("keep", [None, 0, 20, -1])
@@ -111,7 +115,7 @@ def test_unwritable_folders_fall_back_to_the_users_cache_and_then_to_memory(data
     (tmp_path / "user").touch()
     assert as_lists(everything(pickle.loads(pickle.dumps(make_gpt(dataset))))) == as_lists(first)
     assert "built again at each start" in caplog.text
-    with pytest.raises(data.DataError, match="Choose a cache folder"):
+    with pytest.raises(data.DataError, match="Choose a `cache_dir`"):
         make_gpt(dataset, cache_dir=tmp_path / "user")
 
 
@@ -136,3 +140,36 @@ def test_kernels_run_where_numba_has_no_place_for_a_cache():
     with pytest.raises(RuntimeError, match="cannot cache"):
         numba.njit(sourceless, cache=True)
     assert kernel(sourceless)(1) == 2
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 30), max_size=4), min_size=2, max_size=6).filter(
+        lambda d: any(map(any, d))
+    ),
+    st.integers(2, 9),
+)
+def test_recutting_keeps_each_documents_tokens(tmp_path_factory, lengths, max_tokens):
+    tokens = iter(range(10**6))
+    documents = [[[next(tokens) % 90 for _ in range(size)] for size in sizes] for sizes in lengths]
+    stored = write(tmp_path_factory.mktemp("recut") / "data", documents)
+    texts = [[token for sentence in document for token in sentence] for document in documents]
+    whole = pickle.loads(pickle.dumps(data.whole_documents(stored)))
+    assert list(filter(None, (whole[i].tolist() for i in range(len(whole))))) == list(filter(None, texts))
+    pieces = short_sequences(stored, max_tokens, 1)
+    bounds = zip(pieces.document_index, pieces.document_index[1:], strict=False)
+    assert [[token for i in range(*pair) for token in pieces[i]] for pair in bounds] == texts
+    assert pieces is stored or pieces.lengths.max() <= max_tokens
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+@pytest.mark.parametrize("ending", ["bin", "idx"])
+def test_a_file_that_changes_in_use_is_named(dataset, mmap, ending):
+    samples, path = make_gpt(data.IndexedDataset(dataset.prefix, mmap=mmap)), f"{dataset.prefix}.{ending}"
+    first = everything(samples)
+    os.utime(path, (1, 1))
+    assert as_lists(everything(samples)) == as_lists(first)
+    size = os.path.getsize(path)  # noqa: PTH202
+    for new_size in (0, size):  # Cut short, and then filled with other content, as `cp` does.
+        os.truncate(path, new_size)
+        with pytest.raises(data.DataError, match=r"tiny\.bin or its \.idx was truncated or changed"):
+            everything(samples)

@@ -72,12 +72,12 @@ def test_short_samples_are_optional(build):
 
 @pytest.mark.parametrize(("decoder_length", "sentinels"), [(13, 20), (32, 3)])
 def test_the_tightest_settings_never_overflow(decoder_length, sentinels, build, tmp_path):
-    text = list(range(21, 69)) * 2
+    text = (list(range(21, 69)) * 2)[:62]
     vocabulary = dataclasses.replace(VOCABULARY, sentinel_ids=range(70, 70 + sentinels))
     dataset = write(tmp_path / "documents", [[text]])
     samples = build(dataset, num_samples=500, decoder_length=decoder_length, vocabulary=vocabulary)
     for restored, spans in restore_all(everything(samples)):
-        assert restored == text[:62]
+        assert restored == text
         assert 1 <= len(spans) <= sentinels
 
 

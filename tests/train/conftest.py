@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from unittest.mock import patch
 
 import pytest
@@ -9,8 +10,8 @@ from megalith.indexed_data import IndexedDatasetWriter
 from megalith.tokenize import build_tokenizer
 from megalith.train import train
 from tests.ranks import on_ranks
-from tests.support import FIXTURES
-from tests.train.runs import VOCAB, Run
+from tests.support import FIXTURES, megalith
+from tests.train.runs import VOCAB, Run, contents
 
 WORDS = [word for word in VOCAB.read_text().split() if word.isalpha()]
 
@@ -98,6 +99,26 @@ def run(configs, tmp_path):
         return Run(folder)
 
     return start
+
+
+@pytest.fixture
+def refusal(configs, tmp_path):
+    """refusal("gpt", "seed=1") is the message with which the run in `run/` exits 2, having changed nothing there."""
+
+    def start(kind, *overrides):
+        before = contents(tmp_path / "run")
+        result = megalith("train", configs[kind], f"run_dir={tmp_path}/run", *overrides)
+        assert result.exit_code == 2, result.stderr
+        assert contents(tmp_path / "run") == before
+        return result.stderr
+
+    return start
+
+
+@pytest.fixture
+def copy_of(baseline, tmp_path):
+    """Like `baseline`, but gives a copy in `run/`."""
+    return lambda *settings: Run(shutil.copytree(baseline(*settings).folder, tmp_path / "run"))
 
 
 @pytest.fixture(scope="session")

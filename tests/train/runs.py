@@ -40,6 +40,10 @@ def before_step(number, action):
     return patch.object(Engine, "step", step_after_action)
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 @dataclass
 class Run:
     folder: Path

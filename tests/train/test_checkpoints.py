@@ -7,8 +7,7 @@ import torch
 
 from megalith.parallel import CheckpointError
 from megalith.train import Predictor, TrainError, train
-from megalith.train.storage import files
-from megalith.train.storage.checkpoints import checkpoint_name
+from megalith.train.storage.checkpoints import Checkpoint, checkpoint_name
 from megalith.train.storage.tensors import read_checkpoint_weights
 from tests.train.runs import Run, assert_same_run
 
@@ -16,8 +15,8 @@ from tests.train.runs import Run, assert_same_run
 @pytest.mark.parametrize(
     ("settings", "kept"),
     [
-        ("checkpoint.keep=2 checkpoint.monitor=step", [1, 2, 5]),
-        ("checkpoint.keep=2 checkpoint.monitor=step checkpoint.mode=max", [4, 5]),
+        ("checkpoint.keep=2 checkpoint.monitor=step checkpoint.mode=min", [1, 2, 5]),
+        ("checkpoint.keep=2 checkpoint.monitor=step", [4, 5]),
         ("checkpoint.keep=0", [5]),
         ("checkpoint.keep=2 validation.batches=0", [4, 5]),
         ("checkpoint.keep=-1 checkpoint.on_validation=false checkpoint.every=2", [2, 4, 5]),
@@ -50,15 +49,15 @@ def test_names_follow_lightnings_templates():
 
 
 def test_a_crash_while_saving_leaves_the_earlier_checkpoint(run, baseline, monkeypatch):
-    publish = files.publish
+    write_record = Checkpoint.write_record
 
-    def crash_at_step_four(draft, folder):
-        if folder.name == "step=4":
+    def crash_at_step_four(checkpoint, draft):
+        write_record(checkpoint, draft)
+        if checkpoint.progress.step == 4:
             raise KeyboardInterrupt
-        publish(draft, folder)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(files, "publish", crash_at_step_four)
+        patch.setattr(Checkpoint, "write_record", crash_at_step_four)
         run("gpt", "checkpoint.every=2", name="run")
     resumed = run("gpt", "checkpoint.every=2", name="run")
     assert resumed.steps_with("loss") == [1, 2, 3, 4]

@@ -88,9 +88,9 @@ def test_a_users_file_trains_on_two_ranks(nemo, name):
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_key_of_a_users_file_is_explained(name):
-    from megalith.train.dialects.yaml_file import read_yaml
+    from megalith.train.dialects.yaml_file import read_unresolved
 
-    for key in read_yaml(shared(f"seeds/{name}.yaml")):
+    for key in read_unresolved(shared(f"seeds/{name}.yaml")):
         assert "Fate: " in explain(key), key
 
 

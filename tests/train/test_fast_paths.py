@@ -128,9 +128,9 @@ def test_apex_gives_the_same_run_and_shares_checkpoints(run, baseline, monkeypat
     for kernels in ("apex", "torch", "apex"):
         moved = run("bert", *settings, "duration.pause_every=3", f"hardware.kernels={kernels}", name="moved")
     is_fp16 = "precision.dtype=fp16" in extra
-    assert any(expected.column("skipped")) == is_fp16
+    assert not any(expected.column("skipped"))
     assert_same_run(moved, expected, 5e-3 if is_fp16 else 1e-5)
-    assert stand_ins.FusedLayerNorm.calls > norms and stand_ins.FusedAdam.calls == updates + 6
+    assert stand_ins.FusedLayerNorm.calls > norms and (stand_ins.FusedAdam.calls > updates + 6) == is_fp16
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import torch
 from megalith.parallel import launch
 from megalith.train import TrainError, train
 from megalith.train.engine import Engine
-from megalith.train.storage import files
+from megalith.train.storage.checkpoints import Checkpoint
 from megalith.train.storage.tensors import read_checkpoint_weights
 from tests.support import megalith
 from tests.train.runs import VOCAB, Run, assert_same_run, before_step
@@ -27,11 +27,9 @@ def command(configs, tmp_path):
 
 
 @pytest.fixture
-def paused(baseline, tmp_path):
+def paused(copy_of):
     """A run of four steps that has saved its first three."""
-    return Run(
-        shutil.copytree(baseline("gpt", *EVERY_STEP, "duration.pause_every=3").folder, tmp_path / "run")
-    )
+    return copy_of("gpt", *EVERY_STEP, "duration.pause_every=3")
 
 
 def flip_a_bit(path):
@@ -47,6 +45,7 @@ def flip_a_bit(path):
         (".metadata", lambda path: os.truncate(path, 100)),
         ("__0_0.distcp", os.remove),
         ("checkpoint.json", flip_a_bit),
+        ("tokenizer.json", flip_a_bit),
     ],
 )
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(paused, command, baseline, name, harm):
@@ -75,27 +74,30 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(paused, command):
 
 def test_a_damaged_best_checkpoint_is_not_exported(paused, command):
     flip_a_bit(paused.folder / "checkpoints/step=1/__0_0.distcp")
-    assert "step=1 is damaged" in command("checkpoint.monitor=step", "checkpoint.export_best=true").stderr
+    assert (
+        "step=1 is damaged"
+        in command("checkpoint.monitor=step", "checkpoint.mode=min", "checkpoint.export_best=true").stderr
+    )
     torch.testing.assert_close(paused.weights, read_checkpoint_weights(paused.folder / "checkpoints/step=2"))
 
 
 def test_a_checkpoint_is_written_while_training_goes_on_and_appears_once_synced(run, paused, monkeypatch):
     next_step_is_over, synced, seen = threading.Event(), set(), {}
-    fsync, publish = os.fsync, files.publish
+    fsync, write_record = os.fsync, Checkpoint.write_record
 
     def note_sync(descriptor):
         if not (paused.folder.parent / "slow/checkpoints/step=1").exists():
             synced.add(os.fstat(descriptor).st_ino)
         fsync(descriptor)
 
-    def publish_late(draft, folder):
-        if folder.name == "step=1":
+    def write_late(checkpoint, draft):
+        write_record(checkpoint, draft)
+        if checkpoint.progress.step == 1:
             seen["overlaps"] = next_step_is_over.wait(60)
-            seen["visible"] = Run(folder.parent.parent).checkpoints
-        publish(draft, folder)
+            seen["visible"] = Run(checkpoint.path.parent.parent).checkpoints
 
     monkeypatch.setattr(os, "fsync", note_sync)
-    monkeypatch.setattr(files, "publish", publish_late)
+    monkeypatch.setattr(Checkpoint, "write_record", write_late)
     with before_step(2, next_step_is_over.set):
         folder = run("gpt", *EVERY_STEP, name="slow").folder / "checkpoints/step=1"
     assert seen == {"overlaps": True, "visible": []}
@@ -138,17 +140,53 @@ def test_a_full_disk_under_the_logs(paused, command):
     assert "(No space left on device). Free some space" in result.stderr
 
 
-def test_in_fp16_only_skips_at_the_lowest_scale_end_the_run(command, tmp_path):
-    fp16 = ("precision.dtype=fp16", "precision.hysteresis=1", f"precision.initial_scale={2.0**75}")
-    tiny = ("model.num_layers=1", "batch.micro_size=1", "batch.global_size=1", "duration.steps=70")
-    result = command(*fp16, *tiny)
-    skips = sum(Run(tmp_path / "run").column("skipped"))
-    assert (result.exit_code, 50 < skips < 70) == (0, True)
-    assert f"not finite: {skips}." in result.stderr
+@pytest.mark.parametrize(
+    ("settings", "last_step", "message"),
+    [
+        ("precision.fixed_scale=1e30", 4, "every step was skipped"),
+        (
+            "precision.initial_scale=1e31 precision.min_scale=1e30 duration.steps=70",
+            50,
+            "in 50 steps in a row",
+        ),
+    ],
+)
+def test_a_run_without_an_update_fails_and_leaves_no_model(command, tmp_path, settings, last_step, message):
+    tiny = ("model.num_layers=1", "batch.micro_size=1", "batch.global_size=1", "checkpoint.every=1")
+    result, run = command("precision.dtype=fp16", *tiny, *settings.split()), Run(tmp_path / "run")
+    assert (result.exit_code, run.steps_with("loss")[-1], run.checkpoints) == (2, last_step, [])
+    assert message in result.stderr and "a lower loss scale (precision." in result.stderr
+    assert megalith("predict", run.folder, "--text", "the").exit_code == 2
 
-    result = command(*fp16, *tiny, f"precision.min_scale={2.0**70}", "checkpoint.resume=never")
-    assert (result.exit_code, Run(tmp_path / "run").steps_with("loss")[-1]) == (2, 5 + 50)
-    assert "not finite in 50 steps in a row. Resume with a lower optimizer.lr" in result.stderr
+
+@pytest.mark.parametrize("steps", [4, 5, 70])
+def test_wrecked_weights_are_not_exported_and_push_out_no_sound_checkpoint(paused, command, steps):
+    settings = ("checkpoint.every=1", "checkpoint.keep=0", f"duration.steps={steps}", "batch.micro_size=8")
+    result = command(*settings, "optimizer.lr=1e20")
+    assert (result.exit_code, paused.checkpoints[-1], (paused.folder / "model").exists()) == (
+        2,
+        "step=3",
+        False,
+    )
+    assert "checkpoints/step=3. Resume with a lower optimizer.lr" in result.stderr
+    assert command(*settings, "duration.steps=5").exit_code == 0
+    assert (paused.column("skipped"), paused.checkpoints) == ([False] * 5, ["step=5"])
+
+
+def test_a_save_reads_no_earlier_checkpoint(run, monkeypatch):
+    reads, read = [], Checkpoint.read
+    monkeypatch.setattr(Checkpoint, "read", lambda path: reads.append(path) or read(path))
+    assert len(run("gpt", *EVERY_STEP).checkpoints) == 4
+    assert reads == []
+
+
+def test_a_dataset_that_is_cut_short_during_a_run_is_named(command, corpus, tmp_path):
+    for ending in ("bin", "idx"):
+        shutil.copy(corpus / f"documents.{ending}", tmp_path)
+    with before_step(2, lambda: os.truncate(tmp_path / "documents.bin", 0)):
+        result = command(f"data.prefixes={tmp_path}/documents", "duration.steps=20")
+    assert result.exit_code == 2
+    assert "documents.bin or its .idx was truncated" in result.stderr
 
 
 def fill_a_gpu(*_):
@@ -169,16 +207,3 @@ def test_a_resume_refuses_another_tokenizer(paused, command, tmp_path):
     result = command(f"tokenizer.vocab_file={tmp_path}/vocab.txt")
     assert (result.exit_code, paused.steps_with("loss")) == (2, [1, 2, 3])
     assert "the tokenizer gives other ids" in result.stderr
-
-
-def test_a_resume_reports_data_that_has_changed_under_the_same_name(command, corpus, tmp_path):
-    def train_on(name, *overrides):
-        for ending in ("bin", "idx"):
-            shutil.copy(corpus / f"{name}.{ending}", tmp_path / f"data.{ending}")
-        return command(f"data.prefixes={tmp_path}/data", "duration.pause_every=2", *overrides)
-
-    train_on("documents")
-    result = train_on("other", "optimizer.lr=0.5")
-    assert result.exit_code == 0
-    assert "optimizer.lr was 0.01 and is 0.5" in result.stderr
-    assert f"{tmp_path}/data had " in result.stderr

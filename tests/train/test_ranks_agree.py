@@ -37,11 +37,11 @@ def test_with_dropout_the_copies_of_a_weight_stay_identical(configs, kind, text)
     assert [box for box, values in copies.items() if values.count(values[0]) < len(values)] == []
 
 
-def overflow_once_on_the_last_rank(settings):
+def overflow_on_the_last_rank(settings, attempts):
     steps, finish = itertools.count(1), ParallelModel.finish_backward
 
     def finish_with_overflow(self):
-        if next(steps) == 2 and dist.get_rank() == dist.get_world_size() - 1:
+        if next(steps) in attempts and dist.get_rank() == dist.get_world_size() - 1:
             # No other rank has a copy of this part.
             next(g for name, g in self.gradients().items() if name.endswith("qkv.weight"))[0, 0] = torch.inf
         return finish(self)
@@ -51,14 +51,17 @@ def overflow_once_on_the_last_rank(settings):
 
 
 @pytest.mark.parametrize("text", ["4 tensor=2 pipeline=2", "2 sharding=optimizer"])
-def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(configs, tmp_path, text):
+def test_an_fp16_overflow_on_one_rank_repeats_or_skips_the_step_on_all(configs, tmp_path, text):
     settings = [
         *(configs["gpt"], f"run_dir={tmp_path}", *layout(text), "duration.steps=3", "validation.batches=0"),
+        "precision.min_scale=16",
         *("precision.dtype=fp16", "precision.half_weights=true", "precision.initial_scale=64"),
         *("precision.hysteresis=1", "checkpoint.every=1", "checkpoint.keep=-1"),
     ]
-    assert set(on_ranks(overflow_once_on_the_last_rank, int(text[0]), settings)) == {32}
+    # Step 1 succeeds at its second scale, and step 2 at neither of the two that are left.
+    assert set(on_ranks(overflow_on_the_last_rank, int(text[0]), settings, (1, 3, 4))) == {16}
     assert Run(tmp_path).column("skipped") == [False, True, False]
+    assert Run(tmp_path).column("loss_scale") == [32, 16, 16]
     first, second, third = (dict(SavedTensors(tmp_path / f"checkpoints/step={step}")) for step in (1, 2, 3))
     torch.testing.assert_close(second, first, rtol=0, atol=0)
     assert not any(torch.equal(third[name], second[name]) for name in third if name.endswith("qkv.weight"))

@@ -1,10 +1,14 @@
 """However a run is dealt out or interrupted, and whichever path it takes, it is the same run."""
 
+import itertools
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 
 from megalith.models import build_model, prepare_batch
+from megalith.parallel import ParallelModel
 from megalith.train import load_settings
 from megalith.train.job import prepare_job
 from tests.train.runs import CALM_ADAM, DROPOUT, assert_same_run
@@ -82,15 +86,21 @@ def test_half_precision_is_close_to_fp32_but_not_equal(run, baseline, dtype):
     assert half == pytest.approx(exact, rel=0.05)
 
 
-def test_an_overflow_skips_the_update_and_holds_the_schedule(run):
-    settings = ("precision.dtype=fp16", "schedule.warmup=100", "duration.steps=12", "log.every=100")
-    rows = run("bert", *settings, f"precision.initial_scale={2**24}", "precision.hysteresis=1").rows
-    skipped = [row for row in rows if row.get("skipped")]
-    assert 2 < len(skipped) < 11
-    assert [row["loss_scale"] for row in skipped[:3]] == [2**24, 2**23, 2**22]
-    assert all(row["grad_norm"] is None for row in skipped)
-    assert skipped[0]["lr"] == skipped[2]["lr"]
-    assert skipped[2]["consumed_samples"] == 24
+def test_a_batch_that_overflows_runs_again_and_none_is_lost(run):
+    fp16 = (CALM_ADAM, *DROPOUT, "precision.dtype=fp16", "schedule.warmup=100")
+    expected = run("gpt", *fp16, "precision.fixed_scale=1024")
+    overflowing = run("gpt", *fp16, f"precision.initial_scale={2**32}")
+    assert overflowing.column("skipped") == [False] * 4
+    assert 1024 < max(overflowing.column("loss_scale")) < 2**24
+    assert_same_run(overflowing, expected, 1e-3)
+
+
+def test_a_skipped_step_uses_its_samples_and_holds_the_schedule(run):
+    finish, steps = ParallelModel.finish_backward, itertools.count(1)
+    with patch.object(ParallelModel, "finish_backward", lambda self: finish(self) / (next(steps) != 2)):
+        rows = run("bert", "schedule.warmup=100").rows
+    assert [row["skipped"] for row in rows[:3]] == [False, True, False]
+    assert (rows[1]["grad_norm"], rows[1]["lr"], rows[2]["consumed_samples"]) == (None, rows[2]["lr"], 24)
 
 
 @pytest.mark.parametrize("kind", ["gpt", "bert"])

@@ -57,7 +57,7 @@ def test_a_setting_changes_the_losses(run, baseline, kind, change):
 
 
 def test_how_files_are_read_changes_no_result(run, baseline, tmp_path):
-    reading = ("data.mmap=false", "data.warmup=true", "data.workers=2", "data.format=mmap")
+    reading = ("data.mmap=true", "data.warmup=true", "data.workers=2", "data.format=mmap")
     assert_same_run(run("gpt", *reading, f"data.cache_dir={tmp_path}/cache"), baseline("gpt"))
     assert list(tmp_path.glob("cache/*"))
 

@@ -3,6 +3,7 @@
 import click
 
 from megalith.cli.settings import gpus_option, settings_command
+from megalith.cli.terminal import visible
 
 
 @settings_command
@@ -14,4 +15,4 @@ def command(settings: tuple[str, ...], gpus: int | None, build_indices: bool) ->
     """Find a run's mistakes, and describe its model, data and learning rate. Needs no GPU."""
     from megalith.train import check
 
-    click.echo(check(settings, gpus=gpus, build_indices=build_indices))
+    click.echo(visible(check(settings, gpus=gpus, build_indices=build_indices)))

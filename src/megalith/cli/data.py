@@ -9,6 +9,7 @@ import click
 
 from megalith.cli.options import tokenizer_options
 from megalith.cli.settings import gpus_option, settings_command
+from megalith.cli.terminal import visible
 
 if TYPE_CHECKING:
     from megalith.tokenize import Tokenizer
@@ -51,14 +52,14 @@ def inspect(path: str, samples: int | None, tokenizer: str | None, as_json: bool
     if decoder:
         facts["samples"] = [decoder.decode(ids) for ids in facts["samples"]]
     if as_json:
-        click.echo(json.dumps(facts, indent=2, ensure_ascii=False))
+        click.echo(visible(json.dumps(facts, indent=2, ensure_ascii=False)))
         return
     shown = facts.pop("samples")
     for name, value in facts.items():
         style = {int: ",", float: ",.3f"}.get(type(value), "")
-        click.echo(f"{name.replace('_', ' '):<22}{'unknown' if value is None else value:{style}}")
+        click.echo(visible(f"{name.replace('_', ' '):<22}{'unknown' if value is None else value:{style}}"))
     for number, sample in enumerate(shown):
-        click.echo(f"\n[{number}] {sample}")
+        click.echo(visible(f"\n[{number}] {sample}"))
 
 
 @command.command()

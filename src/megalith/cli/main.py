@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from megalith.cli.terminal import visible
+
 # name -> (module that defines `command`, summary). Listing the summaries here keeps `--help` instant.
 _COMMANDS = {
     "tokenizer": ("megalith.cli.tokenizer", "Train a tokenizer, or try one on some text."),
@@ -26,6 +28,9 @@ _COMMANDS = {
 class _Mistake(click.ClickException):
     exit_code = 2
 
+    def format_message(self) -> str:
+        return visible(self.message)
+
 
 class _StandardError(logging.Handler):
     """Looks the stream up for each record, since a live progress line replaces it."""
@@ -40,7 +45,7 @@ class _StandardError(logging.Handler):
                 return
             self._warned.add(record.getMessage())
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        click.echo(prefix + record.getMessage(), err=True)
+        click.echo(prefix + visible(record.getMessage()), err=True)
 
 
 class _LazyGroup(click.Group):

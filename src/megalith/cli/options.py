@@ -53,7 +53,7 @@ def corpus_options(command: _Command) -> _Command:
             type=click.Choice(["auto", "jsonl", "lines", "paragraphs", "files"]),
             default="auto",
             help="JSON Lines, or plain text whose documents are lines, paragraphs (parted by blank lines) "
-            "or whole files. By default each file is taken as jsonl or lines.",
+            "or whole files. By default each file is taken as jsonl or lines, and refused if it may be paragraphs.",
         ),
     )
 
@@ -105,9 +105,10 @@ def tokenizer_options(command: _Command) -> _Command:
 
 
 allow_special_option = click.option(
-    "--allow-special",
-    is_flag=True,
-    help="Read spellings such as [MASK] or <|endoftext|> in the text as special tokens, not as text.",
+    "--allow-special/--no-allow-special",
+    default=None,
+    help="Read spellings such as [MASK] or <|endoftext|> in the text as special tokens, or as text. "
+    "By default they are text, and a corpus that is full of them is refused.",
 )
 
 

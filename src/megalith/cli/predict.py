@@ -1,14 +1,16 @@
 """`megalith predict`."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, Any
+import re
+from contextlib import nullcontext
+from typing import Any
 
 import click
 
 from megalith.cli.progress import show_progress
+from megalith.cli.terminal import echo_text
+
+_OWN_ROW = re.compile(rb'\{"input": "([^"\\]|\\.)*+", "pred": "([^"\\]|\\.)*+"(, "truncated": true)?\}\n')
 
 
 @click.command()
@@ -56,37 +58,27 @@ def command(
 
     MODEL is a run folder, a checkpoint or an export; a Hugging Face name or folder; a .nemo archive;
     a Lightning .ckpt; or a Megatron-LM checkpoint folder.
-    Writes one JSON line, with `input` and `pred`, for each input line, in order.
+    Writes one JSON line, with `input` and `pred`, for each input line, in order. One that the model's
+    position limit cut short also has `truncated`.
     """
     from megalith.indexed_data import read_lines
-    from megalith.train import Decoding, Predictor
+    from megalith.train import Decoding, Predictor, open_output
 
     if bool(texts) == (input_file is not None):
         raise click.UsageError("Give either --input FILE or --text TEXT.")
     inputs = list(texts) if input_file is None else read_lines(input_file)
-    predictor = Predictor(model, hparams=hparams, tokenizer=tokenizer, device=device)
-    with _open_output(output) as file:  # Opened first, so that a bad path fails before the work.
+    sources = ["/dev/stdin" if input_file == "-" else input_file, model, tokenizer, hparams]
+    # Opened first, so that a bad path fails before the work.
+    with nullcontext() if output == "-" else open_output(output, sources, _is_earlier_output) as file:
+        predictor = Predictor(model, hparams=hparams, tokenizer=tokenizer, device=device)
         with show_progress("Predicting", "rows") as report:
-            predictions = predictor.predict(
-                inputs, Decoding(**decoding), batch_size=batch_size, progress=report
-            )
-        for text, prediction in zip(inputs, predictions, strict=True):
-            is_plain = texts and output == "-"
-            click.echo(prediction if is_plain else json.dumps({"input": text, "pred": prediction}), file)
+            rows = predictor.rows(inputs, Decoding(**decoding), batch_size=batch_size, progress=report)
+        for row in rows:
+            if texts and file is None:
+                echo_text(row["pred"])
+            else:
+                click.echo(json.dumps(row).encode(), file)
 
 
-@contextmanager
-def _open_output(name: str) -> Iterator[IO[str] | None]:
-    """A file that appears only when it is complete; None is standard output."""
-    if name == "-":
-        yield None
-        return
-    path = Path(name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.partial")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            yield file
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _is_earlier_output(head: bytes) -> bool:
+    return bool(_OWN_ROW.match(head))

@@ -79,7 +79,7 @@ def command(
     split_sentences: bool,
     language: str | None,
     keep_newlines: bool,
-    allow_special: bool,
+    allow_special: bool | None,
     workers: int | None,
     progress_interval: float,
 ) -> None:
@@ -109,13 +109,14 @@ def command(
         written = indexed_data.preprocess(
             inputs,
             output_prefix,
-            tokenizer.bulk_encoder(allow_special=allow_special),
+            tokenizer.bulk_encoder(allow_special=bool(allow_special)),
             vocab_size=tokenizer.vocab_size,
             json_keys=json_keys,
             input_format=input_format,
             eod_id=tokenizer.eod_id if append_eod else None,
             split_sentences=splitter if split_sentences else None,
             tokenizer_record=record,
+            markers=tokenizer.special_spellings if allow_special is None else (),
             workers=workers or min(_usable_cores(), 16),
             progress=progress,
         )

@@ -1,7 +1,5 @@
 """`megalith report`."""
 
-from pathlib import Path
-
 import click
 
 
@@ -17,12 +15,12 @@ import click
 )
 def command(runs: tuple[str, ...], output: str) -> None:
     """Write one HTML page with the curves of these run folders overlaid, and how their settings differ."""
-    from megalith.train import report
+    from megalith.train import open_output, report
 
     page = report(runs).encode(errors="backslashreplace")
     if output == "-":
         click.echo(page, nl=False)
         return
-    Path(output).parent.mkdir(parents=True, exist_ok=True)
-    Path(output).write_bytes(page)
+    with open_output(output, runs, lambda head: b"<h1>Megalith report</h1>" in head) as file:
+        file.write(page)
     click.echo(f"Wrote {output}")

@@ -9,6 +9,7 @@ import click
 
 from megalith.cli.options import ListCommand, allow_special_option, corpus_options, tokenizer_options
 from megalith.cli.progress import show_progress
+from megalith.cli.terminal import echo_text, visible
 
 if TYPE_CHECKING:
     from megalith.tokenize import Tokenizer
@@ -46,11 +47,14 @@ def train(
     megalith tokenizer train --input corpus.jsonl --output vocabulary \\
         --tokenizer-type BertWordPieceLowerCase --vocab-size 30000
     """
-    from megalith.indexed_data import read_documents
-    from megalith.tokenize import train_tokenizer
+    from megalith.indexed_data import find_files, read_documents
+    from megalith.tokenize import check_destination, train_tokenizer
 
+    check_destination(output, find_files(inputs))
     with show_progress("Reading", "bytes") as progress:
-        texts = read_documents(inputs, json_keys=json_keys, input_format=input_format, progress=progress)
+        texts = read_documents(
+            inputs, json_keys=json_keys, input_format=input_format, progress=progress, whole=False
+        )
         tokenizer = train_tokenizer(tokenizer_type, texts, vocab_size)
     tokenizer.save(output)
     click.echo(f"Wrote a {tokenizer_type} of {tokenizer.vocab_size:,} tokens to {output}")
@@ -63,7 +67,7 @@ def train(
 @click.option("--template", is_flag=True, help="Add what the model expects around a text, such as [CLS].")
 @click.option("--tokens", is_flag=True, help="Print the tokens as a JSON list, in place of their ids.")
 def encode(
-    texts: tuple[str, ...], tokenizer: "Tokenizer", allow_special: bool, template: bool, tokens: bool
+    texts: tuple[str, ...], tokenizer: "Tokenizer", allow_special: bool | None, template: bool, tokens: bool
 ) -> None:
     """Print the ids of each TEXT, or of each line of standard input.
 
@@ -73,11 +77,11 @@ def encode(
     for number, text in enumerate(texts or _input_lines(), 1):
         if re.search("[\ud800-\udfff]", text):
             raise click.UsageError(f"Text {number} is not valid UTF-8. Convert it first.")
-        ids = tokenizer.encode(text, allow_special=allow_special)
+        ids = tokenizer.encode(text, allow_special=bool(allow_special))
         if template:
             ids = tokenizer.template(ids)
         if tokens:
-            click.echo(json.dumps([tokenizer.id_to_token(i) for i in ids], ensure_ascii=False))
+            click.echo(visible(json.dumps([tokenizer.id_to_token(i) for i in ids], ensure_ascii=False)))
         else:
             click.echo(" ".join(map(str, ids)))
 
@@ -97,7 +101,7 @@ def decode(ids: tuple[str, ...], tokenizer: "Tokenizer", keep_special: bool) -> 
         for word in words:
             if not word.isdecimal() or int(word) >= tokenizer.vocab_size:
                 raise click.UsageError(f"{word!r} is not a token id from 0 to {tokenizer.vocab_size - 1}.")
-        click.echo(tokenizer.decode(map(int, words), skip_special=not keep_special))
+        echo_text(tokenizer.decode(map(int, words), skip_special=not keep_special))
 
 
 def _input_lines() -> Iterator[str]:

@@ -2,14 +2,16 @@
 
 from .bert import BertSamples
 from .combine import Blend, Concatenation, Mixture, blend_requests, temperature_probabilities
-from .corpus import read_documents
+from .corpus import find_files, read_documents
 from .dataset import IndexedDataset
 from .errors import DataError
 from .gpt import GptSamples
 from .hdf5 import Hdf5Samples, write_hdf5
 from .lines import read_lines, read_pairs
+from .markers import MarkerTally
 from .pairs import PairSamples
 from .preprocess import preprocess
+from .recutting import whole_documents
 from .sampler import Sampler
 from .source import SampleSource
 from .span_corruption import SpanCorruptionSamples
@@ -28,6 +30,7 @@ __all__ = [
     "Hdf5Samples",
     "IndexedDataset",
     "IndexedDatasetWriter",
+    "MarkerTally",
     "Mixture",
     "PairSamples",
     "SampleSource",
@@ -36,6 +39,7 @@ __all__ = [
     "TokenizerRecord",
     "Vocabulary",
     "blend_requests",
+    "find_files",
     "inspect_dataset",
     "merge_datasets",
     "preprocess",
@@ -45,5 +49,6 @@ __all__ = [
     "split_ranges",
     "temperature_probabilities",
     "verify_dataset",
+    "whole_documents",
     "write_hdf5",
 ]

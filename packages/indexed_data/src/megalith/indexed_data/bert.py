@@ -60,6 +60,7 @@ class BertSamples(MaskedSamples):
     def batch(self, indices: np.ndarray) -> Batch:
         from .kernels.masking import choose_spans, cut_pairs, hide_tokens
 
+        self._dataset.check_unchanged()
         indices = checked_indices(indices, len(self))
         rows, states = self.mapping[indices].astype(np.int64), self._random_states(indices)
         cuts = cut_pairs(states, self._dataset.lengths, rows, self._binary_head)

@@ -69,7 +69,7 @@ def cached(
         except (OSError, ValueError, EOFError) as error:
             problem = f"{folder}: the sample indices cannot be kept here ({error})."
     if cache_dir is not None:
-        raise DataError(f"{problem} Choose a cache folder that can be written to.")
+        raise DataError(f"{problem} Choose a `cache_dir` that can be written to.")
     logger.warning("%s They will be built again at each start.", problem)
     return CachedArrays(arrays, None)
 
@@ -97,7 +97,7 @@ def _remove_if_damaged(entry: Path, names: Sequence[str]) -> None:
 def _store(entry: Path, arrays: Arrays, description: str) -> None:
     try:
         with replacing(entry) as temporary:
-            temporary.mkdir(parents=True)
+            temporary.mkdir()
             (temporary / ".gitignore").write_text("*\n")
             (temporary / "key.json").write_text(description + "\n")
             for name, array in arrays.items():

@@ -127,7 +127,7 @@ class Mixture(_Combination):
         if size / share > _LONGEST_MIXTURE:
             raise DataError(
                 f"A file of {size:,} rows with the probability {share:.2g} makes an epoch of about "
-                f"{size / share:.2g} samples. Raise its probability, or set it to 0 to leave the file out."
+                f"{size / share:.2g} samples. Raise its entry in `probabilities`, or make that 0 to leave it out."
             )
         self._owners, self._items = _mix(sizes, shares, np.random.RandomState(seed % 2**32))
         super().__init__(sources, len(self._owners))

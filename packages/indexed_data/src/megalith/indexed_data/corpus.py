@@ -28,6 +28,7 @@ Progress = Callable[[int, int], None]
 
 _INPUT_FORMATS = ("auto", "jsonl", "lines", "paragraphs", "files")
 _CHUNK_CHARACTERS = 1 << 18
+_HEAD_CHARACTERS = 1 << 21  # Room for several long documents.
 _JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.(gz|zstd?))?$", re.IGNORECASE)
 # The start or the end of a record, so that a line torn at either end is still known for JSON.
 _JSON_LINE = re.compile(r"""\s*(\[\s*)?\{\s*(["']|$)|.*"\s*\}\s*$""")
@@ -68,7 +69,7 @@ class Chunk:
                 f"this is not a complete JSON object ({error.msg}: column {error.colno}, "
                 f"near {raw[max(0, error.pos - 10) : error.pos + 10]!r}). "
                 "Each line must hold one; mend or remove this line. If the file is one JSON array, "
-                "`jq -c '.[]'` converts it. If it is plain text, use the input format 'lines'.",
+                "`jq -c '.[]'` converts it. If it is plain text, add --input-format lines.",
             ) from None
         except (RecursionError, ValueError):
             problem = "this JSON is nested too deeply, or has a number of thousands of digits."
@@ -83,7 +84,7 @@ class Chunk:
     def _text(self, line: int, record: dict[str, Any], key: str) -> str:
         if key not in record:
             found = ", ".join(map(repr, itertools.islice(record, 10))) or "none"
-            raise self._error(line, f"there is no key {key!r}. Name one of its JSON keys instead: {found}.")
+            raise self._error(line, f"there is no key {key!r}. Give --json-keys one of its keys: {found}.")
         text = "" if record[key] is None else record[key]
         if not isinstance(text, str):
             raise self._error(line, f"{key!r} holds {json.dumps(text)[:40]}, but it must hold a string.")
@@ -100,29 +101,40 @@ def read_documents(
     json_keys: Sequence[str] = ("text",),
     input_format: str = "auto",
     progress: Progress | None = None,
+    whole: bool = True,
 ) -> Iterator[str]:
     """The text of each document in some files or glob patterns, once for each of `json_keys`.
 
     `input_format` is `jsonl`, or plain text whose documents are `lines`, `paragraphs` (blank lines part
     them) or whole `files`. `auto` chooses `jsonl` or `lines` for each file. Gzip and zstd are undone.
-    `progress` is called with the bytes read so far and their total.
+    `progress` is called with the bytes read so far and their total. `auto` refuses a file whose documents may be
+    paragraphs, unless `whole` is false because it does not matter where they end.
     """
-    for chunk in read_chunks(inputs, input_format, progress):
-        yield from itertools.chain.from_iterable(zip(*chunk.texts(json_keys), strict=True))
+    for chunk in read_chunks(inputs, input_format, progress, whole):
+        yield from itertools.chain.from_iterable(zip(*chunk.texts(key_list(json_keys)), strict=True))
+
+
+def key_list(json_keys: Sequence[str]) -> list[str]:
+    return [json_keys] if isinstance(json_keys, str) else list(dict.fromkeys(json_keys))
+
+
+def find_files(inputs: StrPath | Iterable[StrPath]) -> list[Path]:
+    """The files that these names and glob patterns stand for."""
+    patterns = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    return [path for pattern in patterns for path in _expand(pattern)]
 
 
 def read_chunks(
-    inputs: StrPath | Iterable[StrPath], input_format: str, progress: Progress | None
+    inputs: StrPath | Iterable[StrPath], input_format: str, progress: Progress | None, whole: bool = True
 ) -> Iterator[Chunk]:
     if input_format not in _INPUT_FORMATS:
         raise DataError(f"The input format {input_format!r} is not one of {', '.join(_INPUT_FORMATS)}.")
-    patterns = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    paths = [path for pattern in patterns for path in _expand(pattern)]
+    paths = find_files(inputs)
     sizes = [path.stat().st_size for path in paths]
     done, total = 0, sum(sizes)
     for path, size in zip(paths, sizes, strict=True):
         with path.open("rb") as file:
-            for chunk in _file_chunks(path, _numbered_lines(path, file), input_format):
+            for chunk in _file_chunks(path, _numbered_lines(path, file), input_format, whole):
                 if progress:
                     progress(done + (size if file.closed or not file.seekable() else file.tell()), total)
                 yield chunk
@@ -163,10 +175,18 @@ def _numbered_lines(path: Path, file: io.BufferedReader) -> Iterator[tuple[int, 
         ) from error
 
 
-def _file_chunks(path: Path, lines: Iterator[tuple[int, str]], input_format: str) -> Iterator[Chunk]:
+def _file_chunks(
+    path: Path, lines: Iterator[tuple[int, str]], input_format: str, whole: bool
+) -> Iterator[Chunk]:
     if input_format == "auto":
         head = list(itertools.islice(lines, 50))
-        input_format = _guess_format(path, [line for _, line in head])
+        input_format = "jsonl" if _is_json(path, [line for _, line in head]) else "lines"
+        if input_format == "lines" and whole:
+            size = sum(len(line) for _, line in head)
+            while size < _HEAD_CHARACTERS and (numbered := next(lines, None)):
+                head.append(numbered)
+                size += len(numbered[1]) + 1
+            _refuse_paragraphs(path, [line for _, line in head])
         lines = itertools.chain(head, lines)
     records: list[tuple[int, str]] = []
     size, record = 0, None
@@ -182,18 +202,20 @@ def _file_chunks(path: Path, lines: Iterator[tuple[int, str]], input_format: str
         logger.warning("%s is empty.", path)
 
 
-def _guess_format(path: Path, head: list[str]) -> str:
+def _is_json(path: Path, head: list[str]) -> bool:
     filled = [line for line in head if line.strip()]
-    if _JSON_NAME.search(path.name) or any(map(_JSON_LINE.match, filled[:5])):
-        return "jsonl"
+    return bool(_JSON_NAME.search(path.name)) or any(map(_JSON_LINE.match, filled[:5]))
+
+
+def _refuse_paragraphs(path: Path, head: list[str]) -> None:
+    """Blank lines may part documents, or chapters, or be stray ones. Nothing in the file says which."""
     blocks = [list(block) for has_text, block in itertools.groupby(map(str.strip, head), bool) if has_text]
     if sum(len(block) > 1 for block in blocks) > 2:
-        logger.warning(
-            "%s: each line is taken as a document, though blank lines seem to part them. "
-            "Set the input format to 'paragraphs', 'files' or 'lines' to choose.",
-            path,
+        raise DataError(
+            f"{path} has runs of lines between blank ones, so it is unclear where its documents end. Add "
+            "--input-format paragraphs if blank lines part them, --input-format lines if each line is one, or "
+            "--input-format files if the whole file is one."
         )
-    return "lines"
 
 
 def _records(path: Path, lines: Iterator[tuple[int, str]], input_format: str) -> Iterator[tuple[int, str]]:

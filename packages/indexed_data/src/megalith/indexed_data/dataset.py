@@ -1,5 +1,6 @@
 """Reads a .bin/.idx dataset."""
 
+import dataclasses
 import functools
 import hashlib
 import os
@@ -9,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from .cache import CachedArrays
 from .errors import DataError
 from .files import StrPath
 from .index_file import REMAKE, check_index, find_prefix, map_file, read_index
-from .tokenizer_record import TokenizerRecord, read_record, record_path
+from .tokenizer_record import TokenizerRecord, read_record, record_path, stamp_of
 
 _FORMAT_OF_IMPL = {"infer": None, "mmap": "mmap", "lazy": "lazy", "cached": "lazy"}
 
@@ -33,11 +35,11 @@ class IndexedDataset:
             raise DataError(f"There is no data_impl {impl!r}. Use one of {', '.join(_FORMAT_OF_IMPL)}.")
         self.prefix = find_prefix(prefix).absolute()
         self._mmap = mmap
-        self._open()
+        self._open(None)
         if _FORMAT_OF_IMPL[impl] not in (None, self.format):
             raise DataError(
-                f"{self.prefix}.idx is in the {self.format} format, but data_impl is {impl}. "
-                f"Set data_impl to {self.format} or infer."
+                f"{self.prefix}.idx is in the {self.format} format, but `impl` is {impl}. "
+                f"Set it to {self.format} or infer."
             )
         check_index(Path(f"{self.prefix}.idx"), self._index)
         expected = self.num_tokens * self.dtype.itemsize
@@ -51,26 +53,53 @@ class IndexedDataset:
             for offset in range(0, self._size, 1 << 24):
                 os.pread(self._descriptor, 1 << 24, offset)
 
-    def _open(self) -> None:
-        self._index = read_index(Path(f"{self.prefix}.idx"))
+    def _open(self, cuts: CachedArrays | None) -> None:
+        self._index, self._cuts = read_index(Path(f"{self.prefix}.idx")), cuts
+        if cuts is not None:
+            names = ("lengths", "offsets", "document_index")
+            arrays: dict[str, Any] = {name: cuts[name] for name in names}
+            self._index = dataclasses.replace(self._index, offsets_per_token=1, **arrays)
         self.format, self.dtype = self._index.format, self._index.dtype
         self.lengths = self._index.lengths
         self.document_index = self._index.document_index  # Document d is sequences [x[d], x[d + 1]).
-        path = Path(f"{self.prefix}.bin")
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        status = os.fstat(self._descriptor)
-        self._size, self._modified = status.st_size, status.st_mtime_ns
-        self._bytes = map_file(path) if self._mmap else None
+        self._descriptors = []
+        for ending in ("idx", "bin"):
+            self._descriptors.append(os.open(f"{self.prefix}.{ending}", os.O_RDONLY))
+            weakref.finalize(self, os.close, self._descriptors[-1])
+        self._descriptor, self._status = self._descriptors[1], self._sizes_and_times()
+        self._size, self._stamp = self._status[1][0], stamp_of(self._descriptors)
+        self._bytes = map_file(Path(f"{self.prefix}.bin")) if self._mmap else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"prefix": self.prefix, "mmap": self._mmap, "stamp": (self._size, self._modified)}
+        return {"prefix": self.prefix, "mmap": self._mmap, "stamp": self._stamp, "cuts": self._cuts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.prefix, self._mmap = state["prefix"], state["mmap"]
-        self._open()
-        if (self._size, self._modified) != state["stamp"]:
-            raise DataError(f"{self.prefix}.bin changed while it was in use. Start again.")
+        self._open(state["cuts"])
+        if self._stamp != state["stamp"]:
+            raise self._changed()
+
+    def recut(self, cuts: CachedArrays) -> "IndexedDataset":
+        """The same tokens under other `lengths`, `offsets` (in tokens) and `document_index`."""
+        view = IndexedDataset.__new__(IndexedDataset)
+        view.__setstate__(self.__getstate__() | {"cuts": cuts})
+        return view
+
+    def check_unchanged(self) -> None:
+        """Raises DataError if a file was written over, where reading its mapping would kill the process."""
+        if (status := self._sizes_and_times()) != self._status:
+            if stamp_of(self._descriptors) != self._stamp:
+                raise self._changed()
+            self._status = status  # Only touched, as people do to keep files on a scratch disk.
+
+    def _sizes_and_times(self) -> list[tuple[int, int]]:
+        return [(status.st_size, status.st_mtime_ns) for status in map(os.fstat, self._descriptors)]
+
+    def _changed(self) -> DataError:
+        return DataError(
+            f"{self.prefix}.bin or its .idx was truncated or changed while it was in use. Restore both files, "
+            "and start again."
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -95,17 +124,22 @@ class IndexedDataset:
         digest.update(self.document_index.view(np.uint8).data)
         return digest.hexdigest()
 
+    @property
+    def digest(self) -> str:
+        """Tells this content from other, wherever it lies: all of the index, and stretches of the tokens."""
+        return hashlib.sha256((self.fingerprint + self._stamp).encode()).hexdigest()[:32]
+
     @functools.cached_property
     def tokenizer_record(self) -> TokenizerRecord | None:
         """The tokenizer that made the data. None if that was not recorded, or the data has changed since."""
-        return read_record(self.prefix)
+        return read_record(self.prefix, self._stamp)
 
     def check_tokenizer(self, fingerprint: str) -> None:
         """Raises DataError if the data is known to come from a tokenizer with another fingerprint."""
         record = self.tokenizer_record
         if record and record.fingerprint != fingerprint:
             raise DataError(
-                f"{self.prefix} was made with another tokenizer: {record.description}. Use that one, or "
+                f"{self.prefix} was made with another tokenizer: {record.description}. Name that as `--tokenizer`, or "
                 f"preprocess the text again. If the two do share their ids, delete {record_path(self.prefix)}."
             )
 
@@ -130,6 +164,6 @@ class IndexedDataset:
         while len(data) < last - first:  # One call may return less than was asked for.
             more = os.pread(self._descriptor, last - first - len(data), first + len(data))
             if not more:
-                raise DataError(f"{self.prefix}.bin was truncated while it was in use. {REMAKE}")
+                raise self._changed()
             data += more
         return np.frombuffer(data, self.dtype)

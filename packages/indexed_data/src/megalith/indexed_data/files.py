@@ -1,29 +1,43 @@
-"""Writing files and folders so that they appear complete or not at all."""
+"""Writes that are complete or absent. Each package has this helper, since none may import another."""
 
-import contextlib
 import os
-import shutil
-import uuid
+import signal
+import sys
+import tempfile
+import threading
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
 
 
-@contextlib.contextmanager
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a hidden name for a file or a flat folder, which becomes `path` if the block succeeds.
+    """Yields a hidden name for a file or a folder, which becomes `path` if the block succeeds.
 
-    A folder that has content is never replaced: that raises OSError.
+    It takes the permissions of what it replaces. A folder that has content is never replaced: that raises OSError.
     """
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    hidden = f".{path.name[:40]}."
     try:
-        yield temporary
-        for written in temporary.iterdir() if temporary.is_dir() else [temporary]:
-            with written.open("rb") as file:
-                os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+        with ExitStack() as stack:
+            is_main = threading.current_thread() is threading.main_thread()
+            if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # Which would leave the draft.
+                signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            mode = path.stat().st_mode if path.exists() else None
+            draft = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(".partial", hidden, path.parent)), "new"
+            )
+            yield draft
+            for written in filter(Path.is_file, (draft, *draft.rglob("*"))):
+                with written.open("rb") as file:
+                    os.fsync(file.fileno())
+            if mode is not None:
+                draft.chmod(mode)
+            draft.replace(path)
+    except OSError as error:
+        if error.filename is None or hidden in str(error.filename):  # A failed write names no file.
+            raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+        raise

@@ -93,6 +93,7 @@ class GptSamples:
         return len(self._cache["shuffle_idx"])
 
     def batch(self, indices: np.ndarray) -> Batch:
+        self._dataset.check_unchanged()
         ids, sizes = self._read(checked_indices(indices, len(self)))
         text = pad_rows(ids, sizes, self.seq_length + 1, 0)
         places = np.arange(self.seq_length)
@@ -133,5 +134,5 @@ class GptSamples:
 def _too_few_tokens(dataset: IndexedDataset, sequences: range, needed: int) -> DataError:
     return DataError(
         f"{dataset.prefix}: this split has {len(dataset.token_range(sequences))} tokens, and a sample needs "
-        f"{needed}. Give the split a larger weight, add data, or shorten the sequence length."
+        f"{needed}. Give it a larger weight in `split`, add data, or lower `seq_length`."
     )

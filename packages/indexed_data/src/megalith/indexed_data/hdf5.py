@@ -1,5 +1,6 @@
 """Reads and writes folders of NVIDIA's HDF5 shards for BERT."""
 
+import hashlib
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from .tokenizer_record import TokenizerRecord
 
 _STARTUP_SHARDS = 16
 _ROWS_AT_ONCE = 1024
+_DIGEST_TOKENS = 1 << 20
 
 
 class _RecentShards:
@@ -35,6 +37,8 @@ class _RecentShards:
                 if path not in self._loaded and len(self._loaded) == 2:
                     del self._loaded[next(iter(self._loaded))]
                 self._loaded[path] = self._loaded.pop(path) if path in self._loaded else read_columns(path)
+                if wanted[path].max() >= len(self._loaded[path]["input_ids"]):
+                    raise DataError(f"{path} lost rows while it was in use. Restore it, and start again.")
                 found[path] = {name: column[wanted[path]] for name, column in self._loaded[path].items()}
         return found
 
@@ -91,13 +95,22 @@ class Hdf5Samples:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    def digest(self) -> str:
+        """Tells these rows from others, wherever they lie: each shard's size and its first rows."""
+        digest = hashlib.sha256(str(self.shard_sizes).encode())
+        for shard in self.paths:
+            rows = max(1, _DIGEST_TOKENS // (self.seq_length * len(self.paths)))
+            for column in read_columns(shard, rows).values():
+                digest.update(column.astype(np.int64).tobytes())
+        return digest.hexdigest()[:32]
+
     def check_tokenizer(self, fingerprint: str) -> None:
         """Raises DataError if a shard is known to come from a tokenizer with another fingerprint."""
         for shard, record in zip(self.paths, self.tokenizer_records, strict=True):
             if record and record.fingerprint != fingerprint:
                 raise DataError(
-                    f"{shard} was made with another tokenizer: {record.description}. Use that one, or make "
-                    "the shards again."
+                    f"{shard} was made with another tokenizer: {record.description}. Name that as `--tokenizer`, "
+                    "or make the shards again."
                 )
 
     def batch(self, indices: np.ndarray) -> Batch:
@@ -137,7 +150,7 @@ class Hdf5Samples:
         refuse(
             (types < 0) | (types >= self._token_types),
             f"has segment_ids outside 0 to {self._token_types - 1}",
-            "Raise the model's number of token types (type_vocab_size).",
+            "Raise `token_types`.",
         )
         return to_batch(columns, self._max_predictions)
 
@@ -178,7 +191,7 @@ def write_hdf5(
     digits = max(5, len(str(len(shards))))
     names = [f"training_{number:0{digits}}.hdf5" for number in range(len(shards))]
     with replacing(folder) as temporary:
-        temporary.mkdir(parents=True)
+        temporary.mkdir()
         for name, rows in zip(names, shards, strict=True):
             parts = []
             for first in rows[::_ROWS_AT_ONCE]:

@@ -1,15 +1,12 @@
 """Reads text files that hold one example a line."""
 
 import codecs
-import logging
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 
 from .errors import DataError
 from .files import StrPath
-
-logger = logging.getLogger(__name__)
 
 LONGEST_LINE = 1 << 27  # Characters. The longest documents of public corpora have a few tens of millions.
 
@@ -77,10 +74,4 @@ def read_pairs(source_file: StrPath, target_file: StrPath) -> tuple[list[str], l
         )
     if not sources:
         raise DataError(f"{source_file} and {target_file} are empty. Give files with one example a line.")
-    blank = [i for i, source in enumerate(sources) if not source.strip() and not targets[i].strip()]
-    if blank:
-        logger.warning(
-            f"{source_file} and {target_file} are both blank at line {blank[0] + 1} ({len(blank):,} such in "
-            "all). Each counts as an example; remove those that are none."
-        )
     return sources, targets

@@ -1,7 +1,5 @@
 """Groups consecutive sentences into the samples of BERT and T5, exactly as Megatron does."""
 
-import logging
-
 import numpy as np
 
 from .cache import CachedArrays, cached
@@ -11,12 +9,7 @@ from .files import StrPath
 from .splits import check_split
 from .token_ids import STARTUP_TOKENS, check_ids
 
-logger = logging.getLogger(__name__)
-
-_LONGEST_SENTENCE = 512  # Megatron's limit, whatever the sequence length.
-_SPLIT_SENTENCES = (
-    "Run `megalith preprocess` with --split-sentences and use the prefix that ends in _sentence"
-)
+LONGEST_SENTENCE = 512  # Megatron's limit, whatever the sequence length.
 
 
 def sentence_mapping(
@@ -34,7 +27,7 @@ def sentence_mapping(
     """Checks the documents, and gives "rows": (first sentence, stop, target length) for each sample."""
     check_split(dataset, documents, dataset.num_documents, "documents")
     bounds = np.array(dataset.document_index[documents.start : documents.stop + 1])
-    firsts, stops = _usable_documents(dataset, bounds, min_sentences, max_tokens)
+    firsts, stops = _usable_documents(dataset, bounds, min_sentences)
     check_ids(dataset, dataset.token_range(range(bounds[0], bounds[-1])), vocab_size, STARTUP_TOKENS)
     seed = int(seed) % 2**32
 
@@ -79,46 +72,28 @@ def _draw_targets(
     return np.where(draws % one_in == 0, 2 + draws % (max_tokens - 1), max_tokens).astype(np.uint32)
 
 
+def has_long_sentence(dataset: IndexedDataset, bounds: np.ndarray) -> np.ndarray:
+    """For each of these documents, whether Megatron skips it for the length of one of its sentences."""
+    long_sentences = bounds[0] + np.flatnonzero(dataset.lengths[bounds[0] : bounds[-1]] > LONGEST_SENTENCE)
+    found = np.zeros(len(bounds) - 1, bool)
+    found[np.searchsorted(bounds[1:], long_sentences, side="right")] = True
+    return found & (np.diff(bounds) > 1)
+
+
 def _usable_documents(
-    dataset: IndexedDataset, bounds: np.ndarray, min_sentences: int, max_tokens: int
+    dataset: IndexedDataset, bounds: np.ndarray, min_sentences: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first sentence and the stop of each document that gives samples. Reports what is left out."""
+    """The first sentence and the stop of each document that gives samples."""
     firsts, stops = bounds[:-1], bounds[1:]
-    counts = stops - firsts
-    lengths = dataset.lengths[bounds[0] : bounds[-1]]
-    usable = counts >= min_sentences
+    usable = stops - firsts >= min_sentences
     usable[usable] = dataset.ends(stops[usable] - 1) > dataset.starts(firsts[usable])
     num_short = int((~usable).sum())
-    long_sentences = bounds[0] + np.flatnonzero(lengths > _LONGEST_SENTENCE)
-    with_long = np.searchsorted(stops, long_sentences, side="right")
-    usable[with_long[counts[with_long] > 1]] = False
-    num_skipped = int((~usable).sum())
-
-    if min_sentences > 1 and counts.max() == 1 and len(dataset) <= dataset.num_documents:
-        raise DataError(
-            f"{dataset.prefix} has one sequence per document, but the binary head needs documents split "
-            f"into sentences. {_SPLIT_SENTENCES}, or turn the binary head off."
-        )
-    if num_skipped > len(counts) / 2:
+    usable &= ~has_long_sentence(dataset, bounds)
+    if not usable.any():
         short = "have fewer than two sentences" if min_sentences > 1 else "are empty"
-        fix = "Keep each document's sentences together"
-        fix += ", or turn the binary head off" if min_sentences > 1 else ""
-        if num_skipped > 2 * num_short:
-            fix = "Split the text into shorter sentences"
-        report = (
-            f"{dataset.prefix}: {num_skipped:,} of this split's {len(counts):,} documents give no samples: "
-            f"{num_short:,} {short}, and {num_skipped - num_short:,} have a sentence of more than "
-            f"{_LONGEST_SENTENCE} tokens. {fix}."
-        )
-        if not usable.any():
-            raise DataError(f"{report} If the split is small, give it a larger weight.")
-        logger.warning(report)
-
-    unsplit = dataset.lengths[firsts[usable & (counts == 1)]]
-    lost = np.maximum(unsplit - max_tokens, 0).sum() / lengths.sum()
-    if lost > 0.5:
-        logger.warning(
-            f"{dataset.prefix}: a document that is one sequence gives one sample of at most {max_tokens} "
-            f"tokens, so {lost:.0%} of this split goes unused. {_SPLIT_SENTENCES}."
+        raise DataError(
+            f"{dataset.prefix}: none of this split's {len(usable):,} documents gives a sample: {num_short:,} {short}, "
+            f"and {len(usable) - num_short:,} have a sentence of more than {LONGEST_SENTENCE} tokens. "
+            "Give that part a larger weight in `split`."
         )
     return firsts[usable], stops[usable]

@@ -7,6 +7,7 @@ from .errors import DataError
 from .files import StrPath
 from .hashing import derive_key, scramble
 from .mapping import sentence_mapping
+from .recutting import short_sequences
 from .vocabulary import Vocabulary
 
 
@@ -30,13 +31,16 @@ class MaskedSamples:
         for name, value in [("masked_lm_prob", masked_lm_prob), ("short_seq_prob", short_seq_prob)]:
             if not 0 <= value <= 1:
                 raise DataError(f"{name} is {value}; it must be from 0 to 1.")
-        self._dataset, self._vocab_size, self._masked_lm_prob = dataset, vocabulary.size, masked_lm_prob
+        self._dataset = short_sequences(dataset, max_tokens, min_sentences, cache_dir)
+        self.is_recut = self._dataset is not dataset
+        """Whether `mapping` counts pieces of the dataset's sequences."""
+        self._vocab_size, self._masked_lm_prob = vocabulary.size, masked_lm_prob
         self._key = derive_key("masking", seed)
         self._word_starts = np.ones(vocabulary.size, dtype=bool)
         if vocabulary.word_starts is not None:
             self._word_starts[:] = vocabulary.word_starts
         self._cache = sentence_mapping(
-            dataset,
+            self._dataset,
             documents,
             num_samples=num_samples,
             max_tokens=max_tokens,

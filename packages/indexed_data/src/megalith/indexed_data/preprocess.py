@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import signal
 import traceback
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .corpus import Chunk, Progress, read_chunks
+from .corpus import Chunk, Progress, key_list, read_chunks
 from .errors import DataError
 from .files import StrPath
+from .markers import MarkerTally
 from .tokenizer_record import TokenizerRecord
 from .writer import IndexedDatasetWriter
 
@@ -44,6 +45,7 @@ def preprocess(
     eod_id: int | None = None,
     split_sentences: Callable[[str], list[str]] | None = None,
     tokenizer_record: TokenizerRecord | None = None,
+    markers: Collection[str] = (),
     workers: int = 1,
     progress: Progress | None = None,
 ) -> list[WrittenDataset]:
@@ -52,12 +54,15 @@ def preprocess(
     Inputs are read as by `read_documents`. `eod_id` ends each document. Sentences and documents that give
     no tokens are dropped. The bytes do not depend on `workers`; with more than one, the callables must be
     picklable and the calling script needs an `if __name__ == "__main__"` guard.
+
+    `markers` are special tokens of which nobody has said whether the text means them. A file full of them is refused.
     """
     if workers < 1:
         raise DataError(f"The number of workers is {workers}; it must be at least 1.")
-    keys = list(dict.fromkeys(json_keys))
+    keys = key_list(json_keys)
     level = "sentence" if split_sentences else "document"
-    encoder = _Encoder(keys, encode_batch, split_sentences, eod_id)
+    encoder = _Encoder(keys, encode_batch, split_sentences, eod_id, list(markers))
+    tallies: dict[tuple[Path, str], MarkerTally] = {}
     dropped = dict.fromkeys(keys, 0)
     with contextlib.ExitStack() as stack:
         writers = {
@@ -73,6 +78,13 @@ def preprocess(
             for key, encoded in zip(keys, result, strict=True):
                 writers[key].add_documents(encoded.tokens, encoded.lengths, encoded.sequences_per_document)
                 dropped[key] += encoded.dropped
+                tally = tallies.setdefault((encoded.path, key), MarkerTally())
+                tally.add(encoded.markers)
+                if tally.is_full:
+                    raise DataError(
+                        f"{encoded.path} is full of the tokenizer's special tokens: {tally.describe()}. Add "
+                        "--allow-special if they are meant as those tokens, or --no-allow-special if they are text."
+                    )
         for key, writer in writers.items():
             if not writer.num_documents:
                 raise DataError(
@@ -92,6 +104,8 @@ class _Encoded(NamedTuple):
     lengths: np.ndarray
     sequences_per_document: np.ndarray
     dropped: int
+    path: Path
+    markers: MarkerTally
 
 
 @dataclass(frozen=True)
@@ -100,11 +114,12 @@ class _Encoder:
     encode_batch: _EncodeBatch
     split_sentences: Callable[[str], list[str]] | None
     eod_id: int | None
+    markers: list[str]
 
     def __call__(self, chunk: Chunk) -> list[_Encoded]:
-        return [self._encode(texts) for texts in chunk.texts(self.keys)]
+        return [self._encode(chunk.path, texts) for texts in chunk.texts(self.keys)]
 
-    def _encode(self, texts: list[str]) -> _Encoded:
+    def _encode(self, path: Path, texts: list[str]) -> _Encoded:
         documents = [self.split_sentences(text) if self.split_sentences else [text] for text in texts]
         encoded = iter(self.encode_batch(list(itertools.chain.from_iterable(documents))))
         ending = [] if self.eod_id is None else [[self.eod_id]]
@@ -117,8 +132,9 @@ class _Encoder:
                 lengths[-1] += len(ending)
                 counts.append(len(kept))
         tokens = np.concatenate(pieces, dtype=np.int32) if pieces else np.zeros(0, np.int32)
+        dropped, markers = len(texts) - len(counts), MarkerTally.of(texts, self.markers)
         return _Encoded(
-            tokens, np.array(lengths, np.int64), np.array(counts, np.int64), len(texts) - len(counts)
+            tokens, np.array(lengths, np.int64), np.array(counts, np.int64), dropped, path, markers
         )
 
 

@@ -39,4 +39,4 @@ def pad_rows(flat: np.ndarray, lengths: np.ndarray, width: int, fill: int) -> np
 def require_at_least(minimum: int, **settings: int) -> None:
     for name, value in settings.items():
         if value < minimum:
-            raise DataError(f"{name} is {value}; it must be at least {minimum}.")
+            raise DataError(f"`{name}` is {value}; it must be at least {minimum}.")

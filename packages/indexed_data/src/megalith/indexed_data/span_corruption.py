@@ -62,6 +62,7 @@ class SpanCorruptionSamples(MaskedSamples):
     def batch(self, indices: np.ndarray) -> Batch:
         from .kernels.masking import choose_spans
 
+        self._dataset.check_unchanged()
         indices = checked_indices(indices, len(self))
         firsts, stops, targets = self.mapping[indices].astype(np.int64).T
         starts = self._dataset.starts(firsts)
@@ -105,10 +106,10 @@ def _check_room(seq_length: int, masked_lm_prob: float, decoder_length: int, num
     if num_sentinels < spans:
         raise DataError(
             f"{need} about {spans} sentinel tokens (<extra_id_0>, ...), and the tokenizer has "
-            f"{num_sentinels}. Add sentinels to it, or lower masked_lm_prob."
+            f"{num_sentinels}. Raise its `extra_ids`, or lower `masked_lm_prob`."
         )
     if decoder_length < masked + spans + 1:
         raise DataError(
             f"{need} a decoder length of at least {masked + spans + 1}, not {decoder_length}. "
-            "Raise the decoder's sequence length, or lower masked_lm_prob."
+            "Raise `decoder_length`, or lower `masked_lm_prob`."
         )

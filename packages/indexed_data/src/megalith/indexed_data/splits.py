@@ -23,7 +23,7 @@ def split_ranges(weights: str | Sequence[float], count: int) -> tuple[range, ran
 
     `weights` is like "969,30,1" or "0.8/0.1/0.1"; missing ones are 0. A range may be empty.
     """
-    advice = "Give up to three weights, for training, validation and test, such as 969,30,1."
+    advice = "Give `split` up to three weights, for training, validation and test, such as 969,30,1."
     try:
         numbers = [
             float(part) for part in (re.split("[,/]", weights) if isinstance(weights, str) else weights)

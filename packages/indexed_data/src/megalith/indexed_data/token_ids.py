@@ -24,7 +24,7 @@ def unknown_id(place: str, token: int, vocab_size: int | None) -> DataError:
         return DataError(f"{place} has the negative token id {token}. The data is damaged; make it again.")
     return DataError(
         f"{place} has the token id {token}, but the vocabulary has only {vocab_size} tokens. "
-        "Use the tokenizer that made this data, or make the data again with this one."
+        "Name the tokenizer that made this data as `--tokenizer`, or make the data again with this one."
     )
 
 

@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import json
 import logging
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +40,15 @@ def record_path(prefix: Path) -> Path:
 
 
 def write_record(prefix: Path, record: TokenizerRecord) -> None:
-    content = {"version": _VERSION, "tokenizer": dataclasses.asdict(record), "stamp": _stamp(prefix)}
+    with Path(f"{prefix}.idx").open("rb") as index, Path(f"{prefix}.bin").open("rb") as tokens:
+        stamp = stamp_of([index.fileno(), tokens.fileno()])
+    content = {"version": _VERSION, "tokenizer": dataclasses.asdict(record), "stamp": stamp}
     with replacing(record_path(prefix)) as draft:
         draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
-def read_record(prefix: Path) -> TokenizerRecord | None:
-    """None if there is no record, or none that describes these files."""
+def read_record(prefix: Path, stamp: str) -> TokenizerRecord | None:
+    """None if there is no record, or none that describes files with this stamp."""
     path = record_path(prefix)
     try:
         with path.open("rb") as file:
@@ -56,7 +60,7 @@ def read_record(prefix: Path) -> TokenizerRecord | None:
     match content:
         case {"version": int(version)} if version > _VERSION:
             raise DataError(f"{path} was written by a newer Megalith. Upgrade, or delete that file.")
-        case {"stamp": stamp} if stamp != _stamp(prefix):
+        case {"stamp": recorded} if recorded != stamp:
             problem = "is from before the dataset last changed"
         case {"stamp": _} if record := _record_in(content):
             return record
@@ -94,15 +98,15 @@ def _record_in(content: object) -> TokenizerRecord | None:
     return None
 
 
-def _stamp(prefix: Path) -> str:
-    """A digest of both files' sizes and of stretches spread over them. Unlike a time, it survives copying."""
+def stamp_of(descriptors: Iterable[int]) -> str:
+    """A digest of open files' sizes and of stretches spread over them. Unlike a time, it survives copying."""
     digest = hashlib.sha256()
-    for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):
-        size = path.stat().st_size
+    for descriptor in descriptors:
+        size = os.fstat(descriptor).st_size
         digest.update(size.to_bytes(8, "little"))
         last_start = max(0, size - _STAMP_WINDOW_BYTES)
-        with path.open("rb") as file:
-            for window in range(_STAMP_WINDOWS):
-                file.seek(last_start * window // (_STAMP_WINDOWS - 1))
-                digest.update(file.read(_STAMP_WINDOW_BYTES))
+        for window in range(_STAMP_WINDOWS):
+            digest.update(
+                os.pread(descriptor, _STAMP_WINDOW_BYTES, last_start * window // (_STAMP_WINDOWS - 1))
+            )
     return digest.hexdigest()

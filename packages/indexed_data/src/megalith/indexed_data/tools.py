@@ -122,7 +122,7 @@ def verify_dataset(
 
 def merge_datasets(prefixes: Sequence[StrPath], output_prefix: StrPath) -> IndexedDataset:
     """Joins datasets in order into one in the mmap format, with a dtype that holds the ids of all."""
-    datasets = [IndexedDataset(prefix) for prefix in prefixes]
+    datasets = [IndexedDataset(p) for p in ([prefixes] if isinstance(prefixes, str | Path) else prefixes)]
     if not datasets:
         raise DataError("There is nothing to merge. Name at least one dataset.")
     output = Path(output_prefix).expanduser()
@@ -130,6 +130,10 @@ def merge_datasets(prefixes: Sequence[StrPath], output_prefix: StrPath) -> Index
         Path(f"{dataset.prefix}.bin").resolve() == Path(f"{output}.bin").resolve() for dataset in datasets
     ):
         raise DataError(f"{output} is one of the datasets to merge. Choose another output prefix.")
+    if Path(f"{output}.bin").exists() and not Path(f"{output}.idx").exists():
+        raise DataError(
+            f"{output}.bin exists, and is no dataset. Move it away, or choose another output prefix."
+        )
     dtype, record = np.result_type(*(d.dtype for d in datasets)), _common_record(datasets)
     with IndexedDatasetWriter(output_prefix, dtype=dtype, tokenizer_record=record) as writer:
         for dataset in datasets:
@@ -153,10 +157,13 @@ def _common_record(datasets: list[IndexedDataset]) -> TokenizerRecord | None:
                 f"{first_prefix} ({first.description}) and {prefix} ({record.description}) were made with "
                 "different tokenizers, so their ids mean different things. Preprocess both with one."
             )
-    if unknown := [dataset.prefix for dataset in datasets if not dataset.tokenizer_record]:
-        logger.warning("%s has no record of its tokenizer, so the merged data has none either.", unknown[0])
-        return None
-    if any(record.append_eod != first.append_eod for _, record in known):
+    for dataset in datasets:
+        if (
+            not dataset.tokenizer_record
+        ):  # Merging says that it shares the others' ids, as far as can be seen.
+            check_ids(dataset, range(dataset.num_tokens), first.vocab_size, limit=None)
+    if len({record.append_eod for _, record in known} - {None}) > 1:
         logger.warning("Only some of these datasets end their documents with an end-of-document token.")
+    if len(known) < len(datasets) or any(record.append_eod != first.append_eod for _, record in known):
         return dataclasses.replace(first, append_eod=None)
     return first

@@ -112,18 +112,12 @@ class IndexedDatasetWriter:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         folder = self.prefix.parent
-        folder.mkdir(parents=True, exist_ok=True)
         index_path = Path(f"{self.prefix}.idx")
         with contextlib.ExitStack() as stack:
             # The stack unwinds in reverse, so the index is the last file to appear.
             new_index = stack.enter_context(replacing(index_path))
             new_tokens = stack.enter_context(replacing(Path(f"{self.prefix}.bin")))
-            try:
-                self._tokens = stack.enter_context(new_tokens.open("wb"))
-            except OSError as error:
-                raise DataError(
-                    f"{folder}: cannot write here ({error.strerror}). Choose another output prefix."
-                ) from error
+            self._tokens = stack.enter_context(new_tokens.open("wb"))
             # Spools stay beside the output, since the system's temporary folder is often small.
             spools = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(3)]
             self._lengths, self._starts, self._document_ends = spools
@@ -132,9 +126,10 @@ class IndexedDatasetWriter:
             self._tokens.close()
             self._write_index(new_index, spools)
             index_path.unlink(missing_ok=True)  # An old index must never describe the new tokens.
-            record_path(self.prefix).unlink(missing_ok=True)
         if self._tokenizer_record:
             write_record(self.prefix, self._tokenizer_record)
+        else:
+            record_path(self.prefix).unlink(missing_ok=True)
 
     def _write_index(self, path: Path, spools: Iterable[IO[bytes]]) -> None:
         code = next(code for code, dtype in DTYPES.items() if dtype == self.dtype)

@@ -7,6 +7,7 @@ from megalith.train.conversion import convert
 from megalith.train.dialects.lookup import explain, migrate, options_page
 from megalith.train.dialects.settings import Settings, load_settings
 from megalith.train.errors import TrainError
+from megalith.train.storage.outputs import open_output
 
 if TYPE_CHECKING:
     from megalith.train.prediction import Decoding, Predictor
@@ -21,6 +22,7 @@ __all__ = [
     "explain",
     "load_settings",
     "migrate",
+    "open_output",
     "options_page",
     "plan",
     "report",

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from megalith.train.dialects.settings import Settings, load_settings, load_settings_without_data
-from megalith.train.errors import TrainError
+from megalith.indexed_data import DataError
+from megalith.train.dialects.settings import Arguments, Settings, load_settings, load_settings_without_data
+from megalith.train.errors import TrainError, with_native_fields
 
 logger = logging.getLogger("megalith.train")
 
 
-def train(settings: Settings | Sequence[str | Path]) -> dict[str, Any]:
+def train(settings: Settings | Arguments) -> dict[str, Any]:
     """Runs what `megalith train` would, and returns the last value of everything that was logged.
 
     One device runs in this process, as does a rank that torchrun started. For more it starts local ranks,
@@ -37,9 +38,7 @@ def train(settings: Settings | Sequence[str | Path]) -> dict[str, Any]:
         return launch(run_rank, job.devices.per_node, job, node=job.devices.node)[0]
 
 
-def check(
-    settings: Settings | Sequence[str | Path], *, gpus: int | None = None, build_indices: bool = False
-) -> str:
+def check(settings: Settings | Arguments, *, gpus: int | None = None, build_indices: bool = False) -> str:
     """Raises the problems that `train` would, without needing its devices, or else describes the run."""
     settings = _loaded(settings)
     from megalith.train.checking.summary import summarise
@@ -49,7 +48,7 @@ def check(
 
 
 def show_batch(
-    settings: Settings | Sequence[str | Path], step: int, *, rows: int | None = None, gpus: int | None = None
+    settings: Settings | Arguments, step: int, *, rows: int | None = None, gpus: int | None = None
 ) -> str:
     """The samples that a step trains on, or the first `rows` of them, as text. Steps count from 1."""
     settings = _loaded(settings)
@@ -59,9 +58,7 @@ def show_batch(
         return describe_batch(settings.config, step, rows, gpus)
 
 
-def plan(
-    settings: Settings | Sequence[str | Path], gpus: int, *, gpu_memory: float = 80, gpus_per_node: int = 8
-) -> str:
+def plan(settings: Settings | Arguments, gpus: int, *, gpu_memory: float = 80, gpus_per_node: int = 8) -> str:
     """The layouts that fit so many GPUs of `gpu_memory` GiB, best first. The data need not exist yet."""
     if not isinstance(settings, Settings):
         settings = load_settings_without_data(settings)
@@ -71,13 +68,13 @@ def plan(
         return list_layouts(settings, gpus, gpu_memory, gpus_per_node)
 
 
-def report(runs: Sequence[str | Path]) -> str:
+def report(runs: str | Path | Sequence[str | Path]) -> str:
     """One self-contained HTML page with the curves and the settings of these run folders."""
     if not runs:
         raise TrainError("there is nothing to report on; name at least one run folder.")
     from megalith.train.curves.page import render
 
-    return render([Path(run).expanduser() for run in runs])
+    return render([Path(run).expanduser() for run in ([runs] if isinstance(runs, str | Path) else runs)])
 
 
 def is_first_process() -> bool:
@@ -88,7 +85,7 @@ def is_first_process() -> bool:
     )
 
 
-def _loaded(settings: Settings | Sequence[str | Path]) -> Settings:
+def _loaded(settings: Settings | Arguments) -> Settings:
     return settings if isinstance(settings, Settings) else load_settings(settings)
 
 
@@ -101,7 +98,7 @@ def _in_users_dialect(settings: Settings) -> Iterator[None]:
     logger.addFilter(respell)
     try:
         yield
-    except TrainError as error:
-        raise TrainError(settings.respell(str(error))) from error.__cause__
+    except (TrainError, DataError) as error:
+        raise type(error)(settings.respell(with_native_fields(str(error)))) from error.__cause__
     finally:
         logger.removeFilter(respell)

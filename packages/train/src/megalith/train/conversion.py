@@ -1,15 +1,15 @@
 """Writes any model that can be read as one of our folders, a Hugging Face folder or a .nemo archive."""
 
 import logging
-import shutil
 from pathlib import Path
 from typing import Literal
 
 from megalith import models
 from megalith.tokenize import TokenizerError
 from megalith.train.errors import TrainError
-from megalith.train.storage import files
 from megalith.train.storage.archives import write_nemo
+from megalith.train.storage.atomic import replacing
+from megalith.train.storage.exports import naming
 from megalith.train.storage.pretrained import Pretrained
 
 logger = logging.getLogger("megalith.train")
@@ -54,9 +54,7 @@ def convert(
 def _write_folder(model: Pretrained, config: models.ModelConfig, path: Path, to: Format) -> None:
     weights = model.weights()
     models.check_weights(config, weights)
-    draft = files.hidden_twin(path, "partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
+    with replacing(path) as draft, naming(path):
         if to == "hf":
             ids = {
                 role: getattr(model.find_tokenizer(), f"{role}_id", None) for role in ("bos", "eos", "pad")
@@ -66,9 +64,6 @@ def _write_folder(model: Pretrained, config: models.ModelConfig, path: Path, to:
         else:
             models.save_model(config, weights, draft)
             model.save_text_handling(draft)
-        files.publish(draft, path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _warn_unless_tokenizer(model: Pretrained) -> None:

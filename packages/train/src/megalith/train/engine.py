@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megalith.models import initial_weights
 from megalith.parallel import Shard, World, load_shards
 from megalith.train.fast.apex import ApexAdamW
 from megalith.train.job import Job
 from megalith.train.layout.staged import StagedModel
 from megalith.train.loader import RankBatch
 from megalith.train.optimizer import AdamW
+from megalith.train.starting import starting_weights
 from megalith.train.storage.tensors import WEIGHTS
 
 
@@ -56,7 +56,7 @@ class Engine:
         if job.resumed:
             load_shards(self.state(), job.resumed.path)
         else:
-            self._parallel.load(job.starting_weights(initial_weights(job.config.model, seed=job.config.seed)))
+            self._parallel.load(starting_weights(job.config, job.task))
 
     def weights(self) -> dict[str, Shard]:
         """This rank's part of them, under their keys in a checkpoint."""

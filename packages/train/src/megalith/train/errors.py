@@ -1,7 +1,25 @@
 """The package's one error type."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# What the data library's messages call a setting, and the native field that gives it.
+_FIELDS = {
+    "--tokenizer": "tokenizer.source",
+    "binary_head": "model.sentence_head_layers",
+    "decoder_length": "data.decoder_length",
+    "extra_ids": "tokenizer.extra_ids",
+    "impl": "data.format",
+    "masked_lm_prob": "data.mask_probability",
+    "max_source_length": "data.train.max_source_length",
+    "max_target_length": "data.train.max_target_length",
+    "cache_dir": "data.cache_dir",
+    "probabilities": "data.probabilities",
+    "seq_length": "data.seq_length",
+    "split": "data.split",
+    "token_types": "model.token_types",
+}
 
 
 class TrainError(ValueError):
@@ -11,6 +29,10 @@ class TrainError(ValueError):
     """
 
     is_user_error = True
+
+
+def with_native_fields(message: str) -> str:
+    return re.sub(r"`([\w-]+)`", lambda match: f"`{_FIELDS.get(match[1], match[1])}`", message)
 
 
 def raise_all(problems: list[str]) -> None:

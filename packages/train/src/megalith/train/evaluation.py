@@ -85,9 +85,8 @@ class Evaluator:
         # Fully sharded replicas gather each block together, so they cannot decode at their own pace.
         replicas = Axis() if self._job.config.parallel.sharding == "full" else self._world.data
         assert tokenizer is not None
-        prompts = [
-            scoring.prompts.build(ids) or [tokenizer.eos_id or 0] for ids in tokenizer.encode_batch(inputs)
-        ]
+        encoded = tokenizer.encode_batch(inputs, allow_special=scoring.prompts.allow_special)
+        prompts = [scoring.prompts.build(ids) or [tokenizer.eos_id or 0] for ids in encoded]
         by_length = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
         decoded: dict[int, str] = {}
         with self._engine.model.decoding() as model:

@@ -1,17 +1,14 @@
 """A run that has been checked and has its samples in order: what is sent to the ranks."""
 
-from collections import ChainMap
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from megalith.indexed_data import SampleSource
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 from megalith.train.hardware import Devices
 from megalith.train.review import Review, review_run
-from megalith.train.tasks.base import Order, pretrained
+from megalith.train.tasks.base import Order
 
 
 @dataclass(frozen=True)
@@ -30,13 +27,6 @@ class Job(Review):
                 "check `duration.steps` and `batch.global_size`."
             ) from None
         return cls(**vars(review), samples=samples, order=order)
-
-    def starting_weights(self, random: Mapping[str, Any]) -> Mapping[str, Any]:
-        """For a fresh start: any pretrained weights, and the random ones where there are none."""
-        if not self.config.init_from:
-            return random
-        layers: list[Any] = [pretrained(self.config).weights(self.config.model), random]
-        return ChainMap(*layers)
 
     def describe(self) -> str:
         config, last_step = self.config, self.timeline.last_step

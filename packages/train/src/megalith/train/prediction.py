@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -52,7 +53,7 @@ class Predictor:
             raise TrainError(f"{error} Name the model's tokenizer with --tokenizer.") from error
         source.check_tokenizer_fits()
         if device == "cuda" and not torch.cuda.is_available():
-            raise TrainError("there is no GPU; predict on the CPU.")
+            raise TrainError("there is no GPU; give --device cpu.")
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.model = models.build_model(config, device="meta").to_empty(device=self._device).eval()
         # A BERT may have been saved without its sentence head, which filling masks does not use.
@@ -61,20 +62,35 @@ class Predictor:
 
     def predict(
         self,
-        texts: Sequence[str],
+        texts: str | Sequence[str],
         decoding: Decoding = Decoding(),
         *,
         batch_size: int = 32,
         progress: Callable[[int, int], object] = lambda done, total: None,
     ) -> list[str]:
-        """One prediction for each text, in order. `progress` is told how many are done, and the total."""
+        """One prediction for each text, in order; a lone string is one text. `progress` is as for `rows`."""
+        return [row["pred"] for row in self.rows(texts, decoding, batch_size=batch_size, progress=progress)]
+
+    def rows(
+        self,
+        texts: str | Sequence[str],
+        decoding: Decoding = Decoding(),
+        *,
+        batch_size: int = 32,
+        progress: Callable[[int, int], object] = lambda done, total: None,
+    ) -> list[dict[str, Any]]:
+        """Each text's `input` and `pred`, with `truncated` if the model's positions ran out before it had ended.
+
+        `progress` is told how many are done, and the total.
+        """
+        texts = [texts] if isinstance(texts, str) else texts
         is_bert = isinstance(self.model, models.Bert)
         if is_bert and decoding != Decoding():
             raise TrainError("BERT fills each mask with its likeliest token; remove the decoding options.")
         prompts = self._encode(texts, is_bert)
         by_length = sorted(range(len(texts)), key=lambda row: -len(prompts[row]))
         generator = torch.Generator().manual_seed(decoding.seed)
-        predictions = [""] * len(texts)
+        results: list[dict[str, Any]] = [{"input": text} for text in texts]
         for start in range(0, len(texts), batch_size):
             rows = by_length[start : start + batch_size]
             batch = [prompts[row] for row in rows]
@@ -84,9 +100,14 @@ class Predictor:
                 else self._generate(batch, decoding, generator)
             )
             for row, output in zip(rows, outputs, strict=True):
-                predictions[row] = output
+                results[row] |= output
             progress(start + len(rows), len(texts))
-        return predictions
+        if cut := [number for number, result in enumerate(results, 1) if "truncated" in result]:
+            logger.warning(
+                f"{len(cut):,} prediction(s) are truncated at the model's limit of {self.model.config.position_limit} "
+                f"positions; the first is number {cut[0]}. A shorter input leaves more room."
+            )
+        return results
 
     def _usual_prompts(self) -> PromptFormat:
         tokenizer, config = self.tokenizer, self.model.config
@@ -113,7 +134,8 @@ class Predictor:
         # These are prompts, not a corpus, so [MASK] or a chat template's markers mean what they say.
         is_t5 = isinstance(config, models.T5Config)
         encoded = tokenizer.encode_batch(
-            [text.strip() if is_t5 else text for text in texts], allow_special=not is_t5
+            [text.strip() if is_t5 else text for text in texts],
+            allow_special=prompts.allow_special or not is_t5,
         )
         room = prompts.room()
         if long := [row for row, ids in enumerate(encoded, 1) if room is not None and len(ids) > room]:
@@ -133,24 +155,31 @@ class Predictor:
 
     def _generate(
         self, prompts: list[list[int]], decoding: Decoding, generator: torch.Generator
-    ) -> list[str]:
+    ) -> list[dict[str, Any]]:
+        wanted = decoding.max_new_tokens or self._prompts.max_new_tokens
         outputs = models.generate(
             self.model,
             prompts,
             eos_id=self.tokenizer.eos_id,
-            max_new_tokens=decoding.max_new_tokens or self._prompts.max_new_tokens,
+            max_new_tokens=wanted,
             beams=decoding.beams,
             temperature=decoding.temperature,
             top_k=decoding.top_k,
             top_p=decoding.top_p,
             generator=generator,
         )
-        texts = map(self.tokenizer.decode, outputs)
-        # A continuation keeps its leading space, so that it can be joined to its prompt.
-        return [text.strip() if isinstance(self.model, models.T5) else text for text in texts]
+        rows = []
+        for prompt, ids in zip(prompts, outputs, strict=True):
+            text = self.tokenizer.decode(ids)
+            # A continuation keeps its leading space, so that it can be joined to its prompt.
+            row: dict[str, Any] = {"pred": text.strip() if isinstance(self.model, models.T5) else text}
+            if wanted > len(ids) == models.token_budget(self.model.config, len(prompt), wanted):
+                row["truncated"] = True
+            rows.append(row)
+        return rows
 
     @torch.no_grad()
-    def _fill(self, texts: list[str], prompts: list[list[int]]) -> list[str]:
+    def _fill(self, texts: list[str], prompts: list[list[int]]) -> list[dict[str, Any]]:
         assert isinstance(self.model, models.Bert)
         tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids in prompts], batch_first=True)
         lengths = torch.tensor([len(ids) for ids in prompts])
@@ -168,7 +197,7 @@ class Predictor:
                 first
                 + "".join(word.removeprefix("##") + after for word, after in zip(words, rest, strict=True))
             )
-        return filled
+        return [{"pred": text} for text in filled]
 
     def _mask(self) -> str:
         assert self.tokenizer.mask_id is not None

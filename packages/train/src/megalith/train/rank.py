@@ -38,8 +38,8 @@ def run_rank(job: Job) -> Row:
     except OSError as error:
         if error.errno in _NO_ROOM:
             raise TrainError(
-                f"cannot write the logs or the model of {config.run_dir} ({error.strerror}). Free some space; "
-                "its checkpoints are intact, and a resume goes on from the newest."
+                f"cannot write {error.filename or f'the logs of {config.run_dir}'} ({error.strerror}). Free some "
+                "space; the run's checkpoints are intact, and a resume goes on from the newest."
             ) from error
         raise
     except (RuntimeError, MemoryError) as error:
@@ -62,7 +62,9 @@ def _train(job: Job, world: World) -> Row:
     with ExitStack() as stack:
         reporter = Reporter()
         if world.rank == 0:
-            if archive := stack.enter_context(claim(job.config, job.resumed)):
+            if archive := stack.enter_context(
+                claim(job.config, job.resumed, job.timeline.last_step > job.progress.step)
+            ):
                 notes.append(f"What an earlier run left is now in {archive}.")
             reporter = stack.enter_context(open_reporter(job))
             for note in (*notes, job.describe()):

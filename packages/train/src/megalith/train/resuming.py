@@ -3,76 +3,155 @@
 import copy
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from megalith.train.config.fields import flatten
 from megalith.train.config.run import RunConfig
+from megalith.train.config.versions import upgrade
 from megalith.train.errors import TrainError
 from megalith.train.progress import Progress
-from megalith.train.storage.checkpoints import Checkpoint
+from megalith.train.starting import FREE_MODEL_FIELDS
+from megalith.train.storage.checkpoints import Checkpoint, list_checkpoints
+from megalith.train.storage.exports import export_step
+from megalith.train.storage.run_folder import is_in
 from megalith.train.tasks.base import Task
+from megalith.train.timeline import Timeline
 
 logger = logging.getLogger("megalith.train")
 
-# These leave the weights' shapes and meaning alone, so a resumed run may change them.
-_FREE_MODEL_FIELDS = ("dropout", "init_std", "scaled_init", "balance_weight", "capacity_factor")
-# These change how samples are read, not which.
-_READING_FIELDS = ("data.workers", "data.mmap", "data.warmup", "data.cache_dir", "data.format")
+_NEW_RUN = "choose another `run_dir` for a new run"
+# These say where the data is and how it is read, not what it is.
+_READING_FIELDS = (
+    *("data.workers", "data.mmap", "data.warmup", "data.cache_dir", "data.format", "data.restart"),
+    *("data.prefixes", "data.path", "data.train.sources", "data.train.targets"),
+)
 _SHAPING = ("seed", "model.", "data.", "optimizer.", "schedule.", "batch.global_size", "batch.ramp")
+# With no step left, other values of these would only put a new name on the old validation scores and weights.
+_NAMING = (*_SHAPING, "precision.", "validation.batches", "validation.fraction", "validation.drop_last")
+_NOT_NAMING = (
+    *_READING_FIELDS,
+    "data.test",
+    "data.validation.micro_batch_size",
+    "data.validation.predictions_prefix",
+)
 
 
-def resumed_progress(config: RunConfig, task: Task, checkpoint: Checkpoint) -> Progress:
-    """Refuses changes that cannot work, and reports those that make it another run."""
-    before, now = flatten(checkpoint.config), flatten(config.model_dump(mode="json"))
-    changes = _changes(before, now)
+def check_same_model(config: RunConfig, task: Task, checkpoint: Checkpoint) -> None:
+    changes = _changes(config, checkpoint)
     fatal = [
         text
         for field, text in changes.items()
-        if field.startswith(("model.", "data.kind")) and not field.endswith(_FREE_MODEL_FIELDS)
+        if field.startswith(("model.", "data.kind")) and not field.endswith(FREE_MODEL_FIELDS)
     ]
-    identity, earlier = task.identity(), dict(checkpoint.identity)
-    if (
-        None not in (tokenizers := {identity.pop("tokenizer"), earlier.pop("tokenizer")})
-        and len(tokenizers) > 1
-    ):
+    if len({task.identity()["tokenizer"], checkpoint.identity["tokenizer"]} - {None}) > 1:
         fatal.append("the tokenizer gives other ids")
     if fatal:
         raise TrainError(
-            f"cannot resume from {checkpoint.path}: {', '.join(fatal)}. "
-            "Restore those settings, or choose another `run_dir`."
-        )
-    notable = [
-        text for field, text in changes.items() if field.startswith(_SHAPING) and field not in _READING_FIELDS
-    ]
-    notable += [
-        f"{name} had {earlier[name]} and has {size}"
-        for name, size in identity.items()
-        if earlier.get(name, size) != size
-    ]
-    if notable:
-        logger.warning(
-            f"Since the checkpoint, {', '.join(notable)}. The run goes on from the same step and data position."
+            f"cannot resume from {checkpoint.path}: {', '.join(fatal)}. Restore that, or {_NEW_RUN}."
         )
 
-    progress = copy.deepcopy(checkpoint.progress)
-    # A restart happens once: when the same settings run again after a crash, the schedule carries on.
-    is_new_request = any(
-        field.startswith(("schedule.", "duration.steps", "optimizer.lr")) for field in changes
-    )
-    if config.schedule.restart and is_new_request:
-        progress.schedule_origin = (
-            progress.updates if config.schedule.unit == "steps" else progress.updated_samples
+
+def check_same_start(config: RunConfig, checkpoint: Checkpoint) -> None:
+    """`init_from` need not exist any more, and may be left out."""
+    before, now = checkpoint.config["init_from"], config.init_from
+    if now and not (before and Path(before).expanduser().resolve() == Path(now).expanduser().resolve()):
+        raise TrainError(
+            f"cannot resume from {checkpoint.path}: its run started from {before or 'random weights'}, so the weights "
+            f"of {now} (`init_from`) would never be read. Restore that setting, or {_NEW_RUN}."
         )
+
+
+def resumed_progress(config: RunConfig, task: Task, checkpoint: Checkpoint) -> Progress:
+    """Refuses data in which the checkpoint's position means nothing, unless the run is to begin that data anew."""
+    changes, progress = _changes(config, checkpoint), copy.deepcopy(checkpoint.progress)
+    other_data = _other_data(config, task, checkpoint, changes)
+    if other_data and not config.data.restart:
+        raise TrainError(
+            f"cannot resume from {checkpoint.path}: {', '.join(other_data)}, so its place in the data means nothing. "
+            f"Restore that, or add `data.restart`=true to go on from the start of the new data, or {_NEW_RUN}."
+        )
+    if not other_data and checkpoint.data[0].digest is None and task.departs_from_first_release():
+        other_data = ["the release that saved the checkpoint misread this data"]
+    if other_data:
+        logger.info(f"The run goes on from the start of its data, since {', '.join(other_data)}.")
+        progress.data_position, progress.sample_requests, progress.data_origin = 0, [], progress.step
+
+    # A restart happens once: when the same settings run again after a crash, the schedule carries on.
+    requests = ("schedule.", "optimizer.lr", "duration.steps", "duration.epochs", "duration.samples")
+    if config.schedule.restart and (other_data or any(field.startswith(requests) for field in changes)):
+        in_steps = config.schedule.unit == "steps"
+        progress.schedule_origin = progress.updates if in_steps else progress.updated_samples
     return progress
 
 
-def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """A field that the checkpoint lacks is newer than it, and no change, unless its whole section was null."""
-    grown = [
-        field for field in now if field not in before and before.get(field.rpartition(".")[0], 0) is None
+def check_changes(
+    config: RunConfig, checkpoint: Checkpoint, progress: Progress, timeline: Timeline, any_dtype: bool
+) -> None:
+    """Reports the settings that change the rest of the run, and refuses them if there is no rest.
+
+    With `any_dtype`, the number format was the machine's choice and not the user's.
+    """
+    changes, folder = _changes(config, checkpoint), Path(config.run_dir)
+    if timeline.last_step > progress.step:
+        notable = [
+            text
+            for field, text in changes.items()
+            if field.startswith(_SHAPING) and field not in _READING_FIELDS
+        ]
+        if notable and progress.data_origin == checkpoint.progress.data_origin:
+            logger.warning(
+                f"Since the checkpoint, {', '.join(notable)}. "
+                "The run goes on from the same step and data position."
+            )
+        return
+    ignored = (*_NOT_NAMING, *["precision.dtype"] * any_dtype)
+    reasons = [
+        text for field, text in changes.items() if field.startswith(_NAMING) and not field.startswith(ignored)
     ]
+    if progress.data_origin != checkpoint.progress.data_origin and checkpoint.data[0].digest:
+        reasons.append("the data is new")
+    if timeline.is_overshot:
+        reasons += [text for field, text in changes.items() if field.startswith("duration.")]
+    step = progress.step
+    is_own = is_in(folder, checkpoint) and config.checkpoint.resume_from is None
+    if is_own and (exported := export_step(folder, list_checkpoints(folder))) > step:
+        step, reasons = exported, [*reasons, f"these settings end at step {step:,}"]
+    if reasons:
+        raise TrainError(
+            f"the run in {checkpoint.path.parent.parent} has reached step {step:,}, so nothing would be trained, but "
+            f"{', '.join(reasons)}. To train further, raise `{config.duration.limit_field}`; otherwise "
+            f"{_NEW_RUN}, or add `checkpoint.resume`=never to set this one aside."
+        )
+
+
+def _other_data(
+    config: RunConfig, task: Task, checkpoint: Checkpoint, changes: Mapping[str, str]
+) -> list[str]:
+    if len(task.files) != len(checkpoint.data):
+        names = (", ".join(file.name for file in files) for files in (checkpoint.data, task.files))
+        return ["the training data was {} and is {}".format(*names)]
+    found = [
+        f"{new.name} ({new.size}) is not what the run trained on ({old.name}, {old.size})"
+        for old, new in zip(checkpoint.data, task.files, strict=True)
+        if (old.digest != new.digest if old.digest else old.size != new.size)
+    ]
+    before, now = (
+        task.order_settings(flatten(c)) for c in (checkpoint.config, config.model_dump(mode="json"))
+    )
+    return found + [changes[field] for field in now if field in changes and before.get(field) != now[field]]
+
+
+def _changes(config: RunConfig, checkpoint: Checkpoint) -> dict[str, str]:
+    """A field that the checkpoint lacks is newer than it, and no change, unless its whole section was null."""
+    before, now = upgrade(flatten(checkpoint.config)), flatten(config.model_dump(mode="json"))
+    grown = [field for field in now if field not in before and _lies_in_null(field, before)]
     return {
         field: f"`{field}` was {before.get(field)} and is {now.get(field)}"
         for field in (*before, *grown)
         if before.get(field) != now.get(field)
     }
+
+
+def _lies_in_null(field: str, values: Mapping[str, Any]) -> bool:
+    return values.get(field.rpartition(".")[0], 0) is None

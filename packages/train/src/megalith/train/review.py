@@ -4,13 +4,17 @@ import importlib.util
 import logging
 import math
 import os
+import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megalith import models
 from megalith.train.config.data import IndexedData
+from megalith.train.config.fields import flatten
 from megalith.train.config.run import RunConfig
+from megalith.train.doubts import epoch_doubts, schedule_doubts
 from megalith.train.errors import TrainError
 from megalith.train.fast.rules import check_fast_paths
 from megalith.train.hardware import Devices, choose_devices, choose_dtype
@@ -18,18 +22,17 @@ from megalith.train.layout.rules import check_layout, data_ranks, fewest_ranks
 from megalith.train.precision import initial_loss_scale
 from megalith.train.problems import Problems
 from megalith.train.progress import Progress
-from megalith.train.resuming import resumed_progress
+from megalith.train.resuming import check_changes, check_same_model, check_same_start, resumed_progress
+from megalith.train.starting import check_start
 from megalith.train.storage.archives import check_archives
-from megalith.train.storage.checkpoints import Checkpoint
-from megalith.train.storage.run_folder import checkpoint_to_resume
+from megalith.train.storage.checkpoints import Checkpoint, checkpoint_folders, list_checkpoints
+from megalith.train.storage.outputs import check_output
+from megalith.train.storage.run_folder import METRICS, RUN_FILES, checkpoint_to_resume
 from megalith.train.tasks import open_task
-from megalith.train.tasks.base import EvalSet, Part, Task, metric_names, pretrained
+from megalith.train.tasks.base import EvalSet, Part, Task, metric_names
 from megalith.train.timeline import BatchSizes, Timeline, plan_timeline
 
 logger = logging.getLogger("megalith.train")
-
-# A pretrained encoder may come without these, or with ones that this run does not use.
-_OPTIONAL_WEIGHTS = {"bert": ("token_head.", "sentence_head.")}
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,11 @@ class Review:
     """Newer checkpoints that were passed over."""
     progress: Progress
     """Where the run starts."""
+    trained_tokens: dict[str, int]
+    pretrained_settings: dict[str, Any]
+    """These two are for its checkpoints."""
+    doubts: list[str]
+    """Settings that work, and are unlikely to be meant."""
 
     def describe_splits(self) -> str:
         """Such as ", tensor parallel 2"; empty if the model is not split."""
@@ -70,6 +78,7 @@ def review_run(
     The devices are this machine's, unless they are given. Without `runs_here`, they need not exist.
     """
     problems, resumed, task = Problems(), None, None
+    any_dtype = config.precision.dtype == "auto"
     with problems.noting():
         devices = devices or choose_devices(config.hardware)
         if runs_here:
@@ -90,9 +99,12 @@ def review_run(
         with problems.noting():
             check(config)
     with problems.noting():
-        resumed = checkpoint_to_resume(config, damaged)
+        resumed, damaged = _sound_checkpoint(config, damaged)
     with problems.noting():
-        task = open_task(config)
+        if resumed:
+            check_same_start(config, resumed)
+            config = config.model_copy(update={"init_from": resumed.config["init_from"]})
+        task = open_task(config, resumed)
     if task is None:
         problems.raise_any()
     assert task is not None
@@ -104,23 +116,47 @@ def review_run(
             eval_sets[part] = task.eval_sets(part)
     with problems.noting():
         _check_monitor(config, eval_sets["validation"])
+    pretrained_settings = resumed.pretrained_settings if resumed else {}
     if config.init_from and not resumed:
         with problems.noting():
-            _check_pretrained(config)
+            pretrained_settings = check_start(config, task)
     with problems.noting():
+        if resumed:
+            check_same_model(config, task, resumed)
+        trained_tokens = task.trained_tokens(resumed)
         progress = resumed_progress(config, task, resumed) if resumed else Progress()
         timeline = plan_timeline(config, sizes, task.epoch_length, progress)
+        if resumed and check_outputs:
+            check_changes(config, resumed, progress, timeline, any_dtype)
     with problems.noting():
         task.check_training_data()
     problems.raise_any()
 
     progress.loss_scale = initial_loss_scale(config.precision, progress.loss_scale)
-    shortfall = timeline.total_samples - sum(progress.sample_requests)
+    samples_left = timeline.total_samples - progress.consumed_samples
+    shortfall = progress.data_position + samples_left - sum(progress.sample_requests)
     if isinstance(config.data, IndexedData) and shortfall > 0:
         # Asking for more samples in one go would reshuffle those that the run has already seen.
         progress.sample_requests.append(shortfall)
-    _warn_about_schedule(config, timeline, progress.schedule_origin)
-    return Review(config, devices, task, eval_sets, timeline, resumed, damaged, progress)
+    doubts = [
+        *schedule_doubts(config, timeline, progress.schedule_origin),
+        *epoch_doubts(config, task, timeline),
+    ]
+    for doubt in doubts:
+        logger.warning(doubt)
+    return Review(
+        config,
+        devices,
+        task,
+        eval_sets,
+        timeline,
+        resumed,
+        damaged,
+        progress,
+        trained_tokens,
+        pretrained_settings,
+        doubts,
+    )
 
 
 def devices_elsewhere(config: RunConfig) -> Devices:
@@ -136,9 +172,37 @@ def with_values(config: RunConfig, section: str, **values: Any) -> RunConfig:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
 
 
+def _sound_checkpoint(
+    config: RunConfig, damaged: tuple[Path, ...]
+) -> tuple[Checkpoint | None, tuple[Path, ...]]:
+    """The one to resume, as far as its small files tell, and those passed over. The ranks check the tensors."""
+    folder, settings = Path(config.run_dir), config.checkpoint
+    if settings.resume != "never":
+        for path in set(checkpoint_folders(folder)) - {
+            readable.path for readable in list_checkpoints(folder)
+        }:
+            logger.warning(f"The checkpoint {path} is damaged: its record cannot be read.")
+    while found := checkpoint_to_resume(folder, settings.resume, settings.resume_from, damaged):
+        if not (damage := found.damage(tensors=False)):
+            break
+        logger.warning(f"The checkpoint {found.path} is damaged: {damage}.")
+        damaged = (*damaged, found.path)
+    return found, damaged
+
+
 def _check_logging(config: RunConfig) -> None:
+    if config.log.file:
+        texts = [value for value in flatten(config.data.model_dump()).values() if isinstance(value, list)]
+        inputs = [config.init_hparams, *(name for names in texts for name in names if isinstance(name, str))]
+        path = Path(config.log.file)
+        check_output(path, inputs, partial(_is_log, path), "`log.file`")
     if config.log.wandb and not importlib.util.find_spec("wandb"):
         raise TrainError("`log.wandb` needs the wandb package: run `pip install wandb`.")
+
+
+def _is_log(path: Path, head: bytes) -> bool:
+    """Rows are appended, which harms no log."""
+    return path.suffix in (".log", ".out") or bool(re.search(rb"(?m)^[\d-]{10} [\d:]{8} step ", head))
 
 
 def _check_run_folder(config: RunConfig) -> None:
@@ -148,6 +212,12 @@ def _check_run_folder(config: RunConfig) -> None:
         raise TrainError(f"`run_dir` is {config.run_dir}, but {existing} is not a folder; choose another.")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise TrainError(f"`run_dir` is {config.run_dir}, but {existing} is read-only; choose another.")
+    if config.init_from and not (folder / METRICS).exists():
+        source = Path(config.init_from).expanduser().resolve()
+        if any(source.is_relative_to((folder / name).resolve()) for name in RUN_FILES):
+            raise TrainError(
+                f"`init_from` is {config.init_from}, where the run keeps its own files; choose another `run_dir`."
+            )
 
 
 def _check_monitor(config: RunConfig, validation_sets: list[EvalSet]) -> None:
@@ -157,41 +227,4 @@ def _check_monitor(config: RunConfig, validation_sets: list[EvalSet]) -> None:
     if checkpoint.enabled and checkpoint.monitor not in (*known, "val_loss") and validation_sets:
         raise TrainError(
             f"`checkpoint.monitor` is {checkpoint.monitor}, which is never logged; use one of {', '.join(known)}."
-        )
-
-
-def _check_pretrained(config: RunConfig) -> None:
-    optional = _OPTIONAL_WEIGHTS.get(config.model.family, ())
-    source = pretrained(config)
-    if fresh := models.check_weights(config.model, source.weights(config.model), fresh=optional):
-        logger.warning(f"{config.init_from} lacks these weights, which start at random: {', '.join(fresh)}.")
-    if differences := source.differences(config.model):
-        logger.warning(f"The run's model is not that of {config.init_from}: {'; '.join(differences)}.")
-    if statement := source.statement(config.model, with_tokenizer=config.tokenizer is None):
-        logger.info(f"{statement} The run starts at step 0.")
-
-
-def _warn_about_schedule(config: RunConfig, timeline: Timeline, origin: int) -> None:
-    schedule, unit = config.schedule, config.schedule.unit
-    run = (timeline.last_step if unit == "steps" else timeline.total_samples) - origin
-    length = schedule.length or timeline.schedule_length
-    field, warmup = "warmup", schedule.warmup
-    if schedule.warmup_fraction is not None:
-        field, warmup = "warmup_fraction", int(schedule.warmup_fraction * length)
-    end = length - schedule.tail - origin * schedule.restart_to_fit
-    cause = "tail" if schedule.tail else "length"
-    if warmup >= run > 0:
-        logger.warning(
-            f"`schedule.{field}` warms up for {warmup:,.0f} {unit} and the run has {run:,}, so the rate never "
-            "reaches its peak; shorten the warm-up."
-        )
-    elif schedule.kind != "constant" and end <= warmup and run > 0:
-        logger.warning(
-            f"`schedule.{cause}` ({getattr(schedule, cause)}) leaves no time to decay: straight after any warm-up "
-            "the rate drops to its minimum."
-        )
-    elif schedule.kind != "constant" and 2 * end < run:
-        logger.warning(
-            f"`schedule.{cause}` ({getattr(schedule, cause)}) keeps the rate at its minimum for "
-            f"{1 - end / run:.0%} of the run."
         )

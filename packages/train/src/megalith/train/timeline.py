@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 
 from megalith.train.config.data import DataConfig, IndexedData
 from megalith.train.config.optimization import BatchConfig
-from megalith.train.config.run import RunConfig
+from megalith.train.config.run import RunConfig, ValidationConfig
 from megalith.train.errors import TrainError
 from megalith.train.progress import Progress
 
@@ -46,15 +47,42 @@ class BatchSizes:
 
 
 @dataclass(frozen=True)
+class Epochs:
+    """They are told from the data position, which no change of the batch size disturbs."""
+
+    length: int
+    used: int
+    """The samples of an epoch that drop_last leaves."""
+
+    def marks(self, position: int, every: float) -> int:
+        """How many stretches of `every` epochs are over. Short ones are counted afresh in each epoch."""
+        stretch = Fraction(every).limit_denominator(1 << 20) or Fraction(every)
+        epoch, offset = divmod(position, self.length)
+        done = Fraction(offset, self.used)
+        if stretch >= 1:
+            return (epoch + min(done, Fraction(1))) // stretch
+        per_epoch = 1 // stretch
+        return epoch * per_epoch + min(done // stretch, per_epoch - 1)
+
+
+@dataclass(frozen=True)
 class Timeline:
     sizes: BatchSizes
     last_step: int
     total_samples: int
     schedule_length: int
     """The run's length in the schedule's unit, as the settings give it."""
-    validation_interval: int
-    steps_per_epoch: int | None
+    epochs: Epochs | None
     """None if nothing in the settings counts epochs, since counting can take a pass over the data."""
+    is_overshot: bool
+    """Whether the run has already passed one of its limits."""
+
+    def validates(self, config: ValidationConfig, step: int, before: int, after: int) -> bool:
+        """Whether validation is due after the step that took the data position from `before` to `after`."""
+        if config.every:
+            return step % config.every == 0
+        assert self.epochs is not None
+        return self.epochs.marks(after, config.every_epochs) > self.epochs.marks(before, config.every_epochs)
 
 
 def plan_timeline(
@@ -70,7 +98,8 @@ def plan_timeline(
 
     step_limits, sample_limits = [duration.steps], [duration.samples]
     if isinstance(data, IndexedData):
-        sample_limits.append(duration.epochs and duration.epochs * epoch_length())
+        earlier_data = progress.consumed_samples - progress.data_position
+        sample_limits.append(duration.epochs and earlier_data + duration.epochs * epoch_length())
     else:
         if sizes.ramp:
             raise TrainError("`batch.ramp` works on indexed data only; remove it.")
@@ -94,11 +123,19 @@ def plan_timeline(
             f"the run would end before its first batch of {sizes.at(0):,} samples; set `duration.steps`."
         )
     counts_epochs = duration.epochs or config.validation.every is None or not isinstance(data, IndexedData)
-    per_epoch = max(1, steps_for(epoch_length())) if counts_epochs else None
-    interval = config.validation.every or max(1, int((per_epoch or 0) * config.validation.every_epochs))
+    epochs = None
+    if counts_epochs:
+        drops_rest = drops_rows and not isinstance(data, IndexedData)
+        epochs = Epochs(epoch_length(), epoch_length() - epoch_length() % sizes.final * drops_rest)
+    reached = (
+        (duration.steps, progress.step),
+        (duration.samples, progress.consumed_samples),
+        (duration.epochs and duration.epochs * epoch_length(), progress.data_position),
+    )
+    is_overshot = any(limit and limit < count for limit, count in reached)
     in_steps = config.schedule.unit == "steps"
     schedule_length = (duration.steps or last_step) if in_steps else (duration.samples or total_samples)
-    return Timeline(sizes, last_step, total_samples, schedule_length, interval, per_epoch)
+    return Timeline(sizes, last_step, total_samples, schedule_length, epochs, is_overshot)
 
 
 def position_after(

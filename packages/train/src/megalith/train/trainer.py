@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from megalith.train.evaluation import FP16_OVERFLOW, Evaluator
 from megalith.train.fast.allocator import keep_freed_memory
 from megalith.train.flops import peak_flops, step_flops
 from megalith.train.job import Job
-from megalith.train.loader import load_batches
-from megalith.train.precision import update_loss_scale
+from megalith.train.loader import RankBatch, load_batches
+from megalith.train.precision import run_scaled
 from megalith.train.reporting import Reporter, Row
 from megalith.train.reporting.profile import StepProfiler
 from megalith.train.schedule import learning_rate
@@ -24,6 +24,7 @@ from megalith.train.signals import StopRequest
 from megalith.train.storage.store import Store
 
 _MOST_SKIPS_IN_A_ROW = 50
+_MOST_SKIPS_AT_THE_END = 10
 
 
 class Trainer:
@@ -32,7 +33,7 @@ class Trainer:
         self._config, self._progress = job.config, job.progress
         self._evaluator, self._store = Evaluator(job, engine, world), store
         self._latest: Row = dict(job.resumed.metrics) if job.resumed else {}
-        self._skips_in_a_row = 0
+        self._saved_updates = job.resumed.progress.updates if job.resumed else None
         self._started = time.monotonic()
         self._peak_flops = (
             None if job.config.precision.dtype == "fp32" else peak_flops(world.device, world.size)
@@ -43,10 +44,8 @@ class Trainer:
         job, config, progress = self._job, self._config, self._progress
         if self._world.device.type == "cpu":
             keep_freed_memory()
-        if progress.step == 0:
-            self._evaluator.try_out(config.validation.sanity_batches)
-            if config.validation.at_start:
-                self._log_evaluation(self._evaluator.evaluate("validation"))
+        if not job.resumed:
+            self._start()
         indices = (indices for indices, _ in self._batches_ahead())
         loader = load_batches(
             job.samples,
@@ -61,27 +60,38 @@ class Trainer:
         with closing(loader), closing(profiler), StopRequest() as request:
             for batch_indices, next_position in self._batches_ahead():
                 lr = self._learning_rate()
-                loss_scale = progress.loss_scale.scale if progress.loss_scale else 1.0
                 with profiler.step(progress.step + 1):
                     began = time.perf_counter()
                     batch = next(loader)
                     waited = time.perf_counter() - began
                     stops = request.signal is not None or self._is_out_of_time()
-                    result = self._engine.step(batch, progress.step, lr, loss_scale, stops)
+                    result, loss_scale = self._step(batch, lr, stops)
                     # A step's time includes the logging of the one before it.
                     seconds = time.perf_counter() - began + logging_seconds
                 began = time.perf_counter()
+                validates = job.timeline.validates(
+                    config.validation, progress.step + 1, progress.data_position, next_position
+                )
                 self._advance(result, len(batch_indices), next_position)
                 row = self._row(result, lr, loss_scale, len(batch_indices), seconds, waited)
                 self._log_step(row, result)
                 logging_seconds = time.perf_counter() - began
-                if self._after_step(row, result):
+                if self._after_step(row, result, validates):
                     self._store.wait()
                     self._reporter.note(f"Paused after step {progress.step}. {self._how_to_resume()}")
                     return self._latest | ({"signal": request.signal} if request.signal else {})
-            self._store.wait()  # While a signal still cannot cut the last checkpoint short.
-        self._finish()
+            self._export()  # While a signal still cannot cut it short.
+        self._log_evaluation(self._evaluator.evaluate("test"))
         return self._latest
+
+    def _start(self) -> None:
+        config = self._config
+        self._evaluator.try_out(config.validation.sanity_batches)
+        metrics = (
+            self._log_evaluation(self._evaluator.evaluate("validation")) if config.validation.at_start else {}
+        )
+        if metrics and config.checkpoint.enabled and config.checkpoint.keep and self._saves_on_validation():
+            self._save({"step": 0, "consumed_samples": 0, **metrics})  # Training may never do better.
 
     def _batches_ahead(self) -> Iterator[tuple[np.ndarray, int]]:
         """Each remaining step's sample indices, and the data position after it."""
@@ -95,6 +105,15 @@ class Trainer:
 
         return walk(progress.step, progress.consumed_samples, progress.data_position)
 
+    def _step(self, batch: RankBatch, lr: float, stops: bool) -> tuple[StepResult, float]:
+        """Also returns the loss scale that it took."""
+        progress = self._progress
+        return run_scaled(
+            lambda scale: self._engine.step(batch, progress.step, lr, scale, stops),
+            progress.loss_scale,
+            self._config.precision,
+        )
+
     def _learning_rate(self) -> float:
         config, progress = self._config, self._progress
         elapsed = progress.updates if config.schedule.unit == "steps" else progress.updated_samples
@@ -102,19 +121,14 @@ class Trainer:
         return learning_rate(config.schedule, config.optimizer.lr, length, elapsed, progress.schedule_origin)
 
     def _advance(self, result: StepResult, samples: int, next_position: int) -> None:
-        progress, scale = self._progress, self._progress.loss_scale
+        progress = self._progress
         progress.step += 1
         progress.consumed_samples += samples
         progress.data_position = next_position
         if not result.skipped:
             progress.updates += 1
             progress.updated_samples += samples
-        # While the loss scale can still come down, skips are how it finds its level.
-        precision = self._config.precision
-        is_searching = scale and not precision.fixed_scale and scale.scale > precision.min_scale
-        if scale:
-            update_loss_scale(scale, precision, result.skipped)
-        self._skips_in_a_row = self._skips_in_a_row + 1 if result.skipped and not is_searching else 0
+        progress.skips_in_a_row = progress.skips_in_a_row + 1 if result.skipped else 0
 
     def _row(
         self, result: StepResult, lr: float, loss_scale: float, samples: int, seconds: float, waited: float
@@ -140,8 +154,8 @@ class Trainer:
         }
         if self._peak_flops:
             row["mfu"] = step_flops(job.config.model, result.counts) / seconds / self._peak_flops
-        if job.timeline.steps_per_epoch:
-            row["epoch"] = (progress.step - 1) // job.timeline.steps_per_epoch
+        if job.timeline.epochs:
+            row["epoch"] = (progress.data_position - samples) // job.timeline.epochs.length
         if progress.loss_scale:
             row["loss_scale"] = loss_scale
         if job.config.log.batch_size or job.timeline.sizes.ramp:
@@ -157,22 +171,37 @@ class Trainer:
         if step in (1, self._job.timeline.last_step) or result.skipped or step % self._config.log.every == 0:
             self._reporter.log(row)
 
-    def _after_step(self, row: Row, result: StepResult) -> bool:
+    def _after_step(self, row: Row, result: StepResult, validates: bool) -> bool:
         """Validates and saves, as each is due. Returns whether to pause."""
-        config, step = self._config, self._progress.step
+        config, progress, step = self._config, self._progress, self._progress.step
         is_last = step == self._job.timeline.last_step
-        self._stop_if_hopeless(result)
+        if not result.skipped:
+            self._store.confirm()
+        self._stop_if_hopeless(result, is_last)
 
-        validation_due = is_last or step % self._job.timeline.validation_interval == 0
-        metrics = self._log_evaluation(self._evaluator.evaluate("validation")) if validation_due else {}
+        metrics = self._log_evaluation(self._evaluator.evaluate("validation")) if validates or is_last else {}
+        if (
+            is_last
+            and not config.checkpoint.export_best
+            and not math.isfinite(metrics.get("val_loss", result.loss))
+        ):
+            self._give_up("the last weights give a loss that is not finite")
         pause = not is_last and (result.someone_stops or _divides(config.duration.pause_every, step))
-        save_due = _divides(config.checkpoint.every, step) or (
-            validation_due and config.checkpoint.on_validation
-        )
-        if config.checkpoint.enabled and (save_due or is_last or pause):
-            self._store.save(self._engine.state(), self._progress, row | metrics)
+        save_due = _divides(config.checkpoint.every, step) or (validates and self._saves_on_validation())
+        is_stuck = progress.skips_in_a_row > 1 and progress.updates == self._saved_updates
+        if config.checkpoint.enabled and ((save_due and not is_stuck) or is_last or pause):
+            self._save(row | metrics)
+        if (is_last or pause) and not result.skipped:
+            self._store.confirm()  # No later step will.
         self._store.wait(block=False)
         return pause
+
+    def _saves_on_validation(self) -> bool:
+        return self._config.checkpoint.on_validation or self._config.checkpoint.export_best
+
+    def _save(self, metrics: Row) -> None:
+        self._store.save(self._engine.state(), self._progress, metrics)
+        self._saved_updates = self._progress.updates
 
     def _is_out_of_time(self) -> bool:
         minutes = self._config.duration.pause_after_minutes
@@ -186,33 +215,44 @@ class Trainer:
             return "To resume, add megalith.checkpoint.resume=auto to the same command."
         return "The same command resumes."
 
-    def _stop_if_hopeless(self, result: StepResult) -> None:
-        is_fp16, is_stuck = (
-            self._config.precision.dtype == "fp16",
-            self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW,
-        )
-        if is_fp16 and not math.isfinite(result.loss) and (is_stuck or self._progress.updates == 0):
+    def _stop_if_hopeless(self, result: StepResult, is_last: bool) -> None:
+        progress, precision = self._progress, self._config.precision
+        skips, is_untrained = progress.skips_in_a_row, progress.updates == 0
+        is_stuck = skips >= (_MOST_SKIPS_AT_THE_END if is_last else _MOST_SKIPS_IN_A_ROW)
+        if precision.dtype == "fp16" and not math.isfinite(result.loss) and is_untrained:
+            self._store.give_up(progress)
             raise TrainError(FP16_OVERFLOW)
+        if is_last and is_untrained:
+            self._give_up("every step was skipped, as its gradients were not finite, so nothing was trained")
         if is_stuck:
-            raise TrainError(
-                f"the gradients were not finite in {self._skips_in_a_row} steps in a row. Resume with a lower "
-                "`optimizer.lr`, a longer `schedule.warmup`, or a wider `precision.dtype`."
-            )
+            self._give_up(f"the gradients were not finite in {skips} steps in a row")
 
-    def _finish(self) -> None:
-        if self._progress.updates == 0:
-            self._reporter.note(
-                "Warning: every step was skipped, so the weights are unchanged. "
-                "fp16 needs more steps to find its loss scale."
+    def _give_up(self, problem: str) -> NoReturn:
+        sound, precision = self._store.give_up(self._progress), self._config.precision
+        fixes = ["a lower `optimizer.lr`", "a longer `schedule.warmup`"] if self._progress.updates else []
+        if precision.dtype == "fp16":
+            fixes.append(
+                f"a lower loss scale (`precision.{'fixed' if precision.fixed_scale else 'min'}_scale`)"
             )
-        elif skipped := self._progress.step - self._progress.updates:
+        fixes.append(
+            "a smaller `model.init_std`" if precision.dtype == "fp32" else "a wider `precision.dtype`"
+        )
+        how = "Start again, in another `run_dir`,"
+        if sound and sound.progress.step:
+            how = f"The newest checkpoint that may be sound is {sound.path}. Resume"
+        raise TrainError(f"{problem}. No model is exported. {how} with {' or '.join(fixes)}.")
+
+    def _export(self) -> None:
+        if self._progress.updates == 0:
+            self._give_up("every step was skipped, so nothing was trained")
+        if skipped := self._progress.step - self._progress.updates:
             self._reporter.note(f"Steps skipped for gradients that were not finite: {skipped:,}.")
         final = self._store.final_checkpoint()
         if final and final.progress.step != self._progress.step:
             load_shards(self._engine.weights(), final.path)
             self._reporter.note(f"Using the best checkpoint, of step {final.progress.step}.")
-        self._store.export(final, self._engine.weights())
-        self._log_evaluation(self._evaluator.evaluate("test"))
+        if archive := self._store.export(final, self._engine.weights(), self._progress.step):
+            self._reporter.note(f"Files of yours that the new model replaces are now in {archive}.")
 
     def _log_evaluation(self, metrics: dict[str, float]) -> Row:
         if metrics:

@@ -39,9 +39,12 @@ def summarise(settings: Settings, gpus: int | None, build_indices: bool) -> str:
             if (text := "\n".join(lines))
         ]
     verdict = "No problems found."
+    if review.doubts:
+        doubts = (f"  - {settings.respell(doubt)}" for doubt in review.doubts)
+        verdict = "\n".join(["The run can start, but these settings are unlikely to be meant:", *doubts])
     if build_indices:
         Job.of(review)
-        verdict += " The sample indices are built." if has_indices else " This data needs no indices."
+        blocks.append("The sample indices are built." if has_indices else "This data needs no indices.")
     return "\n\n".join([*blocks, verdict])
 
 
@@ -54,6 +57,8 @@ def _run(review: Review) -> list[str]:
     if config.init_from and not review.resumed:
         start += f", from {config.init_from}"
     tokens = f"{timeline.total_samples * review.task.sample_length:,}"
+    every = config.validation.every
+    interval = f"{every:,} step(s)" if every else f"{config.validation.every_epochs:g} epoch(s)"
     rows = [
         ("Model", f"{model.family.upper()} with {review.parameter_count():,} parameters"),
         (
@@ -79,9 +84,7 @@ def _run(review: Review) -> list[str]:
         ),
         (
             "Validation",
-            f"every {timeline.validation_interval:,} step(s), and at the end"
-            if review.eval_sets["validation"]
-            else "none",
+            f"every {interval}, and at the end" if review.eval_sets["validation"] else "none",
         ),
         ("Folder", f"{config.run_dir}; {start}"),
     ]

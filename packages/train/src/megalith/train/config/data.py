@@ -49,6 +49,8 @@ class TokenizerConfig(Section):
 class _Data(Section):
     workers: NonNegativeInt = 0
     """Processes that build batches for each rank; 0 uses a background thread."""
+    restart: bool = False
+    """On a resume with other data or another order, go on from the start of the new data, and do not refuse."""
 
 
 class IndexedData(_Data):
@@ -68,8 +70,8 @@ class IndexedData(_Data):
     """single: samples in the order of their (already shuffled) index. cyclic: shuffled again from the seed."""
     format: Literal["infer", "mmap", "lazy", "cached"] = "infer"
     """The index format to expect."""
-    mmap: bool = True
-    """Map the .bin files into memory; false uses ordinary reads."""
+    mmap: bool = False
+    """Map the .bin files into memory, in place of ordinary reads. Cutting a mapped file short can kill the run."""
     warmup: bool = False
     """Read the files once at the start, to fill the page cache."""
     cache_dir: str | None = None
@@ -116,13 +118,16 @@ class Hdf5Data(_EpochData):
     """Use only the first so many rows."""
 
 
-class PairFiles(Section):
+class _Files(Section):
     """Line i of a source file goes with line i of its target file."""
 
     sources: Strings
     """Files of inputs, one a line."""
     targets: Strings
     """Files of outputs, one for each source file."""
+
+
+class PairFiles(_Files):
     max_source_length: PositiveInt = 512
     """Longer inputs are cut to this many tokens."""
     max_target_length: PositiveInt = 128
@@ -140,8 +145,8 @@ class PairFiles(Section):
 class MetricConfig(Section):
     name: str = "exact_string_match"
     """How predictions are scored: any metric of `megalith eval`."""
-    language: str = "en"
-    """The language whose normaliser the squad metric uses."""
+    language: str | None = None
+    """The language whose normaliser the squad metric uses; null goes by each text's script."""
     average: str | None = None
     """How a classification metric averages over classes: micro, macro or weighted."""
     num_classes: PositiveInt | None = None
@@ -152,9 +157,21 @@ class MetricConfig(Section):
     """Labels are entries of class_labels, not integers."""
 
 
-class ScoredFiles(PairFiles):
+class ScoredFiles(_Files):
     """Pairs that are decoded and scored, file by file."""
 
+    max_source_length: PositiveInt | None = None
+    """Longer inputs are cut to this many tokens; null is as in training."""
+    max_target_length: PositiveInt | None = None
+    """Decoding stops after this many tokens; null is as in training."""
+    add_bos: bool | None = None
+    """Put the start token before each input; null is as in training."""
+    add_eos: bool | None = None
+    """Put EOS after each input; null is as in training."""
+    pad_as_bos: bool | None = None
+    """Use the padding token as the start token; null is as in training."""
+    cut: Literal["right", "left"] | None = None
+    """Which end of an over-long text is lost; null is as in training."""
     names: Strings | None = None
     """A name for each file, for its metrics and predictions; null numbers them dataloader0, dataloader1, ..."""
     micro_batch_size: PositiveInt | None = None
@@ -169,6 +186,12 @@ class ScoredFiles(PairFiles):
     """Write predictions to <prefix>_<validation|test>_<name>_inputs_preds_labels.jsonl."""
     metric: MetricConfig = MetricConfig()
 
+    def framed_like(self, train: PairFiles) -> PairFiles:
+        """These files, with training's framing wherever they have none of their own."""
+        return train.model_copy(
+            update=self.model_dump(include=set(PairFiles.model_fields), exclude_none=True)
+        )
+
 
 class PairData(_EpochData):
     """T5 fine-tuning."""
@@ -182,6 +205,10 @@ class PairData(_EpochData):
     """Several training files are mixed in proportion to their length to the power of 1 / temperature."""
     probabilities: list[NonNegativeFloat] | None = None
     """Mix the training files in these proportions instead."""
+    add_characters: bool = False
+    """Add to the tokenizer and the model the characters of the training targets that it cannot spell."""
+    allow_special: bool | None = None
+    """Read spellings such as </s> in the pairs as special tokens. Null: they are text, and files full of them stop."""
 
     @model_validator(mode="after")
     def _lists_agree(self) -> Self:

@@ -55,3 +55,12 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
             level = level[parent]
         level[name] = value
     return nested
+
+
+def holds_text(field: str) -> bool:
+    """Whether this is a native field for a name or a path, or a list of them."""
+
+    def is_text(annotation: Any) -> bool:
+        return annotation is str or any(map(is_text, typing.get_args(annotation)))
+
+    return field in native_fields() and is_text(native_fields()[field].annotation)

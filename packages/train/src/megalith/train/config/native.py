@@ -9,14 +9,11 @@ from pydantic_core import ErrorDetails
 
 from megalith.train.config.fields import flatten, native_fields, nest
 from megalith.train.config.run import RunConfig
-from megalith.train.errors import TrainError, did_you_mean, raise_all
+from megalith.train.errors import did_you_mean, raise_all
 
 
 def validate(values: Mapping[str, Any]) -> RunConfig:
     """`values` maps dotted native fields to values."""
-    version = values.get("version", 1)
-    if isinstance(version, int) and version > 1:
-        raise TrainError(f"these settings are in format version {version}; upgrade Megalith to read them")
     nested = nest(values)
     for section in ("batch", "duration", "optimizer"):
         nested.setdefault(section, {})  # So that a message names the missing field, not its section.
@@ -39,6 +36,10 @@ def to_yaml(config: RunConfig, *, short: bool = False) -> str:
         # A pretrained model supplies the defaults of its own section, so none of those can be left out.
         always = ("version", "model.family", "data.kind", *(["model."] if config.init_from else []))
         values = nest({k: v for k, v in flatten(values).items() if k in changed or k.startswith(always)})
+    return dump_yaml(values)
+
+
+def dump_yaml(values: Mapping[str, Any]) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
 
 

@@ -101,10 +101,10 @@ class PrecisionConfig(Section):
     initial_scale: PositiveFloat = 2.0**16
     """fp16: the first loss scale."""
     min_scale: PositiveFloat = 1
-    """fp16: the lowest loss scale."""
+    """fp16: the lowest loss scale. A batch that overflows runs again at lower ones, and is skipped only at this."""
     growth_interval: PositiveInt = 1000
     """fp16: clean steps in a row after which the scale doubles."""
     hysteresis: PositiveInt = 2
     """fp16: overflows since the last doubling that it takes for the scale to start halving."""
     fixed_scale: PositiveFloat | None = None
-    """fp16: a loss scale that never changes."""
+    """fp16: a loss scale that never changes, so a batch that overflows is skipped."""

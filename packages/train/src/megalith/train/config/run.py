@@ -59,6 +59,11 @@ class DurationConfig(Section):
     pause_after_minutes: PositiveFloat | None = None
     """Save and exit after this long; the same command then resumes."""
 
+    @property
+    def limit_field(self) -> str:
+        """For messages: a limit that is set."""
+        return next(f"duration.{name}" for name in ("steps", "samples", "epochs") if getattr(self, name))
+
     @model_validator(mode="after")
     def _finite(self) -> Self:
         if not (self.steps or self.epochs or self.samples):
@@ -72,7 +77,7 @@ class ValidationConfig(Section):
     every: PositiveInt | None = None
     """Steps between validations; null leaves it to every_epochs."""
     every_epochs: PositiveFloat = 1
-    """Epochs between validations, such as 0.25."""
+    """Epochs between validations, such as 0.25. Below 1, each epoch's last comes at its end."""
     batches: NonNegativeInt | None = None
     """The most global batches in a validation; 0 turns it off and null is one whole pass."""
     fraction: _Fraction = 1
@@ -102,8 +107,8 @@ class CheckpointConfig(Section):
     """How many of the best to keep besides the newest; -1 keeps all. With no metric, newer is better."""
     monitor: str = "val_loss"
     """The logged value that ranks checkpoints."""
-    mode: Literal["min", "max"] = "min"
-    """Whether the lowest or the highest value is best."""
+    mode: Literal["auto", "min", "max"] = "auto"
+    """Whether the lowest or the highest value is best; auto is the lowest of a loss and the highest of a score."""
     name: str = Field("{step}", pattern=r"^[^./][^/]*$")
     """A checkpoint folder's name; each {x} or {x:.2f} becomes x=value."""
     resume: Literal["auto", "required", "never"] = "auto"
@@ -113,7 +118,7 @@ class CheckpointConfig(Section):
     export_best: bool = False
     """Test and export the best checkpoint's weights, and not the last step's."""
     nemo_path: str | None = Field(None, pattern=r"\.nemo$")
-    """Also write the final model to this .nemo file, replacing any that is there."""
+    """Also write the final model to this .nemo file, replacing one that Megalith wrote."""
     save_nemo: Literal["never", "at_end", "always"] = "never"
     """When to write checkpoints/<nemo_name>.nemo in the run folder; always is with each checkpoint too."""
     nemo_name: str = Field("model", pattern=r"^[^./][^/]*$")
@@ -170,7 +175,7 @@ class LogConfig(Section):
 class RunConfig(Section):
     """Everything that shapes a run. `config.yaml` in a run folder is this, resolved."""
 
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     """The version of this format."""
     run_dir: str = "runs/default"
     """The run folder: config, metrics, checkpoints and the final model."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from megalith.train.dialects.yaml_file import read_unresolved
 from megalith.train.errors import TrainError
+from megalith.train.storage.resolved_config import find_config
 
 logger = logging.getLogger("megalith.train")
 
@@ -37,7 +38,7 @@ class History:
         if not metrics.is_file():
             raise TrainError(f"{run} has no metrics.jsonl. {_suggest(run)}")
         self.folder = metrics.parent
-        config = self.folder / "config.yaml"
+        config = find_config(self.folder)
         self.config: dict[str, Any] = read_unresolved(config) if config.exists() else {}
         self.series: dict[str, Series] = defaultdict(Series)
         self.loads: deque[np.ndarray] = deque(maxlen=LOAD_ROWS)

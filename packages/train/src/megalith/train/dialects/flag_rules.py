@@ -1,16 +1,16 @@
 """Megatron's flags whose meaning depends on other flags, or on what is on disk."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megalith.train.dialects.option import (
     Option,
     sets,
+    switch,
 )
 from megalith.train.errors import TrainError
-from megalith.train.storage.checkpoints import checkpoint_folders
+from megalith.train.storage.checkpoints import checkpoint_folders, find_checkpoint
 from megalith.train.storage.pretrained import SEQUEL, holds_weights_only
 
 
@@ -26,7 +26,7 @@ def precision(flag: str, dtype: str) -> Option:
             raise TrainError("--fp16 and --bf16 are both given; keep one.")
         return {"precision.dtype": dtype, "precision.half_weights": True}
 
-    return replace(sets(flag, "precision.dtype precision.half_weights", rule), arity="none")
+    return switch(sets(flag, "precision.dtype precision.half_weights", rule))
 
 
 def length(flag: str, field: str, run_flag: str) -> Option:
@@ -52,13 +52,19 @@ def load(path: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     if checkpoint_folders(sequel) and not is_run_folder:
         path = str(sequel)
     is_name = "--load" not in given and not is_run_folder and not Path(path).exists()
-    if is_name or holds_weights_only(Path(path)):
+    if is_name or holds_weights_only(Path(path)) or _started_from(path, given.get("--save")):
         return {"init_from": path, **_after_foreign_model(given.get("--save"))}
     if "--finetune" in given:
         return {"init_from": path, "checkpoint.resume": "never" if is_run_folder else "auto"}
     if is_run_folder:
         return {"run_dir": given.get("--save", path), "checkpoint.resume": "auto"}
     return {"checkpoint.resume_from": path}
+
+
+def _started_from(path: str, save: str | None) -> bool:
+    """Whether a run has taken its weights from there already, so that nothing need be left of them."""
+    newest = find_checkpoint(Path(save)) if save and not Path(path).exists() else None
+    return newest is not None and newest.config["init_from"] == path
 
 
 def _after_foreign_model(save: str | None) -> dict[str, Any]:

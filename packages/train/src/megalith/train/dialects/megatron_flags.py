@@ -13,6 +13,7 @@ from megalith.train.dialects.option import (
     no_effect,
     refused,
     sets,
+    switch,
     with_switch,
 )
 from megalith.train.errors import raise_all
@@ -58,7 +59,7 @@ def _switch(flag: str, values: Mapping[str, Any]) -> Option:
 
 
 def _switches(options: list[Option]) -> list[Option]:
-    return [replace(option, arity="none") for option in options]
+    return list(map(switch, options))
 
 
 def _many(option: Option) -> Option:

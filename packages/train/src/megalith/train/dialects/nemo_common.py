@@ -14,6 +14,7 @@ from megalith.train.dialects.option import (
     pick,
     refused,
     sets,
+    switch,
     under,
 )
 
@@ -66,7 +67,7 @@ def _save_nemo(key: str, when: str) -> Option:
         name = Path(str(given.get("exp_manager.name", "default"))).name
         return {"checkpoint.save_nemo": when, "checkpoint.nemo_name": name} if rules.truth(value) else {}
 
-    return sets(key, "checkpoint.save_nemo checkpoint.nemo_name", rule, "Off unless it is set.")
+    return switch(sets(key, "checkpoint.save_nemo checkpoint.nemo_name", rule, "Off unless it is set."))
 
 
 def _schedule(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:

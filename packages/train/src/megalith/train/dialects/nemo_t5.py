@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megalith.train.dialects import nemo_common, nemo_megatron
-from megalith.train.dialects.option import Dialect, Option, no_effect, pick, sets, under
+from megalith.train.dialects.option import Dialect, Option, no_effect, pick, sets, switch, under
 from megalith.train.errors import TrainError
 
 _TRAIN = "model.data.train_ds"
@@ -69,7 +69,7 @@ def _scored_files(part: str) -> list[Option]:
     options = [
         *_files(part),
         *(sets(key, f"data.{part}.{key}") for key in (*same_name, *metric)),
-        sets("write_predictions_to_file", prefix, predictions),
+        switch(sets("write_predictions_to_file", prefix, predictions)),
         sets("output_file_path_prefix", prefix, predictions),
         *no_effect("num_workers", "These rows are tokenised once, up front, and need no loader processes."),
     ]

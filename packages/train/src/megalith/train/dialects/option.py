@@ -30,7 +30,7 @@ class Option:
     harmless: tuple[Any, ...] = ()
     """The values that ask for nothing, at which a refused key is accepted."""
     arity: Literal["none", "one", "many"] = "one"
-    """How many values follow it, if it is a flag."""
+    """How many values follow it, if it is a flag. A key with none is a switch."""
 
     def values(self, value: Any, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """The native fields that this value sets, among all the given keys."""
@@ -42,19 +42,24 @@ def sets(key: str, fields: str, rule: Rule | None = None, note: str = "") -> Opt
     return Option(key, "honoured", tuple(fields.split()), note, rule)
 
 
+def switch(option: Option) -> Option:
+    """A key that is only on or off, whatever fields it sets."""
+    return replace(option, arity="none")
+
+
 def converts(key: str, name: str, convert: Callable[[Any], Any], note: str = "") -> Option:
     """An honoured key whose value changes form on its way to one field."""
     return sets(key, name, lambda value, _: {name: convert(value)}, note)
 
 
-def with_switch(switch: str, options: Iterable[Option]) -> list[Option]:
+def with_switch(key: str, options: Iterable[Option]) -> list[Option]:
     """Rows that upstream reads only while another key is on."""
 
     def conditional(option: Option) -> Option:
         def rule(value: Any, given: Mapping[str, Any]) -> Mapping[str, Any]:
-            return option.values(value, given) if given.get(switch) else {}
+            return option.values(value, given) if given.get(key) else {}
 
-        return replace(option, rule=rule, note=f"{option.note} Read only with {switch}.".lstrip())
+        return replace(option, rule=rule, note=f"{option.note} Read only with {key}.".lstrip())
 
     return [conditional(option) for option in options]
 

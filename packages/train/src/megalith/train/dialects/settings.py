@@ -1,21 +1,26 @@
 """The door: a command line in any dialect becomes one RunConfig."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megalith.train.config.fields import flatten, native_fields
+from megalith.train.config.fields import flatten, holds_text, native_fields
 from megalith.train.config.native import validate
 from megalith.train.config.run import RunConfig
+from megalith.train.config.versions import upgrade
 from megalith.train.dialects import megatron_flags, nemo_hdf5, nemo_megatron, nemo_t5
 from megalith.train.dialects.option import UNSET, Dialect, Translation
 from megalith.train.dialects.yaml_file import read_overrides, read_yaml
 from megalith.train.errors import TrainError, raise_all
 from megalith.train.problems import listed_in
 from megalith.train.storage.pretrained import Pretrained
+from megalith.train.storage.ranking import natural_mode
+from megalith.train.storage.run_folder import checkpoint_to_resume
 
 DIALECTS = (nemo_megatron.BERT, nemo_hdf5.HDF5, nemo_t5.T5, nemo_megatron.GPT, megatron_flags.FLAGS)
 
@@ -26,6 +31,9 @@ _LARGEST = {
     **dict.fromkeys(("hardware.nodes", "tokenizer.extra_ids"), 65536),
 }
 _DATA_PATHS = ("data.prefixes", "data.path", ".sources", ".targets")
+
+Arguments = str | Path | Sequence[str | Path]
+"""The words of a command line, or just a YAML file."""
 
 
 @dataclass(frozen=True)
@@ -43,18 +51,18 @@ class Settings:
         return _respell(message, self.spellings)
 
 
-def load_settings(arguments: Sequence[str | Path]) -> Settings:
+def load_settings(arguments: Arguments) -> Settings:
     """Reads a native or NeMo YAML file followed by key=value overrides, or else Megatron's flags."""
     return _load(arguments, needs_data=True)
 
 
-def load_settings_without_data(arguments: Sequence[str | Path]) -> Settings:
+def load_settings_without_data(arguments: Arguments) -> Settings:
     """For sizing a run: the paths of its data may be unset, and a tokenizer that is unset is left out."""
     return _load(arguments, needs_data=False)
 
 
-def _load(arguments: Sequence[str | Path], needs_data: bool) -> Settings:
-    words = [str(argument) for argument in arguments]
+def _load(arguments: Arguments, needs_data: bool) -> Settings:
+    words = [str(argument) for argument in ([arguments] if isinstance(arguments, str | Path) else arguments)]
     # torch.distributed.launch puts this first, whatever follows.
     if words and re.fullmatch(r"--local[-_]rank=\d+", words[0]):
         del words[0]
@@ -64,22 +72,46 @@ def _load(arguments: Sequence[str | Path], needs_data: bool) -> Settings:
     if words[0].startswith("--"):
         given = _read_flags(words)
     else:
-        given = read_yaml(Path(words[0]), words[1:])
+        given = read_yaml(Path(words[0]), words[1:], _is_text)
         dialect = _nemo_dialect(given)
     if not needs_data:
         given = _with_placeholders(dialect, given)
     translation = _translate(dialect, given) if dialect else _take_native(given)
     if not needs_data and "data.seq_length" in translation.values:
         translation.values.setdefault("data.prefixes", os.devnull)
+    overridden = {word.lstrip("+").removeprefix(_NATIVE).partition("=")[0] for word in words[1:]}
     try:
+        translation.values = upgrade(translation.values, overridden)
         if translation.problems:
             raise_all(translation.problems + _bad_values(translation.values))
         config = validate(_with_pretrained_model(translation.values))
         _check_counts(config)
+        if dialect and not overridden & {"checkpoint.mode", translation.spellings["checkpoint.mode"]}:
+            _check_mode(config)
     except TrainError as error:
         raise TrainError(_respell(str(error), translation.spellings)) from None
     rows = {key: dialect and dialect.find(key) for key in translation.without_effect}
     return Settings(config, translation.spellings, {key: row.note for key, row in rows.items() if row})
+
+
+@functools.cache
+def _foreign_text_keys() -> set[str]:
+    rows = (row for dialect in DIALECTS for row in dialect.options if row.arity != "none")
+    return {"name", *(row.key for row in rows if any(map(holds_text, row.fields)))}
+
+
+def _is_text(key: str) -> bool:
+    return holds_text(key.removeprefix(_NATIVE)) or key in _foreign_text_keys()
+
+
+def _check_mode(config: RunConfig) -> None:
+    """Every NeMo file has a mode, so one that opposes the metric is left over from another metric."""
+    checkpoint, natural = config.checkpoint, natural_mode(config)
+    if checkpoint.enabled and natural and checkpoint.mode not in ("auto", natural):
+        raise TrainError(
+            f"`checkpoint.mode` is {checkpoint.mode}, which would keep the checkpoints with the worst "
+            f"{checkpoint.monitor}; add `checkpoint.mode`={natural} to the command."
+        )
 
 
 def _check_counts(config: RunConfig) -> None:
@@ -118,7 +150,7 @@ def _with_placeholders(dialect: Dialect | None, given: Mapping[str, Any]) -> dic
 def _read_flags(words: list[str]) -> dict[str, Any]:
     overrides = [word for word in words if word.lstrip("+").startswith(_NATIVE) and "=" in word]
     flags = megatron_flags.parse([word for word in words if word not in overrides])
-    return {**flags, **read_overrides(overrides)}
+    return {**flags, **read_overrides(overrides, _is_text)}
 
 
 def _take_native(given: Mapping[str, Any]) -> Translation:
@@ -161,6 +193,8 @@ def _translate(dialect: Dialect, given: Mapping[str, Any]) -> Translation:
 
 def _with_pretrained_model(values: dict[str, Any]) -> dict[str, Any]:
     source = values.get("init_from")
+    if (source is not None or "model.num_layers" not in values) and (resumed := _resumed_model(values)):
+        return resumed | values
     if source is None:
         if "data.train.sources" in values and "model.num_layers" not in values:
             raise TrainError(
@@ -178,6 +212,17 @@ def _with_pretrained_model(values: dict[str, Any]) -> dict[str, Any]:
             f"`init_from` names a {pretrained.family} model, but this run trains a {values['model.family']}."
         )
     return {**flatten(pretrained.model_dump(), "model."), **values}
+
+
+def _resumed_model(values: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The model of the checkpoint that these settings resume. What is wrong with the folder is reported later."""
+    folder = Path(str(values.get("run_dir", RunConfig.model_fields["run_dir"].default)))
+    resume, wanted = values.get("checkpoint.resume", "auto"), values.get("checkpoint.resume_from")
+    with suppress(TrainError, OSError, ValueError):
+        if checkpoint := checkpoint_to_resume(folder, resume, wanted and str(wanted)):
+            model = flatten(checkpoint.config["model"], "model.") | checkpoint.pretrained_settings
+            return model if values.get("model.family") in (None, model["model.family"]) else None
+    return None
 
 
 def _respell(message: str, spellings: Mapping[str, str]) -> str:

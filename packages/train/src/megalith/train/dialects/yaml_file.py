@@ -26,22 +26,31 @@ _SYNTAX_ERRORS = (
     LookupError,
     AttributeError,
 )
+_Spellings = getattr(
+    yaml, "CBaseLoader", yaml.BaseLoader
+)  # It reads every scalar as text, and builds no objects.
 _NO_BREAK = "Replace the no-break spaces there, which come with copied text, with plain ones."
 _SUSPECTS = {"```": "Remove the code fence.", "\xa0": _NO_BREAK, "\t": "Indent with spaces, not tabs."}
 
 
-def read_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Dotted keys and their values, with overrides applied and then references resolved. `???` stays."""
-    return _resolve(_override(_parse(path), overrides))
+IsText = Callable[[str], bool]
+
+
+def read_yaml(path: Path, overrides: Sequence[str], is_text: IsText) -> dict[str, Any]:
+    """Dotted keys and their values, with overrides applied and then references resolved. `???` stays.
+
+    Keys that `is_text` keep their spelling, where YAML would read 1.10 as a number or `no` as false.
+    """
+    return _resolve(_override(_parse(path, is_text), overrides, is_text))
 
 
 def read_unresolved(path: Path) -> dict[str, Any]:
     """For showing a file: a reference, which could name an environment variable, stays as it is spelt."""
-    raw: Any = OmegaConf.to_container(_parse(path), resolve=False)
+    raw: Any = OmegaConf.to_container(_parse(path, lambda _: False), resolve=False)
     return flatten(raw)
 
 
-def _parse(path: Path) -> DictConfig:
+def _parse(path: Path, is_text: IsText) -> DictConfig:
     try:
         with path.open("rb") as stream:  # As bytes, so that the parser sees any byte-order mark.
             content = stream.read(MOST_BYTES + 1)
@@ -51,6 +60,7 @@ def _parse(path: Path) -> DictConfig:
             )
         check_shape(content, str(path))
         tree = OmegaConf.load(io.BytesIO(content), max_yaml_expanded_nodes=None)
+        _keep_spelling(tree, yaml.load(content, _Spellings), is_text)
     except TrainError:
         raise
     except OSError as error:
@@ -64,12 +74,12 @@ def _parse(path: Path) -> DictConfig:
     return tree
 
 
-def read_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+def read_overrides(overrides: Sequence[str], is_text: IsText) -> dict[str, Any]:
     """Overrides with no file under them."""
-    return _resolve(_override(OmegaConf.create(), overrides))
+    return _resolve(_override(OmegaConf.create(), overrides, is_text))
 
 
-def _override(tree: DictConfig, overrides: Sequence[str]) -> DictConfig:
+def _override(tree: DictConfig, overrides: Sequence[str], is_text: IsText) -> DictConfig:
     for override in overrides:
         # The table of options catches a misspelt key, so "+" for a new one is allowed but not needed.
         text = f"{override[1:].partition('=')[0]}=null" if override.startswith("~") else override.lstrip("+")
@@ -78,11 +88,26 @@ def _override(tree: DictConfig, overrides: Sequence[str]) -> DictConfig:
                 f"cannot read {override!r}: after a YAML file, write each override as key=value."
             )
         try:
-            check_shape(text.partition("=")[2], "its value")
+            key, _, value = text.partition("=")
+            check_shape(value, "its value")
             tree.merge_with_dotlist([text])
+            _keep_spelling(tree, {key: yaml.load(value, _Spellings)}, is_text)
         except _SYNTAX_ERRORS as error:
             raise TrainError(f"cannot read the override {override[:200]!r}: {_one_line(error)}") from error
     return tree
+
+
+def _keep_spelling(tree: Any, spellings: Any, is_text: IsText) -> None:
+    def as_spelt(value: Any, spelling: Any) -> Any:
+        if isinstance(value, list) and isinstance(spelling, list):
+            return list(map(as_spelt, value, spelling))
+        return spelling if isinstance(value, int | float) else value
+
+    texts = {k: v for k, v in flatten(spellings).items() if is_text(k)} if isinstance(spellings, dict) else {}
+    raw: Any = OmegaConf.to_container(tree, resolve=False) if texts else {}
+    for key, value in flatten(raw).items():
+        if key in texts and (text := as_spelt(value, texts[key])) != value:
+            OmegaConf.update(tree, key, text, merge=False)
 
 
 def _resolve(tree: DictConfig) -> dict[str, Any]:

@@ -2,15 +2,16 @@
 
 import json
 import uuid
+from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from megalith.train.errors import TrainError
 from megalith.train.job import Job
-from megalith.train.storage.files import json_safe
+from megalith.train.storage.files import json_safe, write_text
 from megalith.train.storage.run_folder import METRICS, WANDB_ID
 
 Row = dict[str, Any]
@@ -52,21 +53,20 @@ def _scalars(row: Row) -> dict[str, float]:
 
 
 def _tensorboard(job: Job, stack: ExitStack) -> Logger:
-    from torch.utils.tensorboard import SummaryWriter
+    from megalith.train.reporting.events import EventFile
 
-    log = job.config.log
-    writer = SummaryWriter(
-        log.tensorboard_dir or str(Path(job.config.run_dir, "tensorboard")),
-        max_queue=log.tensorboard_queue,
-        flush_secs=10,
-        purge_step=job.progress.step + 1 if job.resumed else None,
-    )
-    stack.callback(writer.close)
+    log, step = job.config.log, job.progress.step
+    folder = Path(log.tensorboard_dir or Path(job.config.run_dir, "tensorboard"))
+    events = stack.enter_context(closing(EventFile(folder, log.tensorboard_queue, step)))
 
     def write(row: Row) -> None:
-        for name, value in _scalars(row).items():
-            writer.add_scalar(name, value, row["step"])
+        events.add(row["step"], _scalars(row))
 
+    # Only whole steps can be withdrawn, and a finished run's test row goes from the one that it resumes at.
+    with Path(job.config.run_dir, METRICS).open(encoding="utf-8") as lines:
+        for row in map(json.loads, deque(lines, 3)):
+            if row["step"] == step:
+                write(row)
     return write
 
 
@@ -76,7 +76,7 @@ def _wandb(job: Job, stack: ExitStack) -> Logger:
     config = job.config
     id_file = Path(config.run_dir, WANDB_ID)  # So that a resumed run goes on in the same charts.
     if not id_file.exists():
-        id_file.write_text(uuid.uuid4().hex)
+        write_text(id_file, uuid.uuid4().hex)
     try:
         run = wandb.init(
             project=config.log.wandb_project,

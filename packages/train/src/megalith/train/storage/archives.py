@@ -11,6 +11,7 @@ from megalith import models
 from megalith.tokenize import Tokenizer
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
+from megalith.train.storage.outputs import is_foreign_archive, refuse_inputs
 from megalith.train.storage.pretrained import Pretrained
 
 logger = logging.getLogger("megalith.train")
@@ -32,6 +33,12 @@ def check_archives(config: RunConfig) -> None:
         folder = next(parent for parent in path.parents if os.path.exists(parent))  # noqa: PTH110  Never raises.
         if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)) or path.is_dir():
             raise TrainError(f"`checkpoint.nemo_path` is {path}, where no file can be written; change it.")
+        refuse_inputs(path, [config.init_from], "`checkpoint.nemo_path`")
+        if is_foreign_archive(path):
+            raise TrainError(
+                f"`checkpoint.nemo_path` is {path}, a model that Megalith did not write; choose another name, or "
+                "remove the file."
+            )
 
 
 def after_checkpoint(config: RunConfig, checkpoint: Path) -> None:

@@ -1,17 +1,16 @@
-"""Checkpoint folders: their record, names and ranking. Their tensors are in `tensors`."""
+"""Checkpoint folders: their record and names. Their tensors are in `tensors`."""
 
 import json
 import re
 import zlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from megalith.train.config.run import CheckpointConfig
 from megalith.train.progress import Progress
 from megalith.train.storage.files import DamagedError, read_json, write_json
 
@@ -19,6 +18,17 @@ FORMAT_VERSION = 1
 RECORD = "checkpoint.json"
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(\d{0,2}(?:\.\d{1,2})?[dfeg]))?\}")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A training dataset, folder of shards or pair of files."""
+
+    name: str
+    size: str
+    """In words."""
+    digest: str | None
+    """Of its content. The first release recorded none."""
 
 
 @dataclass(frozen=True)
@@ -30,29 +40,50 @@ class Checkpoint:
     config: dict[str, Any]
     """The run's resolved config, as plain data."""
     identity: dict[str, str | None]
-    """What tells the tokenizer and the data files from others."""
+    """As `Task.identity` gives it."""
     checksums: dict[str, str]
     """Of the folder's other files."""
+    data: list[DataFile]
+    trained_tokens: dict[str, int] = field(default_factory=dict)
+    """For each dataset that the run has ever trained on, by digest, how far its training part has reached."""
+    pretrained_settings: dict[str, Any] = field(default_factory=dict)
+    """What `init_from` gave the model fields that a resume may change."""
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         content = read_json(path / RECORD, FORMAT_VERSION)
         if content.pop("own_checksum", None) != _content_checksum(content):
             raise DamagedError(f"{path / RECORD} is damaged (its checksum differs)")
-        return TypeAdapter(cls).validate_python({**content, "path": path})
+        if (
+            "data" not in content
+        ):  # The first release kept the data's sizes beside the tokenizer's fingerprint.
+            sizes = content["identity"]
+            content["identity"] = {"tokenizer": sizes.pop("tokenizer")}
+            content["data"] = [DataFile(name, size, None) for name, size in sizes.items()]
+        return _RECORDS.validate_python({**content, "path": path})
 
     def write_record(self, folder: Path) -> None:
         content = {name: value for name, value in asdict(self).items() if name != "path"}
         write_json(folder / RECORD, FORMAT_VERSION, {**content, "own_checksum": _content_checksum(content)})
 
-    def damage(self, rank: int = 0, ranks: int = 1) -> str | None:
+    def is_as_saved(self) -> bool:
+        """False once a user has renamed or copied it, or put files in it. It is theirs then, and is not deleted."""
+        name = checkpoint_name(self.config["checkpoint"]["name"], self.metrics)
+        return self.path.name == name and {p.name for p in self.path.iterdir()} <= {RECORD, *self.checksums}
+
+    def damage(self, rank: int = 0, ranks: int = 1, *, tensors: bool = True) -> str | None:
         """Reads this rank's share of the files, and says what is wrong with the first that has changed."""
         for name in sorted(self.checksums)[rank::ranks]:
+            if not tensors and name.endswith((".distcp", ".metadata")):
+                continue
             if not (self.path / name).is_file():
                 return f"{name} is missing"
             if checksum(self.path / name) != self.checksums[name]:
                 return f"{name} differs from its checksum"
         return None
+
+
+_RECORDS = TypeAdapter(Checkpoint)
 
 
 def checksum(path: Path) -> str:
@@ -102,21 +133,3 @@ def checkpoint_name(template: str, values: Mapping[str, Any]) -> str:
 
     has_step = any(match[1] == "step" for match in _PLACEHOLDER.finditer(template))
     return _PLACEHOLDER.sub(fill, template if has_step else template + "-{step}")
-
-
-def best_first(checkpoints: list[Checkpoint], config: CheckpointConfig) -> list[Checkpoint]:
-    """By the monitored value, and then by recency. Those that lack the value come last."""
-
-    def merit(checkpoint: Checkpoint) -> tuple[bool, float, int]:
-        value = checkpoint.metrics.get(config.monitor)
-        signed = (value or 0) * (1 if config.mode == "max" else -1)
-        return value is not None, signed, checkpoint.progress.step
-
-    return sorted(checkpoints, key=merit, reverse=True)
-
-
-def surplus(checkpoints: list[Checkpoint], config: CheckpointConfig) -> list[Checkpoint]:
-    """Those that are neither the newest nor among the best. `checkpoints` is oldest first."""
-    if config.keep < 0:
-        return []
-    return [old for old in best_first(checkpoints, config)[config.keep :] if old is not checkpoints[-1]]

@@ -1,48 +1,47 @@
-"""Writes that are complete or absent, and versioned JSON."""
+"""Versioned JSON, and the ways in which a run folder's files are replaced, deleted or set aside."""
 
+import itertools
 import json
 import math
-import os
-import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from megalith.train.errors import TrainError
+from megalith.train.storage.atomic import replacing
 
 
 class DamagedError(TrainError):
     """A file of ours is not as it was written."""
 
 
-def hidden_twin(path: Path, purpose: str) -> Path:
-    """A name beside `path` that no reader takes for the real thing."""
-    return path.with_name(f".{path.name}.{purpose}")
-
-
 def write_text(path: Path, text: str) -> None:
-    """Replaces a file in one step."""
-    draft = hidden_twin(path, "partial")
-    draft.write_text(text, encoding="utf-8")
-    _sync(draft)
-    draft.replace(path)
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
-def publish(draft: Path, folder: Path) -> None:
-    """Puts a finished folder in place, once its content has reached the disk."""
-    for path in (*draft.rglob("*"), draft):
-        _sync(path)
-    remove(folder)
-    draft.rename(folder)
-    _sync(folder.parent)
+def scratch_in(folder: Path) -> "tempfile.TemporaryDirectory[str]":
+    """A folder that no reader sees, and that the next run removes if this one is killed."""
+    return tempfile.TemporaryDirectory(".partial", ".", folder)
 
 
 def remove(folder: Path) -> None:
     """Deletes a folder, hiding it first so that a half-deleted one is never seen."""
-    if folder.exists():
-        doomed = hidden_twin(folder, "deleted")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(folder.rename(doomed))
+    with scratch_in(folder.parent) as scratch:
+        folder.rename(Path(scratch, folder.name))
+
+
+def set_aside(run_dir: Path, paths: list[Path]) -> Path | None:
+    """Moves these files of a run folder into a new run_<n>/ there, which it returns."""
+    if not paths:
+        return None
+    archive = next(path for n in itertools.count() if not (path := run_dir / f"run_{n}").exists())
+    for path in paths:
+        target = archive / path.relative_to(run_dir)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+    return archive
 
 
 def json_safe(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,11 +63,3 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     if is_newer:
         raise TrainError(f"{path} was written by a newer Megalith; upgrade to read it.")
     return content
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

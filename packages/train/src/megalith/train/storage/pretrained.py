@@ -1,26 +1,21 @@
 """Opens a model wherever it is: in a run folder, or in Hugging Face's, NeMo's or Megatron-LM's files."""
 
 import logging
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
 from megalith import models
-from megalith.tokenize import Tokenizer, TokenizerError, load_tokenizer
+from megalith.tokenize import Tokenizer, TokenizerError, changed_ids, load_tokenizer
 from megalith.train.errors import TrainError
-from megalith.train.storage.checkpoints import checkpoint_folders, find_checkpoint
+from megalith.train.storage.checkpoints import checkpoint_folders, find_checkpoint, list_checkpoints
+from megalith.train.storage.exports import EXPORT, ExportRecord, export_step, has_export
 from megalith.train.storage.prompts import PromptFormat
 from megalith.train.storage.stored_tokenizers import start_id, stored_prompts, stored_tokenizer
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 logger = logging.getLogger("megalith.train")
 
-EXPORT = "model"
 SEQUEL = "megalith"
 """The run folder inside a foreign model's, for scripts that load from and save to one place."""
 
@@ -32,18 +27,6 @@ _FOREIGN_MARKS = (
     "?p_rank_00*",
     "common.pt",
 )
-# These change what a model computes without changing any tensor's shape.
-_UNSHAPED = (
-    "num_heads",
-    "activation",
-    "norm_position",
-    "norm_epsilon",
-    "scale_attention",
-    "scale_output",
-    "rotary_fraction",
-    "rotary_base",
-    "rotary_interpolation",
-)
 
 
 def holds_weights_only(path: Path) -> bool:
@@ -54,7 +37,7 @@ def holds_weights_only(path: Path) -> bool:
 
 
 class Pretrained:
-    """A run folder stands for its export or, while the run is unfinished, for its newest checkpoint.
+    """A run folder stands for its export or, where the run has gone further, for its newest checkpoint.
 
     `hparams` replaces the settings in a NeMo or Megatron-LM checkpoint, and `tokenizer` the model's own.
     """
@@ -63,12 +46,14 @@ class Pretrained:
         self, source: str | Path, hparams: str | Path | None = None, *, tokenizer: str | Path | None = None
     ) -> None:
         path = Path(source).expanduser()
-        has_export = (path / EXPORT / "config.json").is_file()
-        self._checkpoint = None if has_export else find_checkpoint(path)
-        self._location = str(
-            path / EXPORT if has_export else self._checkpoint.path if self._checkpoint else source
-        )
-        if not has_export and not self._checkpoint and (path / "metrics.jsonl").exists():
+        self._checkpoint, self._location = None, str(path / EXPORT if has_export(path) else source)
+        newest = find_checkpoint(path)
+        if newest and (
+            not has_export(path) or export_step(path, list_checkpoints(path)) < newest.progress.step
+        ):
+            self._checkpoint, self._location = newest, str(newest.path)
+        is_untrained = self._checkpoint is None or self._checkpoint.progress.updates == 0
+        if is_untrained and not has_export(path) and (path / "metrics.jsonl").exists():
             raise TrainError(f"the run in {path} has saved no checkpoint or model yet; let it train further.")
         if self._checkpoint and hparams:
             raise TrainError(
@@ -94,7 +79,7 @@ class Pretrained:
         """Whether `config().vocab_size` may still count padding, for want of a tokenizer."""
         return bool(self._foreign and self._foreign.most_padding and not self.find_tokenizer())
 
-    def weights(self, config: models.ModelConfig | None = None) -> "Mapping[str, Tensor]":
+    def weights(self, config: models.ModelConfig | None = None) -> models.LazyWeights:
         """Each tensor is read when it is asked for, and none is kept.
 
         `config` is that of the model that they are for, which decides how much of a padded vocabulary stays.
@@ -105,16 +90,30 @@ class Pretrained:
             return read_checkpoint_weights(self._checkpoint.path)
         return self._stored.weights(config or (self.config() if self._stored.most_padding else None))
 
-    def differences(self, config: models.ModelConfig) -> list[str]:
-        """The settings in which `config` departs from this model's, and which no shape would give away."""
-        if self._foreign and not self._foreign.settings:
-            return []  # Bare weights record none.
-        own, wanted = self.config().model_dump(), config.model_dump()
-        return [
-            f"`model.{name}` is {wanted[name]}, not {own[name]}"
-            for name in _UNSHAPED
-            if own.get(name) != wanted.get(name)
-        ]
+    def records_settings(self) -> bool:
+        """False for bare weights."""
+        return not self._foreign or bool(self._foreign.settings)
+
+    def identity(self) -> dict[str, str | None]:
+        """What the run that made it recorded, as `Task.identity` gives it; empty for any other model."""
+        record = self._checkpoint or ExportRecord.read(Path(self._location).expanduser())
+        return record.identity if record else {}
+
+    def other_ids(self, tokenizer: Tokenizer) -> str | None:
+        """How this tokenizer is known to depart from the ids that the model learnt."""
+        own = self._own_tokenizer
+        # A foreign model only names its tokenizer, so one that cannot be its own is a wrong guess.
+        if isinstance(own, Tokenizer) and (not self._foreign or self._fits(own)):
+            return changed_ids(own, tokenizer)
+        learnt = self.identity().get("tokenizer")
+        return (
+            "it is not the one that made the model's shards"
+            if learnt not in (None, tokenizer.fingerprint)
+            else None
+        )
+
+    def _fits(self, tokenizer: Tokenizer) -> bool:
+        return 0 <= (self._stored.config.vocab_size or 0) - tokenizer.vocab_size <= _USUAL_SPARE_ROWS
 
     def tokenizer(self) -> Tokenizer:
         if isinstance(self._tokenizer, TokenizerError):
@@ -129,6 +128,8 @@ class Pretrained:
         sizes = f"tokenizer has {tokens:,} tokens, and the model {rows:,}"
         if tokens > rows:
             raise TrainError(f"the {sizes}; name the model's own with --tokenizer.")
+        if self._given_tokenizer and not self._foreign and (change := self.other_ids(self._given_tokenizer)):
+            raise TrainError(f"--tokenizer gives other ids than the model learnt ({change}); name its own.")
         if tokens + _USUAL_SPARE_ROWS < rows:
             logger.warning(f"The {sizes}. If it is not the model's own, name that with --tokenizer.")
 
@@ -153,11 +154,13 @@ class Pretrained:
         """The model, if it is in NeMo's or Megatron-LM's files."""
         return self._stored if not self._checkpoint and self._stored.origin else None
 
-    @cached_property
+    @property
     def _tokenizer(self) -> Tokenizer | TokenizerError:
+        return self._given_tokenizer or self._own_tokenizer
+
+    @cached_property
+    def _own_tokenizer(self) -> Tokenizer | TokenizerError:
         try:
-            if self._given_tokenizer:
-                return self._given_tokenizer
             if self._foreign:
                 return stored_tokenizer(self._foreign, Path(self._location).expanduser())
             return load_tokenizer(self._location)

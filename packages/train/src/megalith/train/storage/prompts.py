@@ -19,6 +19,8 @@ class PromptFormat:
     """Of the whole input, with those ids."""
     cut: Literal["right", "left"] = "right"
     max_new_tokens: int = 128
+    allow_special: bool = False
+    """Whether a T5 read spellings such as </s> in its pairs as special tokens."""
 
     def room(self) -> int | None:
         """How many of the text's own ids fit."""
@@ -30,7 +32,10 @@ class PromptFormat:
         return [*self.before, *ids, *self.after]
 
     def save(self, folder: Path) -> None:
-        write_json(folder / _FILE, _FORMAT_VERSION, asdict(self))
+        content = asdict(self)
+        if not self.allow_special:  # Then the file is as every release writes it.
+            del content["allow_special"]
+        write_json(folder / _FILE, _FORMAT_VERSION, content)
 
     @classmethod
     def read(cls, folder: Path) -> "PromptFormat | None":

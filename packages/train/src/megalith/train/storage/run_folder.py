@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import os
 import shutil
 from collections.abc import Collection, Iterator
@@ -10,7 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from megalith.train.config.native import to_yaml
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 from megalith.train.storage import files
@@ -20,40 +18,38 @@ from megalith.train.storage.checkpoints import (
     find_checkpoint,
     list_checkpoints,
 )
-from megalith.train.storage.pretrained import EXPORT, holds_weights_only
-
-logger = logging.getLogger("megalith.train")
+from megalith.train.storage.exports import EXPORT, export_step
+from megalith.train.storage.pretrained import holds_weights_only
+from megalith.train.storage.resolved_config import write_config, written_configs
 
 METRICS = "metrics.jsonl"
 WANDB_ID = "wandb_id"
-_CONFIG = "config.yaml"
 _LOCK = ".lock"
-_RUN_FILES = (_CONFIG, METRICS, "checkpoints", EXPORT, "tensorboard", WANDB_ID)
+RUN_FILES = (METRICS, "checkpoints", EXPORT, "tensorboard", "profile", WANDB_ID)
 
 
-def checkpoint_to_resume(config: RunConfig, damaged: Collection[Path] = ()) -> Checkpoint | None:
-    """Only reads. None means a fresh start."""
-    folder, wanted = Path(config.run_dir), config.checkpoint.resume_from
+def checkpoint_to_resume(
+    folder: Path, resume: str, wanted: str | None, damaged: Collection[Path] = ()
+) -> Checkpoint | None:
+    """Only reads. `resume` and `wanted` are the settings `resume` and `resume_from`. None means a fresh start."""
     if _holds_foreign_run(folder):
         raise TrainError(
             f"{folder} holds NeMo or Megatron-LM checkpoints, which are never written over; choose another "
             "`run_dir`. To start from the weights of one, name it in `init_from`."
         )
-    if wanted is None and config.checkpoint.resume == "never":
+    if wanted is None and resume == "never":
         return None
     newest = find_checkpoint(folder, damaged)
-    for path in set(checkpoint_folders(folder)) - {readable.path for readable in list_checkpoints(folder)}:
-        logger.warning(f"The checkpoint {path} is damaged: its record cannot be read.")
     if wanted is None:
         if newest is None and checkpoint_folders(folder):
             raise TrainError(
                 f"every checkpoint in {folder} is damaged; restore one, or choose another `run_dir`."
             )
-        if newest is None and config.checkpoint.resume == "required":
+        if newest is None and resume == "required":
             raise TrainError(
                 f"{folder} has no checkpoint to resume from; change `checkpoint.resume` or `run_dir`."
             )
-        return newest
+        return newest if newest and newest.progress.step else None  # Step 0 binds a run to nothing yet.
     if newest and newest.config["checkpoint"]["resume_from"] == wanted:
         return newest  # This command has run before, and has come further since.
     if found := find_checkpoint(Path(wanted).expanduser(), damaged):
@@ -69,7 +65,7 @@ def checkpoint_to_resume(config: RunConfig, damaged: Collection[Path] = ()) -> C
 
 def _holds_foreign_run(folder: Path) -> bool:
     marks = ["checkpoints/**/*.ckpt", "latest_checkpointed_iteration.txt"]
-    if not (folder / _CONFIG).exists():  # Our own runs may write archives too.
+    if not (folder / METRICS).exists():  # Our own runs may write archives too.
         marks.append("checkpoints/*.nemo")
     return any(any(folder.glob(mark)) for mark in marks)
 
@@ -92,7 +88,7 @@ def _lock(lock: IO[str], folder: Path, command: int) -> None:
 
 
 @contextmanager
-def claim(config: RunConfig, resumed: Checkpoint | None) -> Iterator[Path | None]:
+def claim(config: RunConfig, resumed: Checkpoint | None, has_steps: bool) -> Iterator[Path | None]:
     """Locks and readies the folder; one rank calls this. Yields where an earlier run's files went, if any."""
     folder = Path(config.run_dir)
     folder.mkdir(parents=True, exist_ok=True)
@@ -101,18 +97,27 @@ def claim(config: RunConfig, resumed: Checkpoint | None) -> Iterator[Path | None
         for place, ending in itertools.product((folder, folder / "checkpoints"), ("partial", "deleted")):
             for leftover in filter(Path.is_dir, place.glob(f".*.{ending}")):
                 shutil.rmtree(leftover)
-        if resumed and resumed.path.resolve().parent == (folder / "checkpoints").resolve():
+        configs = written_configs(folder)
+        if resumed and is_in(folder, resumed):
             archive = _rewind(folder, resumed.progress.step)
         else:
-            archive = _set_aside(folder, [folder / name for name in _RUN_FILES if (folder / name).exists()])
-        files.write_text(folder / _CONFIG, to_yaml(config))
+            earlier = [folder / name for name in RUN_FILES if (folder / name).exists()]
+            archive, configs = files.set_aside(folder, configs + earlier), []
+        if has_steps or not configs:  # Otherwise it goes on saying how the model was trained.
+            write_config(config, configs)
         yield archive
+
+
+def is_in(folder: Path, checkpoint: Checkpoint) -> bool:
+    return checkpoint.path.resolve().parent == (folder / "checkpoints").resolve()
 
 
 def _rewind(folder: Path, step: int) -> Path | None:
     """Leaves only what the run had produced up to that step."""
-    earlier = [checkpoint.path for checkpoint in list_checkpoints(folder) if checkpoint.progress.step <= step]
-    archive = _set_aside(folder, [path for path in checkpoint_folders(folder) if path not in earlier])
+    checkpoints = list_checkpoints(folder)
+    earlier = {checkpoint.path for checkpoint in checkpoints if checkpoint.progress.step <= step}
+    later = [path for path in checkpoint_folders(folder) if path not in earlier]
+    archive = files.set_aside(folder, later + [folder / EXPORT] * (export_step(folder, checkpoints) > step))
     if (folder / METRICS).exists():
         if archive:
             shutil.copy(folder / METRICS, archive)
@@ -129,14 +134,3 @@ def _stands(line: str, step: int) -> bool:
         )  # The test pass ends the run, so it comes again.
     except (ValueError, KeyError, TypeError):
         return False  # A line that a crash tore.
-
-
-def _set_aside(folder: Path, paths: list[Path]) -> Path | None:
-    if not paths:
-        return None
-    archive = next(path for n in itertools.count() if not (path := folder / f"run_{n}").exists())
-    for path in paths:
-        target = archive / path.relative_to(folder)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)
-    return archive

@@ -2,10 +2,11 @@
 
 import copy
 import logging
-import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,9 +15,9 @@ from megalith.parallel import CheckpointError, Shard, World, save_shards
 from megalith.train.errors import TrainError
 from megalith.train.job import Job
 from megalith.train.progress import Progress
-from megalith.train.storage import archives, checkpoints, files
+from megalith.train.storage import archives, checkpoints, exports, files, ranking
+from megalith.train.storage.atomic import replacing
 from megalith.train.storage.checkpoints import Checkpoint
-from megalith.train.storage.pretrained import EXPORT
 from megalith.train.storage.tensors import damage_among, read_checkpoint_weights
 
 logger = logging.getLogger("megalith.train")
@@ -29,7 +30,10 @@ class Store:
         self._job, self._ranks = job, world.side_channel()
         self._folder = Path(job.config.run_dir)
         self._writer = ThreadPoolExecutor(1, "checkpoints")
-        self._writing: Future[None] | None = None
+        self._pending: list[Future[None]] = []
+        # Rank 0's list, oldest first. Reading every record at each save would make saves ever slower.
+        self._saved = checkpoints.list_checkpoints(self._folder) if self._ranks.rank == 0 else []
+        self._unconfirmed: Path | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -40,85 +44,138 @@ class Store:
             self.wait()
 
     def save(self, state: Mapping[str, Shard], progress: Progress, metrics: dict[str, Any]) -> None:
-        """The checkpoint appears only when it is complete, and only then are surplus ones deleted."""
+        """The checkpoint appears only when it is complete. Nothing is deleted until `confirm`."""
         self.wait()
-        config = self._job.config
-        path = self._folder / "checkpoints" / checkpoints.checkpoint_name(config.checkpoint.name, metrics)
-        settings, identity = config.model_dump(mode="json"), self._job.task.identity()
+        job, metrics = self._job, files.json_safe(metrics)
         checkpoint = Checkpoint(
-            path, copy.deepcopy(progress), files.json_safe(metrics), settings, identity, {}
+            self._folder / "checkpoints" / checkpoints.checkpoint_name(job.config.checkpoint.name, metrics),
+            copy.deepcopy(progress),
+            metrics,
+            job.config.model_dump(mode="json"),
+            job.task.identity(),
+            {},
+            job.task.files,
+            job.trained_tokens,
+            job.pretrained_settings,
         )
-        if config.checkpoint.background:
-            snapshot = {
+        if job.config.checkpoint.background:
+            state = {
                 key: shard._replace(tensor=shard.tensor.to("cpu", copy=True)) for key, shard in state.items()
             }
-            self._writing = self._writer.submit(self._write, snapshot, checkpoint)
-        else:
-            self._write(state, checkpoint)
+        self._unconfirmed = checkpoint.path
+        self._run(partial(self._write, state, checkpoint))
+
+    def confirm(self) -> None:
+        """The newest checkpoint's weights have proved sound, so surplus ones may go."""
+        path, self._unconfirmed = self._unconfirmed, None
+        if path and self._ranks.rank == 0 and self._job.config.checkpoint.keep >= 0:
+            self._run(partial(self._prune, path))
 
     def wait(self, *, block: bool = True) -> None:
-        """Raises if the background write has failed."""
-        if self._writing and (block or self._writing.done()):
-            writing, self._writing = self._writing, None
-            writing.result()
+        """Raises if a background write has failed."""
+        while self._pending and (block or self._pending[0].done()):
+            self._pending.pop(0).result()
+
+    def give_up(self, progress: Progress) -> Checkpoint | None:
+        """Sets aside the checkpoints that hold the present, useless weights. Returns the newest that is left.
+
+        One that the run resumed from may be sound under other settings, and a run's only weights always stay.
+        """
+        self.wait()
+        if self._ranks.rank == 0:
+            resumed = self._job.resumed
+            start = resumed.progress.step if resumed and not resumed.metrics.get("skipped") else -1
+            saved = [checkpoint for checkpoint in self._saved if checkpoint.path.exists()]
+            useless = [c for c in saved if c.progress.updates == progress.updates and c.progress.step > start]
+            if len(useless) < len(saved) or progress.updates == 0:
+                files.set_aside(self._folder, [checkpoint.path for checkpoint in useless])
+            self._saved = [checkpoint for checkpoint in saved if checkpoint not in useless]
+        return self._ranks.gather(self._saved[-1] if self._saved else None)[0]
 
     def final_checkpoint(self) -> Checkpoint | None:
         """The one to export: the best sound one if that is asked for, or else the newest."""
         self.wait()
-        config, found = self._job.config.checkpoint, checkpoints.list_checkpoints(self._folder)
+        config = self._job.config.checkpoint
+        found = self._ranks.gather([checkpoint for checkpoint in self._saved if checkpoint.path.exists()])[0]
         if not config.enabled or not found:
             return None
-        for best in checkpoints.best_first(found, config) if config.export_best else ():
+        ranked = ranking.best_first(found, config.monitor, ranking.mode_of(self._job.config))
+        for best in ranked if config.export_best else ():
             if not (damage := damage_among(best, self._ranks)):
                 return best
             if self._ranks.rank == 0:
                 logger.warning(f"The checkpoint {best.path} is damaged: {damage}.")
         return found[-1]
 
-    def export(self, checkpoint: Checkpoint | None, weights: Mapping[str, Shard]) -> None:
-        """Writes model/ and any archives from a checkpoint, or else from `weights`, a tensor at a time."""
-        scratch = files.hidden_twin(self._folder / "weights", "partial")
-        if checkpoint is None:
-            save_shards(weights, scratch, self._ranks)
-        if self._ranks.rank == 0:
-            draft = files.hidden_twin(self._folder / EXPORT, "partial")
-            whole = read_checkpoint_weights(checkpoint.path if checkpoint else scratch, verify=False)
-            save_model(self._job.config.model, whole, draft)
-            self._add_text_handling(draft)
-            files.publish(draft, self._folder / EXPORT)
-            files.remove(scratch)
-            archives.after_export(self._job.config, self._folder / EXPORT)
+    def export(self, checkpoint: Checkpoint | None, weights: Mapping[str, Shard], step: int) -> Path | None:
+        """Writes model/ and any archives from a checkpoint, or else from `weights`, a tensor at a time.
+
+        Returns where a user's files went, if any were in the way.
+        """
+        archive, is_first = None, self._ranks.rank == 0
+        steps = step, checkpoint.progress.step if checkpoint else step
+        with ExitStack() as stack:
+            scratch = self._opened_by_first(files.scratch_in(self._folder) if is_first else None, stack)
+            if checkpoint is None:
+                save_shards(weights, scratch / "weights", self._ranks)
+            if is_first and not exports.is_exported(self._folder, *steps):
+                whole = read_checkpoint_weights(
+                    checkpoint.path if checkpoint else scratch / "weights", verify=False
+                )
+                with exports.naming(self._folder / exports.EXPORT):
+                    save_model(self._job.config.model, whole, scratch / "model")
+                    self._add_text_handling(scratch / "model")
+                    archive = exports.install(
+                        scratch / "model", self._folder, *steps, self._job.task.identity()
+                    )
+        if is_first:
+            archives.after_export(self._job.config, self._folder / exports.EXPORT)
+        return archive
+
+    def _opened_by_first(self, place: AbstractContextManager[str | Path] | None, stack: ExitStack) -> Path:
+        """The path that rank 0's context yields, on every rank."""
+        return Path(self._ranks.gather(stack.enter_context(place) if place else "")[0])
+
+    def _run(self, work: Callable[[], None]) -> None:
+        if self._job.config.checkpoint.background:
+            self._pending.append(self._writer.submit(work))
+        else:
+            work()
 
     def _write(self, state: Mapping[str, Shard], checkpoint: Checkpoint) -> None:
-        draft, ranks = files.hidden_twin(checkpoint.path, "partial"), self._ranks
+        ranks, is_first = self._ranks, self._ranks.rank == 0
         try:
-            save_shards(state, draft, ranks)
-            sums = ranks.gather(
-                {path.name: checkpoints.checksum(path) for path in draft.glob(f"__{ranks.rank}_*")}
-            )
-            if ranks.rank == 0:
-                self._publish(
-                    draft, checkpoint, {name: value for share in sums for name, value in share.items()}
+            with ExitStack() as stack:
+                if (
+                    is_first and checkpoint.path.exists()
+                ):  # No checkpoint, or the run would have gone back past it.
+                    files.set_aside(self._folder, [checkpoint.path])
+                draft = self._opened_by_first(replacing(checkpoint.path) if is_first else None, stack)
+                save_shards(state, draft, ranks)
+                shares = ranks.gather(
+                    {p.name: checkpoints.checksum(p) for p in draft.glob(f"__{ranks.rank}_*")}
                 )
+                if is_first:
+                    self._add_text_handling(draft)
+                    sums = {name: value for share in shares for name, value in share.items()}
+                    sums |= {p.name: checkpoints.checksum(p) for p in draft.iterdir() if p.name not in sums}
+                    checkpoint = replace(checkpoint, checksums=sums)
+                    checkpoint.write_record(draft)
         except (CheckpointError, OSError) as error:
-            shutil.rmtree(draft, ignore_errors=True)
             raise TrainError(
-                f"the checkpoint of step {checkpoint.progress.step} was not saved: {error}. Free some space; "
-                "earlier checkpoints are intact, and the same command resumes from them."
+                f"the checkpoint of step {checkpoint.progress.step} was not saved: {error}. Free some space for "
+                f"{checkpoint.path}; earlier checkpoints are intact, and the same command resumes from them."
             ) from error
         ranks.gather(None)  # Whoever reads the folder next finds it settled.
-        if ranks.rank == 0:
+        if is_first:
+            self._saved.append(checkpoint)
             archives.after_checkpoint(self._job.config, checkpoint.path)
 
-    def _publish(self, draft: Path, checkpoint: Checkpoint, sums: dict[str, str]) -> None:
-        self._add_text_handling(draft)
-        sums |= {path.name: checkpoints.checksum(path) for path in draft.iterdir() if path.name not in sums}
-        replace(checkpoint, checksums=sums).write_record(draft)
-        files.publish(draft, checkpoint.path)
-        for old in checkpoints.surplus(
-            checkpoints.list_checkpoints(self._folder), self._job.config.checkpoint
-        ):
-            files.remove(old.path)
+    def _prune(self, newest: Path) -> None:
+        self._saved = [checkpoint for checkpoint in self._saved if checkpoint.path.exists()]
+        if self._saved and self._saved[-1].path == newest:  # Otherwise its write failed.
+            for old in ranking.surplus(self._saved, self._job.config):
+                files.remove(old.path)
 
     def _add_text_handling(self, folder: Path) -> None:
         task = self._job.task

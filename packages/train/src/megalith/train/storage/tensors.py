@@ -19,7 +19,9 @@ def damage_among(checkpoint: Checkpoint, ranks: Axis) -> str:
 
 def read_checkpoint_weights(folder: Path, *, verify: bool = True) -> LazyWeights:
     if verify and (damage := Checkpoint.read(folder).damage()):
-        raise TrainError(f"the checkpoint {folder} is damaged: {damage}. Use an earlier one.")
+        raise TrainError(
+            f"the checkpoint {folder} is damaged: {damage}. Name an earlier one of {folder.parent}."
+        )
     saved = SavedTensors(folder, WEIGHTS)
     return LazyWeights(
         {name: LazyTensor(saved.shape(name), partial(saved.__getitem__, name)) for name in saved}

@@ -1,19 +1,21 @@
 """What the trainer needs from any workload."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from megalith.eval import Scorer
 from megalith.indexed_data import SampleSource, TokenizerRecord
 from megalith.models import ModelConfig
-from megalith.tokenize import Tokenizer, build_tokenizer, load_tokenizer
+from megalith.tokenize import Tokenizer, TokenizerError, build_tokenizer, changed_ids, load_tokenizer
+from megalith.train.config.data import TokenizerConfig
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
+from megalith.train.storage.checkpoints import Checkpoint, DataFile
 from megalith.train.storage.pretrained import Pretrained
 from megalith.train.storage.prompts import PromptFormat
 
@@ -72,12 +74,29 @@ class Task(ABC):
     counts_target_tokens = False
     """Whether a decoder's own tokens count towards the throughput."""
 
-    sizes: dict[str, str]
-    """The size of each training file, in words."""
+    files: list[DataFile]
+    """What it trains on."""
+    sentence_task: Literal["order", "next"] | None = None
+    """What a BERT's sentence labels say: that the parts are swapped, or that the second is from elsewhere."""
 
     def identity(self) -> dict[str, str | None]:
-        """What a checkpoint records, so that a resume notices another tokenizer or changed files."""
-        return {"tokenizer": self.tokenizer.fingerprint if self.tokenizer else None, **self.sizes}
+        """What a model that is trained here takes its ids and its sentence labels to mean."""
+        return {
+            "tokenizer": self.tokenizer.fingerprint if self.tokenizer else None,
+            "sentence_task": self.sentence_task,
+        }
+
+    @abstractmethod
+    def order_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Of some dotted fields, those that decide which text a data position stands for, as far as they do."""
+
+    def departs_from_first_release(self) -> bool:
+        """Whether that release, which misread some data, drew other samples from these files."""
+        return False
+
+    def trained_tokens(self, earlier: Checkpoint | None) -> dict[str, int]:
+        """As in a checkpoint, for this run and the earlier one that it resumes. Raises if it would score those."""
+        return {}
 
     @abstractmethod
     def epoch_length(self) -> int:
@@ -110,13 +129,31 @@ def pretrained(config: RunConfig) -> Pretrained:
     return Pretrained(config.init_from, config.init_hparams)
 
 
-def open_tokenizer(config: RunConfig) -> Tokenizer:
-    """The configured tokenizer, or else the pretrained model's."""
-    chosen = config.tokenizer
-    if chosen is None:
-        if config.init_from is None:
-            raise TrainError("there is no tokenizer: set `tokenizer.type` or `tokenizer.source`.")
-        return pretrained(config).tokenizer()
+def open_tokenizer(config: RunConfig, resumed: Checkpoint | None = None) -> Tokenizer:
+    if tokenizer := find_tokenizer(config, resumed):
+        return tokenizer
+    if config.init_from is None:
+        raise TrainError("there is no tokenizer: set `tokenizer.type` or `tokenizer.source`.")
+    return pretrained(config).tokenizer()  # Which says why it has none.
+
+
+def find_tokenizer(config: RunConfig, resumed: Checkpoint | None) -> Tokenizer | None:
+    """The checkpoint's, unless the settings name one with other ids; else theirs; else the pretrained model's."""
+    saved = Pretrained(resumed.path).find_tokenizer() if resumed else None
+    if config.tokenizer is None:
+        return pretrained(config).find_tokenizer() if config.init_from and not resumed else saved
+    try:
+        named = _named_tokenizer(config.tokenizer)
+    except TokenizerError:
+        if saved and resumed and resumed.config["tokenizer"] == config.tokenizer.model_dump(mode="json"):
+            return saved
+        raise
+    return (
+        saved if saved and saved.vocab_size >= named.vocab_size and not changed_ids(named, saved) else named
+    )
+
+
+def _named_tokenizer(chosen: TokenizerConfig) -> Tokenizer:
     if chosen.source is not None:
         return load_tokenizer(chosen.source)
     files = {"vocab_file": chosen.vocab_file, "merge_file": chosen.merge_file, "model": chosen.model}
@@ -130,13 +167,17 @@ def evidence(records: Sequence[TokenizerRecord | None]) -> str:
     return f"the sampled ids fit it, but {'some of ' * any(records)}the data does not record its own"
 
 
-def with_vocabulary(model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
-    if model.vocab_size is not None and model.vocab_size < tokenizer.vocab_size:
+def with_vocabulary(config: RunConfig, tokenizer: Tokenizer, *, may_grow: bool = False) -> ModelConfig:
+    """The model, with a row for each token. A pretrained one grows to that size."""
+    model = config.model
+    if (model.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size and not (
+        may_grow or config.init_from
+    ):
         raise TrainError(
             f"the tokenizer has {tokenizer.vocab_size:,} tokens, but `model.vocab_size` is {model.vocab_size:,}; "
-            "use the model's own tokenizer, or a larger vocabulary size."
+            "raise that, or leave it out."
         )
-    return model.model_copy(update={"vocab_size": model.vocab_size or tokenizer.vocab_size})
+    return model.model_copy(update={"vocab_size": max(model.vocab_size or 0, tokenizer.vocab_size)})
 
 
 def check_length(model: ModelConfig, length: int, field: str) -> None:

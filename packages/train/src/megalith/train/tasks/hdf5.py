@@ -1,22 +1,24 @@
 """Pretraining BERT on shards that are already tokenised and masked."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from megalith.indexed_data import Hdf5Samples, Sampler, SampleSource
 from megalith.models import BertConfig
 from megalith.train.config.data import Hdf5Data
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
+from megalith.train.storage.checkpoints import Checkpoint, DataFile
 from megalith.train.tasks import base
 
 
 class Hdf5Task(base.Task):
-    def __init__(self, config: RunConfig, data: Hdf5Data) -> None:
+    def __init__(self, config: RunConfig, data: Hdf5Data, resumed: Checkpoint | None) -> None:
         self._data, self._seed = data, config.seed
-        # The shards need no tokenizer. One that is named sizes the vocabulary and goes into the export.
-        self.tokenizer = base.open_tokenizer(config) if config.tokenizer else None
-        self.model = base.with_vocabulary(config.model, self.tokenizer) if self.tokenizer else config.model
+        # The shards need no tokenizer. The run's, if it has one, sizes the vocabulary and goes into the export.
+        self.tokenizer = base.find_tokenizer(config, resumed)
+        self.model = base.with_vocabulary(config, self.tokenizer) if self.tokenizer else config.model
         assert isinstance(self.model, BertConfig)
         if self.model.vocab_size is None:
             raise TrainError(
@@ -31,12 +33,23 @@ class Hdf5Task(base.Task):
         if self.tokenizer:
             self._samples.check_tokenizer(self.tokenizer.fingerprint)
         self.sample_length = self._samples.seq_length
-        self.sizes = {data.path: f"{len(self._samples):,} rows"}
+        self.files = [DataFile(data.path, f"{len(self._samples):,} rows", self._samples.digest())]
+        self._record = next(filter(None, self._samples.tokenizer_records), None)
+        if self._record and not self.tokenizer:
+            self._samples.check_tokenizer(self._record.fingerprint)
+        self.sentence_task = "order" if self._record else "next"  # Only `to-hdf5` writes records.
         if self._samples.seq_length > (self.model.position_limit or self._samples.seq_length):
             raise TrainError(
                 f"{data.path} has rows of {self._samples.seq_length} tokens, but `model.max_positions` is "
                 f"{self.model.max_positions}; raise it."
             )
+
+    def identity(self) -> dict[str, str | None]:
+        return super().identity() | ({"tokenizer": self._record.fingerprint} if self._record else {})
+
+    def order_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        fields = ["data.shuffle", "data.max_rows", *["seed"] * settings["data.shuffle"]]
+        return {field: settings[field] for field in fields}
 
     def epoch_length(self) -> int:
         return min(len(self._samples), self._data.max_rows or len(self._samples))

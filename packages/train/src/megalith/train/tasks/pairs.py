@@ -1,8 +1,10 @@
 """Fine-tuning T5 on source and target files."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,6 @@ from megalith.indexed_data import (
     PairSamples,
     Sampler,
     SampleSource,
-    read_pairs,
     temperature_probabilities,
 )
 from megalith.models import T5Config
@@ -20,9 +21,12 @@ from megalith.train.config.data import PairData, PairFiles, ScoredFiles
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 from megalith.train.problems import Problems
+from megalith.train.storage.checkpoints import Checkpoint
+from megalith.train.storage.outputs import check_output
 from megalith.train.storage.prompts import PromptFormat
 from megalith.train.tasks import base
 from megalith.train.tasks.base import EvalSet, Part, Scoring
+from megalith.train.tasks.pair_texts import PairTexts, fit_tokenizer
 
 logger = logging.getLogger("megalith.train")
 
@@ -30,37 +34,40 @@ logger = logging.getLogger("megalith.train")
 class PairTask(base.Task):
     counts_target_tokens = True
 
-    def __init__(self, config: RunConfig, data: PairData) -> None:
+    def __init__(self, config: RunConfig, data: PairData, resumed: Checkpoint | None) -> None:
         self._config, self._data = config, data
-        self.tokenizer = self._tokenizer = tokenizer = base.open_tokenizer(config)
+        self.tokenizer = self._tokenizer = tokenizer = base.open_tokenizer(config, resumed)
         if tokenizer.pad_id is None or tokenizer.eos_id is None:
             raise TrainError(
-                "fine-tuning needs a tokenizer with padding and end-of-sequence tokens; use T5's own."
+                "fine-tuning needs a tokenizer with padding and end-of-sequence tokens; "
+                "name T5's own as `tokenizer.source`."
             )
         self._pad_id, self._eos_id = tokenizer.pad_id, tokenizer.eos_id
         self._start_id = self._start_token(data.train)
         assert isinstance(config.model, T5Config)
-        self.model = base.with_vocabulary(config.model, tokenizer).model_copy(
-            update={"decoder_start_id": self._start_id}
-        )
+        self.model = config.model
         self.prompts = self._prompt_format(data.train)
         # Google's T5s are the ones with relative positions and a tokenizer that has no BOS.
         if config.init_from and config.model.positions == "relative" and tokenizer.bos_id is None:
             _warn_unless_googles_way(data.train)
 
-        problems, sets = Problems(), []
+        problems, texts = Problems(), []
         for source, target in zip(data.train.sources, data.train.targets, strict=True):
             with problems.noting():
-                sets.append(self._tokenise("train", data.train, source, *read_pairs(source, target)))
-        if len(sets) < len(data.train.sources):  # The review would end here, so look at the other files now.
+                texts.append(PairTexts.read(source, target))
+        if len(texts) < len(data.train.sources):  # The review would end here, so look at the other files now.
             for part in ("validation", "test"):
                 with problems.noting():
                     self.eval_sets(part)
         problems.raise_any()
+        self.tokenizer = self._tokenizer = fit_tokenizer(tokenizer, texts, data, not resumed or data.restart)
+        self.model = base.with_vocabulary(config, self.tokenizer, may_grow=data.add_characters).model_copy(
+            update={"decoder_start_id": self._start_id}
+        )
+        sets = [self._tokenise("train", data.train, file) for file in texts]
         self.sample_length = data.train.max_source_length + data.train.max_target_length
-        self.sizes = {
-            name: f"{len(rows):,} rows" for name, rows in zip(data.train.sources, sets, strict=True)
-        }
+        self.files = [file.as_data_file() for file in texts]
+        self._has_blank_pairs = any(len(file.lines) < file.line_count for file in texts)
         shares = data.probabilities or temperature_probabilities(
             [len(rows) for rows in sets], data.temperature
         )
@@ -69,6 +76,16 @@ class PairTask(base.Task):
             for name, rows, share in zip(data.train.sources, sets, shares, strict=True)
         ]
         self._samples: SampleSource = sets[0] if len(sets) == 1 else Mixture(sets, shares, seed=config.seed)
+
+    def order_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        mixing = ["seed", "data.temperature", "data.probabilities"] * (len(self.files) > 1)
+        return {
+            field: settings[field]
+            for field in ["data.shuffle", *["seed"] * settings["data.shuffle"], *mixing]
+        }
+
+    def departs_from_first_release(self) -> bool:
+        return self._has_blank_pairs
 
     def epoch_length(self) -> int:
         return len(self._samples)
@@ -92,7 +109,7 @@ class PairTask(base.Task):
         files: ScoredFiles | None = getattr(self._data, part)
         if files is None or 0 in base.eval_limits(self._config, part):
             return []
-        if self._start_token(files) != self._start_id:
+        if self._start_token(files.framed_like(self._data.train)) != self._start_id:
             raise TrainError(
                 f"`data.{part}.pad_as_bos` must equal `data.train.pad_as_bos`: a model has one start token."
             )
@@ -113,9 +130,9 @@ class PairTask(base.Task):
     def _eval_set(
         self, part: Part, files: ScoredFiles, scorer: Scorer, name: str, source: str, target: str
     ) -> EvalSet:
-        inputs, labels = ([line.strip() for line in lines] for lines in read_pairs(source, target))
-        scorer.check_labels(labels, target)
-        samples = self._tokenise(part, files, source, inputs, labels)
+        texts, framing = PairTexts.read(source, target), files.framed_like(self._data.train)
+        scorer.check_labels(texts.targets_by_line(), target)
+        samples = self._tokenise(part, framing, texts)
         batch = self._config.batch
         global_size = files.global_batch_size or batch.global_size
         assert global_size is not None
@@ -127,7 +144,11 @@ class PairTask(base.Task):
         )
         prefix = files.predictions_prefix
         output = Path(f"{prefix}_{part}_{name}_inputs_preds_labels.jsonl") if prefix else None
-        scoring = Scoring(scorer, inputs, labels, self._prompt_format(files), output)
+        if output:
+            given = [one for one in (self._data.train, self._data.validation, self._data.test) if one]
+            inputs = [path for one in given for path in (*one.sources, *one.targets)]
+            check_output(output, inputs, _is_predictions, f"the file of `data.{part}.predictions_prefix`")
+        scoring = Scoring(scorer, texts.sources, texts.targets, self._prompt_format(framing), output)
         return EvalSet(
             samples,
             np.sort(rows[:count]),
@@ -143,21 +164,25 @@ class PairTask(base.Task):
 
     def _prompt_format(self, files: PairFiles) -> PromptFormat:
         before, after = [self._start_id] * files.add_bos, [self._eos_id] * files.add_eos
-        return PromptFormat(before, after, files.max_source_length, files.cut, files.max_target_length)
+        return PromptFormat(
+            before,
+            after,
+            files.max_source_length,
+            files.cut,
+            files.max_target_length,
+            bool(self._data.allow_special),
+        )
 
-    def _tokenise(
-        self, part: str, files: PairFiles, path: str, sources: list[str], targets: list[str]
-    ) -> PairSamples:
+    def _tokenise(self, part: str, files: PairFiles, texts: PairTexts) -> PairSamples:
+        path, sources = texts.source_file, texts.sources
         for side in ("source", "target"):
             base.check_length(
                 self.model, getattr(files, f"max_{side}_length"), f"data.{part}.max_{side}_length"
             )
-        if not sources:
-            raise TrainError(f"{path} is empty; check `data.{part}.sources`.")
         samples = PairSamples(
             sources,
-            targets,
-            encode=self._tokenizer.encode_batch,
+            texts.targets,
+            encode=partial(self._tokenizer.encode_batch, allow_special=bool(self._data.allow_special)),
             vocab_size=self._tokenizer.vocab_size,
             pad_id=self._pad_id,
             eos_id=self._eos_id,
@@ -176,6 +201,10 @@ class PairTask(base.Task):
                     f"raise `data.{part}.max_{side}_length` to keep them whole."
                 )
         return samples
+
+
+def _is_predictions(head: bytes) -> bool:
+    return head.startswith(b'{"input": ')
 
 
 def _warn_unless_googles_way(files: PairFiles) -> None:

@@ -3,10 +3,10 @@
 import itertools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from megalith.train.config.data import IndexedData
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 from megalith.train.problems import Problems
+from megalith.train.storage.checkpoints import Checkpoint, DataFile
 from megalith.train.storage.prompts import PromptFormat
 from megalith.train.tasks import base
 from megalith.train.tasks.base import EvalSet, Order, Part, Portion
@@ -30,7 +31,9 @@ _SEGMENT_SEED_STRIDE = 1_000_003  # Upstream's indices also draw from seed + 1, 
 
 
 class PretrainingTask(base.Task):
-    def __init__(self, config: RunConfig, data: IndexedData) -> None:
+    sentence_task = "order"
+
+    def __init__(self, config: RunConfig, data: IndexedData, resumed: Checkpoint | None) -> None:
         self._config, self._data = config, data
         weights = data.weights or [1.0] * len(data.prefixes)
         problems, self._datasets = Problems(), []
@@ -44,14 +47,19 @@ class PretrainingTask(base.Task):
         with problems.noting():
             base.check_length(config.model, data.seq_length, "data.seq_length")
         with problems.noting():
-            self.tokenizer = tokenizer = base.open_tokenizer(config)
+            self.tokenizer = tokenizer = base.open_tokenizer(config, resumed)
             for dataset in self._datasets:
                 with problems.noting():
                     _compare(dataset, tokenizer, config.model)
-            self.model = base.with_vocabulary(config.model, tokenizer)
+            self.model = base.with_vocabulary(config, tokenizer)
         problems.raise_any()
 
-        self.sizes = {str(dataset.prefix): f"{dataset.num_tokens:,} tokens" for dataset in self._datasets}
+        self._stored = self._datasets
+        self.files = [DataFile(_shown(d), f"{d.num_tokens:,} tokens", d.digest) for d in self._stored]
+        if isinstance(self.model, GptConfig):
+            self._datasets = [
+                indexed_data.whole_documents(dataset, data.cache_dir) for dataset in self._stored
+            ]
         self._weights = [weight for weight in weights if weight]
         if data.weights is None and len(self._datasets) > 1:
             self._weights = [float(dataset.num_tokens) for dataset in self._datasets]
@@ -65,6 +73,37 @@ class PretrainingTask(base.Task):
             self.prompts = PromptFormat(max_length=data.seq_length, max_new_tokens=data.decoder_length)
         elif isinstance(self.model, GptConfig):
             self.prompts = PromptFormat(max_length=data.seq_length, cut="left")
+
+    def order_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        fields = ("seed", "data.seq_length", "data.order", "data.shuffle_documents", "data.short_probability")
+        return {field: settings[field] for field in fields} | {
+            "data.split": [
+                self._tokens_before(d, settings["data.split"], "validation") for d in self._datasets
+            ],
+            "data.weights": len(self._datasets) > 1 and list(filter(None, settings["data.weights"] or ())),
+        }
+
+    def departs_from_first_release(self) -> bool:
+        if isinstance(self.model, GptConfig):
+            return self._datasets != self._stored
+        one_pass = (self._samples(dataset, "training", None) for dataset in self._datasets)
+        return any(getattr(samples, "is_recut", False) for samples in one_pass)
+
+    def trained_tokens(self, earlier: Checkpoint | None) -> dict[str, int]:
+        trained, split = dict(earlier.trained_tokens if earlier else {}), self._data.split
+        for stored, dataset, file in zip(self._stored, self._datasets, self.files, strict=True):
+            digest = str(file.digest)
+            if earlier and any(old.digest is None and old.size == file.size for old in earlier.data):
+                trained[digest] = self._tokens_before(stored, earlier.config["data"]["split"], "validation")
+            for part in filter(self._is_scored, get_args(Part)):
+                if self._tokens_before(dataset, split, part) < trained.get(digest, 0):
+                    raise TrainError(
+                        f"`data.split` ({split}) would score, as {part} data, text of {file.name} that this run has "
+                        f"trained on: its first {trained[digest] / dataset.num_tokens:.0%}. Give training that much, "
+                        "or choose another `run_dir` for a new run."
+                    )
+            trained[digest] = max(trained.get(digest, 0), self._tokens_before(dataset, split, "validation"))
+        return trained
 
     def epoch_length(self) -> int:
         if not any(self._training_lengths):
@@ -102,8 +141,7 @@ class PretrainingTask(base.Task):
         return Concatenation(segments), _SegmentedOrder(samplers, requests)
 
     def eval_sets(self, part: Part) -> list[EvalSet]:
-        weights = [*re.split("[,/]", self._data.split), "0", "0"]
-        if 0 in base.eval_limits(self._config, part) or not float(weights[_PARTS.index(part)]):
+        if not self._is_scored(part):
             return []
         batch = self._config.batch
         assert batch.global_size is not None
@@ -118,6 +156,22 @@ class PretrainingTask(base.Task):
                 part, count, self._config.seed
             )  # A sample of the data keeps the blend's weights.
         return [EvalSet(source, np.arange(count), batch.micro_size, batch.global_size)]
+
+    def _is_scored(self, part: Part) -> bool:
+        weights = [*re.split("[,/]", self._data.split), "0", "0"]
+        return 0 not in base.eval_limits(self._config, part) and float(weights[_PARTS.index(part)]) > 0
+
+    def _tokens_before(self, dataset: IndexedDataset, split: str, part: str) -> int:
+        first = indexed_data.split_ranges(split, self._units(dataset))[_PARTS.index(part)].start
+        return len(
+            dataset.token_range(
+                range(first if isinstance(self.model, GptConfig) else dataset.document_index[first])
+            )
+        )
+
+    def _units(self, dataset: IndexedDataset) -> int:
+        """How many of what a split counts there are."""
+        return len(dataset) if isinstance(self.model, GptConfig) else dataset.num_documents
 
     @cached_property
     def _training_lengths(self) -> list[int]:
@@ -152,7 +206,7 @@ class PretrainingTask(base.Task):
         return indexed_data.Blend(sources, self._weights, sum(requests), cache_dir=self._data.cache_dir)
 
     def _range(self, dataset: IndexedDataset, part: str) -> range:
-        count = len(dataset) if isinstance(self.model, GptConfig) else dataset.num_documents
+        count = self._units(dataset)
         units = indexed_data.split_ranges(self._data.split, count)[_PARTS.index(part)]
         if not units:
             raise TrainError(
@@ -207,7 +261,7 @@ class PretrainingTask(base.Task):
             need = (
                 "sentinels: set `tokenizer.extra_ids` to 100"
                 if self.model.family == "t5"
-                else "a padding token"
+                else "a padding token: name another as `tokenizer.source`"
             )
             raise TrainError(f"{self.model.family} pretraining needs a tokenizer with {need}.")
         specials = {

@@ -1,0 +1,181 @@
+"""A resume goes on as the user meant, or stops before it has changed anything."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+from megalith.indexed_data import IndexedDataset, IndexedDatasetWriter
+from megalith.train import Predictor, convert, load_settings
+from megalith.train.job import prepare_job
+from megalith.train.storage.tensors import read_checkpoint_weights
+from tests.support import FIXTURES
+from tests.train.runs import Run, assert_same_run, contents
+
+PAUSED = "duration.pause_every=2"
+
+
+def test_a_finished_run_refuses_settings_that_would_train_nothing(copy_of, run, refusal):
+    finished = copy_of("gpt")
+    for change in (
+        "optimizer.lr=0.5",
+        "model.hidden_dropout=0.3",
+        "precision.dtype=bf16",
+        "duration.steps=3",
+    ):
+        message = refusal("gpt", change)
+        assert f"{change.partition('=')[0]} was" in message and "another run_dir" in message
+    before = contents(finished.folder)
+    run("gpt", "log.every=5", name="run")
+    assert contents(finished.folder) == before
+
+
+def test_a_later_model_outlives_the_first_command_and_a_return_to_its_checkpoint(copy_of, run, refusal):
+    copy_of("gpt")
+    later = run("gpt", "duration.steps=6", "checkpoint.enabled=false", name="run")
+    weights = later.weights
+    assert "has reached step 6" in refusal("gpt")
+    torch.testing.assert_close(Predictor(later.folder).model.state_dict(), weights)
+    run("gpt", "duration.steps=5", name="run")
+    torch.testing.assert_close(Run(later.folder / "run_0").weights, weights)
+
+
+def test_a_run_that_has_gone_past_its_export_stands_for_its_newest_weights(copy_of, run, tmp_path):
+    copy_of("gpt")
+    folder = run("gpt", "duration.steps=9", "duration.pause_every=6", name="run").folder
+    newest = dict(read_checkpoint_weights(folder / "checkpoints/step=6"))
+    convert(folder, tmp_path / "converted" / "model")
+    torch.testing.assert_close(Predictor(folder).model.state_dict(), newest)
+    torch.testing.assert_close(Run(tmp_path / "converted").weights, newest)
+    torch.testing.assert_close(run("gpt", f"init_from={folder}", "optimizer.lr=0").weights, newest)
+
+
+def test_a_resume_needs_neither_its_first_weights_nor_its_tokenizer(baseline, run, refusal, tmp_path):
+    base = shutil.copytree(baseline("gpt").folder / "model", tmp_path / "base")
+    start = (f"init_from={base}", f"tokenizer.vocab_file={base}/vocab.txt")
+    unbroken = run("gpt", *start)
+    run("gpt", *start, PAUSED, name="run")
+    shutil.rmtree(base)
+    assert "(init_from) would never be read" in refusal("gpt", f"init_from={unbroken.folder}")
+    assert_same_run(run("gpt", *start, name="run"), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gpt", "data.seq_length=16 seed=1 data.order=cyclic data.split=90,5,5 data.shuffle_documents=false"),
+        ("bert", "data.seq_length=16 data.short_probability=0.5"),
+        ("pairs", "data.shuffle=false seed=1"),
+        ("hdf5", "data.max_rows=9"),
+    ],
+)
+def test_settings_that_move_the_data_are_refused(copy_of, refusal, kind, changes):
+    copy_of(kind, PAUSED)
+    for change in changes.split():
+        message = refusal(kind, change)
+        assert f"{change.partition('=')[0]} was" in message and "data.restart=true" in message
+
+
+def reversed_copy(prefix, output):
+    dataset = IndexedDataset(prefix)
+    with IndexedDatasetWriter(output, dtype=dataset.dtype) as writer:
+        for sequence in range(len(dataset)):
+            writer.add_document([dataset[sequence][::-1]])
+
+
+def test_data_is_known_by_its_content_and_not_by_its_name_or_size(
+    copy_of, run, refusal, baseline, corpus, tmp_path
+):
+    copy_of("gpt", PAUSED)
+    reversed_copy(corpus / "documents", tmp_path / "moved")
+    assert "moved (3," in refusal("gpt", f"data.prefixes={tmp_path}/moved")
+    reversed_copy(tmp_path / "moved", tmp_path / "restored")
+    assert_same_run(run("gpt", f"data.prefixes={tmp_path}/restored", name="run"), baseline("gpt"))
+
+
+def test_other_targets_and_other_shards_are_other_data(copy_of, refusal, corpus, tmp_path):
+    folder = copy_of("pairs", PAUSED).folder
+    assert "is not what the run trained on" in refusal("pairs", f"data.train.targets={corpus}/train.src")
+    shutil.rmtree(folder)
+    copy_of("hdf5", PAUSED)
+    (tmp_path / "shards").mkdir()
+    for old, new in ("01", "10"):
+        shutil.copy(FIXTURES / f"hdf5/training_{old}.hdf5", tmp_path / f"shards/training_{new}.hdf5")
+    assert "is not what the run trained on" in refusal("hdf5", f"data.path={tmp_path}/shards")
+
+
+def test_new_data_begins_at_its_start_once_and_counts_its_own_epochs(copy_of, run, configs, corpus):
+    folder = copy_of("gpt").folder
+    new = (f"data.prefixes={corpus}/other", "data.restart=true", "duration.steps=null", "duration.epochs=1")
+    fresh = prepare_job(load_settings([configs["gpt"], *new, f"run_dir={folder}-fresh"]).config)
+
+    def rest():
+        job = prepare_job(load_settings([configs["gpt"], *new, f"run_dir={folder}"]).config)
+        count = job.timeline.total_samples - job.progress.consumed_samples
+        return job.samples.batch(job.order.take(job.progress.data_position, count)[0])["tokens"].tolist()
+
+    whole = fresh.samples.batch(np.arange(fresh.timeline.total_samples))["tokens"].tolist()
+    assert rest() == whole
+    run("gpt", *new, "duration.pause_every=6", name="run")
+    assert rest() == whole[16:]
+
+
+def test_text_that_was_trained_on_is_never_scored(copy_of, run, refusal):
+    copy_of("gpt", PAUSED)
+    smaller = ("data.split=50,30,20", "data.restart=true")
+    assert "would score, as validation data" in refusal("gpt", *smaller)
+    run("gpt", *smaller, "validation.batches=0", "duration.pause_every=3", name="run")
+    assert "would score, as validation data" in refusal("gpt", *smaller)
+
+
+def test_a_split_that_keeps_the_training_part_goes_on(copy_of, run, baseline):
+    copy_of("gpt", PAUSED)
+    assert run("gpt", "data.split=8,2,0", name="run").column("loss") == baseline("gpt").column("loss")
+
+
+@pytest.mark.parametrize(("first", "second"), [("epochs=1", "epochs=2"), ("samples=48", "samples=96")])
+def test_the_schedule_restarts_with_any_extension(run, first, second):
+    settings = (
+        "duration.steps=null",
+        "schedule.kind=linear",
+        "schedule.restart=true",
+        "validation.batches=0",
+    )
+    run("pairs", *settings, f"duration.{first}", name="run")
+    rates = run("pairs", *settings, f"duration.{second}", name="run").column("lr")
+    assert rates[6] == rates[0] == 0.01 > rates[5]
+
+
+def test_epochs_follow_the_samples_under_a_ramp(run):
+    settings = ("data.split=20,10,70", "batch.ramp=[4,4,24]", "validation.every=null", "duration.steps=12")
+    result = run("gpt", *settings, "validation.test_batches=0")
+    length = prepare_job(load_settings(result.folder / "config.yaml").config).task.epoch_length()
+    consumed = [0, *result.column("consumed_samples")]
+    assert result.column("epoch") == [count // length for count in consumed[:-1]]
+    ends = [step for step in range(1, 12) if consumed[step] // length > consumed[step - 1] // length]
+    assert result.steps_with("val_loss") == [*ends, 12] and len(ends) > 1
+
+
+def test_epochs_follow_the_rows_after_a_resume_at_another_batch_size(run):
+    settings = ("duration.steps=null", "duration.epochs=2", "validation.every=null")
+    run("pairs", *settings, PAUSED, name="run")
+    result = run(
+        "pairs", *settings, "batch.global_size=16", name="run"
+    )  # Of 50 rows: 8, 8, 16, 16, and 3 x 16.
+    assert (result.column("epoch"), result.steps_with("val_loss")) == ([0, 0, 0, 0, 1, 1, 1], [4, 7])
+
+
+def test_tensorboard_shows_each_step_once(run):
+    settings = ("log.tensorboard=true", "checkpoint.every=2")
+    folder = run("gpt", *settings, name="run").folder
+    shutil.rmtree(folder / "checkpoints/step=4")
+    shutil.rmtree(folder / "model")
+    for _ in range(2):
+        run("gpt", *settings, name="run")
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    steps = {
+        name: [event.step for event in events.Tensors(name)] for name in ("loss", "val_loss", "test_loss")
+    }
+    assert steps == {"loss": [1, 2, 3, 4], "val_loss": [4], "test_loss": [4]}
