@@ -72,7 +72,7 @@ runs/data/stdlib.jsonl: | $(DEMO_NEEDS)
 # $(call pretrain,folder,tokenizer type,preprocessing flag,dataset level)
 define pretrain
 	@test -f $(DATA)/$1/data_text_$4.idx || { set -ex; \
-		$(MEGALITH) tokenizer train --input $(CORPUS) $(CORPUS_FLAGS) --tokenizer-type $2 \
+		$(MEGALITH) tokenizer train --input $(CORPUS) $(filter-out %allow-special,$(CORPUS_FLAGS)) --tokenizer-type $2 \
 			--vocab-size $(VOCAB_SIZE) --output $(DATA)/$1; \
 		$(MEGALITH) preprocess --input $(CORPUS) $(CORPUS_FLAGS) --tokenizer $(DATA)/$1 $3 \
 			--output-prefix $(DATA)/$1/data; }

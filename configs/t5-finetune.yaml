@@ -10,4 +10,4 @@ duration: {epochs: 1}
 optimizer: {lr: 5.0e-4, weight_decay: 0.0}
 schedule: {kind: linear, warmup_fraction: 0.05}
 validation: {every_epochs: 0.5, at_start: true}
-checkpoint: {monitor: validation_exact_string_match, mode: max, keep: 1, export_best: true}
+checkpoint: {monitor: validation_exact_string_match, keep: 1, export_best: true}

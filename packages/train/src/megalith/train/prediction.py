@@ -52,6 +52,11 @@ class Predictor:
         except TokenizerError as error:
             raise TrainError(f"{error} Name the model's tokenizer with --tokenizer.") from error
         source.check_tokenizer_fits()
+        if tokenizer and (change := source.other_ids(self.tokenizer)):
+            raise TrainError(
+                f"--tokenizer gives other ids than the model has learnt: {change}. Name its own or, if the model was "
+                "saved with the wrong one, replace that with `megalith convert --tokenizer`."
+            )
         if device == "cuda" and not torch.cuda.is_available():
             raise TrainError("there is no GPU; give --device cpu.")
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))

@@ -24,7 +24,7 @@ _NEW_RUN = "choose another `run_dir` for a new run"
 # These say where the data is and how it is read, not what it is.
 _READING_FIELDS = (
     *("data.workers", "data.mmap", "data.warmup", "data.cache_dir", "data.format", "data.restart"),
-    *("data.prefixes", "data.path", "data.train.sources", "data.train.targets"),
+    *("data.trust_tokenizer", "data.prefixes", "data.path", "data.train.sources", "data.train.targets"),
 )
 _SHAPING = ("seed", "model.", "data.", "optimizer.", "schedule.", "batch.global_size", "batch.ramp")
 # With no step left, other values of these would only put a new name on the old validation scores and weights.

@@ -76,6 +76,8 @@ class IndexedData(_Data):
     """Read the files once at the start, to fill the page cache."""
     cache_dir: str | None = None
     """Where sample indices are kept; null is beside the data, or a user cache folder if that is read-only."""
+    trust_tokenizer: bool = False
+    """Accept data from other tools even if its ids look too small for the tokenizer."""
     mask_probability: float = Field(0.15, gt=0, lt=1)
     """BERT and T5: the share of tokens to predict."""
     short_probability: float = Field(0.1, ge=0, le=1)

@@ -128,8 +128,6 @@ class Pretrained:
         sizes = f"tokenizer has {tokens:,} tokens, and the model {rows:,}"
         if tokens > rows:
             raise TrainError(f"the {sizes}; name the model's own with --tokenizer.")
-        if self._given_tokenizer and not self._foreign and (change := self.other_ids(self._given_tokenizer)):
-            raise TrainError(f"--tokenizer gives other ids than the model learnt ({change}); name its own.")
         if tokens + _USUAL_SPARE_ROWS < rows:
             logger.warning(f"The {sizes}. If it is not the model's own, name that with --tokenizer.")
 

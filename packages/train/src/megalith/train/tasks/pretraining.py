@@ -50,7 +50,12 @@ class PretrainingTask(base.Task):
             self.tokenizer = tokenizer = base.open_tokenizer(config, resumed)
             for dataset in self._datasets:
                 with problems.noting():
-                    _compare(dataset, tokenizer, config.model)
+                    _compare(
+                        dataset,
+                        tokenizer,
+                        config.model,
+                        data.trust_tokenizer or bool(resumed and not data.restart),
+                    )
             self.model = base.with_vocabulary(config, tokenizer)
         problems.raise_any()
 
@@ -276,7 +281,7 @@ class PretrainingTask(base.Task):
         )
 
 
-def _compare(dataset: IndexedDataset, tokenizer: Tokenizer, model: ModelConfig) -> None:
+def _compare(dataset: IndexedDataset, tokenizer: Tokenizer, model: ModelConfig, is_trusted: bool) -> None:
     record = dataset.tokenizer_record
     if record:
         dataset.check_tokenizer(tokenizer.fingerprint)
@@ -284,12 +289,13 @@ def _compare(dataset: IndexedDataset, tokenizer: Tokenizer, model: ModelConfig) 
             logger.warning(
                 f"{_shown(dataset)} was made without --append-eod, so nothing parts its documents."
             )
-    elif dataset.num_tokens >= _TELLING_TOKENS:
+    elif dataset.num_tokens >= _TELLING_TOKENS and not is_trusted:
         largest = int(dataset.read(0, _TELLING_TOKENS).max())
         if largest < 0.7 * tokenizer.vocab_size:
-            logger.warning(
-                f"The first million ids of {_shown(dataset)} reach only {largest:,}, and the tokenizer has "
-                f"{tokenizer.vocab_size:,} tokens. `megalith data batch` shows whether it is the right one."
+            raise TrainError(
+                f"the first million ids of {_shown(dataset)} reach only {largest:,}, and the tokenizer has "
+                f"{tokenizer.vocab_size:,} tokens, so another probably made it. Name that as `tokenizer.source`, "
+                "or add `data.trust_tokenizer`=true if `megalith data inspect --tokenizer` shows sound text."
             )
 
 
