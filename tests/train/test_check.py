@@ -156,9 +156,10 @@ def test_the_tokenizer_is_compared_with_the_data(configs, tmp_path):
 def test_unrecorded_data_that_leaves_much_of_the_vocabulary_unused(configs, tmp_path):
     with IndexedDatasetWriter(tmp_path / "low") as writer:
         writer.add_document([np.arange(1 << 20) % 20])
-    result = megalith("check", configs["gpt"], f"data.prefixes={tmp_path}/low", "data.split=1")
-    assert "reach only 19" in result.stderr
-    assert "does not record its own" in result.stdout
+    command = ("check", configs["gpt"], f"data.prefixes={tmp_path}/low", "data.split=1")
+    result = megalith(*command)
+    assert (result.exit_code, "reach only 19" in result.stderr) == (2, True)
+    assert "does not record its own" in megalith(*command, "data.trust_tokenizer=true").stdout
 
 
 @pytest.fixture

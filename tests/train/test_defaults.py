@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from megalith.indexed_data import IndexedDataset, IndexedDatasetWriter
+from megalith.indexed_data import IndexedDataset
 from megalith.train import Decoding, Predictor, TrainError, check, load_settings, train
 from megalith.train.job import prepare_job
 from megalith.train.storage.tensors import read_checkpoint_weights
@@ -181,11 +181,3 @@ def test_t5_small_learns_spaced_punctuation_and_characters_that_it_lacked(tmp_pa
     for source, target in rows:
         ids = model.generate(**tokenizer(source, return_tensors="pt"), max_new_tokens=20)[0]
         assert tokenizer.decode(ids, skip_special_tokens=True) == target
-
-
-def test_foreign_data_whose_ids_are_too_small_needs_the_users_word(configs, refusal, tmp_path):
-    with IndexedDatasetWriter(tmp_path / "foreign", vocab_size=70) as writer:
-        writer.add_documents(np.arange(1 << 20) % 40, [1 << 14] * 64, [1] * 64)
-    data = f"data.prefixes={tmp_path}/foreign"
-    assert "reach only 39" in refusal("gpt", data)
-    assert check([configs["gpt"], data, "data.trust_tokenizer=true"]).endswith("No problems found.")

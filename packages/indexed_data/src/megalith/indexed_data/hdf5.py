@@ -183,7 +183,7 @@ def write_hdf5(
     folder = Path(folder).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise DataError(
-            f"{folder} is not empty, and every file in it would count as a shard. Use a new folder."
+            f"{folder} is not empty, and every file in it would count as a shard. Give --output a new folder."
         )
     shards = [
         range(len(source))[first : first + rows_per_shard] for first in range(0, len(source), rows_per_shard)

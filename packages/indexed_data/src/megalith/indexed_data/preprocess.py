@@ -201,8 +201,8 @@ def _worker_alive() -> Iterator[None]:
         yield
     except (EOFError, OSError) as error:
         raise DataError(
-            "A worker process died, so nothing was written. If it ran out of memory, use fewer workers "
-            "or shorter documents."
+            "A worker process died, so nothing was written. If it ran out of memory, lower --workers "
+            "or use shorter documents."
         ) from error
 
 

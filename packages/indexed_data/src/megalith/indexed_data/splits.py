@@ -46,7 +46,7 @@ def check_split(dataset: IndexedDataset, split: range, count: int, unit: str) ->
     if not split:
         raise DataError(
             f"{dataset.prefix}: this split has none of the dataset's {count:,} {unit}. "
-            "Give the split a larger weight, or add data."
+            "Give it a larger weight in `split`, or add data."
         )
     if split.step != 1 or split.start < 0 or split.stop > count:
         raise DataError(f"{dataset.prefix}: {split} is not a consecutive part of its {count:,} {unit}.")

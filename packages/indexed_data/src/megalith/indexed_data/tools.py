@@ -129,10 +129,10 @@ def merge_datasets(prefixes: Sequence[StrPath], output_prefix: StrPath) -> Index
     if any(
         Path(f"{dataset.prefix}.bin").resolve() == Path(f"{output}.bin").resolve() for dataset in datasets
     ):
-        raise DataError(f"{output} is one of the datasets to merge. Choose another output prefix.")
+        raise DataError(f"{output} is one of the datasets to merge. Choose another --output-prefix.")
     if Path(f"{output}.bin").exists() and not Path(f"{output}.idx").exists():
         raise DataError(
-            f"{output}.bin exists, and is no dataset. Move it away, or choose another output prefix."
+            f"{output}.bin exists, and is no dataset. Move it away, or choose another --output-prefix."
         )
     dtype, record = np.result_type(*(d.dtype for d in datasets)), _common_record(datasets)
     with IndexedDatasetWriter(output_prefix, dtype=dtype, tokenizer_record=record) as writer:

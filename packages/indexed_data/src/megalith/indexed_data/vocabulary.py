@@ -44,5 +44,7 @@ def check_special_ids(vocab_size: int, *ids: int | None) -> None:
 
 def required_id(token: int | None, name: str, purpose: str) -> int:
     if token is None:
-        raise DataError(f"The tokenizer has no {name} token, which {purpose} needs. Use one that has it.")
+        raise DataError(
+            f"The tokenizer has no {name} token, which {purpose} needs. Name another as `--tokenizer`."
+        )
     return token
