@@ -82,10 +82,18 @@ def test_the_defaults_in_a_stored_config_are_no_choices(expected):
     assert load_settings(["runs/pairs/config.yaml", "checkpoint.mode=min"]).config.checkpoint.mode == "min"
 
 
-def test_a_run_that_misread_its_data_goes_on_from_the_start_of_it(expected):
+def test_a_run_that_misread_its_data_goes_on_with_all_of_it(expected):
     assert "would score" in megalith("train", "gpt.yaml", "data.split=50,25,25", "data.restart=true").stderr
     # A split of whole documents would give validation some of the sentences that were trained on.
     assert "would score" in megalith("train", "gpt-on-sentences.yaml").stderr
     result = megalith("train", "gpt-on-sentences.yaml", "validation.batches=0")
-    assert "goes on from the start of its data" in result.stderr
+    assert "drew other samples" in result.stderr
     assert Run(Path("runs/gpt-on-sentences")).column("loss")[:2] == expected["gpt-on-sentences"]["loss"][:2]
+
+
+def test_a_finished_run_stays_finished_though_its_epochs_are_longer_now(expected):
+    run = Run(Path("runs/t5-on-documents"))
+    steps, weights = run.steps_with("loss"), run.weights
+    succeed("train", run.folder / "config.yaml")
+    assert run.steps_with("loss") == steps
+    torch.testing.assert_close(run.weights, weights)

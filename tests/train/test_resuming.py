@@ -179,3 +179,29 @@ def test_tensorboard_shows_each_step_once(run):
         name: [event.step for event in events.Tensors(name)] for name in ("loss", "val_loss", "test_loss")
     }
     assert steps == {"loss": [1, 2, 3, 4], "val_loss": [4], "test_loss": [4]}
+
+
+def test_an_epoch_that_a_larger_batch_ends_early_is_validated(run):
+    settings = ("duration.steps=null", "duration.epochs=2", "validation.every=null")
+    run("pairs", *settings, "duration.pause_every=5", name="run")
+    assert run("pairs", *settings, "batch.global_size=16", name="run").steps_with("val_loss") == [5, 8]
+
+
+def test_scores_on_other_validation_data_are_not_compared(run, refusal, corpus):
+    best = ("checkpoint.export_best=true", "checkpoint.mode=max")  # So that step 4 would win.
+    other = (f"data.validation.sources={corpus}/train.src", f"data.validation.targets={corpus}/train.tgt")
+    run("pairs", *best, name="run")
+    assert "the validation data is new" in refusal("pairs", *best, *other)
+    result = run("pairs", *best, *other, "duration.steps=12", name="run")
+    assert result.column("val_loss")[0] > result.column("val_loss")[1]
+    torch.testing.assert_close(result.weights, read_checkpoint_weights(result.folder / "checkpoints/step=12"))
+
+
+def test_a_run_folder_under_the_home_folder(configs, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~/earlier").mkdir(parents=True)
+    folders = [
+        load_settings([configs["gpt"], f"run_dir=~/{name}"]).config.run_dir for name in ("new", "earlier")
+    ]
+    assert folders == [f"{tmp_path}/home/new", f"{tmp_path}/~/earlier"]

@@ -59,6 +59,7 @@ def test_an_override_that_makes_the_weights_meaningless_is_refused(baseline, con
         assert f"model.{change.replace('=', ' is ').replace('false', 'False')}," in refusal(
             "gpt", start, f"model.{change}"
         )
+    assert "model.num_layers is 1, and there 2" in refusal("gpt", start, "model.num_layers=1")
     harmless = ("model.activation=gelu", "model.norm_epsilon=1e-6", "model.hidden_dropout=0.2")
     assert (
         review_run(load_settings([configs["gpt"], start, *harmless]).config).config.model.activation == "gelu"
@@ -87,3 +88,12 @@ def test_the_pooler_stays_and_the_sentence_layer_stays_for_its_own_task(
     assert torch.equal(weights["sentence_head.layers.0.weight"], peer.base_model.pooler.dense.weight)
     expected = read_weights(tmp_path) if keeps_last_layer else initial_weights(review.config.model, seed=1234)
     assert torch.equal(weights[last], expected[last])
+
+
+def test_sentinels_keep_their_rows_when_added_words_push_them_back(baseline, run, tmp_path):
+    base = baseline("t5")
+    larger = f"tokenizer.vocab_file={vocabulary(tmp_path / 'vocab.txt', [*TOKENS, 'ketch', 'yawl'])}"
+    grown = run("t5", f"init_from={base.folder}", larger, "optimizer.lr=0", "duration.steps=1").weights
+    old, new = base.weights["embedding.weight"], grown["embedding.weight"]
+    assert torch.equal(new[:70], old[:70]) and torch.equal(new[72:], old[70:])
+    assert not torch.equal(new[70], old[70])

@@ -7,14 +7,17 @@ from megalith.tokenize.base import PROBE, Tokenizer
 _PLACEHOLDER = re.compile(r"\[unused\d+\]")  # BERT's vocabularies leave these for users' own words.
 
 
-def changed_ids(original: Tokenizer, other: Tokenizer) -> str | None:
-    """An example of what `other` gives other ids. None if it only adds tokens, or lacks the last ones."""
-    kept = {}
+def changed_ids(original: Tokenizer, other: Tokenizer, *, sentinels_may_move: bool = False) -> str | None:
+    """An example of what `other` gives other ids. None if it only adds tokens, or lacks the last ones.
+
+    Words that are added to a vocabulary file push back the sentinels that follow it.
+    """
+    kept, movable = {}, original.sentinel_ids[: len(other.sentinel_ids)] if sentinels_may_move else ()
     for token_id in range(min(original.vocab_size, other.vocab_size)):
         before, now = original.id_to_token(token_id) or "", other.id_to_token(token_id)
         if before == now:
             kept[token_id] = before
-        elif before and not _PLACEHOLDER.fullmatch(before):
+        elif before and token_id not in movable and not _PLACEHOLDER.fullmatch(before):
             return f"id {token_id} is {now!r}, not {before!r}"
 
     # Equal vocabularies may still differ in casing and splitting rules.

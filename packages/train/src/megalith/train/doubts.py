@@ -10,10 +10,6 @@ _MOST_EPOCHS = 100  # BERT made 40 passes over its text, and large models make a
 
 
 def epoch_doubts(config: RunConfig, task: Task, timeline: Timeline) -> Iterator[str]:
-    if (config.duration.epochs or 0) > _MOST_EPOCHS and not (
-        config.duration.steps or config.duration.samples
-    ):
-        return  # The user has counted them.
     portion = max(task.training_portions(), key=lambda portion: portion.share / max(1, portion.samples))
     if (epochs := portion.share * timeline.total_samples / max(1, portion.samples)) > _MOST_EPOCHS:
         yield (

@@ -20,7 +20,7 @@ from megalith.train.timeline import Timeline
 
 logger = logging.getLogger("megalith.train")
 
-_NEW_RUN = "choose another `run_dir` for a new run"
+_LIMITS = ("duration.steps", "duration.epochs", "duration.samples")
 # These say where the data is and how it is read, not what it is.
 _READING_FIELDS = (
     *("data.workers", "data.mmap", "data.warmup", "data.cache_dir", "data.format", "data.restart"),
@@ -32,6 +32,8 @@ _NAMING = (*_SHAPING, "precision.", "validation.batches", "validation.fraction",
 _NOT_NAMING = (
     *_READING_FIELDS,
     "data.test",
+    "data.validation.sources",
+    "data.validation.targets",
     "data.validation.micro_batch_size",
     "data.validation.predictions_prefix",
 )
@@ -48,7 +50,7 @@ def check_same_model(config: RunConfig, task: Task, checkpoint: Checkpoint) -> N
         fatal.append("the tokenizer gives other ids")
     if fatal:
         raise TrainError(
-            f"cannot resume from {checkpoint.path}: {', '.join(fatal)}. Restore that, or {_NEW_RUN}."
+            f"cannot resume from {checkpoint.path}: {', '.join(fatal)}. Restore that, or {config.new_run_advice}."
         )
 
 
@@ -58,7 +60,7 @@ def check_same_start(config: RunConfig, checkpoint: Checkpoint) -> None:
     if now and not (before and Path(before).expanduser().resolve() == Path(now).expanduser().resolve()):
         raise TrainError(
             f"cannot resume from {checkpoint.path}: its run started from {before or 'random weights'}, so the weights "
-            f"of {now} (`init_from`) would never be read. Restore that setting, or {_NEW_RUN}."
+            f"of {now} (`init_from`) would never be read. Leave that setting out to resume, or {config.new_run_advice}."
         )
 
 
@@ -69,28 +71,46 @@ def resumed_progress(config: RunConfig, task: Task, checkpoint: Checkpoint) -> P
     if other_data and not config.data.restart:
         raise TrainError(
             f"cannot resume from {checkpoint.path}: {', '.join(other_data)}, so its place in the data means nothing. "
-            f"Restore that, or add `data.restart`=true to go on from the start of the new data, or {_NEW_RUN}."
+            f"Restore that, or add `data.restart`=true to go on from the start of the new data, or "
+            f"{config.new_run_advice}."
         )
-    if not other_data and checkpoint.data[0].digest is None and task.departs_from_first_release():
-        other_data = ["the release that saved the checkpoint misread this data"]
     if other_data:
         logger.info(f"The run goes on from the start of its data, since {', '.join(other_data)}.")
         progress.data_position, progress.sample_requests, progress.data_origin = 0, [], progress.step
 
     # A restart happens once: when the same settings run again after a crash, the schedule carries on.
-    requests = ("schedule.", "optimizer.lr", "duration.steps", "duration.epochs", "duration.samples")
+    requests = ("schedule.", "optimizer.lr", *_LIMITS)
     if config.schedule.restart and (other_data or any(field.startswith(requests) for field in changes)):
         in_steps = config.schedule.unit == "steps"
         progress.schedule_origin = progress.updates if in_steps else progress.updated_samples
     return progress
 
 
+def stays_finished(config: RunConfig, task: Task, checkpoint: Checkpoint) -> bool:
+    """Whether the first release finished this run on data whose epochs are longer now that all of it is read."""
+    folder = Path(config.run_dir)
+    if not (
+        checkpoint.is_from_first_release and is_in(folder, checkpoint) and task.departs_from_first_release()
+    ):
+        return False
+    logger.info(
+        "The release that saved the checkpoint drew other samples from this data, so some text may come again."
+    )
+    is_extended = any(field.startswith(_LIMITS) for field in _changes(config, checkpoint))
+    return not is_extended and export_step(folder, list_checkpoints(folder)) >= checkpoint.progress.step
+
+
 def check_changes(
-    config: RunConfig, checkpoint: Checkpoint, progress: Progress, timeline: Timeline, any_dtype: bool
+    config: RunConfig,
+    checkpoint: Checkpoint,
+    progress: Progress,
+    timeline: Timeline,
+    validation: str | None,
+    any_dtype: bool,
 ) -> None:
     """Reports the settings that change the rest of the run, and refuses them if there is no rest.
 
-    With `any_dtype`, the number format was the machine's choice and not the user's.
+    `validation` is as in a checkpoint. With `any_dtype`, the number format was the machine's choice and not the user's.
     """
     changes, folder = _changes(config, checkpoint), Path(config.run_dir)
     if timeline.last_step > progress.step:
@@ -109,19 +129,20 @@ def check_changes(
     reasons = [
         text for field, text in changes.items() if field.startswith(_NAMING) and not field.startswith(ignored)
     ]
-    if progress.data_origin != checkpoint.progress.data_origin and checkpoint.data[0].digest:
+    if progress.data_origin != checkpoint.progress.data_origin:
         reasons.append("the data is new")
+    if len({checkpoint.validation, validation} - {None}) > 1:
+        reasons.append("the validation data is new")
     if timeline.is_overshot:
         reasons += [text for field, text in changes.items() if field.startswith("duration.")]
     step = progress.step
-    is_own = is_in(folder, checkpoint) and config.checkpoint.resume_from is None
-    if is_own and (exported := export_step(folder, list_checkpoints(folder))) > step:
+    if is_in(folder, checkpoint) and (exported := export_step(folder, list_checkpoints(folder))) > step:
         step, reasons = exported, [*reasons, f"these settings end at step {step:,}"]
     if reasons:
         raise TrainError(
             f"the run in {checkpoint.path.parent.parent} has reached step {step:,}, so nothing would be trained, but "
-            f"{', '.join(reasons)}. To train further, raise `{config.duration.limit_field}`; otherwise "
-            f"{_NEW_RUN}, or add `checkpoint.resume`=never to set this one aside."
+            f"{', '.join(reasons)}. To train further, raise `{config.duration.limit_field}`; "
+            f"{config.new_run_advice}."
         )
 
 

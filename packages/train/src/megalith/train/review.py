@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,13 @@ from megalith.train.layout.rules import check_layout, data_ranks, fewest_ranks
 from megalith.train.precision import initial_loss_scale
 from megalith.train.problems import Problems
 from megalith.train.progress import Progress
-from megalith.train.resuming import check_changes, check_same_model, check_same_start, resumed_progress
+from megalith.train.resuming import (
+    check_changes,
+    check_same_model,
+    check_same_start,
+    resumed_progress,
+    stays_finished,
+)
 from megalith.train.starting import check_start
 from megalith.train.storage.archives import check_archives
 from megalith.train.storage.checkpoints import Checkpoint, checkpoint_folders, list_checkpoints
@@ -126,8 +132,10 @@ def review_run(
         trained_tokens = task.trained_tokens(resumed)
         progress = resumed_progress(config, task, resumed) if resumed else Progress()
         timeline = plan_timeline(config, sizes, task.epoch_length, progress)
+        if resumed and stays_finished(config, task, resumed):
+            timeline = replace(timeline, last_step=progress.step, total_samples=progress.consumed_samples)
         if resumed and check_outputs:
-            check_changes(config, resumed, progress, timeline, any_dtype)
+            check_changes(config, resumed, progress, timeline, validation_digest(eval_sets), any_dtype)
     with problems.noting():
         task.check_training_data()
     problems.raise_any()
@@ -157,6 +165,10 @@ def review_run(
         pretrained_settings,
         doubts,
     )
+
+
+def validation_digest(eval_sets: dict[Part, list[EvalSet]]) -> str | None:
+    return "+".join(eval_set.digest for eval_set in eval_sets["validation"]) or None
 
 
 def devices_elsewhere(config: RunConfig) -> Devices:

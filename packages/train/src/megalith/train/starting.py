@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megalith import models
 from megalith.models import LazyTensor, LazyWeights, ModelConfig
 from megalith.train.config.fields import flatten
 from megalith.train.config.run import RunConfig
-from megalith.train.errors import raise_all
+from megalith.train.errors import TrainError, raise_all
 from megalith.train.storage.pretrained import Pretrained
 from megalith.train.tasks.base import Task, pretrained
 
@@ -44,7 +43,18 @@ def check_start(config: RunConfig, task: Task) -> dict[str, Any]:
         flatten(model.model_dump(mode="json"), "model.") for model in (source.config(), config.model)
     )
     optional = _OPTIONAL_WEIGHTS.get(config.model.family, ())
-    fresh = models.check_weights(config.model, _pretrained_weights(source, config, task), fresh=optional)
+    try:
+        fresh = models.check_weights(config.model, _pretrained_weights(source, config, task), fresh=optional)
+    except models.ModelError as error:
+        changed = [
+            field
+            for field in own
+            if wanted.get(field) != own[field] and not field.endswith(FREE_MODEL_FIELDS)
+        ]
+        settings = "".join(
+            f"\n  `{field}` is {wanted.get(field)}, and there {own[field]}" for field in changed
+        )
+        raise TrainError(f"`init_from` is {config.init_from}: {error}{settings}") from error
 
     problems, adjusted = _tokenizer_problems(source, config, task), []
     for field in (f"model.{name}" for name in _UNSHAPED if source.records_settings()):
@@ -88,7 +98,7 @@ def _is_adjustment(field: str, before: Any, now: Any) -> bool:
 
 def _tokenizer_problems(source: Pretrained, config: RunConfig, task: Task) -> list[str]:
     if task.tokenizer:
-        change = source.other_ids(task.tokenizer)
+        change = source.other_ids(task.tokenizer, sentinels_may_move=True)
     else:
         fingerprints = {source.identity().get("tokenizer"), task.identity()["tokenizer"]} - {None}
         change = "another one made the shards" if len(fingerprints) > 1 else None
@@ -104,21 +114,37 @@ def _pretrained_weights(source: Pretrained, config: RunConfig, task: Task) -> La
     model, own = config.model, source.config()
     tensors = dict(source.weights(model).tensors)
     random = models.initial_weights(model, seed=config.seed).tensors
+    learnt = source.find_tokenizer()
+    sentinels = (
+        zip(learnt.sentinel_ids, task.tokenizer.sentinel_ids, strict=False)
+        if learnt and task.tokenizer
+        else ()
+    )
+    moves = {old: new for old, new in sentinels if old != new}
     for name in tensors.keys() & random.keys():
         (rows, *rest), (wanted, *wanted_rest) = tensors[name].shape, random[name].shape
-        if models.BY_VOCABULARY.fullmatch(name) and rows < wanted and rest == wanted_rest:
-            tensors[name] = tensors[name].then(partial(_grown, random[name]), random[name].shape)
+        if (
+            models.BY_VOCABULARY.fullmatch(name)
+            and rows <= wanted
+            and rest == wanted_rest
+            and (rows < wanted or moves)
+        ):
+            tensors[name] = tensors[name].then(partial(_grown, random[name], moves), random[name].shape)
     if isinstance(model, models.BertConfig) and _sentence_task(source, own) != task.sentence_task:
         last = f"sentence_head.layers.{model.sentence_head_layers - 1}."
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(last)}
     return LazyWeights(tensors)
 
 
-def _grown(random: LazyTensor, known: Tensor) -> Tensor:
+def _grown(random: LazyTensor, moves: Mapping[int, int], known: Tensor) -> Tensor:
     """New rows lie near the mean of the others, so that their tokens are neither likely nor alike."""
-    known, noise = known.float(), random.read()[len(known) :]
-    noise = noise / noise.square().mean().sqrt().clamp(min=1e-12)
-    return torch.cat([known, known.mean(0) + _NEW_ROW_SPREAD * known.std(0) * noise])
+    known, noise = known.float(), random.read()
+    rows = known.mean(0) + _NEW_ROW_SPREAD * known.std(0) * noise / noise.std().clamp(min=1e-12)
+    places = {old: old for old in range(len(known)) if old not in moves} | {
+        new: old for old, new in moves.items()
+    }
+    rows[list(places)] = known[list(places.values())]
+    return rows
 
 
 def _sentence_task(source: Pretrained, model: ModelConfig) -> str:

@@ -58,9 +58,9 @@ class Epochs:
         """How many stretches of `every` epochs are over. Short ones are counted afresh in each epoch."""
         stretch = Fraction(every).limit_denominator(1 << 20) or Fraction(every)
         epoch, offset = divmod(position, self.length)
-        done = Fraction(offset, self.used)
+        done = Fraction(min(offset, self.used - 1), self.used)
         if stretch >= 1:
-            return (epoch + min(done, Fraction(1))) // stretch
+            return (epoch + done) // stretch
         per_epoch = 1 // stretch
         return epoch * per_epoch + min(done // stretch, per_epoch - 1)
 

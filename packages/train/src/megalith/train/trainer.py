@@ -46,6 +46,8 @@ class Trainer:
             keep_freed_memory()
         if not job.resumed:
             self._start()
+        else:
+            self._end_short_epoch()
         indices = (indices for indices, _ in self._batches_ahead())
         loader = load_batches(
             job.samples,
@@ -92,6 +94,19 @@ class Trainer:
         )
         if metrics and config.checkpoint.enabled and config.checkpoint.keep and self._saves_on_validation():
             self._save({"step": 0, "consumed_samples": 0, **metrics})  # Training may never do better.
+
+    def _end_short_epoch(self) -> None:
+        """After a resume at a larger batch size, the rows that an epoch has left may make no batch."""
+        progress, timeline, validation = self._progress, self._job.timeline, self._config.validation
+        batch = next(self._batches_ahead(), None)
+        if batch is None or timeline.epochs is None or validation.every:
+            return
+        (indices, after), before, length = batch, progress.data_position, timeline.epochs.length
+        progress.data_position = max(before, (after - len(indices)) // length * length)
+        assert self._job.resumed is not None
+        is_scored = "val_loss" in self._job.resumed.metrics
+        if timeline.validates(validation, progress.step, before, progress.data_position) and not is_scored:
+            self._log_evaluation(self._evaluator.evaluate("validation"))
 
     def _batches_ahead(self) -> Iterator[tuple[np.ndarray, int]]:
         """Each remaining step's sample indices, and the data position after it."""
@@ -252,7 +267,9 @@ class Trainer:
             load_shards(self._engine.weights(), final.path)
             self._reporter.note(f"Using the best checkpoint, of step {final.progress.step}.")
         if archive := self._store.export(final, self._engine.weights(), self._progress.step):
-            self._reporter.note(f"Files of yours that the new model replaces are now in {archive}.")
+            self._reporter.note(
+                f"Files of model/ that may be yours, and that the new model replaces, are now in {archive}."
+            )
 
     def _log_evaluation(self, metrics: dict[str, float]) -> Row:
         if metrics:

@@ -200,6 +200,13 @@ class RunConfig(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
 
+    @property
+    def new_run_advice(self) -> str:
+        """For messages that refuse a resume."""
+        if self.checkpoint.resume_from:
+            return "for a new run, leave out `checkpoint.resume_from` and choose another `run_dir`"
+        return "for a new run, add megalith.checkpoint.resume=never to set this one aside, or use another `run_dir`"
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         family = self.model.family

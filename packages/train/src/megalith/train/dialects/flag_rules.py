@@ -57,7 +57,7 @@ def load(path: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     if "--finetune" in given:
         return {"init_from": path, "checkpoint.resume": "never" if is_run_folder else "auto"}
     if is_run_folder:
-        return {"run_dir": given.get("--save", path), "checkpoint.resume": "auto"}
+        return {"checkpoint.resume": "auto"} | ({} if "--save" in given else {"run_dir": path})
     return {"checkpoint.resume_from": path}
 
 

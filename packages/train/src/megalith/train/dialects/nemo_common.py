@@ -148,7 +148,7 @@ _CHECKPOINTS = [
 ]
 
 _EXP_MANAGER = [
-    *_shared("explicit_log_dir exp_dir name version", "run_dir", _run_dir),
+    *_shared("exp_dir version name explicit_log_dir", "run_dir", _run_dir),
     sets("create_tensorboard_logger", "log.tensorboard"),
     sets("create_wandb_logger", "log.wandb"),
     sets("wandb_logger_kwargs.project", "log.wandb_project"),

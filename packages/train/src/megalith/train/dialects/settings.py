@@ -30,6 +30,10 @@ _LARGEST = {
     **dict.fromkeys(("parallel.pipeline", "parallel.virtual_stages"), 1024),
     **dict.fromkeys(("hardware.nodes", "tokenizer.extra_ids"), 65536),
 }
+_OUTPUTS = (
+    *("run_dir", "log.file", "log.tensorboard_dir"),
+    *("data.validation.predictions_prefix", "data.test.predictions_prefix"),
+)
 _DATA_PATHS = ("data.prefixes", "data.path", ".sources", ".targets")
 
 Arguments = str | Path | Sequence[str | Path]
@@ -81,7 +85,7 @@ def _load(arguments: Arguments, needs_data: bool) -> Settings:
         translation.values.setdefault("data.prefixes", os.devnull)
     overridden = {word.lstrip("+").removeprefix(_NATIVE).partition("=")[0] for word in words[1:]}
     try:
-        translation.values = upgrade(translation.values, overridden)
+        translation.values = _with_home(upgrade(translation.values, overridden))
         if translation.problems:
             raise_all(translation.problems + _bad_values(translation.values))
         config = validate(_with_pretrained_model(translation.values))
@@ -102,6 +106,14 @@ def _foreign_text_keys() -> set[str]:
 
 def _is_text(key: str) -> bool:
     return holds_text(key.removeprefix(_NATIVE)) or key in _foreign_text_keys()
+
+
+def _with_home(values: dict[str, Any]) -> dict[str, Any]:
+    """No shell expands the ~ in a file. A folder that really has that name, as earlier runs made, is kept."""
+    outputs = {field: Path(values[field]) for field in _OUTPUTS if str(values.get(field)).startswith("~/")}
+    return values | {
+        f: str(path.absolute() if path.exists() else path.expanduser()) for f, path in outputs.items()
+    }
 
 
 def _check_mode(config: RunConfig) -> None:

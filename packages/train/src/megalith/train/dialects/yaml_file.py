@@ -103,7 +103,13 @@ def _keep_spelling(tree: Any, spellings: Any, is_text: IsText) -> None:
             return list(map(as_spelt, value, spelling))
         return spelling if isinstance(value, int | float) else value
 
-    texts = {k: v for k, v in flatten(spellings).items() if is_text(k)} if isinstance(spellings, dict) else {}
+    given = flatten(spellings) if isinstance(spellings, dict) else {}
+    # Whoever writes `log.file: false` means no file of that name.
+    texts = {
+        key: text
+        for key, text in given.items()
+        if is_text(key) and str(text).lower() not in ("true", "false")
+    }
     raw: Any = OmegaConf.to_container(tree, resolve=False) if texts else {}
     for key, value in flatten(raw).items():
         if key in texts and (text := as_spelt(value, texts[key])) != value:

@@ -48,6 +48,12 @@ class Checkpoint:
     """For each dataset that the run has ever trained on, by digest, how far its training part has reached."""
     pretrained_settings: dict[str, Any] = field(default_factory=dict)
     """What `init_from` gave the model fields that a resume may change."""
+    validation: str | None = None
+    """A digest of the validation data, if there was any."""
+
+    @property
+    def is_from_first_release(self) -> bool:
+        return self.data[0].digest is None
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":

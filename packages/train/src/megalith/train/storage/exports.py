@@ -59,6 +59,8 @@ def export_step(run_dir: Path, checkpoints: list[Checkpoint]) -> int:
         return 0
     if record := ExportRecord.read(run_dir / EXPORT):
         return record.step
+    if not checkpoints[-1].is_from_first_release:
+        return 0
     # The first release recorded no step. It exported its newest or its best checkpoint, unless they were off.
     newest, settings = checkpoints[-1], checkpoints[-1].config["checkpoint"]
     chosen = (
@@ -115,7 +117,7 @@ def install(
         moves = {draft / name: folder / name for name in (*sorted(sums, key=_CONFIG.__eq__), _RECORD)}
         earlier = ExportRecord.read(folder)
         written = earlier.checksums if earlier else {}
-        names = [name for name in sums if (folder / name).exists() and (earlier or name != _WEIGHTS)]
+        names = [name for name in sums if (folder / name).exists()]
         theirs = [name for name in names if checksum(folder / name) not in (written.get(name), sums[name])]
         archive = files.set_aside(run_dir, [folder / name for name in theirs])
     for source, target in moves.items():

@@ -99,12 +99,12 @@ class Pretrained:
         record = self._checkpoint or ExportRecord.read(Path(self._location).expanduser())
         return record.identity if record else {}
 
-    def other_ids(self, tokenizer: Tokenizer) -> str | None:
+    def other_ids(self, tokenizer: Tokenizer, *, sentinels_may_move: bool = False) -> str | None:
         """How this tokenizer is known to depart from the ids that the model learnt."""
         own = self._own_tokenizer
         # A foreign model only names its tokenizer, so one that cannot be its own is a wrong guess.
         if isinstance(own, Tokenizer) and (not self._foreign or self._fits(own)):
-            return changed_ids(own, tokenizer)
+            return changed_ids(own, tokenizer, sentinels_may_move=sentinels_may_move)
         learnt = self.identity().get("tokenizer")
         return (
             "it is not the one that made the model's shards"

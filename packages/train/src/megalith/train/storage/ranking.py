@@ -28,12 +28,14 @@ def mode_of(config: RunConfig) -> str:
 
 
 def best_first(checkpoints: list[Checkpoint], monitor: str, mode: str) -> list[Checkpoint]:
-    """By the monitored value, and then by recency. Those that lack it, or had it on earlier data, come last."""
+    """By the monitored value, and then by recency. Those that lack it, or had it on other data, come last."""
+    present = next(filter(None, (checkpoint.validation for checkpoint in reversed(checkpoints))), None)
 
-    def merit(checkpoint: Checkpoint) -> tuple[int, bool, float, int]:
-        value, progress = checkpoint.metrics.get(monitor), checkpoint.progress
+    def merit(checkpoint: Checkpoint) -> tuple[bool, float, int]:
+        is_comparable = checkpoint.validation in (None, present) or not monitor.startswith("val")
+        value = checkpoint.metrics.get(monitor) if is_comparable else None
         signed = (value or 0) * (1 if mode == "max" else -1)
-        return progress.data_origin, value is not None, signed, progress.step
+        return value is not None, signed, checkpoint.progress.step
 
     return sorted(checkpoints, key=merit, reverse=True)
 

@@ -15,6 +15,7 @@ from megalith.parallel import CheckpointError, Shard, World, save_shards
 from megalith.train.errors import TrainError
 from megalith.train.job import Job
 from megalith.train.progress import Progress
+from megalith.train.review import validation_digest
 from megalith.train.storage import archives, checkpoints, exports, files, ranking
 from megalith.train.storage.atomic import replacing
 from megalith.train.storage.checkpoints import Checkpoint
@@ -57,6 +58,7 @@ class Store:
             job.task.files,
             job.trained_tokens,
             job.pretrained_settings,
+            validation_digest(job.eval_sets),
         )
         if job.config.checkpoint.background:
             state = {

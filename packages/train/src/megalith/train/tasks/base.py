@@ -1,5 +1,6 @@
 """What the trainer needs from any workload."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,8 @@ class EvalSet:
     """The samples to evaluate, each once, in rising order."""
     micro_size: int
     global_size: int
+    digest: str
+    """Of what it holds and how it is scored. Scores under different digests cannot be compared."""
     name: str | None = None
     scoring: Scoring | None = None
 
@@ -122,6 +125,10 @@ class Task(ABC):
     @abstractmethod
     def tokenizer_evidence(self) -> str:
         """How far the data is known to suit the tokenizer."""
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def pretrained(config: RunConfig) -> Pretrained:

@@ -53,15 +53,15 @@ class PairTexts:
 
 
 def fit_tokenizer(
-    tokenizer: Tokenizer, texts: Sequence[PairTexts], data: PairData, is_new: bool
+    tokenizer: Tokenizer, texts: Sequence[PairTexts], data: PairData, *, is_resumed: bool
 ) -> Tokenizer:
-    """One that can write the targets as they are spelt. Unless the data `is_new`, training has settled its ids."""
+    """One that can write the targets as they are spelt. A resumed run keeps its ids."""
     allow_special = bool(data.allow_special)
-    for file in texts if is_new else ():
+    for file in texts if data.restart or not is_resumed else ():
         if data.allow_special is None:
             _refuse_markers(tokenizer, file)
         found = find_unspellable(tokenizer, file.targets, allow_special=allow_special)
-        if found.characters and data.add_characters:
+        if found.characters and data.add_characters and not is_resumed:
             tokenizer = with_characters(tokenizer, found.characters)
         elif found.texts > _MOST_UNSPELLABLE * len(file.targets):
             more = len(found.characters) - _CHARACTERS_SHOWN
@@ -69,7 +69,8 @@ def fit_tokenizer(
                 f"{found.texts:,} of the {len(file.targets):,} targets in {file.target_file} can never be learnt, "
                 f"since the tokenizer cannot spell {' '.join(found.characters[:_CHARACTERS_SHOWN])}"
                 f"{f' and {more:,} more' if more > 0 else ''} in them. Add `data.add_characters`=true to give it and "
-                "the model those characters."
+                "the model those characters"
+                + (", in a new `run_dir` with this run as `init_from`." if is_resumed else ".")
             )
     return spacing_like(tokenizer, [target for file in texts for target in file.targets])
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,9 @@ class PairTask(base.Task):
                 with problems.noting():
                     self.eval_sets(part)
         problems.raise_any()
-        self.tokenizer = self._tokenizer = fit_tokenizer(tokenizer, texts, data, not resumed or data.restart)
+        self.tokenizer = self._tokenizer = fit_tokenizer(
+            tokenizer, texts, data, is_resumed=resumed is not None
+        )
         self.model = base.with_vocabulary(config, self.tokenizer, may_grow=data.add_characters).model_copy(
             update={"decoder_start_id": self._start_id}
         )
@@ -154,6 +157,7 @@ class PairTask(base.Task):
             np.sort(rows[:count]),
             files.micro_batch_size or batch.micro_size,
             global_size,
+            base.digest_of(texts.as_data_file().digest, astuple(scoring.prompts), files.metric.name),
             name,
             scoring,
         )

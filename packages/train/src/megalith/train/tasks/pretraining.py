@@ -105,7 +105,7 @@ class PretrainingTask(base.Task):
                     raise TrainError(
                         f"`data.split` ({split}) would score, as {part} data, text of {file.name} that this run has "
                         f"trained on: its first {trained[digest] / dataset.num_tokens:.0%}. Give training that much, "
-                        "or choose another `run_dir` for a new run."
+                        f"or {self._config.new_run_advice}."
                     )
             trained[digest] = max(trained.get(digest, 0), self._tokens_before(dataset, split, "validation"))
         return trained
@@ -160,7 +160,12 @@ class PretrainingTask(base.Task):
             source = self._blend(
                 part, count, self._config.seed
             )  # A sample of the data keeps the blend's weights.
-        return [EvalSet(source, np.arange(count), batch.micro_size, batch.global_size)]
+        places = [
+            (file.digest, self._range(dataset, part))
+            for file, dataset in zip(self.files, self._datasets, strict=True)
+        ]
+        digest = base.digest_of(places, self._data.seq_length, self._data.mask_probability)
+        return [EvalSet(source, np.arange(count), batch.micro_size, batch.global_size, digest)]
 
     def _is_scored(self, part: Part) -> bool:
         weights = [*re.split("[,/]", self._data.split), "0", "0"]
