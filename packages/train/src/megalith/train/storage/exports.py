@@ -82,9 +82,8 @@ def _may_hold(export: Path, checkpoint: Checkpoint) -> bool:
 
     try:
         exported, saved = models.read_weights(export), read_checkpoint_weights(checkpoint.path, verify=False)
-        name = next(
-            name for name in saved if name.endswith("norm.weight")
-        )  # Small, and moved by every update.
+        # A norm is small, and every update moves it.
+        name = next(name for name in saved if name.endswith("norm.weight"))
         return name in exported and exported[name].equal(saved[name])
     except CheckpointError:
         return True
