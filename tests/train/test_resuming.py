@@ -161,9 +161,8 @@ def test_epochs_follow_the_samples_under_a_ramp(run):
 def test_epochs_follow_the_rows_after_a_resume_at_another_batch_size(run):
     settings = ("duration.steps=null", "duration.epochs=2", "validation.every=null")
     run("pairs", *settings, PAUSED, name="run")
-    result = run(
-        "pairs", *settings, "batch.global_size=16", name="run"
-    )  # Of 50 rows: 8, 8, 16, 16, and 3 x 16.
+    # Of 50 rows: 8, 8, 16, 16, and 3 x 16.
+    result = run("pairs", *settings, "batch.global_size=16", name="run")
     assert (result.column("epoch"), result.steps_with("val_loss")) == ([0, 0, 0, 0, 1, 1, 1], [4, 7])
 
 

@@ -15,6 +15,5 @@ def visible(text: str) -> str:
 
 def echo_text(text: str) -> None:
     """For a result that is users' text: a pipe or a file gets it exactly."""
-    click.echo(
-        visible(text) if sys.stdout.isatty() else text, color=True
-    )  # Else click would drop colour codes.
+    # Else click would drop colour codes.
+    click.echo(visible(text) if sys.stdout.isatty() else text, color=True)

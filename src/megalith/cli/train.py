@@ -18,9 +18,8 @@ def command(settings: tuple[str, ...]) -> None:
     except RuntimeError as error:
         from megalith.parallel import RankError
 
-        if isinstance(
-            error, RankError
-        ):  # It has the rank's own traceback, and the launcher's would bury that.
+        if isinstance(error, RankError):
+            # It has the rank's own traceback, and the launcher's would bury that.
             raise click.ClickException(str(error)) from error
         raise
     if is_first_process():

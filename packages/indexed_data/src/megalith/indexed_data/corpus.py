@@ -110,8 +110,9 @@ def read_documents(
     `progress` is called with the bytes read so far and their total. `auto` refuses a file whose documents may be
     paragraphs, unless `whole` is false because it does not matter where they end.
     """
+    keys = key_list(json_keys)
     for chunk in read_chunks(inputs, input_format, progress, whole):
-        yield from itertools.chain.from_iterable(zip(*chunk.texts(key_list(json_keys)), strict=True))
+        yield from itertools.chain.from_iterable(zip(*chunk.texts(keys), strict=True))
 
 
 def key_list(json_keys: Sequence[str]) -> list[str]:

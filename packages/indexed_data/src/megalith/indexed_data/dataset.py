@@ -16,6 +16,7 @@ from .files import StrPath
 from .index_file import REMAKE, check_index, find_prefix, map_file, read_index
 from .tokenizer_record import TokenizerRecord, read_record, record_path, stamp_of
 
+CUT_ARRAYS = ("lengths", "offsets", "document_index")
 _FORMAT_OF_IMPL = {"infer": None, "mmap": "mmap", "lazy": "lazy", "cached": "lazy"}
 
 
@@ -56,8 +57,7 @@ class IndexedDataset:
     def _open(self, cuts: CachedArrays | None) -> None:
         self._index, self._cuts = read_index(Path(f"{self.prefix}.idx")), cuts
         if cuts is not None:
-            names = ("lengths", "offsets", "document_index")
-            arrays: dict[str, Any] = {name: cuts[name] for name in names}
+            arrays: dict[str, Any] = {name: cuts[name] for name in CUT_ARRAYS}
             self._index = dataclasses.replace(self._index, offsets_per_token=1, **arrays)
         self.format, self.dtype = self._index.format, self._index.dtype
         self.lengths = self._index.lengths

@@ -98,8 +98,8 @@ class Hdf5Samples:
     def digest(self) -> str:
         """Tells these rows from others, wherever they lie: each shard's size and its first rows."""
         digest = hashlib.sha256(str(self.shard_sizes).encode())
+        rows = max(1, _DIGEST_TOKENS // (self.seq_length * len(self.paths)))
         for shard in self.paths:
-            rows = max(1, _DIGEST_TOKENS // (self.seq_length * len(self.paths)))
             for column in read_columns(shard, rows).values():
                 digest.update(column.astype(np.int64).tobytes())
         return digest.hexdigest()[:32]

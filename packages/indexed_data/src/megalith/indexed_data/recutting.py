@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from .cache import cached
-from .dataset import IndexedDataset
+from .dataset import CUT_ARRAYS, IndexedDataset
 from .errors import DataError
 from .files import StrPath
 from .mapping import LONGEST_SENTENCE, has_long_sentence
@@ -77,7 +77,7 @@ def _recut(
 ) -> IndexedDataset:
     cuts = cached(
         build,
-        ["lengths", "offsets", "document_index"],
+        CUT_ARRAYS,
         label=f"{dataset.prefix.name}-{unit}",
         key={"data": dataset.fingerprint},
         cache_dir=cache_dir,

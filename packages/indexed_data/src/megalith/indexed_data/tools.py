@@ -158,9 +158,8 @@ def _common_record(datasets: list[IndexedDataset]) -> TokenizerRecord | None:
                 "different tokenizers, so their ids mean different things. Preprocess both with one."
             )
     for dataset in datasets:
-        if (
-            not dataset.tokenizer_record
-        ):  # Merging says that it shares the others' ids, as far as can be seen.
+        if not dataset.tokenizer_record:
+            # Merging says that it shares the others' ids, as far as can be seen.
             check_ids(dataset, range(dataset.num_tokens), first.vocab_size, limit=None)
     if len({record.append_eod for _, record in known} - {None}) > 1:
         logger.warning("Only some of these datasets end their documents with an end-of-document token.")

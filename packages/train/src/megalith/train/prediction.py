@@ -133,9 +133,8 @@ class Predictor:
             and config.position_limit
             and prompts.max_length == config.position_limit
         ):
-            prompts = replace(
-                prompts, max_length=config.position_limit - 1
-            )  # Room for one new token at least.
+            # Room for one new token at least.
+            prompts = replace(prompts, max_length=config.position_limit - 1)
         # These are prompts, not a corpus, so [MASK] or a chat template's markers mean what they say.
         is_t5 = isinstance(config, models.T5Config)
         encoded = tokenizer.encode_batch(

@@ -28,6 +28,4 @@ class Progress:
     schedule_origin: int = 0
     """Where the schedule was last restarted, in its own unit."""
     loss_scale: LossScaleState | None = None
-    data_origin: int = 0
-    """The step after which the run last began its data anew."""
     skips_in_a_row: int = 0

@@ -12,7 +12,7 @@ from megalith.train.config.versions import upgrade
 from megalith.train.errors import TrainError
 from megalith.train.progress import Progress
 from megalith.train.starting import FREE_MODEL_FIELDS
-from megalith.train.storage.checkpoints import Checkpoint, list_checkpoints
+from megalith.train.storage.checkpoints import Checkpoint
 from megalith.train.storage.exports import export_step
 from megalith.train.storage.run_folder import is_in
 from megalith.train.tasks.base import Task
@@ -76,7 +76,7 @@ def resumed_progress(config: RunConfig, task: Task, checkpoint: Checkpoint) -> P
         )
     if other_data:
         logger.info(f"The run goes on from the start of its data, since {', '.join(other_data)}.")
-        progress.data_position, progress.sample_requests, progress.data_origin = 0, [], progress.step
+        progress.data_position, progress.sample_requests = 0, []
 
     # A restart happens once: when the same settings run again after a crash, the schedule carries on.
     requests = ("schedule.", "optimizer.lr", *_LIMITS)
@@ -97,7 +97,7 @@ def stays_finished(config: RunConfig, task: Task, checkpoint: Checkpoint) -> boo
         "The release that saved the checkpoint drew other samples from this data, so some text may come again."
     )
     is_extended = any(field.startswith(_LIMITS) for field in _changes(config, checkpoint))
-    return not is_extended and export_step(folder, list_checkpoints(folder)) >= checkpoint.progress.step
+    return not is_extended and export_step(folder) >= checkpoint.progress.step
 
 
 def check_changes(
@@ -113,13 +113,14 @@ def check_changes(
     `validation` is as in a checkpoint. With `any_dtype`, the number format was the machine's choice and not the user's.
     """
     changes, folder = _changes(config, checkpoint), Path(config.run_dir)
+    has_restarted_data = progress.data_position != checkpoint.progress.data_position
     if timeline.last_step > progress.step:
         notable = [
             text
             for field, text in changes.items()
             if field.startswith(_SHAPING) and field not in _READING_FIELDS
         ]
-        if notable and progress.data_origin == checkpoint.progress.data_origin:
+        if notable and not has_restarted_data:
             logger.warning(
                 f"Since the checkpoint, {', '.join(notable)}. "
                 "The run goes on from the same step and data position."
@@ -129,14 +130,14 @@ def check_changes(
     reasons = [
         text for field, text in changes.items() if field.startswith(_NAMING) and not field.startswith(ignored)
     ]
-    if progress.data_origin != checkpoint.progress.data_origin:
+    if has_restarted_data:
         reasons.append("the data is new")
     if len({checkpoint.validation, validation} - {None}) > 1:
         reasons.append("the validation data is new")
     if timeline.is_overshot:
         reasons += [text for field, text in changes.items() if field.startswith("duration.")]
     step = progress.step
-    if is_in(folder, checkpoint) and (exported := export_step(folder, list_checkpoints(folder))) > step:
+    if is_in(folder, checkpoint) and (exported := export_step(folder)) > step:
         step, reasons = exported, [*reasons, f"these settings end at step {step:,}"]
     if reasons:
         raise TrainError(

@@ -21,15 +21,18 @@ logger = logging.getLogger("megalith.train")
 FREE_MODEL_FIELDS = ("dropout", "init_std", "scaled_init", "balance_weight", "capacity_factor")
 # These change what a model computes without changing any tensor's shape.
 _UNSHAPED = (
-    *("num_heads", "activation", "norm_position", "norm_epsilon", "scale_attention", "scale_output"),
-    *(
-        "rotary_fraction",
-        "rotary_base",
-        "rotary_interpolation",
-        "relative_max_distance",
-        "moe.router",
-        "moe.top_k",
-    ),
+    "num_heads",
+    "activation",
+    "norm_position",
+    "norm_epsilon",
+    "scale_attention",
+    "scale_output",
+    "rotary_fraction",
+    "rotary_base",
+    "rotary_interpolation",
+    "relative_max_distance",
+    "moe.router",
+    "moe.top_k",
 )
 # A pretrained encoder may come without these, or with ones that this run does not use.
 _OPTIONAL_WEIGHTS = {"bert": ("token_head.", "sentence_head.")}
@@ -44,7 +47,9 @@ def check_start(config: RunConfig, task: Task) -> dict[str, Any]:
     )
     optional = _OPTIONAL_WEIGHTS.get(config.model.family, ())
     try:
-        fresh = models.check_weights(config.model, _pretrained_weights(source, config, task), fresh=optional)
+        random = models.initial_weights(config.model, seed=config.seed)
+        weights = _pretrained_weights(source, config.model, task, random.tensors)
+        fresh = models.check_weights(config.model, weights, fresh=optional)
     except models.ModelError as error:
         changed = [
             field
@@ -84,7 +89,8 @@ def starting_weights(config: RunConfig, task: Task) -> Mapping[str, Tensor]:
     random = models.initial_weights(config.model, seed=config.seed)
     if not config.init_from:
         return random
-    return LazyWeights(random.tensors | _pretrained_weights(pretrained(config), config, task).tensors)
+    known = _pretrained_weights(pretrained(config), config.model, task, random.tensors)
+    return LazyWeights(random.tensors | known.tensors)
 
 
 def _is_adjustment(field: str, before: Any, now: Any) -> bool:
@@ -110,10 +116,11 @@ def _tokenizer_problems(source: Pretrained, config: RunConfig, task: Task) -> li
     ]
 
 
-def _pretrained_weights(source: Pretrained, config: RunConfig, task: Task) -> LazyWeights:
-    model, own = config.model, source.config()
+def _pretrained_weights(
+    source: Pretrained, model: ModelConfig, task: Task, random: Mapping[str, LazyTensor]
+) -> LazyWeights:
+    own = source.config()
     tensors = dict(source.weights(model).tensors)
-    random = models.initial_weights(model, seed=config.seed).tensors
     learnt = source.find_tokenizer()
     sentinels = (
         zip(learnt.sentinel_ids, task.tokenizer.sentinel_ids, strict=False)

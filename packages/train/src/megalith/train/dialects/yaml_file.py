@@ -26,9 +26,8 @@ _SYNTAX_ERRORS = (
     LookupError,
     AttributeError,
 )
-_Spellings = getattr(
-    yaml, "CBaseLoader", yaml.BaseLoader
-)  # It reads every scalar as text, and builds no objects.
+# It reads every scalar as text, and builds no objects.
+_Spellings = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NO_BREAK = "Replace the no-break spaces there, which come with copied text, with plain ones."
 _SUSPECTS = {"```": "Remove the code fence.", "\xa0": _NO_BREAK, "\t": "Indent with spaces, not tabs."}
 

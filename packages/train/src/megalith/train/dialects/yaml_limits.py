@@ -19,9 +19,8 @@ def check_shape(text: str | bytes, name: str) -> None:
     """Counts from the parser's events, so aliases are never expanded and nothing recurses."""
     nodes = 0
     anchored: dict[str | None, tuple[int, int]] = {}  # The nodes and the depth that an alias stands for.
-    unclosed: list[
-        list[Any]
-    ] = []  # Each open collection's anchor, the nodes before it, and its deepest level.
+    # Each open collection's anchor, the nodes before it, and its deepest level.
+    unclosed: list[list[Any]] = []
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         size, depth = int(isinstance(event, yaml.NodeEvent)), len(unclosed)
         if isinstance(event, yaml.CollectionStartEvent):

@@ -60,9 +60,8 @@ class Checkpoint:
         content = read_json(path / RECORD, FORMAT_VERSION)
         if content.pop("own_checksum", None) != _content_checksum(content):
             raise DamagedError(f"{path / RECORD} is damaged (its checksum differs)")
-        if (
-            "data" not in content
-        ):  # The first release kept the data's sizes beside the tokenizer's fingerprint.
+        if "data" not in content:
+            # The first release kept the data's sizes beside the tokenizer's fingerprint.
             sizes = content["identity"]
             content["identity"] = {"tokenizer": sizes.pop("tokenizer")}
             content["data"] = [DataFile(name, size, None) for name, size in sizes.items()]

@@ -12,7 +12,7 @@ import yaml
 from megalith import models
 from megalith.train.storage import files
 from megalith.train.storage.atomic import replacing
-from megalith.train.storage.checkpoints import Checkpoint, checksum
+from megalith.train.storage.checkpoints import Checkpoint, checksum, list_checkpoints
 from megalith.train.storage.ranking import best_first
 
 EXPORT = "model"
@@ -53,12 +53,13 @@ def is_exported(run_dir: Path, step: int, weights_step: int) -> bool:
     return is_whole and checksum(folder / _WEIGHTS) == record.checksums[_WEIGHTS]
 
 
-def export_step(run_dir: Path, checkpoints: list[Checkpoint]) -> int:
-    """Where the run stood when it wrote model/, or 0 if there is none. `checkpoints` are its own, oldest first."""
+def export_step(run_dir: Path) -> int:
+    """Where the run stood when it wrote model/, or 0 if there is none."""
     if not has_export(run_dir):
         return 0
     if record := ExportRecord.read(run_dir / EXPORT):
         return record.step
+    checkpoints = list_checkpoints(run_dir)
     if not checkpoints[-1].is_from_first_release:
         return 0
     # The first release recorded no step. It exported its newest or its best checkpoint, unless they were off.

@@ -16,36 +16,35 @@ IsEarlier = Callable[[bytes], bool]
 
 _HEAD_BYTES = 1 << 20
 _MODEL_AND_DATA_FILES = (
-    *(
-        "*.safetensors",
-        "*.bin",
-        "*.pt",
-        "*.ckpt",
-        "*.nemo",
-        "*.distcp",
-        "*.idx",
-        "*.hdf5",
-        "*.h5",
-        "*.yaml",
-        "*.yml",
-    ),
-    *("*.model", "vocab.txt", "vocab.json", "merges.txt", "tokenizer.json", "metrics.jsonl"),
+    "*.safetensors",
+    "*.bin",
+    "*.pt",
+    "*.ckpt",
+    "*.nemo",
+    "*.distcp",
+    "*.idx",
+    "*.hdf5",
+    "*.h5",
+    "*.yaml",
+    "*.yml",
+    "*.model",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.json",
+    "metrics.jsonl",
 )
 # A folder with one of these is a run's, a model's or a tokenizer's.
 _MARKS = (
-    *(
-        "metrics.jsonl",
-        "checkpoint.json",
-        "megalith_tokenizer.json",
-        "tokenizer_config.json",
-        "model_config.yaml",
-    ),
-    *(
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "pytorch_model.bin",
-        "latest_checkpointed_iteration.txt",
-    ),
+    "metrics.jsonl",
+    "checkpoint.json",
+    "megalith_tokenizer.json",
+    "tokenizer_config.json",
+    "model_config.yaml",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "latest_checkpointed_iteration.txt",
 )
 
 

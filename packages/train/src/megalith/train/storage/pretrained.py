@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from megalith import models
 from megalith.tokenize import Tokenizer, TokenizerError, changed_ids, load_tokenizer
 from megalith.train.errors import TrainError
-from megalith.train.storage.checkpoints import checkpoint_folders, find_checkpoint, list_checkpoints
+from megalith.train.storage.checkpoints import checkpoint_folders, find_checkpoint
 from megalith.train.storage.exports import EXPORT, ExportRecord, export_step, has_export
 from megalith.train.storage.prompts import PromptFormat
 from megalith.train.storage.stored_tokenizers import start_id, stored_prompts, stored_tokenizer
@@ -46,14 +46,13 @@ class Pretrained:
         self, source: str | Path, hparams: str | Path | None = None, *, tokenizer: str | Path | None = None
     ) -> None:
         path = Path(source).expanduser()
-        self._checkpoint, self._location = None, str(path / EXPORT if has_export(path) else source)
+        is_exported = has_export(path)
+        self._checkpoint, self._location = None, str(path / EXPORT if is_exported else source)
         newest = find_checkpoint(path)
-        if newest and (
-            not has_export(path) or export_step(path, list_checkpoints(path)) < newest.progress.step
-        ):
+        if newest and (not is_exported or export_step(path) < newest.progress.step):
             self._checkpoint, self._location = newest, str(newest.path)
         is_untrained = self._checkpoint is None or self._checkpoint.progress.updates == 0
-        if is_untrained and not has_export(path) and (path / "metrics.jsonl").exists():
+        if is_untrained and not is_exported and (path / "metrics.jsonl").exists():
             raise TrainError(f"the run in {path} has saved no checkpoint or model yet; let it train further.")
         if self._checkpoint and hparams:
             raise TrainError(

@@ -114,10 +114,9 @@ def is_in(folder: Path, checkpoint: Checkpoint) -> bool:
 
 def _rewind(folder: Path, step: int) -> Path | None:
     """Leaves only what the run had produced up to that step."""
-    checkpoints = list_checkpoints(folder)
-    earlier = {checkpoint.path for checkpoint in checkpoints if checkpoint.progress.step <= step}
+    earlier = {checkpoint.path for checkpoint in list_checkpoints(folder) if checkpoint.progress.step <= step}
     later = [path for path in checkpoint_folders(folder) if path not in earlier]
-    archive = files.set_aside(folder, later + [folder / EXPORT] * (export_step(folder, checkpoints) > step))
+    archive = files.set_aside(folder, later + [folder / EXPORT] * (export_step(folder) > step))
     if (folder / METRICS).exists():
         if archive:
             shutil.copy(folder / METRICS, archive)
@@ -129,8 +128,7 @@ def _rewind(folder: Path, step: int) -> Path | None:
 def _stands(line: str, step: int) -> bool:
     try:
         row = json.loads(line)
-        return (
-            row["step"] <= step and "test_loss" not in row
-        )  # The test pass ends the run, so it comes again.
+        # The test pass ends the run, so it comes again.
+        return row["step"] <= step and "test_loss" not in row
     except (ValueError, KeyError, TypeError):
         return False  # A line that a crash tore.

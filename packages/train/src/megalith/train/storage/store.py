@@ -87,7 +87,7 @@ class Store:
         if self._ranks.rank == 0:
             resumed = self._job.resumed
             start = resumed.progress.step if resumed and not resumed.metrics.get("skipped") else -1
-            saved = [checkpoint for checkpoint in self._saved if checkpoint.path.exists()]
+            saved = self._still_saved()
             useless = [c for c in saved if c.progress.updates == progress.updates and c.progress.step > start]
             if len(useless) < len(saved) or progress.updates == 0:
                 files.set_aside(self._folder, [checkpoint.path for checkpoint in useless])
@@ -98,11 +98,12 @@ class Store:
         """The one to export: the best sound one if that is asked for, or else the newest."""
         self.wait()
         config = self._job.config.checkpoint
-        found = self._ranks.gather([checkpoint for checkpoint in self._saved if checkpoint.path.exists()])[0]
+        found = self._ranks.gather(self._still_saved())[0]
         if not config.enabled or not found:
             return None
-        ranked = ranking.best_first(found, config.monitor, ranking.mode_of(self._job.config))
-        for best in ranked if config.export_best else ():
+        if not config.export_best:
+            return found[-1]
+        for best in ranking.best_first(found, config.monitor, ranking.mode_of(self._job.config)):
             if not (damage := damage_among(best, self._ranks)):
                 return best
             if self._ranks.rank == 0:
@@ -134,6 +135,9 @@ class Store:
             archives.after_export(self._job.config, self._folder / exports.EXPORT)
         return archive
 
+    def _still_saved(self) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in self._saved if checkpoint.path.exists()]
+
     def _opened_by_first(self, place: AbstractContextManager[str | Path] | None, stack: ExitStack) -> Path:
         """The path that rank 0's context yields, on every rank."""
         return Path(self._ranks.gather(stack.enter_context(place) if place else "")[0])
@@ -148,9 +152,8 @@ class Store:
         ranks, is_first = self._ranks, self._ranks.rank == 0
         try:
             with ExitStack() as stack:
-                if (
-                    is_first and checkpoint.path.exists()
-                ):  # No checkpoint, or the run would have gone back past it.
+                if is_first and checkpoint.path.exists():
+                    # No checkpoint, or the run would have gone back past it.
                     files.set_aside(self._folder, [checkpoint.path])
                 draft = self._opened_by_first(replacing(checkpoint.path) if is_first else None, stack)
                 save_shards(state, draft, ranks)
@@ -174,7 +177,7 @@ class Store:
             archives.after_checkpoint(self._job.config, checkpoint.path)
 
     def _prune(self, newest: Path) -> None:
-        self._saved = [checkpoint for checkpoint in self._saved if checkpoint.path.exists()]
+        self._saved = self._still_saved()
         if self._saved and self._saved[-1].path == newest:  # Otherwise its write failed.
             for old in ranking.surplus(self._saved, self._job.config):
                 files.remove(old.path)

@@ -177,9 +177,8 @@ def evidence(records: Sequence[TokenizerRecord | None]) -> str:
 def with_vocabulary(config: RunConfig, tokenizer: Tokenizer, *, may_grow: bool = False) -> ModelConfig:
     """The model, with a row for each token. A pretrained one grows to that size."""
     model = config.model
-    if (model.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size and not (
-        may_grow or config.init_from
-    ):
+    is_fixed = not (may_grow or config.init_from)
+    if is_fixed and model.vocab_size and model.vocab_size < tokenizer.vocab_size:
         raise TrainError(
             f"the tokenizer has {tokenizer.vocab_size:,} tokens, but `model.vocab_size` is {model.vocab_size:,}; "
             "raise that, or leave it out."

@@ -30,13 +30,11 @@ class Hdf5Task(base.Task):
             max_predictions=data.max_predictions,
             token_types=self.model.token_types or 2,
         )
-        if self.tokenizer:
-            self._samples.check_tokenizer(self.tokenizer.fingerprint)
+        self._record = next(filter(None, self._samples.tokenizer_records), None)
+        if expected := self.tokenizer or self._record:
+            self._samples.check_tokenizer(expected.fingerprint)
         self.sample_length = self._samples.seq_length
         self.files = [DataFile(data.path, f"{len(self._samples):,} rows", self._samples.digest())]
-        self._record = next(filter(None, self._samples.tokenizer_records), None)
-        if self._record and not self.tokenizer:
-            self._samples.check_tokenizer(self._record.fingerprint)
         self.sentence_task = "order" if self._record else "next"  # Only `to-hdf5` writes records.
         if self._samples.seq_length > (self.model.position_limit or self._samples.seq_length):
             raise TrainError(

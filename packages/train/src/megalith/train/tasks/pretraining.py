@@ -157,9 +157,8 @@ class PretrainingTask(base.Task):
             self._config, part, len(source), batch.global_size, self._config.validation.drop_last
         )
         if len(self._datasets) > 1 and count <= len(source) - batch.global_size:
-            source = self._blend(
-                part, count, self._config.seed
-            )  # A sample of the data keeps the blend's weights.
+            # A sample of the data keeps the blend's weights.
+            source = self._blend(part, count, self._config.seed)
         places = [
             (file.digest, self._range(dataset, part))
             for file, dataset in zip(self.files, self._datasets, strict=True)
