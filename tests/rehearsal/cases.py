@@ -43,5 +43,5 @@ CASES = {
     "t5-pipeline": Case("pairs", f"2 pipeline=2 {HALF} memory.recompute=selective", rank=1),
     "experts": Case("moe", "2 tensor=2 model.moe.router=expert_choice"),
     # The one layer of experts must learn, for each micro-batch, how many rows it sends and gets.
-    "experts-dealt-out": Case("moe", "4 expert=2 sharding=optimizer", waits=1 + 2),
+    "experts-dealt-out": Case("moe", f"4 expert=2 sharding=optimizer {HALF}", waits=1 + 2),
 }

@@ -26,7 +26,9 @@ def rehearse(case, configs):
     with FakeGpu() as gpu, alone_as(case.rank, job) as world:
         indices = [np.arange(config.batch.global_size)]
         (batch,) = load_training(job, world, indices)
-        gpu.reading = len(batch.micro_batches[0]["tokens"]) // config.parallel.expert
+        gpu.reading = len(batch.micro_batches[0]["tokens"]) // (
+            config.model.moe.num_experts if case.kind == "moe" else 1
+        )
         engine = Engine(job, world)
         if config.parallel.pipeline > 1:
             engine.step(batch, 0, 0.01, 1.0)  # A pipeline's ranks greet each other in the first.

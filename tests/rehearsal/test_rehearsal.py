@@ -4,6 +4,7 @@ import hashlib
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,7 @@ def test_every_family_and_layout_on_a_fake_gpu(library, configs, tmp_path):  # n
     assert_sums_overlap_weight_gradients(operators["gpt-tensor"], "all_reduce_")
     assert_sums_overlap_weight_gradients(operators["bert-sequence"], "reduce_scatter_tensor")
     assert_matrices_get_no_pass_of_their_own(seen["gpt"]["calls"])
+    assert_experts_get_no_pass_of_their_own(seen["experts-dealt-out"]["calls"])
 
 
 def assert_dropout_is_recomputed_from_the_default_generator(operators):
@@ -74,13 +76,26 @@ def assert_sums_overlap_weight_gradients(operators, collective):
         assert {"mm", "addmm.dtype_out"} & set(operators[start : operators.index("wait_tensor", start)])
 
 
+def operators_on(calls, *shapes):
+    return [operator for operator, given in calls if given and tuple(given[0]) in shapes]
+
+
+def assert_experts_get_no_pass_of_their_own(calls):
+    matrices = (4 * HIDDEN, HIDDEN), (HIDDEN, 4 * HIDDEN)
+    stacked = operators_on(calls, *((2, *shape) for shape in matrices))
+    assert stacked.count("unbind.int") == 2  # The second micro-batch's, for a product with each expert.
+    assert "add_.Tensor" not in stacked
+
+
 def assert_matrices_get_no_pass_of_their_own(calls):
-    def on(*shapes):
-        return [operator for operator, given in calls if given and tuple(given[0]) in shapes]
+    on = partial(operators_on, calls)
 
     # The second micro-batch's four products in each of two blocks go straight to the sum.
     of_blocks = on((3 * HIDDEN, HIDDEN), (HIDDEN, HIDDEN), (4 * HIDDEN, HIDDEN), (HIDDEN, 4 * HIDDEN))
     assert (of_blocks.count("addmm.dtype_out"), of_blocks.count("add_.Tensor")) == (2 * 4, 0)
     aligned = (VOCABULARY - VOCABULARY % 64, HIDDEN)
     assert (on(aligned).count("addmm.dtype_out"), on(aligned).count("add_.Tensor")) == (2, 0)
-    assert not {"constant_pad_nd", "zero_"} & set(on((VOCABULARY, HIDDEN)))
+    # Only the first micro-batch makes the table's gradient whole, from its two uses.
+    of_table = on((VOCABULARY, HIDDEN))
+    assert not {"constant_pad_nd", "zero_", "add_.Tensor"} & set(of_table)
+    assert [of_table.count(name) for name in ("add.Tensor", "addcmul_", "index_put_")] == [1, 1, 1]

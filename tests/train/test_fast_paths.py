@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from megalith.models import build_model, flex, prepare_batch
-from megalith.parallel import ParallelModel
 from megalith.train import TrainError, load_settings, train
 from megalith.train.loop import peaks
 from megalith.train.loop.engine import Engine
@@ -261,19 +260,23 @@ def test_a_gpu_that_cannot_compile_trains_eagerly_unless_told_to_compile(monkeyp
 def half_weight_gradients(job, world):
     """Of a step whose products add to FSDP2's sums, and of one that leaves that to autograd and FSDP2."""
     results = []
-    for way in (nullcontext(), patch.object(ParallelModel, "_accumulate_in_products")):
+    for way in (nullcontext(), patch("megalith.parallel.model.accumulate_directly")):
         with way:
             engine = Engine(job, world)
         with patch.object(
             Engine, "_update", lambda self, *_: results.append(self.model.parallel.gradients())
         ):
             take_step(engine, job, world)
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+    for name, direct in results[0].items():
+        # Autograd rounds a table's gradient to half precision before it is added.
+        rounding = 2**-7 * direct.abs().max() if "embedding" in name or "token_head" in name else 0
+        torch.testing.assert_close(direct, results[1][name], rtol=0, atol=float(rounding))
 
 
 @pytest.mark.parametrize(
     ("kind", "text"),
     [
+        ("moe", "2 expert=2 model.tie_embeddings=false"),
         pytest.param(
             "gpt",
             "2 tensor=2 hardware.compile=true hardware.compile_backend=aot_eager model.gated=true",

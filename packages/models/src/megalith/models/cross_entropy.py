@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .layers import compute_dtype, is_free_to_read
+from .layers import RunningSum, compute_dtype, is_free_to_read
 from .logit_chunks import Fp32CpuChunk, Operands, TiledChunk
 
 # Logits exist for one chunk of rows at a time.
@@ -42,6 +42,7 @@ def linear_cross_entropy(
     bias: Tensor | None,
     labels: Tensor,
     softmax: Softmax | None = None,
+    running_sum: RunningSum | None = None,
 ) -> Tensor:
     """cross_entropy(linear(hidden, weight, bias), labels, reduction="sum").
 
@@ -49,7 +50,7 @@ def linear_cross_entropy(
     """
     hidden, softmax = hidden.to(compute_dtype(weight)), softmax or Softmax()
     if torch.is_grad_enabled():
-        return _LinearCrossEntropy.apply(hidden, weight, bias, labels, softmax)
+        return _LinearCrossEntropy.apply(hidden, weight, bias, labels, softmax, running_sum)
     return _sweep(hidden, weight, bias, labels, softmax)[0]
 
 
@@ -61,9 +62,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, softmax: Softmax
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        softmax: Softmax,
+        running_sum: RunningSum | None,
     ) -> Tensor:
-        ctx.softmax = softmax
+        ctx.softmax, ctx.running_sum = softmax, running_sum
         ctx.save_for_backward(hidden, weight, bias, labels)
         scale = None if hidden.dtype == torch.float16 else 1.0
         loss, ctx.gradients = _sweep(hidden, weight, bias, labels, softmax, scale)
@@ -76,11 +83,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if not gradients:
             gradients, scale = _sweep(hidden, weight, bias, labels, ctx.softmax, scale)[1], None
+        if ctx.running_sum and (total := ctx.running_sum(weight)) is not None:
+            # The pass that scales it also adds it.
+            total.addcmul_(gradients[1], total.new_ones(()) if scale is None else scale)
+            weight = None
         of_hidden, of_weight, of_bias = (
             None if operand is None else _scaled(gradient, scale, operand.dtype)
             for gradient, operand in zip(gradients, (hidden, weight, bias), strict=True)
         )
-        return of_hidden, of_weight, of_bias, None, None
+        return of_hidden, of_weight, of_bias, None, None, None
 
 
 def _scaled(gradient: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:

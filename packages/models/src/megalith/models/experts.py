@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .config import MoeConfig, TransformerConfig
-from .layers import Mlp, compute_dtype
+from .layers import Mlp, RunningSum, add_product, compute_dtype
 from .packing import Packing
 from .routing import Router, RouterStats, route_expert_choice, route_top_k
 
@@ -47,6 +47,31 @@ def _grouped_mm_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, No
 _grouped_mm.register_autograd(_grouped_mm_backward, setup_context=_save_inputs)
 
 
+class _CountedProduct(torch.autograd.Function):
+    """A grouped product cannot add to its result. One for each expert can, where the host knows their rows."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, counts: list[int], running_sum: RunningSum
+    ) -> Tensor:
+        ctx.counts, ctx.running_sum = counts, running_sum
+        ctx.save_for_backward(rows, weight, ends)
+        return _grouped_mm(rows, weight.mT, ends)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight, ends), gradient = ctx.saved_tensors, gradient.contiguous()
+        of_rows = _grouped_mm(gradient, weight, ends)
+        if (totals := ctx.running_sum(weight)) is None:
+            return of_rows, _grouped_mm(gradient.T, rows, ends), None, None, None
+        for total, errors, own in zip(
+            totals, gradient.split(ctx.counts), rows.split(ctx.counts), strict=True
+        ):
+            if len(own):
+                add_product(total, errors.T, own)
+        return of_rows, None, None, None, None
+
+
 class StackedLinear(nn.Module):
     """One linear layer for each expert: weight [experts, out, in] and bias [experts, out]."""
 
@@ -55,14 +80,26 @@ class StackedLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
         self.bias = nn.Parameter(torch.empty(experts, out_features)) if bias else None
         self.product = nn.Identity()  # Where a layer that is split by input sums its parts.
+        self.running_sum: RunningSum | None = None
 
-    def forward(self, x: Tensor, owners: Tensor) -> Tensor:
+    def forward(self, x: Tensor, owners: Tensor, counts: list[int] | None = None) -> Tensor:
         """[rows, in] to [rows, out]. `owners` is each row's expert, in rising order."""
         dtype = compute_dtype(self.weight)
         owned = owners[:, None] == torch.arange(self.weight.shape[0], device=x.device)
-        y = self.product(_grouped_mm(x.to(dtype), self.weight.to(dtype).mT, owned.sum(0).cumsum(0).int()))
+        x, weight, ends = x.to(dtype), self.weight.to(dtype), owned.sum(0).cumsum(0).int()
+        if counts and self.running_sum and weight.requires_grad:
+            y = self.product(_CountedProduct.apply(x, weight, ends, counts, self.running_sum))
+        else:
+            y = self.product(_grouped_mm(x, weight.mT, ends))
         # As a product, the bias sums its gradient in fp32; indexing would sum it in half precision.
         return y if self.bias is None else torch.addmm(y, owned.to(dtype), self.bias.to(dtype))
+
+
+class Experts(Mlp):
+    takes_counts = True
+
+    def __init__(self, config: TransformerConfig, moe: MoeConfig) -> None:
+        super().__init__(config, partial(StackedLinear, moe.num_experts))
 
 
 class ResidualBlock(nn.Module):
@@ -85,7 +122,7 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.route = partial(route_top_k if moe.router == "topk" else route_expert_choice, moe=moe)
         self.router = Router(config.hidden_size, moe.num_experts)
-        self.experts = Mlp(config, partial(StackedLinear, moe.num_experts))
+        self.experts = Experts(config, moe)
         blocks = (ResidualBlock(config) for _ in range(RESIDUAL_NETWORK_BLOCKS))
         self.residual_network = nn.Sequential(*blocks) if moe.residual_network else None
 

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from .config import TransformerConfig
 from .cross_entropy import Softmax, linear_cross_entropy
 from .errors import ModelError
+from .layers import RunningSum
 
 
 def vocab_size(config: TransformerConfig) -> int:
@@ -24,6 +25,7 @@ class VocabularyHead(nn.Module):
         self.weight = None if config.tie_embeddings else nn.Parameter(torch.empty(rows, config.hidden_size))
         self.bias = nn.Parameter(torch.empty(rows)) if bias else None
         self.softmax = Softmax()
+        self.running_sum: RunningSum | None = None
 
     def forward(self, hidden: Tensor, embedding: Tensor, labels: Tensor | None = None) -> Tensor:
         """The logits of [tokens, hidden], or, given a label for each token, their summed loss in fp32."""
@@ -31,4 +33,4 @@ class VocabularyHead(nn.Module):
         if labels is None:
             logits = F.linear(hidden, weight, self.bias)
             return self.softmax.part.whole(logits) if self.softmax.part else logits
-        return linear_cross_entropy(hidden, weight, self.bias, labels, self.softmax)
+        return linear_cross_entropy(hidden, weight, self.bias, labels, self.softmax, self.running_sum)

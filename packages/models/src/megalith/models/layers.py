@@ -18,6 +18,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+RunningSum = Callable[[Tensor], Tensor | None]
+"""Gives a weight's gradient over the step so far, in fp32, if its backward pass may add straight to that."""
+
+
 def is_eager_cpu(x: Tensor) -> bool:
     return x.device.type == "cpu" and not torch.compiler.is_compiling()
 
@@ -31,6 +35,16 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     """The type that a linear layer would work in."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> None:
+    """`total` may be wider than the factors. With a `beta` of 0, what it held is not read."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=beta)
+    elif left.is_cuda:
+        torch.addmm(total, left, right, beta=beta, out_dtype=total.dtype, out=total)
+    else:
+        (total.add_ if beta else total.copy_)(left @ right)
 
 
 class Dropout(nn.Dropout):
@@ -60,7 +74,7 @@ def make_table(rows: int, width: int) -> nn.Embedding:
 class Projections(nn.Module):
     """Applies several layers to one input. A module, so that a split model can exchange that input once."""
 
-    def forward(self, x: Tensor, layers: Sequence[nn.Module], *groups: Tensor) -> Sequence[Tensor]:
+    def forward(self, x: Tensor, layers: Sequence[nn.Module], *groups: object) -> Sequence[Tensor]:
         return [layer(x, *groups) for layer in layers]
 
 
@@ -76,7 +90,7 @@ class Mlp(nn.Module):
         self.activation = config.activation
         self.dropout = Dropout(config.ffn_dropout)
 
-    def forward(self, x: Tensor, *groups: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *groups: object) -> Tensor:
         """[tokens, hidden] to the same. Stacked experts are also told which rows are whose."""
         activation = ACTIVATIONS[self.activation]
         inner, *gates = self.project(x, [self.up] if self.gate is None else [self.up, self.gate], *groups)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .layers import add_product
 from .torch_internals import mark_rows_dynamic
 
 # A CPU cuts a chunk into tiles that stay in its cache.
@@ -66,8 +67,8 @@ class TiledChunk:
             if gradients.bias is not None:
                 gradients.bias[columns].add_(errors.sum(0, dtype=torch.float32))
             errors = errors.to(hidden.dtype)
-            _add_product(gradients.hidden, errors, weight[columns])
-            _add_product(gradients.weight[columns], errors.T, hidden, beta=0 if is_first else 1)
+            add_product(gradients.hidden, errors, weight[columns])
+            add_product(gradients.weight[columns], errors.T, hidden, beta=0 if is_first else 1)
 
 
 class Fp32CpuChunk:
@@ -190,13 +191,3 @@ def _totals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 def _errors(logits: Tensor, labels: Tensor, log_total: Tensor, scales: Tensor) -> Tensor:
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels
     return (((logits.float() - log_total).exp() - is_label.float()) * scales).to(logits.dtype)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> None:
-    """With a `beta` of 0, what `total` held is not read."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right, beta=beta)
-    elif left.is_cuda:
-        torch.addmm(total, left, right, beta=beta, out_dtype=total.dtype, out=total)
-    else:
-        (total.add_ if beta else total.copy_)(left @ right)

@@ -8,19 +8,18 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.linalg import vector_norm
 
+from megalith.parallel.accumulation import accumulate_directly
 from megalith.parallel.checkpoint import Shard
 from megalith.parallel.experts import dispatch_rows
-from megalith.parallel.linear import Projection, is_plain_linear
 from megalith.parallel.placement import Placement, Plan, apply_plan, cut_parameters, set_parameter
 from megalith.parallel.torch_internals import (
     convert_tensors,
     make_root,
     map_tensors,
-    mark_working_copies,
     reduce_unused_too,
     replicate,
 )
@@ -127,7 +126,7 @@ class ParallelModel:
                 model.register_forward_hook(_with_gradients)
             self._wrap(units, policy)
         if weight_dtype not in (None, reduce_dtype) and sharding in ("none", "optimizer"):
-            self._accumulate_in_products()
+            accumulate_directly(self._units)
         _move(model, world.device)
         # Taken once: around a forward pass, FSDP2 swaps working copies into the modules.
         self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
@@ -265,14 +264,6 @@ class ParallelModel:
     def _find_holders(self) -> dict[str, tuple[int, ...]]:
         held = self._world.pipeline.gather(set(self._placements))
         return {name: tuple(stage for stage, names in enumerate(held) if name in names) for name in self._all}
-
-    def _accumulate_in_products(self) -> None:
-        """For the linear layers of every unit but the root."""
-        for unit in self._units[:-1]:
-            unit.register_forward_pre_hook(mark_working_copies)
-            for layer in filter(is_plain_linear, unit.modules()):
-                if not isinstance(layer, FSDPModule):  # A block that is one layer must keep its class.
-                    Projection.of(layer).accumulates = True
 
     def _wrap(self, units: Mapping[nn.Module, tuple[Axis, ...]], policy: MixedPrecisionPolicy) -> None:
         meshes = {axes: self._world.mesh(*axes) for axes in units.values()}

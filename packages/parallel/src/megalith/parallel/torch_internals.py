@@ -78,7 +78,8 @@ def mark_working_copies(unit: Any, _: object) -> None:
 
     A backward pass may be handed any alias of a weight, so the mark is on its storage.
     """
-    for record in unit._get_fsdp_state()._fsdp_param_group.fsdp_params:
+    group = unit._get_fsdp_state()._fsdp_param_group
+    for record in group.fsdp_params if group else ():
         record.unsharded_param.untyped_storage().fsdp_record = weakref.ref(record)
 
 
@@ -89,7 +90,8 @@ def working_copy(weight: Tensor) -> nn.Parameter:
 
 def accumulated_gradient(weight: Tensor) -> Tensor | None:
     """FSDP2's wider sum of the step's earlier gradients, if it has not reduced them."""
-    return _record(weight).unsharded_accumulated_grad
+    is_marked = hasattr(weight.untyped_storage(), "fsdp_record")  # A cast of a weight is not.
+    return _record(weight).unsharded_accumulated_grad if is_marked else None
 
 
 def _record(weight: Any) -> Any:

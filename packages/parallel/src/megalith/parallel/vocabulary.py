@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from megalith.parallel.accumulation import look_up
 from megalith.parallel.collectives import exchange
 from megalith.parallel.tensor import Style
 from megalith.parallel.world import Axis
@@ -61,7 +62,8 @@ class _SplitEmbedding(nn.Module):
         super().__init__()
         self.weight, self.axis = embedding.weight, axis
         self.shard = VocabularyShard(embedding.num_embeddings, axis)
+        self.running_sum = None
 
     def forward(self, ids: Tensor) -> Tensor:
         places, is_here = self.shard.localise(ids)
-        return exchange(F.embedding(places, self.weight) * is_here[..., None], "sum", self.axis)
+        return exchange(look_up(places, self.weight, self.running_sum) * is_here[..., None], "sum", self.axis)
