@@ -65,14 +65,29 @@ SHARED_CHANGES = {
     "ffn_dropout": 0.5,
     "init_std": 0.1,
     "scaled_init": False,
+    "embedding_norm": True,
+    "norm_weights": False,
+    "qk_norm": True,
+    "embedding_dropout": 0.5,
+    "zero_init": True,
+    "embedding_init_std": 1,
+    "logit_softcap": 1,
+    "z_loss": 0.1,
 }
 CHANGES = {
     "bert": SHARED_CHANGES | {"token_types": 0, "sentence_head_layers": 3, "token_head_layers": 2},
-    "gpt": SHARED_CHANGES,
+    "gpt": SHARED_CHANGES
+    | {"positions": "alibi", "norm_position": "stream", "branches": "parallel_one_norm", "window": 3},
     "t5": SHARED_CHANGES
-    | {"num_decoder_layers": 1, "output_bias": False, "scale_output": True, "final_dropout": True},
-    "llama": {"rotary_base": 10, "rotary_fraction": 0.5, "rotary_interpolation": 2},
-    "google_t5": {"relative_buckets": 8, "relative_max_distance": 17},
+    | {
+        "num_decoder_layers": 1,
+        "output_bias": False,
+        "scale_output": True,
+        "final_dropout": True,
+        "share_positions": True,
+    },
+    "llama": {"rotary_base": 10, "rotary_fraction": 0.5, "rotary_interpolation": 2, "qkv_bias": True},
+    "google_t5": {"relative_buckets": 8, "relative_max_distance": 17, "scale_by_layer": True},
 }
 
 

@@ -1,16 +1,19 @@
 """Hugging Face's models, saved by transformers and loaded by us."""
 
 import itertools
+import re
 
 import pytest
 import torch
 import transformers
 from torch.nn import functional as F
 
-from megalith.models import generate, load_model, read_config
+from megalith.models import generate, load_model, prepare_batch, read_config, save_hf_model
 from megalith.models.formats.hf import weights_from_hf
+from megalith.models.formats.hf.heads import TASKS
 from megalith.models.lazy import LazyWeights, as_lazy
 from tests.models import tiny
+from tests.models.exports import load_in_transformers
 from tests.models.tiny import assert_close
 from tests.support import hub
 
@@ -18,7 +21,39 @@ COMMON = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "
 T5 = {"num_layers": 2, "d_model": 16, "d_kv": 6, "num_heads": 2, "d_ff": 24, "decoder_start_token_id": 0}
 NEAR_BUCKETS = {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 9}
 LINEAR_ROPE = {"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "rope_theta": 50.0,
+    "low_freq_factor": 0.5,
+    "high_freq_factor": 2.0,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 50.0, "beta_fast": 2.0, "beta_slow": 0.25}
+STRETCHED = {"max_position_embeddings": 64, "head_dim": 16}
+GROUPED = {**COMMON, "num_key_value_heads": 2}
+SPARSE = {**GROUPED, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+ORIGINAL = {"original_max_position_embeddings": 16}
+DISTILLED = {"n_layers": 2, "dim": 16, "n_heads": 4, "hidden_dim": 24}
 PEERS = {
+    "llama3": ("LlamaForCausalLM", {**GROUPED, **STRETCHED, "rope_parameters": LLAMA3_ROPE | ORIGINAL}),
+    "window": ("MistralForCausalLM", {**GROUPED, "sliding_window": 3}),
+    "qwen2_yarn": ("Qwen2ForCausalLM", {**GROUPED, **STRETCHED, "rope_parameters": YARN | ORIGINAL}),
+    "qwen3": ("Qwen3ForCausalLM", {**GROUPED, "head_dim": 6, "tie_word_embeddings": True}),
+    "mixtral": ("MixtralForCausalLM", {**GROUPED, "num_local_experts": 4, "sliding_window": 5}),
+    "qwen3_moe": (
+        "Qwen3MoeForCausalLM",
+        {**SPARSE, "num_experts": 4, "mlp_only_layers": [0], "norm_topk_prob": True},
+    ),
+    "qwen2_moe": ("Qwen2MoeForCausalLM", {**SPARSE, "num_experts": 4, "shared_expert_intermediate_size": 12}),
+    "glm4_moe": (
+        "Glm4MoeForCausalLM",
+        {**SPARSE, "n_routed_experts": 4, "routed_scaling_factor": 2.5, "use_qk_norm": True},
+    ),
+    "nanochat": ("NanoChatForCausalLM", {**GROUPED, "final_logit_softcapping": 0.5}),
+    "pythia": ("GPTNeoXForCausalLM", {**COMMON, "rotary_pct": 0.5}),
+    "roberta": ("RobertaForMaskedLM", {**COMMON, "pad_token_id": 1}),
+    "xlm_roberta": ("XLMRobertaForMaskedLM", {**COMMON, "pad_token_id": 1, "tie_word_embeddings": False}),
+    "distilled": ("DistilBertForMaskedLM", DISTILLED),
     "bert": ("BertForPreTraining", COMMON),
     "relu_bert": ("BertForPreTraining", {**COMMON, "hidden_act": "relu", "layer_norm_eps": 0.01}),
     "gpt2": ("GPT2LMHeadModel", {"n_layer": 2, "n_embd": 16, "n_head": 4, "initializer_range": 0.3}),
@@ -38,16 +73,19 @@ PEERS = {
 }
 
 
-def twins(name, folder):
+def twins(name, folder, task=None, **more):
     class_name, settings = PEERS[name]
+    class_name = re.sub("For.*|LMHeadModel", task, class_name) if task else class_name
     kind = getattr(transformers, class_name)
     torch.manual_seed(0)
     peer = tiny.shaken(
-        kind(kind.config_class(vocab_size=tiny.VOCABULARY, pad_token_id=None, **settings))
+        kind(kind.config_class(vocab_size=tiny.VOCABULARY, **{"pad_token_id": None} | settings | more))
     ).eval()
     for module in peer.modules():
         if hasattr(module, "create_weight"):  # RoFormer's sines and cosines are no weights.
             module.weight = torch.nn.Parameter(module.create_weight())
+        if hasattr(module, "e_score_correction_bias"):
+            module.e_score_correction_bias.normal_(std=0.2)
     # A tied T5 with embeddings of the usual size would only ever repeat its input.
     peer.get_input_embeddings().weight.data *= 0.3
     peer.save_pretrained(folder, max_shard_size="8KB")
@@ -68,6 +106,19 @@ def both_logits(model, peer, batch):
     return model.logits(tokens, lengths)[real], output[0][real], output
 
 
+def batch_for(peer):
+    """RoBERTa finds its positions from the ids that are not its padding's."""
+    batch = tiny.batch()
+    return batch | {"tokens": batch["tokens"].clamp(min=2)} if peer.config.pad_token_id else batch
+
+
+def exported(model, peer, folder):
+    save_hf_model(model.config, model.state_dict(), folder / "export", {"pad": peer.config.pad_token_id})
+    again = load_in_transformers(folder / "export")
+    assert type(again) is type(peer)
+    return again
+
+
 def assert_same_hidden_states(model, peer, tokens):
     if model.config.family == "t5":
         theirs = peer(tokens, decoder_input_ids=tokens, output_hidden_states=True)
@@ -81,10 +132,12 @@ def assert_same_hidden_states(model, peer, tokens):
 @pytest.mark.parametrize("name", PEERS)
 def test_logits_loss_and_gradients(name, tmp_path):
     model, peer = twins(name, tmp_path)
-    batch = tiny.batch()
+    batch = batch_for(peer)
     ours, theirs, output = both_logits(model, peer, batch)
     assert_close(ours, theirs, 2e-5)
     assert_same_hidden_states(model, peer, batch["tokens"][:1])
+    if model.config.family != "t5":
+        assert_close(both_logits(model, exported(model, peer, tmp_path), batch)[1], theirs, 2e-5)
 
     expected = F.cross_entropy(output[0].mT, batch["labels"], ignore_index=-1, reduction="sum")
     if name.endswith("bert"):
@@ -96,7 +149,51 @@ def test_logits_loss_and_gradients(name, tmp_path):
     assert_close(tiny.gradients(model, loss), dict(LazyWeights(renamed)))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *(("bert", kind) for kind in ("classification", "regression", "tagging", "spans")),
+        *((name, "classification") for name in ("roberta", "distilled", "roformer", "gpt2", "qwen3_moe")),
+        ("roberta", "tagging"),
+        ("distilled", "spans"),
+    ],
+)
+def test_fine_tuned_heads_in_and_out(name, kind, tmp_path):
+    labels = {"regression": ["LABEL_0"], "spans": []}.get(kind, ["O", "B-x", "I-x"])
+    names = {"id2label": dict(enumerate(labels))} if labels else {}
+    model, peer = twins(name, tmp_path, TASKS[kind], pad_token_id=1, **names)
+    assert (model.config.head.kind, model.config.head.outputs) == (kind, len(labels) or 2)
+    batch = batch_for(peer)
+    real = torch.arange(13) < batch["lengths"][:, None]
+    batch["labels"] = {
+        "classification": torch.tensor([2, 0, 1]),
+        "regression": torch.tensor([0.5, -1.5, 2.0]),
+        "tagging": batch["tokens"].remainder(3).where(real, -100),
+        "spans": torch.tensor([[1, 9], [0, 0], [3, 6]]),
+    }[kind]
+    inputs, counts = prepare_batch(model.config, batch)
+    types = {"token_type_ids": batch["token_types"]} if getattr(model.config, "token_types", 0) else {}
+    for other in (peer, exported(model, peer, tmp_path)):
+        assert other.config.id2label == peer.config.id2label
+        labelled = {} if kind == "spans" else {"labels": batch["labels"]}
+        output = other(batch["tokens"].where(real, 1), attention_mask=real, **types, **labelled)
+        if kind == "spans":
+            logits = torch.stack([output.start_logits, output.end_logits], 1).where(
+                real[:, None], -torch.inf
+            )[..., :11]
+            loss = F.cross_entropy(logits.mT, batch["labels"])
+        else:
+            logits, loss = output.logits[real] if kind == "tagging" else output.logits, output.loss
+        assert_close(model.predict(inputs), logits, 2e-5)
+        assert_close(model(**inputs)["task_loss"] / counts["task_loss"], loss, 2e-5)
+
+
+def test_an_encoder_saved_without_a_head_loads(tmp_path):
+    model, peer = twins("bert", tmp_path, "Model")
+    assert_same_hidden_states(model, peer, tiny.batch()["tokens"])
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "window", "qwen3_moe"])
 @pytest.mark.parametrize("beams", [1, 3])
 def test_a_batch_decodes_as_transformers_decodes_each_prompt(name, beams, tmp_path):
     model, peer = twins(name, tmp_path)

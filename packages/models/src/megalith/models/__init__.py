@@ -3,10 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .config import BertConfig, GptConfig, ModelConfig, MoeConfig, T5Config
+from .config import BertConfig, GptConfig, ModelConfig, T5Config
+from .config_parts import HeadConfig, MoeConfig, RotaryScaling
 from .errors import ModelError
-from .formats.hf import hf_class, hf_problem, save_hf_model
+from .formats.hf import hf_class, hf_problem, save_hf_model, task_head
 from .formats.megatron_configs import ACTIVATIONS as MEGATRON_ACTIVATIONS
+from .formats.megatron_configs import llama3_scaling, scales_by_layer
 from .formats.nemo_export import nemo_problem, save_nemo_model
 from .formats.stored import BY_VOCABULARY, StoredModel
 from .lazy import LazyTensor, LazyWeights, shapes_of
@@ -38,6 +40,7 @@ __all__ = [
     "BertConfig",
     "Gpt",
     "GptConfig",
+    "HeadConfig",
     "LazyTensor",
     "LazyWeights",
     "Model",
@@ -45,6 +48,7 @@ __all__ = [
     "ModelError",
     "MoeConfig",
     "PreparedBatch",
+    "RotaryScaling",
     "StoredModel",
     "T5Config",
     "build_model",
@@ -53,6 +57,7 @@ __all__ = [
     "hf_class",
     "hf_problem",
     "initial_weights",
+    "llama3_scaling",
     "load_model",
     "load_weights",
     "nemo_problem",
@@ -63,7 +68,9 @@ __all__ = [
     "save_hf_model",
     "save_model",
     "save_nemo_model",
+    "scales_by_layer",
     "shapes_of",
+    "task_head",
     "token_budget",
     "write_folder",
 ]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .config import TransformerConfig
+from .layers import make_norm
 from .packing import Packing, Selection
 from .positions import rotate
 from .products import DotProduct, SpanProduct
@@ -41,6 +42,8 @@ class Context(NamedTuple):
     """May be left out once its keys and values are in the cache."""
     memory_mask: Tensor | None = None
     cache: Cache | None = None
+    key_positions: Tensor | None = None
+    """[batch, keys], where the cache has gaps."""
 
 
 def two_sided_context(x: Tensor, packing: Packing, planner: SpanPlanner) -> Context:
@@ -54,33 +57,44 @@ def _by_head(packed: Tensor, packing: Packing) -> Tensor:
     return packing.pad(packed).transpose(1, 2)
 
 
-class SelfAttention(nn.Module):
+class _Attention(nn.Module):
+    def __init__(self, config: TransformerConfig, number: int) -> None:
+        super().__init__()
+        self.query_norm, self.key_norm = (
+            make_norm(config, config.head_width) if config.qk_norm else nn.Identity() for _ in range(2)
+        )
+        self.dot_product, self.span_product = DotProduct(config, number), SpanProduct(config, number)
+        # Where ranks that each have some of the tokens trade them for some of the heads, and back.
+        self.to_heads, self.to_rows = nn.Identity(), nn.Identity()
+
+
+class SelfAttention(_Attention):
     """The rows of `qkv` go by key-value group: its query heads, its key, then its value."""
 
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__()
+    def __init__(self, config: TransformerConfig, number: int = 0) -> None:
+        super().__init__(config, number)
         width = config.head_width
         self.group_shape = (config.num_heads // config.kv_heads + 2, width)
         self.qkv = nn.Linear(
-            config.hidden_size, (config.num_heads + 2 * config.kv_heads) * width, config.bias
+            config.hidden_size, (config.num_heads + 2 * config.kv_heads) * width, config.has_qkv_bias
         )
-        self.dot_product, self.span_product = DotProduct(config), SpanProduct(config)
         self.output = nn.Linear(config.num_heads * width, config.hidden_size, config.bias)
 
     def forward(self, x: Tensor, context: Context, selection: Selection | None = None) -> Tensor:
         """[tokens, hidden] to the same, or to [selected, hidden]."""
         packing = context.packing
-        groups = packing.trim(self.qkv(x)).unflatten(-1, (-1, *self.group_shape))
+        groups = self.qkv(x).unflatten(-1, (-1, *self.group_shape))
         query, key, value = (part.flatten(1, 2) for part in groups.split([groups.shape[2] - 2, 1, 1], dim=2))
+        normed = self.query_norm(query).to(value.dtype), self.key_norm(key).to(value.dtype), value
+        query, key, value = (packing.trim(self.to_heads(part)) for part in normed)
         if context.rotary is not None:
             query, key = rotate(query, *context.rotary), rotate(key, *context.rotary)
         if selection is not None:
             query = query.index_select(0, selection.rows)
         spans = context.spans if selection is None else context.selected_spans
         if spans is not None:
-            return self.output(
-                self.span_product(query, key, value, spans, context.mask, context.causal).flatten(1)
-            )
+            mixed = self.span_product(query, key, value, spans, context.mask, context.causal)
+            return self.output(self.to_rows(mixed).flatten(1))
 
         key, value = _by_head(key, packing), _by_head(value, packing)
         if context.cache is not None:
@@ -90,33 +104,37 @@ class SelfAttention(nn.Module):
         if selection is not None:
             packing = selection.packing
         mixed = self.dot_product(_by_head(query, packing), key, value, context.mask, context.causal)
-        return self.output(packing.pack(mixed).flatten(1))
+        return self.output(self.to_rows(packing.pack(mixed)).flatten(1))
 
 
-class CrossAttention(nn.Module):
+class CrossAttention(_Attention):
     """The rows of `key_value` go by head: its key, then its value."""
 
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__()
+    def __init__(self, config: TransformerConfig, number: int = 0) -> None:
+        super().__init__(config, number)
         self.width = config.head_width
-        self.query = nn.Linear(config.hidden_size, config.num_heads * self.width, config.bias)
-        self.key_value = nn.Linear(config.hidden_size, 2 * config.kv_heads * self.width, config.bias)
-        self.dot_product, self.span_product = DotProduct(config), SpanProduct(config)
+        self.query = nn.Linear(config.hidden_size, config.num_heads * self.width, config.has_qkv_bias)
+        self.key_value = nn.Linear(config.hidden_size, 2 * config.kv_heads * self.width, config.has_qkv_bias)
+        self.own_heads = nn.Identity()  # Such ranks all have the whole memory.
         self.output = nn.Linear(config.num_heads * self.width, config.hidden_size, config.bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[tokens, hidden] to the same."""
         packing, memory = context.packing, context.memory
-        query = packing.trim(self.query(x)).unflatten(-1, (-1, self.width))
+        query = self.query(x).unflatten(-1, (-1, self.width))
+        query = packing.trim(self.to_heads(self.query_norm(query).to(query.dtype)))
         if memory is not None and memory.spans is not None:
             mixed = self.span_product(query, *self._project(memory), memory.spans, None, False)
         else:
             padded = _by_head(query, packing), *self._padded_keys_and_values(context)
             mixed = packing.pack(self.dot_product(*padded, context.memory_mask, False))
-        return self.output(mixed.flatten(1))
+        return self.output(self.to_rows(mixed).flatten(1))
 
     def _project(self, memory: Memory) -> tuple[Tensor, Tensor]:
-        return self.key_value(memory.hidden).unflatten(-1, (-1, 2, self.width)).unbind(2)
+        key, value = self.own_heads(self.key_value(memory.hidden).unflatten(-1, (-1, 2, self.width))).unbind(
+            2
+        )
+        return self.key_norm(key).to(value.dtype), value
 
     def _padded_keys_and_values(self, context: Context) -> tuple[Tensor, Tensor]:
         if context.memory is None:

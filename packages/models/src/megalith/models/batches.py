@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .config import BertConfig, GptConfig, ModelConfig, T5Config, TransformerConfig
+from .config_parts import HeadConfig
 from .errors import ModelError
 from .head import vocab_size
 from .packing import Packing
@@ -33,10 +34,14 @@ def prepare_batch(
     BERT: `labels` and `token_types` [batch, length]; optionally `sentence_labels` [batch].
     GPT: `labels` [batch, length], already shifted; optionally `positions` and `documents`, of that shape.
     T5: `decoder_tokens` and `labels` [batch, target length].
+    With a task's head, `labels` are [batch] classes or numbers, [batch, length] tags, or [batch, 2] ends of spans.
     With `fixed_shapes`, BERT and GPT keep their padding, so that batches of one shape give inputs of few shapes.
     """
-    fields = {key: _as_integers(key, value) for key, value in batch.items()}
+    head = getattr(config, "head", None)
+    numbers = {"labels"} if head and head.kind == "regression" else set()
+    fields = {key: _as_integers(key, value) for key, value in batch.items() if key not in numbers}
     fields |= {key: fields[key].clamp(min=-1) for key in ("labels", "sentence_labels") if key in fields}
+    fields |= {key: torch.as_tensor(batch[key], dtype=torch.float32) for key in numbers & batch.keys()}
     tokens = _field(fields, "tokens")
     lengths = _field(fields, "lengths", tokens.shape[:1])
     _check_range("lengths", lengths, 0, tokens.shape[1] + 1, "the batch's width")
@@ -46,6 +51,12 @@ def prepare_batch(
         real = torch.arange(tokens.shape[1]) < lengths.clamp(min=1)[:, None]
         packing, tokens = _trimmed(config, torch.full_like(lengths, tokens.shape[1])), tokens * real
     inputs = {"tokens": _token_ids(config, tokens, packing), "real": packing.real, "slots": packing.slots}
+    if head:
+        more = _task(config, head, fields, packing)
+        count = (
+            len(tokens) if numbers else int((more["labels"] >= 0).sum()) // (2 if head.kind == "spans" else 1)
+        )
+        return PreparedBatch(inputs | more, {"task_loss": count} | _balance_counts(config, more))
     if isinstance(config, BertConfig):
         more, counts = _bert(config, fields, packing, fixed_shapes)
         more |= {"visible": real[:, None, None, :]} if fixed_shapes else {}
@@ -53,7 +64,56 @@ def prepare_batch(
         more, counts = _gpt(config, fields, packing, fixed_shapes)
     else:
         more, counts = _t5(config, fields)
-    return PreparedBatch(inputs | more, {"token_loss": int((more["labels"] >= 0).sum()), **counts})
+    names = ["token_loss", *["z_loss"] * bool(config.z_loss)]
+    return PreparedBatch(inputs | more, dict.fromkeys(names, int((more["labels"] >= 0).sum())) | counts)
+
+
+def _task(
+    config: ModelConfig, head: HeadConfig, fields: dict[str, Tensor], packing: Packing
+) -> dict[str, Tensor]:
+    shape, lengths = fields["tokens"].shape, packing.real.sum(1)
+    wanted = {"tagging": shape, "spans": torch.Size([shape[0], 2])}.get(head.kind, shape[:1])
+    labels = _field(fields, "labels", wanted)
+    if head.labels:
+        _check_range("labels", labels, -1, len(head.labels), "the model's head")
+    if not isinstance(config, BertConfig):
+        return {"predicted": lengths.cumsum(0) - 1, "labels": labels, "labelled": lengths > 0}
+    is_first = packing.positions() == 0
+    if head.kind == "tagging":
+        labels = _pack(labels, packing)
+        is_predicted, labels = labels >= 0, labels[labels >= 0]
+    elif head.kind == "spans":
+        if (labels >= lengths[:, None]).any():
+            raise ModelError("the batch has spans that reach into its padding, beyond `lengths`")
+        is_predicted = torch.ones_like(is_first)
+    else:
+        is_predicted = is_first
+    is_selected = is_predicted | is_first
+    return _encoder(config, fields, packing, is_selected) | {
+        "predicted": _where(is_predicted[is_selected]),
+        "labels": labels,
+    }
+
+
+def _encoder(
+    config: BertConfig, fields: dict[str, Tensor], packing: Packing, is_selected: Tensor
+) -> dict[str, Tensor]:
+    counts = packing.pad(is_selected).sum(1)
+    selected = Packing.from_lengths(counts, int(counts.max()))
+    inputs = {
+        "selected": _where(is_selected),
+        "selected_real": selected.real,
+        "selected_slots": selected.slots,
+    }
+    if config.token_types:
+        types = inputs["token_types"] = _pack(_field(fields, "token_types", fields["tokens"].shape), packing)
+        _check_range("token_types", types, 0, config.token_types, "the model's token_types")
+    return inputs
+
+
+def _balance_counts(config: ModelConfig, inputs: dict[str, Tensor]) -> dict[str, int]:
+    is_balanced = isinstance(config, GptConfig) and config.moe is not None and config.moe.router == "topk"
+    return {"balance_loss": int(inputs["labelled"].sum())} if is_balanced else {}
 
 
 def _bert(
@@ -65,17 +125,7 @@ def _bert(
     is_selected = (labels >= 0) | is_first
     if fixed_shapes:
         is_selected = _evened_out(packing.pad(is_selected)).flatten()
-    counts = packing.pad(is_selected).sum(1)
-    selected_packing = Packing.from_lengths(counts, int(counts.max()))
-    inputs = {
-        "selected": _where(is_selected),
-        "selected_real": selected_packing.real,
-        "selected_slots": selected_packing.slots,
-        **_targets(labels[is_selected], fixed_shapes),
-    }
-    if config.token_types:
-        types = inputs["token_types"] = _pack(_field(fields, "token_types", shape), packing)
-        _check_range("token_types", types, 0, config.token_types, "the model's token_types")
+    inputs = _encoder(config, fields, packing, is_selected) | _targets(labels[is_selected], fixed_shapes)
     if not config.sentence_head_layers:
         return PreparedBatch(inputs, {})
     fields.setdefault("sentence_labels", torch.full(shape[:1], -1))
@@ -96,8 +146,7 @@ def _gpt(config: GptConfig, fields: dict[str, Tensor], packing: Packing, fixed_s
         documents = _pack(_field(fields, "documents", shape), packing)
         starts = _where((packing.positions() == 0) | (documents != documents.roll(1)))
         inputs["document_starts"] = torch.cat([starts, torch.tensor([len(documents)])]).int()
-    is_balanced = config.moe is not None and config.moe.router == "topk"
-    return PreparedBatch(inputs, {"balance_loss": int(inputs["labelled"].sum())} if is_balanced else {})
+    return PreparedBatch(inputs, _balance_counts(config, inputs))
 
 
 def _t5(config: T5Config, fields: dict[str, Tensor]) -> PreparedBatch:

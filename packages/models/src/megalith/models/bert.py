@@ -1,5 +1,7 @@
 """BERT, in Megatron's form (pre-norm) and in Google's and Hugging Face's (post-norm)."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -7,7 +9,8 @@ from torch.nn import functional as F
 from .attention import Context, two_sided_context
 from .block import Block
 from .config import BertConfig
-from .head import VocabularyHead, vocab_size
+from .errors import ModelError
+from .head import TaskHead, VocabularyHead, token_sums, vocab_size
 from .layers import ACTIVATIONS, make_norm, make_table
 from .packing import Packing, Selection
 from .spans import SpanPlanner
@@ -21,7 +24,7 @@ class TokenHead(nn.Module):
         super().__init__()
         width = config.hidden_size
         # Megatron's head keeps the exact GELU, whatever the blocks use.
-        self.activation = "gelu" if config.norm_position == "pre" else config.activation
+        self.activation = config.activation if config.norm_position == "post" else "gelu"
         self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(config.token_head_layers))
         self.norm = make_norm(config)
         self.vocabulary = VocabularyHead(config, bias=True)
@@ -61,9 +64,11 @@ class Bert(nn.Module):
         self.type_embedding = (
             make_table(config.token_types, config.hidden_size) if config.token_types else None
         )
-        self.encoder = Stack(config, (Block(config) for _ in range(config.num_layers)), two_sided=True)
-        self.token_head = TokenHead(config)
-        self.sentence_head = SentenceHead(config) if config.sentence_head_layers else None
+        self.encoder = Stack(config, (Block(config, n) for n in range(config.num_layers)), two_sided=True)
+        self.head = config.head and TaskHead(config.hidden_size, config.head, bias=True)
+        if self.head is None and config.token_head_layers:
+            self.token_head = TokenHead(config)
+        self.sentence_head = SentenceHead(config) if config.sentence_head_layers and not self.head else None
 
     def stacks(self) -> list[Stack]:
         return [self.encoder]
@@ -100,17 +105,35 @@ class Bert(nn.Module):
         x, _ = self.encoder(x, context, selection=selection, stage=stage)
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x}
-        sums = {"token_loss": self.token_head(x.index_select(0, predicted), self.embedding.weight, labels)}
+        if self.head is not None:
+            return {"task_loss": self.head.loss(self.head(x.index_select(0, predicted), packing), labels)}
+        sums = token_sums(self.token_head(x.index_select(0, predicted), self.embedding.weight, labels))
         if self.sentence_head is not None:
             assert firsts is not None and sentence_labels is not None
             logits = self.sentence_head(x.index_select(0, firsts)).float()
             sums["sentence_loss"] = F.cross_entropy(logits, sentence_labels, ignore_index=-1, reduction="sum")
         return sums
 
+    def predict(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The head's logits, with a row for each label of the inputs that `prepare_batch` made."""
+        selection = Selection(inputs["selected"], Packing(inputs["selected_real"], inputs["selected_slots"]))
+        x, packing = (
+            self._embed(inputs["tokens"], inputs.get("token_types")),
+            Packing(inputs["real"], inputs["slots"]),
+        )
+        x = self.encoder(x, self._context(x, packing, selection), selection=selection)[0].index_select(
+            0, inputs["predicted"]
+        )
+        return self.token_head(x, self.embedding.weight) if self.head is None else self.head(x, packing)
+
     def logits(
         self, tokens: Tensor, lengths: Tensor | None = None, token_types: Tensor | None = None
     ) -> Tensor:
         """[batch, length, vocabulary] for right-padded [batch, length] tokens; zeros at the padding."""
+        if not hasattr(self, "token_head"):
+            raise ModelError(
+                "this encoder has no masked-token head; use `hidden_states`, or `predict` for a task's head"
+            )
         packing = Packing.of(tokens, lengths)
         return packing.pad(self.token_head(self._states(tokens, token_types, packing), self.embedding.weight))
 

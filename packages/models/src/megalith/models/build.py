@@ -42,7 +42,7 @@ def initial_weights(config: ModelConfig, *, seed: int = 0) -> LazyWeights:
     return LazyWeights(
         {
             name: LazyTensor(p.shape, partial(_initial_weight, name, p.shape, *starts[p], seed))
-            for name, p in model.named_parameters()
+            for name, p in model.state_dict(keep_vars=True).items()
         }
     )
 
@@ -58,15 +58,19 @@ def _starts(model: Model) -> dict[Tensor, tuple[float, float]]:
     """Each parameter's mean and standard deviation."""
     config = model.config
     starts: dict[Tensor, tuple[float, float]] = dict.fromkeys(model.parameters(), (0.0, config.init_std))
-    for stack in model.stacks() if config.scaled_init else ():
-        scaled = 0.0, config.init_std / (2 * len(stack.blocks)) ** 0.5
+    starts |= dict.fromkeys(model.buffers(), (0, 0))
+    for name, table in model.named_parameters():
+        if name.endswith("embedding.weight"):
+            starts[table] = 0, config.embedding_init_std or config.init_std
+    for stack in model.stacks() if config.scaled_init or config.zero_init else ():
+        scaled = 0.0, 0.0 if config.zero_init else config.init_std / (2 * len(stack.blocks)) ** 0.5
         for module in stack.modules():
             if isinstance(module, Mlp | SelfAttention | CrossAttention):
                 starts[
                     module.get_parameter("down.weight" if isinstance(module, Mlp) else "output.weight")
                 ] = scaled
     for module in model.modules():
-        if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        if isinstance(module, nn.LayerNorm | nn.RMSNorm) and module.weight is not None:
             starts[module.weight] = 1, 0
         elif isinstance(module, ResidualBlock):
             starts[module.down.weight] = 0, 0

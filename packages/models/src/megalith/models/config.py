@@ -1,23 +1,14 @@
 """Architectures as data. A config and a seed determine a model's initial weights."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-Probability = Annotated[float, Field(ge=0, lt=1)]
-
-
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
-
-    def _refuse_changes(self, *fields: str, reason: str) -> None:
-        """Values are compared with the defaults, so that a config written out in full reads back."""
-        for field in fields:
-            if getattr(self, field) != type(self).model_fields[field].default:
-                raise ValueError(f"{field} has no effect {reason}; leave it out")
+from .config_parts import Frozen, HeadConfig, MoeConfig, Probability, RotaryScaling
 
 
-class TransformerConfig(_Frozen):
+class TransformerConfig(Frozen):
     """What all families share. The defaults are Megatron's."""
 
     num_layers: PositiveInt
@@ -34,8 +25,8 @@ class TransformerConfig(_Frozen):
     """Inner width of the MLP; null means 4 x hidden_size."""
     vocab_size: PositiveInt | None = None
     """Rows of the embedding table; null takes the tokenizer's size."""
-    positions: Literal["learned", "rotary", "relative"] = "learned"
-    """How a token's position is told: a learned table, rotary embeddings, or T5's relative bias."""
+    positions: Literal["learned", "rotary", "relative", "alibi", "none"] = "learned"
+    """How a token's position is told: a learned table, rotary embeddings, T5's relative bias, ALiBi, or not at all."""
     max_positions: PositiveInt = 512
     """Longest sequence, and the rows of the learned position table. Relative positions have no limit."""
     rotary_base: PositiveFloat = 10000
@@ -44,14 +35,21 @@ class TransformerConfig(_Frozen):
     """Share of each head's channels that rotary positions turn."""
     rotary_interpolation: PositiveFloat = 1.0
     """Rotary positions are divided by this, to stretch a model over longer sequences."""
+    rotary_scaling: RotaryScaling | None = None
     relative_buckets: PositiveInt = 32
     """Distance buckets of the relative position bias."""
     relative_max_distance: PositiveInt = 128
     """Distance beyond which the relative position bias stops changing."""
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
     """Kind of normalisation."""
-    norm_position: Literal["pre", "post"] = "pre"
-    """pre: norms before each branch and after the last block. post: on the embeddings and after each add."""
+    norm_position: Literal["pre", "post", "stream"] = "pre"
+    """pre: norms before each branch and at the end. post: after each add. stream: as pre, on the residual too."""
+    embedding_norm: bool | None = None
+    """A norm on the embeddings; null has one only with post."""
+    norm_weights: bool = True
+    """Give the norms a learned scale, and a layernorm its bias."""
+    qk_norm: bool = False
+    """Norm each head's queries and keys, before any rotary positions."""
     norm_epsilon: PositiveFloat = 1e-5
     """Added to the variance in each norm."""
     activation: Literal["gelu", "gelu_tanh", "relu", "squared_relu", "silu"] = "gelu_tanh"
@@ -60,12 +58,20 @@ class TransformerConfig(_Frozen):
     """Multiply the activation by a second projection (silu gives SwiGLU, gelu GEGLU)."""
     bias: bool = True
     """Give the blocks' linear layers biases."""
+    qkv_bias: bool = False
+    """Give the queries, keys and values biases even without `bias`."""
+    branches: Literal["sequential", "parallel", "parallel_one_norm"] = "sequential"
+    """Whether the MLP follows attention or runs beside it, behind a norm of its own or the same one."""
     scale_attention: bool = True
     """Divide attention scores by the square root of the head size."""
+    scale_by_layer: bool = False
+    """Multiply a position bias, and unscaled scores, by the block's number, as NeMo's layer scaling does."""
     tie_embeddings: bool = True
     """Use the embedding table as the output projection."""
     hidden_dropout: Probability = 0.1
     """Dropout on the embeddings and on each branch before its residual add."""
+    embedding_dropout: Probability | None = None
+    """Dropout on the embeddings; null is hidden_dropout."""
     attention_dropout: Probability = 0.1
     """Dropout on attention probabilities."""
     ffn_dropout: Probability = 0.0
@@ -74,6 +80,16 @@ class TransformerConfig(_Frozen):
     """Standard deviation of the initial weights."""
     scaled_init: bool = True
     """Divide init_std by sqrt(2 x layers) for the matrices that write to the residual stream."""
+    zero_init: bool = False
+    """Start those matrices at zero instead."""
+    embedding_init_std: PositiveFloat | None = None
+    """Standard deviation of the initial token and position tables; null is init_std."""
+    logit_softcap: PositiveFloat | None = None
+    """The vocabulary's logits z become cap x tanh(z / cap)."""
+    z_loss: float = Field(0, ge=0)
+    """Weight of the logits' squared log-sum-exp, which is logged as `z_loss` and stays out of val_loss."""
+    hf_type: str | None = None
+    """The model_type that an export to Hugging Face takes if it can; null takes the first that fits."""
 
     @property
     def kv_heads(self) -> int:
@@ -96,6 +112,19 @@ class TransformerConfig(_Frozen):
         return int(self.head_width * self.rotary_fraction)
 
     @property
+    def has_position_bias(self) -> bool:
+        return self.positions in ("relative", "alibi")
+
+    @property
+    def norms_embeddings(self) -> bool:
+        """embedding_norm, with its default filled in."""
+        return self.norm_position == "post" if self.embedding_norm is None else self.embedding_norm
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.bias or self.qkv_bias
+
+    @property
     def position_limit(self) -> int | None:
         """The longest sequence that the model takes, or None if it takes any."""
         return None if self.positions == "relative" else self.max_positions
@@ -115,10 +144,20 @@ class TransformerConfig(_Frozen):
         return self
 
     @model_validator(mode="after")
+    def _check_block(self) -> Self:
+        if self.branches != "sequential" and (self.norm_position != "pre" or isinstance(self, T5Config)):
+            raise ValueError("parallel branches are for a BERT or a GPT with norm_position pre")
+        if self.scale_attention and not self.has_position_bias:
+            self._refuse_changes("scale_by_layer", reason="on scaled scores with no position bias")
+        return self
+
+    @model_validator(mode="after")
     def _check_positions(self) -> Self:
         reason = f"with {self.positions} positions"
         if self.positions != "rotary":
-            self._refuse_changes("rotary_base", "rotary_fraction", "rotary_interpolation", reason=reason)
+            self._refuse_changes(
+                "rotary_base", "rotary_fraction", "rotary_interpolation", "rotary_scaling", reason=reason
+            )
         elif self.rotary_width == 0 or self.rotary_width % 2:
             raise ValueError(
                 f"rotary_fraction x head_size is {self.rotary_width}, but rotary positions turn pairs of "
@@ -147,40 +186,9 @@ class BertConfig(TransformerConfig):
     """Rows of the segment embedding table; 0 leaves it out."""
     sentence_head_layers: int = Field(2, ge=0)
     """Linear layers in the sentence-pair head, with tanh between them; 0 leaves the head out."""
-    token_head_layers: PositiveInt = 1
-    """Hidden layers in the masked-token head, before the vocabulary projection."""
-
-
-class MoeConfig(_Frozen):
-    """Experts that replace the MLP in some blocks."""
-
-    num_experts: PositiveInt
-    """Experts in each expert layer."""
-    every: PositiveInt = 2
-    """Every this-many-th block has experts, counting from 1."""
-    router: Literal["topk", "expert_choice"] = "topk"
-    """topk: tokens choose experts. expert_choice: experts choose tokens, which is not causal."""
-    top_k: PositiveInt = 1
-    """Experts that each token is sent to."""
-    capacity_factor: PositiveFloat | None = None
-    """An expert's room per sequence, relative to an even share; null drops nothing (1.0 in expert choice)."""
-    balance_weight: float = Field(0.01, ge=0)
-    """Weight of the load-balancing loss of top-k routing."""
-    residual_network: bool = False
-    """Blend the experts' output with a six-block residual network of it, by the top gate probability."""
-
-    @property
-    def is_causal(self) -> bool:
-        """Whether a token's experts are independent of the tokens after it."""
-        return self.router == "topk" and self.capacity_factor is None
-
-    @model_validator(mode="after")
-    def _check_router(self) -> Self:
-        if self.router == "expert_choice":
-            self._refuse_changes("top_k", "balance_weight", reason="with the expert_choice router")
-        if self.top_k > self.num_experts:
-            raise ValueError(f"top_k ({self.top_k}) exceeds num_experts ({self.num_experts}); lower it")
-        return self
+    token_head_layers: NonNegativeInt = 1
+    """Hidden layers in the masked-token head, before the vocabulary projection; 0 leaves the head out."""
+    head: HeadConfig | None = None
 
 
 class GptConfig(TransformerConfig):
@@ -192,19 +200,44 @@ class GptConfig(TransformerConfig):
     """Mixture-of-experts settings; null is a dense model."""
     end_ids: tuple[NonNegativeInt, ...] = ()
     """Tokens that end a prediction, beside the tokenizer's EOS and end of document."""
+    window: PositiveInt | None = None
+    """A sliding window: each token sees this many, itself included."""
+    head: HeadConfig | None = None
+
+    @property
+    def expert_layers(self) -> Sequence[int]:
+        """The blocks that have experts, counting from 0."""
+        if self.moe is None:
+            return ()
+        return (
+            sorted({*self.moe.layers})
+            if self.moe.layers
+            else range(self.moe.every - 1, self.num_layers, self.moe.every)
+        )
+
+    @property
+    def expert_width(self) -> int:
+        """moe.ffn_size, with its default filled in."""
+        return (self.moe and self.moe.ffn_size) or self.ffn_width
 
     @model_validator(mode="after")
     def _check_experts(self) -> Self:
-        if self.moe and self.moe.every > self.num_layers:
+        if self.moe and not self.expert_layers:
             raise ValueError(
                 f"moe.every ({self.moe.every}) exceeds num_layers ({self.num_layers}), so no block would "
                 "have experts; lower it"
             )
-        if self.moe and (self.hidden_size % 8 or self.ffn_width % 8):
+        if self.moe and self.expert_layers[-1] >= self.num_layers:
+            raise ValueError(f"moe.layers count from 0, and must be below num_layers ({self.num_layers})")
+        if self.moe and (self.hidden_size % 8 or self.expert_width % 8):
             raise ValueError(
                 f"the experts' grouped products need hidden_size ({self.hidden_size}) and ffn_size "
-                f"({self.ffn_width}) to be multiples of 8; round them up"
+                f"({self.expert_width}) to be multiples of 8; round them up"
             )
+        if self.window and self.has_position_bias:
+            raise ValueError("a sliding window cannot be combined with ALiBi; leave one out")
+        if self.head and self.head.kind in ("tagging", "spans"):
+            raise ValueError(f"a {self.head.kind} head needs an encoder, and a GPT sees no later token")
         return self
 
 
@@ -215,6 +248,8 @@ class T5Config(TransformerConfig):
     """Which kind of model this is."""
     num_decoder_layers: PositiveInt | None = None
     """Decoder blocks; null means num_layers."""
+    share_positions: bool = False
+    """The decoder uses the encoder's table of learned positions, as in Megatron's T5."""
     output_bias: bool = True
     """Add a bias to the logits."""
     scale_output: bool = False
@@ -233,6 +268,8 @@ class T5Config(TransformerConfig):
 
     @model_validator(mode="after")
     def _check_start(self) -> Self:
+        if self.positions != "learned":
+            self._refuse_changes("share_positions", reason=f"with {self.positions} positions")
         if self.vocab_size and (self.decoder_start_id or 0) >= self.vocab_size:
             raise ValueError(
                 f"decoder_start_id ({self.decoder_start_id}) must be below vocab_size ({self.vocab_size})"

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .layers import RunningSum, compute_dtype, is_free_to_read
-from .logit_chunks import Fp32CpuChunk, Operands, TiledChunk
+from .logit_chunks import Fp32CpuChunk, Gradients, Operands, TiledChunk
 
 # Logits exist for one chunk of rows at a time.
 CPU_CHUNK_ROWS = 512
@@ -34,6 +34,10 @@ class Softmax(NamedTuple):
     in_fp32: bool = True
     compile_backend: str | None = None
     """Fuses the fp32 passes over the logits."""
+    cap: float | None = None
+    """The logits z become cap x tanh(z / cap)."""
+    z_weight: float = 0
+    """Of each row's squared log-sum-exp."""
 
 
 def linear_cross_entropy(
@@ -46,7 +50,8 @@ def linear_cross_entropy(
 ) -> Tensor:
     """cross_entropy(linear(hidden, weight, bias), labels, reduction="sum").
 
-    A label of -1 counts for nothing.
+    A label of -1 counts for nothing. With a `z_weight` the result is [2], the cross-entropy and the z-loss, and
+    the first carries the gradient of both.
     """
     hidden, softmax = hidden.to(compute_dtype(weight)), softmax or Softmax()
     if torch.is_grad_enabled():
@@ -80,10 +85,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, scale: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels = ctx.saved_tensors
+        scale = scale[0] if scale is not None and scale.dim() else scale
         gradients, ctx.gradients = ctx.gradients, None
         if not gradients:
             gradients, scale = _sweep(hidden, weight, bias, labels, ctx.softmax, scale)[1], None
-        if ctx.running_sum and (total := ctx.running_sum(weight)) is not None:
+        if not weight.requires_grad:
+            weight = None
+        elif ctx.running_sum and (total := ctx.running_sum(weight)) is not None:
             # The pass that scales it also adds it.
             total.addcmul_(gradients[1], total.new_ones(()) if scale is None else scale)
             weight = None
@@ -111,13 +119,13 @@ def _sweep(
     scale: Tensor | float | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
     """The loss and, given a scale, the scaled gradients of hidden, weight and bias; all in fp32."""
-    trains_bias = bias is not None and bias.requires_grad
+    trains_weight, trains_bias = weight.requires_grad, bias is not None and bias.requires_grad
     weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
     loss = hidden.new_zeros((), dtype=torch.float32)
-    gradients = []
+    z_loss, gradients = torch.zeros_like(loss), []
     if scale is not None:
         # The first chunk writes the matrix's gradient, which spares a pass to clear it.
-        of_weight = loss.new_empty(weight.shape) if len(hidden) else loss.new_zeros(weight.shape)
+        of_weight = (loss.new_empty if len(hidden) else loss.new_zeros)(weight.shape if trains_weight else 0)
         gradients = [loss.new_zeros(hidden.shape), of_weight, loss.new_zeros(len(weight))]
     height = GPU_CHUNK_ROWS if hidden.is_cuda else CPU_CHUNK_ROWS
     counts = (labels >= 0).float()[:, None]
@@ -135,11 +143,19 @@ def _sweep(
             if softmax.part:
                 log_total, label_logit = softmax.part.combine(log_total, label_logit)
             loss += ((log_total - label_logit) * counts[rows]).sum()
+            if softmax.z_weight:
+                z_loss += softmax.z_weight * (log_total.square() * counts[rows]).sum()
             if scale is not None:
-                sums = Operands(gradients[0][rows], gradients[1], gradients[2] if trains_bias else None)
-                chunk.add_gradients(sums, log_total, counts[rows] * scale, is_first=start == 0)
+                sums = Gradients(
+                    gradients[0][rows],
+                    gradients[1] if trains_weight else None,
+                    gradients[2] if trains_bias else None,
+                )
+                at_label = counts[rows] * scale
+                at_all = at_label * (1 + 2 * softmax.z_weight * log_total) if softmax.z_weight else at_label
+                chunk.add_gradients(sums, log_total, at_all, at_label, is_first=start == 0)
             del chunk  # Or two would exist at once.
-    return loss, gradients
+    return torch.stack([loss, z_loss]) if softmax.z_weight else loss, gradients
 
 
 def _chunk(
@@ -148,7 +164,7 @@ def _chunk(
     if (
         is_free_to_read(operands.hidden)
         and operands.hidden.dtype == torch.float32
-        and not softmax.compile_backend
+        and not (softmax.compile_backend or softmax.cap)
     ):
         return Fp32CpuChunk(operands, labels, needs_gradients)
-    return TiledChunk(operands, labels, softmax.in_fp32, softmax.compile_backend)
+    return TiledChunk(operands, labels, softmax.in_fp32, softmax.compile_backend, softmax.cap)

@@ -65,7 +65,9 @@ class _GptDecoder:
             self.visible = self.visible[rows]
         packing, positions = Packing.of(tokens[:, None]), self.visible.sum(1)
         self.visible = torch.cat([self.visible, packing.real], dim=1)
-        context = Context(packing, self.visible[:, None, None], cache=self.cache)
+        places, window = self.visible.cumsum(1), self.model.config.window
+        seen = self.visible & (places[:, -1:] - places < window) if window else self.visible
+        context = Context(packing, seen[:, None, None], cache=self.cache, key_positions=places)
         hidden, _ = self.model.decoder(self.model.embedding(tokens), context, positions=positions)
         self.logits = self.model.token_head(hidden, self.model.embedding.weight)
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .config import MoeConfig, TransformerConfig
+from .config import TransformerConfig
+from .config_parts import MoeConfig
 from .layers import Mlp, RunningSum, add_product, compute_dtype
 from .packing import Packing
 from .routing import Router, RouterStats, route_expert_choice, route_top_k
@@ -99,7 +100,7 @@ class Experts(Mlp):
     takes_counts = True
 
     def __init__(self, config: TransformerConfig, moe: MoeConfig) -> None:
-        super().__init__(config, partial(StackedLinear, moe.num_experts))
+        super().__init__(config, moe.ffn_size, partial(StackedLinear, moe.num_experts))
 
 
 class ResidualBlock(nn.Module):
@@ -120,19 +121,35 @@ class MixtureOfExperts(nn.Module):
 
     def __init__(self, config: TransformerConfig, moe: MoeConfig) -> None:
         super().__init__()
-        self.route = partial(route_top_k if moe.router == "topk" else route_expert_choice, moe=moe)
-        self.router = Router(config.hidden_size, moe.num_experts)
+        self.moe = moe
+        self.router = Router(config.hidden_size, moe)
         self.experts = Experts(config, moe)
         blocks = (ResidualBlock(config) for _ in range(RESIDUAL_NETWORK_BLOCKS))
         self.residual_network = nn.Sequential(*blocks) if moe.residual_network else None
+        self.shared = Mlp(config, moe.shared_size) if moe.shared_size else None
+        self.shared_gate = nn.Linear(config.hidden_size, 1, bias=False) if moe.shared_gate else None
+        # Routing needs whole sequences, where a rank has only some of their tokens.
+        self.all_rows, self.own_rows = nn.Identity(), nn.Identity()
 
     def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, RouterStats]:
         """[tokens, hidden] to the same."""
-        x = packing.trim(x)
-        gates = self.router(x)
-        routes, stats = self.route(gates, packing)
+        moe, logits = self.moe, packing.trim(self.all_rows(self.router(x)))
+        gates = logits.softmax(-1) if moe.scores == "softmax" else logits.sigmoid()
+        if moe.router == "topk":
+            routes, stats = route_top_k(gates, packing, moe, self.router.choice_bias, self.own_rows)
+        else:
+            routes, stats = route_expert_choice(gates, packing, moe)
+        if moe.z_weight:
+            stats = stats._replace(
+                spread=packing.pad(logits.logsumexp(-1).square()).sum(1) / packing.real.sum(1)
+            )
         outputs = self.experts(x.index_select(0, routes.tokens), routes.experts) * routes.weights[:, None]
         y = outputs.new_zeros(x.shape).index_add_(0, routes.tokens, outputs).to(x.dtype)
         if self.residual_network is not None:
-            y = torch.lerp(y, self.residual_network(y), gates.amax(-1, keepdim=True).to(y.dtype))
+            top = self.own_rows(gates.amax(-1, keepdim=True)).to(y.dtype)
+            y = torch.lerp(y, self.residual_network(y), F.pad(top, (0, 0, 0, len(y) - len(top))))
+        if self.shared is not None:
+            y = y + (
+                self.shared(x) if self.shared_gate is None else self.shared(x) * self.shared_gate(x).sigmoid()
+            )
         return y, stats

@@ -38,11 +38,18 @@ class FlexPlan(NamedTuple):
 
     @classmethod
     def of(
-        cls, query_starts: Tensor, key_starts: Tensor, queries: int, keys: int, causal: bool
+        cls,
+        query_starts: Tensor,
+        key_starts: Tensor,
+        queries: int,
+        keys: int,
+        causal: bool,
+        window: int | None = None,
     ) -> "FlexPlan":
         rows = torch.arange(queries, dtype=torch.int32, device=query_starts.device)
         span = torch.bucketize(rows, query_starts, right=True) - 1
         first_key, end_key = key_starts[span], rows + 1 if causal else key_starts[span + 1]
+        first_key = first_key.maximum(end_key - window) if window else first_key
         lowest = first_key[::BLOCK, None]
         highest = end_key[(rows[::BLOCK] + BLOCK - 1).clamp(max=queries - 1), None]
         edges = torch.arange(0, keys, BLOCK, device=rows.device)

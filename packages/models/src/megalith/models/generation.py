@@ -35,6 +35,8 @@ def generate(
     """
     if not isinstance(model, Gpt | T5):
         raise ModelError(f"only GPT and T5 generate text, and this model is a {type(model).__name__}")
+    if head := getattr(model.config, "head", None):
+        raise ModelError(f"this model has a {head.kind} head, and generates no text")
     _check_options(max_new_tokens, beams, temperature, top_k, top_p)
     if any(len(prompt) == 0 for prompt in prompts):
         raise ModelError("a prompt has no tokens; give it at least one, such as the tokenizer's BOS")

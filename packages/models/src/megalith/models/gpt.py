@@ -1,12 +1,14 @@
 """GPT: a causal decoder, dense or with experts."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
 from .attention import Context
 from .block import Block
 from .config import GptConfig
-from .head import VocabularyHead, vocab_size
+from .head import TaskHead, VocabularyHead, token_sums, vocab_size
 from .layers import make_table
 from .packing import Packing
 from .products import causal_mask
@@ -22,13 +24,14 @@ class Gpt(nn.Module):
         self.config = config
         self.planner = SpanPlanner(config)
         self.embedding = make_table(vocab_size(config), config.hidden_size)
-        moe = config.moe
+        has_experts = set(config.expert_layers)
         blocks = (
-            Block(config, moe=moe if moe and number % moe.every == 0 else None)
-            for number in range(1, config.num_layers + 1)
+            Block(config, n, moe=config.moe if n in has_experts else None) for n in range(config.num_layers)
         )
         self.decoder = Stack(config, blocks, two_sided=False)
-        self.token_head = VocabularyHead(config, bias=False)
+        self.head = config.head and TaskHead(config.hidden_size, config.head, bias=False)
+        if self.head is None:
+            self.token_head = VocabularyHead(config, bias=False)
 
     def stacks(self) -> list[Stack]:
         return [self.decoder]
@@ -54,16 +57,34 @@ class Gpt(nn.Module):
 
         With `stage`, only those blocks run, on the `hidden` that the stage before them returned.
         """
-        x = self.embedding(tokens) if hidden is None else hidden
-        context = self._context(x, Packing(real, slots), document_starts)
-        x, stats = self.decoder(x, context, positions=positions, stage=stage)
+        x, packing = self.embedding(tokens) if hidden is None else hidden, Packing(real, slots)
+        x, stats = self.decoder(
+            x, self._context(x, packing, document_starts), positions=positions, stage=stage
+        )
         sums = self._expert_sums(stats, labelled)
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x, **sums}
-        return {
-            "token_loss": self.token_head(x.index_select(0, predicted), self.embedding.weight, labels),
-            **sums,
-        }
+        x = x.index_select(0, predicted)
+        if self.head is not None:
+            return {"task_loss": self.head.loss(self.head(x, packing), labels), **sums}
+        return token_sums(self.token_head(x, self.embedding.weight, labels)) | sums
+
+    def predict(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The head's logits, with a row for each label of the inputs that `prepare_batch` made."""
+        x, packing = self.embedding(inputs["tokens"]), Packing(inputs["real"], inputs["slots"])
+        context = self._context(x, packing, inputs.get("document_starts"))
+        x = self.decoder(x, context, positions=inputs.get("positions"))[0].index_select(
+            0, inputs["predicted"]
+        )
+        return self.token_head(x, self.embedding.weight) if self.head is None else self.head(x, packing)
+
+    @torch.no_grad()
+    def balance_experts(self, load: Tensor) -> None:
+        """Moves each router's bias toward an even load, given a step's whole `expert_load`."""
+        assert self.config.moe is not None and self.config.moe.bias_rate is not None
+        steps = self.config.moe.bias_rate * (load.double().mean(1, keepdim=True) - load).sign()
+        for number, step in zip(self.config.expert_layers, steps, strict=True):
+            self.decoder.get_buffer(f"blocks.{number}.mlp.router.choice_bias").add_(step)
 
     def logits(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
         """[batch, length, vocabulary] for right-padded [batch, length] tokens; zeros at the padding."""
@@ -80,7 +101,13 @@ class Gpt(nn.Module):
 
     def _context(self, x: Tensor, packing: Packing, document_starts: Tensor | None) -> Context:
         # Whole rows need no mask, and then torch's own choice of kernel is the fastest.
-        wants_spans = document_starts is not None or self.planner.flex == "always"
+        window = self.config.window
+        wants_spans = (
+            document_starts is not None
+            or window
+            or self.config.has_position_bias
+            or self.planner.flex == "always"
+        )
         spans = self.planner.within(x, packing, True, document_starts) if wants_spans else None
         if spans is not None or document_starts is None:
             return Context(packing, causal=True, spans=spans)
@@ -88,7 +115,8 @@ class Gpt(nn.Module):
         # Padding becomes a document of its own, so that every query sees some key.
         documents = packing.pad(torch.bucketize(rows, document_starts, right=True))[:, None]
         same = documents[..., None] == documents[..., None, :]
-        return Context(packing, same & causal_mask(same.shape[-1], same.device))
+        earlier = causal_mask(same.shape[-1], same.device)
+        return Context(packing, same & (earlier.triu(1 - window) if window else earlier))
 
     def _expert_sums(self, stats: Stats, labelled: Tensor) -> dict[str, Tensor]:
         """Sequences without a label are left out."""
@@ -96,9 +124,13 @@ class Gpt(nn.Module):
         if moe is None:
             return {}
         elsewhere = labelled.new_zeros(len(labelled), moe.num_experts, dtype=torch.int64)
-        layers = range(moe.every - 1, self.config.num_layers, moe.every)
+        layers = self.config.expert_layers
         loads = torch.stack([stats[number].load if number in stats else elsewhere for number in layers])
         sums = {"expert_load": (loads * labelled[:, None]).sum(1)}
         if imbalances := [layer.imbalance for layer in stats.values() if layer.imbalance is not None]:
             sums["balance_loss"] = moe.balance_weight * (torch.stack(imbalances) * labelled).sum()
+        if spreads := [layer.spread for layer in stats.values() if layer.spread is not None]:
+            sums["balance_loss"] = (
+                sums["balance_loss"] + moe.z_weight * (torch.stack(spreads) * labelled).sum()
+            )
         return sums

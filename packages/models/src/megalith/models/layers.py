@@ -61,9 +61,9 @@ class Dropout(nn.Dropout):
         return x * kept.mul_(levels / (levels - dropped))
 
 
-def make_norm(config: TransformerConfig) -> nn.Module:
+def make_norm(config: TransformerConfig, width: int | None = None) -> nn.Module:
     kind = nn.LayerNorm if config.norm == "layernorm" else nn.RMSNorm
-    return kind(config.hidden_size, eps=config.norm_epsilon)
+    return kind(width or config.hidden_size, config.norm_epsilon, elementwise_affine=config.norm_weights)
 
 
 def make_table(rows: int, width: int) -> nn.Embedding:
@@ -81,11 +81,17 @@ class Projections(nn.Module):
 class Mlp(nn.Module):
     """down(act(up(x))), or down(act(gate(x)) * up(x)) when gated."""
 
-    def __init__(self, config: TransformerConfig, linear: Callable[..., nn.Module] = nn.Linear) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        width: int | None = None,
+        linear: Callable[..., nn.Module] = nn.Linear,
+    ) -> None:
         super().__init__()
-        self.gate = linear(config.hidden_size, config.ffn_width, config.bias) if config.gated else None
-        self.up = linear(config.hidden_size, config.ffn_width, config.bias)
-        self.down = linear(config.ffn_width, config.hidden_size, config.bias)
+        width = width or config.ffn_width
+        self.gate = linear(config.hidden_size, width, config.bias) if config.gated else None
+        self.up = linear(config.hidden_size, width, config.bias)
+        self.down = linear(width, config.hidden_size, config.bias)
         self.project = Projections()
         self.activation = config.activation
         self.dropout = Dropout(config.ffn_dropout)

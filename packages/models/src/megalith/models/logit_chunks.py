@@ -23,10 +23,16 @@ _LARGEST_TOTAL = 2.0**90
 
 
 class Operands(NamedTuple):
-    """Of the projection; also their gradients."""
-
     hidden: Tensor
     weight: Tensor
+    bias: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """None for what is frozen."""
+
+    hidden: Tensor
+    weight: Tensor | None
     bias: Tensor | None
 
 
@@ -36,7 +42,9 @@ class TiledChunk:
     `log_total` and `label_logit` are [rows, 1], in fp32.
     """
 
-    def __init__(self, operands: Operands, labels: Tensor, in_fp32: bool, backend: str | None) -> None:
+    def __init__(
+        self, operands: Operands, labels: Tensor, in_fp32: bool, backend: str | None, cap: float | None
+    ) -> None:
         self._operands = hidden, weight, bias = operands
         aligned = len(weight) - len(weight) % GPU_COLUMN_MULTIPLE or len(weight)
         width = aligned if hidden.is_cuda else CPU_TILE_COLUMNS * torch.get_num_threads()
@@ -46,29 +54,30 @@ class TiledChunk:
             logits = F.linear(hidden, weight[columns], None if bias is None else bias[columns])
             # A narrower tile is not worth a graph of its own.
             if backend and in_fp32 and (start == 0 or logits.shape[1] == width):
-                self._tiles.append((columns, _CompiledTile(logits, labels - start, backend)))
+                self._tiles.append((columns, _CompiledTile(logits, labels - start, backend, cap)))
             else:
-                self._tiles.append((columns, _Tile(logits, labels - start, in_fp32)))
+                self._tiles.append((columns, _Tile(logits, labels - start, in_fp32, cap)))
         self.log_total = torch.stack([tile.log_total for _, tile in self._tiles]).logsumexp(0)
         self.label_logit = torch.stack([tile.label_logit for _, tile in self._tiles]).sum(0)
 
     def add_gradients(
-        self, gradients: Operands, log_total: Tensor, scales: Tensor, *, is_first: bool
+        self, gradients: Gradients, log_total: Tensor, scales: Tensor, label_scales: Tensor, *, is_first: bool
     ) -> None:
-        """Takes each row's log-sum-exp over the whole vocabulary, and the factor on its loss.
+        """Takes each row's log-sum-exp over the whole vocabulary, and the loss's factors on that and on the label.
 
         With `is_first`, the weight's gradient has no values yet.
         """
         hidden, weight, _ = self._operands
         while self._tiles:
             columns, tile = self._tiles.pop()
-            errors = tile.errors(log_total, scales)
+            errors = tile.errors(log_total, scales, label_scales)
             del tile  # Its logits can go before the products are made.
             if gradients.bias is not None:
                 gradients.bias[columns].add_(errors.sum(0, dtype=torch.float32))
             errors = errors.to(hidden.dtype)
             add_product(gradients.hidden, errors, weight[columns])
-            add_product(gradients.weight[columns], errors.T, hidden, beta=0 if is_first else 1)
+            if gradients.weight is not None:
+                add_product(gradients.weight[columns], errors.T, hidden, beta=0 if is_first else 1)
 
 
 class Fp32CpuChunk:
@@ -114,15 +123,16 @@ class Fp32CpuChunk:
         return total.T
 
     def add_gradients(
-        self, gradients: Operands, log_total: Tensor, scales: Tensor, *, is_first: bool
+        self, gradients: Gradients, log_total: Tensor, scales: Tensor, label_scales: Tensor, *, is_first: bool
     ) -> None:
-        hidden = self._operands.hidden
-        if is_first:
-            gradients.weight.zero_()
-        factors, at_label = (self._shift - log_total).exp() * scales, self._has_label * -scales
+        hidden, products = self._operands.hidden, []
+        factors, at_label = (self._shift - log_total).exp() * scales, self._has_label * -label_scales
         gradients.hidden.add_(self._weighted.sum(0) * factors + self._label_weights * at_label)
-        gradients.weight.index_add_(0, self._columns, hidden * at_label)
-        products = [(self._tiles(gradients.weight), hidden * factors)]
+        if gradients.weight is not None:
+            if is_first:
+                gradients.weight.zero_()
+            gradients.weight.index_add_(0, self._columns, hidden * at_label)
+            products.append((self._tiles(gradients.weight), hidden * factors))
         if gradients.bias is not None:
             gradients.bias.index_add_(0, self._columns, at_label[:, 0])
             products.append((self._tiles(gradients.bias[:, None]), factors))
@@ -143,7 +153,10 @@ class Fp32CpuChunk:
 class _Tile:
     """Some columns of a chunk's logits. `labels` [rows, 1] count from its first column, and may lie outside."""
 
-    def __init__(self, logits: Tensor, labels: Tensor, in_fp32: bool) -> None:
+    def __init__(self, logits: Tensor, labels: Tensor, in_fp32: bool, cap: float | None) -> None:
+        self._tanh = logits.float().div_(cap).tanh_() if cap else None
+        if self._tanh is not None and cap:
+            logits = self._tanh * cap
         self._column = labels.clamp(0, logits.shape[1] - 1)
         self._has_label = self._column == labels
         self.label_logit = logits.gather(1, self._column).where(self._has_label, 0).float()
@@ -153,41 +166,52 @@ class _Tile:
         self._powers = logits.sub_(self._largest).mul_(_LOG2_E).exp2_().float()
         self.log_total = self._largest + self._powers.sum(1, keepdim=True).log()
 
-    def errors(self, log_total: Tensor, scales: Tensor) -> Tensor:
+    def errors(self, log_total: Tensor, scales: Tensor, label_scales: Tensor) -> Tensor:
         """The gradient of the logits, given each row's log-sum-exp over the whole vocabulary."""
         errors = self._powers.mul_((self._largest - log_total).exp() * scales)
-        return errors.scatter_add_(1, self._column, self._has_label * -scales)
+        errors.scatter_add_(1, self._column, self._has_label * -label_scales)
+        return errors if self._tanh is None else errors.addcmul_(errors, self._tanh.square_(), value=-1)
 
 
 class _CompiledTile:
     """The same, in two kernels that never write the logits out in fp32."""
 
-    def __init__(self, logits: Tensor, labels: Tensor, backend: str) -> None:
-        self._logits, self._labels, self._backend = logits, labels, backend
-        self.log_total, self.label_logit = _compiled(_totals, backend)(logits, labels)
+    def __init__(self, logits: Tensor, labels: Tensor, backend: str, cap: float | None) -> None:
+        self._logits, self._labels, self._backend, self._cap = logits, labels, backend, cap
+        self.log_total, self.label_logit = _compiled(_totals, backend, cap)(logits, labels)
 
-    def errors(self, log_total: Tensor, scales: Tensor) -> Tensor:
-        return _compiled(_errors, self._backend)(self._logits, self._labels, log_total, scales)
+    def errors(self, log_total: Tensor, scales: Tensor, label_scales: Tensor) -> Tensor:
+        errors = _compiled(_errors, self._backend, self._cap)
+        return errors(self._logits, self._labels, log_total, scales, label_scales)
 
 
 @cache
-def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], backend: str, cap: float | None) -> Callable[..., Any]:
     compiled = torch.compile(function, backend=backend)
 
     def with_any_rows(*tensors: Tensor) -> Any:
         for tensor in tensors:
             mark_rows_dynamic(tensor)
-        return compiled(*tensors)
+        return compiled(*tensors, cap)
 
     return with_any_rows
 
 
-def _totals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    column = labels.clamp(0, logits.shape[1] - 1)
-    label_logit = logits.gather(1, column).where(column == labels, 0)
-    return logits.float().logsumexp(1, keepdim=True), label_logit.float()
+def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+    return cap * (logits / cap).tanh() if cap else logits
 
 
-def _errors(logits: Tensor, labels: Tensor, log_total: Tensor, scales: Tensor) -> Tensor:
-    is_label = torch.arange(logits.shape[1], device=logits.device) == labels
-    return (((logits.float() - log_total).exp() - is_label.float()) * scales).to(logits.dtype)
+def _totals(logits: Tensor, labels: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
+    column, logits = labels.clamp(0, logits.shape[1] - 1), soft_capped(logits.float(), cap)
+    return logits.logsumexp(1, keepdim=True), logits.gather(1, column).where(column == labels, 0)
+
+
+def _errors(
+    logits: Tensor, labels: Tensor, log_total: Tensor, scales: Tensor, label_scales: Tensor, cap: float | None
+) -> Tensor:
+    is_label, capped = (
+        torch.arange(logits.shape[1], device=logits.device) == labels,
+        soft_capped(logits.float(), cap),
+    )
+    errors = (capped - log_total).exp() * scales - is_label * label_scales
+    return (errors * (1 - (capped / cap).square()) if cap else errors).to(logits.dtype)

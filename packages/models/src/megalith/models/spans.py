@@ -28,9 +28,13 @@ class Spans(NamedTuple):
     key_starts: Tensor
     flex: FlexPlan | None = None
 
-    def served_by(self, kernel: Kernel, causal: bool) -> "Spans":
+    def served_by(self, kernel: Kernel, causal: bool, window: int | None = None) -> "Spans":
         counts = len(self.queries.slots), len(self.keys.slots)
-        plan = FlexPlan.of(self.query_starts, self.key_starts, *counts, causal) if kernel == "flex" else None
+        plan = (
+            FlexPlan.of(self.query_starts, self.key_starts, *counts, causal, window)
+            if kernel == "flex"
+            else None
+        )
         return self._replace(kernel=kernel, flex=plan)
 
     def asked_by(self, queries: Packing) -> "Spans":
@@ -40,7 +44,7 @@ class Spans(NamedTuple):
 
 class SpanPlanner:
     def __init__(self, config: TransformerConfig) -> None:
-        self._config = config
+        self._config, self._window = config, getattr(config, "window", None)
         # Whoever compiles the blocks sets these: FlexAttention needs the compiler, which cannot follow the loop.
         self.flex: Literal["never", "for_bias", "always"] = "never"
         self.loops = True
@@ -49,7 +53,7 @@ class SpanPlanner:
         """For self-attention, in each sequence unless `starts` cut them finer. None means a padded batch."""
         starts = packing.starts() if starts is None else starts
         spans = Spans("loop", packing, packing, starts, starts)
-        return self._served(x, spans, causal, has_bias=self._config.positions == "relative")
+        return self._served(x, spans, causal, has_bias=self._config.has_position_bias)
 
     def between(self, x: Tensor, queries: Packing, keys: Packing) -> Spans | None:
         """For attention from the sequences of one batch to those of another."""
@@ -61,12 +65,14 @@ class SpanPlanner:
         width, has_kernels = self._config.head_width, has_fused_kernels(x)
         fits_flex = has_kernels and width in FLEX_HEAD_WIDTHS
         if self.flex == "always" or (self.flex == "for_bias" and has_bias and fits_flex):
-            return spans.served_by("flex", causal)
+            return spans.served_by("flex", causal, self._window)
         if has_kernels and not has_bias and width % 8 == 0 and width <= 128:
             return spans.served_by("flash", causal)
         return spans if self.loops and is_free_to_read(x) and self._loop_pays(spans) else None
 
     def _loop_pays(self, spans: Spans) -> bool:
+        if self._window and spans.keys.real.shape[1] > self._window:
+            return True
         needed = int((spans.query_starts.diff().long() * spans.key_starts.diff()).sum())
         skipped = spans.queries.real.numel() * spans.keys.real.shape[1] - needed
         return skipped * self._config.num_heads > _SCORES_PER_TURN * (len(spans.key_starts) - 1)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from .attention import Context, Memory, two_sided_context
 from .block import Block
 from .config import T5Config
-from .head import VocabularyHead, vocab_size
+from .head import VocabularyHead, token_sums, vocab_size
 from .layers import make_table
 from .packing import Packing
 from .spans import SpanPlanner
@@ -23,10 +23,16 @@ class T5(nn.Module):
         self.config = config
         self.planner = SpanPlanner(config)
         self.embedding = make_table(vocab_size(config), config.hidden_size)
-        blocks = (Block(config) for _ in range(config.num_layers))
+        blocks = (Block(config, n) for n in range(config.num_layers))
         self.encoder = Stack(config, blocks, two_sided=True, final_dropout=config.final_dropout)
-        blocks = (Block(config, cross_attention=True) for _ in range(config.decoder_layers))
-        self.decoder = Stack(config, blocks, two_sided=False, final_dropout=config.final_dropout)
+        blocks = (Block(config, n, cross_attention=True) for n in range(config.decoder_layers))
+        self.decoder = Stack(
+            config,
+            blocks,
+            two_sided=False,
+            final_dropout=config.final_dropout,
+            has_table=not config.share_positions,
+        )
         self.token_head = VocabularyHead(config, bias=config.output_bias)
 
     def stacks(self) -> list[Stack]:
@@ -69,11 +75,13 @@ class T5(nn.Module):
             memory, hidden, sent = x, None, {"memory": x}
         if blocks := range(max(stage.start - encoder_layers, 0), stage.stop - encoder_layers):
             x = self.embedding(decoder_tokens) if hidden is None else hidden
-            sent["hidden"], _ = self.decoder(x, self._decoder_context(memory, source, target), stage=blocks)
+            sent["hidden"], _ = self.decoder(
+                x, self._decoder_context(memory, source, target), stage=blocks, table=self._table()
+            )
         if stage.stop < layers:
             return sent
         x = self._scaled(sent["hidden"].index_select(0, predicted))
-        return {"token_loss": self.token_head(x, self.embedding.weight, labels)}
+        return token_sums(self.token_head(x, self.embedding.weight, labels))
 
     def logits(self, tokens: Tensor, decoder_tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
         """[batch, target length, vocabulary]. `lengths` are those of the right-padded source tokens."""
@@ -91,7 +99,9 @@ class T5(nn.Module):
         assert context.memory is not None
         if decoder_tokens is None:
             return source.pad(context.memory.hidden)
-        return target.pad(self.decoder(self.embedding(target.pack(decoder_tokens)), context)[0])
+        return target.pad(
+            self.decoder(self.embedding(target.pack(decoder_tokens)), context, table=self._table())[0]
+        )
 
     def encode(self, tokens: Tensor, source: Packing, target: Packing) -> Context:
         """Runs the encoder on packed tokens, and gives the context in which to decode the target."""
@@ -100,7 +110,10 @@ class T5(nn.Module):
 
     def decode(self, tokens: Tensor, context: Context, past: int = 0) -> Tensor:
         """Packed target tokens to the [tokens, hidden] states that the head projects."""
-        return self._scaled(self.decoder(self.embedding(tokens), context, past=past)[0])
+        return self._scaled(self.decoder(self.embedding(tokens), context, past=past, table=self._table())[0])
+
+    def _table(self) -> nn.Module | None:
+        return self.encoder.position_embedding if self.config.share_positions else None
 
     def _scaled(self, hidden: Tensor) -> Tensor:
         return hidden * self.config.hidden_size**-0.5 if self.config.scale_output else hidden

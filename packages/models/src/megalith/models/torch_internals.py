@@ -16,10 +16,12 @@ def variable_length_attention(
     dropout: float,
     causal: bool,
     scale: float,
+    window: int | None = None,
 ) -> Tensor:
     """Flash attention on [tokens, heads, head size]. Torch's public wrapper has no dropout."""
     flash = torch.ops.aten._flash_attention_forward
-    return flash(query, key, value, *starts, *longest, dropout, causal, False, scale=scale)[0]
+    reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    return flash(query, key, value, *starts, *longest, dropout, causal, False, scale=scale, **reach)[0]
 
 
 def mark_rows_dynamic(tensor: Tensor) -> None:

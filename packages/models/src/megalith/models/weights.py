@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +17,34 @@ from .lazy import LazyWeights, Shape, shapes_of
 from .sources import CONFIG_FILE, VERSION, VERSION_KEY, WEIGHTS_FILE, Source, open_model
 from .tensor_files import write_safetensors
 
+_FIRST_FIELDS = """
+    num_layers hidden_size num_heads num_kv_heads head_size ffn_size vocab_size positions max_positions rotary_base
+    rotary_fraction rotary_interpolation relative_buckets relative_max_distance norm norm_position norm_epsilon
+    activation gated bias scale_attention tie_embeddings hidden_dropout attention_dropout ffn_dropout init_std
+    scaled_init family token_types sentence_head_layers token_head_layers moe num_decoder_layers output_bias
+    scale_output final_dropout decoder_start_id
+""".split()
+_FIRST_MOE_FIELDS = "num_experts every router top_k capacity_factor balance_weight residual_network".split()
+
 
 def save_model(config: ModelConfig, weights: Mapping[str, Tensor], folder: Source) -> None:
     """Writes model.safetensors and config.json. Other files in the folder stay.
 
     Each tensor is asked for once, in the mapping's order, and is let go once it is written.
     """
-    # Without a field that is unused, the file is as every release writes it.
-    unused = set() if getattr(config, "end_ids", ()) else {"end_ids"}
-    settings = {VERSION_KEY: VERSION, "model": config.model_dump(mode="json", exclude=unused)}
+    # A later field is written only where it is used, so that every release writes the same model alike.
+    used = config.model_dump(mode="json", exclude_defaults=True)
+    settings = {VERSION_KEY: VERSION, "model": _without_unused(config.model_dump(mode="json"), used)}
     write_folder(settings, weights, folder, partial(_check_shapes, build_model(config, device="meta")))
+
+
+def _without_unused(values: dict[str, Any], used: dict[str, Any]) -> dict[str, Any]:
+    kept = {field: value for field, value in values.items() if field in used or field in _FIRST_FIELDS}
+    if moe := kept.get("moe"):
+        kept["moe"] = {
+            field: moe[field] for field in moe if field in used["moe"] or field in _FIRST_MOE_FIELDS
+        }
+    return kept
 
 
 def write_folder(
@@ -86,7 +105,7 @@ def load_weights(
     """
     kept = _check_shapes(model, shapes_of(weights), fresh=tuple(fresh))
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in model.state_dict().items():
             if name in weights:
                 parameter.copy_(weights[name])
     return kept
@@ -106,7 +125,7 @@ def check_weights(
 def _check_shapes(
     model: nn.Module, found: Mapping[str, Shape], what: str = "the weights", fresh: tuple[str, ...] = ()
 ) -> list[str]:
-    wanted = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    wanted = {name: tuple(parameter.shape) for name, parameter in model.state_dict().items()}
     absent = [name for name in wanted if name not in found]
     problems = {
         "missing": [name for name in absent if not name.startswith(fresh)],

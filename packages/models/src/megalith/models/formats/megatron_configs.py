@@ -19,7 +19,13 @@ ACTIVATIONS = {
     "reglu": ("relu", True),
     "swiglu": ("silu", True),
 }
-POSITIONS = {"learned_absolute": "learned", "rope": "rotary", "relative": "relative"}
+POSITIONS = {
+    "learned_absolute": "learned",
+    "rope": "rotary",
+    "relative": "relative",
+    "alibi": "alibi",
+    "none": "none",
+}
 KEYS = {
     "num_layers": "num_layers",
     "hidden_size": "hidden_size",
@@ -36,7 +42,7 @@ KEYS = {
     "use_scaled_init_method": "scaled_init",
 }
 KEYS_BY_POSITIONS = {
-    "learned": {"max_position_embeddings": "max_positions"},
+    **{kind: {"max_position_embeddings": "max_positions"} for kind in ("learned", "alibi", "none")},
     "rotary": {
         "max_position_embeddings": "max_positions",
         "rotary_base": "rotary_base",
@@ -51,8 +57,8 @@ KEYS_BY_POSITIONS = {
 _NORMS = {"layernorm": "layernorm", "layernorm1p": "layernorm", "rmsnorm": "rmsnorm"}
 # Switches that change what a model computes, and leave no tensor that would give them away.
 _UNSUPPORTED = (
-    "headscale scale_positional_embedding rotary_interleaved use_rope_scaling window_size no_rope_freq "
-    "apply_residual_connection_post_layernorm apply_embedding_scaling multi_latent_attention num_experts "
+    "headscale rotary_interleaved window_attn_skip_freq no_rope_freq mcore_customization_config "
+    "apply_embedding_scaling multi_latent_attention num_experts "
     "use_mup qk_l2_norm quick_geglu activation_func_clamp_value glu_linear_offset"
 )
 # Megatron-LM's argument -> NeMo's key, where they differ.
@@ -142,9 +148,6 @@ def _stack(settings: Settings) -> dict[str, Any]:
     require(settings, transformer_block_type="pre_ln", arch="transformer", attention_type="multihead")
     require(settings, num_moe_experts=1, softmax_type="vanilla")
     require({key: value for key, value in settings.items() if value}, **dict.fromkeys(_UNSUPPORTED.split()))
-    if not settings.get("normalize_attention_scores", True):
-        # Layer scaling would then no longer cancel out.
-        require(settings, apply_query_key_layer_scaling=False)
     positions = _pick(settings, "position_embedding_type", POSITIONS)
     name = settings.get("activation", "gelu").removeprefix("fast-")
     activation, gated = _pick({"activation": name}, "activation", ACTIVATIONS)
@@ -153,6 +156,7 @@ def _stack(settings: Settings) -> dict[str, Any]:
     )
     if settings.get("openai_gelu") or (activation == "gelu" and fused):
         activation = "gelu_tanh"
+    is_stretched = settings.get("use_rope_scaling") or settings.get("scale_positional_embedding")
     keys = KEYS | KEYS_BY_POSITIONS[positions] | {"num_query_groups": "num_kv_heads"}
     return {
         **{field: settings[key] for key, field in keys.items() if key in settings},
@@ -161,7 +165,30 @@ def _stack(settings: Settings) -> dict[str, Any]:
         "norm": _pick(settings, "normalization", _NORMS),
         "activation": activation,
         "gated": gated,
+        "scale_by_layer": scales_by_layer(settings),
+        "qk_norm": bool(settings.get("qk_layernorm")),
+        "qkv_bias": not settings.get("bias", True)
+        and bool(settings.get("qkv_bias") or settings.get("add_qkv_bias")),
+        **({"norm_position": "stream"} if settings.get("apply_residual_connection_post_layernorm") else {}),
+        **({"window": settings["window_size"][0] + 1} if settings.get("window_size") else {}),
+        **(
+            {"rotary_scaling": llama3_scaling(settings.get("rope_scaling_factor", 8))} if is_stretched else {}
+        ),
     }
+
+
+def scales_by_layer(settings: Settings) -> bool:
+    """NeMo's own attention divides scaled scores by the layer's number, and multiplies all the softmax's input by it."""
+    has_bias = str(settings.get("position_embedding_type")).lower() in ("relative", "alibi")
+    is_nemos = not any(
+        settings.get(key) for key in ("mcore_gpt", "mcore_bert", "mcore_t5", "use_flash_attention")
+    )
+    is_left_over = has_bias or not settings.get("normalize_attention_scores", True)
+    return is_nemos and is_left_over and bool(settings.get("apply_query_key_layer_scaling", True))
+
+
+def llama3_scaling(factor: Any) -> dict[str, Any]:
+    return {"kind": "llama3", "factor": factor, "original_positions": 8192}
 
 
 def _pick(settings: Settings, key: str, choices: Mapping[str, Any]) -> Any:

@@ -39,6 +39,8 @@ _COMMON: Rules = [
     (r"input_(layer)?norm\.|self_attention\.linear_qkv\.layer_norm_", "attention_norm."),
     (r"^(decoder.*)post_attention_(layer)?norm", r"\1cross_attention_norm"),
     (r"(post_(inter_)?attention|pre_mlp)_(layer)?norm\.|mlp\.linear_fc1\.layer_norm_", "mlp_norm."),
+    (r"q_layernorm", "query_norm"),
+    (r"k_layernorm", "key_norm"),
     (r"self_attention", "attention"),
     (r"inter_attention", "cross_attention"),
     (r"query_key_value|linear_qkv", "qkv"),

@@ -21,7 +21,7 @@ from .checkpoints import NEMO_CONFIG, NEMO_WEIGHTS
 from .hf.bert import Bert, encoder_departures
 from .megatron_configs import ACTIVATIONS, KEYS, KEYS_BY_POSITIONS, OWN_KEY, POSITIONS
 from .renaming import Rules, rename, zeros
-from .stored import departures
+from .stored import departures, unusual
 from .torch_files import write_torch_file
 
 if TYPE_CHECKING:
@@ -76,12 +76,13 @@ def nemo_problem(config: ModelConfig) -> str | None:
     """Why NeMo 1.x has no such architecture; None if it has."""
     if _is_bert_lm(config):
         found = encoder_departures(config) + departures(config, tie_embeddings=True, activation="gelu")
+        found += ["it has no masked-token head"] * (not dict(config)["token_head_layers"])
     else:
         found = departures(config, norm_position="pre", kv_heads=config.num_heads)
         if _activation(config) is None:
             found.append(f"activation is {config.activation}, {'with' if config.gated else 'without'} a gate")
         if isinstance(config, GptConfig):
-            found += departures(config, moe=None)
+            found += departures(config, positions=("learned", "rotary", "alibi"))
         elif isinstance(config, T5Config):
             found += departures(config, scale_output=False, positions=("learned", "relative"))
         else:
@@ -92,6 +93,7 @@ def nemo_problem(config: ModelConfig) -> str | None:
             )
             found += departures(config, sentence_head_layers=(0, 2))
             found += departures(config, token_types=2 if config.sentence_head_layers else 0)
+    found += unusual(config, *["scale_by_layer"] * (config.family != "bert"))
     return f"NeMo 1.x has no such {config.family.upper()}: {'; '.join(found)}" if found else None
 
 
@@ -153,8 +155,8 @@ def _settings(config: ModelConfig, tokenizer: dict[str, Any]) -> dict[str, Any]:
         "bias_activation_fusion": approximate and config.bias,
         "openai_gelu": approximate and not config.bias,
         "bias_dropout_add_fusion": config.bias,
-        "masked_softmax_fusion": config.positions != "relative",
-        "apply_query_key_layer_scaling": False,
+        "masked_softmax_fusion": not config.has_position_bias,
+        "apply_query_key_layer_scaling": config.scale_by_layer,
         "transformer_block_type": "pre_ln",
     }
     settings = {
@@ -184,7 +186,7 @@ def _settings(config: ModelConfig, tokenizer: dict[str, Any]) -> dict[str, Any]:
         "decoder": stack | {"num_layers": config.decoder_layers},
         "seq_length": config.max_positions,
         # NeMo would share the table of positions too, and ours differ between the stacks.
-        "share_token_embeddings": config.positions != "learned",
+        "share_token_embeddings": config.positions != "learned" or config.share_positions,
         "share_decoder_tokens_head_embeddings": config.tie_embeddings,
         "tokens_head_bias": config.output_bias,
         OWN_KEY: {"decoder_start_id": config.decoder_start_id, "final_dropout": config.final_dropout},
@@ -196,6 +198,8 @@ def _tensors(config: ModelConfig, tensors: Tensors) -> Tensors:
     if not isinstance(config, T5Config):
         return rename(tensors, [*gating, *_ONE_STACK])
     both = {**tensors, "decoder_embedding.word_embeddings.weight": tensors["embedding.weight"]}
+    if config.share_positions:
+        both["decoder.position_embedding.weight"] = tensors["encoder.position_embedding.weight"]
     return rename(both, [*gating, *_T5])
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from ..config import ModelConfig
 from ..errors import ModelError
@@ -70,15 +70,35 @@ def require(settings: Mapping[str, object], **supported: object) -> None:
             raise ValueError(f"models with {key} = {settings[key]!r} are not supported")
 
 
-def departures(config: ModelConfig, **allowed: object) -> list[str]:
+def departures(config: BaseModel, **allowed: object) -> list[str]:
     """The settings that a format cannot express. A tuple allows any of its values."""
     found = []
     for key, wanted in allowed.items():
         choices = wanted if isinstance(wanted, tuple) else (wanted,)
         if (value := getattr(config, key)) not in choices:
             only = " or ".join(map(str, choices))
-            found.append(f"{_SPELLINGS.get(key, key)} is {'set' if key == 'moe' else value}, not {only}")
+            shown = "set" if isinstance(value, BaseModel) else value
+            found.append(f"{_SPELLINGS.get(key, key)} is {shown}, not {only}")
     return found
 
 
-_SPELLINGS = {"kv_heads": "num_kv_heads", "head_width": "head_size"}
+def unusual(config: ModelConfig, *expressed: str) -> list[str]:
+    """Departures in what few formats have, apart from the fields that this one does express."""
+    plain = _PLAIN | {"norms_embeddings": config.norm_position == "post", "has_qkv_bias": config.bias}
+    return departures(
+        config, **{key: plain[key] for key in plain if key not in expressed and hasattr(config, key)}
+    )
+
+
+_PLAIN = dict.fromkeys(("rotary_scaling", "logit_softcap", "window", "moe", "head")) | {
+    "norm_weights": True,
+    "qk_norm": False,
+    "branches": "sequential",
+    "scale_by_layer": False,
+}
+_SPELLINGS = {
+    "kv_heads": "num_kv_heads",
+    "head_width": "head_size",
+    "norms_embeddings": "embedding_norm",
+    "has_qkv_bias": "qkv_bias",
+}

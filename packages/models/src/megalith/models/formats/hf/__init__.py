@@ -2,15 +2,17 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from ...config import ModelConfig
+from ...config_parts import HeadConfig
 from ...errors import ModelError
 from ...lazy import LazyWeights, Tensors, as_lazy
 from ..stored import departures, require
 from .architecture import Architecture, Settings
+from .heads import stored_head
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,14 +22,23 @@ _CLASSES = (
     "bert:Bert",
     "megatron_bert:MegatronBert",
     "roformer:RoFormer",
+    "roberta:Roberta",
+    "roberta:XlmRoberta",
+    "distilbert:DistilBert",
     "gpt2:Gpt2",
     "llama:Llama",
     "mistral:Mistral",
+    "qwen:Qwen2",
+    "qwen:Qwen3",
+    "mixtral:Mixtral",
+    "qwen_moe:Qwen3Moe",
+    "qwen_moe:Qwen2Moe",
+    "glm4_moe:Glm4Moe",
     "gpt_neox:GptNeoX",
+    "nanochat:NanoChat",
     "t5:T5",
     "mt5:Mt5",
 )
-_OTHER_HEADS = ("classifier.", "classification_head.", "qa_outputs.", "score.", "multiple_choice_head.")
 ARCHITECTURES: list[Architecture[Any]] = [resolve_name(f"{__name__}.{path}")() for path in _CLASSES]
 
 
@@ -41,13 +52,15 @@ def config_from_hf(settings: Settings, stored: Tensors) -> ModelConfig:
     }
     if reader.kind["family"] == "gpt":
         require(settings, is_causal=True)
-    if head := next((name for name in stored if name.startswith(_OTHER_HEADS)), None):
-        kind = " ".join(settings.get("architectures") or ["fine-tuned model"])
-        raise ValueError(
-            f"it is a {kind}, whose head ({head}) cannot be read; give the model that it started from"
-        )
     config = reader.to_config(settings, stored)
     changes: dict[str, Any] = {}
+    if found := stored_head(settings, stored, reader.heads):
+        head, dropout = reader.head(config, *found), settings.get("classifier_dropout")
+        config = config.model_copy(
+            update={"head": head if dropout is None else head.model_copy(update={"dropout": dropout})}
+        )
+    if config.family != "t5" and _writer(config) is not reader:
+        changes["hf_type"] = reader.model_type
     if config.tie_embeddings and reader.has_own_head(config, stored):
         changes["tie_embeddings"] = False
     if hasattr(config, "end_ids"):
@@ -62,6 +75,11 @@ def weights_from_hf(settings: Settings, config: ModelConfig, stored: Tensors) ->
     return _reader(settings).read(config, stored)
 
 
+def task_head(config: ModelConfig, kind: str, labels: Sequence[str] = ()) -> HeadConfig:
+    """A new head for this model, in the form that transformers gives its architecture."""
+    return _writer(config.model_copy(update={"head": None})).head(config, kind, labels)
+
+
 def hf_class(config: ModelConfig) -> str:
     """The name of the class that transformers loads this model as, if `hf_problem` finds nothing."""
     return _writer(config).class_name(config)
@@ -70,7 +88,7 @@ def hf_class(config: ModelConfig) -> str:
 def hf_problem(config: ModelConfig) -> str | None:
     """Why transformers has no such architecture; None if it has."""
     target = _writer(config)
-    found = target.departures(config)
+    found = target.all_departures(config)
     return f"transformers' {target.name} cannot express this model: {'; '.join(found)}" if found else None
 
 
@@ -96,7 +114,11 @@ def save_hf_model(
             if end is not None
         ]
         ids["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
-    write_folder(target.to_settings(config) | ids, LazyWeights(target.export(config, tensors)), folder)
+    write_folder(
+        target.to_settings(config) | ids | target.fixed_settings,
+        LazyWeights(target.export(config, tensors)),
+        folder,
+    )
 
 
 def _reader(settings: Settings) -> Architecture[ModelConfig]:
@@ -112,5 +134,8 @@ def _reader(settings: Settings) -> Architecture[ModelConfig]:
 
 def _writer(config: ModelConfig) -> Architecture[ModelConfig]:
     """If none can express the model, the nearest of its kind, to say why not."""
-    similar = [target for target in ARCHITECTURES if not departures(config, **target.kind)]
-    return min(similar, key=lambda target: len(target.departures(config)))
+    family = [target for target in ARCHITECTURES if target.kind["family"] == config.family]
+    similar = [target for target in family if not departures(config, **target.kind)] or family
+    return min(
+        similar, key=lambda target: (len(target.all_departures(config)), target.model_type != config.hf_type)
+    )

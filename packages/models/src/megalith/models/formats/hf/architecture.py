@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from ...config import ModelConfig
+from ...config_parts import HeadConfig
 from ...lazy import Tensors
 from ..renaming import Rules, rename
-from ..stored import departures
+from ..stored import departures, unusual
+from .heads import TASKS, head_settings
 from .tensors import Names, are_equal, fuse, regroup_qkv, split, translate, transpose_blocks
 
 Config = TypeVar("Config", bound=ModelConfig)
@@ -37,11 +39,14 @@ class Architecture(ABC, Generic[Config]):
     kind: ClassVar[Settings]  # What makes a model one of these at all; `departures` has the other limits.
     keys: Keys
     aliases: ClassVar[Mapping[str, str]] = {}  # Further spellings of keys, which transformers lets win.
+    fixed_settings: ClassVar[Settings] = {}  # Written whatever the tokenizer says.
     prefix = ""  # A model that was saved without its head lacks this.
     cleanup: Rules = ()  # For what some checkpoints hold and no export does. Applied after `names`.
     tied_head = "token_head.weight"
     conv1d = False  # Blocks store matrices as [in, out], and `qkv` as all queries, all keys, all values.
     splits_qkv = True  # Into three projections.
+    expresses: tuple[str, ...] = ()  # Of the fields that are `unusual`.
+    heads: tuple[str, ...] = ("classification", "regression")
 
     @abstractmethod
     def names(self, config: Config) -> Names: ...
@@ -53,6 +58,29 @@ class Architecture(ABC, Generic[Config]):
     def to_config(self, settings: Settings, stored: Tensors) -> Config:
         """Only the weights can tell which heads a model has."""
 
+    def head(self, config: Config, kind: Any, labels: Sequence[str]) -> HeadConfig:
+        """The form that a task's head has here."""
+        return HeadConfig(kind=kind, labels=tuple(labels))
+
+    def head_names(self, head: HeadConfig) -> Names:
+        return [("head.output", "score")]
+
+    def all_departures(self, config: Config) -> list[str]:
+        found = (
+            departures(config, **self.kind)
+            + self.departures(config)
+            + unusual(config, "head", *self.expresses)
+        )
+        if (head := getattr(config, "head", None)) and head.kind not in self.heads:
+            found.append(f"it has a {head.kind} head")
+        elif head and head.pooler != (own := self.head(config, head.kind, head.labels).pooler):
+            found.append(f"head.pooler is {head.pooler}, not {own}")
+        return list(dict.fromkeys(found))
+
+    def all_names(self, config: Config) -> Names:
+        head = getattr(config, "head", None)
+        return [*(self.head_names(head) if head else ()), *self.names(config)]
+
     def fields(self, settings: Settings, **converted: object) -> dict[str, Any]:
         """Our config's fields: those that `keys` and `kind` give, and the converted ones."""
         fields = dict(self.kind)
@@ -63,17 +91,19 @@ class Architecture(ABC, Generic[Config]):
         return fields | converted
 
     def class_name(self, config: Config) -> str:
-        return self.name + self.task
+        head = getattr(config, "head", None)
+        return self.name + (TASKS[head.kind] if head else self.task)
 
     def to_settings(self, config: Config) -> dict[str, Any]:
         settings: dict[str, Any] = {"model_type": self.model_type, "architectures": [self.class_name(config)]}
         for key, field, _ in self.keys:
             value = getattr(config, _FILLED_IN.get(field, field)) if field else None
             settings[key] = their_activation(config) if field == "activation" else value
-        return settings
+        head = getattr(config, "head", None)
+        return settings | (head_settings(head) if head else {})
 
     def read(self, config: Config, stored: Tensors) -> Tensors:
-        names = [(theirs.removeprefix(self.prefix), ours) for ours, theirs in self.names(config)]
+        names = [(theirs.removeprefix(self.prefix), ours) for ours, theirs in self.all_names(config)]
         tensors = {translate(name.removeprefix(self.prefix), names): stored[name] for name in stored}
         tensors = rename(tensors, self.cleanup)
         if self.conv1d:
@@ -95,7 +125,7 @@ class Architecture(ABC, Generic[Config]):
         elif self.splits_qkv:
             tensors = dict(part for name in tensors for part in split(config, name, tensors[name]))
         self.adapt(config, tensors := dict(tensors))
-        names = self.names(config)
+        names = self.all_names(config)
         return {translate(name, names): tensor for name, tensor in tensors.items()}
 
     def adapt(self, config: Config, tensors: Tensors) -> None:
@@ -126,20 +156,6 @@ def common_keys(sizes: Sequence[int], *, positions: int, activation: str, tied: 
         ("tie_word_embeddings", "tie_embeddings", tied),
         ("initializer_range", "init_std", 0.02),
     ]
-
-
-def rope_parameters(settings: Settings) -> dict[str, Any]:
-    """Those that the config groups together, with `factor` 1 unless positions are scaled."""
-    rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
-    scaling = rope.get("rope_type", rope.get("type", "default"))
-    if scaling not in ("default", "linear"):
-        raise ValueError(f"its rotary scaling is {scaling!r}; only plain and linear scaling are supported")
-    return rope | {"factor": rope["factor"] if scaling == "linear" else 1.0}
-
-
-def rope_scaling(config: ModelConfig) -> dict[str, object] | None:
-    stretch = config.rotary_interpolation
-    return None if stretch == 1 else {"rope_type": "linear", "factor": stretch}
 
 
 def classic_departures(config: ModelConfig, positions: str = "learned") -> list[str]:

@@ -1,13 +1,15 @@
 """Google's BERT, with a norm after each residual add."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ...config import BertConfig, ModelConfig
+from ...config_parts import HeadConfig
 from ...lazy import Tensors
 from ..renaming import Rules, rename, zeros
 from ..stored import departures, require
 from .architecture import Architecture, Keys, Settings, classic_departures, common_keys, our_activation
+from .heads import TASKS
 from .tensors import Names, within
 
 
@@ -26,6 +28,10 @@ class Bert(Architecture[BertConfig]):
     kind: ClassVar[Settings] = {"family": "bert", "norm_position": "post", "positions": "learned"}
     keys = encoder_keys((12, 768, 12, 3072, 30522), positions=512)
     prefix, tied_head = "bert.", "token_head.vocabulary.weight"
+    second_bias = "cls.predictions.decoder.bias"
+    heads = tuple(TASKS)
+    pooler: Any = "tanh"
+    pooled_names: ClassVar[Names] = [("head.pooler", "bert.pooler.dense"), ("head.output", "classifier")]
     cleanup: Rules = (
         (r"^embeddings\.(position|token_type)_ids$", None),
         (r"\.gamma$", ".weight"),
@@ -55,10 +61,23 @@ class Bert(Architecture[BertConfig]):
             ("sentence_head.layers.1", "cls.seq_relationship"),
         ]
 
-    def departures(self, config: BertConfig) -> list[str]:
-        return encoder_departures(config) + departures(
-            config, token_head_layers=1, sentence_head_layers=(0, 2)
+    def head(self, config: BertConfig, kind: Any, labels: Sequence[str]) -> HeadConfig:
+        pooler = None if kind in ("tagging", "spans") else self.pooler
+        dropout = 0 if kind == "spans" else config.hidden_dropout
+        return HeadConfig(kind=kind, labels=tuple(labels), pooler=pooler, dropout=dropout)
+
+    def head_names(self, head: HeadConfig) -> Names:
+        return (
+            self.pooled_names
+            if head.pooler
+            else [("head.output", "qa_outputs" if head.kind == "spans" else "classifier")]
         )
+
+    def departures(self, config: BertConfig) -> list[str]:
+        return encoder_departures(config) + self.head_departures(config, sentence_head_layers=(0, 2))
+
+    def head_departures(self, config: BertConfig, **allowed: object) -> list[str]:
+        return [] if config.head else departures(config, token_head_layers=(0, 1), **allowed)
 
     def to_config(self, settings: Settings, stored: Tensors) -> BertConfig:
         require(settings, position_embedding_type="absolute", is_decoder=False)
@@ -67,24 +86,36 @@ class Bert(Architecture[BertConfig]):
             require(settings, hidden_act="gelu")  # The head of a pre-norm BERT has no other.
         fields = self.fields(settings, scaled_init=False)
         has_head = "cls.seq_relationship.weight" in stored
-        return BertConfig(**fields, sentence_head_layers=2 if has_head else 0)
+        predicts = not stored or any(
+            name.startswith(("cls.predictions.", "lm_head.", "vocab_")) for name in stored
+        )
+        return BertConfig(
+            **fields, sentence_head_layers=2 if has_head else 0, token_head_layers=int(predicts)
+        )
 
     def class_name(self, config: BertConfig) -> str:
+        if config.head:
+            return super().class_name(config)
+        if not config.token_head_layers:
+            return f"{self.name}Model"
         return self.name + ("ForPreTraining" if config.sentence_head_layers else "ForMaskedLM")
 
     def to_settings(self, config: BertConfig) -> dict[str, object]:
-        return super().to_settings(config) | {"type_vocab_size": config.token_types or 2}
+        dropout = {"classifier_dropout": config.head.dropout} if config.head else {}
+        return super().to_settings(config) | {"type_vocab_size": config.token_types or 2} | dropout
 
     def read(self, config: BertConfig, stored: Tensors) -> Tensors:
-        if "cls.predictions.decoder.bias" in stored:  # The logits use this one, if the two differ.
-            stored = rename(stored, [(r"^cls\.predictions\.bias$", None)])
-        unused_pooler = [] if config.sentence_head_layers else [(r"^sentence_head\.", None)]
-        return rename(super().read(config, stored), unused_pooler)
+        if self.second_bias in stored:  # The logits use this one, if the two differ.
+            stored = rename(stored, [(r"^(cls\.predictions|lm_head)\.bias$", None)])
+        unused = [] if config.sentence_head_layers and not config.head else [(r"^sentence_head\.", None)]
+        return rename(super().read(config, stored), unused + [(r"^token_head\.", None)] * bool(config.head))
 
     def adapt(self, config: BertConfig, tensors: Tensors) -> None:
         tensors.setdefault("type_embedding.weight", zeros(2, config.hidden_size))
-        if not config.tie_embeddings:  # Untied, the bias is two parameters there.
-            tensors["cls.predictions.decoder.bias"] = tensors["token_head.vocabulary.bias"]
+        if (
+            not config.tie_embeddings and "token_head.vocabulary.bias" in tensors
+        ):  # Untied, the bias is two parameters there.
+            tensors[self.second_bias] = tensors["token_head.vocabulary.bias"]
 
 
 def encoder_departures(config: ModelConfig, positions: str = "learned") -> list[str]:
@@ -93,6 +124,7 @@ def encoder_departures(config: ModelConfig, positions: str = "learned") -> list[
 
 def with_pooler_for(wanted: ModelConfig | None, own: ModelConfig) -> ModelConfig:
     """A BERT that was saved without a sentence head may still have a pooler, which a wanted head starts from."""
-    if isinstance(wanted, BertConfig) and isinstance(own, BertConfig) and wanted.sentence_head_layers > 1:
-        return own.model_copy(update={"sentence_head_layers": wanted.sentence_head_layers})
+    if isinstance(wanted, BertConfig) and isinstance(own, BertConfig) and not own.head:
+        layers = 2 * (wanted.head.pooler == "tanh") if wanted.head else wanted.sentence_head_layers
+        return own.model_copy(update={"sentence_head_layers": layers}) if layers > 1 else own
     return own

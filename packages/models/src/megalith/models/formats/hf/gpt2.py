@@ -55,7 +55,7 @@ class Gpt2(Architecture[GptConfig]):
         ]
 
     def departures(self, config: GptConfig) -> list[str]:
-        return classic_departures(config) + departures(config, norm_position="pre", moe=None)
+        return classic_departures(config) + departures(config, norm_position="pre")
 
     def to_config(self, settings: Settings, stored: Tensors) -> GptConfig:
         require(settings, scale_attn_by_inverse_layer_idx=False)

@@ -1,4 +1,4 @@
-"""GPT-NeoX, where its attention and its MLP run one after the other: GPT-2 with rotary positions."""
+"""GPT-NeoX and Pythia: GPT-2 with rotary positions, and optionally its attention and MLP side by side."""
 
 from typing import ClassVar
 
@@ -10,9 +10,8 @@ from .architecture import (
     Settings,
     classic_departures,
     common_keys,
-    rope_parameters,
-    rope_scaling,
 )
+from .rope import rope_departures, rope_scaling, rotary_fields
 from .tensors import Names, within
 
 
@@ -27,6 +26,7 @@ class GptNeoX(Architecture[GptConfig]):
         ("hidden_dropout", "hidden_dropout", 0.0),
         ("attention_dropout", "attention_dropout", 0.0),
     )
+    expresses = ("branches", "rotary_scaling")
     prefix, splits_qkv = "gpt_neox.", False
     cleanup = ((r"\.attention\.((masked_)?bias|rotary_emb\.inv_freq)$", None),)
 
@@ -48,19 +48,19 @@ class GptNeoX(Architecture[GptConfig]):
         ]
 
     def departures(self, config: GptConfig) -> list[str]:
-        return classic_departures(config, "rotary") + departures(
-            config, norm_position="pre", scale_attention=True, moe=None
+        block = departures(
+            config, norm_position="pre", scale_attention=True, branches=("sequential", "parallel")
         )
+        return classic_departures(config, "rotary") + block + rope_departures(config)
 
     def to_config(self, settings: Settings, stored: Tensors) -> GptConfig:
-        require({"use_parallel_residual": True, **settings}, use_parallel_residual=False, attention_bias=True)
-        rope, fields = rope_parameters(settings), self.fields(settings, scaled_init=False)
-        fields["rotary_base"] = rope.get("rope_theta", fields["rotary_base"])
-        fields["rotary_fraction"] = rope.get("partial_rotary_factor", fields["rotary_fraction"])
-        return GptConfig(**fields, rotary_interpolation=rope["factor"])
+        require(settings, attention_bias=True)
+        branches = "parallel" if settings.get("use_parallel_residual", True) else "sequential"
+        fields = self.fields(settings, scaled_init=False, branches=branches)
+        return GptConfig(**fields | rotary_fields(settings, fields))
 
     def to_settings(self, config: GptConfig) -> dict[str, object]:
         return super().to_settings(config) | {
-            "use_parallel_residual": False,
+            "use_parallel_residual": config.branches == "parallel",
             "rope_scaling": rope_scaling(config),
         }

@@ -27,7 +27,7 @@ class MegatronBert(Bert):
         return super().departures(config) + departures(config, activation=("gelu", "gelu_tanh"))
 
     def to_settings(self, config: BertConfig) -> dict[str, object]:
-        if config.activation == "gelu_tanh":
+        if config.activation == "gelu_tanh" and not config.head:
             logging.getLogger(__name__).warning(
                 "transformers' MegatronBert has one GELU for its blocks and its masked-token head, where this "
                 "model has two forms. Hidden states are the same there, and masked-token logits differ slightly."

@@ -2,9 +2,11 @@
 
 import logging
 import re
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...config import BertConfig
+from ...config_parts import HeadConfig
 from ...lazy import LazyTensor, Tensors
 from ..renaming import transpose_rows
 from ..stored import departures, require
@@ -15,6 +17,7 @@ from .tensors import Names
 if TYPE_CHECKING:
     from torch import Tensor
 
+_POOLERS = ("gelu", "gelu_tanh", "relu")
 _TURNED = re.compile(r"\.attention\.self\.(query|key)\.")
 
 
@@ -25,12 +28,24 @@ class RoFormer(Bert):
     prefix = "roformer."
     cleanup = (*Bert.cleanup, (r"^encoder\.embed_positions\.", None))
 
+    pooled_names: ClassVar[Names] = [
+        ("head.pooler", "classifier.dense"),
+        ("head.output", "classifier.out_proj"),
+    ]
+
+    def head(self, config: BertConfig, kind: Any, labels: Sequence[str]) -> HeadConfig:
+        head = super().head(config, kind, labels)
+        has_own = head.pooler and config.activation in _POOLERS
+        return head.model_copy(update={"pooler": config.activation}) if has_own else head
+
     def names(self, config: BertConfig) -> Names:
         return [(ours, re.sub(r"^bert\.", self.prefix, theirs)) for ours, theirs in super().names(config)]
 
     def departures(self, config: BertConfig) -> list[str]:
         turning = departures(config, rotary_fraction=1, rotary_base=10000, rotary_interpolation=1)
-        return encoder_departures(config, "rotary") + departures(config, token_head_layers=1) + turning
+        if config.head and config.head.pooler:
+            turning += departures(config, activation=_POOLERS)
+        return encoder_departures(config, "rotary") + self.head_departures(config) + turning
 
     def to_config(self, settings: Settings, stored: Tensors) -> BertConfig:
         config = super().to_config(settings, stored)
@@ -42,13 +57,13 @@ class RoFormer(Bert):
         return config
 
     def class_name(self, config: BertConfig) -> str:
-        return "RoFormerForMaskedLM"
+        return super().class_name(config.model_copy(update={"sentence_head_layers": 0}))
 
     def read(self, config: BertConfig, stored: Tensors) -> Tensors:
         return super().read(config, _regrouped(stored, config, config.head_width // 2, 2))
 
     def export(self, config: BertConfig, tensors: Tensors) -> Tensors:
-        if config.sentence_head_layers:
+        if config.sentence_head_layers and not config.head:
             logging.getLogger(__name__).warning(
                 "transformers' RoFormer has no sentence head, so that is left out."
             )

@@ -12,6 +12,7 @@ from .tensors import Names, are_equal, within
 class T5(Architecture[T5Config]):
     name, task, model_type = "T5", "ForConditionalGeneration", "t5"
     kind: ClassVar[Settings] = {"family": "t5"}
+    heads = ()
     keys = (
         ("is_encoder_decoder", None, None),
         ("num_layers", "num_layers", 6),

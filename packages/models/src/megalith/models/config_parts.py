@@ -1,0 +1,134 @@
+"""The sections inside a model's config: rotary scaling, experts, and a task's head."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+Probability = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def _refuse_changes(self, *fields: str, reason: str) -> None:
+        """Values are compared with the defaults, so that a config written out in full reads back."""
+        for field in fields:
+            if getattr(self, field) != type(self).model_fields[field].default:
+                raise ValueError(f"{field} has no effect {reason}; leave it out")
+
+
+class RotaryScaling(Frozen):
+    """Stretches the slow rotary frequencies over a longer context, and keeps the fast ones."""
+
+    kind: Literal["llama3", "yarn"]
+    """Llama 3's rule, or YaRN's."""
+    factor: PositiveFloat
+    """The slowest frequencies are divided by this."""
+    original_positions: PositiveInt
+    """The context that the model first had."""
+    slow_turns: PositiveFloat = 1
+    """Channels that turn less often than this within that context are stretched in full."""
+    fast_turns: PositiveFloat | None = None
+    """Those that turn more often are kept; null is 4 for llama3, and 32 for yarn."""
+    attention_factor: PositiveFloat | None = None
+    """yarn: multiplies the turned queries and keys; null is 0.1 ln(factor) + 1."""
+    truncate: bool = True
+    """yarn: round the two limits to whole channels."""
+
+    @property
+    def kept_turns(self) -> float:
+        """fast_turns, with its default filled in."""
+        return self.fast_turns or (4 if self.kind == "llama3" else 32)
+
+    @model_validator(mode="after")
+    def _check_limits(self) -> Self:
+        if self.kind == "llama3":
+            self._refuse_changes("attention_factor", "truncate", reason="with llama3 scaling")
+        if self.slow_turns >= self.kept_turns:
+            raise ValueError(f"slow_turns ({self.slow_turns}) must be below fast_turns ({self.kept_turns})")
+        return self
+
+
+class MoeConfig(Frozen):
+    """Experts that replace the MLP in some blocks."""
+
+    num_experts: PositiveInt
+    """Experts in each expert layer."""
+    every: PositiveInt = 2
+    """Every this-many-th block has experts, counting from 1."""
+    layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
+    """The blocks that have experts, counting from 0, in place of `every`."""
+    ffn_size: PositiveInt | None = None
+    """Inner width of an expert; null is that of the model's MLP."""
+    router: Literal["topk", "expert_choice"] = "topk"
+    """topk: tokens choose experts. expert_choice: experts choose tokens, which is not causal."""
+    top_k: PositiveInt = 1
+    """Experts that each token is sent to."""
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    """How the router's logits become gates."""
+    renormalise: bool | None = None
+    """Scale a token's chosen gates to a sum of 1; null does so when top_k is above 1."""
+    gate_scale: PositiveFloat = 1
+    """Multiplies the chosen gates."""
+    capacity_factor: PositiveFloat | None = None
+    """An expert's room per sequence, relative to an even share; null drops nothing (1.0 in expert choice)."""
+    balance_weight: float = Field(0.01, ge=0)
+    """Weight of the load-balancing loss of top-k routing."""
+    z_weight: float = Field(0, ge=0)
+    """Weight of the squared log-sum-exp of the router's logits, which is added to that loss."""
+    bias_rate: float | None = Field(None, ge=0)
+    """Balance by a bias on the choice of experts, which each step moves by this much; null has no bias."""
+    shared_size: PositiveInt | None = None
+    """Inner width of a shared expert, an MLP that every token passes."""
+    shared_gate: bool = False
+    """Multiply the shared expert's output by a learned sigmoid gate."""
+    residual_network: bool = False
+    """Blend the experts' output with a six-block residual network of it, by the top gate probability."""
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether a token's experts are independent of the tokens after it."""
+        return self.router == "topk" and self.capacity_factor is None
+
+    @property
+    def renormalises(self) -> bool:
+        """renormalise, with its default filled in."""
+        return self.top_k > 1 if self.renormalise is None else self.renormalise
+
+    @model_validator(mode="after")
+    def _check_router(self) -> Self:
+        if self.router == "expert_choice":
+            unused = ("top_k", "balance_weight", "z_weight", "bias_rate", "renormalise", "gate_scale")
+            self._refuse_changes(*unused, reason="with the expert_choice router")
+        if self.layers:
+            self._refuse_changes("every", reason="beside a list of layers")
+        if not self.shared_size:
+            self._refuse_changes("shared_gate", reason="without shared_size")
+        if self.top_k > self.num_experts:
+            raise ValueError(f"top_k ({self.top_k}) exceeds num_experts ({self.num_experts}); lower it")
+        return self
+
+
+class HeadConfig(Frozen):
+    """What a fine-tuned model has in place of its pretraining heads."""
+
+    kind: Literal["classification", "regression", "tagging", "spans"]
+    """A class or a number for each text, a tag for each word, or an answer's first and last token."""
+    labels: tuple[str, ...] = ()
+    """The names of the classes or the tags."""
+    pooler: Literal["tanh", "relu", "gelu", "gelu_tanh"] | None = None
+    """The activation of a dense layer before the output; null has no such layer."""
+    dropout: Probability = 0.0
+    """Dropout before the output."""
+
+    @property
+    def outputs(self) -> int:
+        return len(self.labels) or (2 if self.kind == "spans" else 1)
+
+    @model_validator(mode="after")
+    def _check_labels(self) -> Self:
+        if self.kind in ("regression", "spans"):
+            self._refuse_changes("labels", reason=f"in a {self.kind} head")
+        elif len(self.labels) < 2:
+            raise ValueError(f"a {self.kind} head needs two labels or more")
+        return self
