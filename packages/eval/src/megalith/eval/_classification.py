@@ -11,7 +11,7 @@ from megalith.eval._errors import EvalError, quote, quote_some
 from megalith.eval._metric import Judge, Metric, check_labels_vary, only_label, undefined
 from megalith.eval._numbers import check_spelling, read_number, squeeze
 
-AVERAGES = ("micro", "macro", "weighted")
+AVERAGES = ("micro", "macro", "weighted", "binary")
 DEFAULT_AVERAGES = {"accuracy": "micro", "f1": "micro", "average_precision": "macro"}
 
 
@@ -32,6 +32,7 @@ def _loosely(text: str) -> str | float:
 
 class Classification(Metric[ClassOutcome]):
     reads_text = False
+    _names_fix = "if classes have names, set labels_are_strings or list them in class_labels"
 
     def __init__(
         self,
@@ -71,10 +72,7 @@ class Classification(Metric[ClassOutcome]):
         if not text.strip():
             raise EvalError("the label is empty; fill it in, or remove the example")
         if label is None:
-            raise EvalError(
-                f"the label {quote(text)} is not an integer; "
-                "if classes have names, set labels_are_strings or list them in class_labels"
-            )
+            raise EvalError(f"the label {quote(text)} is not an integer; {self._names_fix}")
         if self._declared is not None and label not in self._declared:
             setting = "class_labels" if self._strings else "num_classes"
             raise EvalError(
@@ -177,6 +175,10 @@ class Classification(Metric[ClassOutcome]):
     def _indices(self, tally: Mapping[ClassOutcome, int]) -> tuple[list[tuple[int, int]], int]:
         """Each outcome as two class indices, and the number of classes, which is the index of "unknown"."""
         classes = self._classes(tally)
+        if self.keys[0] == "f1" and self._declared is None and self._num_classes is None:
+            # As in scikit-learn, a class that is only ever predicted enters the macro average with 0.
+            seen = dict.fromkeys([*classes, *(each.prediction for each in tally if each.prediction)])
+            classes = {name: i for i, name in enumerate(seen)}
         known = max(len(classes), 2)  # A lone class has its opposite.
         return [(classes.get(each.prediction or "", known), classes[each.label]) for each in tally], known
 

@@ -72,5 +72,10 @@ def check_labels_vary(name: str, labels: Sequence[object]) -> None:
         )
 
 
+def precision_recall_f1(hits: int, predicted: int, wanted: int) -> tuple[float, float, float]:
+    """Each is 0 where it would divide by 0, as in scikit-learn and seqeval."""
+    return hits / max(predicted, 1), hits / max(wanted, 1), 2 * hits / max(predicted + wanted, 1)
+
+
 def undefined(name: str) -> str:
     return f"{name} is undefined, since all predictions or all labels are equal. It is reported as 0."

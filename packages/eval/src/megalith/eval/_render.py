@@ -31,6 +31,8 @@ def _heading(report: Mapping[str, Any]) -> str:
     lines = [f"Metric: {report['metric']}"]
     if "average" in report:
         lines[0] += f", {report['average']} average"
+    if "positive_class" in report:
+        lines[0] += f", of the class {quote(report['positive_class'])}"
     if "normalizer" in report:
         lines[0] += f", by the rules of v{report['squad_version']}"
         lines.append(f"Normaliser: {report['language']} ({report['normalizer']})")

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
+from megalith.eval._binary_f1 import BinaryF1
 from megalith.eval._classification import AVERAGES, Classification
 from megalith.eval._correlation import Correlation
 from megalith.eval._errors import EvalError
@@ -23,7 +24,8 @@ SETTINGS: dict[str, tuple[str, ...]] = {
     "squad": ("language", "squad_version"),
     "exact_string_match": (),
     "accuracy": ("average", *_CLASSES),
-    "f1": ("average", *_CLASSES),
+    "f1": ("average", "positive_class", *_CLASSES),
+    "binary_f1": ("positive_class", *_CLASSES),
     "average_precision": ("average", *_CLASSES),
     "matthews_corr_coef": _CLASSES,
     "pearson_corr_coef": (),
@@ -44,6 +46,7 @@ class Scorer:
     `higher_is_better` gives their direction. With no `language`, each answer's script decides how it is split.
     With `counts_unknown`, `score` also has `unknown_predictions`: those that are no class or number.
     `class_labels` implies `labels_are_strings`. With no classes declared, those among the labels are used.
+    `positive_class` is for binary_f1, which is also f1 with the `average` binary.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Scorer:
         num_classes: int | None = None,
         class_labels: Sequence[str] | None = None,
         labels_are_strings: bool = False,
+        positive_class: str | int | None = None,
     ) -> None:
         check_choice("name", name, METRICS)
         if language is not None:
@@ -63,12 +67,17 @@ class Scorer:
         check_choice("squad_version", squad_version, SQUAD_VERSIONS)
         if average is not None:
             check_choice("average", average, AVERAGES)
+        if average == "binary" and name in ("accuracy", "average_precision"):
+            raise EvalError(f"the average binary is for f1; for {name} give micro, macro or weighted")
+        is_binary = name == "binary_f1" or (name, average) == ("f1", "binary")
+        if positive_class is not None and not is_binary:
+            raise EvalError("positive_class is for binary F1; set the metric (--metric) to binary_f1")
 
         # NeMo's configs set average: micro and labels_are_strings for every metric, so those pass quietly.
         changed = {
             "language": language not in (None, "en"),
             "squad_version": squad_version != "2.0",
-            "average": average not in (None, "micro"),
+            "average": average not in (None, "micro", "binary" if is_binary else None),
             "num_classes": num_classes is not None,
             "class_labels": class_labels is not None,
         }
@@ -88,7 +97,11 @@ class Scorer:
                 raise EvalError(
                     f"num_classes must be an integer of at least 2 and at most {_MOST_CLASSES:,}, not {num_classes!r}"
                 )
-            self._metric = Classification(name, average, num_classes, class_labels, labels_are_strings)
+            if is_binary:
+                positive = None if positive_class is None else str(positive_class)
+                self._metric = BinaryF1(name, positive, num_classes, class_labels, labels_are_strings)
+            else:
+                self._metric = Classification(name, average, num_classes, class_labels, labels_are_strings)
         else:
             self._metric = Correlation(name)
         self.name = name

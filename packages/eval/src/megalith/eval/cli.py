@@ -63,6 +63,7 @@ def _split_labels(_context: click.Context, _option: click.Parameter, text: str |
 @click.option("--num-classes", type=int, metavar="N", help="Classification: labels are 0 to N-1.")
 @click.option("--class-labels", metavar="A,B,...", callback=_split_labels, help="Classification: the labels.")
 @click.option("--labels-are-strings", is_flag=True, help="Classification: labels are names, not integers.")
+@click.option("--positive-class", metavar="LABEL", help="binary_f1: the class to score; 1 by default.")
 @click.option("--format", type=click.Choice(FORMATS), help="Of the predictions, if detection gets it wrong.")
 @click.option("--references-format", type=click.Choice(FORMATS), help="Likewise for the references.")
 @click.option("--pred-field", metavar="NAME", help="The field or column with the prediction.")
@@ -121,7 +122,9 @@ def command(context: click.Context, metric: str, as_json: bool, **options: Any) 
     except EvalError as error:
         # The library's messages name arguments, which are flags here.
         message = re.sub(
-            r"(?<= )(num_classes|class_labels|labels_are_strings|squad_version)\b", _as_flag, f" {error}"
+            r"(?<= )(num_classes|class_labels|labels_are_strings|positive_class|squad_version)\b",
+            _as_flag,
+            f" {error}",
         )
         raise _Mistake(message[1:]) from error
     except OSError as error:
