@@ -9,6 +9,10 @@ class EvalError(ValueError):
     is_user_error = True
 
 
+class UnusablePrediction(EvalError):
+    """The command stops at one of these, but `Scorer.score` counts it as unknown."""
+
+
 def quote(value: object, width: int = 60) -> str:
     """A value on one short line, with control characters escaped."""
     text = repr(value)

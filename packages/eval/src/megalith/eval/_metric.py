@@ -19,6 +19,7 @@ class Metric(ABC, Generic[Outcome]):
     keys: tuple[str, ...]
     higher_is_better = True  # A metric that measures an error sets this to False.
     reads_text = True  # Otherwise a label is a class or a number, and cannot be empty.
+    reads_tags = False  # If so, the references are the tags of one label, and not alternatives.
 
     @abstractmethod
     def outcome(self, prediction: str | None, references: Sequence[str]) -> Outcome:

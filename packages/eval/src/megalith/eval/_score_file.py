@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from megalith.eval._empty_rows import EMPTY_ROWS, real_examples
-from megalith.eval._errors import EvalError
+from megalith.eval._errors import EvalError, UnusablePrediction
 from megalith.eval._fields import USUAL_NAMES, keys_called
 from megalith.eval._lines import STANDARD_INPUT
 from megalith.eval._metric import Judge, Metric
@@ -74,7 +74,9 @@ def score_file(
             f"{DEFAULT_RESAMPLES:,} is usual"
         )
 
-    open_system = partial(Source, kind=format, named=fields, takes_scores=not metric.reads_text)
+    open_system = partial(
+        Source, kind=format, named=fields, takes_scores=not metric.reads_text, takes_tags=metric.reads_tags
+    )
     if reference_path is None:
         answers = open_system(system_paths[0], needed=["pred", "label"])
         systems = [
@@ -83,7 +85,7 @@ def score_file(
         ]
     else:
         systems = [open_system(path, needed=["pred"]) for path in system_paths]
-        answers = Source(reference_path, references_format, fields, ["label"])
+        answers = Source(reference_path, references_format, fields, ["label"], takes_tags=metric.reads_tags)
     _check_fields_are_used(fields, [answers, *systems])
 
     paired = pair(answers, systems, pair_by, empty_rows)
@@ -97,7 +99,7 @@ def score_file(
         judges = _judges(metric, answers, systems, examples)
 
     with nullcontext() if per_example is None else json_lines_writer(per_example) as write:
-        tally, missing, mistakes = _judge(metric, judges, answers, examples, worst, write)
+        tally, missing, mistakes = _judge(metric, judges, answers, systems, examples, worst, write)
         tallies = [_own_tally(tally, i) for i in range(len(systems))]
         settings = metric.settings(tallies[0])
         if metric.settings(tallies[-1]) != settings:
@@ -157,6 +159,7 @@ def _judge(
     metric: Metric[Any],
     judges: list[Judge[Any]],
     answers: Source,
+    systems: list[Source],
     examples: Iterable[Example],
     worst: int | None,
     write: Callable[[object], object] | None,
@@ -166,10 +169,15 @@ def _judge(
     missing: Counter[int] = Counter()
     heap: list[tuple[float, int, dict[str, Any]]] = []
     for number, (row, predictions) in enumerate(examples, 1):
-        try:
-            outcomes = tuple([judges[i](text, row.references) for i, text in enumerate(predictions)])
-        except EvalError as error:
-            raise EvalError(f"{answers.where(row.place)}: {error}") from None
+        judged = []
+        for i, text in enumerate(predictions):
+            try:
+                judged.append(judges[i](text, row.references))
+            except EvalError as error:
+                is_elsewhere = isinstance(error, UnusablePrediction) and systems[i] is not answers
+                partner = f", and its partner in {systems[i].name}" if is_elsewhere else ""
+                raise EvalError(f"{answers.where(row.place)}{partner}: {error}") from None
+        outcomes = tuple(judged)
         tally[outcomes] += 1
         if None in predictions:
             missing.update(system for system, prediction in enumerate(predictions) if prediction is None)

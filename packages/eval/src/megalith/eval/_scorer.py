@@ -4,12 +4,13 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, cast
 
 from megalith.eval._binary_f1 import BinaryF1
 from megalith.eval._classification import AVERAGES, Classification
 from megalith.eval._correlation import Correlation
-from megalith.eval._errors import EvalError
+from megalith.eval._entities import EntityF1, join_tags, split_tags
+from megalith.eval._errors import EvalError, UnusablePrediction
 from megalith.eval._metric import Judge, Metric
 from megalith.eval._normalize import NORMALIZERS
 from megalith.eval._text_metrics import SQUAD_VERSIONS, Squad, StringMatch
@@ -30,8 +31,11 @@ SETTINGS: dict[str, tuple[str, ...]] = {
     "matthews_corr_coef": _CLASSES,
     "pearson_corr_coef": (),
     "spearman_corr_coef": (),
+    "entity_f1": (),
 }
 METRICS = tuple(SETTINGS)
+
+Texts = Sequence[str | Sequence[str]]
 
 
 def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
@@ -42,9 +46,9 @@ def check_choice(argument: str, value: object, choices: Collection[str]) -> None
 class Scorer:
     """One metric with its settings, which are checked at once.
 
-    `keys` names the headline entries of `score`: exact_match and f1 (0 to 100) for squad, else `name`.
+    `keys` names the headline entries of `score`: the last is the one to monitor, and most metrics have only `name`.
     `higher_is_better` gives their direction. With no `language`, each answer's script decides how it is split.
-    With `counts_unknown`, `score` also has `unknown_predictions`: those that are no class or number.
+    With `counts_unknown`, `score` also has `unknown_predictions`: those that are no class, number or tags.
     `class_labels` implies `labels_are_strings`. With no classes declared, those among the labels are used.
     `positive_class` is for binary_f1, which is also f1 with the `average` binary.
     """
@@ -90,6 +94,8 @@ class Scorer:
             self._metric = Squad(language, squad_version)
         elif name == "exact_string_match":
             self._metric = StringMatch()
+        elif name == "entity_f1":
+            self._metric = EntityF1()
         elif "num_classes" in SETTINGS[name]:
             if num_classes is not None and (
                 not isinstance(num_classes, int) or not 2 <= num_classes <= _MOST_CLASSES
@@ -109,18 +115,19 @@ class Scorer:
         self.counts_unknown = not self._metric.reads_text
         self.higher_is_better: bool = self._metric.higher_is_better
 
-    def check_labels(self, labels: Sequence[str], where: str) -> None:
+    def check_labels(self, labels: Texts, where: str) -> None:
         """Raises for labels that cannot be scored. `labels` are the lines of the file `where`."""
-        tally = _tally(self._metric.outcome, repeat(None), labels, f"{where}, line")
+        tally = _tally(self._metric.outcome, repeat(None), self._references(labels), f"{where}, line")
         try:
             self._metric.check_labels(tally)
         except EvalError as error:
             raise EvalError(f"{where}: {error}") from None
 
-    def score(self, predictions: Sequence[str], labels: Sequence[str | Sequence[str]]) -> dict[str, float]:
+    def score(self, predictions: Texts, labels: Texts) -> dict[str, float]:
         """Finite numbers: those named by `keys`, `total`, and the metric's further counts.
 
         A label is one text, or a list of acceptable texts; an empty list marks an unanswerable question.
+        For entity_f1, a prediction or a label is a list of tags, or one text with spaces between them.
         No prediction raises an error, however bad, so that a weak model cannot end its own training.
         """
         tally = self._tally_pairs(predictions, labels)
@@ -128,7 +135,16 @@ class Scorer:
             logger.warning("%s", warning)
         return self._metric.summarize(tally)
 
-    def _tally_pairs(self, predictions: Sequence[str], labels: Sequence[str | Sequence[str]]) -> Counter[Any]:
+    def _references(self, labels: Texts) -> list[Sequence[str]]:
+        split = split_tags if self._metric.reads_tags else lambda label: (label,)
+        return [split(label) if isinstance(label, str) else label for label in labels]
+
+    def _texts(self, predictions: Texts) -> list[str]:
+        if self._metric.reads_tags:
+            return [each if isinstance(each, str | None) else join_tags(each) for each in predictions]
+        return cast(list[str], list(predictions))
+
+    def _tally_pairs(self, predictions: Texts, labels: Texts) -> Counter[Any]:
         if isinstance(predictions, str) or isinstance(labels, str):
             raise EvalError("predictions and labels must be lists of texts; put a single text in a list")
         if len(predictions) != len(labels):
@@ -138,23 +154,35 @@ class Scorer:
             )
         if len(labels) == 0:
             raise EvalError("there are no predictions to score")
+        texts, references = self._texts(predictions), self._references(labels)
         judge: Judge[Any] = self._metric.outcome
         if not self._metric.reads_text:
-            label_tally = _tally(judge, repeat(None), labels, "example")
+            label_tally = _tally(judge, repeat(None), references, "example")
             try:
-                judge = self._metric.judge(predictions, label_tally)
+                judge = self._metric.judge(texts, label_tally)
             except EvalError as error:
                 logger.warning("%s.", error)
-        return _tally(judge, predictions, labels, "example")
+        return _tally(judge, texts, references, "example")
 
 
 def _tally(
-    judge: Judge[Any], predictions: Iterable[str | None], labels: Iterable[str | Sequence[str]], unit: str
+    judge: Judge[Any], predictions: Iterable[str | None], labels: Iterable[Sequence[str]], unit: str
 ) -> Counter[Any]:
     tally: Counter[Any] = Counter()
-    for number, (prediction, label) in enumerate(zip(predictions, labels, strict=False), 1):
+    unusable: list[str] = []
+    for number, (prediction, references) in enumerate(zip(predictions, labels, strict=False), 1):
         try:
-            tally[judge(prediction, (label,) if isinstance(label, str) else label)] += 1
+            tally[judge(prediction, references)] += 1
+        except UnusablePrediction as error:
+            unusable.append(f"{unit} {number}: {error}")
+            tally[judge(None, references)] += 1
         except EvalError as error:
             raise EvalError(f"{unit} {number}: {error}") from None
+    if unusable:
+        logger.warning(
+            "%s of %s predictions count as unknown. The first is %s.",
+            f"{len(unusable):,}",
+            f"{tally.total():,}",
+            unusable[0],
+        )
     return tally

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from megalith.eval._answer_cells import answers_in
 from megalith.eval._content import Content, table_rows
+from megalith.eval._entities import join_tags, split_tags
 from megalith.eval._errors import EvalError, quote, quote_some
 from megalith.eval._fields import (
     USUAL_NAMES,
@@ -82,7 +83,9 @@ def _text(value: Any, field: str) -> str:
     return value
 
 
-def _prediction(value: Any, field: str, takes_scores: bool) -> str:
+def _prediction(value: Any, field: str, takes_scores: bool, takes_tags: bool) -> str:
+    if takes_tags and isinstance(value, list):
+        return join_tags(_text(tag, field) for tag in value)
     if (
         isinstance(value, list)
         and value
@@ -114,7 +117,7 @@ class Source:
     """An open file, to be iterated once. Its first record decides which field holds what.
 
     `needed` and `optional` are the roles to read, out of "pred" and "label". With `takes_scores`, a prediction
-    may be a list of numbers.
+    may be a list of numbers. With `takes_tags`, it and the label are sequences of tags.
     """
 
     def __init__(
@@ -126,8 +129,10 @@ class Source:
         optional: Sequence[str] = (),
         *,
         takes_scores: bool = False,
+        takes_tags: bool = False,
     ) -> None:
         self._takes_scores = takes_scores
+        self._takes_tags = takes_tags
         self.name = display_name(path)
         self.kind, (items, fixed_keys) = _records(path, kind, named)
         first = next(items, None)
@@ -212,12 +217,14 @@ class Source:
                 if pred_key is not None:
                     prediction = record[pred_key]
                     if not isinstance(prediction, str) and prediction is not None:
-                        prediction = _prediction(prediction, pred_key, self._takes_scores)
+                        prediction = _prediction(prediction, pred_key, self._takes_scores, self._takes_tags)
                 if label_key is not None:
                     label = record[label_key]
-                    references = _references(
-                        answers_in(label) if has_cells and isinstance(label, str) else label, label_key
-                    )
+                    if self._takes_tags and isinstance(label, str):
+                        label = split_tags(label)
+                    elif has_cells and isinstance(label, str):
+                        label = answers_in(label)
+                    references = _references(label, label_key)
                 if id_key is not None:
                     row_id = _text(record[id_key], id_key).strip()
                     if row_id in seen:

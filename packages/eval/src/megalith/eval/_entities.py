@@ -1,0 +1,98 @@
+"""Precision, recall and F1 of the entities in tag sequences, by the rules of seqeval's default mode."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from megalith.eval._answer_cells import answers_in
+from megalith.eval._errors import EvalError, UnusablePrediction, quote
+from megalith.eval._metric import Metric, precision_recall_f1
+
+_TAG = re.compile(r"O|[BIES](-.+)?")
+_TAG_FIX = "write O, or B, I, E or S and the type, such as B-PER"
+
+
+class EntityOutcome(NamedTuple):
+    hits: int
+    predicted: int
+    wanted: int
+    unknown: bool
+
+
+def split_tags(text: str) -> Sequence[str]:
+    """The tags of a text, which separates them by spaces or spells a list."""
+    listed = answers_in(text)
+    return list(map(str, listed)) if isinstance(listed, list) else text.split()
+
+
+def join_tags(tags: Iterable[object]) -> str:
+    """A text from which `split_tags` gives these tags back."""
+    texts = list(map(str, tags))
+    joined = " ".join(texts)
+    return joined if joined.split() == texts else json.dumps(texts)
+
+
+def _entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+    """The type, first position and last position of each."""
+    found: list[tuple[str, int, int]] = []
+    open_type = None
+    for position, tag in enumerate(tags):
+        prefix, _, kind = tag.partition("-")
+        if prefix in "IE" and kind == open_type:
+            found[-1] = (kind, found[-1][1], position)
+        elif prefix != "O":
+            found.append((kind, position, position))
+        open_type = kind if prefix in "BI" else None
+    return set(found)
+
+
+def _first_misfit(tags: Sequence[str]) -> str | None:
+    return next((tag for tag in tags if not _TAG.fullmatch(tag)), None)
+
+
+class EntityF1(Metric[EntityOutcome]):
+    keys = ("precision", "recall", "entity_f1")
+    reads_text = False
+    reads_tags = True
+
+    def outcome(self, prediction: str | None, references: Sequence[str]) -> EntityOutcome:
+        labels = list(map(str, references))
+        if (misfit := _first_misfit(labels)) is not None:
+            raise EvalError(f"the label has {quote(misfit)}, which is no tag; {_TAG_FIX}")
+        wanted = _entities(labels)
+        if prediction is None:
+            return EntityOutcome(0, 0, len(wanted), unknown=True)
+        tags = split_tags(prediction)
+        if len(tags) != len(labels):
+            raise UnusablePrediction(
+                f"the prediction has {len(tags):,} tags but the label has {len(labels):,}; "
+                "give both one tag for each word"
+            )
+        if (misfit := _first_misfit(tags)) is not None:
+            raise UnusablePrediction(f"the prediction has {quote(misfit)}, which is no tag; {_TAG_FIX}")
+        predicted = _entities(tags)
+        return EntityOutcome(len(predicted & wanted), len(predicted), len(wanted), unknown=False)
+
+    def summarize(self, tally: Mapping[EntityOutcome, int]) -> dict[str, float]:
+        hits, predicted, wanted, unknown = (
+            sum(value * count for value, count in zip(column, tally.values(), strict=True))
+            for column in zip(*tally, strict=True)
+        )
+        scores = dict(zip(self.keys, precision_recall_f1(hits, predicted, wanted), strict=True))
+        return scores | {"total": sum(tally.values()), "entities": wanted, "unknown_predictions": unknown}
+
+    def example_scores(self, outcome: EntityOutcome) -> dict[str, float]:
+        return {
+            "found": float(outcome.hits),
+            "missed": float(outcome.wanted - outcome.hits),
+            "spurious": float(outcome.predicted - outcome.hits),
+        }
+
+    def error(self, outcome: EntityOutcome) -> float:
+        return outcome.predicted + outcome.wanted - 2 * outcome.hits
+
+    def warnings(self, tally: Mapping[EntityOutcome, int]) -> list[str]:
+        if any(outcome.wanted for outcome in tally):
+            return []
+        return ["the labels have no entity, so F1 is 0 for any predictions."]
