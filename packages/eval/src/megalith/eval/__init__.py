@@ -1,4 +1,4 @@
-"""Scores predictions: SQuAD exact match and F1, plain string match, classification and correlation.
+"""Scores predictions: SQuAD exact match and F1, string match, classes, correlation, entities, BLEU and ROUGE.
 
 `megalith.eval.torch_metrics` has `torchmetrics.Metric` classes; it is not imported here since it needs torch.
 """

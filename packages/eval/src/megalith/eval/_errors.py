@@ -1,6 +1,8 @@
 """The library's error type, and wording that its messages share."""
 
 from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
 
 
 class EvalError(ValueError):
@@ -11,6 +13,14 @@ class EvalError(ValueError):
 
 class UnusablePrediction(EvalError):
     """The command stops at one of these, but `Scorer.score` counts it as unknown."""
+
+
+def library(module: str, package: str) -> ModuleType:
+    """Imports what only one metric needs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise EvalError(f"this metric needs {package} ({error}); run: pip install {package}") from None
 
 
 def quote(value: object, width: int = 60) -> str:

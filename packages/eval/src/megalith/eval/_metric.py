@@ -65,6 +65,12 @@ def only_label(references: Sequence[str]) -> str:
     return references[0]
 
 
+def some_references(references: Sequence[str]) -> Sequence[str]:
+    if len(references) == 0:
+        raise EvalError("the list of references is empty; give at least one text, or remove the example")
+    return references
+
+
 def check_labels_vary(name: str, labels: Sequence[object]) -> None:
     if len(set(labels)) == 1:
         raise EvalError(

@@ -6,10 +6,11 @@ from typing import Any
 from megalith.eval._errors import quote
 
 _TEXT_WIDTH = 100
+_OUT_OF_100 = ("squad", "bleu", "chrf")  # The other metrics are at most 1.
 
 
 def render(report: Mapping[str, Any], keys: Sequence[str]) -> str:
-    digits = 3 if report["metric"] == "squad" else 4  # SQuAD's scale is 0 to 100, the others' at most 1.
+    digits = 3 if report["metric"] in _OUT_OF_100 else 4
     blocks = [_heading(report), _scores(report, keys, digits)]
     if "comparison" in report:
         blocks.append(_comparison(report, keys, digits))
@@ -36,6 +37,8 @@ def _heading(report: Mapping[str, Any]) -> str:
     if "normalizer" in report:
         lines[0] += f", by the rules of v{report['squad_version']}"
         lines.append(f"Normaliser: {report['language']} ({report['normalizer']})")
+    if "signature" in report:
+        lines.append(f"Signature: {report['signature']}")
     if report["missing"]:
         lines.append(f"Missing predictions: {report['missing']:,}")
     if report.get("unknown_predictions"):

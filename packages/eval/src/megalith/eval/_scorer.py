@@ -7,12 +7,14 @@ from itertools import repeat
 from typing import Any, cast
 
 from megalith.eval._binary_f1 import BinaryF1
+from megalith.eval._bleu import SacreBleu
 from megalith.eval._classification import AVERAGES, Classification
 from megalith.eval._correlation import Correlation
 from megalith.eval._entities import EntityF1, join_tags, split_tags
 from megalith.eval._errors import EvalError, UnusablePrediction
 from megalith.eval._metric import Judge, Metric
 from megalith.eval._normalize import NORMALIZERS
+from megalith.eval._rouge import ROUGES, Rouge
 from megalith.eval._text_metrics import SQUAD_VERSIONS, Squad, StringMatch
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,10 @@ SETTINGS: dict[str, tuple[str, ...]] = {
     "pearson_corr_coef": (),
     "spearman_corr_coef": (),
     "entity_f1": (),
+    "bleu": (),
+    "chrf": (),
+    "rouge": (),
+    **dict.fromkeys(ROUGES, ()),
 }
 METRICS = tuple(SETTINGS)
 
@@ -96,6 +102,10 @@ class Scorer:
             self._metric = StringMatch()
         elif name == "entity_f1":
             self._metric = EntityF1()
+        elif name in ("bleu", "chrf"):
+            self._metric = SacreBleu(name)
+        elif name in ("rouge", *ROUGES):
+            self._metric = Rouge(name)
         elif "num_classes" in SETTINGS[name]:
             if num_classes is not None and (
                 not isinstance(num_classes, int) or not 2 <= num_classes <= _MOST_CLASSES
