@@ -13,7 +13,7 @@ def render(report: Mapping[str, Any], keys: Sequence[str]) -> str:
     digits = 3 if report["metric"] in _OUT_OF_100 else 4
     blocks = [_heading(report), _scores(report, keys, digits)]
     if "comparison" in report:
-        blocks.append(_comparison(report, keys, digits))
+        blocks.append(_comparison(report, digits))
     if "worst" in report:
         blocks.append("Worst examples" if report["worst"] else "No example is wrong.")
         blocks.extend(map(_example, report["worst"]))
@@ -57,13 +57,17 @@ def _scores(report: Mapping[str, Any], keys: Sequence[str], digits: int) -> str:
     if "HasAns_total" in report and "NoAns_total" in report:
         for title, group in (("has answer", "HasAns"), ("no answer", "NoAns")):
             rows.append(row(title, [f"{group}_exact", f"{group}_f1"], f"{group}_total"))
+    if "best_f1" in report:
+        best = ("best_exact", "best_f1")
+        rows.append(row("at best threshold", best, "total"))
+        rows.append(["best threshold", *(f"{report[f'{name}_thresh']:.6g}" for name in best)])
     return _table(rows)
 
 
-def _comparison(report: Mapping[str, Any], keys: Sequence[str], digits: int) -> str:
+def _comparison(report: Mapping[str, Any], digits: int) -> str:
     comparison = report["comparison"]
     rows = [["", "this", "other", "difference", "95% interval", "p"]]
-    for key in keys:
+    for key in comparison["difference"]:
         low, high = comparison["intervals"][key]
         rows.append(
             [

@@ -14,6 +14,7 @@ from megalith.eval._errors import EvalError, UnusablePrediction
 from megalith.eval._fields import USUAL_NAMES, keys_called
 from megalith.eval._lines import STANDARD_INPUT
 from megalith.eval._metric import Judge, Metric
+from megalith.eval._no_answer_scores import with_no_answer_scores
 from megalith.eval._overwrite import check_per_example
 from megalith.eval._pairing import PAIR_BY, pair
 from megalith.eval._scorer import Scorer, check_choice
@@ -43,6 +44,7 @@ def score_file(
     seed: int = 0,
     worst: int | None = None,
     per_example: FilePath | None = None,
+    no_answer_scores: FilePath | None = None,
 ) -> dict[str, Any]:
     """The report that `megalith eval --json` prints; the arguments are that command's options.
 
@@ -53,7 +55,8 @@ def score_file(
     metric = scorer._metric
     system_paths = [os.fspath(path) for path in (predictions, compare) if path is not None]
     reference_path = None if references is None else os.fspath(references)
-    inputs = [*system_paths, *filter(None, [reference_path])]
+    scores_path = None if no_answer_scores is None else os.fspath(no_answer_scores)
+    inputs = [*system_paths, *filter(None, [reference_path, scores_path])]
     if inputs.count(STANDARD_INPUT) > 1:
         raise EvalError("only one file can come from standard input; give the others by name")
     if per_example is not None:
@@ -87,6 +90,7 @@ def score_file(
         systems = [open_system(path, needed=["pred"]) for path in system_paths]
         answers = Source(reference_path, references_format, fields, ["label"], takes_tags=metric.reads_tags)
     _check_fields_are_used(fields, [answers, *systems])
+    metric = with_no_answer_scores(metric, systems, scores_path)
 
     paired = pair(answers, systems, pair_by, empty_rows)
     # A class or a number cannot be empty, so for those an empty row is no example.

@@ -1,11 +1,14 @@
 """Chooses a metric from its name and settings, and scores texts that are in memory."""
 
 import logging
+import math
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import repeat
 from typing import Any, cast
 
+from megalith.eval._best_threshold import BestThreshold, ScoredAnswer
 from megalith.eval._binary_f1 import BinaryF1
 from megalith.eval._bleu import SacreBleu
 from megalith.eval._classification import AVERAGES, Classification
@@ -57,6 +60,7 @@ class Scorer:
     With `counts_unknown`, `score` also has `unknown_predictions`: those that are no class, number or tags.
     `class_labels` implies `labels_are_strings`. With no classes declared, those among the labels are used.
     `positive_class` is for binary_f1, which is also f1 with the `average` binary.
+    With `best_threshold`, squad's keys end in best_exact and best_f1, and `score` takes no-answer scores.
     """
 
     def __init__(
@@ -70,6 +74,7 @@ class Scorer:
         class_labels: Sequence[str] | None = None,
         labels_are_strings: bool = False,
         positive_class: str | int | None = None,
+        best_threshold: bool = False,
     ) -> None:
         check_choice("name", name, METRICS)
         if language is not None:
@@ -82,6 +87,8 @@ class Scorer:
         is_binary = name == "binary_f1" or (name, average) == ("f1", "binary")
         if positive_class is not None and not is_binary:
             raise EvalError("positive_class is for binary F1; set the metric (--metric) to binary_f1")
+        if best_threshold and (name, squad_version) != ("squad", "2.0"):
+            raise EvalError("best_threshold is for the metric squad, by the rules of v2.0; leave it out")
 
         # NeMo's configs set average: micro and labels_are_strings for every metric, so those pass quietly.
         changed = {
@@ -97,7 +104,8 @@ class Scorer:
 
         self._metric: Metric[Any]
         if name == "squad":
-            self._metric = Squad(language, squad_version)
+            squad = Squad(language, squad_version)
+            self._metric = BestThreshold(squad) if best_threshold else squad
         elif name == "exact_string_match":
             self._metric = StringMatch()
         elif name == "entity_f1":
@@ -133,13 +141,25 @@ class Scorer:
         except EvalError as error:
             raise EvalError(f"{where}: {error}") from None
 
-    def score(self, predictions: Texts, labels: Texts) -> dict[str, float]:
+    def score(
+        self,
+        predictions: Texts,
+        labels: Texts,
+        *,
+        no_answer_scores: Sequence[float] | None = None,
+        best_spans: Sequence[str] | None = None,
+    ) -> dict[str, float]:
         """Finite numbers: those named by `keys`, `total`, and the metric's further counts.
 
         A label is one text, or a list of acceptable texts; an empty list marks an unanswerable question.
         For entity_f1, a prediction or a label is a list of tags, or one text with spaces between them.
+        `best_spans` are the answers before any threshold, where `predictions` have been through one.
         No prediction raises an error, however bad, so that a weak model cannot end its own training.
         """
+        if isinstance(self._metric, BestThreshold):
+            predictions = _scored_answers(self._texts(predictions), no_answer_scores, best_spans)
+        elif no_answer_scores is not None or best_spans is not None:
+            raise EvalError('no_answer_scores and best_spans need Scorer("squad", best_threshold=True)')
         tally = self._tally_pairs(predictions, labels)
         for warning in self._metric.warnings(tally):
             logger.warning("%s", warning)
@@ -173,6 +193,24 @@ class Scorer:
             except EvalError as error:
                 logger.warning("%s.", error)
         return _tally(judge, texts, references, "example")
+
+
+def _scored_answers(
+    texts: list[str], scores: Sequence[float] | None, spans: Sequence[str] | None
+) -> list[str]:
+    spans = texts if spans is None else spans
+    if scores is None or not len(texts) == len(scores) == len(spans):
+        raise EvalError(
+            "best_threshold needs no_answer_scores, and any best_spans, to have one entry for each of the "
+            f"{len(texts):,} predictions"
+        )
+    # A diverged model's NaN cannot be sorted, and no result may be infinite.
+    most = sys.float_info.max
+    finite = [most if math.isnan(score) else max(-most, min(float(score), most)) for score in scores]
+    return [
+        text if text is None else ScoredAnswer.of(text, spans[i], finite[i], i)
+        for i, text in enumerate(texts)
+    ]
 
 
 def _tally(

@@ -1,7 +1,7 @@
 """Opens a file of any kind as rows of id, input, prediction and references."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -142,6 +142,7 @@ class Source:
         self.has_named_fields = fixed_keys is None
         self.is_table = self.kind in ("csv", "tsv")
         self.keys: dict[str, str] = {}
+        self.finish: Callable[[Row], Row] | None = None  # Reads further fields of each row.
         # The fields by what they could hold, whether or not they are read for scoring.
         self.labels: list[str] = []
         self.ids: list[str] = []
@@ -233,6 +234,9 @@ class Source:
                             "remove one, or name a field that is unique with --id-field"
                         )
                     seen[row_id] = place
+                row = Row(place, row_id, record.get(input_key), prediction, references, record, content)
+                if self.finish:
+                    row = self.finish(row)
             except KeyError as error:
                 raise EvalError(
                     f"{self.where(place)}: no field {error} among {quote_some(record) or 'none'}; "
@@ -240,4 +244,4 @@ class Source:
                 ) from None
             except EvalError as error:
                 raise EvalError(f"{self.where(place)}: {error}") from None
-            yield Row(place, row_id, record.get(input_key), prediction, references, record, content)
+            yield row

@@ -49,11 +49,11 @@ class Squad(Metric[SquadOutcome]):
 
     def __init__(self, language: str | None, squad_version: str) -> None:
         self._language = language
-        self._version = squad_version
+        self.version = squad_version
         self._normalizer = NORMALIZERS[language] if language else None
 
     def outcome(self, prediction: str | None, references: Sequence[str]) -> SquadOutcome:
-        if not references and self._version == "1.1":
+        if not references and self.version == "1.1":
             raise EvalError(
                 "there is no answer, which SQuAD 1.1's rules do not allow; set squad_version to 2.0"
             )
@@ -87,7 +87,7 @@ class Squad(Metric[SquadOutcome]):
         tokens = normalizer.tokens
         predicted = tokens(prediction)
         if not predicted:
-            if self._version == "1.1":
+            if self.version == "1.1":
                 return not all(map(tokens, references)), 0.0
             # Version 2.0 drops answers that normalise to nothing, and expects nothing if none is left.
             right = not any(map(tokens, references))
@@ -103,7 +103,7 @@ class Squad(Metric[SquadOutcome]):
 
     def summarize(self, tally: Mapping[SquadOutcome, int]) -> dict[str, float]:
         scores = _means(tally, (*self.keys, "total"))
-        if self._version == "2.0":
+        if self.version == "2.0":
             for group, answerable in (("HasAns", True), ("NoAns", False)):
                 part = {
                     outcome: count for outcome, count in tally.items() if outcome.answerable == answerable
@@ -119,7 +119,7 @@ class Squad(Metric[SquadOutcome]):
 
     def settings(self, tally: Mapping[SquadOutcome, int]) -> dict[str, str]:
         return {
-            "squad_version": self._version,
+            "squad_version": self.version,
             "language": self._language or "auto",
             "normalizer": self._normalizer.description if self._normalizer else _BY_SCRIPT,
         }

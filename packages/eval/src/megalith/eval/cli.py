@@ -56,6 +56,12 @@ def _split_labels(_context: click.Context, _option: click.Parameter, text: str |
     help="squad: whose rules apply to empty answers; 2.0 by default.",
 )
 @click.option(
+    "--no-answer-scores",
+    type=_FILE,
+    metavar="FILE",
+    help="squad: a JSON object of ids and no-answer scores, to find the best threshold.",
+)
+@click.option(
     "--average",
     type=click.Choice(AVERAGES),
     help="How classes combine: by default micro for accuracy and f1, and macro for average_precision.",

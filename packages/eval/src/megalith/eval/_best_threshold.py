@@ -1,0 +1,85 @@
+"""SQuAD 2.0's scores at the best no-answer threshold, found as the official script finds it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+from megalith.eval._metric import Metric
+from megalith.eval._text_metrics import Squad, SquadOutcome
+
+
+class ScoredAnswer(str):
+    """A prediction with what the search needs. Being a text, it is paired and written like any other."""
+
+    span: str  # The answer before any threshold.
+    score: float
+    position: int  # Among the scores. The official script takes equal scores in that order.
+
+    @classmethod
+    def of(cls, text: str, span: str, score: float, position: int) -> Self:
+        answer = cls(text)
+        answer.span, answer.score, answer.position = span, score, position
+        return answer
+
+
+class Step(NamedTuple):
+    """What answering one question gains over abstaining."""
+
+    score: float
+    position: int
+    exact: float
+    f1: float
+
+
+# A missing prediction has no step.
+ThresholdOutcome = tuple[SquadOutcome, Step | None]
+
+
+def _plain(tally: Mapping[ThresholdOutcome, int]) -> Counter[SquadOutcome]:
+    plain: Counter[SquadOutcome] = Counter()
+    for (outcome, _), count in tally.items():
+        plain[outcome] += count
+    return plain
+
+
+class BestThreshold(Metric[ThresholdOutcome]):
+    keys = (*Squad.keys, "best_exact", "best_f1")
+
+    def __init__(self, squad: Squad) -> None:
+        self._squad = squad
+
+    def outcome(self, prediction: str | None, references: Sequence[str]) -> ThresholdOutcome:
+        given = self._squad.outcome(prediction, references)
+        if not isinstance(prediction, ScoredAnswer):
+            return given, None
+        if given.answerable:
+            span = self._squad.outcome(prediction.span, references)
+            return given, Step(prediction.score, prediction.position, span.exact, span.f1)
+        loss = -bool(prediction.span)
+        return given, Step(prediction.score, prediction.position, loss, loss)
+
+    def summarize(self, tally: Mapping[ThresholdOutcome, int]) -> dict[str, float]:
+        scores = self._squad.summarize(_plain(tally))
+        steps = sorted((step, count) for (_, step), count in tally.items() if step)
+        abstaining = sum(count for (given, step), count in tally.items() if step and not given.answerable)
+        for name in ("exact", "f1"):
+            best = running = float(abstaining)
+            threshold = 0.0
+            for step, count in steps:
+                running += getattr(step, name) * count
+                if running > best:
+                    best, threshold = running, step.score
+            scores |= {f"best_{name}": 100 * best / scores["total"], f"best_{name}_thresh": threshold}
+        return scores
+
+    def example_scores(self, outcome: ThresholdOutcome) -> dict[str, float]:
+        return self._squad.example_scores(outcome[0])
+
+    def error(self, outcome: ThresholdOutcome) -> float:
+        return self._squad.error(outcome[0])
+
+    def settings(self, tally: Mapping[ThresholdOutcome, int]) -> dict[str, str]:
+        return self._squad.settings(_plain(tally))
+
+    def warnings(self, tally: Mapping[ThresholdOutcome, int]) -> list[str]:
+        return self._squad.warnings(_plain(tally))
