@@ -132,11 +132,12 @@ def test_scoring_imports_nothing_heavy(module):
     assert json.loads(result.stdout)["f1"] == 100
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "click" in imported
-    assert imported.isdisjoint({"numpy", "torch", "torchmetrics"})
+    assert imported.isdisjoint({"numpy", "torch", "torchmetrics", "sacrebleu", "rouge_score"})
 
 
-def test_classes_are_scored_without_torch():
-    code = "import sys, megalith.eval as e; e.Scorer('f1').score(['1'], ['1'])"
+def test_classes_and_numbers_are_scored_without_torch():
+    names = ["accuracy", "f1", "binary_f1", "pearson_corr_coef", "spearman_corr_coef"]
+    code = f"import sys, megalith.eval as e; [e.Scorer(n).score(['0', '1'], ['0', '1']) for n in {names}]"
     assert python("-c", f"{code}; print('torch' in sys.modules)").stdout == "False\n"
 
 

@@ -11,14 +11,26 @@ from megalith.eval import METRICS, EvalError, Scorer, write_predictions
 
 NEMO_SETTINGS = {"average": "micro", "num_classes": None, "class_labels": None, "labels_are_strings": True}
 
+BEST = {"squad": 100, "bleu": 100, "chrf": 100}
+
+
+def labels_for(name, digits):
+    if name == "entity_f1":
+        return [f"B-{digit}" for digit in digits]
+    if name == "binary_f1":
+        return [min(digit, "1") for digit in digits]
+    return [f"it is number {digit}" if name.startswith(("bleu", "rouge")) else digit for digit in digits]
+
 
 @pytest.mark.parametrize("name", METRICS)
 def test_every_metric_takes_the_settings_of_nemos_file(name, caplog):
     scorer = Scorer(name, language=None, **NEMO_SETTINGS)
-    labels = ["0", "1", "2", "1"]
+    labels = labels_for(name, "0121")
     scorer.check_labels(labels, "dev.tgt")
     scores = scorer.score(labels, labels)
-    best = {"exact_match": 100, "f1": 100} if name == "squad" else {name: 1}
+    best = dict.fromkeys(scorer.keys, BEST.get(name, 1))
+    assert scorer.keys[-1] == {"squad": "f1", "rouge": "rougeL"}.get(name, name)  # What a run monitors.
+    assert scorer.counts_unknown == ("unknown_predictions" in scores)
     assert {key: scores[key] for key in scorer.keys} == pytest.approx(best, abs=1e-5)
     assert scores["total"] == 4
     assert scorer.higher_is_better is True
@@ -115,7 +127,7 @@ BABBLE = [
     st.lists(st.sampled_from(BABBLE), min_size=3, max_size=3), st.sampled_from(["011", "012", "122", "000"])
 )
 def test_no_prediction_can_end_a_training_run(name, predictions, labels):
-    scores = Scorer(name, **NEMO_SETTINGS).score(predictions, list(labels))
+    scores = Scorer(name, **NEMO_SETTINGS).score(predictions, labels_for(name, labels))
     assert all(map(math.isfinite, scores.values()))
 
 
@@ -136,7 +148,7 @@ def test_an_undefined_correlation_is_zero_with_a_warning(report, name):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"name": "bleu"}, "name must be one of 'squad'"),
+        ({"name": "meteor"}, "name must be one of 'squad'"),
         ({"language": "xx"}, "language must be"),
         ({"squad_version": 2}, "squad_version must be"),
         ({"name": "f1", "average": "mean"}, "average must be"),
