@@ -177,7 +177,9 @@ def alone_as(rank: int, job: Job) -> Iterator[World]:
     with ExitStack() as stack:
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=devices.ranks)
         stack.callback(dist.destroy_process_group)
-        world = stack.enter_context(join_world(devices.kind, tensor=layout.tensor, pipeline=layout.pipeline))
+        world = stack.enter_context(
+            join_world(devices.kind, tensor=layout.tensor, pipeline=layout.pipeline, context=layout.context)
+        )
         world.ranks_per_node = devices.per_node
         stack.enter_context(mock.patch.object(Axis, "gather", return_value=held))
         yield world

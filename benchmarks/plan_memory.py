@@ -98,7 +98,9 @@ def estimated_and_measured(settings: list[str]) -> list[tuple[float, int]]:
 
 def _measure(job: Job) -> tuple[int, int]:
     layout = job.config.parallel
-    with join_world(job.devices.kind, tensor=layout.tensor, pipeline=layout.pipeline) as world:
+    with join_world(
+        job.devices.kind, tensor=layout.tensor, pipeline=layout.pipeline, context=layout.context
+    ) as world:
         if job.devices.kind == "cuda":
             _train(job, world)
             return world.pipeline.rank, torch.cuda.max_memory_allocated()

@@ -131,7 +131,7 @@ def test_shards_that_do_not_belong_together(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("gpt", {"position_embedding_type": "alibi"}, "position_embedding_type is 'alibi'"),
+        ("gpt", {"position_embedding_type": "xpos"}, "position_embedding_type is 'xpos'"),
         ("gpt", {"transformer_block_type": "normformer"}, "transformer_block_type = 'normformer'"),
         ("gpt", {"num_moe_experts": 8}, "num_moe_experts = 8"),
         ("gpt", {"rotary_interleaved": True}, "rotary_interleaved = True"),

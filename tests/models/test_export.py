@@ -67,7 +67,7 @@ def test_transformers_gives_the_same_logits_and_so_does_reading_it_back(name, tm
 
 @pytest.mark.parametrize(
     "architecture",
-    [a for a in ARCHITECTURES if a.name not in ("Mistral", "MT5")],
+    [a for a in ARCHITECTURES if any(name.split()[0] == a.name for name in EXPORTS)],
     ids=lambda architecture: architecture.name,
 )
 def test_every_architecture_reads_back_exactly_what_it_wrote(architecture, tmp_path):
@@ -110,7 +110,7 @@ def test_megatrons_two_gelus_are_warned_of(tmp_path, caplog):
     [
         (save_hf_model, "top_k", "GPT2 cannot express this model: moe is set"),
         (save_hf_model, "t5", "T5 cannot express this model: positions is learned, not relative; norm is"),
-        (save_hf_model, "post_norm_bert", "token_head_layers is 2, not 1"),
+        (save_hf_model, "post_norm_bert", "token_head_layers is 2, not 0 or 1"),
         (save_nemo_model, "llama", "NeMo 1.x has no such GPT: num_kv_heads is 2, not 4"),
         (save_nemo_model, "top_k", "moe is set"),
     ],

@@ -71,14 +71,14 @@ def test_a_key_that_is_absent_has_transformers_default(architecture, tmp_path):
     ("name", "settings", "tensors", "message"),
     [
         ("t5", {}, {"decoder.embed_tokens.weight": HEAD}, "decoder.embed_tokens.weight differ"),
-        ("gpt_neox", {"use_parallel_residual": ...}, {}, "use_parallel_residual = True"),
+        ("gpt_neox", {"attention_bias": False}, {}, "attention_bias = False"),
         ("llama", {"is_causal": False}, {}, "is_causal = False"),
         ("roformer", {"rotary_value": True}, {}, "rotary_value = True"),
         (
             "bert",
-            {"architectures": ["BertForTokenClassification"]},
+            {"architectures": ["BertForMultipleChoice"]},
             {"classifier.weight": HEAD},
-            "a BertForTokenClassification",
+            "a BertForMultipleChoice",
         ),
     ],
 )

@@ -52,7 +52,7 @@ PEERS = {
     "nanochat": ("NanoChatForCausalLM", {**GROUPED, "final_logit_softcapping": 0.5}),
     "pythia": ("GPTNeoXForCausalLM", {**COMMON, "rotary_pct": 0.5}),
     "roberta": ("RobertaForMaskedLM", {**COMMON, "pad_token_id": 1}),
-    "xlm_roberta": ("XLMRobertaForMaskedLM", {**COMMON, "pad_token_id": 1, "tie_word_embeddings": False}),
+    "xlm_roberta": ("XLMRobertaForMaskedLM", {**COMMON, "pad_token_id": 1}),
     "distilled": ("DistilBertForMaskedLM", DISTILLED),
     "bert": ("BertForPreTraining", COMMON),
     "relu_bert": ("BertForPreTraining", {**COMMON, "hidden_act": "relu", "layer_norm_eps": 0.01}),
@@ -75,7 +75,7 @@ PEERS = {
 
 def twins(name, folder, task=None, **more):
     class_name, settings = PEERS[name]
-    class_name = re.sub("For.*|LMHeadModel", task, class_name) if task else class_name
+    class_name = re.sub("For[A-Z].*|LMHeadModel", task, class_name) if task else class_name
     kind = getattr(transformers, class_name)
     torch.manual_seed(0)
     peer = tiny.shaken(

@@ -116,7 +116,7 @@ def test_a_name_that_is_neither_a_folder_nor_on_the_hub(monkeypatch):
         ({"model_type": "mamba"}, "model_type is 'mamba'; bert"),
         ({"model_type": "llama", "rope_scaling": {"type": "linear"}}, "'factor' is missing"),
         ({"model_type": "bert", "position_embedding_type": "relative_key"}, "relative_key"),
-        (LLAMA | {"rope_scaling": {"rope_type": "llama3"}}, "rotary scaling is 'llama3'"),
+        (LLAMA | {"rope_scaling": {"rope_type": "longrope"}}, "rotary scaling is 'longrope'"),
         (LLAMA | {"hidden_act": "mish"}, "activation is 'mish'"),
         (LLAMA | {"mlp_bias": True}, "mlp_bias"),
         ([], "JSON object"),
@@ -128,10 +128,10 @@ def test_configs_that_cannot_be_used(tmp_path, settings, message):
         read_config(tmp_path)
 
 
-def test_a_sliding_window_limits_the_length(tmp_path):
+def test_a_config_with_a_byte_order_mark(tmp_path):
     settings = LLAMA | {"model_type": "mistral", "sliding_window": 64, "num_key_value_heads": 1}
     (tmp_path / "config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
-    assert read_config(tmp_path).max_positions == 64
+    assert read_config(tmp_path).window == 64
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])

@@ -34,7 +34,11 @@ def probe(function, config_file, text, *overrides):
 def _in_world(function, job):
     sizes = job.config.parallel
     with join_world(
-        job.devices.kind, tensor=sizes.tensor, pipeline=sizes.pipeline, timeout_seconds=321
+        job.devices.kind,
+        tensor=sizes.tensor,
+        pipeline=sizes.pipeline,
+        context=sizes.context,
+        timeout_seconds=321,
     ) as world:
         return function(job, world)
 

@@ -44,7 +44,7 @@ MISTAKES = [
     ("pairs", "data.train.targets={corpus}/dev.tgt", "50"),
     ("pairs", "batch.global_size=64", "fewer than one batch"),
     ("pairs", "data.validation.names=[a,b]", "one for each source file"),
-    ("pairs", "data.validation.metric.name=bleu", "must be one of"),
+    ("pairs", "data.validation.metric.name=meteor", "must be one of"),
     (
         "pairs",
         "data.validation.metric.name=accuracy data.validation.metric.class_labels=[yes_,no_]",

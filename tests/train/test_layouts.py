@@ -60,6 +60,61 @@ def test_a_layout_matches_one_process(run, baseline, kind, text):
         assert actual.column(name) == expected.column(name)
 
 
+LATER_OPTIONS = {
+    "documents": (
+        "gpt",
+        "model.positions=rotary model.num_kv_heads=2 model.qk_norm=true model.bias=false model.qkv_bias=true "
+        "model.window=5 model.logit_softcap=2 model.z_loss=0.1 model.embedding_norm=true "
+        "data.reset_attention_mask=true data.reset_position_ids=true data.seq_length=23",
+    ),
+    "experts": (
+        "moe",
+        "model.moe.layers=[0,1] model.moe.top_k=2 model.moe.scores=sigmoid model.moe.bias_rate=0.05 "
+        "model.moe.shared_size=8 model.moe.shared_gate=true model.moe.ffn_size=16 model.moe.z_weight=0.1 "
+        "model.positions=alibi model.branches=parallel_one_norm",
+    ),
+    "encoder": ("bert", "model.norm_position=stream model.positions=alibi model.qk_norm=true"),
+    "shared": ("pairs", "model.share_positions=true model.num_layers=1"),
+    "relative": (
+        "pairs",
+        "model.positions=relative model.max_positions=512 model.scale_by_layer=true model.num_layers=1",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("documents", "4 tensor=2 context=2"),
+        ("experts", "4 tensor=2 sequence=true context=2 expert=2 memory.recompute=full"),
+        ("encoder", "4 context=2 pipeline=2 sharding=full"),
+        ("shared", "2 pipeline=2"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("documents", "8 tensor=2 sequence=true context=2 pipeline=2 sharding=optimizer"),
+                ("experts", "4 tensor=2 pipeline=2"),
+                ("relative", "4 tensor=2 context=2"),
+                ("shared", "4 context=2 sharding=gradients"),
+            ]
+        ),
+    ],
+)
+def test_context_parallelism_and_todays_blocks_match_one_process(run, baseline, name, text):
+    kind, options = LATER_OPTIONS[name]
+    settings = (
+        *options.split(),
+        CALM_ADAM,
+        "duration.steps=3",
+        "validation.batches=1",
+        "validation.test_batches=0",
+    )
+    actual, expected = run(kind, *settings, *layout(text)), baseline(kind, *settings)
+    assert_same_run(actual, expected, 1e-5)
+    for column in ("expert_load", "validation_exact_string_match"):
+        assert actual.column(column) == expected.column(column)
+
+
 def test_the_other_expert_settings_under_tensor_and_expert_parallelism(run):
     others = ("model.moe.router=expert_choice", "model.moe.residual_network=true", "model.gated=true")
     settings = (*others, CALM_ADAM, "duration.steps=3", "validation.batches=1")

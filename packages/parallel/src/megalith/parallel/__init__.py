@@ -2,6 +2,7 @@
 
 from megalith.parallel.checkpoint import SavedTensors, Shard, deal_out, load_shards, save_shards
 from megalith.parallel.cluster import Node, is_first_process, launcher_ranks, this_node
+from megalith.parallel.context import AllRows, DealtSum, HeadsForRows, OwnHeads, OwnRows, RowsForHeads
 from megalith.parallel.errors import CheckpointError, ClusterError, PeerError, RankError
 from megalith.parallel.joining import join_world
 from megalith.parallel.launcher import launch
@@ -25,12 +26,17 @@ from megalith.parallel.vocabulary import VocabularyEmbedding, VocabularyShard
 from megalith.parallel.world import Axis, World
 
 __all__ = [
+    "AllRows",
     "Axis",
     "CheckpointError",
     "ClusterError",
     "Column",
+    "DealtSum",
     "Exchange",
+    "HeadsForRows",
     "Node",
+    "OwnHeads",
+    "OwnRows",
     "ParallelModel",
     "PartialGradients",
     "PeerError",
@@ -40,6 +46,7 @@ __all__ = [
     "RankError",
     "Recomputation",
     "Row",
+    "RowsForHeads",
     "SavedTensors",
     "Shard",
     "SharedDropout",

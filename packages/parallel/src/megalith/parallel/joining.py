@@ -27,6 +27,7 @@ def join_world(
     *,
     tensor: int = 1,
     pipeline: int = 1,
+    context: int = 1,
     gpu_indices: Sequence[int] | None = None,
     timeout_seconds: float = 1800,
     alike: Mapping[str, Any] | None = None,
@@ -60,7 +61,7 @@ def join_world(
             dist.init_process_group(
                 backend_for(device), store=store, rank=ranks.rank, world_size=ranks.size, timeout=timeout
             )
-        world = World(device, timeout, tensor, pipeline)
+        world = World(device, timeout, tensor, pipeline, context)
         world.ranks_per_node, world.idle_gpus = census
         if channel.size == world.size:  # A borrowed group may have come about without a launcher.
             world.side_channel = channel

@@ -33,11 +33,12 @@ _NORM_ROW = 4096
 class ParallelModel:
     """Changes `model` in place; it is then called as before. Every rank must call each method.
 
-    Gradients are summed over the data axis, not averaged. Parameters without `requires_grad` are frozen.
+    Gradients are summed over the data and context axes, not averaged. Parameters without `requires_grad` are frozen.
     Parameter names are the same on every layout.
 
     model: all ranks take rank 0's weights and buffers, as under DDP. On the meta device, `load` fills it.
     plan: tensor-parallel styles by module name.
+    context_plan: the same for the context axis, applied afterwards. It splits no parameter.
     blocks: the modules that FSDP2 gathers and reduces one by one. Tied weights must not span two of them.
     keep: the parameters and buffers of this pipeline rank; other parameters become None.
         Copies on several ranks stay equal.
@@ -56,6 +57,7 @@ class ParallelModel:
         world: World,
         *,
         plan: Plan | None = None,
+        context_plan: Plan | None = None,
         blocks: Iterable[nn.Module] = (),
         keep: Collection[str] | None = None,
         experts: Iterable[nn.Module] = (),
@@ -70,8 +72,8 @@ class ParallelModel:
             raise ValueError(
                 f"the buffer {unfilled[0]} is on the meta device, and `load` fills only parameters"
             )
-        group_size = math.gcd(shard_ranks or 0, world.data.size)
-        if group_size == 1 < world.data.size:
+        group_size = math.gcd(shard_ranks or 0, world.replicas.size)
+        if group_size == 1 < world.replicas.size:
             sharding = "none"
         self._model, self._world, self._sharding = model, world, sharding
         self._find_unused = find_unused
@@ -87,15 +89,17 @@ class ParallelModel:
         self._buffers = [
             n for n, _ in model.named_buffers() if n in persistent and (keep is None or n in keep)
         ]
-        copies = world.data.size * world.tensor.size
+        copies = world.replicas.size * world.tensor.size
         self._all = {
             name: Placement(p.shape, [*map(range, p.shape)], copies) for name, p in model.named_parameters()
         }
         if plan and world.tensor.size > 1:
             apply_plan(model, plan, world.tensor, self._all)
+        if context_plan and world.context.size > 1:
+            apply_plan(model, context_plan, world.context, self._all)
 
         # Each unit of FSDP2, innermost first, with the axes that its copies lie along.
-        dense = world.split_data(group_size) if 1 < group_size < world.data.size else (world.data,)
+        dense = world.split_data(group_size) if 1 < group_size < world.replicas.size else (world.replicas,)
         units: dict[nn.Module, tuple[Axis, ...]] = {}
         if expert_ranks > 1:
             expert_copies, expert_axis = world.split_data(expert_ranks)
@@ -118,7 +122,7 @@ class ParallelModel:
 
         self._units: list[Any] = []
         self._weight_dtype = weight_dtype
-        if world.data.size > 1 or weight_dtype is not None or sharding != "none":
+        if world.replicas.size > 1 or weight_dtype is not None or sharding != "none":
             policy = MixedPrecisionPolicy(weight_dtype, reduce_dtype, cast_forward_inputs=False)
             if world.pipeline.size > 1 and not all(
                 parameter.requires_grad for parameter in model.parameters()
@@ -151,16 +155,16 @@ class ParallelModel:
     def align_buffers(self) -> None:
         """Gives every replica the first one's, such as the running statistics of a batch norm."""
         for shard in self.buffers().values():
-            self._world.data.broadcast(shard.tensor, 0)
+            self._world.replicas.broadcast(shard.tensor, 0)
 
     def gather(self, name: str, part: Tensor) -> Tensor:
         """The whole of a tensor that is split like that parameter. Only its stage's ranks call this."""
         place, world = self._placements[name], self._world
-        if place.copies == world.data.size * world.tensor.size:
+        if place.copies == world.replicas.size * world.tensor.size:
             return part
         whole = part.new_full(place.shape, -math.inf)
         place.cut(whole).copy_(part)
-        return world.tensor.max(world.data.max(whole))  # A sum would count the copies of a box.
+        return world.tensor.max(world.replicas.max(whole))  # A sum would count the copies of a box.
 
     def state_dict(self) -> dict[str, Tensor]:
         """The whole model's, as copies on every rank's CPU. The plain model loads it, as does `load` on any layout."""
@@ -189,6 +193,9 @@ class ParallelModel:
         """Takes this rank's part of each whole tensor, asking for one at a time."""
         for name, shard in self.shards().items():
             shard.tensor.copy_(self._placements[name].cut(weights[name]))
+        for name, shard in self.buffers().items():
+            if name in weights:
+                shard.tensor.copy_(weights[name])
 
     def before_backward(self, is_last: bool) -> None:
         """For accumulation: says whether the next backward pass is the last of this step."""

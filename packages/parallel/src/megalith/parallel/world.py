@@ -1,4 +1,4 @@
-"""The ranks of one job, arranged in a grid of pipeline x data x tensor."""
+"""The ranks of one job, arranged in a grid of pipeline x data x context x tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -81,20 +81,27 @@ class Axis(Peers):
 
 
 class World:
-    """`everyone`, and the `pipeline`, `data` and `tensor` axes through this rank.
+    """`everyone`, and the `pipeline`, `data`, `context` and `tensor` axes through this rank.
 
+    Data peers have other samples, and context peers other tokens of the same ones. Together they are the `replicas`.
     Tensor peers are neighbours, so that they share a node. Every rank must call each method.
     """
 
-    def __init__(self, device: torch.device, timeout: timedelta, tensor: int, pipeline: int) -> None:
+    def __init__(
+        self, device: torch.device, timeout: timedelta, tensor: int, pipeline: int, context: int = 1
+    ) -> None:
         self.device, self._timeout = device, timeout
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        if self.size % (tensor * pipeline):
-            raise ValueError(f"{self.size} ranks do not divide into tensor {tensor} x pipeline {pipeline}")
+        if self.size % (tensor * pipeline * context):
+            sizes = f"tensor {tensor} x pipeline {pipeline}" + f" x context {context}" * (context > 1)
+            raise ValueError(f"{self.size} ranks do not divide into {sizes}")
         self._grid = torch.arange(self.size).view(pipeline, -1, tensor)
         self._groups: dict[str, Any] = {}
         self.everyone = self._axis(self._grid.view(-1))
-        self.pipeline, self.data, self.tensor = (self._axis(self._grid.movedim(dim, -1)) for dim in range(3))
+        self.pipeline, self.replicas, self.tensor = (
+            self._axis(self._grid.movedim(dim, -1)) for dim in range(3)
+        )
+        self.data, self.context = self.split_data(context) if context > 1 else (self.replicas, Axis())
         self.side_channel: Peers = self.everyone
         """All ranks, over connections that need no device and that one other thread may use."""
         self.ranks_per_node = 1
@@ -106,7 +113,7 @@ class World:
         self.everyone.sum(torch.zeros(1, device=self.device)).item()
 
     def split_data(self, inner: int) -> tuple[Axis, Axis]:
-        """The data axis as two: across runs of `inner` ranks, and within one."""
+        """The replicas as two axes: across runs of `inner` ranks, and within one."""
         runs = self._grid.movedim(1, -1).unflatten(-1, (-1, inner))
         return self._axis(runs.mT), self._axis(runs)
 

@@ -178,7 +178,7 @@ def _stack(settings: Settings) -> dict[str, Any]:
 
 
 def scales_by_layer(settings: Settings) -> bool:
-    """NeMo's own attention divides scaled scores by the layer's number, and multiplies all the softmax's input by it."""
+    """NeMo divides scaled scores by the layer's number, and then multiplies all of the softmax's input by it."""
     has_bias = str(settings.get("position_embedding_type")).lower() in ("relative", "alibi")
     is_nemos = not any(
         settings.get(key) for key in ("mcore_gpt", "mcore_bert", "mcore_t5", "use_flash_attention")

@@ -95,6 +95,7 @@ class _Wandb(_Logger):
             self._charts = wandb.init(
                 project=config.log.wandb_project,
                 name=config.log.wandb_name,
+                entity=config.log.wandb_entity,
                 id=id_file.read_text(),
                 resume="allow",
                 dir=config.run_dir,

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from megalith.indexed_data import Sampler
-from megalith.train.settings.data import EpochData
+from megalith.train.settings.rows import EpochData
 from megalith.train.settings.run import RunConfig
 from megalith.train.storage.checkpoints import Checkpoint, DataFile
 

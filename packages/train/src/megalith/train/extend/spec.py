@@ -39,7 +39,7 @@ class Stages(ABC):
     carries: Sequence[str] = ("hidden",)
     """The names of those activations."""
     split_by_sequence: Sequence[str] = ()
-    """Those of which, under sequence parallelism, a rank has only its share of the rows."""
+    """Those of which, under sequence or context parallelism, a rank has only its share of the rows."""
     encoder_blocks: int | None = None
     """How many blocks an encoder has, where a decoder follows."""
 
@@ -70,6 +70,8 @@ class Layout:
     """For `parallel.tensor`: styles of `megalith.parallel` by module name."""
     sequence_plan: Plan | None = None
     """The same, with `parallel.sequence`."""
+    context_plan: Callable[[int], Plan] | None = None
+    """For `parallel.context`, given the sequence-parallel ranks. Its ranks' mean output must be one rank's."""
     stages: Stages | None = None
     """For `parallel.pipeline`."""
     experts: Sequence[nn.Module] = ()
@@ -129,6 +131,9 @@ class ModelSpec(ABC):
     def transforms(self, config: RunConfig) -> Sequence["Transform"]:
         """Its own, beside those that the settings ask for."""
         return []
+
+    def after_step(self, model: Any, statistics: Mapping[str, Tensor]) -> None:  # noqa: B027
+        """Follows each update on every rank, with the global batch's statistics on the device. It may set buffers."""
 
     def flops(self, work: Mapping[str, float]) -> float | None:
         """Of a step's two passes, for the logged `mfu`."""

@@ -70,8 +70,10 @@ class Engine:
             if parallel.parameters[name].requires_grad
         ]
         self._optimizer = copy.copy(job.plugins.optimizer)
-        self._optimizer.start(self._trained, config.optimizer, job.progress.updates)
-        if job.resumed:
+        self._optimizer.start(
+            self._trained, config.optimizer, job.progress.updates - job.progress.optimizer_origin
+        )
+        if job.resumed and config.checkpoint.load_optimizer:
             load_shards(self._optimizer_state(), job.resumed.path)
 
     def weights(self) -> dict[str, Shard]:
@@ -89,7 +91,7 @@ class Engine:
         seed_all(
             self._config.seed,
             step,
-            world.data.rank,
+            world.replicas.rank,
             world.pipeline.rank,
             world.tensor.rank,
             device=world.device,
@@ -108,7 +110,7 @@ class Engine:
         counts, work = self._world.data.sum(self._to_device(own)).split([len(names), len(kinds)])
         # Dividing by the global counts makes the gradient independent of how the batch is dealt out.
         divisors = counts.clamp(min=1)
-        factors = dict(zip(names, (loss_scale / divisors).float(), strict=True))
+        factors = dict(zip(names, (loss_scale / self._world.context.size / divisors).float(), strict=True))
         sums = self.model.run(batch.micro_batches, factors, batch.fillers)
         scaled_norm = self._parallel.finish_backward()
         self._update(lr, scaled_norm, loss_scale)
@@ -122,6 +124,10 @@ class Engine:
         losses, work, scaled_norm, stop, *others = _on_host(
             [losses, work, scaled_norm, stop, *totals[len(names) :]]
         )
+        if math.isfinite(scaled_norm):
+            self._spec.after_step(
+                self.model.module, dict(zip(self._statistics, totals[len(names) :], strict=True))
+            )
         statistics = zip(self._statistics.items(), others, strict=True)
         return StepResult(
             losses=dict(zip(names, losses.tolist(), strict=True)),
@@ -162,9 +168,11 @@ class Engine:
         self._parallel.zero_gradients()
 
     def _sum_over_world(self, shares: list[Tensor]) -> list[Tensor]:
-        """In one collective. Tensor-parallel peers have the same shares."""
+        """In one collective. Tensor peers have the same shares, and context peers' shares count as their mean."""
         flat = self._world.everyone.sum(torch.cat([share.flatten() for share in shares]))
-        parts = (flat / self._world.tensor.size).split([share.numel() for share in shares])
+        parts = (flat / (self._world.tensor.size * self._world.context.size)).split(
+            [share.numel() for share in shares]
+        )
         return [part.view(share.shape) for share, part in zip(shares, parts, strict=True)]
 
     def _to_device(self, numbers: list[int] | int) -> Tensor:

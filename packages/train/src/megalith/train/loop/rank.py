@@ -63,6 +63,7 @@ def run_rank(job: Job, owns_process: bool = True) -> Row:
         devices.kind,
         tensor=config.parallel.tensor,
         pipeline=config.parallel.pipeline,
+        context=config.parallel.context,
         gpu_indices=devices.gpu_indices,
         timeout_seconds=config.hardware.timeout_minutes * 60,
         alike=shared_facts(job),
@@ -122,7 +123,7 @@ def _waste(job: Job, world: World) -> Iterator[str]:
             f"Warning: {world.idle_gpus} of the {world.idle_gpus + world.size} GPUs that this job sees stay idle. To "
             "use them all, leave the number of devices unset, or have the launcher start a rank for each."
         )
-    if shard_limit(job.config.parallel, world.ranks_per_node) == 1 < world.data.size:
+    if shard_limit(job.config.parallel, world.ranks_per_node) == 1 < world.replicas.size:
         yield (
             "Warning: sharding within nodes splits nothing here. It needs equally many consecutive ranks on every "
             "node, enough for two replicas; srun takes --ntasks-per-node."

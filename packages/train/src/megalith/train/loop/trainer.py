@@ -161,7 +161,7 @@ class Trainer:
             row["epoch"] = (progress.data_position - samples) // job.timeline.epochs.length
         if progress.loss_scale:
             row["loss_scale"] = loss_scale
-        if job.config.log.batch_size or job.timeline.sizes.ramp:
+        if job.config.log.batch_size or job.timeline.sizes.varies:
             row["batch_size"] = samples
         if job.config.log.timers:
             row |= {"step_seconds": seconds, "data_wait_seconds": waited}

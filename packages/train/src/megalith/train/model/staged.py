@@ -34,7 +34,8 @@ class StagedModel:
         self._pipeline = Pipeline(world, sizes.virtual_stages, residual_dtype(config.precision))
         self._stages = stage_blocks(layout, sizes)
         self._staging = staging = layout.stages if sizes.pipeline > 1 else None
-        self._sequence_ranks = sizes.tensor if sizes.sequence else 1
+        sequence_ranks = sizes.tensor if sizes.sequence else 1
+        self._sequence_ranks = sequence_ranks * sizes.context
         own = [self._stages[stage] for stage in self._pipeline.stages]
         keep = {name for stage in own for name in staging.holds(stage)} if staging else None
         self._outside_blocks = dict(model.named_parameters()).keys() - blueprint.names_in(layout.blocks)
@@ -50,6 +51,7 @@ class StagedModel:
             model,
             world,
             plan=layout.sequence_plan if sizes.sequence else layout.tensor_plan,
+            context_plan=layout.context_plan(sequence_ranks) if layout.context_plan else None,
             blocks=layout.blocks,
             keep=keep,
             experts=layout.experts,

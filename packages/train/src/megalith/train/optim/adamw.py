@@ -43,3 +43,11 @@ class AdamW(Optimizer):
                 eps=config.epsilon,
                 maximize=False,
             )
+        self._recentre(lr, skip)
+
+    def _recentre(self, lr: float, skip: Tensor) -> None:
+        """Decay toward 1 is decay toward 0, and this."""
+        config = self._config
+        for parameter in self.parameters if config.centred_norms and config.decay_all else ():
+            if parameter.role == "norm":
+                parameter.weight.add_(1 - skip, alpha=lr * config.weight_decay)

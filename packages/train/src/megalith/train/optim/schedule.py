@@ -26,13 +26,15 @@ def learning_rate(
     lead = 0 if config.warmup_from_zero else 1
 
     if warmup and time <= warmup:
-        return peak * (time + lead) / (warmup + lead)
+        return config.warmup_start + (peak - config.warmup_start) * (time + lead) / (warmup + lead)
     if config.kind == "constant":
         return peak
     if time > end or end <= warmup:
         return floor
     if config.kind == "square_root":
         return max(floor, peak * math.sqrt((end - time) / end))
+    if config.kind == "square":
+        return max(floor, peak * ((end - time) / (end - warmup)) ** 2)
     if config.kind == "inverse_square_root":
         return max(floor, peak * math.sqrt(max(warmup + lead, 1) / max(time + lead, 1)))
     shape, start = (config.wsd_shape, end - config.wsd_length) if config.wsd_length else (config.kind, warmup)

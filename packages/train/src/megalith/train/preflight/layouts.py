@@ -10,15 +10,15 @@ from megalith.train.model.blueprint import Blueprint
 from megalith.train.settings.layout import ParallelConfig
 from megalith.train.settings.optimization import BatchConfig
 
-_SIZES = ("tensor", "pipeline", "virtual_stages", "expert")
+_SIZES = ("tensor", "pipeline", "virtual_stages", "expert", "context")
 
 
 def data_ranks(layout: ParallelConfig, ranks: int) -> int:
-    return ranks // (layout.tensor * layout.pipeline)
+    return ranks // (layout.tensor * layout.pipeline * layout.context)
 
 
 def fewest_ranks(layout: ParallelConfig) -> int:
-    return layout.tensor * layout.pipeline * layout.expert
+    return layout.tensor * layout.pipeline * math.lcm(layout.expert, layout.context)
 
 
 def shard_limit(layout: ParallelConfig, ranks_per_node: int) -> int | None:
@@ -47,6 +47,7 @@ def _model_problems(model: Blueprint, layout: ParallelConfig) -> Iterator[str]:
     undeclared = {
         "tensor": (not layout.sequence and parts.tensor_plan is None, "tensor plan"),
         "pipeline": (parts.stages is None, "stages"),
+        "context": (parts.context_plan is None, "context plan"),
         "expert": (not parts.experts, "experts"),
     }
     for field, (is_missing, part) in undeclared.items():
@@ -73,9 +74,12 @@ def layout_problems(
             f"{ranks} ranks of `hardware.devices`"
         )
         return
-    replicas = data_ranks(layout, ranks)
-    if replicas % layout.expert:
-        yield f"`parallel.expert` ({layout.expert}) does not divide the {replicas} data-parallel ranks"
+    copies, replicas = ranks // (layout.tensor * layout.pipeline), data_ranks(layout, ranks)
+    for field in ("expert", "context"):
+        if copies % (size := getattr(layout, field)):
+            yield f"`parallel.{field}` ({size}) does not divide the {copies} data-parallel ranks"
+    if copies % layout.context:
+        return
     unit = batch.micro_size * replicas
     multiple = f"a multiple of `batch.micro_size` x data-parallel ranks ({batch.micro_size} x {replicas})"
     if batch.global_size and (surplus := batch.global_size % unit):
@@ -85,6 +89,8 @@ def layout_problems(
         yield f"`batch.global_size` ({batch.global_size}) must be {multiple}, such as {near}"
     if batch.ramp and (batch.ramp[0] % unit or batch.ramp[1] % unit):
         yield f"the start and the increment of `batch.ramp` must each be {multiple}"
+    if any(size % unit for _, size in batch.stages or ()):
+        yield f"each size of `batch.stages` must be {multiple}"
 
 
 def _divisors(number: int) -> list[int]:
@@ -98,16 +104,18 @@ def _suits(model: Blueprint, field: str, size: int) -> bool:
 
 
 def possible_layouts(
-    model: Blueprint, wanted: ParallelConfig, batch: BatchConfig, ranks: int
+    model: Blueprint, wanted: ParallelConfig, batch: BatchConfig, ranks: int, any_context: bool = False
 ) -> list[ParallelConfig]:
     """Those that differ from `wanted` in their sizes alone, the nearest first."""
-    tensors, pipelines, experts = (
+    tensors, pipelines, experts, contexts = (
         [size for size in _divisors(ranks) if _suits(model, field, size)]
-        for field in ("tensor", "pipeline", "expert")
+        for field in ("tensor", "pipeline", "expert", "context")
     )
     virtual = range(1, max(1, min(wanted.virtual_stages, len(model.layout.blocks))) + 1)
     found = []
-    for sizes in itertools.product(tensors, pipelines, virtual, experts):
+    for sizes in itertools.product(
+        tensors, pipelines, virtual, experts, contexts if wanted.context > 1 or any_context else [1]
+    ):
         layout = wanted.model_copy(update=dict(zip(_SIZES, sizes, strict=True)))
         needs_pipeline = layout.virtual_stages > 1
         if (layout.encoder_stages or needs_pipeline) < layout.pipeline and not any(

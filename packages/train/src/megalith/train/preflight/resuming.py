@@ -24,15 +24,32 @@ from megalith.train.storage.tensors import read_checkpoint_weights
 
 logger = logging.getLogger("megalith.train")
 
+# Sections whose later fields only the user sets.
+_NEVER_FILLED_IN = ("model.", "lora.", "optimizer.", "schedule.", "batch.")
 _KINDS = ("data.kind", "optimizer.kind")
 _LIMITS = ("duration.steps", "duration.epochs", "duration.samples")
 # These say where the data is and how it is read, not what it is.
 _READING_FIELDS = (
     *("data.workers", "data.mmap", "data.warmup", "data.cache_dir", "data.format", "data.restart"),
     *("data.trust_tokenizer", "data.prefixes", "data.path", "data.train.sources", "data.train.targets"),
-    *("data.train.files", "data.columns.source", "data.columns.target"),
+    *(
+        "data.validation_prefixes",
+        "data.test_prefixes",
+        "data.train.files",
+        "data.columns.source",
+        "data.columns.target",
+    ),
 )
-_SHAPING = ("seed", "model.", "data.", "optimizer.", "schedule.", "batch.global_size", "batch.ramp")
+_SHAPING = (
+    "seed",
+    "model.",
+    "data.",
+    "optimizer.",
+    "schedule.",
+    "batch.global_size",
+    "batch.ramp",
+    "batch.stages",
+)
 # With no step left, other values of these would only put a new name on the old validation scores and weights.
 _NAMING = (*_SHAPING, "precision.", "validation.batches", "validation.fraction", "validation.drop_last")
 _NOT_NAMING = (
@@ -51,7 +68,7 @@ def check_same_model(config: RunConfig, task: Task, blueprint: Blueprint, checkp
     fatal = [
         text
         for field, text in changes.items()
-        if field.startswith(("model.", *_KINDS)) and not field.endswith(FREE_MODEL_FIELDS)
+        if field.startswith(("model.", "lora", *_KINDS)) and not field.endswith(FREE_MODEL_FIELDS)
     ]
     if len({task.identity().get("tokenizer"), checkpoint.identity.get("tokenizer")} - {None}) > 1:
         fatal.append("the tokenizer gives other ids")
@@ -106,9 +123,16 @@ def resumed_progress(config: RunConfig, data: TrainingData, checkpoint: Checkpoi
     if any(field.startswith((*_LIMITS, "callbacks")) for field in changes):
         progress.is_stopped = False
 
+    progress.began_in_first_release |= checkpoint.config["version"] == 1
+    if not config.checkpoint.load_optimizer:
+        progress.optimizer_origin = progress.updates
+
     # A restart happens once: when the same settings run again after a crash, the schedule carries on.
     requests = ("schedule.", "optimizer.lr", *_LIMITS)
-    if config.schedule.restart and (other_data or any(field.startswith(requests) for field in changes)):
+    restarts = config.schedule.restart and (
+        other_data or any(field.startswith(requests) for field in changes)
+    )
+    if restarts or not config.checkpoint.load_optimizer:
         in_steps = config.schedule.unit == "steps"
         progress.schedule_origin = progress.updates if in_steps else progress.updated_samples
     return progress
@@ -193,7 +217,7 @@ def _other_data(
 
 
 def _changes(config: RunConfig, checkpoint: Checkpoint) -> dict[str, str]:
-    """A field that the checkpoint lacks is newer than it, and no change, unless its whole section was null."""
+    """A field that the checkpoint lacks is newer than it, and had its default, unless its whole section was null."""
     first: dict[str, Any] = {
         "optimizer.kind": "adamw",
         "callbacks": [],
@@ -202,7 +226,13 @@ def _changes(config: RunConfig, checkpoint: Checkpoint) -> dict[str, str]:
     for field in _KINDS:  # A class may move to another module.
         if before[field].partition(":")[2] == now[field].partition(":")[2] != "":
             before[field] = now[field]
-    grown = [field for field in now if field not in before and _lies_in_null(field, before)]
+    usual = flatten(config.model_dump(mode="json", exclude_defaults=True))
+    grown = [
+        field
+        for field in now
+        if field not in before
+        and (_lies_in_null(field, before) or (field in usual and field.startswith(_NEVER_FILLED_IN)))
+    ]
     return {
         field: f"`{field}` was {before.get(field)} and is {now.get(field)}"
         for field in (*before, *grown)

@@ -75,7 +75,9 @@ class Review:
 
     def describe_splits(self) -> str:
         """Such as ", tensor parallel 2"; empty if the model is not split."""
-        sizes = {name: getattr(self.config.parallel, name) for name in ("tensor", "pipeline", "expert")}
+        sizes = {
+            name: getattr(self.config.parallel, name) for name in ("tensor", "context", "pipeline", "expert")
+        }
         return "".join(f", {name} parallel {size}" for name, size in sizes.items() if size > 1)
 
 

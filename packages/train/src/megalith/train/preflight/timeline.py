@@ -1,6 +1,7 @@
 """How large each batch is, and when the run validates and ends."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -15,6 +16,11 @@ from megalith.train.storage.progress import Progress
 class BatchSizes:
     final: int
     ramp: tuple[int, int, int] | None = None
+    stages: Sequence[tuple[int, int]] = ()
+
+    @property
+    def varies(self) -> bool:
+        return bool(self.ramp or self.stages)
 
     @classmethod
     def of(cls, config: BatchConfig, data_ranks: int) -> "BatchSizes":
@@ -23,10 +29,12 @@ class BatchSizes:
             raise TrainError(
                 f"`batch.ramp` must start below `batch.global_size` ({final}), and reach it in whole increments."
             )
-        return cls(final, config.ramp)
+        return cls(final, config.ramp, config.stages or ())
 
     def at(self, consumed: int) -> int:
         """The size of the batch that follows so many samples."""
+        if self.stages:
+            return next(size for start, size in reversed(self.stages) if start <= consumed)
         if self.ramp is None or consumed >= self.ramp[2]:
             return self.final
         start, increment, samples = self.ramp
@@ -40,9 +48,11 @@ class BatchSizes:
             size = self.at(consumed)
             limits = (last_step and last_step - step, most_samples and (most_samples - consumed) // size)
             left = max(0, min(limit for limit in limits if limit is not None))
-            if not left or size == self.final:
+            changes = [start for start, _ in self.stages if start > consumed]
+            if not left or (size == self.final and not changes):
                 return step + left, consumed + left * size
-            step, consumed = step + 1, consumed + size
+            steps = min(left, -(-(changes[0] - consumed) // size)) if changes else 1
+            step, consumed = step + steps, consumed + steps * size
 
 
 @dataclass(frozen=True)
@@ -97,8 +107,10 @@ def plan_timeline(config: RunConfig, sizes: BatchSizes, data: TrainingData, prog
         earlier_data = progress.consumed_samples - progress.data_position
         sample_limits.append(duration.epochs and earlier_data + duration.epochs * epoch_length())
     else:
-        if sizes.ramp:
-            raise TrainError("`batch.ramp` works on indexed data only; remove it.")
+        if sizes.varies:
+            raise TrainError(
+                f"`batch.{'ramp' if sizes.ramp else 'stages'}` works on indexed data only; remove it."
+            )
         if not steps_for(epoch_length()):
             raise TrainError(
                 f"the training data has {epoch_length():,} rows, fewer than one batch of {sizes.final:,}; "

@@ -3,26 +3,20 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Discriminator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     Tag,
     model_validator,
 )
 
-from megalith.indexed_data import table_format
+from megalith.train.settings.chat import ChatData
+from megalith.train.settings.labelled import ClassificationData, SpanData, TaggingData
+from megalith.train.settings.pairs import PairData
+from megalith.train.settings.rows import AnyData, EpochData, Strings
 from megalith.train.settings.section import PluginSection, Section, tag_of
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Strings = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
 
 
 class TokenizerConfig(Section):
@@ -38,35 +32,48 @@ class TokenizerConfig(Section):
     """The model file of a SentencePieceTokenizer, or the source of a HuggingFaceTokenizer."""
     extra_ids: NonNegativeInt = 0
     """Sentinel tokens to add to that type, which T5 pretraining needs."""
+    own_ends: bool = False
+    """Add a BOS and an EOS token to a WordPiece vocabulary, before the sentinels, as Megatron's T5 does."""
+    vocab_size: PositiveInt | None = None
+    """The size of a NullTokenizer or a TikTokenizer."""
+    eod_id: NonNegativeInt | None = None
+    """The end-of-document id of a NullTokenizer; null adds one after the others."""
+    pattern: Literal["v1", "v2"] | None = None
+    """How a TikTokenizer cuts text into words."""
+    reserved_ids: PositiveInt | None = None
+    """How many special tokens come before a TikTokenizer's own; null is 1,000."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
         if self.source is not None:
-            names = ("type", "vocab_file", "merge_file", "model", "extra_ids")
+            names = tuple(name for name in type(self).model_fields if name != "source")
             self.refuse_changed("tokenizer", names, "cannot be combined with `tokenizer.source`; keep one")
         elif self.type is None:
             raise ValueError("set `tokenizer.type` or `tokenizer.source`")
         return self
 
 
-class _Data(Section):
-    workers: NonNegativeInt = 0
-    """Processes that build batches for each rank; 0 uses a background thread."""
-    restart: bool = False
-    """On a resume with other data or another order, go on from the start of the new data, and do not refuse."""
-
-
-class IndexedData(_Data):
+class IndexedData(AnyData):
     """Pretraining on .bin/.idx datasets."""
 
     kind: Literal["indexed"] = "indexed"
-    """indexed: .bin/.idx datasets. hdf5: BERT shards. pairs: source and target texts. module:Class: your task."""
-    prefixes: Strings
+    """indexed (.bin/.idx), hdf5, pairs, classification, tagging, spans, chat, or module:Class for your own task."""
+    prefixes: Strings | None = None
     """One or more datasets, each named without .bin or .idx."""
     weights: list[NonNegativeFloat] | None = None
     """Each dataset's share of the samples; 0 excludes it. Null weighs them by their tokens."""
     split: str = "969,30,1"
     """Weights of the training, validation and test parts of each dataset, in file order."""
+    validation_prefixes: Strings | None = None
+    """Datasets of its own for validation. With these or the test's, `prefixes` are by default for training alone."""
+    validation_weights: list[NonNegativeFloat] | None = None
+    """Their shares of the samples."""
+    test_prefixes: Strings | None = None
+    """Datasets of its own for the test."""
+    test_weights: list[NonNegativeFloat] | None = None
+    """Their shares of the samples."""
+    mock: bool = False
+    """Train on made-up documents that count upward, in place of any dataset: for trying settings and speed."""
     seq_length: PositiveInt
     """Tokens in a sample."""
     order: Literal["single", "cyclic"] = "single"
@@ -83,6 +90,10 @@ class IndexedData(_Data):
     """Accept data from other tools even if its ids look too small for the tokenizer."""
     mask_probability: float = Field(0.15, gt=0, lt=1)
     """BERT and T5: the share of tokens to predict."""
+    validation_mask_probability: float | None = Field(None, gt=0, lt=1)
+    """BERT and T5: that share in validation and the test; null is the same."""
+    whole_words: bool = True
+    """BERT and T5: hide whole words, and not single tokens."""
     short_probability: float = Field(0.1, ge=0, le=1)
     """BERT and T5: the share of samples that get a random, shorter length."""
     decoder_length: PositiveInt = 128
@@ -96,175 +107,45 @@ class IndexedData(_Data):
     reset_attention_mask: bool = False
     """GPT: keep attention inside each document."""
 
+    def corpora(self, part: str) -> tuple[list[str], list[float] | None]:
+        """The datasets that are this part's own, and their weights."""
+        lead = "" if part == "training" else f"{part}_"
+        return getattr(self, f"{lead}prefixes") or [], getattr(self, f"{lead}weights")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_for_training(cls, values: Any) -> Any:
+        is_apart = isinstance(values, dict) and (
+            values.get("validation_prefixes") or values.get("test_prefixes")
+        )
+        return {"split": "1,0,0", **values} if is_apart else values
+
     @model_validator(mode="after")
     def _weights_fit(self) -> Self:
-        if self.weights is not None and (len(self.weights) != len(self.prefixes) or not any(self.weights)):
-            raise ValueError("`data.weights` needs one weight for each dataset, and one at least above 0")
+        if self.mock:
+            names = ("prefixes", "validation_prefixes", "test_prefixes")
+            self.refuse_changed("data", names, "cannot be combined with `data.mock`; keep one")
+        elif not self.prefixes:
+            raise ValueError("`data.prefixes` is not set; give it a value.")
+        for part, lead in (("training", ""), ("validation", "validation_"), ("test", "test_")):
+            prefixes, weights = self.corpora(part)
+            if weights is not None and (len(weights) != len(prefixes) or not any(weights)):
+                raise ValueError(
+                    f"`data.{lead}weights` needs one weight for each dataset, and one at least above 0"
+                )
         return self
-
-
-class EpochData(_Data):
-    shuffle: bool = True
-    """Reshuffle the rows each epoch."""
-    drop_last: bool = True
-    """Skip the rows that do not fill an epoch's last batch."""
 
 
 class Hdf5Data(EpochData):
     """BERT pretraining on shards that are already masked."""
 
     kind: Literal["hdf5"] = "hdf5"
-    """indexed: .bin/.idx datasets. hdf5: BERT shards. pairs: source and target texts. module:Class: your task."""
     path: str
     """One shard, or a folder of them."""
     max_predictions: PositiveInt | None = None
     """The most masked tokens to predict in a row; null takes the file's width."""
     max_rows: PositiveInt | None = None
     """Use only the first so many rows."""
-
-
-class _Files(Section):
-    """Tables, or text files in which line i of a source file goes with line i of its target file."""
-
-    files: Strings | None = None
-    """CSV, TSV, JSON, JSON Lines or Parquet tables of pairs. Instead of `sources` and `targets`."""
-    sources: Strings | None = None
-    """Files of inputs, one a line."""
-    targets: Strings | None = None
-    """Files of outputs, one for each source file."""
-
-    def sets(self) -> list[tuple[str, str | None]]:
-        """Each table with None, or each source file with its target file."""
-        if self.files:
-            return [(file, None) for file in self.files]
-        return list(zip(self.sources or (), self.targets or (), strict=True))
-
-
-class PairColumns(Section):
-    source: str | None = None
-    """The tables' column of inputs; null is `source` or `src`. `a.b` reaches into the objects of a column `a`."""
-    target: str | None = None
-    """The tables' column of outputs; null is `target` or `tgt`."""
-
-
-class PairFiles(_Files):
-    max_source_length: PositiveInt = 512
-    """Longer inputs are cut to this many tokens."""
-    max_target_length: PositiveInt = 128
-    """Longer outputs are cut to this many tokens, and decoding stops here."""
-    add_bos: bool = False
-    """Put the start token before each input."""
-    add_eos: bool = True
-    """Put EOS after each input, as Google's T5 expects."""
-    pad_as_bos: bool = False
-    """Use the padding token as the start token. A tokenizer with no BOS, such as Google's, always does."""
-    cut: Literal["right", "left"] = "right"
-    """Which end of an over-long text is lost."""
-
-
-class MetricConfig(Section):
-    name: str = "exact_string_match"
-    """How predictions are scored: any metric of `megalith eval`."""
-    language: str | None = None
-    """The language whose normaliser the squad metric uses; null goes by each text's script."""
-    average: str | None = None
-    """How a classification metric averages over classes: micro, macro or weighted."""
-    num_classes: PositiveInt | None = None
-    """The number of classes, for a classification metric."""
-    class_labels: list[str] | None = None
-    """The classes' names, when labels are words."""
-    labels_are_strings: bool = False
-    """Labels are entries of class_labels, not integers."""
-
-
-class ScoredFiles(_Files):
-    """Pairs that are decoded and scored, file by file."""
-
-    max_source_length: PositiveInt | None = None
-    """Longer inputs are cut to this many tokens; null is as in training."""
-    max_target_length: PositiveInt | None = None
-    """Decoding stops after this many tokens; null is as in training."""
-    add_bos: bool | None = None
-    """Put the start token before each input; null is as in training."""
-    add_eos: bool | None = None
-    """Put EOS after each input; null is as in training."""
-    pad_as_bos: bool | None = None
-    """Use the padding token as the start token; null is as in training."""
-    cut: Literal["right", "left"] | None = None
-    """Which end of an over-long text is lost; null is as in training."""
-    names: Strings | None = None
-    """A name for each file, for its metrics and predictions; null numbers them dataloader0, dataloader1, ..."""
-    micro_batch_size: PositiveInt | None = None
-    """Rows that a rank decodes at once; null is the training size."""
-    global_batch_size: PositiveInt | None = None
-    """Rows in a batch, for the limit on batches and for drop_last; null is the training size."""
-    shuffle: bool = False
-    """When the number of batches is limited, score a fixed random choice of rows and not the first ones."""
-    drop_last: bool = False
-    """Skip the rows that do not fill the last batch."""
-    predictions_prefix: str | None = None
-    """Write predictions to <prefix>_<validation|test>_<name>_inputs_preds_labels.jsonl."""
-    metric: MetricConfig = MetricConfig()
-
-    def framed_like(self, train: PairFiles) -> PairFiles:
-        """These files, with training's framing wherever they have none of their own."""
-        return train.model_copy(
-            update=self.model_dump(include=set(PairFiles.model_fields), exclude_none=True)
-        )
-
-
-class PairData(EpochData):
-    """T5 fine-tuning."""
-
-    kind: Literal["pairs"] = "pairs"
-    """indexed: .bin/.idx datasets. hdf5: BERT shards. pairs: source and target texts. module:Class: your task."""
-    train: PairFiles
-    validation: ScoredFiles | None = None
-    test: ScoredFiles | None = None
-    columns: PairColumns = PairColumns()
-    temperature: PositiveFloat = 5
-    """Several training files are mixed in proportion to their length to the power of 1 / temperature."""
-    probabilities: list[NonNegativeFloat] | None = None
-    """Mix the training files in these proportions instead."""
-    add_characters: bool = False
-    """Add to the tokenizer and the model the characters of the training targets that it cannot spell."""
-    allow_special: bool | None = None
-    """Read spellings such as </s> in the pairs as special tokens. Null: they are text, and files full of them stop."""
-
-    def all_sets(self) -> list[tuple[str, str | None]]:
-        return [one for files in (self.train, self.validation, self.test) if files for one in files.sets()]
-
-    @model_validator(mode="after")
-    def _lists_agree(self) -> Self:
-        for part in ("train", "validation", "test"):
-            if (files := getattr(self, part)) is None:
-                continue
-            if not (bool(files.sources) == bool(files.targets) != bool(files.files)):
-                raise ValueError(
-                    f"give either `data.{part}.files`, or both `data.{part}.sources` and `data.{part}.targets`"
-                )
-            field = "files" if files.files else "sources"
-            for name in ("targets", "names"):
-                entries = getattr(files, name, None)
-                if entries is not None and len(entries) != len(getattr(files, field)):
-                    raise ValueError(
-                        f"`data.{part}.{name}` has {len(entries)} entries and `data.{part}.{field}` has "
-                        f"{len(getattr(files, field))}; give one for each source file"
-                    )
-            names = getattr(files, "names", None) or []
-            if len(set(names)) < len(names) or any("/" in name for name in names):
-                raise ValueError(f"`data.{part}.names` become file names: make them distinct, without '/'")
-        shares = self.probabilities
-        if shares is not None and (len(shares) != len(self.train.sets()) or not any(shares)):
-            raise ValueError("`data.probabilities` needs a number for each training file, not all of them 0")
-        if self.columns != PairColumns() and not any(
-            target is None or table_format(source) or table_format(target)
-            for source, target in self.all_sets()
-        ):
-            raise ValueError(
-                "`data.columns.source` and `data.columns.target` are for tables; give `data.train.files`"
-            )
-        return self
 
 
 class PluginData(EpochData, PluginSection):
@@ -277,6 +158,10 @@ DataConfig = Annotated[
     Annotated[IndexedData, Tag("indexed")]
     | Annotated[Hdf5Data, Tag("hdf5")]
     | Annotated[PairData, Tag("pairs")]
+    | Annotated[ClassificationData, Tag("classification")]
+    | Annotated[TaggingData, Tag("tagging")]
+    | Annotated[SpanData, Tag("spans")]
+    | Annotated[ChatData, Tag("chat")]
     | Annotated[PluginData, Tag("plug-in")],
     Discriminator(tag_of),
 ]

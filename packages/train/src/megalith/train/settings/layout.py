@@ -8,12 +8,14 @@ from megalith.train.settings.section import Section
 
 
 class ParallelConfig(Section):
-    """The ranks that tensor x pipeline leave over are data parallel."""
+    """The ranks that tensor x context x pipeline leave over are data parallel."""
 
     tensor: PositiveInt = 1
     """Ranks that split each layer's heads, MLP and vocabulary."""
     sequence: bool = False
     """Those ranks also split norms, dropout and the residual stream by token."""
+    context: PositiveInt = 1
+    """Ranks that share each sequence: each holds a run of its tokens, and attends with some of the heads."""
     pipeline: PositiveInt = 1
     """Ranks that each hold a run of layers."""
     virtual_stages: PositiveInt = 1
@@ -21,7 +23,7 @@ class ParallelConfig(Section):
     encoder_stages: PositiveInt | None = None
     """T5: the pipeline ranks' worth of stages that the encoder gets; null deals all the blocks out evenly."""
     expert: PositiveInt = 1
-    """Data-parallel ranks that the experts are dealt out over."""
+    """Data- and context-parallel ranks that the experts are dealt out over."""
     sharding: Literal["none", "optimizer", "gradients", "full"] = "none"
     """What data-parallel ranks split: optimizer state (ZeRO-1), gradients too (2), or weights too (3)."""
     shard_within_node: bool = False

@@ -27,9 +27,16 @@ class BatchConfig(Section):
     """Forward passes per step on each rank, when global_size is null."""
     ramp: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     """[start, increment, samples]: the batch grows from start to global_size over that many samples."""
+    stages: list[tuple[NonNegativeInt, PositiveInt]] | None = Field(None, min_length=1)
+    """[[samples, size], ...]: the batch takes each size from so many samples on, and the last size is global_size."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
+        if self.stages:
+            self.refuse_changed("batch", ("ramp",), "and `batch.stages` are both set; keep one")
+            starts = [start for start, _ in self.stages]
+            if starts[0] or starts != sorted(set(starts)) or self.stages[-1][1] != self.global_size:
+                raise ValueError("`batch.stages` must rise from 0 samples, and end at `batch.global_size`")
         if self.global_size is not None:
             reason = "must be 1: `batch.global_size` already sets the accumulation, so raise that instead"
             self.refuse_changed("batch", ("accumulation",), reason)
@@ -56,6 +63,8 @@ class AdamWConfig(_Optimizer):
     """Decoupled weight decay."""
     decay_all: bool = False
     """Decay biases and norm parameters too."""
+    centred_norms: bool = False
+    """With decay_all, a norm's scale decays toward 1 and not 0. That is all that layernorm1p changes."""
 
 
 class PluginOptimizer(_Optimizer, PluginSection):
@@ -75,7 +84,9 @@ OptimizerConfig = Annotated[
 
 
 class ScheduleConfig(Section):
-    kind: Literal["constant", "linear", "cosine", "square_root", "inverse_square_root", "wsd"] = "constant"
+    kind: Literal["constant", "linear", "cosine", "square", "square_root", "inverse_square_root", "wsd"] = (
+        "constant"
+    )
     """The learning rate's shape after warm-up; wsd holds the peak and decays over the last wsd_length."""
     unit: Literal["steps", "samples"] = "steps"
     """What the schedule's lengths count. Skipped steps count for nothing."""
@@ -85,6 +96,8 @@ class ScheduleConfig(Section):
     """The warm-up as a share of the schedule's length, instead."""
     warmup_from_zero: bool = False
     """Warm up as t / W, so that the first update has rate 0, and not as (t + 1) / (W + 1)."""
+    warmup_start: NonNegativeFloat = 0
+    """The rate that the warm-up rises from."""
     length: PositiveInt | None = None
     """Where the schedule ends, warm-up included; null is the end of the run."""
     tail: NonNegativeInt = 0

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from megalith.models import ModelConfig
 from megalith.train.settings.data import DataConfig, TokenizerConfig
 from megalith.train.settings.layout import MemoryConfig, ParallelConfig
+from megalith.train.settings.lora import LoraConfig
 from megalith.train.settings.optimization import BatchConfig, OptimizerConfig, PrecisionConfig, ScheduleConfig
 from megalith.train.settings.section import PluginSection, Section
 
@@ -43,6 +44,10 @@ class DurationConfig(Section):
     """Passes over the training data."""
     samples: PositiveInt | None = None
     """Training samples."""
+    patience: PositiveInt | None = None
+    """End after this many validations in a row without a better checkpoint.monitor, and export the best model."""
+    min_delta: float = Field(0, ge=0)
+    """How much better that must be."""
     pause_every: PositiveInt | None = None
     """Save and exit at each multiple of this many steps; the same command then resumes."""
     pause_after_minutes: PositiveFloat | None = None
@@ -55,6 +60,8 @@ class DurationConfig(Section):
 
     @model_validator(mode="after")
     def _finite(self) -> Self:
+        if self.patience is None:
+            self.refuse_changed("duration", ("min_delta",), "needs `duration.patience` too")
         if not (self.steps or self.epochs or self.samples):
             raise ValueError("the run has no end: set `duration.steps` or `duration.epochs`")
         return self
@@ -118,6 +125,10 @@ class CheckpointConfig(Section):
     """Whether to resume from the newest checkpoint. A fresh start moves an earlier run's files to run_<n>/."""
     resume_from: str | None = None
     """A checkpoint, or another run's folder, to resume from instead."""
+    load_optimizer: bool = True
+    """False resumes the weights, the step and the data position, but starts the optimizer and its schedule anew."""
+    load_schedule: bool = False
+    """On a resume, keep the checkpoint's schedule and peak rate, whatever the settings now say."""
     export_best: bool = False
     """Test and export the best checkpoint's weights, and not the last step's."""
     nemo_path: str | None = Field(None, pattern=r"\.nemo$")
@@ -155,6 +166,8 @@ class LogConfig(Section):
     """The Weights & Biases project."""
     wandb_name: str | None = None
     """The run's name there."""
+    wandb_entity: str | None = None
+    """The user or team that owns the project."""
     timers: bool = False
     """Log the seconds that a step took and that it waited for data."""
     batch_size: bool = False
@@ -189,6 +202,7 @@ class RunConfig(Section):
     init_hparams: str | None = None
     """A Lightning hparams.yaml, or a file with NeMo's model keys, in place of the settings that init_from holds."""
     model: ModelConfig | None = None
+    lora: LoraConfig | None = None
     tokenizer: TokenizerConfig | None = None
     data: DataConfig
     batch: BatchConfig

@@ -27,6 +27,10 @@ class Progress:
     updated_samples: int = 0
     schedule_origin: int = 0
     """Where the schedule was last restarted, in its own unit."""
+    optimizer_origin: int = 0
+    """The updates that came before the optimizer's state was last started anew."""
+    began_in_first_release: bool = False
+    """That release read some foreign settings otherwise, and the model stays as it read them."""
     loss_scale: LossScaleState | None = None
     skips_in_a_row: int = 0
     is_stopped: bool = False

@@ -1,8 +1,24 @@
-"""The built-in tasks, by their `data.kind`."""
+"""The built-in tasks, by their `data.kind`. Each is imported when a run first needs it."""
+
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
 
 from megalith.train.extend.task import Task
-from megalith.train.tasks.hdf5 import Hdf5Task
-from megalith.train.tasks.pairs import PairTask
-from megalith.train.tasks.pretraining import PretrainingTask
 
-TASKS: dict[str, type[Task]] = {"indexed": PretrainingTask, "hdf5": Hdf5Task, "pairs": PairTask}
+_CLASSES = {
+    "indexed": "pretraining:PretrainingTask",
+    "hdf5": "hdf5:Hdf5Task",
+    "pairs": "pairs:PairTask",
+    "classification": "classification:ClassificationTask",
+    "tagging": "tagging:TaggingTask",
+    "spans": "spans:SpanTask",
+    "chat": "chat:ChatTask",
+}
+
+
+def _make(path: str) -> Task:
+    return resolve_name(f"{__name__}.{path}")()
+
+
+TASKS: dict[str, Callable[[], Task]] = {kind: partial(_make, path) for kind, path in _CLASSES.items()}

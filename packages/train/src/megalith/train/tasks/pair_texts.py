@@ -8,7 +8,7 @@ from typing import Self
 from megalith.indexed_data import Column, MarkerTally, read_inputs, read_pairs, read_texts, table_format
 from megalith.tokenize import Tokenizer, find_unspellable, spacing_like, with_characters
 from megalith.train.errors import TrainError
-from megalith.train.settings.data import PairColumns, PairData
+from megalith.train.settings.pairs import PairColumns, PairData
 from megalith.train.storage.checkpoints import DataFile
 
 _MOST_UNSPELLABLE = 0.01

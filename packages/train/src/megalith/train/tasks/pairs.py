@@ -21,7 +21,7 @@ from megalith.train.extend.evaluation import Evaluation, Part
 from megalith.train.extend.spec import ModelSpec
 from megalith.train.extend.task import Task
 from megalith.train.model.specs.transformer import TransformerSpec
-from megalith.train.settings.data import PairData, PairFiles, ScoredFiles
+from megalith.train.settings.pairs import PairData, PairFiles, ScoredFiles
 from megalith.train.settings.run import RunConfig
 from megalith.train.storage.outputs import check_output
 from megalith.train.storage.prompts import PromptFormat, end_ids

@@ -66,7 +66,8 @@ class Glm4Moe(SparseDecoder):
             shared_size=width * settings.get("n_shared_experts", 1),
             **placement([*range(settings.get("first_k_dense_replace", 1), total)], total),
         )
-        return {"moe": moe}
+        width = settings.get("hidden_size", 4096) // settings.get("num_attention_heads", 96)
+        return {"moe": moe, "head_size": settings.get("head_dim") or width}
 
     def read(self, config: GptConfig, stored: Tensors) -> Tensors:
         """Transformers too leaves out the further block, which predicts the token after next."""

@@ -12,7 +12,7 @@ WORK = ("padded", "real", "pairs", "predicted", "padded_targets", "real_targets"
 def token_counts(batch: Mapping[str, np.ndarray]) -> dict[str, int]:
     """Padded and real tokens, predictions, and the query-key pairs of each kind of attention."""
     lengths, labels = np.asarray(batch["lengths"]).astype(np.int64), np.asarray(batch["labels"])
-    predicted, is_pair = (labels >= 0).sum(1), "decoder_tokens" in batch
+    predicted, is_pair = (labels >= 0).reshape(len(labels), -1).sum(1), "decoder_tokens" in batch
     return {
         "padded": np.asarray(batch["tokens"]).size,
         "real": int(lengths.sum()),
@@ -30,7 +30,7 @@ def step_flops(model: ModelConfig, counts: Mapping[str, float]) -> float:
     queries, keys = 2 * hidden * width, 2 * hidden * model.kv_heads * model.head_width
     mlp = (2 + model.gated) * hidden * model.ffn_width
     weights = model.num_layers * (queries + keys + mlp) * counts["real"]
-    weights += hidden * (model.vocab_size or 0) * counts["predicted"]
+    weights += 0 if getattr(model, "head", None) else hidden * (model.vocab_size or 0) * counts["predicted"]
     pairs = model.num_layers * counts["pairs"]
     if isinstance(model, T5Config):
         weights += model.decoder_layers * (
@@ -39,5 +39,6 @@ def step_flops(model: ModelConfig, counts: Mapping[str, float]) -> float:
         pairs += model.decoder_layers * counts["target_pairs"]
     elif isinstance(model, GptConfig) and (moe := model.moe):
         visits = moe.top_k if moe.router == "topk" else moe.capacity_factor or 1
-        weights += model.num_layers // moe.every * (visits - 1) * mlp * counts["real"]
+        widths = visits * model.expert_width + (moe.shared_size or 0)
+        weights += len(model.expert_layers) * (widths / model.ffn_width - 1) * mlp * counts["real"]
     return 6 * weights + 12 * width * pairs

@@ -1,6 +1,7 @@
 """The settings that reach inside our models: attention kernels, the loss's softmax, and the residual's type."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -43,6 +44,11 @@ class Kernels(Transform):
         )
         if (dtype := weight_dtype(precision)) and precision.fp32_residual:
             _keep_residual_in_fp32(model, dtype)
+        self._stacks = model.stacks() if site.config.parallel.pipeline > 1 else []
+        for stack in model.stacks() if site.config.parallel.context > 1 else ():
+            stack.selects_early = False
+        if not hasattr(model, "token_head"):
+            return
         head = model.get_submodule(vocabulary_head(model))
         head.softmax = head.softmax._replace(
             part=VocabularyShard(model.config.vocab_size, tensor) if tensor.size > 1 else None,
@@ -67,6 +73,18 @@ class Kernels(Transform):
             return nullcontext()
         # Torch may prefer cuDNN, which builds a new plan for every shape.
         return sdpa_kernel(_KERNELS.get(choice, _KERNELS["flash"]), set_priority=choice == "cudnn")
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """A pipeline's ranks pass each other's blocks by, so every block must keep all its rows."""
+        early = [stack for stack in self._stacks if stack.selects_early]
+        try:
+            for stack in early:
+                stack.selects_early = False
+            yield
+        finally:
+            for stack in early:
+                stack.selects_early = True
 
 
 def _keep_residual_in_fp32(model: Any, dtype: torch.dtype) -> None:

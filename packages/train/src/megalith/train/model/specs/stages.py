@@ -26,12 +26,13 @@ class TransformerStages(Stages):
         for stack in (stack for stack in model.stacks() if not own.isdisjoint(stack.blocks)):
             parts.append(getattr(stack, "relative_bias", None))
             if stack.blocks[0] in own:
-                parts += [model.embedding, getattr(stack, "position_embedding", None)]
-            if stack.blocks[-1 if model.config.norm_position == "pre" else 0] in own:
+                owner = model.stacks()[0] if getattr(model.config, "share_positions", False) else stack
+                parts += [model.embedding, getattr(owner, "position_embedding", None), stack.embedding_norm]
+            if stack.blocks[0 if model.config.norm_position == "post" else -1] in own:
                 parts.append(stack.norm)
         if is_last := stage.stop == len(self._blocks):
             parts += set(model.children()) - {model.embedding, types, *model.stacks()}
-            parts += [model.embedding] * model.config.tie_embeddings
+            parts += [model.embedding] * (model.config.tie_embeddings and hasattr(model, "token_head"))
         held = {
             f"{self._names[part]}.{key}" for part in parts if part is not None for key in part.state_dict()
         }

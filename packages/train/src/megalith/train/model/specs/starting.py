@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from megalith import models
-from megalith.models import LazyTensor, LazyWeights, ModelConfig
+from megalith.models import HeadConfig, LazyTensor, LazyWeights, ModelConfig
 from megalith.train.errors import TrainError, raise_all
 from megalith.train.extend.task import Task
 from megalith.train.settings.fields import flatten
@@ -19,7 +19,19 @@ from megalith.train.tasks.text import pretrained
 logger = logging.getLogger("megalith.train")
 
 # These leave the weights' shapes and meaning alone.
-FREE_MODEL_FIELDS = ("dropout", "init_std", "scaled_init", "balance_weight", "capacity_factor", "end_ids")
+FREE_MODEL_FIELDS = (
+    "dropout",
+    "init_std",
+    "scaled_init",
+    "balance_weight",
+    "capacity_factor",
+    "end_ids",
+    "zero_init",
+    "z_loss",
+    "z_weight",
+    "bias_rate",
+    "hf_type",
+)
 # These change what a model computes without changing any tensor's shape.
 _UNSHAPED = (
     "num_heads",
@@ -34,9 +46,11 @@ _UNSHAPED = (
     "relative_max_distance",
     "moe.router",
     "moe.top_k",
+    *("moe.scores", "moe.gate_scale", "branches", "scale_by_layer", "logit_softcap", "window", "qk_norm"),
+    *("rotary_scaling.kind", "rotary_scaling.factor", "rotary_scaling.original_positions"),
 )
 # A pretrained encoder may come without these, or with ones that this run does not use.
-_OPTIONAL_WEIGHTS = {"bert": ("token_head.", "sentence_head.")}
+_OPTIONAL_WEIGHTS = {"bert": ("token_head.", "sentence_head.", "head."), "gpt": ("head.",)}
 _NEW_ROW_SPREAD = 0.1
 
 
@@ -72,7 +86,7 @@ def check_start(config: RunConfig, model: ModelConfig, task: Task) -> dict[str, 
                 f"{before}. Set it to that, or leave it out."
             )
     raise_all(problems)
-    if fresh:
+    if fresh := [name for name in fresh if not name.startswith("head.")]:
         logger.warning(
             f"{config.init_from} lacks these weights for this task, so they start at random: {', '.join(fresh)}."
         )
@@ -95,7 +109,11 @@ def _is_adjustment(field: str, before: Any, now: Any) -> bool:
         return {before, now} == {"gelu", "gelu_tanh"}
     if field in ("model.rotary_base", "model.rotary_interpolation"):
         return bool(now > before)
-    return field == "model.moe.top_k" or (field == "model.norm_epsilon" and max(before, now) <= 1e-4)
+    if field.startswith("model.rotary_scaling."):
+        return now is not None and (before is None or field.endswith("factor"))
+    return field in ("model.moe.top_k", "model.window") or (
+        field == "model.norm_epsilon" and max(before, now) <= 1e-4
+    )
 
 
 def _tokenizer_problems(source: Pretrained, config: RunConfig, task: Task) -> list[str]:
@@ -133,12 +151,39 @@ def _pretrained_weights(
             and (rows < wanted or moves)
         ):
             tensors[name] = tensors[name].then(partial(_grown, random[name], moves), random[name].shape)
+    if head := getattr(model, "head", None):
+        tensors = _for_head(tensors, head, getattr(own, "head", None))
+    if getattr(model, "share_positions", False):  # Converted, Megatron's one table is two equal ones.
+        first, second = (
+            tensors.get(f"{stack}.position_embedding.weight") for stack in ("encoder", "decoder")
+        )
+        if first and second and first.read().equal(second.read()):
+            del tensors["decoder.position_embedding.weight"]
+    tensors = {name: random[name] for name in random if name.endswith(".choice_bias")} | tensors
     if isinstance(model, models.BertConfig) and _sentence_task(source, own) != task.identity().get(
         "sentence_task"
     ):
         last = f"sentence_head.layers.{model.sentence_head_layers - 1}."
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(last)}
     return LazyWeights(tensors)
+
+
+def _for_head(
+    tensors: dict[str, LazyTensor], head: HeadConfig, own: HeadConfig | None
+) -> dict[str, LazyTensor]:
+    """A pretrained pooler is taken over, and an earlier task's head as far as it means the same."""
+    pooler = "sentence_head.layers.0." if own is None else "head.pooler."
+    has_pooler = head.pooler == (own.pooler if own else "tanh") and (
+        own or "sentence_head.layers.0.weight" in tensors
+    )
+    taken = {
+        f"head.pooler.{name.removeprefix(pooler)}": tensor
+        for name, tensor in tensors.items()
+        if has_pooler and name.startswith(pooler) and len(set(tensors[f"{pooler}weight"].shape)) == 1
+    }
+    is_same = own is not None and (own.kind, own.labels) == (head.kind, head.labels)
+    dropped = ("token_head.", "sentence_head.", "head.pooler." if is_same else "head.")
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(dropped)} | taken
 
 
 def _grown(random: LazyTensor, moves: Mapping[int, int], known: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from megalith.models import Model
 from megalith.parallel import (
     Column,
     Exchange,
+    OwnHeads,
     PartialGradients,
     Row,
     SharedDropout,
@@ -29,13 +30,19 @@ def tensor_plan(model: Model, sequence: bool) -> _Plan:
     }
     if config.positions == "relative":
         plan["*.relative_bias"] = [Split(weight=1)]
+    # The heads share these norms, and each rank sees only its own heads.
+    plan |= {
+        "*coder.slopes": [OwnHeads()],
+        "*.query_norm": [PartialGradients()],
+        "*.key_norm": [PartialGradients()],
+    }
+    plan["head.dropout"] = [SharedDropout()]
     if config.family == "t5":
         # Every rank has all of the encoder's output.
         plan |= {"*attention.query": [Column(sequence)], "*attention.key_value": [Column()]}
     moe, inward = getattr(config, "moe", None), ["up", *["gate"] * config.gated]
-    if not moe or moe.every > 1:
-        plan |= {f"*.mlp.{name}": [Split(weight=0, bias=0)] for name in inward}
-        plan["*.mlp.down"] = [Row(sequence)]
+    plan |= {f"*.{mlp}.{name}": [Split(weight=0, bias=0)] for mlp in ("mlp", "shared") for name in inward}
+    plan |= {"*.mlp.down": [Row(sequence)], "*.shared.project": [SharedInput()], "*.shared.down": [Row()]}
     if moe:
         # A router needs whole sequences, so every rank routes all the tokens, and the experts are split inside.
         plan["*.experts"] = [Exchange(before="copy")]
@@ -63,7 +70,7 @@ def tensor_plan(model: Model, sequence: bool) -> _Plan:
             f"{name}.dropout": [SharedDropout()] for name, part in model.named_modules() if part in owners
         }
         plan["*coder.final_dropout"] = [SharedDropout()]
-    return plan
+    return {pattern: styles for pattern, styles in plan.items() if matching(names, pattern)}
 
 
 def vocabulary_head(model: Model) -> str:

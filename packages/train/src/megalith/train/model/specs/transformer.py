@@ -12,6 +12,7 @@ from megalith import models
 from megalith.models import FLEX_HEAD_WIDTHS, Model, ModelConfig, MoeConfig
 from megalith.train.extend.spec import Layout, ModelSpec, Prepared, Role
 from megalith.train.extend.transform import Transform
+from megalith.train.model.specs.context_plan import context_plan
 from megalith.train.model.specs.flops import WORK, step_flops, token_counts
 from megalith.train.model.specs.kernels import Kernels
 from megalith.train.model.specs.stages import TransformerStages
@@ -27,8 +28,7 @@ class TransformerSpec(ModelSpec):
     """
 
     config: ModelConfig
-    regularisers = ("balance_loss",)
-    perplexity_loss = "token_loss"
+    regularisers = ("balance_loss", "z_loss")
     work = WORK
     needs_autocast = False
     uses_every_parameter = True
@@ -36,9 +36,15 @@ class TransformerSpec(ModelSpec):
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
         self._moe: MoeConfig | None = getattr(config, "moe", None)
-        self.losses = [
+        self._has_task = getattr(config, "head", None) is not None
+        self.perplexity_loss = None if self._has_task else "token_loss"
+        pretraining = [
             "token_loss",
+            *["z_loss"] * bool(config.z_loss),
             *["sentence_loss"] * bool(getattr(config, "sentence_head_layers", 0)),
+        ]
+        self.losses = [
+            *(["task_loss"] if self._has_task else pretraining),
             *["balance_loss"] * bool(self._moe and self._moe.router == "topk"),
         ]
 
@@ -65,10 +71,15 @@ class TransformerSpec(ModelSpec):
         head: dict[str, Role] = {f"{vocabulary_head(model)}.weight": "head"}
         return Layout(
             blocks=blocks,
-            roles={} if self.config.tie_embeddings else head,
+            roles={"head.output.weight": "head"}
+            if self._has_task
+            else {}
+            if self.config.tie_embeddings
+            else head,
             statistics={"expert_load": torch.zeros(len(experts), moe.num_experts).long()} if moe else {},
             tensor_plan=tensor_plan(model, sequence=False),
             sequence_plan=tensor_plan(model, sequence=True),
+            context_plan=partial(context_plan, model),
             stages=TransformerStages(model),
             experts=experts,
             attentions=[product for one in attentions for product in (one.dot_product, one.span_product)],
@@ -77,6 +88,10 @@ class TransformerSpec(ModelSpec):
 
     def transforms(self, config: RunConfig) -> Sequence[Transform]:
         return [Kernels(config.hardware, self.config.family != "gpt" and not config.hardware.cuda_graphs)]
+
+    def after_step(self, model: Any, statistics: Mapping[str, Tensor]) -> None:
+        if self._moe and self._moe.bias_rate:
+            model.balance_experts(statistics["expert_load"])
 
     def flops(self, work: Mapping[str, float]) -> float:
         return step_flops(self.config, work)
@@ -87,14 +102,24 @@ class TransformerSpec(ModelSpec):
             "num_heads": model.num_heads,
             "num_kv_heads": model.num_kv_heads,
             "ffn_size": model.ffn_width,
+            "moe.shared_size": moe and moe.shared_size,
         }
         for field, size in sizes.items():
             if size and size % parallel.tensor:
                 yield f"`parallel.tensor` ({parallel.tensor}) does not divide `model.{field}` ({size})"
         if moe and moe.num_experts % parallel.expert:
             yield f"`parallel.expert` ({parallel.expert}) does not divide `model.moe.num_experts` ({moe.num_experts})"
-        if moe and model.ffn_width % (8 * parallel.tensor):
-            yield f"experts need `model.ffn_size` ({model.ffn_width}) to be a multiple of 8 x `parallel.tensor`"
+        if moe and (width := moe.ffn_size or model.ffn_width) % (8 * parallel.tensor):
+            field = "moe.ffn_size" if moe.ffn_size else "ffn_size"
+            yield f"experts need `model.{field}` ({width}) to be a multiple of 8 x `parallel.tensor`"
+        heads, groups = (max(1, count // parallel.tensor) for count in (model.num_heads, model.kv_heads))
+        if heads % parallel.context or (groups % parallel.context and parallel.context % groups):
+            yield (
+                f"`parallel.context` ({parallel.context}) trades tokens for heads, so it must divide a tensor rank's "
+                f"{heads} heads, and divide its {groups} key-value heads or be a multiple of them"
+            )
+        if parallel.context > 1 and moe and moe.router != "topk":
+            yield "`parallel.context` cannot be used with experts that choose their tokens from the whole sequence"
 
     def problems(self, config: RunConfig) -> Iterator[str]:
         if config.hardware.attention == "flex" and self.config.head_width not in FLEX_HEAD_WIDTHS:
@@ -102,8 +127,9 @@ class TransformerSpec(ModelSpec):
                 f"`hardware.attention` is flex, which needs heads of {FLEX_HEAD_WIDTHS[0]} to "
                 f"{FLEX_HEAD_WIDTHS[-1]} channels, but these have {self.config.head_width}; use auto."
             )
-        if config.hardware.cuda_graphs and (self._moe or self.config.family == "t5"):
-            yield f"`hardware.cuda_graphs` cannot be used with {'experts' if self._moe else 'T5'}; turn it off."
+        if config.hardware.cuda_graphs and (self._moe or self._has_task or self.config.family == "t5"):
+            what = "experts" if self._moe else "a task's head" if self._has_task else "T5"
+            yield f"`hardware.cuda_graphs` cannot be used with {what}; turn it off."
 
     def describe(self, sample: Mapping[str, np.ndarray], spell: Callable[[np.ndarray], str]) -> Iterator[str]:
         """One row of a batch as lines of text, given what spells ids."""

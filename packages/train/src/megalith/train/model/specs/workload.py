@@ -76,8 +76,8 @@ class Workload:
         return self.target_length if self.is_cross_attending(block) else self.length
 
     def experts(self, block: int) -> MoeConfig | None:
-        moe = self.model.moe if isinstance(self.model, GptConfig) else None
-        return moe if moe and (block + 1) % moe.every == 0 else None
+        model = self.model
+        return model.moe if isinstance(model, GptConfig) and block in model.expert_layers else None
 
     def experts_per_token(self, block: int) -> float:
         moe = self.experts(block)

@@ -16,8 +16,9 @@ from megalith.train.preflight.layouts import data_ranks
 from megalith.train.preflight.plugins import Given
 from megalith.train.preflight.review import Review, with_values
 from megalith.train.preflight.tables import table
-from megalith.train.settings.data import IndexedData, PairData
+from megalith.train.settings.data import IndexedData
 from megalith.train.settings.dialects.settings import Settings
+from megalith.train.settings.pairs import PairData
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 60
@@ -89,7 +90,7 @@ def _run(review: Review, memory: str | None) -> list[str]:
             "Batch",
             f"{sizes.final:,} samples: {config.batch.micro_size:,} a micro-batch x "
             f"{sizes.final // (config.batch.micro_size * replicas):,} accumulated x {replicas:,} data parallel"
-            + (f", ramping up from {sizes.ramp[0]:,}" if sizes.ramp else ""),
+            + (f", ramping up from {sizes.at(0):,}" if sizes.varies else ""),
         ),
         (
             "Length",

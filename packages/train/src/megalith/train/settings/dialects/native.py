@@ -15,6 +15,8 @@ from megalith.train.settings.run import RunConfig
 # The families that read each of these fields of IndexedData.
 _DATA_FIELD_FAMILIES = {
     "mask_probability": ("bert", "t5"),
+    "validation_mask_probability": ("bert", "t5"),
+    "whole_words": ("bert", "t5"),
     "short_probability": ("bert", "t5"),
     "decoder_length": ("t5",),
     "shuffle_documents": ("gpt",),
@@ -22,7 +24,14 @@ _DATA_FIELD_FAMILIES = {
     "reset_position_ids": ("gpt",),
     "reset_attention_mask": ("gpt",),
 }
-_TRAINED_FAMILIES = {"hdf5": "bert", "pairs": "t5"}
+_TRAINED_FAMILIES = {
+    "hdf5": ("bert",),
+    "pairs": ("t5",),
+    "classification": ("bert", "gpt"),
+    "tagging": ("bert",),
+    "spans": ("bert",),
+    "chat": ("gpt",),
+}
 
 
 def validate(values: Mapping[str, Any]) -> RunConfig:
@@ -44,8 +53,8 @@ def validate(values: Mapping[str, Any]) -> RunConfig:
 
 def _check_family(config: RunConfig) -> None:
     family, data = config.model and config.model.family, config.data
-    if family != (needed := _TRAINED_FAMILIES.get(data.kind, family)):
-        raise TrainError(f"{data.kind} data trains a {needed} model, but this one is a {family}")
+    if family not in (needed := _TRAINED_FAMILIES.get(data.kind, ())) and needed:
+        raise TrainError(f"{data.kind} data trains a {' or '.join(needed)} model, but this one is a {family}")
     if isinstance(data, IndexedData):
         unread = tuple(name for name, families in _DATA_FIELD_FAMILIES.items() if family not in families)
         try:
@@ -105,8 +114,8 @@ def _describe(path: str, detail: ErrorDetails) -> Problem:
         case "union_tag_not_found" | "union_tag_invalid":
             choices = {
                 "model": "`model.family` must be bert, gpt or t5.",
-                "data": "`data.kind` must be indexed, hdf5, pairs or module:Class.",
-                "optimizer": "`optimizer.kind` must be adamw or module:Class.",
+                "data": f"`data.kind` must be indexed, {', '.join(_TRAINED_FAMILIES)} or module:Class.",
+                "optimizer": "`optimizer.kind` must be adamw, muon, lamb, adafactor or module:Class.",
             }
             return Problem.of(choices[path])
         case "value_error":

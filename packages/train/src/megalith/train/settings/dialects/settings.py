@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from megalith.train.errors import Problem, TrainError, raise_all
-from megalith.train.settings.data import PairData
+from megalith.train.settings.defaults import with_defaults
 from megalith.train.settings.dialects import megatron_flags, nemo_hdf5, nemo_megatron, nemo_t5
 from megalith.train.settings.dialects.native import validate
 from megalith.train.settings.dialects.option import UNSET, Dialect, Translation
 from megalith.train.settings.dialects.yaml_file import read_overrides, read_yaml
 from megalith.train.settings.fields import flatten, holds_text, native_fields
+from megalith.train.settings.pairs import PairData
 from megalith.train.settings.run import RunConfig
 from megalith.train.settings.versions import upgrade
 from megalith.train.storage.pretrained import Pretrained
@@ -30,7 +31,9 @@ _LARGEST = {
     "workers": 256,
     **dict.fromkeys(("pipeline", "virtual_stages"), 1024),
     **dict.fromkeys(("num_layers", "num_decoder_layers", "sentence_head_layers", "token_head_layers"), 4096),
-    **dict.fromkeys(("devices", "tensor", "expert", "num_heads", "head_size", "num_experts"), 4096),
+    **dict.fromkeys(
+        ("devices", "tensor", "context", "expert", "rank", "num_heads", "head_size", "num_experts"), 4096
+    ),
     **dict.fromkeys(("nodes", "extra_ids", "token_types", "relative_buckets"), 1 << 16),
     **dict.fromkeys(("hidden_size", "ffn_size", "num_classes"), 1 << 20),
     **dict.fromkeys(
@@ -112,7 +115,8 @@ def _load(arguments: Arguments, needs_data: bool, values: Mapping[str, Any] = {}
         translation.values = _with_home(upgrade(translation.values, overridden))
         if translation.problems:
             raise_all([*translation.problems, *_bad_values(translation.values)])
-        config = validate(_with_pretrained_model(translation.values))
+        complete = _with_pretrained_model(translation.values)
+        config = validate(complete if dialect else with_defaults(complete))
         _check_counts(config)
         if config.plugins and config.plugin_path is None:
             config = config.model_copy(update={"plugin_path": str(folder.resolve())})
@@ -293,7 +297,11 @@ def _with_pretrained_model(values: dict[str, Any]) -> dict[str, Any]:
         raise TrainError(
             f"`init_from` names a {pretrained.family} model, but this run trains a {values['model.family']}."
         )
-    return {**flatten(pretrained.model_dump(), "model."), **values}
+    own = pretrained.model_dump()
+    if values.get("data.kind", "indexed") in ("indexed", "hdf5", "chat"):  # These predict tokens.
+        own |= {"head": None} if own.get("head") else {}
+        own |= {"token_head_layers": 1} if own.get("token_head_layers") == 0 else {}
+    return {**flatten(own, "model."), **values}
 
 
 def _resumed_model(values: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -1,0 +1,108 @@
+"""Context parallelism: each rank has a run of the tokens, and trades it for all tokens of some heads to attend.
+
+Each style takes the place of an nn.Identity, unless it says otherwise. Where all ranks have a whole tensor, each has
+only its own part of the gradient, as data-parallel ranks have.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from megalith.parallel.collectives import all_to_all, exchange
+from megalith.parallel.tensor import Style
+from megalith.parallel.world import Axis
+
+
+def _before(module: nn.Module, change: Callable[[Tensor], Tensor]) -> nn.Module:
+    module.register_forward_pre_hook(lambda _, args: (change(args[0]), *args[1:]))
+    return module
+
+
+def _runs(x: Tensor, axis: Axis, multiple: int) -> Tensor:
+    """[rows, ...] to [ranks, rows of one, ...], with zeros after the last."""
+    padded = F.pad(x, (0, 0) * (x.dim() - 1) + (0, -x.shape[0] % (axis.size * multiple)))
+    return padded.unflatten(0, (axis.size, -1))
+
+
+def _trade(parts: Tensor, axis: Axis) -> Tensor:
+    """Entry i goes to rank i, whose entry for this rank takes its place."""
+    return all_to_all(parts.contiguous(), [1] * axis.size, [1] * axis.size, axis)
+
+
+@dataclass(frozen=True)
+class OwnRows(Style):
+    """Keeps this rank's run of the rows. All runs are equally long, and a `multiple` of so many rows."""
+
+    multiple: int = 1
+
+    def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
+        # A copy, so that the whole can be freed.
+        return _before(module, lambda x: _runs(x, axis, self.multiple)[axis.rank].clone())
+
+
+class AllRows(Style):
+    """Joins the ranks' runs of the module's result, with their padding at the end."""
+
+    def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
+        module.register_forward_hook(lambda _, __, x: exchange(x, "gather_copy", axis))
+        return module
+
+
+class OwnHeads(Style):
+    """Keeps this rank's share of dimension 1. Fewer key-value heads than ranks are repeated."""
+
+    def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
+        return _before(module, lambda x: _heads(x, axis)[:, axis.rank])
+
+
+def _heads(x: Tensor, axis: Axis) -> Tensor:
+    """[rows, heads, ...] to [rows, ranks, heads of one, ...]."""
+    if x.shape[1] < axis.size:
+        x = x.repeat_interleave(axis.size // x.shape[1], dim=1)
+    return x.unflatten(1, (axis.size, -1))
+
+
+class RowsForHeads(Style):
+    """[own rows, heads, ...] to [all rows and their padding, own heads, ...], for queries, keys and values."""
+
+    def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
+        return _before(module, lambda x: _trade(_heads(x, axis).transpose(0, 1), axis).flatten(0, 1))
+
+
+@dataclass(frozen=True)
+class HeadsForRows(Style):
+    """The way back, for attention's result. `multiple` is that of `OwnRows`."""
+
+    multiple: int = 1
+
+    def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
+        return _before(
+            module, lambda x: _trade(_runs(x, axis, self.multiple), axis).transpose(0, 1).flatten(1, 2)
+        )
+
+
+@dataclass(frozen=True)
+class DealtSum(Style):
+    """For a module that sums over rows which every rank has: each takes some, and the mean of their results is the sum.
+
+    `arguments` are the places of those with rows. A call that lacks one is left alone.
+    """
+
+    arguments: tuple[int, ...]
+
+    def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
+        module.forward = partial(self._dealt, module.forward, axis)
+        return module
+
+    def _dealt(self, forward: Callable[..., Tensor], axis: Axis, *args: Any) -> Tensor:
+        if max(self.arguments) >= len(args) or any(args[place] is None for place in self.arguments):
+            return forward(*args)
+        own = (
+            x[axis.rank :: axis.size].contiguous() if place in self.arguments else x
+            for place, x in enumerate(args)
+        )
+        return forward(*own) * axis.size

@@ -1,0 +1,158 @@
+"""Settings for T5's pairs of texts."""
+
+from typing import Literal, Self
+
+from pydantic import (
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from megalith.indexed_data import table_format
+from megalith.train.settings.rows import EpochData, Strings
+from megalith.train.settings.section import Section
+
+
+class _Files(Section):
+    """Tables, or text files in which line i of a source file goes with line i of its target file."""
+
+    files: Strings | None = None
+    """CSV, TSV, JSON, JSON Lines or Parquet tables of pairs. Instead of `sources` and `targets`."""
+    sources: Strings | None = None
+    """Files of inputs, one a line."""
+    targets: Strings | None = None
+    """Files of outputs, one for each source file."""
+
+    def sets(self) -> list[tuple[str, str | None]]:
+        """Each table with None, or each source file with its target file."""
+        if self.files:
+            return [(file, None) for file in self.files]
+        return list(zip(self.sources or (), self.targets or (), strict=True))
+
+
+class PairColumns(Section):
+    source: str | None = None
+    """The tables' column of inputs; null is `source` or `src`. `a.b` reaches into the objects of a column `a`."""
+    target: str | None = None
+    """The tables' column of outputs; null is `target` or `tgt`."""
+
+
+class PairFiles(_Files):
+    max_source_length: PositiveInt = 512
+    """Longer inputs are cut to this many tokens."""
+    max_target_length: PositiveInt = 128
+    """Longer outputs are cut to this many tokens, and decoding stops here."""
+    add_bos: bool = False
+    """Put the start token before each input."""
+    add_eos: bool = True
+    """Put EOS after each input, as Google's T5 expects."""
+    pad_as_bos: bool = False
+    """Use the padding token as the start token. A tokenizer with no BOS, such as Google's, always does."""
+    cut: Literal["right", "left"] = "right"
+    """Which end of an over-long text is lost."""
+
+
+class MetricConfig(Section):
+    name: str = "exact_string_match"
+    """How predictions are scored: any metric of `megalith eval`."""
+    language: str | None = None
+    """The language whose normaliser the squad metric uses; null goes by each text's script."""
+    average: str | None = None
+    """How a classification metric averages over classes: micro, macro or weighted."""
+    num_classes: PositiveInt | None = None
+    """The number of classes, for a classification metric."""
+    class_labels: list[str] | None = None
+    """The classes' names, when labels are words."""
+    labels_are_strings: bool = False
+    """Labels are entries of class_labels, not integers."""
+
+
+class ScoredFiles(_Files):
+    """Pairs that are decoded and scored, file by file."""
+
+    max_source_length: PositiveInt | None = None
+    """Longer inputs are cut to this many tokens; null is as in training."""
+    max_target_length: PositiveInt | None = None
+    """Decoding stops after this many tokens; null is as in training."""
+    add_bos: bool | None = None
+    """Put the start token before each input; null is as in training."""
+    add_eos: bool | None = None
+    """Put EOS after each input; null is as in training."""
+    pad_as_bos: bool | None = None
+    """Use the padding token as the start token; null is as in training."""
+    cut: Literal["right", "left"] | None = None
+    """Which end of an over-long text is lost; null is as in training."""
+    names: Strings | None = None
+    """A name for each file, for its metrics and predictions; null numbers them dataloader0, dataloader1, ..."""
+    micro_batch_size: PositiveInt | None = None
+    """Rows that a rank decodes at once; null is the training size."""
+    global_batch_size: PositiveInt | None = None
+    """Rows in a batch, for the limit on batches and for drop_last; null is the training size."""
+    shuffle: bool = False
+    """When the number of batches is limited, score a fixed random choice of rows and not the first ones."""
+    drop_last: bool = False
+    """Skip the rows that do not fill the last batch."""
+    predictions_prefix: str | None = None
+    """Write predictions to <prefix>_<validation|test>_<name>_inputs_preds_labels.jsonl."""
+    metric: MetricConfig = MetricConfig()
+
+    def framed_like(self, train: PairFiles) -> PairFiles:
+        """These files, with training's framing wherever they have none of their own."""
+        return train.model_copy(
+            update=self.model_dump(include=set(PairFiles.model_fields), exclude_none=True)
+        )
+
+
+class PairData(EpochData):
+    """T5 fine-tuning."""
+
+    kind: Literal["pairs"] = "pairs"
+    """Source and target texts."""
+    train: PairFiles
+    validation: ScoredFiles | None = None
+    test: ScoredFiles | None = None
+    columns: PairColumns = PairColumns()
+    temperature: PositiveFloat = 5
+    """Several training files are mixed in proportion to their length to the power of 1 / temperature."""
+    probabilities: list[NonNegativeFloat] | None = None
+    """Mix the training files in these proportions instead."""
+    add_characters: bool = False
+    """Add to the tokenizer and the model the characters of the training targets that it cannot spell."""
+    allow_special: bool | None = None
+    """Read spellings such as </s> in the pairs as special tokens. Null: they are text, and files full of them stop."""
+
+    def all_sets(self) -> list[tuple[str, str | None]]:
+        return [one for files in (self.train, self.validation, self.test) if files for one in files.sets()]
+
+    @model_validator(mode="after")
+    def _lists_agree(self) -> Self:
+        for part in ("train", "validation", "test"):
+            if (files := getattr(self, part)) is None:
+                continue
+            if not (bool(files.sources) == bool(files.targets) != bool(files.files)):
+                raise ValueError(
+                    f"give either `data.{part}.files`, or both `data.{part}.sources` and `data.{part}.targets`"
+                )
+            field = "files" if files.files else "sources"
+            for name in ("targets", "names"):
+                entries = getattr(files, name, None)
+                if entries is not None and len(entries) != len(getattr(files, field)):
+                    raise ValueError(
+                        f"`data.{part}.{name}` has {len(entries)} entries and `data.{part}.{field}` has "
+                        f"{len(getattr(files, field))}; give one for each source file"
+                    )
+            names = getattr(files, "names", None) or []
+            if len(set(names)) < len(names) or any("/" in name for name in names):
+                raise ValueError(f"`data.{part}.names` become file names: make them distinct, without '/'")
+        shares = self.probabilities
+        if shares is not None and (len(shares) != len(self.train.sets()) or not any(shares)):
+            raise ValueError("`data.probabilities` needs a number for each training file, not all of them 0")
+        if self.columns != PairColumns() and not any(
+            target is None or table_format(source) or table_format(target)
+            for source, target in self.all_sets()
+        ):
+            raise ValueError(
+                "`data.columns.source` and `data.columns.target` are for tables; give `data.train.files`"
+            )
+        return self
