@@ -2,6 +2,7 @@
 
 from megalith.tokenize.base import Tokenizer
 from megalith.tokenize.building import TOKENIZER_TYPES, build_tokenizer
+from megalith.tokenize.chat import Chat, EncodedChat, RenderedChat, with_plain_chat
 from megalith.tokenize.comparing import changed_ids
 from megalith.tokenize.destination import check_destination
 from megalith.tokenize.errors import TokenizerError
@@ -14,7 +15,10 @@ from megalith.tokenize.training import train_tokenizer
 
 __all__ = [
     "TOKENIZER_TYPES",
+    "Chat",
+    "EncodedChat",
     "PaddedBatch",
+    "RenderedChat",
     "Tokenizer",
     "TokenizerError",
     "build_tokenizer",
@@ -27,4 +31,5 @@ __all__ = [
     "split_sentences",
     "train_tokenizer",
     "with_characters",
+    "with_plain_chat",
 ]

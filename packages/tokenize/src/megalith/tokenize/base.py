@@ -1,5 +1,6 @@
 """The interface that every tokenizer has, and the parts that do not depend on its engine."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -10,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import tokenizers
 from tokenizers.processors import BertProcessing, TemplateProcessing
@@ -22,6 +23,7 @@ from megalith.tokenize.saving import FORCED_TIDYING, GENERIC_CLASS, as_json, wri
 logger = logging.getLogger(__name__)
 
 MANIFEST = "megalith_tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 FORMAT_VERSION = 1
 SENTINEL = re.compile(r"<extra_id_\d+>")
 
@@ -59,6 +61,8 @@ class Tokenizer(ABC):
 
     _kind: ClassVar[str]
     _as_first_read: Callable[[], "Tokenizer"] | None = None
+    _chat_templates: Mapping[str, str] = {}
+    """By name. The one that is used without tools is "default"."""
 
     def __init__(self, vocab_size: int, roles: Roles, around: tuple[list[int], list[int]]) -> None:
         self.vocab_size = vocab_size
@@ -116,6 +120,17 @@ class Tokenizer(ABC):
         return padded_batch(examples, self._frame(pairs is not None), pad_id, max_length, pad_to, cut)
 
     @property
+    def chat_template(self) -> str | None:
+        """The Jinja text that makes a conversation one text. `Chat` applies it."""
+        return self._chat_templates.get("default")
+
+    def with_chat_template(self, template: str) -> Self:
+        """The same ids, with this template in place of any other."""
+        twin = copy.copy(self)
+        twin._chat_templates = {"default": template}
+        return twin
+
+    @property
     def special_spellings(self) -> list[str]:
         """The tokens that are found in a text only with `allow_special`."""
         return sorted(token for token in self._specials() if not SENTINEL.fullmatch(token))
@@ -160,6 +175,7 @@ class Tokenizer(ABC):
                     logger.info(
                         "The tokenizer is read as the earlier release read it, since its ids are stored."
                     )
+                    earlier._chat_templates = self._chat_templates
                     return earlier
         return self
 
@@ -199,7 +215,13 @@ class Tokenizer(ABC):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes what `load_tokenizer` reads, with the files that NeMo and Megatron settings point at."""
         manifest = {"version": FORMAT_VERSION, "kind": self._kind, "roles": self._roles, **self._settings()}
-        write_files(Path(folder), {**self._files(), MANIFEST: as_json(manifest)})
+        files = self._files()
+        if self.chat_template is not None:
+            files[CHAT_TEMPLATE] = self.chat_template.encode()
+            manifest["other_chat_templates"] = {
+                k: v for k, v in self._chat_templates.items() if k != "default"
+            }
+        write_files(Path(folder), {**files, MANIFEST: as_json(manifest)})
 
     def save_for_transformers(
         self,
@@ -233,8 +255,12 @@ class Tokenizer(ABC):
                 if role != "eod"
             },
         }
-        files = {"tokenizer.json": pipeline.to_str().encode(), "tokenizer_config.json": as_json(settings)}
-        write_files(Path(folder), files)
+        files, templates = {"tokenizer.json": pipeline.to_str().encode()}, self._chat_templates
+        if templates.keys() == {"default"}:
+            files[CHAT_TEMPLATE] = templates["default"].encode()
+        elif templates:
+            settings["chat_template"] = [{"name": name, "template": templates[name]} for name in templates]
+        write_files(Path(folder), {**files, "tokenizer_config.json": as_json(settings)})
 
     def transformers_problem(self) -> str | None:
         """Why `save_for_transformers` would raise, or None."""

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from megalith.tokenize import formats
-from megalith.tokenize.base import FORMAT_VERSION, MANIFEST, Tokenizer
+from megalith.tokenize.base import CHAT_TEMPLATE, FORMAT_VERSION, MANIFEST, Tokenizer
 from megalith.tokenize.errors import TokenizerError
 from megalith.tokenize.hf.folder import CONFIG_FILE, MAIN_FILES, read_folder
 from megalith.tokenize.hub import Repository
@@ -27,7 +27,13 @@ def load_tokenizer(source: str | os.PathLike[str], *, extra_ids: int = 0) -> Tok
     # The config is fetched last, so a cache that has it has all that the hub had.
     is_whole = repository.find(CONFIG_FILE, download=False) and repository.find(*MAIN_FILES, download=False)
     if manifest := repository.find(MANIFEST, download=not is_whole):
-        return _from_manifest(repository, manifest, extra_ids)
+        tokenizer = _from_manifest(repository, manifest, extra_ids)
+        if isinstance(others := formats.read_json(manifest).get("other_chat_templates"), dict):
+            tokenizer._chat_templates = {
+                "default": formats.read_text(repository.require(CHAT_TEMPLATE)),
+                **others,
+            }
+        return tokenizer
     return read_folder(repository, extra_ids, download=not is_whole)
 
 

@@ -106,9 +106,11 @@ def _rebuilt(tokenizer: Tokenizer, description: dict[str, Any], *, tidy: bool) -
     if engine.post_processor is None and any(tokenizer._around):
         engine.post_processor = tokenizer._wrapper(*tokenizer._around)
     build = JiebaTokenizer if isinstance(tokenizer, JiebaTokenizer) else PipelineTokenizer
-    return build(
+    rebuilt = build(
         engine,
         roles=tokenizer._roles,
         tidy=tidy,
         splits_specials=tokenizer._settings().get("splits_specials", False),
     )
+    rebuilt._chat_templates = tokenizer._chat_templates
+    return rebuilt

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, processors
 
 from megalith.tokenize import formats
-from megalith.tokenize.base import ROLE_SPELLINGS, Tokenizer, sentinel
+from megalith.tokenize.base import CHAT_TEMPLATE, ROLE_SPELLINGS, Tokenizer, sentinel
 from megalith.tokenize.errors import TokenizerError
 from megalith.tokenize.hf import classes
 from megalith.tokenize.hf.first_release import read_as_first_release
@@ -35,12 +35,14 @@ def read_folder(repository: Repository, extra_ids: int, *, download: bool) -> To
         raise repository.lacks("tokenizer.json, spiece.model, tokenizer.model, vocab.txt or vocab.json")
     if main_file.name == "vocab.json":
         repository.require("merges.txt")
+    template_file = repository.find(CHAT_TEMPLATE, download=download)
     model, added, specials, config = (
         formats.read_json(path) if (path := repository.find(name, download=download)) else {}
         for name in ("config.json", "added_tokens.json", "special_tokens_map.json", CONFIG_FILE)
     )
     try:
         tokenizer = _Folder(main_file, model, added, specials, config).tokenizer(extra_ids)
+        tokenizer._chat_templates = _chat_templates(template_file, config.get("chat_template"))
     except (TypeError, KeyError, AttributeError, ValueError) as error:
         if isinstance(error, TokenizerError):
             raise
@@ -50,6 +52,18 @@ def read_folder(repository: Repository, extra_ids: int, *, download: bool) -> To
         ) from error
     tokenizer._as_first_read = partial(read_as_first_release, main_file, config | specials, extra_ids)
     return tokenizer
+
+
+def _chat_templates(file: Path | None, configured: Any) -> dict[str, str]:
+    """By name. The files win over the config."""
+    if file and file.stat().st_size:
+        others = sorted(file.parent.glob("additional_chat_templates/*.jinja"))
+        texts = {"default": file, **{other.stem: other for other in others}}
+        return {name: formats.read_text(path).replace("\r\n", "\n") for name, path in texts.items()}
+    if isinstance(configured, list):
+        configured = {entry["name"]: entry["template"] for entry in configured}
+    named = configured if isinstance(configured, dict) else {"default": configured}
+    return {name: text for name, text in named.items() if text and isinstance(text, str)}
 
 
 def _token(given: str | dict[str, Any], **flags: bool) -> AddedToken:
