@@ -20,6 +20,9 @@ class Runner(Protocol):
     def outputs(self, evaluation: "Evaluation", function: Callable[[Any, Mapping[str, Any]], T]) -> list[T]:
         """`function(model, inputs)` for each prepared micro-batch, in the samples' order, on the host."""
 
+    def watched(self) -> list[Any]:
+        """What the evaluation's `watches` module gave for each micro-batch, in the samples' order, on the host."""
+
     def generate(
         self,
         prompts: Sequence[Sequence[int]],
@@ -45,6 +48,8 @@ class Evaluation:
     """What `score` returns, each with the direction that is better: "min" or "max"."""
     indices: np.ndarray
     """The samples to evaluate, each once."""
+    watches: str | None = None
+    """The name of a module whose outputs are kept from the pass that finds the loss, so that `score` needs no other."""
 
     def __init__(
         self,

@@ -1,7 +1,8 @@
 """What the trainer needs from any workload."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from megalith.tokenize import Tokenizer
 from megalith.train.extend.data import Portion, TrainingData
@@ -58,6 +59,14 @@ class Task(Plugin, ABC):
             Portion(one.name or "the dataset", len(one.source), len(one.indices) / drawn)
             for one in evaluations
         ]
+
+    def describe(self) -> Iterable[str]:
+        """For `check`: lines on what the files hold, such as their columns and one example."""
+        return ()
+
+    def describe_sample(self, sample: Mapping[str, Any]) -> Iterable[str]:
+        """For `data batch`: one row of a batch as lines. With none, the model's spec spells it."""
+        return ()
 
     def tokenizer_evidence(self) -> str:
         """For `check`: how far the data is known to suit the tokenizer."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -33,6 +33,7 @@ class Evaluator:
 
     def __init__(self, job: Job, engine: Engine, world: World) -> None:
         self._job, self._engine, self._world = job, engine, world
+        self._watched: list[Any] = []
 
     def try_out(self, batches: int) -> None:
         """Runs the start of each validation set, so that what would fail later fails now."""
@@ -55,6 +56,9 @@ class Evaluator:
                     found.append([result] * (number < len(batch.micro_batches) - batch.fillers))
         turns = zip(*self._world.data.gather(found), strict=True)
         return [result for share in itertools.chain(*turns) for result in share]
+
+    def watched(self) -> list[Any]:
+        return self._watched
 
     def generate(
         self,
@@ -90,8 +94,12 @@ class Evaluator:
     @torch.no_grad()
     def _results(self, evaluation: Evaluation) -> dict[str, float]:
         regularisers = self._job.spec.regularisers
-        losses = {name: value for name, value in self._losses(evaluation).items() if name not in regularisers}
+        found = (
+            self._watch(evaluation, evaluation.watches) if evaluation.watches else self._losses(evaluation)
+        )
+        losses = {name: value for name, value in found.items() if name not in regularisers}
         scores = evaluation.score(self)
+        self._watched = []
         if scores.keys() != evaluation.metrics.keys():
             raise TrainError(
                 f"an evaluation scores {[*scores]}, but its `metrics` are {[*evaluation.metrics]}."
@@ -101,6 +109,31 @@ class Evaluator:
             **losses,
             **{name: float(value) for name, value in scores.items()},
         }
+
+    def _watch(self, evaluation: Evaluation, name: str) -> dict[str, float]:
+        """The losses. On the way, the one pipeline stage that runs this module keeps its outputs."""
+        world, outputs, are_real = self._world, [], []
+
+        def noting(batches: Iterator[RankBatch]) -> Iterator[RankBatch]:
+            for batch in batches:
+                are_real.extend([True] * (len(batch.micro_batches) - batch.fillers) + [False] * batch.fillers)
+                yield batch
+
+        def keep(_: object, __: object, output: Any) -> None:
+            outputs.append(map_tensors(Tensor.cpu, output))
+
+        self._engine.seed(_NO_STEP)
+        module = dict(self._engine.model.module.named_modules()).get(name) or torch.nn.Identity()
+        with module.register_forward_hook(keep), closing(self._batches(evaluation)) as batches:
+            losses = self._engine.losses(noting(batches))
+        has_share = len(outputs) == len(are_real) and world.tensor.rank == 0
+        own = {world.data.rank: list(zip(outputs, are_real, strict=True))} if has_share else {}
+        shares = {rank: share for one in world.everyone.gather(own) for rank, share in one.items()}
+        if len(shares) < world.data.size:
+            raise TrainError(f"an evaluation watches {name}, which is no module that each pass runs once.")
+        turns = zip(*(shares[rank] for rank in sorted(shares)), strict=True)
+        self._watched = [output for output, is_real in itertools.chain(*turns) if is_real]
+        return losses
 
     def _losses(self, evaluation: Evaluation, most: int | None = None) -> dict[str, float]:
         self._engine.seed(_NO_STEP)

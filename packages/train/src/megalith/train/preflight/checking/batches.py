@@ -1,6 +1,5 @@
 """Finds the samples of one step without replaying the steps before it, and spells them out."""
 
-import re
 from functools import partial
 
 import numpy as np
@@ -14,8 +13,7 @@ from megalith.train.preflight.plugins import Given
 from megalith.train.preflight.timeline import position_after
 from megalith.train.settings.run import RunConfig
 from megalith.train.storage.progress import Progress
-
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+from megalith.train.tasks.showing import printable
 
 
 class _AnyOptimizer(Optimizer):
@@ -40,13 +38,13 @@ def describe_batch(config: RunConfig, step: int, rows: int | None, gpus: int | N
 
     def spell(ids: np.ndarray) -> str:
         text = tokenizer.decode(ids, skip_special=False) if tokenizer else " ".join(map(str, ids))
-        return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+        return printable(text)
 
     lines = [f"Step {step:,} has {len(indices):,} samples."]
     for row, index in enumerate(indices[:rows]):
         sample = {name: values[row] for name, values in batch.items()}
         lines += ["", f"[{row}] sample {index}, {sample['lengths']} tokens"]
-        lines += job.spec.describe(sample, spell)
+        lines += [*map(printable, job.task.describe_sample(sample))] or job.spec.describe(sample, spell)
     return "\n".join(lines)
 
 

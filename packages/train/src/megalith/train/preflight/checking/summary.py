@@ -19,6 +19,7 @@ from megalith.train.preflight.tables import table
 from megalith.train.settings.data import IndexedData
 from megalith.train.settings.dialects.settings import Settings
 from megalith.train.settings.pairs import PairData
+from megalith.train.tasks.showing import printable
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 60
@@ -41,6 +42,7 @@ def summarise(settings: Settings, cards: Cards, build_indices: bool, given: Give
         sections = {
             "Run": _run(review, memory),
             "Data": _data(review),
+            "Examples": map(printable, review.task.describe()),
             "Learning rate": _curve(review),
             "No effect here": _without_effect(settings),
         }
