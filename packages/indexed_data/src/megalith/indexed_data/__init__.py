@@ -22,12 +22,21 @@ from megalith.indexed_data.samples.span_corruption import SpanCorruptionSamples
 from megalith.indexed_data.samples.splits import split_ranges
 from megalith.indexed_data.samples.vocabulary import Vocabulary
 from megalith.indexed_data.text.columns import Column
+from megalith.indexed_data.text.conll import read_conll
 from megalith.indexed_data.text.corpus import read_documents
 from megalith.indexed_data.text.lines import read_lines, read_pairs, stream_lines
 from megalith.indexed_data.text.markers import MarkerTally
 from megalith.indexed_data.text.opening import find_files
 from megalith.indexed_data.text.preprocess import preprocess
-from megalith.indexed_data.text.tables import TableRow, read_inputs, read_table, read_texts, table_format
+from megalith.indexed_data.text.squad import read_squad
+from megalith.indexed_data.text.tables import (
+    TableRow,
+    column_names,
+    read_inputs,
+    read_table,
+    read_texts,
+    table_format,
+)
 from megalith.indexed_data.tools import inspect_dataset, merge_datasets, tokenizer_records, verify_dataset
 
 __all__ = [
@@ -50,14 +59,17 @@ __all__ = [
     "TokenizerRecord",
     "Vocabulary",
     "blend_requests",
+    "column_names",
     "find_files",
     "inspect_dataset",
     "merge_datasets",
     "preprocess",
+    "read_conll",
     "read_documents",
     "read_inputs",
     "read_lines",
     "read_pairs",
+    "read_squad",
     "read_table",
     "read_texts",
     "shard_records",

@@ -1,5 +1,6 @@
 """Finds the wanted columns among a table's own names."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from megalith.indexed_data.errors import DataError
 
 _NAMES_SHOWN = 10
+_NUMBER = re.compile(r"-?[0-9]{1,6}")
 
 
 @dataclass(frozen=True)
@@ -14,18 +16,28 @@ class Column:
     """A column of a table, or a key of its JSON objects.
 
     The first of `names` that the file has is taken, in another case if need be. `a.b` reaches into the objects
-    of a column `a`. `option` is the setting by which a user names another.
+    of a column `a`. A number that is no column's name counts the columns from 0, or from -1 backwards.
+    `option` is the setting by which a user names another.
     """
 
     names: Sequence[str]
     option: str
+
+    @property
+    def is_numbered(self) -> bool:
+        return bool(_NUMBER.fullmatch(self.names[0]))
+
+    def find(self, keys: Sequence[str]) -> str | None:
+        """Which of a table's `column_names` this is, if any."""
+        return next(iter(self._matches(keys)), None)
 
     def _matches(self, keys: Sequence[str]) -> list[str]:
         for name in self.names:
             exact = [key for key in keys if key == name]
             if found := exact or [key for key in keys if _plain(key) == _plain(name)]:
                 return found
-        return []
+        is_within = self.is_numbered and -len(keys) <= int(self.names[0]) < len(keys)
+        return [keys[int(self.names[0])]] if is_within else []
 
 
 def _plain(name: str) -> str:

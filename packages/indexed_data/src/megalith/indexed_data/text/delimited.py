@@ -48,12 +48,19 @@ def is_header(line: str, columns: Sequence[Column]) -> bool:
     )
 
 
-def delimited_rows(path: Path, lines: Lines, columns: Sequence[Column]) -> Iterator[tuple[int, list[str]]]:
+def header_names(path: Path, lines: Lines, columns: Sequence[Column]) -> list[str]:
+    header, _ = _find_header(path, lines, columns)
+    return header.names if header else []
+
+
+def delimited_rows(
+    path: Path, lines: Lines, columns: Sequence[Column], has_header: bool = True
+) -> Iterator[tuple[int, list[str]]]:
     """The wanted cells of each row that is not empty, after the line that it starts on."""
     csv.field_size_limit(
         max(csv.field_size_limit(), LONGEST_LINE)
     )  # The module has no limit but this global one.
-    header, lines = _find_header(path, lines, columns)
+    header, lines = _find_header(path, lines, columns) if has_header else _numbered_header(path, lines)
     if header is None:
         return
     names = header.names
@@ -71,11 +78,12 @@ def delimited_rows(path: Path, lines: Lines, columns: Sequence[Column]) -> Itera
     start = header.number + 1
     try:
         for cells in reader:
-            is_header_again = len(names) > 1 and cells == names  # As in joined files.
+            is_header_again = has_header and len(names) > 1 and cells == names  # As in joined files.
             if any(map(str.strip, cells)) and not is_header_again:
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     raise DataError(
-                        f"{path}, line {start}: the row has {len(cells)} cells, but the header has {width}. Fill in "
+                        f"{path}, line {start}: the row has {len(cells)} cells, but the "
+                        f"{'header' if has_header else 'first'} has {width}. Fill in "
                         f"the row, or put double quotes around a text that has {header.separator!r} or a line break."
                     )
                 yield start, [cells[place] for place in places]
@@ -90,11 +98,14 @@ def delimited_rows(path: Path, lines: Lines, columns: Sequence[Column]) -> Itera
 def _find_header(path: Path, lines: Lines, columns: Sequence[Column]) -> tuple[_Header | None, Lines]:
     """The first line that has the columns, or else the likeliest header; and the lines below it."""
     head: list[tuple[int, str]] = []
+    columns = [column for column in columns if not column.is_numbered]  # Almost any line has those.
     for numbered in itertools.islice(lines, _LINES_ABOVE_HEADER + 1):
         head.append(numbered)
         if len(numbered[1]) > _LONGEST_HEADER:
             break
     readings = [header for numbered in head for header in _readings(*numbered) if header.named]
+    if not columns:
+        readings.sort(key=lambda header: (header.number, header.separator != "\t", -header.named))
     fitting = [
         header for header in readings if has_all(columns, header.names) and not _is_row(header, readings)
     ]
@@ -109,6 +120,30 @@ def _find_header(path: Path, lines: Lines, columns: Sequence[Column]) -> tuple[_
             f"{path} has no header in its first {len(head)} lines. Remove the empty rows above it."
         )
     return header, itertools.chain(head[header.number :] if header else (), lines)
+
+
+def _numbered_header(path: Path, lines: Lines) -> tuple[_Header | None, Lines]:
+    """One that numbers the cells of the first row, for a file that has none."""
+    number, line = next(((number, line) for number, line in lines if line.strip()), (0, ""))
+    if not line:
+        return None, lines
+    text = line.rstrip("\r\n")
+    ending, rows = line[len(text) :], itertools.chain([(number, line)], lines)
+    if "\t" in text:
+        quoted = next(csv.reader([text], delimiter="\t"))
+        is_quoted = any(map(_QUOTED_CELL.fullmatch, text.split("\t"))) or text.count('"') % 2 == 0
+        separator, width = "\t", len(quoted if is_quoted else text.split("\t"))
+    elif ".csv" in path.name.lower():
+        widest = max(_readings(number, line), key=lambda header: len(header.names))
+        separator, width = widest.separator, len(widest.names)
+    else:  # NeMo also takes a text and its label with only a space between them.
+        separator, width = "\t", min(2, len(text.split()))
+        rows = ((n, "\t".join(_quoted(cell) for cell in row.rsplit(None, 1)) + "\n") for n, row in rows)
+    return _Header(number - 1, ending, separator, [str(place) for place in range(width)]), rows
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
 
 
 def _is_row(line: _Header, readings: Sequence[_Header]) -> bool:

@@ -20,19 +20,42 @@ def json_rows(path: Path, lines: Lines, columns: Sequence[Column]) -> Iterator[t
     """Each row's place and values. A line of JSON Lines is left for `parse_line`, which a worker can call."""
     filled = (numbered for numbered in lines if numbered[1].strip())
     head = list(itertools.islice(filled, 2))
-    if len(head) == 2 and not (head[0][1].lstrip()[0] == "[" or head[0][1].rstrip()[-1] in "{["):
+    if _are_records(head):
         yield from ((f"line {number}", line) for number, line in itertools.chain(head, filled))
     elif head:
         for place, record in _document_rows(path, itertools.chain(head, filled), columns):
             yield place, _values(record, columns, f"{path}, {place}")
 
 
+def first_keys(path: Path, lines: Lines, columns: Sequence[Column]) -> list[str]:
+    """Those of the first row, and then those of the objects in it, as `a.b`."""
+    filled = (numbered for numbered in lines if numbered[1].strip())
+    head = list(itertools.islice(filled, 2))
+    if _are_records(head):
+        record = _parsed(head[0][1], f"{path}, line {head[0][0]}")
+    else:
+        _, record = next(_document_rows(path, itertools.chain(head, filled), columns), ("", None))
+    if not isinstance(record, dict):
+        return []
+    return [
+        *record,
+        *(f"{key}.{name}" for key, value in record.items() if isinstance(value, dict) for name in value),
+    ]
+
+
+def _are_records(head: Sequence[tuple[int, str]]) -> bool:
+    return len(head) == 2 and not (head[0][1].lstrip()[0] == "[" or head[0][1].rstrip()[-1] in "{[")
+
+
 def parse_line(line: str, columns: Sequence[Column], where: str) -> list[Any]:
+    return _values(_parsed(line, where), columns, where)
+
+
+def _parsed(line: str, where: str) -> Any:
     try:
-        record = _DECODER.decode(line)
+        return _DECODER.decode(line)
     except (ValueError, RecursionError) as error:
         raise _broken(where, error) from None
-    return _values(record, columns, where)
 
 
 def _values(record: Any, columns: Sequence[Column], where: str) -> list[Any]:

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.text.columns import Column, key_of, value_of
-from megalith.indexed_data.text.delimited import delimited_rows, is_header
-from megalith.indexed_data.text.json_tables import json_rows, parse_line
+from megalith.indexed_data.text.delimited import delimited_rows, header_names, is_header
+from megalith.indexed_data.text.json_tables import first_keys, json_rows, parse_line
 from megalith.indexed_data.text.lines import read_lines
 from megalith.indexed_data.text.opening import Lines, look_ahead, numbered_lines, open_bytes
 
@@ -39,25 +40,42 @@ def table_format(file: StrPath) -> str | None:
     return _OTHER_SUFFIXES.get(found[1].lower(), found[1].lower()) if found else None
 
 
-def read_table(file: StrPath, columns: Sequence[Column]) -> Iterator[TableRow]:
+def read_table(file: StrPath, columns: Sequence[Column], *, header: bool = True) -> Iterator[TableRow]:
     """Streams some columns of a CSV, TSV, JSON, JSON Lines or Parquet file. Only a JSON array is read whole.
 
     The name tells the kind, or else the first lines do. A title above the header, and empty rows, are left out.
+    Without a `header`, the columns of a CSV or TSV file have only their numbers.
     """
     path = Path(file).expanduser()
     with open_bytes(file) as stream:
-        kind, lines = table_format(path), numbered_lines(stream, str(path))
-        if kind is None:
-            head, lines = look_ahead(lines)
-            kind = format_of_lines(head, columns) or "csv"
-        for row in raw_rows(path, stream, lines, kind, columns):
+        kind, lines = _kind_and_lines(path, stream, columns)
+        for row in raw_rows(path, stream, lines, kind, columns, header):
             yield TableRow(row[0], row_values(path, row, columns))
 
 
-def read_texts(file: StrPath, columns: Sequence[Column]) -> list[list[str]]:
+def column_names(file: StrPath, columns: Sequence[Column]) -> list[str]:
+    """All the names that a table has, or its first row. The expected `columns` help to tell a header from a title."""
+    path = Path(file).expanduser()
+    with open_bytes(file) as stream:
+        kind, lines = _kind_and_lines(path, stream, columns)
+        if kind == "parquet":
+            with _open_parquet(path, stream) as table:
+                return _parquet_names(table)
+        return (first_keys if kind in ("json", "jsonl") else header_names)(path, lines, columns)
+
+
+def _kind_and_lines(path: Path, stream: BinaryIO, columns: Sequence[Column]) -> tuple[str, Lines]:
+    lines = numbered_lines(stream, str(path))
+    if kind := table_format(path):
+        return kind, lines
+    head, lines = look_ahead(lines)
+    return format_of_lines(head, columns) or "csv", lines
+
+
+def read_texts(file: StrPath, columns: Sequence[Column], *, header: bool = True) -> list[list[str]]:
     """Each of these columns of a table, as texts. A number is spelt out, and a missing value is empty."""
     texts: list[list[str]] = [[] for _ in columns]
-    for row in read_table(file, columns):
+    for row in read_table(file, columns, header=header):
         for column, value, found in zip(columns, row.values, texts, strict=True):
             if not isinstance(value, str | int | float | None):
                 raise DataError(
@@ -88,26 +106,26 @@ def format_of_lines(head: Sequence[str], columns: Sequence[Column]) -> str | Non
 
 
 def raw_rows(
-    path: Path, file: BinaryIO, lines: Lines, kind: str, columns: Sequence[Column]
+    path: Path, file: BinaryIO, lines: Lines, kind: str, columns: Sequence[Column], header: bool = True
 ) -> Iterator[RawRow]:
     if kind == "parquet":
         return _parquet_rows(path, file, columns)
     if kind in ("json", "jsonl"):
         return json_rows(path, lines, columns)
-    return ((f"line {number}", cells) for number, cells in delimited_rows(path, lines, columns))
+    return ((f"line {number}", cells) for number, cells in delimited_rows(path, lines, columns, header))
 
 
 def row_values(path: Path, row: RawRow, columns: Sequence[Column]) -> list[Any]:
     place, values = row
     return list(
-        map(_mended, parse_line(values, columns, f"{path}, {place}") if isinstance(values, str) else values)
+        map(mended, parse_line(values, columns, f"{path}, {place}") if isinstance(values, str) else values)
     )
 
 
-def _mended(value: Any) -> Any:
+def mended(value: Any) -> Any:
     """Scraped text has halves of emoji, which JSON can spell but no tokenizer takes."""
     if isinstance(value, list):
-        return [_mended(item) if isinstance(item, str) else item for item in value]
+        return [mended(item) if isinstance(item, str) else item for item in value]
     if isinstance(value, str) and not value.isascii():
         try:
             value.encode()  # Many times faster than a search.
@@ -116,24 +134,36 @@ def _mended(value: Any) -> Any:
     return value
 
 
-def _parquet_rows(path: Path, file: BinaryIO, columns: Sequence[Column]) -> Iterator[RawRow]:
+@contextmanager
+def _open_parquet(path: Path, file: BinaryIO) -> Iterator[Any]:
     import pyarrow
     from pyarrow import parquet
 
     try:
-        table = parquet.ParquetFile(file, buffer_size=_PARQUET_BYTES, pre_buffer=False)
-        schema, facts = table.schema_arrow, table.metadata
-        inner = [
-            leaf.name for field in schema if pyarrow.types.is_struct(field.type) for leaf in field.flatten()
-        ]
-        keys = [key_of(column, [*schema.names, *inner], str(path)) for column in columns]
-        size = sum(facts.row_group(group).total_byte_size for group in range(facts.num_row_groups))
-        at_once = max(1, min(_PARQUET_ROWS, _PARQUET_BYTES * facts.num_rows // max(1, size)))
-        batches = table.iter_batches(at_once, columns=list(dict.fromkeys(keys)), use_threads=False)
-        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
-            where = f"{path}, row {number}"
-            yield f"row {number}", [value_of(column, record, where) for column in columns]
+        yield parquet.ParquetFile(file, buffer_size=_PARQUET_BYTES, pre_buffer=False)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise DataError(
             f"{path} is not a whole Parquet file ({error}). Copy or download it again."
         ) from error
+
+
+def _parquet_names(table: Any) -> list[str]:
+    from pyarrow.types import is_struct
+
+    schema = table.schema_arrow
+    return [
+        *schema.names,
+        *(leaf.name for field in schema if is_struct(field.type) for leaf in field.flatten()),
+    ]
+
+
+def _parquet_rows(path: Path, file: BinaryIO, columns: Sequence[Column]) -> Iterator[RawRow]:
+    with _open_parquet(path, file) as table:
+        facts, keys = table.metadata, [key_of(column, _parquet_names(table), str(path)) for column in columns]
+        size = sum(facts.row_group(group).total_byte_size for group in range(facts.num_row_groups))
+        at_once = max(1, min(_PARQUET_ROWS, _PARQUET_BYTES * facts.num_rows // max(1, size)))
+        batches = table.iter_batches(at_once, columns=list(dict.fromkeys(keys)), use_threads=False)
+        found = [Column([key], column.option) for key, column in zip(keys, columns, strict=True)]
+        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
+            where = f"{path}, row {number}"
+            yield f"row {number}", [value_of(column, record, where) for column in found]
