@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megalith.parallel import Shard
+from megalith.parallel import Shard, World
 from megalith.train.errors import TrainError
+from megalith.train.extend.parts import Parts
 from megalith.train.extend.plugin import Plugin
 from megalith.train.extend.spec import Role
 
@@ -24,6 +26,12 @@ class TrainedParameter:
     """Where the part lies in the whole."""
     gather: Callable[[Tensor], Tensor]
     """From each rank's part of a tensor like the weight, the whole. All must call it, in the same order."""
+    is_stack: bool = False
+    """Whether its first dimension counts experts."""
+    fused_rows: Sequence[int] = ()
+    """Where several matrices take turns down its rows, as Q, K and V do: the rows that each has in a turn."""
+    lr: float = field(init=False)
+    """This step's rate for its role; there during a step."""
     gradient: Tensor = field(init=False)
     """Of the global batch's mean loss; there during a step."""
     state: dict[str, Tensor] = field(default_factory=dict)
@@ -47,6 +55,14 @@ class Optimizer(Plugin):
     """Each parameter gets a tensor of each name, shaped like its part, at first zero. Checkpoints carry them."""
     updates: int
     """How many the run has applied before this one."""
+    world: World
+    """The run's ranks; there from `start` on."""
+
+    @cached_property
+    def parts(self) -> Parts:
+        """For sums over a parameter's parts, and for sharing out work on whole ones. Every rank must use it alike."""
+        stacks = [parameter.name for parameter in self.parameters if parameter.is_stack]
+        return Parts({parameter.name: parameter.shard for parameter in self.parameters}, stacks, self.world)
 
     def start(self, parameters: Sequence[TrainedParameter], config: Any, updates: int) -> None:
         """Called once on each rank, before any state is loaded. `config` is the settings' `optimizer`."""

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from megalith.train.loop.loader import RankBatch
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.starting import starting_weights
 from megalith.train.model.staged import StagedModel
+from megalith.train.optim.fused import fused_rows
 from megalith.train.preflight.job import Job
 from megalith.train.storage.tensors import WEIGHTS
 
@@ -53,6 +54,7 @@ class Engine:
         self._config, self._world, self._spec = config, world, spec
         blueprint = Blueprint(spec, config)
         roles, self._statistics = blueprint.roles(), blueprint.layout.statistics
+        stacks, fused = blueprint.names_in(blueprint.layout.experts), fused_rows(blueprint.model)
         self.model = StagedModel(blueprint, config, world)
         self._parallel = parallel = self.model.parallel
         shards = parallel.shards()
@@ -65,11 +67,14 @@ class Engine:
         else:
             load_shards(self.weights(), job.resumed.path)
         self._trained = [
-            TrainedParameter(name, roles[name], shard, partial(parallel.gather, name))
+            TrainedParameter(
+                name, roles[name], shard, partial(parallel.gather, name), name in stacks, fused.get(name, ())
+            )
             for name, shard in shards.items()
             if parallel.parameters[name].requires_grad
         ]
         self._optimizer = copy.copy(job.plugins.optimizer)
+        self._optimizer.world = world
         self._optimizer.start(
             self._trained, config.optimizer, job.progress.updates - job.progress.optimizer_origin
         )
@@ -98,11 +103,18 @@ class Engine:
         )
 
     def step(
-        self, batch: RankBatch, step: int, lr: float, loss_scale: float, stops: bool = False
+        self,
+        batch: RankBatch,
+        step: int,
+        lr: float,
+        loss_scale: float,
+        stops: bool = False,
+        role_rates: Mapping[str, float] = {},
     ) -> StepResult:
         """Forward and backward over the micro-batches, and the update. Waits for the device once, at the end.
 
-        `stops` is this rank's wish to end the run, which every rank learns from the result.
+        `stops` is this rank's wish to end the run, which every rank learns from the result. `role_rates` take
+        the place of `lr` for those roles.
         """
         self.seed(step)
         names, kinds = self._spec.losses, ["samples", *self._spec.work]
@@ -113,7 +125,7 @@ class Engine:
         factors = dict(zip(names, (loss_scale / self._world.context.size / divisors).float(), strict=True))
         sums = self.model.run(batch.micro_batches, factors, batch.fillers)
         scaled_norm = self._parallel.finish_backward()
-        self._update(lr, scaled_norm, loss_scale)
+        self._update(lr, role_rates, scaled_norm, loss_scale)
         self._parallel.align_buffers()
 
         zero = self._to_device(0)
@@ -154,14 +166,16 @@ class Engine:
         return {f"optimizer.{key}": shard for key, shard in self._optimizer.state().items()}
 
     @torch.no_grad()
-    def _update(self, lr: float, scaled_norm: Tensor, loss_scale: float) -> None:
+    def _update(
+        self, lr: float, role_rates: Mapping[str, float], scaled_norm: Tensor, loss_scale: float
+    ) -> None:
         """Unless the gradients' norm is not finite. Frees them."""
         divisor = torch.full_like(scaled_norm, loss_scale)
         if clip := self._config.optimizer.clip:
             divisor *= ((scaled_norm / loss_scale + 1e-6) / clip).clamp(min=1)
         gradients = self._parallel.gradients()
         for parameter in self._trained:
-            parameter.gradient = gradients[parameter.name]
+            parameter.gradient, parameter.lr = gradients[parameter.name], role_rates.get(parameter.role, lr)
         self._optimizer.step(lr, divisor, (~scaled_norm.isfinite()).float())
         for parameter in self._trained:
             del parameter.gradient

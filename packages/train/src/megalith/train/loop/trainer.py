@@ -18,8 +18,9 @@ from megalith.train.loop.loader import RankBatch, load_training
 from megalith.train.loop.loss_scale import run_scaled
 from megalith.train.loop.peaks import peak_flops
 from megalith.train.loop.signals import StopRequest
-from megalith.train.optim.schedule import learning_rate
+from megalith.train.optim.schedule import learning_rate, role_schedules
 from megalith.train.preflight.job import Job
+from megalith.train.settings.optimization import ScheduleConfig
 from megalith.train.storage.store import Store
 
 _MOST_SKIPS_IN_A_ROW = 50
@@ -33,6 +34,7 @@ class Trainer:
         self._evaluator, self._store = Evaluator(job, engine, world), store
         self._latest: Row = dict(job.resumed.metrics) if job.resumed else {}
         self._saved_updates = job.resumed.progress.updates if job.resumed else None
+        self._role_schedules = role_schedules(job.config.schedule, job.config.optimizer)
         self._started = time.monotonic()
         self._peak_flops = (
             None if job.config.precision.dtype == "fp32" else peak_flops(world.device, world.size)
@@ -49,7 +51,7 @@ class Trainer:
         logging_seconds = 0.0
         with closing(loader), StopRequest() as request:
             for batch_indices, next_position in self._batches_ahead():
-                lr = self._learning_rate()
+                lr = self._learning_rate(self._config.schedule, self._config.optimizer.lr)
                 callbacks.call("before_step")
                 began = time.perf_counter()
                 batch = next(loader)
@@ -115,17 +117,18 @@ class Trainer:
     def _step(self, batch: RankBatch, lr: float, stops: bool) -> tuple[StepResult, float]:
         """Also returns the loss scale that it took."""
         progress = self._progress
+        rates = {role: self._learning_rate(*own) for role, own in self._role_schedules.items()}
         return run_scaled(
-            lambda scale: self._engine.step(batch, progress.step, lr, scale, stops),
+            lambda scale: self._engine.step(batch, progress.step, lr, scale, stops, rates),
             progress.loss_scale,
             self._config.precision,
         )
 
-    def _learning_rate(self) -> float:
-        config, progress = self._config, self._progress
-        elapsed = progress.updates if config.schedule.unit == "steps" else progress.updated_samples
+    def _learning_rate(self, schedule: ScheduleConfig, peak: float) -> float:
+        progress = self._progress
+        elapsed = progress.updates if schedule.unit == "steps" else progress.updated_samples
         length = self._job.timeline.schedule_length
-        return learning_rate(config.schedule, config.optimizer.lr, length, elapsed, progress.schedule_origin)
+        return learning_rate(schedule, peak, length, elapsed, progress.schedule_origin)
 
     def _advance(self, result: StepResult, samples: int, next_position: int) -> None:
         progress = self._progress

@@ -7,24 +7,27 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from megalith.train.extend.optimizer import Optimizer, TrainedParameter
-from megalith.train.settings.optimization import AdamWConfig
+from megalith.train.settings.optimizers import AdamMoments
 
 
 class AdamW(Optimizer):
     state_names = ("mean", "variance")
 
-    def start(self, parameters: Sequence[TrainedParameter], config: AdamWConfig, updates: int) -> None:
+    def start(self, parameters: Sequence[TrainedParameter], config: AdamMoments, updates: int) -> None:
         super().start(parameters, config, updates)
         self._config = config
         self._steps = {p.name: p.weight.new_full((), updates, dtype=torch.float32) for p in parameters}
-        self._groups: dict[float, list[TrainedParameter]] = {}
+        # Parameters that share a decay and a rate take one call.
+        self._groups: dict[tuple[float, float | None, float | None], list[TrainedParameter]] = {}
         for parameter in (parameter for parameter in parameters if parameter.weight.numel()):
-            is_decayed = config.decay_all or parameter.role not in ("bias", "norm")
-            self._groups.setdefault(config.weight_decay if is_decayed else 0.0, []).append(parameter)
+            own = getattr(config.roles, parameter.role)
+            self._groups.setdefault((config.decay_of(parameter.role), own.lr, own.min_lr), []).append(
+                parameter
+            )
 
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
         config = self._config
-        for weight_decay, group in self._groups.items():
+        for (weight_decay, _, _), group in self._groups.items():
             adamw(
                 [parameter.weight for parameter in group],
                 [parameter.gradient for parameter in group],
@@ -38,7 +41,7 @@ class AdamW(Optimizer):
                 amsgrad=False,
                 beta1=config.beta1,
                 beta2=config.beta2,
-                lr=lr,
+                lr=group[0].lr,
                 weight_decay=weight_decay,
                 eps=config.epsilon,
                 maximize=False,

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from megalith.train.extend.optimizer import TrainedParameter
 from megalith.train.optim.adamw import AdamW
-from megalith.train.settings.optimization import AdamWConfig
+from megalith.train.settings.optimizers import AdamMoments
 
 
 class ApexAdamW(AdamW):
     """FusedAdam in its capturable form, which takes the scale and the skip from the device."""
 
-    def start(self, parameters: Sequence[TrainedParameter], config: AdamWConfig, updates: int) -> None:
+    def start(self, parameters: Sequence[TrainedParameter], config: AdamMoments, updates: int) -> None:
         super().start(parameters, config, updates)
         self._updates = next(iter(self._steps.values())).int()[None]
         groups = [
             {"params": [parameter.weight for parameter in group], "weight_decay": weight_decay}
-            for weight_decay, group in self._groups.items()
+            for (weight_decay, _, _), group in self._groups.items()
         ]
         self._fused = importlib.import_module("apex.optimizers").FusedAdam(
             groups, betas=(config.beta1, config.beta2), eps=config.epsilon, capturable=True
@@ -29,7 +29,7 @@ class ApexAdamW(AdamW):
 
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
         for group, parameters in zip(self._fused.param_groups, self._groups.values(), strict=True):
-            group["lr"].fill_(lr)
+            group["lr"].fill_(parameters[0].lr)
             # Apex counts by the previous step's overflow flag, so the count and the flag are set here.
             group["step"] = self._updates.clone()
             for parameter in parameters:

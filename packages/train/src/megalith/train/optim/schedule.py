@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from megalith.train.settings.optimization import ScheduleConfig
+from megalith.train.settings.optimizers import BuiltInOptimizer, OptimizerConfig
 
 # From the share of the decay that has passed to the share of the way from the floor to the peak.
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -38,4 +39,19 @@ def learning_rate(
     if config.kind == "inverse_square_root":
         return max(floor, peak * math.sqrt(max(warmup + lead, 1) / max(time + lead, 1)))
     shape, start = (config.wsd_shape, end - config.wsd_length) if config.wsd_length else (config.kind, warmup)
+    if config.wsd_fraction:
+        shape, start = config.wsd_shape, max(warmup, end - math.ceil(config.wsd_fraction * length))
     return floor + (peak - floor) * _DECAYS[shape](max(0, time - start) / (end - start))
+
+
+def role_schedules(
+    config: ScheduleConfig, optimizer: OptimizerConfig
+) -> dict[str, tuple[ScheduleConfig, float]]:
+    """For each role with rates of its own: the schedule with its floor, and its peak."""
+    found = {}
+    for role, own in optimizer.roles if isinstance(optimizer, BuiltInOptimizer) else ():
+        if own.lr is not None or own.min_lr is not None:
+            peak = optimizer.lr if own.lr is None else own.lr
+            floor = peak * config.min_lr / (optimizer.lr or 1) if own.min_lr is None else own.min_lr
+            found[role] = config.model_copy(update={"min_lr": floor}), peak
+    return found

@@ -1,21 +1,11 @@
 """Settings for batches, the optimizer, its schedule and number formats."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import (
-    Discriminator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Tag,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from megalith.train.settings.section import PluginSection, Section, tag_of
-
-_Beta = Annotated[float, Field(ge=0, lt=1)]
+from megalith.train.settings.optimizers import OptimizerConfig as OptimizerConfig
+from megalith.train.settings.section import Section
 
 
 class BatchConfig(Section):
@@ -43,46 +33,6 @@ class BatchConfig(Section):
         return self
 
 
-class _Optimizer(Section):
-    lr: NonNegativeFloat
-    """The peak learning rate."""
-    clip: NonNegativeFloat = 1.0
-    """Cap on the global L2 norm of the gradients; 0 is no cap."""
-
-
-class AdamWConfig(_Optimizer):
-    kind: Literal["adamw"] = "adamw"
-    """adamw, or module:Class for your own, which takes lr, clip and its own options."""
-    beta1: _Beta = 0.9
-    """Decay of the gradient's running mean."""
-    beta2: _Beta = 0.999
-    """Decay of the squared gradient's running mean."""
-    epsilon: PositiveFloat = 1e-8
-    """Added to the update's denominator."""
-    weight_decay: NonNegativeFloat = 0.01
-    """Decoupled weight decay."""
-    decay_all: bool = False
-    """Decay biases and norm parameters too."""
-    centred_norms: bool = False
-    """With decay_all, a norm's scale decays toward 1 and not 0. That is all that layernorm1p changes."""
-
-
-class PluginOptimizer(_Optimizer, PluginSection):
-    """An optimizer of the user's own."""
-
-    model_config = PluginSection.model_config
-
-
-def _optimizer_tag(section: object) -> object:
-    return tag_of(section, "adamw")
-
-
-OptimizerConfig = Annotated[
-    Annotated[AdamWConfig, Tag("adamw")] | Annotated[PluginOptimizer, Tag("plug-in")],
-    Discriminator(_optimizer_tag),
-]
-
-
 class ScheduleConfig(Section):
     kind: Literal["constant", "linear", "cosine", "square", "square_root", "inverse_square_root", "wsd"] = (
         "constant"
@@ -106,6 +56,8 @@ class ScheduleConfig(Section):
     """The rate that the decay ends at."""
     wsd_length: PositiveInt | None = None
     """Length of wsd's final decay."""
+    wsd_fraction: float | None = Field(None, gt=0, le=1)
+    """That decay as a share of the schedule's length, instead. It never begins before the warm-up ends."""
     wsd_shape: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
     """Shape of wsd's final decay."""
     restart: bool = False
@@ -120,9 +72,15 @@ class ScheduleConfig(Section):
                 "schedule", ("warmup",), "and `schedule.warmup_fraction` are both set; keep one"
             )
         if self.kind != "wsd":
-            self.refuse_changed("schedule", ("wsd_length", "wsd_shape"), "needs `schedule.kind` to be wsd")
+            self.refuse_changed(
+                "schedule", ("wsd_length", "wsd_fraction", "wsd_shape"), "needs `schedule.kind` to be wsd"
+            )
+        elif self.wsd_fraction is not None:
+            self.refuse_changed(
+                "schedule", ("wsd_length",), "and `schedule.wsd_fraction` are both set; make one null"
+            )
         elif self.wsd_length is None:
-            raise ValueError("a wsd schedule needs `schedule.wsd_length`")
+            raise ValueError("a wsd schedule needs `schedule.wsd_length`, or `schedule.wsd_fraction`")
         if not self.restart:
             self.refuse_changed("schedule", ("restart_to_fit",), "needs `schedule.restart` too")
         return self

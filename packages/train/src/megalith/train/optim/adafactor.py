@@ -1,0 +1,87 @@
+"""Adafactor (arXiv 1804.04235): a matrix keeps the mean squared gradient of each row and column only."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from megalith.parallel import Shard
+from megalith.train.extend.optimizer import Optimizer, TrainedParameter
+from megalith.train.settings.optimizers import AdafactorConfig
+
+
+class Adafactor(Optimizer):
+    def start(self, parameters: Sequence[TrainedParameter], config: AdafactorConfig, updates: int) -> None:
+        self._config, self.state_names = config, ("mean",) if config.beta1 else ()
+        super().start(parameters, config, updates)
+        # They are small, so each rank keeps them whole: the rows' values, then the columns'.
+        self._factors: dict[str, Tensor] = {}
+        for p in parameters:
+            if length := _factors_length(p.shard.whole_shape):
+                self._factors[p.name] = p.weight.new_zeros(length)
+            else:
+                p.state["variance"] = torch.zeros_like(p.weight)
+
+    def state(self) -> dict[str, Shard]:
+        factors = {f"factors.{name}": Shard(t, (0,), (len(t),)) for name, t in self._factors.items()}
+        return super().state() | factors
+
+    def update(self, parameters: Sequence[TrainedParameter], lr: float) -> None:
+        config, step = self._config, self.updates + 1
+        share = step**config.decay_rate
+        sums = self.parts.sum({p.name: _squares_by_line(p) for p in parameters}, _factors_length)
+        squares = {}
+        for p in parameters:
+            if p.name in self._factors:
+                factors = self._factors[p.name].lerp_(sums[p.name] + config.epsilon, share)
+                rows, columns = _as_lines(factors, p)
+                p.gradient.mul_(_own((rows / rows.mean(-2, keepdim=True)).rsqrt(), p))
+                p.gradient.mul_(_own(columns.rsqrt(), p))
+            else:
+                p.gradient.mul_(
+                    p.state["variance"].lerp_(p.gradient.square() + config.epsilon, share).rsqrt()
+                )
+            squares[p.name] = torch.stack([p.weight.square().sum(), p.gradient.square().sum()])
+        squares = self.parts.sum(squares, lambda _: 2)
+        for p in parameters:
+            weight_rms, update_rms = (squares[p.name] / math.prod(p.shard.whole_shape)).sqrt()
+            rate: Tensor | float = min(p.lr, step**-0.5) if config.relative_step else p.lr
+            if config.scale_parameter:
+                rate = rate * weight_rms.clamp(min=config.min_parameter_scale)
+            update = p.gradient.mul_(rate / (update_rms / config.update_clip).clamp(min=1))
+            if config.beta1:
+                update = p.state["mean"].lerp_(update, 1 - config.beta1)
+            if decay := config.decay_of(p.role):
+                p.weight.mul_(1 - rate * decay)
+            p.weight.sub_(update)
+
+
+def _factors_length(shape: Sequence[int]) -> int:
+    return math.prod(shape[:-2]) * sum(shape[-2:]) if len(shape) > 1 else 0
+
+
+def _as_lines(factors: Tensor, parameter: TrainedParameter) -> tuple[Tensor, Tensor]:
+    """Views of [..., rows, 1] and [..., 1, columns]."""
+    *stack, rows, columns = parameter.shard.whole_shape
+    by_row, by_column = factors.view(*stack, rows + columns).split([rows, columns], dim=-1)
+    return by_row[..., None], by_column[..., None, :]
+
+
+def _own(lines: Tensor, parameter: TrainedParameter) -> Tensor:
+    """The rows or the columns that cross this rank's part."""
+    corners = zip(
+        lines.shape, parameter.shard.whole_shape, parameter.shard.offsets, parameter.weight.shape, strict=True
+    )
+    return lines[tuple(slice(at, at + size) if n == whole else slice(None) for n, whole, at, size in corners)]
+
+
+def _squares_by_line(parameter: TrainedParameter) -> Tensor:
+    """This part's share of the mean squared gradient of each row and column of the whole."""
+    shape = parameter.shard.whole_shape
+    means = parameter.weight.new_zeros(_factors_length(shape))
+    if len(means) and parameter.weight.numel():
+        squares = parameter.gradient.square()
+        for lines, dim in zip(_as_lines(means, parameter), (-1, -2), strict=True):
+            _own(lines, parameter).copy_(squares.sum(dim, keepdim=True) / shape[dim])
+    return means
