@@ -53,7 +53,7 @@ class Adafactor(Optimizer):
             if config.beta1:
                 update = p.state["mean"].lerp_(update, 1 - config.beta1)
             if decay := config.decay_of(p.role):
-                p.weight.mul_(1 - rate * decay)
+                p.weight.sub_((p.weight - float(config.is_centred(p.role))) * (rate * decay))
             p.weight.sub_(update)
 
 

@@ -46,11 +46,11 @@ class AdamW(Optimizer):
                 eps=config.epsilon,
                 maximize=False,
             )
-        self._recentre(lr, skip)
+        self._recentre(skip)
 
-    def _recentre(self, lr: float, skip: Tensor) -> None:
+    def _recentre(self, skip: Tensor) -> None:
         """Decay toward 1 is decay toward 0, and this."""
         config = self._config
-        for parameter in self.parameters if config.centred_norms and config.decay_all else ():
+        for parameter in self.parameters if config.is_centred("norm") else ():
             if parameter.role == "norm":
-                parameter.weight.add_(1 - skip, alpha=lr * config.weight_decay)
+                parameter.weight.add_(1 - skip, alpha=parameter.lr * config.decay_of("norm"))

@@ -37,7 +37,7 @@ class ApexAdamW(AdamW):
         self._fused._dummy_overflow_buf.zero_()
         self._fused.step(grad_scaler=_Scaler(divisor, skip))
         self._fused.zero_grad()
-        self._recentre(lr, skip)
+        self._recentre(skip)
         self._updates += 1 - skip.int()
 
 

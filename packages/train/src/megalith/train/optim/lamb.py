@@ -25,8 +25,9 @@ class Lamb(Optimizer):
             variance = p.state["variance"].lerp_(p.gradient.square_(), 1 - config.beta2)
             # The update takes the gradient's memory.
             update = torch.div(variance, second, out=p.gradient).sqrt_().add_(config.epsilon).mul_(first)
-            torch.div(mean, update, out=update).add_(p.weight, alpha=config.decay_of(p.role))
-            squares[p.name] = torch.stack([p.weight.square().sum(), update.square().sum()])
+            decayed = p.weight - 1 if config.is_centred(p.role) else p.weight
+            torch.div(mean, update, out=update).add_(decayed, alpha=config.decay_of(p.role))
+            squares[p.name] = torch.stack([decayed.square().sum(), update.square().sum()])
         squares = self.parts.sum(squares, lambda _: 2)
         for p in parameters:
             if self._is_resized(p):

@@ -53,5 +53,8 @@ def role_schedules(
         if own.lr is not None or own.min_lr is not None:
             peak = optimizer.lr if own.lr is None else own.lr
             floor = peak * config.min_lr / (optimizer.lr or 1) if own.min_lr is None else own.min_lr
-            found[role] = config.model_copy(update={"min_lr": floor}), peak
+            found[role] = (
+                config.model_copy(update={"min_lr": floor, "warmup_start": min(config.warmup_start, peak)}),
+                peak,
+            )
     return found

@@ -38,12 +38,18 @@ class BuiltInOptimizer(_Optimizer):
     """Decoupled weight decay. Adafactor's default is 0."""
     decay_all: bool = False
     """Decay biases and norm parameters too."""
+    centred_norms: bool = False
+    """With decay_all, a norm's scale decays toward 1 and not 0. That is all that layernorm1p changes."""
     roles: Roles = Roles()
 
     def decay_of(self, role: str) -> float:
         own: float | None = getattr(self.roles, role).weight_decay
         usual = self.weight_decay if self.decay_all or role not in ("bias", "norm") else 0.0
         return usual if own is None else own
+
+    def is_centred(self, role: str) -> bool:
+        """Whether it decays toward 1."""
+        return self.centred_norms and role == "norm" and self.decay_of(role) > 0
 
     @model_validator(mode="after")
     def _floors_below_peaks(self) -> Self:
