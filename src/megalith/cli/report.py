@@ -14,7 +14,7 @@ import click
     help="The page to write; - is standard output.",
 )
 def command(runs: tuple[str, ...], output: str) -> None:
-    """Write one HTML page with the curves of these run folders overlaid, and how their settings differ."""
+    """Write one HTML page with the curves of these runs or sweeps overlaid, and how their settings differ."""
     from megalith.train import open_output, report
 
     page = report(runs).encode(errors="backslashreplace")

@@ -8,8 +8,16 @@ from megalith.cli.settings import settings_command
 
 
 @settings_command
-def command(settings: tuple[str, ...]) -> None:
+@click.option(
+    "--multirun",
+    is_flag=True,
+    help="Train each combination of overrides like optimizer.lr=1e-3,3e-3 in a folder inside run_dir; print a table.",
+)
+def command(settings: tuple[str, ...], multirun: bool) -> None:
     """Train a model, or resume one. Prints the final loss and scores as one JSON object."""
+    # Hydra's short form is not declared, since click would then look for it inside every word with one dash.
+    if multirun or "-m" in settings:
+        return _sweep([word for word in settings if word != "-m"])
     from megalith.train import train
 
     try:
@@ -28,3 +36,14 @@ def command(settings: tuple[str, ...]) -> None:
         click.echo(json.dumps(results))
     if "signal" in latest:
         raise SystemExit(128 + latest["signal"])
+
+
+def _sweep(settings: list[str]) -> None:
+    from megalith.train import TrainError, sweep
+
+    result = sweep(settings, owns_process=True)
+    click.echo(str(result))
+    if result.signal:
+        raise SystemExit(128 + result.signal)
+    if all(outcome.problem for outcome in result.outcomes.values()):
+        raise TrainError("no run of the sweep has finished; the warnings above say why.")

@@ -14,6 +14,7 @@ import numpy as np
 from megalith.train.errors import TrainError
 from megalith.train.settings.dialects.yaml_file import read_unresolved
 from megalith.train.storage.resolved_config import find_config
+from megalith.train.sweeps.record import RECORD
 
 logger = logging.getLogger("megalith.train")
 
@@ -80,6 +81,14 @@ class History:
         if row.get("skipped"):
             self.skipped_steps.append(step)
         self.last_step, self.samples = step, int(row.get("consumed_samples", self.samples))
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """A sweep's folder stands for its members, and for any run of its own."""
+    if not (folder / RECORD).is_file():
+        return [folder]
+    logs = [folder / "metrics.jsonl", *sorted(folder.glob("*=*/metrics.jsonl"))]
+    return [log.parent for log in logs if log.is_file() and log.stat().st_size] or [folder]
 
 
 def relative_loads(loads: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from megalith.train.curves import charts
-from megalith.train.curves.history import BUSIEST_EXPERT, History, relative_loads
+from megalith.train.curves.history import BUSIEST_EXPERT, History, relative_loads, runs_in
 
 _TITLES = {
     "lr": "Learning rate",
@@ -51,7 +51,7 @@ summary { cursor: pointer; margin-top: 16px; }
 
 
 def render(runs: Sequence[Path]) -> str:
-    histories = [History(run) for run in dict.fromkeys(runs)]
+    histories = [History(run) for run in dict.fromkeys(one for run in runs for one in runs_in(run))]
     names = _short_names([history.folder for history in histories])
     by_colour = dict(zip(charts.colours(len(histories)), histories, strict=True))
     labels = [

@@ -1,0 +1,1 @@
+"""`megalith train --multirun`: every combination of some settings, each in a folder of its own."""

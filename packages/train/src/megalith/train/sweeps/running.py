@@ -1,0 +1,189 @@
+"""Trains a sweep's members one after another, so that they share one start-up."""
+
+import gc
+import hashlib
+import json
+import logging
+import sys
+import time
+import traceback
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megalith.train.api import train
+from megalith.train.errors import TrainError, is_user_error
+from megalith.train.settings.dialects.settings import Arguments, Settings, load_settings_with
+from megalith.train.settings.fields import flatten
+from megalith.train.settings.run import RunConfig
+from megalith.train.storage.exports import export_step
+from megalith.train.storage.files import json_safe
+from megalith.train.storage.run_folder import METRICS, refuse_if_in_use
+from megalith.train.sweeps.combinations import Member, combinations
+from megalith.train.sweeps.record import Outcome, Sweep, read_outcomes, write_outcomes
+
+logger = logging.getLogger("megalith.train")
+
+# Members would write over each other's.
+_OUTPUT_FILES = (
+    *("log.file", "log.tensorboard_dir", "checkpoint.nemo_path"),
+    *("data.validation.predictions_prefix", "data.test.predictions_prefix"),
+)
+_NOT_SHAPING = ("checkpoint.resume", "duration.pause_every", "duration.pause_after_minutes")
+
+
+def sweep(settings: Arguments, *, owns_process: bool = False) -> Sweep:
+    """Runs what `megalith train --multirun` would: each combination of the values in overrides like `seed=1,2`.
+
+    Each has a folder inside `run_dir`, and is resumed from it. One that fails does not end the others.
+    """
+    words = [str(word) for word in ([settings] if isinstance(settings, str | Path) else settings)]
+    members, began = combinations(words), time.monotonic()
+    folder, loaded = _load_all(members)
+    first = next(iter(loaded.values())).config
+    _refuse_launcher(first)
+    known = read_outcomes(folder)
+    result = Sweep(folder, {member.name: Outcome(member.choices) for member in members})
+    for number, member in enumerate(members, 1):
+        own = _within_time(loaded[member.name], began)
+        if own is None:
+            break
+        logger.info(f"Run {number} of {len(members)}: {' '.join(map('='.join, member.choices.items()))}")
+        outcome, result.signal = _run_member(member, own, known.get(member.name), owns_process)
+        result.outcomes[member.name] = known[member.name] = outcome
+        if folder.exists():  # Settings that never get to train leave nothing behind.
+            write_outcomes(folder, known)
+        if result.signal:
+            break
+    problems = [one.problem for one in result.outcomes.values() if one.problem]
+    if len(problems) == len(members) and not any(one.results for one in result.outcomes.values()):
+        raise TrainError(*problems)
+    return _ranked(result, loaded)
+
+
+def _load_all(members: list[Member]) -> tuple[Path, dict[str, Settings]]:
+    """So that a slip in the last value is named before the first one has trained."""
+    folder, loaded = None, {}
+    for member in members:
+        try:
+            # The sweep's folder may hold a run of its own, whose model is not the members'.
+            shared = load_settings_with(member.words, {"checkpoint.resume": "never"}).config
+            folder = folder or Path(shared.run_dir)
+            loaded[member.name] = load_settings_with(member.words, _own_places(shared, folder, member.name))
+        except TrainError as error:
+            raise TrainError(*(p._replace(text=f"with {member.name}, {p.text}") for p in error.problems)) from None
+    assert folder is not None
+    return folder, loaded
+
+
+def _own_places(config: RunConfig, folder: Path, name: str) -> dict[str, str]:
+    values = flatten(config.model_dump())
+    paths = {field: Path(values[field]) for field in _OUTPUT_FILES if values.get(field)}
+    places = {field: str(path.with_name(f"{path.stem}-{name}{path.suffix}")) for field, path in paths.items()}
+    if config.log.wandb:
+        places["log.wandb_name"] = f"{config.log.wandb_name or folder.name}/{name}"
+    return places | {"run_dir": str(folder / name)}
+
+
+def _refuse_launcher(config: RunConfig) -> None:
+    from megalith.parallel import launcher_ranks, this_node
+
+    ranks = launcher_ranks()
+    if config.hardware.nodes > 1 or (ranks and ranks.total > 1) or this_node():
+        raise TrainError(
+            "--multirun starts its own ranks, on one machine. Run it without a launcher, with `hardware.devices`; "
+            "or submit a job for each value."
+        )
+
+
+def _within_time(settings: Settings, began: float) -> Settings | None:
+    """`duration.pause_after_minutes` counts for the whole sweep. None if that time is over."""
+    duration = settings.config.duration
+    if duration.pause_after_minutes is None:
+        return settings
+    if (left := duration.pause_after_minutes - (time.monotonic() - began) / 60) <= 0:
+        return None
+    shortened = duration.model_copy(update={"pause_after_minutes": left})
+    return replace(settings, config=settings.config.model_copy(update={"duration": shortened}))
+
+
+def _run_member(
+    member: Member, settings: Settings, earlier: Outcome | None, owns_process: bool
+) -> tuple[Outcome, int | None]:
+    """Also returns any signal that stopped it."""
+    config, folder = settings.config, Path(settings.config.run_dir)
+    values = {k: v for k, v in flatten(config.model_dump(mode="json")).items() if k not in _NOT_SHAPING}
+    digest = hashlib.blake2b(json.dumps(values).encode(), digest_size=8).hexdigest()
+    if earlier and earlier.settings_digest == digest and folder.exists() and config.checkpoint.resume != "never":
+        # Any other member resumes, which notices changed data too.
+        if earlier.status == "diverged" or (earlier.status == "finished" and not config.checkpoint.enabled):
+            logger.info(f"It has {earlier.status} before. To run it again, delete {folder}.")
+            return earlier, None
+    refuse_if_in_use(config)  # Another sweep is at work here.
+    outcome, before = Outcome(member.choices, settings_digest=digest), _last_change(folder)
+    try:
+        latest = train(settings, owns_process=owns_process)
+    except (ValueError, RuntimeError, ArithmeticError) as error:
+        details = error if is_user_error(error) else "".join(traceback.format_exception(error))
+        logger.warning(f"{member.name} has stopped: {details}")
+        latest, outcome.problem = _logged(folder) if _last_change(folder) != before else {}, str(error)
+        has_diverged = latest.get("skipped") or None in (latest.get("loss", 0), latest.get("val_loss", 0))
+        outcome.status = "diverged" if has_diverged else "failed"
+    else:
+        outcome.status = "finished" if export_step(folder) >= latest["step"] else "paused"
+    finally:
+        _free_devices()
+    outcome.results = json_safe(
+        {k: v for k, v in latest.items() if k in ("step", "loss") or k.startswith(("val", "test"))}
+    )
+    return outcome, latest.get("signal")
+
+
+def _last_change(folder: Path) -> int | None:
+    return (folder / METRICS).stat().st_mtime_ns if (folder / METRICS).exists() else None
+
+
+def _logged(folder: Path) -> dict[str, Any]:
+    """The last value of everything in the run's metrics."""
+    latest: dict[str, Any] = {}
+    with (folder / METRICS).open("rb") as lines:
+        for line in lines:
+            latest |= json.loads(line) if line.endswith(b"}\n") else {}
+    return latest
+
+
+def _free_devices() -> None:
+    import torch
+
+    gc.collect()
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()  # Or the members' graphs would count toward one limit on recompiling.
+    torch.cuda.empty_cache()
+
+
+def _ranked(result: Sweep, loaded: Mapping[str, Settings]) -> Sweep:
+    """By what ranks a run's checkpoints, or else by the training loss."""
+    scored = [name for name, outcome in result.outcomes.items() if outcome.status == "finished"]
+    if not scored:
+        return result
+    config, logged = loaded[scored[0]].config, result.outcomes[scored[0]].results
+    monitor = next(
+        name for name in (config.checkpoint.monitor, "val_loss", "loss") if name in logged and name != "step"
+    )
+    return replace(result, monitor=monitor, higher_is_better="loss" not in monitor and _is_maximised(config))
+
+
+def _is_maximised(config: RunConfig) -> bool:
+    """Only the task knows which way its score goes."""
+    from megalith.train.extend.importing import importable
+    from megalith.train.extend.randomness import keeping_random_state
+    from megalith.train.preflight.plugins import Given
+    from megalith.train.preflight.review import review_run
+
+    logger.disabled = True  # Its warnings have been given.
+    try:
+        with keeping_random_state(), importable(config):
+            return review_run(config, None, (), Given()).direction == "max"
+    finally:
+        logger.disabled = False
