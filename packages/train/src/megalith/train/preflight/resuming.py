@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from megalith.train.extend.data import TrainingData
 from megalith.train.extend.task import Task
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.starting import FREE_MODEL_FIELDS
+from megalith.train.optim.schedule import learning_rate
 from megalith.train.preflight.timeline import Timeline
 from megalith.train.settings.fields import flatten
+from megalith.train.settings.optimizers import AdafactorConfig
 from megalith.train.settings.run import RunConfig
 from megalith.train.settings.versions import upgrade
 from megalith.train.storage.checkpoints import Checkpoint
@@ -26,6 +29,7 @@ logger = logging.getLogger("megalith.train")
 
 # Sections whose later fields only the user sets.
 _NEVER_FILLED_IN = ("model.", "lora.", "optimizer.", "schedule.", "batch.")
+_SMALLEST_JUMP = 0.1
 _KINDS = ("data.kind", "optimizer.kind")
 _LIMITS = ("duration.steps", "duration.epochs", "duration.samples")
 # These say where the data is and how it is read, not what it is.
@@ -65,6 +69,12 @@ _NOT_NAMING = (
 
 def check_same_model(config: RunConfig, task: Task, blueprint: Blueprint, checkpoint: Checkpoint) -> None:
     changes = _changes(config, checkpoint)
+    if (other := changes.pop("optimizer.kind", None)) and config.checkpoint.load_optimizer:
+        raise TrainError(
+            f"cannot resume from {checkpoint.path}: {other}, which cannot use the saved state. Restore that; or add "
+            f"`checkpoint.load_optimizer`=false once, to go on with a new optimizer and schedule; or "
+            f"{config.new_run_advice}."
+        )
     fatal = [
         text
         for field, text in changes.items()
@@ -72,12 +82,22 @@ def check_same_model(config: RunConfig, task: Task, blueprint: Blueprint, checkp
     ]
     if len({task.identity().get("tokenizer"), checkpoint.identity.get("tokenizer")} - {None}) > 1:
         fatal.append("the tokenizer gives other ids")
+    if config.checkpoint.load_optimizer and _gains_momentum(config, checkpoint):
+        fatal.append(f"{changes['optimizer.beta1']}, but no running mean was saved")
     if "data" in config.plugins and not fatal:
         fatal += _other_shapes(blueprint, checkpoint)[:1]
     if fatal:
         raise TrainError(
             f"cannot resume from {checkpoint.path}: {', '.join(fatal)}. Restore that, or {config.new_run_advice}."
         )
+
+
+def _gains_momentum(config: RunConfig, checkpoint: Checkpoint) -> bool:
+    optimizer = config.optimizer
+    return (
+        isinstance(optimizer, AdafactorConfig)
+        and optimizer.beta1 > 0 == checkpoint.config["optimizer"]["beta1"]
+    )
 
 
 def _other_shapes(blueprint: Blueprint, checkpoint: Checkpoint) -> list[str]:
@@ -128,7 +148,7 @@ def resumed_progress(config: RunConfig, data: TrainingData, checkpoint: Checkpoi
         progress.optimizer_origin = progress.updates
 
     # A restart happens once: when the same settings run again after a crash, the schedule carries on.
-    requests = ("schedule.", "optimizer.lr", *_LIMITS)
+    requests = ("schedule.", "optimizer.lr", "optimizer.roles.", *_LIMITS)
     restarts = config.schedule.restart and (
         other_data or any(field.startswith(requests) for field in changes)
     )
@@ -177,6 +197,8 @@ def check_changes(
                 f"Since the checkpoint, {', '.join(notable)}. "
                 "The run goes on from the same step and data position."
             )
+        if any(field.startswith(("schedule.", *_LIMITS)) for field in changes):
+            _note_jump(config, checkpoint, progress, timeline)
         return
     ignored = (*_NOT_NAMING, *["precision.dtype"] * any_dtype)
     reasons = [
@@ -196,6 +218,27 @@ def check_changes(
             f"the run in {checkpoint.path.parent.parent} has reached step {step:,}, so nothing would be trained, but "
             f"{', '.join(reasons)}. To train further, raise `{config.duration.limit_field}`; "
             f"{config.new_run_advice}."
+        )
+
+
+def _note_jump(config: RunConfig, checkpoint: Checkpoint, progress: Progress, timeline: Timeline) -> None:
+    """A schedule of another length or shape may be elsewhere at this step, as in a decay that was branched too late."""
+    schedule, before = config.schedule, checkpoint.metrics.get("lr")
+    if not isinstance(before, float) or progress.schedule_origin != checkpoint.progress.schedule_origin:
+        return
+    elapsed = (
+        progress.updates - 1 if schedule.unit == "steps" else progress.updated_samples - timeline.sizes.final
+    )
+    now = learning_rate(
+        schedule,
+        config.optimizer.lr,
+        timeline.schedule_length,
+        max(elapsed, progress.schedule_origin),
+        progress.schedule_origin,
+    )
+    if not math.isclose(now, before, rel_tol=_SMALLEST_JUMP):
+        logger.warning(
+            f"With this schedule and length, the rate jumps from {before:.3g} to {now:.3g} at the resume."
         )
 
 

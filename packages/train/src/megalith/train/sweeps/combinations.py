@@ -40,7 +40,9 @@ def combinations(words: Sequence[str]) -> list[Member]:
             """quotes: data.split='"98,2,0","90,10,0"'."""
         )
     if (count := math.prod(map(len, axes.values()))) > _MOST_MEMBERS:
-        raise TrainError(f"the sweep has {count:,} combinations, and the limit is {_MOST_MEMBERS:,}; list fewer.")
+        raise TrainError(
+            f"the sweep has {count:,} combinations, and the limit is {_MOST_MEMBERS:,}; list fewer."
+        )
     members = []
     for values in itertools.product(*axes.values()):
         chosen = dict(zip(axes, map(str, values), strict=True))
@@ -68,7 +70,9 @@ def _values(key: str, text: str) -> Sequence[str | int]:
         if len(parts) < 2 or is_one_value or os.path.exists(text):  # noqa: PTH110  Never raises.
             return []
     if not all(parts):
-        raise TrainError(f"{key}={text} has an empty value; put no space after a comma, and no comma at the end.")
+        raise TrainError(
+            f"{key}={text} has an empty value; put no space after a comma, and no comma at the end."
+        )
     return list(dict.fromkeys(parts))
 
 

@@ -36,7 +36,9 @@ def read_outcomes(folder: Path) -> dict[str, Outcome]:
     try:
         return {name: Outcome(**outcome) for name, outcome in content["members"].items()}
     except (KeyError, TypeError, AttributeError) as error:
-        raise files.DamagedError(f"{folder / RECORD} is damaged ({error}); delete it. The runs stay.") from error
+        raise files.DamagedError(
+            f"{folder / RECORD} is damaged ({error}); delete it. The runs stay."
+        ) from error
 
 
 def write_outcomes(folder: Path, outcomes: dict[str, Outcome]) -> None:

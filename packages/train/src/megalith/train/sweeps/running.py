@@ -72,7 +72,9 @@ def _load_all(members: list[Member]) -> tuple[Path, dict[str, Settings]]:
             folder = folder or Path(shared.run_dir)
             loaded[member.name] = load_settings_with(member.words, _own_places(shared, folder, member.name))
         except TrainError as error:
-            raise TrainError(*(p._replace(text=f"with {member.name}, {p.text}") for p in error.problems)) from None
+            raise TrainError(
+                *(p._replace(text=f"with {member.name}, {p.text}") for p in error.problems)
+            ) from None
     assert folder is not None
     return folder, loaded
 
@@ -115,7 +117,12 @@ def _run_member(
     config, folder = settings.config, Path(settings.config.run_dir)
     values = {k: v for k, v in flatten(config.model_dump(mode="json")).items() if k not in _NOT_SHAPING}
     digest = hashlib.blake2b(json.dumps(values).encode(), digest_size=8).hexdigest()
-    if earlier and earlier.settings_digest == digest and folder.exists() and config.checkpoint.resume != "never":
+    if (
+        earlier
+        and earlier.settings_digest == digest
+        and folder.exists()
+        and config.checkpoint.resume != "never"
+    ):
         # Any other member resumes, which notices changed data too.
         if earlier.status == "diverged" or (earlier.status == "finished" and not config.checkpoint.enabled):
             logger.info(f"It has {earlier.status} before. To run it again, delete {folder}.")
