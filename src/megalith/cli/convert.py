@@ -10,8 +10,9 @@ import click
 @click.argument("destination")
 @click.option(
     "--to",
-    type=click.Choice(["megalith", "hf", "nemo"]),
-    help="hf is a folder that transformers loads.  [default: nemo for a .nemo name, or else megalith]",
+    type=click.Choice(["megalith", "hf", "nemo", "peft"]),
+    help="hf is a folder that transformers loads, and peft a LoRA run's adapter alone.  "
+    "[default: nemo for a .nemo name, or else megalith]",
 )
 @click.option(
     "--hparams", metavar="FILE", help="The hparams.yaml of a checkpoint, in place of its own settings."
@@ -22,7 +23,7 @@ import click
 def command(source: str, destination: str, **options: Any) -> None:
     """Write a model, with its tokenizer, in another format.
 
-    SOURCE is a run folder, a checkpoint or an export; a Hugging Face name or folder; a .nemo archive;
+    SOURCE is a run folder, a checkpoint or an export; a Hugging Face name, folder or adapter; a .nemo archive;
     a Lightning .ckpt; or a Megatron-LM checkpoint folder. It may be split over any number of ranks.
     DESTINATION must be new. Optimizer state and data position are not carried over.
     """

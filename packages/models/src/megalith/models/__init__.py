@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .adapters import ADAPTER_FACTORS, merge_adapters
 from .config import BertConfig, GptConfig, ModelConfig, T5Config
 from .config_parts import HeadConfig, MoeConfig, RotaryScaling
 from .errors import ModelError
@@ -10,9 +11,11 @@ from .formats.hf import hf_class, hf_problem, save_hf_model, task_head
 from .formats.megatron_configs import ACTIVATIONS as MEGATRON_ACTIVATIONS
 from .formats.megatron_configs import llama3_scaling, scales_by_layer
 from .formats.nemo_export import nemo_problem, save_nemo_model
+from .formats.peft import save_peft_adapter
 from .formats.stored import BY_VOCABULARY, StoredModel
 from .lazy import LazyTensor, LazyWeights, shapes_of
-from .sources import open_model, read_config
+from .sources import adapter_base, open_model, read_config
+from .tensor_files import read_safetensors, write_safetensors
 
 if TYPE_CHECKING:
     from .batches import PreparedBatch, prepare_batch
@@ -22,12 +25,14 @@ if TYPE_CHECKING:
     from .experts import RESIDUAL_NETWORK_BLOCKS
     from .generation import generate, token_budget
     from .gpt import Gpt
+    from .layers import Dropout
     from .products import CAUSAL_BAND
     from .spans import FLEX_HEAD_WIDTHS
     from .t5 import T5
     from .weights import check_weights, load_model, load_weights, read_weights, save_model, write_folder
 
 __all__ = [
+    "ADAPTER_FACTORS",
     "BY_VOCABULARY",
     "CAUSAL_BAND",
     "CPU_CHUNK_ROWS",
@@ -38,6 +43,7 @@ __all__ = [
     "T5",
     "Bert",
     "BertConfig",
+    "Dropout",
     "Gpt",
     "GptConfig",
     "HeadConfig",
@@ -51,6 +57,7 @@ __all__ = [
     "RotaryScaling",
     "StoredModel",
     "T5Config",
+    "adapter_base",
     "build_model",
     "check_weights",
     "generate",
@@ -60,19 +67,23 @@ __all__ = [
     "llama3_scaling",
     "load_model",
     "load_weights",
+    "merge_adapters",
     "nemo_problem",
     "open_model",
     "prepare_batch",
     "read_config",
+    "read_safetensors",
     "read_weights",
     "save_hf_model",
     "save_model",
     "save_nemo_model",
+    "save_peft_adapter",
     "scales_by_layer",
     "shapes_of",
     "task_head",
     "token_budget",
     "write_folder",
+    "write_safetensors",
 ]
 
 _NEEDS_TORCH = {
@@ -81,6 +92,7 @@ _NEEDS_TORCH = {
     "build": ("Model", "build_model", "initial_weights"),
     "cross_entropy": ("CPU_CHUNK_ROWS", "GPU_CHUNK_ROWS"),
     "experts": ("RESIDUAL_NETWORK_BLOCKS",),
+    "layers": ("Dropout",),
     "products": ("CAUSAL_BAND",),
     "spans": ("FLEX_HEAD_WIDTHS",),
     "generation": ("generate", "token_budget"),

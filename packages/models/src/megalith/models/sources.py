@@ -17,10 +17,11 @@ from .formats.checkpoints import open_checkpoint
 from .formats.hf import config_from_hf, weights_from_hf
 from .formats.hf.bert import with_pooler_for
 from .formats.other_kinds import other_kind
+from .formats.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, HEAD_FILE, as_transformers, with_adapter
 from .formats.spans import Span
 from .formats.stored import StoredModel, reading_settings
 from .formats.torch_files import read_torch_file, tensors_in
-from .lazy import Tensors
+from .lazy import LazyWeights, Tensors
 from .tensor_files import read_safetensors
 
 Source = str | os.PathLike[str]
@@ -33,6 +34,7 @@ VERSION = 1
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _PICKLED_WEIGHTS_FILE = "pytorch_model.bin"
 _GENERATION_FILE = "generation_config.json"
+_MOST_ADAPTERS = 8
 _KINDS = (
     "give a folder with config.json and weights, a Hugging Face name, a .nemo or .ckpt file, "
     "or a Megatron-LM checkpoint folder"
@@ -42,6 +44,7 @@ _KINDS = (
 def open_model(source: Source, *, hparams: Source | None = None) -> StoredModel:
     """Opens one of our folders, a Hugging Face folder or name, or NeMo's or Megatron-LM's files.
 
+    A LoRA adapter of peft's is merged into its base, as each tensor is read.
     A Hugging Face name may end in @REVISION: a branch, a tag or a commit.
     `hparams` is a YAML file with NeMo's keys, to use in place of the settings that a checkpoint holds.
     """
@@ -63,6 +66,11 @@ def read_config(source: Source) -> ModelConfig:
     return open_model(source).config
 
 
+def adapter_base(source: Source) -> str | None:
+    """The model that a folder or Hugging Face name is an adapter for; None if it is a model itself."""
+    return _ModelFolder(source).base
+
+
 def _path(source: Source) -> Path:
     return Path(os.path.expanduser(source))  # noqa: PTH111  Path's own raises for an unknown user.
 
@@ -70,7 +78,8 @@ def _path(source: Source) -> Path:
 class _ModelFolder:
     """A folder with a config.json, on disk or on the Hugging Face hub."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, depth: int = 0) -> None:
+        """`depth` counts the adapters that have led here."""
         self.name = os.fspath(source)
         path = _path(source)
         if path.is_file():
@@ -82,12 +91,56 @@ class _ModelFolder:
         if self.folder is None and not is_name:
             raise ModelError(f"{self.name} does not exist; {_KINDS}")
         self._repository, _, self._revision = self.name.partition("@")
-        config_file = self._find(CONFIG_FILE)
+        config_file = (
+            self._adapter_config(download=False) or self._find(CONFIG_FILE) or self._adapter_config()
+        )
         if config_file is None:
             raise self._lacks(f"{CONFIG_FILE}; {_KINDS}")
         self._revision = config_file.parent.name  # On the hub, the other files must be of the same commit.
         self.settings = _read_json(config_file)
+        self.base: str | None = None
+        if config_file.name == ADAPTER_CONFIG:
+            with reading_settings(f"the adapter {self.name}"):
+                self._merge_into_base(depth)
         self.is_native = VERSION_KEY in self.settings
+
+    def _adapter_config(self, download: bool = True) -> Path | None:
+        """Where the folder has an adapter's weights, and no whole model's."""
+        path = self._find(ADAPTER_CONFIG, download)
+        if not path or self._weight_files(downloads=[False]):
+            return None
+        return path if any(self._find(name) for name in ADAPTER_WEIGHTS) else None
+
+    def _merge_into_base(self, depth: int) -> None:
+        """Its settings and tensors become those of a whole model."""
+        adapter, named = self.settings, self.settings.get("base_model_name_or_path")
+        if not named or depth == _MOST_ADAPTERS:
+            raise ValueError(
+                f"it names no whole model as its base; set base_model_name_or_path in {ADAPTER_CONFIG}"
+            )
+        beside = self.folder and self.folder / named
+        if beside and not _path(named).exists() and beside.exists():
+            named = str(beside)
+        elif adapter.get("revision") and not _path(named).exists():
+            named = f"{named}@{adapter['revision']}"
+        self.base = named
+        try:
+            foreign = open_checkpoint(_path(named), None)
+            base = foreign or _ModelFolder(named, depth + 1)
+        except ModelError as error:
+            raise (
+                error if depth else ValueError(f"its base_model_name_or_path is {named}, and {error}")
+            ) from None
+        if isinstance(base, StoredModel):
+            settings, stored = as_transformers(base.config, base.weights())
+        elif base.is_native:
+            settings, stored = as_transformers(config := base.config(), LazyWeights(base.weights(config)))
+        else:
+            settings, stored = base.settings | base._generation_ids(), base.stored()
+        own = _read_tensors(next(filter(None, map(self._find, ADAPTER_WEIGHTS))))
+        has_head = adapter.get("modules_to_save") and (path := self._find(HEAD_FILE))
+        head = _read_json(path) if has_head and path else {}
+        self.settings, self._tensors = with_adapter(settings, stored, adapter, own, head)
 
     def config(self) -> ModelConfig:
         with reading_settings(f"{self.name}/{CONFIG_FILE}"):
@@ -99,10 +152,13 @@ class _ModelFolder:
             return TypeAdapter(ModelConfig).validate_python(self.settings["model"])
 
     def weights(self, config: ModelConfig) -> Tensors:
+        return self.stored() if self.is_native else weights_from_hf(self.settings, config, self.stored())
+
+    def stored(self) -> Tensors:
         if not self._tensors:
             fix = "copy the model again" if self.folder else "check the name and the connection"
             raise self._lacks(f"{WEIGHTS_FILE} and no {_PICKLED_WEIGHTS_FILE}, whole or sharded; {fix}")
-        return self._tensors if self.is_native else weights_from_hf(self.settings, config, self._tensors)
+        return self._tensors
 
     def _lacks(self, what: str) -> ModelError:
         return ModelError((self.folder and other_kind(self.folder)) or f"{self.name} has no {what}")
@@ -110,7 +166,7 @@ class _ModelFolder:
     def _generation_ids(self) -> dict[str, Any]:
         """Where that file has them, transformers starts and ends with its tokens, and not the config's."""
         # The weights are fetched last, so a cache that has them has all that the hub had.
-        path = self._find(_GENERATION_FILE, download=not self._weight_files(downloads=[False]))
+        path = self._find(_GENERATION_FILE, download=not (self.base or self._weight_files(downloads=[False])))
         settings = _read_json(path) if path else {}
         return {
             key: settings[key]
@@ -121,11 +177,7 @@ class _ModelFolder:
     @cached_property
     def _tensors(self) -> Tensors:
         """Empty for a config alone."""
-        tensors: Tensors = {}
-        for path in self._weight_files():
-            is_pickled = path.suffix == ".bin"
-            tensors |= tensors_in(read_torch_file(Span.of(path))) if is_pickled else read_safetensors(path)
-        return tensors
+        return {name: tensor for path in self._weight_files() for name, tensor in _read_tensors(path).items()}
 
     def _weight_files(self, downloads: Sequence[bool] = (False, True)) -> list[Path]:
         # Any cached form of the weights comes before a question to the hub.
@@ -150,6 +202,10 @@ class _ModelFolder:
             return _from_hub(self._repository, self._revision or None, filename, download)
         path = self.folder / filename
         return path if path.is_file() else None
+
+
+def _read_tensors(path: Path) -> Tensors:
+    return tensors_in(read_torch_file(Span.of(path))) if path.suffix == ".bin" else read_safetensors(path)
 
 
 def _from_hub(name: str, revision: str | None, filename: str, download: bool) -> Path | None:

@@ -1,6 +1,6 @@
 """Parallel training for any nn.Module, on PyTorch's distributed engine."""
 
-from megalith.parallel.checkpoint import SavedTensors, Shard, deal_out, load_shards, save_shards
+from megalith.parallel.checkpoint import FROZEN_PART, SavedTensors, Shard, deal_out, load_shards, save_shards
 from megalith.parallel.cluster import Node, is_first_process, launcher_ranks, this_node
 from megalith.parallel.context import AllRows, DealtSum, HeadsForRows, OwnHeads, OwnRows, RowsForHeads
 from megalith.parallel.errors import CheckpointError, ClusterError, PeerError, RankError
@@ -26,6 +26,7 @@ from megalith.parallel.vocabulary import VocabularyEmbedding, VocabularyShard
 from megalith.parallel.world import Axis, World
 
 __all__ = [
+    "FROZEN_PART",
     "AllRows",
     "Axis",
     "CheckpointError",

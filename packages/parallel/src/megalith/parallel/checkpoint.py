@@ -19,6 +19,9 @@ from torch.distributed.checkpoint.storage import WriteResult
 from megalith.parallel.errors import CheckpointError
 from megalith.parallel.peers import Peers
 
+FROZEN_PART = "frozen"
+"""A checkpoint may hold a second one in a folder of this name. The two are read as one."""
+
 _METADATA_PARTS = {
     "torch.distributed.checkpoint.metadata": (
         "Metadata",
@@ -125,12 +128,16 @@ class SavedTensors(Mapping[str, Tensor]):
 
     def __init__(self, folder: Path, prefix: str = "") -> None:
         self._folder, self._prefix = folder, prefix
+        self._parts: dict[Path, metadata.Metadata] = {}
         try:
-            with (folder / ".metadata").open("rb") as stream:
-                self._metadata = _MetadataUnpickler(stream).load()
-            entries = self._metadata.state_dict_metadata
-            self._entries = {
-                key.removeprefix(prefix): entries[key] for key in entries if key.startswith(prefix)
+            for part in (folder, *filter(Path.is_dir, [folder / FROZEN_PART])):
+                with (part / ".metadata").open("rb") as stream:
+                    self._parts[part] = _MetadataUnpickler(stream).load()
+            self._entries: dict[str, Any] = {
+                key.removeprefix(prefix): entry
+                for part in self._parts.values()
+                for key, entry in part.state_dict_metadata.items()
+                if key.startswith(prefix)
             }
         except Exception as error:
             raise self._unreadable(error) from error
@@ -160,11 +167,13 @@ class SavedTensors(Mapping[str, Tensor]):
             items += create_read_items_for_chunk_list(
                 self._prefix + name, self._entries[name], [_chunk(shard)]
             )
-        reader = dcp.FileSystemReader(self._folder)
+        targets = {self._prefix + name: shard.tensor for name, shard in shards.items()}
         try:
-            reader.set_up_storage_reader(self._metadata, True)
-            targets = {self._prefix + name: shard.tensor for name, shard in shards.items()}
-            reader.read_data(planner.LoadPlan(items), _Loader(targets)).wait()
+            for folder, part in self._parts.items():
+                reader = dcp.FileSystemReader(folder)
+                reader.set_up_storage_reader(part, True)
+                own = [item for item in items if item.storage_index.fqn in part.state_dict_metadata]
+                reader.read_data(planner.LoadPlan(own), _Loader(targets)).wait()
         except Exception as error:
             raise self._unreadable(error) from error
 

@@ -13,6 +13,7 @@ from megalith.train.errors import TrainError
 from megalith.train.extend.randomness import keeping_random_state, seed_all
 from megalith.train.extend.spec import Layout, ModelSpec, Role
 from megalith.train.extend.transform import Transform
+from megalith.train.model.transforms.lora import Lora
 from megalith.train.settings.run import RunConfig
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
@@ -45,10 +46,15 @@ class Blueprint:
         self.layout: Layout = spec.layout(self.model)
         parameters = dict(self.model.named_parameters())
         self.parameter_count = sum(parameter.numel() for parameter in parameters.values())
+        self.trained_count = sum(p.numel() for p in parameters.values() if p.requires_grad)
+        self.is_adapted = any(isinstance(transform, Lora) for transform in self.transforms)
         kept = self.model.state_dict(keep_vars=True)
         tensors = parameters | {name: buffer for name, buffer in self.model.named_buffers() if name in kept}
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
         """Of what a checkpoint holds of it: the parameters, and the persistent buffers."""
+        trained = {name for name, parameter in parameters.items() if parameter.requires_grad}
+        self.frozen = frozenset(tensors.keys() - trained if self.is_adapted else ())
+        """Those of them that LoRA leaves as they are. A plug-in may change what it freezes, so that is not here."""
         self._own_values = {name: p.detach() for name, p in parameters.items() if not p.is_meta}
 
     def roles(self) -> dict[str, Role]:
@@ -99,5 +105,5 @@ def is_built_in(spec: ModelSpec, shapes: Mapping[str, Sequence[int]]) -> bool:
     """Whether tensors of these shapes make one of Megalith's own models, which open without a user's code."""
     own = models.initial_weights(spec.config).tensors if spec.config else None
     return own is not None and {k: tuple(t.shape) for k, t in own.items()} == {
-        k: tuple(s) for k, s in shapes.items()
+        k: tuple(s) for k, s in shapes.items() if not k.endswith(models.ADAPTER_FACTORS)
     }

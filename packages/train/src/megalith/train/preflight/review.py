@@ -31,6 +31,7 @@ from megalith.train.storage.archives import check_archives
 from megalith.train.storage.checkpoints import Checkpoint, checkpoint_folders, list_checkpoints
 from megalith.train.storage.progress import Progress
 from megalith.train.storage.run_folder import checkpoint_to_resume
+from megalith.train.tasks.text import pretrained
 
 logger = logging.getLogger("megalith.train")
 
@@ -46,6 +47,9 @@ class Review:
     plugins: Plugins
     spec: ModelSpec
     parameter_count: int
+    trained_count: int
+    frozen: frozenset[str]
+    """The names of the weights that its checkpoints share."""
     is_built_in: bool
     """Whether its checkpoints hold one of our own models."""
     data: TrainingData
@@ -128,6 +132,8 @@ def review_run(
         check_layout(blueprint, wanted.parallel, wanted.batch, devices.ranks)
     with problems.noting():
         raise_all([*model_problems(config, blueprint, devices.ranks), *task_problems(config, task, data)])
+    with problems.noting():
+        _check_lora(config, blueprint, is_resumed=resumed is not None)
     config = config.model_copy(update={"model": spec.config})
     with problems.noting():
         if check_outputs:
@@ -169,6 +175,8 @@ def review_run(
     doubts = [
         *schedule_doubts(config, timeline, progress.schedule_origin),
         *epoch_doubts(config, data, timeline),
+        *["`lora.rank` freezes the model, whose weights are random; set `init_from`."]
+        * bool(config.lora and not config.init_from),
     ]
     for doubt in doubts:
         logger.warning(doubt)
@@ -179,6 +187,8 @@ def review_run(
         plugins,
         spec,
         blueprint.parameter_count,
+        blueprint.trained_count,
+        blueprint.frozen,
         built_in,
         data,
         evaluations,
@@ -223,6 +233,21 @@ def _open(task: Task, config: RunConfig, resumed: Checkpoint | None) -> tuple[Bl
     task.open()
     spec = _expect(task.model(), ModelSpec, task, "model")
     return Blueprint(spec, config), _expect(task.training_data(), TrainingData, task, "training_data")
+
+
+def _check_lora(config: RunConfig, blueprint: Blueprint, *, is_resumed: bool) -> None:
+    if config.lora and not blueprint.is_adapted:
+        raise TrainError(
+            f"{blueprint.spec.name} has no use for the lora section, which is for Megalith's own models."
+        )
+    needs_head = (
+        config.lora and hasattr(blueprint.model, "token_head") and config.init_from and not is_resumed
+    )
+    if needs_head and not getattr(pretrained(config).config(), "token_head_layers", True):
+        raise TrainError(
+            f"{config.init_from} (`init_from`) has no masked-token head, and LoRA would freeze a random one; "
+            "remove the lora section."
+        )
 
 
 def _evaluations(task: Task, config: RunConfig, part: Part) -> list[Evaluation]:

@@ -14,7 +14,8 @@ from pydantic import TypeAdapter
 from megalith.train.storage.files import DamagedError, read_json, write_json
 from megalith.train.storage.progress import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""One with no folder of frozen weights is written as version 1, which every release reads."""
 RECORD = "checkpoint.json"
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(\d{0,2}(?:\.\d{1,2})?[dfeg]))?\}")
@@ -71,12 +72,16 @@ class Checkpoint:
 
     def write_record(self, folder: Path) -> None:
         content = {name: value for name, value in asdict(self).items() if name != "path"}
-        write_json(folder / RECORD, FORMAT_VERSION, {**content, "own_checksum": _content_checksum(content)})
+        version = FORMAT_VERSION if any("/" in name for name in self.checksums) else 1
+        write_json(folder / RECORD, version, {**content, "own_checksum": _content_checksum(content)})
 
     def is_as_saved(self) -> bool:
         """False once a user has renamed or copied it, or put files in it. It is theirs then, and is not deleted."""
         name = checkpoint_name(self.config["checkpoint"]["name"], self.metrics)
-        return self.path.name == name and {p.name for p in self.path.iterdir()} <= {RECORD, *self.checksums}
+        ours = {RECORD, *self.checksums, *(file.partition("/")[0] for file in self.checksums)}
+        return self.path.name == name and all(
+            str(p.relative_to(self.path)) in ours for p in self.path.rglob("*")
+        )
 
     def damage(self, rank: int = 0, ranks: int = 1, *, tensors: bool = True) -> str | None:
         """Reads this rank's share of the files, and says what is wrong with the first that has changed."""

@@ -103,14 +103,22 @@ def naming(path: Path) -> Iterator[None]:
         raise
 
 
+def write_record(
+    folder: Path, identity: dict[str, str | None], step: int = 0, weights_step: int = 0
+) -> dict[str, str]:
+    """Returns the checksums of the folder's other files."""
+    sums = {path.name: checksum(path) for path in folder.iterdir()}
+    files.write_json(
+        folder / _RECORD, _FORMAT_VERSION, asdict(ExportRecord(step, weights_step, identity, sums))
+    )
+    return sums
+
+
 def install(
     draft: Path, run_dir: Path, step: int, weights_step: int, identity: dict[str, str | None]
 ) -> Path | None:
     """Moves a finished export into model/. Returns where any files went that a user had put in its way."""
-    folder, sums = run_dir / EXPORT, {path.name: checksum(path) for path in draft.iterdir()}
-    files.write_json(
-        draft / _RECORD, _FORMAT_VERSION, asdict(ExportRecord(step, weights_step, identity, sums))
-    )
+    folder, sums = run_dir / EXPORT, write_record(draft, identity, step, weights_step)
     moves, archive = {draft: folder}, None
     if folder.exists():
         # A run's exports share their architecture, so the folder is whole at every moment.

@@ -44,6 +44,7 @@ _MARKS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
+    "adapter_config.json",
     "latest_checkpointed_iteration.txt",
 )
 

@@ -9,6 +9,8 @@ from pydantic import TypeAdapter
 from megalith import models
 from megalith.tokenize import Tokenizer, TokenizerError, changed_ids, load_tokenizer
 from megalith.train.errors import TrainError
+from megalith.train.settings.lora import LoraConfig
+from megalith.train.storage.adapters import Adapter
 from megalith.train.storage.checkpoints import checkpoint_folders, find_checkpoint
 from megalith.train.storage.exports import EXPORT, ExportRecord, export_step, has_export
 from megalith.train.storage.prompts import PromptFormat
@@ -23,6 +25,7 @@ _USUAL_SPARE_ROWS = 1024
 _FOREIGN_MARKS = (
     "latest_checkpointed_iteration.txt",
     "config.json",
+    "adapter_config.json",
     "model_config.yaml",
     "?p_rank_00*",
     "common.pt",
@@ -86,15 +89,27 @@ class Pretrained:
         return bool(self._foreign and self._foreign.most_padding and not self.find_tokenizer())
 
     def weights(self, config: models.ModelConfig | None = None) -> models.LazyWeights:
-        """Each tensor is read when it is asked for, and none is kept.
+        """Each tensor is read when it is asked for, and none is kept. LoRA's updates are merged in.
 
         `config` is that of the model that they are for, which decides how much of a padded vocabulary stays.
         """
         if self._checkpoint:
             from megalith.train.storage.tensors import read_checkpoint_weights
 
-            return read_checkpoint_weights(self._checkpoint.path)
+            saved, lora = read_checkpoint_weights(self._checkpoint.path), self._checkpoint.config.get("lora")
+            return models.merge_adapters(saved, LoraConfig(**lora).scale) if lora else saved
         return self._stored.weights(config or (self.config() if self._stored.most_padding else None))
+
+    def adapter(self) -> Adapter | None:
+        """What was trained, if this is a LoRA run's checkpoint or export."""
+        if self._checkpoint is None:
+            return Adapter.read(Path(self._location).expanduser())
+        if not self._checkpoint.config.get("lora"):
+            return None
+        from megalith.train.storage.tensors import frozen_names, read_checkpoint_weights
+
+        path = self._checkpoint.path
+        return Adapter.of(self._checkpoint.config, read_checkpoint_weights(path), frozen_names(path))
 
     def records_settings(self) -> bool:
         """False for bare weights."""
@@ -169,7 +184,8 @@ class Pretrained:
                 return stored_tokenizer(self._foreign, Path(self._location).expanduser())
             return load_tokenizer(self._location)
         except TokenizerError as error:
-            return error
+            base = None if self._checkpoint or self._foreign else models.adapter_base(self._location)
+            return Pretrained(base)._own_tokenizer if base else error
 
     def statement(self, config: models.ModelConfig, *, with_tokenizer: bool = True) -> str | None:
         """What a model of this config takes from NeMo's or Megatron-LM's files; None for any others."""

@@ -12,17 +12,19 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from megalith.models import save_model, shapes_of, write_folder
+from megalith.models import LazyWeights, save_model, shapes_of, write_folder
 from megalith.parallel import CheckpointError, Shard, World, deal_out, save_shards
 from megalith.train.errors import TrainError
 from megalith.train.model.blueprint import is_built_in
 from megalith.train.preflight.job import Job
 from megalith.train.preflight.review import validation_digest
 from megalith.train.storage import archives, checkpoints, exports, files, ranking
+from megalith.train.storage.adapters import Adapter
 from megalith.train.storage.atomic import replacing
 from megalith.train.storage.checkpoints import Checkpoint
+from megalith.train.storage.frozen import save_frozen
 from megalith.train.storage.progress import Progress
-from megalith.train.storage.tensors import damage_among, read_checkpoint_weights
+from megalith.train.storage.tensors import WEIGHTS, damage_among, read_checkpoint_weights
 
 logger = logging.getLogger("megalith.train")
 
@@ -70,12 +72,15 @@ class Store:
             validation_digest(job.evaluations),
             callbacks,
         )
+        # These never change, so the writer needs no copy of them.
+        frozen = {key: state[key] for name in job.frozen if (key := WEIGHTS + name) in state}
+        state = {key: shard for key, shard in state.items() if key not in frozen}
         # Dealt out first, so that replicas do not each copy the whole state to the host.
         state = {key: state[key] for key in deal_out(state, self._ranks)}
         if job.config.checkpoint.background:
             state = {key: _on_host(shard) for key, shard in state.items()}
         self._unconfirmed = checkpoint.path
-        self._run(partial(self._write, state, checkpoint))
+        self._run(partial(self._write, state, frozen, checkpoint))
         return checkpoint.path
 
     def confirm(self) -> None:
@@ -143,9 +148,10 @@ class Store:
             archives.after_export(self._job.config, self._folder / exports.EXPORT)
         return archive
 
-    def _write_model(self, weights: Mapping[str, Tensor], folder: Path) -> dict[str, str | None]:
+    def _write_model(self, trained: LazyWeights, folder: Path) -> dict[str, str | None]:
         """Returns its identity."""
         job = self._job
+        weights: Mapping[str, Tensor] = trained
         for transform in reversed(job.spec.transforms(job.config)):
             weights = transform.export(weights)
         built_in = is_built_in(job.spec, shapes_of(weights))
@@ -158,6 +164,8 @@ class Store:
                 folder,
                 has_buffers=True,
             )
+        if job.frozen and built_in:
+            Adapter.of(job.config.model_dump(mode="json"), trained, job.frozen).save(folder)
         self._add_text_handling(folder)
         return job.identity(built_in)
 
@@ -176,7 +184,7 @@ class Store:
         else:
             work()
 
-    def _write(self, state: Mapping[str, Shard], checkpoint: Checkpoint) -> None:
+    def _write(self, state: Mapping[str, Shard], frozen: Mapping[str, Shard], checkpoint: Checkpoint) -> None:
         ranks, is_first = self._ranks, self._ranks.rank == 0
         try:
             with ExitStack() as stack:
@@ -186,11 +194,15 @@ class Store:
                 draft = self._opened_by_first(partial(replacing, checkpoint.path), stack)
                 save_shards(state, draft, ranks)
                 own = {p.name: checkpoints.checksum(p) for p in draft.glob(f"__{ranks.rank}_*")}
+                if self._job.frozen:
+                    earlier = ranks.from_first(lambda: next(reversed(self._still_saved()), self._job.resumed))
+                    own |= save_frozen(frozen, draft, earlier, ranks)
                 shares = ranks.decide(own, lambda shares: [shares] + [[]] * (ranks.size - 1))
                 if is_first:
                     self._add_text_handling(draft)
                     sums = {name: value for share in shares for name, value in share.items()}
-                    sums |= {p.name: checkpoints.checksum(p) for p in draft.iterdir() if p.name not in sums}
+                    others = [p for p in draft.iterdir() if p.is_file() and p.name not in sums]
+                    sums |= {p.name: checkpoints.checksum(p) for p in others}
                     checkpoint = replace(checkpoint, checksums=sums)
                     checkpoint.write_record(draft)
         except (CheckpointError, OSError) as error:

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from megalith.models import LazyTensor, LazyWeights
-from megalith.parallel import Peers, SavedTensors
+from megalith.parallel import FROZEN_PART, Peers, SavedTensors
 from megalith.train.errors import TrainError
 from megalith.train.storage.checkpoints import Checkpoint
 
@@ -15,6 +15,11 @@ WEIGHTS = "model."
 def damage_among(checkpoint: Checkpoint, ranks: Peers) -> str:
     """What is wrong with its files, if anything. All of `ranks` must call this, and share the reading."""
     return ", ".join(filter(None, ranks.gather(checkpoint.damage(ranks.rank, ranks.size))))
+
+
+def frozen_names(folder: Path) -> set[str]:
+    """Of the weights that a LoRA run's checkpoint shares with the others."""
+    return set(SavedTensors(folder / FROZEN_PART, WEIGHTS))
 
 
 def read_checkpoint_weights(folder: Path, *, verify: bool = True) -> LazyWeights:

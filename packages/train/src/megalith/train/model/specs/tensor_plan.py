@@ -15,6 +15,7 @@ from megalith.parallel import (
     Style,
     VocabularyEmbedding,
 )
+from megalith.train.model.transforms.lora import with_adapted_layers
 
 _Plan = dict[str, list[Style]]
 
@@ -70,7 +71,8 @@ def tensor_plan(model: Model, sequence: bool) -> _Plan:
             f"{name}.dropout": [SharedDropout()] for name, part in model.named_modules() if part in owners
         }
         plan["*coder.final_dropout"] = [SharedDropout()]
-    return {pattern: styles for pattern, styles in plan.items() if matching(names, pattern)}
+    used = {pattern: styles for pattern, styles in plan.items() if matching(names, pattern)}
+    return with_adapted_layers(used, model)
 
 
 def vocabulary_head(model: Model) -> str:

@@ -17,6 +17,7 @@ from megalith.train.model.specs.flops import WORK, step_flops, token_counts
 from megalith.train.model.specs.kernels import Kernels
 from megalith.train.model.specs.stages import TransformerStages
 from megalith.train.model.specs.tensor_plan import tensor_plan, vocabulary_head
+from megalith.train.model.transforms.lora import Lora, is_adapted
 from megalith.train.settings.layout import ParallelConfig
 from megalith.train.settings.run import RunConfig
 
@@ -37,6 +38,7 @@ class TransformerSpec(ModelSpec):
         self.config = config
         self._moe: MoeConfig | None = getattr(config, "moe", None)
         self._has_task = getattr(config, "head", None) is not None
+        self._is_adapted = False
         self.perplexity_loss = None if self._has_task else "token_loss"
         pretraining = [
             "token_loss",
@@ -65,7 +67,7 @@ class TransformerSpec(ModelSpec):
         return Prepared(*models.prepare_batch(self.config, batch, fixed_shapes=True), token_counts(batch))
 
     def layout(self, model: Any) -> Layout:
-        blocks, moe = model.blocks(), self._moe
+        blocks, moe, self._is_adapted = model.blocks(), self._moe, is_adapted(model)
         experts = [block.mlp.experts for block in blocks if block.has_experts]
         attentions = [one for b in blocks for one in (b.attention, b.cross_attention) if one is not None]
         head: dict[str, Role] = {f"{vocabulary_head(model)}.weight": "head"}
@@ -87,14 +89,19 @@ class TransformerSpec(ModelSpec):
         )
 
     def transforms(self, config: RunConfig) -> Sequence[Transform]:
-        return [Kernels(config.hardware, self.config.family != "gpt" and not config.hardware.cuda_graphs)]
+        has_whole_rows = self.config.family == "gpt" and config.data.kind != "chat" and not self._has_task
+        kernels = Kernels(config.hardware, lengths_vary=not (has_whole_rows or config.hardware.cuda_graphs))
+        return [Lora(config.lora, config.seed), kernels] if config.lora else [kernels]
 
     def after_step(self, model: Any, statistics: Mapping[str, Tensor]) -> None:
-        if self._moe and self._moe.bias_rate:
+        if self._moe and self._moe.bias_rate and not self._is_adapted:
             model.balance_experts(statistics["expert_load"])
 
     def flops(self, work: Mapping[str, float]) -> float:
-        return step_flops(self.config, work)
+        total = step_flops(self.config, work)
+        if self._is_adapted:  # A frozen matrix has two products, not three.
+            return total - step_flops(self.config, {**work, "pairs": 0, "target_pairs": 0}) / 3
+        return total
 
     def layout_problems(self, parallel: ParallelConfig) -> Iterator[str]:
         model, moe = self.config, self._moe
@@ -127,8 +134,13 @@ class TransformerSpec(ModelSpec):
                 f"`hardware.attention` is flex, which needs heads of {FLEX_HEAD_WIDTHS[0]} to "
                 f"{FLEX_HEAD_WIDTHS[-1]} channels, but these have {self.config.head_width}; use auto."
             )
-        if config.hardware.cuda_graphs and (self._moe or self._has_task or self.config.family == "t5"):
-            what = "experts" if self._moe else "a task's head" if self._has_task else "T5"
+        varying = {
+            "experts": self._moe,
+            "a task's head": self._has_task,
+            "T5": self.config.family == "t5",
+            "chat data": config.data.kind == "chat",
+        }
+        if config.hardware.cuda_graphs and (what := next(filter(varying.get, varying), None)):
             yield f"`hardware.cuda_graphs` cannot be used with {what}; turn it off."
 
     def describe(self, sample: Mapping[str, np.ndarray], spell: Callable[[np.ndarray], str]) -> Iterator[str]:

@@ -1,0 +1,138 @@
+"""LoRA: the model is frozen, and chosen linear layers compute Wx + (alpha / rank) BAx."""
+
+import hashlib
+from collections.abc import Mapping
+from fnmatch import filter as matching
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from megalith.models import Dropout, merge_adapters
+from megalith.parallel import Exchange, Row, Style
+from megalith.train.errors import TrainError
+from megalith.train.extend.transform import Transform
+from megalith.train.settings.lora import LoraConfig
+
+# Within a block. Routed experts are stacked, and no linear layers.
+_LAYERS = {
+    "attention_qkv": ("attention.qkv", "cross_attention.query", "cross_attention.key_value"),
+    "attention_output": ("attention.output", "cross_attention.output"),
+    "mlp_in": ("mlp.up", "mlp.gate", "mlp.shared.up", "mlp.shared.gate"),
+    "mlp_out": ("mlp.down", "mlp.shared.down"),
+}
+_PRETRAINED_PARTS = ("embedding", "type_embedding", "encoder", "decoder", "token_head")
+
+
+class Lora(Transform):
+    def __init__(self, config: LoraConfig, seed: int) -> None:
+        self._config, self._seed = config, seed
+
+    def change(self, model: Any) -> None:
+        for name, parameter in model.named_parameters():
+            if name.partition(".")[0] in _PRETRAINED_PARTS:
+                parameter.requires_grad_(False)
+        targets, names = tuple(self._config.targets), [name for name, _ in model.named_modules()]
+        layers = [layer for target, own in _LAYERS.items() if target.startswith(targets) for layer in own]
+        chosen = [name for layer in layers for name in matching(names, f"*.blocks.*[0-9].{layer}")]
+        if not chosen:
+            raise TrainError(
+                "`lora.targets` names only the MLP, but this model has routed experts in its place, which stay "
+                "frozen; add attention."
+            )
+        for name in chosen:
+            seed = int.from_bytes(hashlib.blake2b(f"{self._seed}:{name}".encode(), digest_size=8).digest())
+            model.set_submodule(name, AdaptedLinear(model.get_submodule(name), self._config, seed))
+
+    def export(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return merge_adapters(weights, self._config.scale)
+
+
+class AdaptedLinear(nn.Module):
+    """Takes over a linear layer's parameters, under their names. It starts as that layer, since B is zero."""
+
+    def __init__(self, layer: nn.Linear, config: LoraConfig, seed: int) -> None:
+        super().__init__()
+        self.weight, self.bias, self.scale = layer.weight, layer.bias, config.scale
+        limit, generator = layer.in_features**-0.5, torch.Generator().manual_seed(seed)
+        start = torch.empty(config.rank, layer.in_features, device="cpu")
+        self.lora_a = nn.Parameter(start.uniform_(-limit, limit, generator=generator))
+        self.lora_b = nn.Parameter(start.new_zeros(layer.out_features, config.rank))
+        self.dropout = Dropout(config.dropout)
+        self.product = nn.Identity()  # Where a layer that is split by input sums its parts.
+        self.adds_bias_last = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        device = x.device.type
+        x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+        dropped = self.dropout(x) if self.training and self.dropout.p else None
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        factors = self.lora_a.to(x.dtype), self.lora_b.to(x.dtype) * self.scale
+        if not self.adds_bias_last:
+            return _AdaptedProduct.apply(x, dropped, self.weight, bias, *factors)
+        y = self.product(_AdaptedProduct.apply(x, dropped, self.weight, None, *factors))
+        return y if bias is None else y + bias
+
+
+class _AdaptedProduct(torch.autograd.Function):
+    """Adds the update in place, both ways, and keeps no half-precision copy of the frozen matrix."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, dropped: Tensor | None, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor
+    ) -> Tensor:
+        ctx.drops, seen = dropped is not None, x if dropped is None else dropped
+        narrow = seen @ a.T
+        ctx.save_for_backward(seen, narrow, weight, a, b)
+        y = F.linear(x, weight.to(x.dtype), bias)
+        return y + narrow @ b.T if torch.compiler.is_compiling() else y.addmm_(narrow, b.T)
+
+    @staticmethod
+    def backward(ctx: Any, error: Tensor) -> tuple[Tensor | None, ...]:
+        seen, narrow, weight, a, b = ctx.saved_tensors
+        of_narrow, of_x, of_dropped = error @ b, None, None
+        if ctx.needs_input_grad[0]:
+            of_x = error @ weight.to(error.dtype)
+            if ctx.drops:
+                of_dropped = of_narrow @ a
+            else:
+                of_x.addmm_(of_narrow, a)
+        return of_x, of_dropped, None, None, of_narrow.T @ seen, (narrow.T @ error).T
+
+
+class _Adapted(Style):
+    """The factor on the split side is split too. Each rank has the other, and only a part of its gradient."""
+
+    def __init__(self, by_input: bool) -> None:
+        self._by_input = by_input
+
+    def split_dims(self) -> Mapping[str, int]:
+        return {"weight": 1, "lora_a": 1} if self._by_input else {"lora_b": 0}
+
+    def partial_gradients(self) -> tuple[str, ...]:
+        return ("lora_b",) if self._by_input else ("lora_a",)
+
+    def apply(self, module: Any, axis: Any) -> nn.Module:
+        module.adds_bias_last = self._by_input
+        return module
+
+
+def with_adapted_layers(plan: Mapping[str, list[Style]], model: nn.Module) -> dict[str, list[Style]]:
+    """A tensor plan for plain linear layers, changed for those that are adapted."""
+    modules = dict(model.named_modules())
+    changed: dict[str, list[Style]] = {}
+    for pattern, styles in plan.items():
+        names = matching(modules, pattern)
+        if not any(isinstance(modules[name], AdaptedLinear) for name in names):
+            changed[pattern] = styles
+        elif isinstance(row := styles[0], Row):
+            changed[pattern] = [_Adapted(by_input=True)]
+            changed[f"{pattern}.product"] = [Exchange(after="sum_scatter" if row.sequence else "sum")]
+        else:
+            changed[pattern] = [*styles, _Adapted(by_input=False)]
+    return changed
+
+
+def is_adapted(model: nn.Module) -> bool:
+    return any(isinstance(module, AdaptedLinear) for module in model.modules())

@@ -1,0 +1,218 @@
+"""Chat and instruction tuning of a GPT."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megalith.eval import EvalError, Scorer
+from megalith.indexed_data import Concatenation, Mixture
+from megalith.tokenize import Tokenizer
+from megalith.train.errors import Problems, TrainError
+from megalith.train.extend.data import Portion, Rows, TrainingData, digest_of
+from megalith.train.extend.evaluation import Evaluation, Part
+from megalith.train.extend.spec import ModelSpec
+from megalith.train.extend.task import Task
+from megalith.train.model.specs.transformer import TransformerSpec
+from megalith.train.settings.chat import ChatData, ChatFormat, ScoredChats
+from megalith.train.settings.run import RunConfig
+from megalith.train.storage.checkpoints import DataFile
+from megalith.train.storage.outputs import check_output
+from megalith.train.storage.prompts import PromptFormat, end_ids
+from megalith.train.tasks import text
+from megalith.train.tasks.chat_encoding import USUAL_LENGTH, ChatReader, ChatSet
+from megalith.train.tasks.chat_scoring import Answered, Answering
+from megalith.train.tasks.showing import marked
+
+logger = logging.getLogger("megalith.train")
+
+
+class _Chats(Rows):
+    def __init__(self, sets: list[ChatSet], config: RunConfig, data: ChatData) -> None:
+        sources: Any = [one.examples for one in sets]
+        shares = data.probabilities or [len(source) for source in sources]
+        source = Mixture(sources, shares, seed=config.seed) if data.probabilities else Concatenation(sources)
+        files = [DataFile(one.file, f"{one.examples.count:,} rows", one.digest) for one in sets]
+        shaped_by = ["data.pack", "data.probabilities", *["data.max_length"] * data.pack]
+        super().__init__(source, config, files, shaped_by=shaped_by + ["seed"] * bool(data.probabilities))
+        self._portions = [
+            Portion(one.file, len(one.examples), share / sum(shares), tokens=one.examples.tokens)
+            for one, share in zip(sets, shares, strict=True)
+        ]
+
+    def portions(self) -> list[Portion]:
+        return self._portions
+
+
+class ChatTask(Task):
+    def open(self) -> None:
+        config, data = self.config, self.config.data
+        assert isinstance(data, ChatData)
+        self._data = data
+        tokenizer = text.open_tokenizer(config, self.resumed)
+        tokenizer = self._with_template(tokenizer, data.chat_template) if data.chat_template else tokenizer
+        self._is_plain = tokenizer.chat_template is None and data.prompt_template is None
+        # Some templates write the date, which a resumed run must not see change.
+        began = self.resumed and self.resumed.identity.get("chat_time")
+        self._time = datetime.fromisoformat(began) if began else datetime.now()
+        self._reader = ChatReader(tokenizer, data, self._time)
+        self.tokenizer = self._tokenizer = self._reader.tokenizer
+        self._model = model = text.with_vocabulary(config, self._tokenizer)
+        if (end := self._reader.end_id) is not None and end not in end_ids(model, self._tokenizer):
+            self._model = model.model_copy(update={"end_ids": (*getattr(model, "end_ids", ()), end)})
+        self.sample_length = data.max_length or min(USUAL_LENGTH, model.max_positions)
+        if data.prompt_template is not None:
+            before = [tokenizer.bos_id] if data.add_bos and tokenizer.bos_id is not None else []
+            self.prompts = PromptFormat(before, [] if data.sep_id is None else [data.sep_id])
+
+        problems, self._sets = Problems(), []
+        for file in data.train.files:
+            with problems.noting():
+                self._sets.append(self._read(file, self.sample_length, "data.max_length"))
+        if len(self._sets) < len(
+            data.train.files
+        ):  # The review would end here, so look at the other files now.
+            for part in ("validation", "test"):
+                with problems.noting():
+                    self.evaluations(part)
+        problems.raise_any()
+        for one in self._sets if data.pack else ():
+            one.examples.pack(self.sample_length)
+
+    def model(self) -> ModelSpec:
+        return TransformerSpec(self._model)
+
+    def training_data(self) -> TrainingData:
+        return _Chats(self._sets, self.config, self._data)
+
+    def identity(self) -> dict[str, str | None]:
+        form = self._data.model_dump_json(include=set(ChatFormat.model_fields), exclude_defaults=True)
+        is_dated = "strftime_now" in (self._tokenizer.chat_template or "")
+        return (
+            super().identity()
+            | {"chat_format": form}
+            | ({"chat_time": self._time.isoformat()} if is_dated else {})
+        )
+
+    def evaluations(self, part: Part) -> list[Evaluation]:
+        files: ScoredChats | None = getattr(self._data, part)
+        if files is None or 0 in self.config.validation.limits(part):
+            return []
+        try:
+            scorer = Scorer(**files.metric.model_dump()) if files.metric else None
+        except EvalError as error:
+            raise TrainError(
+                f"the {part} metric (`data.{part}.metric.name`) cannot be used: {error}"
+            ) from error
+        names = files.names or [f"dataloader{number}" for number in range(len(files.files))]
+        problems, sets = Problems(), []
+        for name, file in zip(names, files.files, strict=True):
+            with problems.noting():
+                sets.append(self._evaluation(part, files, scorer, name, file))
+        problems.raise_any()
+        return sets
+
+    def describe(self) -> Iterator[str]:
+        data = self._data
+        if data.prompt_template is not None:
+            yield f"Format: {data.prompt_template}"
+        elif self._is_plain:
+            yield 'Format: "User: ..." and "Assistant: ...", since the tokenizer has no chat template'
+        else:
+            yield f"Format: {data.chat_template or 'the chat template of the tokenizer'}"
+        for one in self._sets:
+            examples = one.examples
+            yield (
+                f"{one.file}: columns {', '.join(one.columns)}; {examples.count:,} rows, {one.cut_count:,} of them cut "
+                f"to {self.sample_length:,} tokens; {examples.trained_tokens:,} of {examples.tokens:,} tokens trained"
+                + f"; packed into {len(examples):,} samples"
+                * data.pack
+            )
+        ids, is_trained = self._sets[0].examples.example(0)
+        yield f"First row, trained tokens in ⟦⟧: {marked(self._tokenizer, ids.tolist(), is_trained)}"
+
+    def describe_sample(self, sample: Mapping[str, Any]) -> Iterator[str]:
+        documents = sample["documents"][: sample["lengths"]]
+        for places in np.split(np.arange(len(documents)), np.flatnonzero(np.diff(documents)) + 1):
+            tokens, labels = sample["tokens"][places], sample["labels"][places]
+            yield marked(self._tokenizer, [*tokens.tolist(), int(labels[-1])], [False, *(labels >= 0)])
+
+    def _with_template(self, tokenizer: Tokenizer, file: str) -> Tokenizer:
+        try:
+            template = Path(file).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            if self.resumed and self.resumed.config["data"].get("chat_template") == file:
+                return tokenizer  # The checkpoint's has it.
+            reason = getattr(error, "strerror", "it is not UTF-8 text")
+            raise TrainError(
+                f"`data.chat_template` names a Jinja file, but {file[:200]} cannot be read: {reason}."
+            ) from error
+        if "messages" not in template:
+            raise TrainError(
+                f"`data.chat_template` is {file}, which never uses messages. Give a Jinja chat template."
+            )
+        return tokenizer.with_chat_template(template)
+
+    def _read(self, file: str, length: int, field: str, max_new_tokens: int = 0) -> ChatSet:
+        if length > self._model.max_positions:
+            raise TrainError(
+                f"`{field}` ({length}) is above `model.max_positions` ({self._model.max_positions}); lower the first "
+                "or raise the second."
+            )
+        chats = self._reader.read(file, length, max_new_tokens)
+        if chats.markers and self._data.allow_special is None:
+            raise TrainError(
+                f"{file} is full of the tokenizer's special tokens: {chats.markers.describe()}. The template adds its "
+                "own, so remove them; or add `data.allow_special`=true if they are meant as those tokens, or "
+                "`data.allow_special`=false if they are text."
+            )
+        if chats.cut_count:
+            logger.warning(
+                f"{chats.cut_count:,} of the {chats.examples.count:,} rows of {file} are cut to {length:,} tokens; "
+                f"raise `{field}` to keep them whole."
+            )
+        return chats
+
+    def _evaluation(
+        self, part: Part, files: ScoredChats, scorer: Scorer | None, name: str, file: str
+    ) -> Evaluation:
+        config, length = self.config, files.max_length or self.sample_length
+        field = f"data.{part}.max_length" if files.max_length else "data.max_length"
+        if scorer and files.max_new_tokens >= length:
+            raise TrainError(
+                f"`data.{part}.max_new_tokens` ({files.max_new_tokens}) leaves a prompt no room in `{field}` "
+                f"({length}); lower it."
+            )
+        chats = self._read(file, length, field, files.max_new_tokens if scorer else 0)
+        global_size, rows = (
+            files.global_batch_size or config.batch.global_size,
+            np.arange(len(chats.examples)),
+        )
+        assert global_size is not None
+        count = config.validation.count(
+            part, len(rows), global_size, files.drop_last or config.validation.drop_last
+        )
+        rows = np.random.default_rng(config.seed).permutation(rows) if files.shuffle else rows
+        choice: dict[str, Any] = {
+            "indices": np.sort(rows[:count]),
+            "micro_size": files.micro_batch_size or config.batch.micro_size,
+            "global_size": global_size,
+            "digest": digest_of(chats.digest, scorer and (scorer.name, files.max_new_tokens)),
+        }
+        label = name if files.names or len(files.files) > 1 else None
+        if scorer is None:
+            return Evaluation(chats.examples, label, **choice)
+        scorer.check_labels(chats.references, file)
+        prefix = files.predictions_prefix
+        output = Path(f"{prefix}_{part}_{name}_inputs_preds_labels.jsonl") if prefix else None
+        if output:
+            inputs = [path for one in (self._data.train, files) for path in one.files]
+            setting = f"the file of `data.{part}.predictions_prefix`"
+            check_output(output, inputs, lambda head: head.startswith(b'{"input": '), setting)
+        ends = end_ids(self._model, self._tokenizer)
+        return Answered(
+            chats, label, Answering(scorer, self._tokenizer, ends, files.max_new_tokens, output), **choice
+        )
