@@ -186,7 +186,9 @@ def test_each_family_and_head_as_an_adapter(tmp_path, base, settings, head, task
     )
     expected = their_logits(auto.from_pretrained(tmp_path / "merged"))
     torch.testing.assert_close(their_logits(adapted), expected, atol=1e-4, rtol=1e-4)
-    assert getattr(models.read_config(tmp_path / "adapter"), "head", None) == getattr(config, "head", None)
+    if head:
+        found = models.read_config(tmp_path / "adapter").head
+        assert (found.kind, found.labels) == (head, labels)
     torch.testing.assert_close(dict(models.read_weights(tmp_path / "adapter")), dict(merged))
 
 
