@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from megalith.train.loop.loss_scale import initial_loss_scale, update_loss_scale
 from megalith.train.optim.schedule import learning_rate
 from megalith.train.preflight.timeline import BatchSizes
-from megalith.train.settings.dialects.megatron_flags import FLAGS
-from megalith.train.settings.dialects.nemo_megatron import GPT
+from megalith.train.settings.dialects.megatron.programs import PROGRAMS
+from megalith.train.settings.dialects.nemo.pretraining import GPT
 from megalith.train.settings.fields import nest
 from megalith.train.settings.optimization import BatchConfig, PrecisionConfig, ScheduleConfig
 from tests.support import golden
@@ -31,7 +31,9 @@ def test_learning_rates_match_upstream(case):
         given = {
             "--" + key.replace("_", "-"): case[key] for key in ("min_lr", "lr_warmup_iters", "lr_decay_iters")
         }
-        config = schedule_of(FLAGS, {**given, "--lr-decay-style": case["scheduler"], "--train-iters": 10**7})
+        config = schedule_of(
+            PROGRAMS["gpt"], {**given, "--lr-decay-style": case["scheduler"], "--train-iters": 10**7}
+        )
     for updates, expected in case["values"]:
         rate = learning_rate(
             config, case["lr"], case.get("max_steps", 10**7), updates, case.get("resumed_at", 0)

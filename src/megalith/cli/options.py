@@ -1,6 +1,7 @@
 """Options that several commands share: where the text is, and which tokenizer to use."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,20 +10,38 @@ import click
 if TYPE_CHECKING:
     from megalith.tokenize import Tokenizer
 
+logger = logging.getLogger(__name__)
+
 _Command = Callable[..., Any]
 
 COUNT = click.IntRange(1, 10**15)
+_IDS = click.IntRange(0, 1 << 24)
+_OF_SOME_TYPES = ("vocab_size", "extra_ids", "eod_id", "pattern", "reserved_ids")
 SEED = click.IntRange(-(2**63), 2**63 - 1)
 
 
 class ListCommand(click.Command):
     """Lets a repeatable option take several values after one flag, as in `--input a b c`."""
 
+    def _in_full(self, argument: str) -> str:
+        """As argparse does, takes the start of a flag for the only one that it can be."""
+        start, equals, value = argument.partition("=")
+        flags = [flag for param in self.params for flag in (*param.opts, *param.secondary_opts)]
+        meant = (
+            [flag for flag in flags if flag.startswith(start)]
+            if start[:2] == "--" and start[2:] and start not in flags
+            else []
+        )
+        meant = [
+            flag for flag in meant if flag != "--vocab-size"
+        ] or meant  # --vocab is older than that flag.
+        return meant[0] + equals + value if len(meant) == 1 else argument
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         list_flags = {flag for param in self.params if param.multiple for flag in param.opts}
         spread: list[str] = []
         flag = ""
-        for argument in args:
+        for argument in map(self._in_full, args):
             if argument.startswith("-"):
                 flag = argument.partition("=")[0]
             elif flag in list_flags and spread[-1] != flag:
@@ -77,6 +96,7 @@ def tokenizer_options(command: _Command) -> _Command:
         **others: Any,
     ) -> Any:
         files = {"vocab_file": vocab_file, "merge_file": merge_file, "model": model}
+        files |= {name: value for name in _OF_SOME_TYPES if (value := others.pop(name)) is not None}
         return command(tokenizer=_tokenizer(source, tokenizer_type, tokenizer_library, files), **others)
 
     return _add(
@@ -91,15 +111,29 @@ def tokenizer_options(command: _Command) -> _Command:
             "--tokenizer-type",
             metavar="TYPE",
             help="BertWordPieceLowerCase, BertWordPieceCase, GPT2BPETokenizer, JiebaBPETokenizer, "
-            "SentencePieceTokenizer or HuggingFaceTokenizer. The first three need no files.",
+            "SentencePieceTokenizer, HuggingFaceTokenizer, or another of Megatron's. The first three need no files.",
         ),
         click.option(
             "--vocab-file", metavar="FILE", help="vocab.txt, vocab.json, or Jieba's tokenizer.json."
         ),
         click.option("--merge-file", metavar="FILE", help="GPT-2's merges.txt."),
         click.option(
-            "--tokenizer-model", "model", metavar="FILE", help="A SentencePiece model, or a tokenizer.json."
+            "--tokenizer-model",
+            "--tokenizer-name-or-path",
+            "model",
+            metavar="FILE",
+            help="A SentencePiece model, or a tokenizer.json.",
         ),
+        click.option("--vocab-size", type=_IDS, help="The size of a NullTokenizer or a TikTokenizer."),
+        click.option("--vocab-extra-ids", "extra_ids", type=_IDS, help="Sentinels to add."),
+        click.option("--null-tokenizer-eod-id", "eod_id", type=_IDS, hidden=True),
+        click.option(
+            "--tiktoken-pattern",
+            "pattern",
+            type=click.Choice(["v1", "v2"]),
+            help="How a TikTokenizer cuts words.",
+        ),
+        click.option("--tiktoken-num-special-tokens", "reserved_ids", type=_IDS, hidden=True),
         click.option(
             "--tokenizer-library",
             type=click.Choice(["megatron", "sentencepiece", "huggingface"]),
@@ -130,6 +164,9 @@ def _tokenizer(source: str | None, type: str | None, library: str, files: dict[s
         type, files = "HuggingFaceTokenizer", {**files, "model": files["model"] or type}
     if not type:
         raise click.UsageError("Name a tokenizer with --tokenizer SOURCE or --tokenizer-type TYPE.")
+    if "vocab_size" in files and type not in ("NullTokenizer", "TikTokenizer"):
+        logger.warning("--vocab-size has no effect: a %s has the size of its vocabulary.", type)
+        del files["vocab_size"]
     return tokenize.build_tokenizer(type, **files)
 
 

@@ -56,7 +56,29 @@ def _foreign(*flags: str, reason: str, refused: bool = False, **settings: Any) -
     help="Time between progress lines when standard error is not a terminal.  [default: 10]",
 )
 @click.option(
-    "--dataset-impl", type=click.Choice(["mmap"]), expose_value=False, help="The only format written."
+    "--dataset-impl",
+    type=click.Choice(["mmap", "lazy", "cached"]),
+    default="mmap",
+    help="mmap is always written; training reads it whichever is named.",
+)
+@_foreign("--find-optimal-num-workers", is_flag=True, reason="--workers defaults to one a core")
+@_foreign("--workers-to-check", multiple=True, reason="--workers defaults to one a core")
+@_foreign("--max-documents", reason="it only limits Megatron's search for a number of workers")
+@_foreign("--delimiter", "--chunk_stride_size", reason="only NeMo's tabular and retrieval formats read it")
+@_foreign("--retrieval-db", is_flag=True, refused=True, reason="there is no retrieval model")
+@_foreign("--trust-remote-code", is_flag=True, reason="a tokenizer's own code is never run")
+@_foreign(
+    "--use-gigatoken",
+    "--legacy-tokenizer",
+    "--tokenizer-hf-no-use-fast",
+    "--use-fast",
+    is_flag=True,
+    reason="the fastest exact encoder is always used",
+)
+@_foreign(
+    "--tokenizer-hf-no-include-special-tokens",
+    is_flag=True,
+    reason="only --append-eod adds a token to a text",
 )
 @_foreign("--log-interval", reason="progress is reported by time; see --progress-interval")
 @_foreign("--chunk-size", "--chunk_size", reason="work is shared out by the length of the text")
@@ -82,6 +104,7 @@ def command(
     allow_special: bool | None,
     workers: int | None,
     progress_interval: float,
+    dataset_impl: str,
 ) -> None:
     """Turn text into a .bin/.idx dataset, with Megatron's flags and file names.
 
@@ -97,6 +120,8 @@ def command(
         raise click.UsageError(
             "This tokenizer has no end-of-document token. Drop --append-eod, or use another."
         )
+    if dataset_impl != "mmap":
+        logger.warning("--dataset-impl has no effect: the mmap format is written, and is read in its place.")
     if (language or keep_newlines) and not split_sentences:
         logger.warning("--language and --keep-newlines have no effect without --split-sentences.")
     splitter = functools.partial(

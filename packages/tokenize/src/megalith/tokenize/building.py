@@ -4,7 +4,7 @@ import difflib
 import os
 from pathlib import Path
 
-from megalith.tokenize import formats
+from megalith.tokenize import formats, ranks
 from megalith.tokenize.base import Tokenizer
 from megalith.tokenize.errors import TokenizerError
 from megalith.tokenize.hub import Repository
@@ -22,8 +22,22 @@ _ONLY_FILE = {
     "JiebaBPETokenizer": "a tokenizer.json as its vocabulary file",
     "SentencePieceTokenizer": "a .model file as its model",
     "HuggingFaceTokenizer": "a tokenizer.json, a folder or a hub name as its model",
+    "GPTSentencePieceTokenizer": "a .model file as its model",
+    "TikTokenizer": "a JSON file of ranks as its model",
+    "Llama3Tokenizer": "Meta's tokenizer.model as its model",
 }
-TOKENIZER_TYPES = (*_USUAL_VOCABULARY, *_ONLY_FILE)
+# Further names that Megatron and its forks have for those.
+_ALIASES = {
+    "Llama2Tokenizer": "GPTSentencePieceTokenizer",
+    "MistralTokenizer": "GPTSentencePieceTokenizer",
+    "PretrainedFromHF": "HuggingFaceTokenizer",
+    "TokenizerFromFile": "HuggingFaceTokenizer",
+}
+_OWN_OPTIONS = {
+    "NullTokenizer": ("vocab_size", "eod_id"),
+    "TikTokenizer": ("vocab_size", "pattern", "reserved_ids"),
+}
+TOKENIZER_TYPES = (*_USUAL_VOCABULARY, *_ONLY_FILE, "NullTokenizer", *_ALIASES)
 
 
 def build_tokenizer(
@@ -33,13 +47,29 @@ def build_tokenizer(
     merge_file: str | os.PathLike[str] | None = None,
     model: str | os.PathLike[str] | None = None,
     extra_ids: int = 0,
+    own_ends: bool = False,
+    vocab_size: int | None = None,
+    eod_id: int | None = None,
+    pattern: str | None = None,
+    reserved_ids: int | None = None,
 ) -> Tokenizer:
     """The tokenizer of one of `TOKENIZER_TYPES`. With no files, BERT and GPT-2 use the hub's vocabularies.
 
     `extra_ids` adds any of the first N sentinels that are missing, and a padding token if there is none.
-    A SentencePiece model always gains the special tokens that BERT and T5 need.
+    `own_ends` first adds a BOS and an EOS to a WordPiece vocabulary, as Megatron's T5 does. A SentencePieceTokenizer
+    gains the special tokens that BERT and T5 need, and a GPTSentencePieceTokenizer none. A NullTokenizer takes
+    `vocab_size` and `eod_id`; a TikTokenizer `vocab_size`, `pattern` and `reserved_ids`.
     """
     check_type(type, TOKENIZER_TYPES)
+    type = _ALIASES.get(type, type)
+    given = {"vocab_size": vocab_size, "eod_id": eod_id, "pattern": pattern, "reserved_ids": reserved_ids}
+    unused = [
+        name for name, value in given.items() if value is not None and name not in _OWN_OPTIONS.get(type, ())
+    ]
+    unused += ["own_ends"] * (own_ends and "WordPiece" not in type)
+    unused += ["extra_ids"] * (bool(extra_ids) and type in (*_OWN_OPTIONS, "Llama3Tokenizer"))
+    if unused := unused + ["a file"] * (type == "NullTokenizer" and bool(vocab_file or model)):
+        raise TokenizerError(f"{type} has no use for {unused[0]}. Leave it out.")
     if extra_ids < 0:
         raise TokenizerError(f"The number of sentinels (extra ids) is {extra_ids}; it must be 0 or more.")
     if merge_file and type != "GPT2BPETokenizer":
@@ -58,7 +88,14 @@ def build_tokenizer(
             Path(source).expanduser() if source else Repository(_USUAL_VOCABULARY[type]).require("vocab.txt")
         )
         engine = formats.wordpiece_engine(formats.read_vocab_txt(path), lowercase=type.endswith("LowerCase"))
-        return PipelineTokenizer(engine, extra_ids=extra_ids)
+        if not own_ends:
+            return PipelineTokenizer(engine, extra_ids=extra_ids)
+        engine.add_special_tokens(["<bos>", "<eos>"])
+        return PipelineTokenizer(
+            engine, roles={"bos": "<bos>", "eos": "<eos>", "eod": "[SEP]"}, extra_ids=extra_ids
+        )
+    if type == "NullTokenizer":
+        return ranks.null_tokenizer(vocab_size, eod_id)
     if not source:
         raise TokenizerError(f"{type} needs {_ONLY_FILE[type]}.")
     path = Path(source).expanduser()
@@ -66,6 +103,12 @@ def build_tokenizer(
         return _jieba(path, extra_ids)
     if type == "SentencePieceTokenizer":
         return SentencePieceTokenizer.with_nemo_additions(formats.read_sentencepiece(path), extra_ids)
+    if type == "GPTSentencePieceTokenizer":
+        return SentencePieceTokenizer.read(path, extra_ids)
+    if type == "TikTokenizer":
+        return ranks.tik_tokenizer(path, pattern, vocab_size, reserved_ids)
+    if type == "Llama3Tokenizer":
+        return ranks.llama3_tokenizer(path)
     return load_tokenizer(source, extra_ids=extra_ids)
 
 

@@ -5,6 +5,7 @@ import re
 from megalith.tokenize.base import PROBE, Tokenizer
 
 _PLACEHOLDER = re.compile(r"\[unused\d+\]")  # BERT's vocabularies leave these for users' own words.
+_SAME = ({"[BOS]", "<bos>"}, {"[EOS]", "<eos>"})  # Megatron's spelling of what its T5 adds, and ours.
 
 
 def changed_ids(original: Tokenizer, other: Tokenizer, *, sentinels_may_move: bool = False) -> str | None:
@@ -15,7 +16,7 @@ def changed_ids(original: Tokenizer, other: Tokenizer, *, sentinels_may_move: bo
     kept, movable = {}, original.sentinel_ids[: len(other.sentinel_ids)] if sentinels_may_move else ()
     for token_id in range(min(original.vocab_size, other.vocab_size)):
         before, now = original.id_to_token(token_id) or "", other.id_to_token(token_id)
-        if before == now:
+        if before == now or {before, now} in _SAME:
             kept[token_id] = before
         elif before and token_id not in movable and not _PLACEHOLDER.fullmatch(before):
             return f"id {token_id} is {now!r}, not {before!r}"

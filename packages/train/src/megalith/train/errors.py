@@ -106,7 +106,7 @@ class Problems:
         raise_all(problem for error in self._errors for problem in getattr(error, "problems", [str(error)]))
 
 
-def nearest(name: str, known: Iterable[str], count: int = 1) -> list[str]:
+def nearest(name: str, known: Iterable[str], count: int = 1, least: float = 0.6) -> list[str]:
     """The closest known spellings. The last part of a dotted name counts most, to find a misplaced key."""
 
     def leaf(key: str) -> str:
@@ -117,7 +117,7 @@ def nearest(name: str, known: Iterable[str], count: int = 1) -> list[str]:
 
     scores = {key: (3 * ratio(leaf(name), leaf(key)) + ratio(name, key)) / 4 for key in known}
     ranked = sorted(scores, key=scores.__getitem__, reverse=True)
-    return [key for key in ranked[:count] if scores[key] >= 0.6]
+    return [key for key in ranked[:count] if scores[key] >= least]
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -125,8 +125,6 @@ class IndexedData(AnyData):
         if self.mock:
             names = ("prefixes", "validation_prefixes", "test_prefixes")
             self.refuse_changed("data", names, "cannot be combined with `data.mock`; keep one")
-        elif not self.prefixes:
-            raise ValueError("`data.prefixes` is not set; give it a value.")
         for part, lead in (("training", ""), ("validation", "validation_"), ("test", "test_")):
             prefixes, weights = self.corpora(part)
             if weights is not None and (len(weights) != len(prefixes) or not any(weights)):

@@ -1,19 +1,16 @@
 """Pretraining BERT, GPT or T5 on indexed datasets: splits, blends and segments."""
 
 import itertools
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
 from megalith import indexed_data
 from megalith.indexed_data import Concatenation, GptSamples, IndexedDataset, Sampler, SampleSource, Vocabulary
-from megalith.models import BertConfig, GptConfig, ModelConfig, T5Config
-from megalith.tokenize import Tokenizer
+from megalith.models import BertConfig, GptConfig, T5Config
 from megalith.train.errors import Problems, TrainError
 from megalith.train.extend.data import Order, Portion, TrainingData, digest_of
 from megalith.train.extend.evaluation import Evaluation, Part
@@ -24,12 +21,10 @@ from megalith.train.settings.data import IndexedData
 from megalith.train.settings.run import RunConfig
 from megalith.train.storage.checkpoints import Checkpoint, DataFile
 from megalith.train.storage.prompts import PromptFormat
-from megalith.train.tasks import text
-
-logger = logging.getLogger("megalith.train")
+from megalith.train.tasks import corpora, text
+from megalith.train.tasks.mock import mock_dataset
 
 _PARTS = ("training", "validation", "test")
-_TELLING_TOKENS = 1 << 20  # So much text reaches far into the vocabulary that made it.
 _SEGMENT_SEED_STRIDE = 1_000_003  # Upstream's indices also draw from seed + 1, so neighbours will not do.
 
 
@@ -37,8 +32,8 @@ class PretrainingTask(Task):
     def open(self) -> None:
         data = self.config.data
         assert isinstance(data, IndexedData)
-        self._corpora = corpora = _Corpora(self.config, data, self.resumed)
-        self.tokenizer, self.prompts, self.sample_length = corpora.tokenizer, corpora.prompts, data.seq_length
+        self._corpora = own = _Corpora(self.config, data, self.resumed)
+        self.tokenizer, self.prompts, self.sample_length = own.tokenizer, own.prompts, data.seq_length
 
     def model(self) -> ModelSpec:
         return TransformerSpec(self._corpora.model)
@@ -66,24 +61,23 @@ class _Corpora(TrainingData):
 
     def __init__(self, config: RunConfig, data: IndexedData, resumed: Checkpoint | None) -> None:
         self._config, self._data = config, data
-        weights = data.weights or [1.0] * len(data.prefixes)
-        problems, self._datasets = Problems(), []
-        for prefix in itertools.compress(data.prefixes, weights):
-            with problems.noting():
-                self._datasets.append(
-                    IndexedDataset(prefix, impl=data.format, mmap=data.mmap, warmup=data.warmup)
-                )
+        problems, lists = Problems(), {part: data.corpora(part) for part in _PARTS}
+        own = {part: corpora.open_datasets(data, *lists[part], problems) for part in _PARTS}
+        with problems.noting():
+            if not (data.prefixes or data.mock):
+                raise TrainError("`data.prefixes` is not set; name the datasets.")
+        named = [*itertools.chain(*own.values())]
         with problems.noting():
             indexed_data.split_ranges(data.split, 0)
         with problems.noting():
             text.check_length(text.named_model(config), data.seq_length, "data.seq_length")
         with problems.noting():
             self.tokenizer = tokenizer = text.open_tokenizer(
-                config, resumed, [dataset.tokenizer_record for dataset in self._datasets]
+                config, resumed, [dataset.tokenizer_record for dataset in named]
             )
-            for dataset in self._datasets:
+            for dataset in named:
                 with problems.noting():
-                    _compare(
+                    corpora.compare(
                         dataset,
                         tokenizer,
                         text.named_model(config),
@@ -92,15 +86,24 @@ class _Corpora(TrainingData):
             self.model = text.with_vocabulary(config, tokenizer)
         problems.raise_any()
 
-        self._stored = self._datasets
-        self.files = [DataFile(_shown(d), f"{d.num_tokens:,} tokens", d.digest) for d in self._stored]
+        for part in filter(lambda part: data.mock and (part == "training" or self._has_share(part)), _PARTS):
+            own[part] = [IndexedDataset(mock_dataset(part, tokenizer, data.cache_dir))]
+        self._stored, self._apart = own["training"], {part for part in get_args(Part) if own[part]}
+        if not data.mock and (both := next(filter(self._has_share, sorted(self._apart)), None)):
+            raise TrainError(f"the {both} has datasets of its own, so give it a weight of 0 in `data.split`.")
+        self._split = "1,0,0" if data.mock else data.split
+        self.files = [DataFile(corpora.shown(d), f"{d.num_tokens:,} tokens", d.digest) for d in self._stored]
+        self._digests = {part: [dataset.digest for dataset in own[part] or self._stored] for part in _PARTS}
         if isinstance(self.model, GptConfig):
-            self._datasets = [
-                indexed_data.whole_documents(dataset, data.cache_dir) for dataset in self._stored
-            ]
-        self._weights = [weight for weight in weights if weight]
-        if data.weights is None and len(self._datasets) > 1:
-            self._weights = [float(dataset.num_tokens) for dataset in self._datasets]
+            own = {
+                part: [indexed_data.whole_documents(one, data.cache_dir) for one in own[part]] for part in own
+            }
+        self._datasets = own["training"]
+        self._of = {part: own[part] or self._datasets for part in _PARTS}
+        self._weights = {
+            part: corpora.shares(self._of[part], lists[part if own[part] else "training"][1])
+            for part in _PARTS
+        }
         self._token_count, self._eod_id = tokenizer.vocab_size, tokenizer.eod_id
         if isinstance(self.model, T5Config):
             text.check_length(self.model, data.decoder_length, "data.decoder_length")
@@ -127,13 +130,15 @@ class _Corpora(TrainingData):
         return any(getattr(samples, "is_recut", False) for samples in one_pass)
 
     def trained_tokens(self, earlier: Checkpoint | None) -> dict[str, int]:
-        trained, split = dict(earlier.trained_tokens if earlier else {}), self._data.split
+        trained, split = dict(earlier.trained_tokens if earlier else {}), self._split
         for stored, dataset, file in zip(self._stored, self._datasets, self.files, strict=True):
             digest = str(file.digest)
             if earlier and any(old.digest is None and old.size == file.size for old in earlier.data):
                 trained[digest] = self._tokens_before(stored, earlier.config["data"]["split"], "validation")
             for part in filter(self._is_scored, get_args(Part)):
-                if self._tokens_before(dataset, split, part) < trained.get(digest, 0):
+                if part not in self._apart and self._tokens_before(dataset, split, part) < trained.get(
+                    digest, 0
+                ):
                     raise TrainError(
                         f"`data.split` ({split}) would score, as {part} data, text of {file.name} that this run has "
                         f"trained on: its first {trained[digest] / dataset.num_tokens:.0%}. Give training that much, "
@@ -154,12 +159,12 @@ class _Corpora(TrainingData):
         self._training_lengths  # noqa: B018
 
     def portions(self) -> list[Portion]:
-        return self._portions("training", self._training_lengths, self._weights)
+        return self._portions("training", self._training_lengths, self._weights["training"])
 
     def evaluation_portions(self, part: Part, evaluation: Evaluation) -> list[Portion]:
-        lengths = [len(self._samples(dataset, part, None)) for dataset in self._datasets]
+        lengths = [len(self._samples(dataset, part, None)) for dataset in self._of[part]]
         if isinstance(evaluation.source, indexed_data.Blend):
-            return self._portions(part, lengths, self._weights)
+            return self._portions(part, lengths, self._weights[part])
         ends = np.minimum(np.cumsum([0, *lengths]), len(evaluation.indices))
         return self._portions(part, lengths, np.diff(ends).tolist())
 
@@ -183,24 +188,36 @@ class _Corpora(TrainingData):
         batch = self._config.batch
         assert batch.global_size is not None
         source: SampleSource = Concatenation(
-            [self._samples(dataset, part, None) for dataset in self._datasets]
+            [self._samples(dataset, part, None) for dataset in self._of[part]]
         )
         count = self._config.validation.count(
             part, len(source), batch.global_size, self._config.validation.drop_last
         )
-        if len(self._datasets) > 1 and count <= len(source) - batch.global_size:
+        if len(self._of[part]) > 1 and count <= len(source) - batch.global_size:
             # A sample of the data keeps the blend's weights.
             source = self._blend(part, count, self._config.seed)
         places = [
-            (file.digest, self._range(dataset, part))
-            for file, dataset in zip(self.files, self._datasets, strict=True)
+            (digest, self._range(dataset, part))
+            for digest, dataset in zip(self._digests[part], self._of[part], strict=True)
         ]
-        digest = digest_of(places, self._data.seq_length, self._data.mask_probability)
+        digest = digest_of(
+            places,
+            self._data.seq_length,
+            self._masked_share(part),
+            *["tokens"] * (not self._data.whole_words),
+        )
         return [Evaluation(source, indices=np.arange(count), digest=digest)]
 
     def _is_scored(self, part: Part) -> bool:
-        weights = [*re.split("[,/]", self._data.split), "0", "0"]
-        return 0 not in self._config.validation.limits(part) and float(weights[_PARTS.index(part)]) > 0
+        return 0 not in self._config.validation.limits(part) and (
+            part in self._apart or self._has_share(part)
+        )
+
+    def _has_share(self, part: str) -> bool:
+        return float([*re.split("[,/]", self._data.split), "0", "0"][_PARTS.index(part)]) > 0
+
+    def _masked_share(self, part: str) -> float:
+        return (part != "training" and self._data.validation_mask_probability) or self._data.mask_probability
 
     def _tokens_before(self, dataset: IndexedDataset, split: str, part: str) -> int:
         first = indexed_data.split_ranges(split, self._units(dataset))[_PARTS.index(part)].start
@@ -229,26 +246,31 @@ class _Corpora(TrainingData):
 
     def _portions(self, part: str, lengths: list[int], weights: list[float]) -> list[Portion]:
         portions = []
-        for dataset, length, weight in zip(self._datasets, lengths, weights, strict=True):
+        for dataset, length, weight in zip(self._of[part], lengths, weights, strict=True):
             units, bounds = self._range(dataset, part), dataset.document_index
             if isinstance(self.model, GptConfig):
                 sequences, documents = units, int(np.diff(bounds.searchsorted([units.start, units.stop]))[0])
             else:
                 sequences, documents = range(bounds[units.start], bounds[units.stop]), len(units)
             tokens = len(dataset.token_range(sequences))
-            portions.append(Portion(_shown(dataset), length, weight / sum(weights), documents, tokens))
+            portions.append(Portion(corpora.shown(dataset), length, weight / sum(weights), documents, tokens))
         return portions
 
     def _blend(self, part: str, request: int, seed: int) -> SampleSource:
-        if len(self._datasets) == 1:
-            return self._samples(self._datasets[0], part, request, seed)
-        requests = indexed_data.blend_requests(self._weights, request)
-        sources = [self._samples(d, part, n, seed) for d, n in zip(self._datasets, requests, strict=True)]
-        return indexed_data.Blend(sources, self._weights, sum(requests), cache_dir=self._data.cache_dir)
+        datasets, weights = self._of[part], self._weights[part]
+        if len(datasets) == 1:
+            return self._samples(datasets[0], part, request, seed)
+        requests = indexed_data.blend_requests(weights, request)
+        sources = [self._samples(d, part, n, seed) for d, n in zip(datasets, requests, strict=True)]
+        return indexed_data.Blend(sources, weights, sum(requests), cache_dir=self._data.cache_dir)
 
     def _range(self, dataset: IndexedDataset, part: str) -> range:
         count = self._units(dataset)
-        units = indexed_data.split_ranges(self._data.split, count)[_PARTS.index(part)]
+        units = (
+            range(count)
+            if part in self._apart
+            else indexed_data.split_ranges(self._split, count)[_PARTS.index(part)]
+        )
         if not units:
             raise TrainError(
                 f"`data.split` ({self._data.split}) leaves the {part} part of {dataset.prefix} empty, as it has "
@@ -282,7 +304,7 @@ class _Corpora(TrainingData):
             )
         shared |= {
             "vocabulary": self._vocabulary,
-            "masked_lm_prob": data.mask_probability,
+            "masked_lm_prob": self._masked_share(part),
             "short_seq_prob": data.short_probability,
         }
         if isinstance(model, BertConfig):
@@ -311,32 +333,9 @@ class _Corpora(TrainingData):
             tokenizer.vocab_size,
             tokenizer.pad_id,
             sentinel_ids=tokenizer.sentinel_ids,
-            word_starts=tokenizer.word_starts(),
+            word_starts=tokenizer.word_starts() if self._data.whole_words else None,
             **specials,
         )
-
-
-def _compare(dataset: IndexedDataset, tokenizer: Tokenizer, model: ModelConfig, is_trusted: bool) -> None:
-    record = dataset.tokenizer_record
-    if record:
-        dataset.check_tokenizer(tokenizer.fingerprint)
-        if isinstance(model, GptConfig) and record.append_eod is False:
-            logger.warning(
-                f"{_shown(dataset)} was made without --append-eod, so nothing parts its documents."
-            )
-    elif dataset.num_tokens >= _TELLING_TOKENS and not is_trusted:
-        largest = int(dataset.read(0, _TELLING_TOKENS).max())
-        if largest < 0.7 * tokenizer.vocab_size:
-            raise TrainError(
-                f"the first million ids of {_shown(dataset)} reach only {largest:,}, and the tokenizer has "
-                f"{tokenizer.vocab_size:,} tokens, so another probably made it. Name that as `tokenizer.source`, "
-                "or add `data.trust_tokenizer`=true if `megalith data inspect --tokenizer` shows sound text."
-            )
-
-
-def _shown(dataset: IndexedDataset) -> str:
-    prefix, here = dataset.prefix, Path.cwd()
-    return str(prefix.relative_to(here) if prefix.is_relative_to(here) else prefix)
 
 
 class _SegmentedOrder:

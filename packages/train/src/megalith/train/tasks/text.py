@@ -53,7 +53,12 @@ def find_tokenizer(
             saved.fingerprint if saved else next(recorded, None)
         )
     except TokenizerError:
-        if saved and resumed and resumed.config["tokenizer"] == config.tokenizer.model_dump(mode="json"):
+        if (
+            saved
+            and resumed
+            and resumed.config["tokenizer"]
+            and TokenizerConfig(**resumed.config["tokenizer"]) == config.tokenizer
+        ):
             return saved
         raise
     return (
@@ -71,8 +76,7 @@ def _saved_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
 def _named_tokenizer(chosen: TokenizerConfig) -> Tokenizer:
     if chosen.source is not None:
         return load_tokenizer(chosen.source)
-    files = {"vocab_file": chosen.vocab_file, "merge_file": chosen.merge_file, "model": chosen.model}
-    return build_tokenizer(str(chosen.type), extra_ids=chosen.extra_ids, **files)
+    return build_tokenizer(str(chosen.type), **chosen.model_dump(exclude={"source", "type"}))
 
 
 def evidence(records: Sequence[TokenizerRecord | None]) -> str:

@@ -1,17 +1,24 @@
 """A row of the option table, and the translation that a list of rows defines."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
-from megalith.train.errors import TrainError, did_you_mean
+from megalith.train.errors import TrainError, did_you_mean, nearest
 
 Fate = Literal["honoured", "no effect here", "refused"]
 
+Given = Mapping[str, Any]
 # Takes a key's value and all the given keys; returns the native fields to set.
-Rule = Callable[[Any, Mapping[str, Any]], Mapping[str, Any]]
+Rule = Callable[[Any, Given], Mapping[str, Any]]
 
 UNSET = "???"
+NOTE = "!"
+"""What a rule returns under this name is told to the user."""
+_SLIP = 0.85  # A name so near a known one is taken for a misspelling.
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,7 @@ class Option:
     """One foreign key or flag, and what becomes of it."""
 
     key: str
-    """A key that ends in ".*" stands for a whole subtree."""
+    """A key that ends in "*" stands for all that begin so, unless they have a row of their own."""
     fate: Fate
     fields: tuple[str, ...] = ()
     """The native fields that it sets."""
@@ -31,6 +38,8 @@ class Option:
     """The values that ask for nothing, at which a refused key is accepted."""
     arity: Literal["none", "one", "many"] = "one"
     """How many values follow it, if it is a flag. A key with none is a switch."""
+    unread: Callable[[Given], str | None] | None = field(default=None, compare=False)
+    """Says why upstream does not read it beside these other keys, if it does not."""
 
     def values(self, value: Any, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """The native fields that this value sets, among all the given keys."""
@@ -52,16 +61,36 @@ def converts(key: str, name: str, convert: Callable[[Any], Any], note: str = "")
     return sets(key, name, lambda value, _: {name: convert(value)}, note)
 
 
-def with_switch(key: str, options: Iterable[Option]) -> list[Option]:
-    """Rows that upstream reads only while another key is on."""
+def when(is_read: Callable[[Given], Any], reason: str, options: Iterable[Option]) -> list[Option]:
+    """Rows that upstream reads only on a condition, and that otherwise have no effect for that reason."""
 
     def conditional(option: Option) -> Option:
-        def rule(value: Any, given: Mapping[str, Any]) -> Mapping[str, Any]:
-            return option.values(value, given) if given.get(key) else {}
+        def unread(given: Given) -> str | None:
+            return (option.unread and option.unread(given)) if is_read(given) else reason
 
-        return replace(option, rule=rule, note=f"{option.note} Read only with {key}.".lstrip())
+        return replace(option, unread=unread, note=f"{option.note} {reason}".lstrip())
 
-    return [conditional(option) for option in options]
+    return [option if option.fate == "no effect here" else conditional(option) for option in options]
+
+
+def with_switch(key: str, options: Iterable[Option]) -> list[Option]:
+    """Rows that upstream reads only while another key is on."""
+    return when(lambda given: plain(given.get(key, False)), f"It is read only with {key}.", options)
+
+
+def replacing(options: Iterable[Option], *others: Option) -> list[Option]:
+    """The rows, with the others in the place of those that have their keys, or else at the end."""
+    return list({option.key: option for option in (*options, *others)}.values())
+
+
+def plain(value: Any) -> Any:
+    """A flag's text as a number, and anything that says "off" as False."""
+    if isinstance(value, list | dict) and not value:
+        return False
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    with suppress(TypeError, ValueError):
+        return float(value) if isinstance(value, str) else value
+    return False if str(value).lower() in ("false", "none", "null", "") else value
 
 
 def chooses(key: str, name: str, choices: Mapping[str, Any]) -> Option:
@@ -86,9 +115,10 @@ def under(prefix: str, options: Iterable[Option]) -> list[Option]:
 
 def pick(value: Any, choices: Mapping[str, Any]) -> Any:
     """For rules: what a value stands for."""
-    if str(value) not in choices:
-        raise ValueError(f"use one of {', '.join(choices)}")
-    return choices[str(value)]
+    for name, meaning in choices.items():
+        if name.lower() == str(value).lower():
+            return meaning
+    raise ValueError(f"use one of {', '.join(choices)}")
 
 
 @dataclass
@@ -98,7 +128,9 @@ class Translation:
     values: dict[str, Any]
     spellings: dict[str, str] = field(default_factory=dict)
     """The user's key for each native field that has one."""
-    without_effect: list[str] = field(default_factory=list)
+    without_effect: dict[str, str] = field(default_factory=dict)
+    """The reason, by key."""
+    notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
@@ -111,13 +143,13 @@ class Dialect:
     """Applied in this order, so a later row wins a field."""
     defaults: Mapping[str, Any]
     """Native values for what upstream assumes when a key is absent."""
+    version: Callable[[Given], str] | None = None
+    """Which of upstream's versions the keys are taken to be for, where their defaults differ."""
 
     def find(self, key: str) -> Option | None:
         """The row that covers a key."""
-        for option in self.options:
-            if option.key == key or (option.key.endswith(".*") and f"{key}.".startswith(option.key[:-1])):
-                return option
-        return None
+        starts = (row for start, row in self._families if f"{key}.".startswith(start))
+        return self._by_key.get(key) or next(starts, None)
 
     def translate(self, given: Mapping[str, Any]) -> Translation:
         """`given` maps dotted keys or flags to values. A null value is the same as an absent key."""
@@ -125,24 +157,75 @@ class Dialect:
         for option in reversed(self.options):
             result.spellings.update(dict.fromkeys(option.fields, option.key))
         present = {key: value for key, value in given.items() if value is not None}
-        for key, value in given.items():
-            row = self.find(key)
-            if row is None and not (value is None and self._is_section(key)):
-                hint = did_you_mean(key, (option.key for option in self.options))
-                result.problems.append(f"{key} is not an option of {self.title}.{hint}")
-            elif row is not None and value is not None and row.fate == "no effect here":
-                result.without_effect.append(key)
-            elif (
-                row is not None and value is not None and row.fate == "refused" and value not in row.harmless
-            ):
-                result.problems.append(f"{key}={value} is not supported. {row.note}")
+        unknown = [
+            key for key in given if not self.find(key) and (key in present or not self._is_section(key))
+        ]
+        result.problems += self._unknown(unknown)
+        refusals = defaultdict(list)
+        for key, value in present.items():
+            if (row := self.find(key)) is None:
+                continue
+            if reason := row.note if row.fate == "no effect here" else _unread(row, present):
+                result.without_effect[key] = reason
+            elif row.fate == "refused" and plain(value) not in row.harmless:
+                refusals[row.note].append(_shown(key, value))
+        for advice, keys in refusals.items():
+            result.problems.append(f"{', '.join(keys)} {'are' if keys[1:] else 'is'} not supported. {advice}")
         for option in self.options:
-            if option.fate == "honoured" and option.key in present:
+            if (
+                option.fate == "honoured"
+                and option.key in present
+                and option.key not in result.without_effect
+            ):
                 _apply(option, present, result)
         return result
 
+    @cached_property
+    def _by_key(self) -> dict[str, Option]:
+        return {option.key: option for option in self.options}
+
+    @cached_property
+    def _families(self) -> list[tuple[str, Option]]:
+        """The most particular first."""
+        rows = [(option.key[:-1], option) for option in self.options if option.key.endswith("*")]
+        return sorted(rows, key=lambda row: -len(row[0]))
+
+    def _unknown(self, keys: list[str]) -> list[str]:
+        # Of a section that is unknown as a whole, one name will do.
+        parents = {key: key.rpartition(".")[0] for key in keys}
+        keys = [
+            *dict.fromkeys(
+                key
+                if not parent or self._is_section(parent) or [*parents.values()].count(parent) == 1
+                else f"{parent}.*"
+                for key, parent in parents.items()
+            )
+        ]
+        slips = {key: near[0] for key in keys if (near := nearest(key, self._by_key, least=_SLIP))}
+        problems = [f"{key} is not an option of {self.title}. Did you mean {slips[key]}?" for key in slips]
+        if others := [key for key in keys if key not in slips]:
+            hint = "" if others[1:] else did_you_mean(others[0], self._by_key)
+            problems.append(
+                f"{', '.join(others)}: not an option of {self.title}, so probably a fork's own. Leave out what the "
+                f"run can do without; `megalith explain` finds a setting by name.{hint}"
+            )
+        return problems
+
     def _is_section(self, key: str) -> bool:
         return any(option.key.startswith(f"{key}.") for option in self.options)
+
+
+def _unread(option: Option, given: Given) -> str | None:
+    try:
+        return option.unread and option.unread(given)
+    except (ValueError, TypeError):
+        return None  # The key that it depends on is reported.
+
+
+def _shown(key: str, value: Any) -> str:
+    if not key.startswith("--"):
+        return f"{key}={value}"
+    return key if value is True else " ".join([key, *(value if isinstance(value, list) else [value])])
 
 
 def _apply(option: Option, given: Mapping[str, Any], result: Translation) -> None:
@@ -151,11 +234,12 @@ def _apply(option: Option, given: Mapping[str, Any], result: Translation) -> Non
         result.problems.append(f"{option.key} is still {UNSET}: add {option.key}=VALUE to the command.")
         return
     try:
-        values = option.values(value, given)
+        values = dict(option.values(value, given))
     except TrainError as error:
         result.problems.append(str(error))
     except (ValueError, TypeError) as error:
         result.problems.append(f"{option.key} cannot be {value!r}: {error}.")
     else:
+        result.notes += [values.pop(NOTE)] if NOTE in values else []
         result.values.update(values)
         result.spellings.update(dict.fromkeys(values, option.key))

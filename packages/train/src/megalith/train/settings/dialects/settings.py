@@ -11,39 +11,22 @@ from typing import Any
 
 from megalith.train.errors import Problem, TrainError, raise_all
 from megalith.train.settings.defaults import with_defaults
-from megalith.train.settings.dialects import megatron_flags, nemo_hdf5, nemo_megatron, nemo_t5
+from megalith.train.settings.dialects import hydra, stored
+from megalith.train.settings.dialects.limits import check_counts
+from megalith.train.settings.dialects.megatron import command
+from megalith.train.settings.dialects.megatron.programs import PROGRAMS
 from megalith.train.settings.dialects.native import validate
+from megalith.train.settings.dialects.nemo import hdf5, pretraining, t5_pairs
 from megalith.train.settings.dialects.option import UNSET, Dialect, Translation
 from megalith.train.settings.dialects.yaml_file import read_overrides, read_yaml
-from megalith.train.settings.fields import flatten, holds_text, native_fields
+from megalith.train.settings.fields import holds_text, native_fields
 from megalith.train.settings.pairs import PairData
 from megalith.train.settings.run import RunConfig
 from megalith.train.settings.versions import upgrade
-from megalith.train.storage.pretrained import Pretrained
-from megalith.train.storage.run_folder import checkpoint_to_resume
 
-DIALECTS = (nemo_megatron.BERT, nemo_hdf5.HDF5, nemo_t5.T5, nemo_megatron.GPT, megatron_flags.FLAGS)
+DIALECTS = (pretraining.BERT, hdf5.HDF5, t5_pairs.T5, pretraining.GPT, pretraining.T5, *PROGRAMS.values())
 
 _NATIVE = "megalith."
-_LARGEST_COUNT = 10**15
-# By a field's last name.
-_LARGEST = {
-    "workers": 256,
-    **dict.fromkeys(("pipeline", "virtual_stages"), 1024),
-    **dict.fromkeys(("num_layers", "num_decoder_layers", "sentence_head_layers", "token_head_layers"), 4096),
-    **dict.fromkeys(
-        ("devices", "tensor", "context", "expert", "rank", "num_heads", "head_size", "num_experts"), 4096
-    ),
-    **dict.fromkeys(("nodes", "extra_ids", "token_types", "relative_buckets"), 1 << 16),
-    **dict.fromkeys(("hidden_size", "ffn_size", "num_classes"), 1 << 20),
-    **dict.fromkeys(
-        ("vocab_size", "max_positions", "seq_length", "decoder_length", "max_target_length"), 1 << 24
-    ),
-    **dict.fromkeys(
-        ("micro_size", "global_size", "accumulation", "micro_batch_size", "global_batch_size"), 1 << 24
-    ),
-    "seed": 2**64,
-}
 _OUTPUTS = (
     *("run_dir", "log.file", "log.tensorboard_dir"),
     *("data.validation.predictions_prefix", "data.test.predictions_prefix"),
@@ -63,6 +46,10 @@ class Settings:
     """The user's key for each native field; empty in the native dialect."""
     without_effect: Mapping[str, str] = field(default_factory=dict)
     """The keys that were given and change nothing here, each with the reason."""
+    read_as: str | None = None
+    """The foreign program that the settings are taken to be for."""
+    notes: Sequence[str] = ()
+    """What the user should know of how they were read."""
 
     def respell(self, message: str) -> str:
         """Rewrites the native fields that a message has in backticks."""
@@ -94,10 +81,14 @@ def _load(arguments: Arguments, needs_data: bool, values: Mapping[str, Any] = {}
         del words[0]
     if not words:
         raise TrainError("no settings: give a YAML file and key=value overrides, or Megatron's flags.")
-    dialect: Dialect | None = megatron_flags.FLAGS
-    folder = Path()
-    if words[0].startswith("--"):
-        given = _read_flags(words)
+    words = hydra.file_and_overrides(words) or words
+    dialect: Dialect | None
+    folder, problems, is_unnamed = Path(), list[str](), False
+    is_script = words[0].endswith(".py") and not re.match(r"\+*[\w.]+=", words[0])
+    if is_script or words[0].startswith("--"):
+        family = command.named_program(words[0]) if is_script else None
+        dialect, is_unnamed = PROGRAMS[family or "gpt"], family is None
+        given, problems = _read_flags(words[is_script:], dialect)
     elif re.match(r"\+*[\w.]+=", words[0]) and not os.path.exists(words[0]):  # noqa: PTH110  Never raises.
         given, dialect = read_overrides(words, _is_text), None
     else:
@@ -108,24 +99,33 @@ def _load(arguments: Arguments, needs_data: bool, values: Mapping[str, Any] = {}
     if not needs_data:
         given = _with_placeholders(dialect, given)
     translation = _translate(dialect, given) if dialect else _take_native(given)
-    if not needs_data and "data.seq_length" in translation.values:
-        translation.values.setdefault("data.prefixes", os.devnull)
     overridden = {word.lstrip("+").removeprefix(_NATIVE).partition("=")[0] for word in words[1:]}
     try:
         translation.values = _with_home(upgrade(translation.values, overridden))
-        if translation.problems:
-            raise_all([*translation.problems, *_bad_values(translation.values)])
-        complete = _with_pretrained_model(translation.values)
+        if dialect and stored.began_in_first_release(
+            resumed := stored.resumed_checkpoint(translation.values)
+        ):
+            assert resumed is not None
+            translation.values = stored.as_first_read(
+                translation.values, resumed, {k.removeprefix(_NATIVE) for k in given if k.startswith(_NATIVE)}
+            )
+        elif is_unnamed:
+            prefixes = translation.values.get("data.prefixes")
+            problems += command.program_problems(given, prefixes if isinstance(prefixes, list) else [])
+        if problems := problems + translation.problems:
+            raise_all([*problems, *_bad_values(translation.values)])
+        complete = stored.with_pretrained_model(stored.with_saved_schedule(translation.values))
         config = validate(complete if dialect else with_defaults(complete))
-        _check_counts(config)
+        check_counts(config)
         if config.plugins and config.plugin_path is None:
             config = config.model_copy(update={"plugin_path": str(folder.resolve())})
         if dialect and not overridden & {"checkpoint.mode", translation.spellings["checkpoint.mode"]}:
             _check_mode(config)
     except TrainError as error:
         raise error.spelled(translation.spellings) from None
-    rows = {key: dialect and dialect.find(key) for key in translation.without_effect}
-    return Settings(config, translation.spellings, {key: row.note for key, row in rows.items() if row})
+    version = f", as of version {dialect.version(given)}" if dialect and dialect.version else ""
+    read_as = dialect and dialect.title + version
+    return Settings(config, translation.spellings, translation.without_effect, read_as, translation.notes)
 
 
 @functools.cache
@@ -171,20 +171,6 @@ def _natural_mode(config: RunConfig) -> str | None:
     return None
 
 
-def _check_counts(config: RunConfig) -> None:
-    """A slip of the finger in one of these would keep the checks themselves busy for hours."""
-    values = flatten(config.model_dump())
-    raise_all(
-        [
-            f"`{name}` ({count:,}) is above the limit of {limit:,}; check it."
-            for name, count in values.items()
-            if name in native_fields()
-            and isinstance(count, int)
-            and count > (limit := _LARGEST.get(name.rpartition(".")[2], _LARGEST_COUNT))
-        ]
-    )
-
-
 def _bad_values(values: Mapping[str, Any]) -> list[Problem]:
     """Of a config with gaps, only what is wrong whatever fills them."""
     try:
@@ -217,10 +203,10 @@ def _with_placeholders(dialect: Dialect | None, given: Mapping[str, Any]) -> dic
     return filled
 
 
-def _read_flags(words: list[str]) -> dict[str, Any]:
+def _read_flags(words: list[str], dialect: Dialect) -> tuple[dict[str, Any], list[str]]:
     overrides = [word for word in words if word.lstrip("+").startswith(_NATIVE) and "=" in word]
-    flags = megatron_flags.parse([word for word in words if word not in overrides])
-    return {**flags, **read_overrides(overrides, _is_text)}
+    flags, problems = command.parse([word for word in words if word not in overrides], dialect)
+    return {**flags, **read_overrides(overrides, _is_text)}, problems
 
 
 def _take_native(given: Mapping[str, Any]) -> Translation:
@@ -239,14 +225,14 @@ def _nemo_dialect(given: Mapping[str, Any]) -> Dialect | None:
     if has("model.family", "batch.", "optimizer.") and not has("model.optim."):
         return None
     if has("model.language_model.", "model.train_ds."):
-        return nemo_hdf5.HDF5
-    if has("model.data.train_ds."):
-        return nemo_t5.T5
+        return hdf5.HDF5
+    if has("model.data.train_ds.src_file_name", "model.data.train_ds.tgt_file_name"):
+        return t5_pairs.T5
     if has("model.encoder.", "model.data.seq_length_dec"):
-        raise TrainError("NeMo's T5 pretraining file is not read; start from configs/t5-pretrain-small.yaml.")
+        return pretraining.T5
     if has("model.bert_binary_head", "model.data.masked_lm_prob"):
-        return nemo_megatron.BERT
-    return nemo_megatron.GPT if has("trainer.", "model.optim.", "model.data.") else None
+        return pretraining.BERT
+    return pretraining.GPT if has("trainer.", "model.optim.", "model.data.") else None
 
 
 def _translate(dialect: Dialect, given: Mapping[str, Any]) -> Translation:
@@ -271,46 +257,3 @@ def _translate(dialect: Dialect, given: Mapping[str, Any]) -> Translation:
         if path in native or path not in translation.spellings:
             translation.spellings[path] = _NATIVE + path
     return translation
-
-
-def _with_pretrained_model(values: dict[str, Any]) -> dict[str, Any]:
-    source = values.get("init_from")
-    if (source is not None or "model.num_layers" not in values) and (resumed := _resumed_model(values)):
-        return resumed | values
-    if source is None:
-        if (
-            ("data.train.sources" in values or "data.train.files" in values)
-            and ":" not in str(values.get("data.kind"))
-            and "model.num_layers" not in values
-        ):
-            raise TrainError(
-                "there is no model to fine-tune: set `init_from`, for example to google-t5/t5-small."
-            )
-        return values
-    hparams = values.get("init_hparams")
-    model = Pretrained(str(source), None if hparams is None else str(hparams))
-    pretrained = model.config()
-    if model.is_padded() and any(key.startswith("tokenizer.") and values[key] for key in values):
-        # The run's tokenizer will tell where the padding starts.
-        pretrained = pretrained.model_copy(update={"vocab_size": None})
-    if values.get("model.family", pretrained.family) != pretrained.family:
-        raise TrainError(
-            f"`init_from` names a {pretrained.family} model, but this run trains a {values['model.family']}."
-        )
-    own = pretrained.model_dump()
-    if values.get("data.kind", "indexed") in ("indexed", "hdf5", "chat"):  # These predict tokens.
-        own |= {"head": None} if own.get("head") else {}
-        own |= {"token_head_layers": 1} if own.get("token_head_layers") == 0 else {}
-    return {**flatten(own, "model."), **values}
-
-
-def _resumed_model(values: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The model of the checkpoint that these settings resume. What is wrong with the folder is reported later."""
-    folder = Path(str(values.get("run_dir", RunConfig.model_fields["run_dir"].default)))
-    resume, wanted = values.get("checkpoint.resume", "auto"), values.get("checkpoint.resume_from")
-    with suppress(TrainError, OSError, ValueError):
-        checkpoint = checkpoint_to_resume(folder, resume, wanted and str(wanted))
-        if checkpoint and checkpoint.config["model"]:
-            model = flatten(checkpoint.config["model"], "model.") | checkpoint.pretrained_settings
-            return model if values.get("model.family") in (None, model["model.family"]) else None
-    return None

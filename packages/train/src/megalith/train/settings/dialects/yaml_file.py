@@ -1,17 +1,22 @@
 """Reads a YAML file and Hydra-style overrides into flat, resolved keys."""
 
-import functools
 import io
-import operator
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import InterpolationToMissingValueError, MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import (
+    InterpolationKeyError,
+    InterpolationToMissingValueError,
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+)
 
 from megalith.train.errors import TrainError, raise_all
+from megalith.train.settings.dialects import hydra
 from megalith.train.settings.dialects.option import UNSET
 from megalith.train.settings.dialects.yaml_limits import MOST_BYTES, MOST_NODES, check_depth, check_references
 from megalith.train.settings.fields import flatten
@@ -24,6 +29,7 @@ _SYNTAX_ERRORS = (
     ValueError,
     TypeError,
     LookupError,
+    ZeroDivisionError,
     AttributeError,
 )
 # It reads every scalar as text, and builds no objects.
@@ -31,6 +37,9 @@ _Spellings = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NO_BREAK = "Replace the no-break spaces there, which come with copied text, with plain ones."
 _SUSPECTS = {"```": "Remove the code fence.", "\xa0": _NO_BREAK, "\t": "Indent with spaces, not tabs."}
 
+
+# A key of a NeMo file outside these is only there for others to refer to.
+_SECTIONS = ("trainer", "exp_manager", "model", "restore_from_path", "pretrained_model", "megalith")
 
 IsText = Callable[[str], bool]
 
@@ -40,7 +49,13 @@ def read_yaml(path: Path, overrides: Sequence[str], is_text: IsText) -> dict[str
 
     Keys that `is_text` keep their spelling, where YAML would read 1.10 as a number or `no` as false.
     """
-    return _resolve(_override(_parse(path, is_text), overrides, is_text))
+    try:
+        tree = hydra.composed(path, lambda each: _parse(each, is_text, is_whole=each == path))
+    except OmegaConfBaseException as error:
+        raise TrainError(
+            f"{path} does not fit the files that its defaults name: {_one_line(error)}"
+        ) from error
+    return _resolve(_override(tree, overrides, is_text))
 
 
 def read_unresolved(path: Path) -> dict[str, Any]:
@@ -49,7 +64,7 @@ def read_unresolved(path: Path) -> dict[str, Any]:
     return flatten(raw)
 
 
-def _parse(path: Path, is_text: IsText) -> DictConfig:
+def _parse(path: Path, is_text: IsText, is_whole: bool = True) -> DictConfig:
     try:
         with path.open("rb") as stream:  # As bytes, so that the parser sees any byte-order mark.
             content = stream.read(MOST_BYTES + 1)
@@ -66,8 +81,8 @@ def _parse(path: Path, is_text: IsText) -> DictConfig:
         raise TrainError(f"cannot read the settings in {path}: {error.strerror or error}.") from error
     except _SYNTAX_ERRORS as error:
         raise TrainError(f"{path} is not valid YAML: {_one_line(error)}{_suspect(content, error)}") from error
-    if not isinstance(tree, DictConfig) or not any(
-        OmegaConf.is_dict(node) for _, node in tree.items_ex(False)
+    if not isinstance(tree, DictConfig) or not (
+        not is_whole or "defaults" in tree or any(OmegaConf.is_dict(node) for _, node in tree.items_ex(False))
     ):
         raise TrainError(f"{path} holds no settings; it needs sections such as model: and data:.")
     return tree
@@ -79,7 +94,7 @@ def read_overrides(overrides: Sequence[str], is_text: IsText) -> dict[str, Any]:
 
 
 def _override(tree: DictConfig, overrides: Sequence[str], is_text: IsText) -> DictConfig:
-    for override in overrides:
+    for override in map(hydra.without_stage, overrides):
         # The table of options catches a misspelt key, so "+" for a new one is allowed but not needed.
         text = f"{override[1:].partition('=')[0]}=null" if override.startswith("~") else override.lstrip("+")
         if "=" not in text or text.startswith(("-", "=")):
@@ -89,11 +104,17 @@ def _override(tree: DictConfig, overrides: Sequence[str], is_text: IsText) -> Di
         try:
             key, _, value = text.partition("=")
             check_depth(value, "its value")
-            tree.merge_with_dotlist([text])
+            if (value := hydra.spaced(value)).startswith("{") and not _is_section(tree, key):
+                tree.merge_with_dotlist([f"{key}=null"])  # A mapping cannot be merged into a list.
+            tree.merge_with_dotlist([f"{key}={value}"])
             _keep_spelling(tree, {key: yaml.load(value, _Spellings)}, is_text)
         except _SYNTAX_ERRORS as error:
             raise TrainError(f"cannot read the override {override[:200]!r}: {_one_line(error)}") from error
     return tree
+
+
+def _is_section(tree: DictConfig, key: str) -> bool:
+    return OmegaConf.is_dict(OmegaConf.select(tree, key, throw_on_resolution_failure=False))
 
 
 def _keep_spelling(tree: Any, spellings: Any, is_text: IsText) -> None:
@@ -116,16 +137,20 @@ def _keep_spelling(tree: Any, spellings: Any, is_text: IsText) -> None:
 
 
 def _resolve(tree: DictConfig) -> dict[str, Any]:
-    for name, function in (("multiply", operator.mul), ("sum", operator.add)):
-        if not OmegaConf.has_resolver(name):
-            OmegaConf.register_resolver(name, functools.partial(_arithmetic, function))
+    hydra.register_resolvers()
     raw: Any = OmegaConf.to_container(tree, resolve=False)
     values = flatten(raw)
+    for key, value in values.items():
+        if "${" in str(value) and (own := _references_from_root(value)) != value:
+            OmegaConf.update(tree, key, own, merge=False)
+            values[key] = own
+    if "trainer" in raw:
+        tree.merge_with({key: value for key, value in hydra.OUTER.items() if key not in raw})
     raise_all([f"the key {key!r} cannot be read. {_NO_BREAK}" for key in values if "\xa0" in key])
     check_references(values)
     if "data" not in raw and any(key.startswith("model.data.") for key in values):
         tree.data = "${model.data}"  # NeMo's T5 file refers to this subtree as if it were at the root.
-    problems = []
+    problems, lacking = [], {}
     for key, value in values.items():
         if key.startswith("hydra.") or "${" not in str(value):
             continue
@@ -134,16 +159,32 @@ def _resolve(tree: DictConfig) -> dict[str, Any]:
             values[key] = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
         except (MissingMandatoryValue, InterpolationToMissingValueError):
             values[key] = UNSET
+        except InterpolationKeyError as error:
+            if not (name := re.search(r"key '([\w.]+)' not found", str(error))) or name[1].partition(".")[
+                0
+            ] in {"", *raw}:
+                problems.append(f"{key} is {value}, which cannot be resolved: {str(error).splitlines()[0]}.")
+            else:
+                lacking.setdefault(name[1], key)
         except _SYNTAX_ERRORS as error:
             problems.append(f"{key} is {value}, which cannot be resolved: {str(error).splitlines()[0]}.")
+    if lacking:
+        problems.append(
+            f"{', '.join(lacking.values())} cannot be resolved without keys that the file lacks; add "
+            f"{' '.join(f'+{name}=VALUE' for name in lacking)} to the command."
+        )
     raise_all(problems)
-    return flatten(values)
+    referred = set(re.findall(r"\$\{\s*([\w.]+)", str(raw)))
+    is_helper = (
+        {key for key in referred if key.partition(".")[0] not in _SECTIONS} if "trainer" in raw else set()
+    )
+    return {key: value for key, value in flatten(values).items() if key not in is_helper}
 
 
-def _arithmetic(operation: Callable[[float, float], float], left: Any, right: Any) -> Any:
-    """A quoted number counts as one, since text would be joined or repeated instead."""
-    numbers = [float(left), float(right)]
-    return operation(*(int(number) if number.is_integer() else number for number in numbers))
+def _references_from_root(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_references_from_root, value)]
+    return hydra.without_stage(value) if isinstance(value, str) and "${" in value else value
 
 
 def _suspect(content: bytes, error: BaseException) -> str:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from megalith.train.errors import TrainError, raise_all
-from megalith.train.settings.dialects import nemo_common, rules
+from megalith.train.settings.dialects import rules
+from megalith.train.settings.dialects.nemo import trainer
 from megalith.train.settings.dialects.option import (
     Dialect,
     chooses,
@@ -116,9 +117,9 @@ _MODEL = [
 
 HDF5 = Dialect(
     "NeMo's BERT from HDF5",
-    [*nemo_common.OPTIONS, *under("model", _MODEL)],
+    [*trainer.OPTIONS, *under("model", _MODEL)],
     {
-        **nemo_common.DEFAULTS,
+        **trainer.DEFAULTS,
         "data.kind": "hdf5",
         "data.drop_last": False,
         "model.family": "bert",

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megalith.train.errors import TrainError
-from megalith.train.settings.dialects import nemo_common, nemo_megatron
+from megalith.train.settings.dialects.nemo import engine, trainer
 from megalith.train.settings.dialects.option import Dialect, Option, no_effect, pick, sets, switch, under
 
 _TRAIN = "model.data.train_ds"
@@ -97,12 +97,13 @@ _PRETRAINED = [
 T5 = Dialect(
     "NeMo's T5 fine-tuning",
     [
-        *nemo_common.OPTIONS,
-        *under("model", nemo_megatron.ENGINE),
+        *trainer.OPTIONS,
+        *engine.OPTIONS,
+        *under("model", engine.DROPOUT),
         *under("model.pretrained_checkpoint", _PRETRAINED),
         *under(_TRAIN, _TRAIN_FILES),
         *_scored_files("validation"),
         *_scored_files("test"),
     ],
-    {**nemo_megatron.DEFAULTS, "data.kind": "pairs"},
+    {**engine.DEFAULTS, "data.kind": "pairs", "data.train.add_bos": True},
 )

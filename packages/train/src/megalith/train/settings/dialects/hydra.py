@@ -1,0 +1,140 @@
+"""What Hydra and NeMo's Launcher do to a file before NeMo sees it."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from megalith.train.errors import TrainError
+
+_RESOLVERS: dict[str, Callable[[Any, Any], Any]] = {
+    "multiply": operator.mul,
+    "sum": operator.add,
+    "divide_ceil": lambda left, right: math.ceil(left / right),
+    "divide_floor": lambda left, right: math.floor(left / right),
+}
+# The Launcher mounts a file under its stage's name, and its outer file has these paths.
+_STAGE = r"(?:training|fine_tuning|peft)\."
+OUTER = {
+    "launcher_scripts_path": ".",
+    "data_dir": "${launcher_scripts_path}/data",
+    "base_results_dir": "${launcher_scripts_path}/results",
+}
+# Where NeMo's own copy is not beside the file: what it sets otherwise than NeMo's code would.
+_KNOWN_FILES = {
+    "megatron_model_base_config": {
+        "num_layers": 12,
+        "hidden_size": 768,
+        "ffn_hidden_size": 3072,
+        "num_attention_heads": 12,
+        "apply_query_key_layer_scaling": False,
+    }
+}
+_MOST_FILES = 32
+_SCRIPTS = re.compile(r"(megatron_(?:gpt|bert|t5))_pretraining\.py")
+
+
+def register_resolvers() -> None:
+    for name, function in _RESOLVERS.items():
+        if not OmegaConf.has_resolver(name):
+            OmegaConf.register_resolver(name, partial(_arithmetic, function))
+
+
+def _arithmetic(operation: Callable[[float, float], float], left: Any, right: Any) -> Any:
+    """A quoted number counts as one, since text would be joined or repeated instead."""
+    numbers = [float(left), float(right)]
+    return operation(*(int(number) if number.is_integer() else number for number in numbers))
+
+
+def without_stage(text: str) -> str:
+    """For a reference, or an override's key."""
+    return re.sub(rf"(^[+~]*|\$\{{\s*){_STAGE}(?=(run|trainer|exp_manager|model|name)\b)", r"\1", text)
+
+
+def spaced(value: str) -> str:
+    """Hydra writes a mapping as {a:1,b:[2]}, where YAML needs spaces."""
+    return re.sub(r"([{,]\s*\w+):(?!\s|//)", r"\1: ", value) if value.startswith("{") else value
+
+
+def file_and_overrides(words: Sequence[str]) -> list[str] | None:
+    """If the words are for one of NeMo's scripts, the file that it would read, and then the overrides."""
+    script = Path(words[0]) if words[0].endswith(".py") else None
+    rest, chosen = iter(words[bool(script) :]), {}
+    overrides = []
+    for word in rest:
+        flag, equals, value = word.partition("=")
+        if name := {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}.get(flag):
+            chosen[name] = value if equals else next(rest, "")
+        else:
+            overrides.append(word)
+    usual = script and _SCRIPTS.fullmatch(script.name)
+    if not (name := chosen.get("name") or (usual and f"{usual[1]}_config")):
+        return None
+    folder = (script.parent if script else Path()) / chosen.get("path", "conf" if script else "")
+    return [str(folder / _with_suffix(name)), *overrides]
+
+
+def _with_suffix(name: str) -> str:
+    return name if name.endswith((".yaml", ".yml")) else f"{name}.yaml"
+
+
+def composed(path: Path, parse: Callable[[Path], DictConfig]) -> DictConfig:
+    """The file, merged with those that its `defaults` name."""
+    budget = iter(range(_MOST_FILES))
+
+    def compose(path: Path) -> Any:
+        if next(budget, None) is None:
+            raise TrainError(
+                f"the defaults of {path} pull in over {_MOST_FILES} files; do they name each other?"
+            )
+        tree = parse(path)
+        if "defaults" not in tree:
+            return tree
+        entries: Any = OmegaConf.to_container(tree, resolve=False)
+        del tree["defaults"]
+        parts = [
+            tree if name == "_self_" else _at(package, load(path, name, is_optional))
+            for name, package, is_optional in _entries(path, entries["defaults"])
+        ]
+        return OmegaConf.merge(*parts)
+
+    def load(path: Path, name: str, is_optional: bool) -> Any:
+        if (other := path.parent / _with_suffix(name)).is_file():
+            return compose(other)
+        if not is_optional and Path(name).name not in _KNOWN_FILES:
+            raise TrainError(
+                f"the defaults of {path} name {other}, which is not there; copy it, or paste its keys in."
+            )
+        return _KNOWN_FILES.get(Path(name).name, {})
+
+    return compose(path)
+
+
+def _entries(path: Path, listed: Any) -> Iterator[tuple[str, str, bool]]:
+    """Each file's name, the section that it fills, and whether it may be absent."""
+    if not isinstance(listed, list | None):
+        raise TrainError(f"the defaults of {path} must be a list.")
+    for entry in [*(listed or ()), *["_self_"] * ("_self_" not in (listed or ()))]:
+        for key, choice in entry.items() if isinstance(entry, dict) else [(entry, "")]:
+            *words, target = str(key).split() or [""]
+            group, at, package = target.partition("@")
+            if choice is None or "override" in words or "${" in str(choice):
+                continue  # Hydra's own settings, and the choice by the name of the GPU of how transfers overlap.
+            folder = group if choice else str(Path(group).parent)
+            package = package if at else folder.strip("./").replace("/", ".")
+            yield (
+                str(Path(group, str(choice))),
+                package.replace("_global_", "").replace("_here_", ""),
+                "optional" in words,
+            )
+
+
+def _at(package: str, tree: Any) -> Any:
+    for name in reversed([*filter(None, package.split("."))]):
+        tree = {name: tree}
+    return OmegaConf.create(tree)

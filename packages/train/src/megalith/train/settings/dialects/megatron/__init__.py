@@ -1,0 +1,1 @@
+"""Megatron-LM's command line, from version 2.0 on: a table for each subject."""

@@ -1,0 +1,54 @@
+"""Opens the indexed datasets of one part of a run, and compares them with its tokenizer."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from megalith.indexed_data import IndexedDataset
+from megalith.models import GptConfig, ModelConfig
+from megalith.tokenize import Tokenizer
+from megalith.train.errors import Problems, TrainError
+from megalith.train.settings.data import IndexedData
+
+logger = logging.getLogger("megalith.train")
+
+_TELLING_TOKENS = 1 << 20  # So much text reaches far into the vocabulary that made it.
+
+
+def open_datasets(
+    data: IndexedData, prefixes: Sequence[str], weights: Sequence[float] | None, problems: Problems
+) -> list[IndexedDataset]:
+    """Those whose weight is not 0."""
+    datasets = []
+    for prefix in itertools.compress(prefixes, weights or itertools.repeat(1)):
+        with problems.noting():
+            datasets.append(IndexedDataset(prefix, impl=data.format, mmap=data.mmap, warmup=data.warmup))
+    return datasets
+
+
+def shares(datasets: Sequence[IndexedDataset], weights: Sequence[float] | None) -> list[float]:
+    if weights:
+        return [weight for weight in weights if weight]
+    return [float(dataset.num_tokens) for dataset in datasets] if len(datasets) > 1 else [1.0]
+
+
+def compare(dataset: IndexedDataset, tokenizer: Tokenizer, model: ModelConfig, is_trusted: bool) -> None:
+    record = dataset.tokenizer_record
+    if record:
+        dataset.check_tokenizer(tokenizer.fingerprint)
+        if isinstance(model, GptConfig) and record.append_eod is False:
+            logger.warning(f"{shown(dataset)} was made without --append-eod, so nothing parts its documents.")
+    elif dataset.num_tokens >= _TELLING_TOKENS and not is_trusted:
+        largest = int(dataset.read(0, _TELLING_TOKENS).max())
+        if largest < 0.7 * tokenizer.vocab_size:
+            raise TrainError(
+                f"the first million ids of {shown(dataset)} reach only {largest:,}, and the tokenizer has "
+                f"{tokenizer.vocab_size:,} tokens, so another probably made it. Name that as `tokenizer.source`, "
+                "or add `data.trust_tokenizer`=true if `megalith data inspect --tokenizer` shows sound text."
+            )
+
+
+def shown(dataset: IndexedDataset) -> str:
+    prefix, here = dataset.prefix, Path.cwd()
+    return str(prefix.relative_to(here) if prefix.is_relative_to(here) else prefix)
