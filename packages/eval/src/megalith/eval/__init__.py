@@ -3,9 +3,10 @@
 `megalith.eval.torch_metrics` has `torchmetrics.Metric` classes; it is not imported here since it needs torch.
 """
 
+from megalith.eval._entities import find_entities
 from megalith.eval._errors import EvalError
 from megalith.eval._score_file import score_file
 from megalith.eval._scorer import METRICS, Scorer
-from megalith.eval._write import write_predictions
+from megalith.eval._write import write_predictions, write_rows
 
-__all__ = ["METRICS", "EvalError", "Scorer", "score_file", "write_predictions"]
+__all__ = ["METRICS", "EvalError", "Scorer", "find_entities", "score_file", "write_predictions", "write_rows"]

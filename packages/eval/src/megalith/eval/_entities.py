@@ -9,7 +9,7 @@ from megalith.eval._answer_cells import answers_in
 from megalith.eval._errors import EvalError, UnusablePrediction, quote
 from megalith.eval._metric import Metric, precision_recall_f1
 
-_TAG = re.compile(r"O|[BIES](-.+)?")
+_TAG = re.compile(r"O|[BIESLU](-.+)?")
 _TAG_FIX = "write O, or B, I, E or S and the type, such as B-PER"
 
 
@@ -33,18 +33,18 @@ def join_tags(tags: Iterable[object]) -> str:
     return joined if joined.split() == texts else json.dumps(texts)
 
 
-def _entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """The type, first position and last position of each."""
+def find_entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """The type, first position and last position of each. BILOU's L and U are E and S."""
     found: list[tuple[str, int, int]] = []
     open_type = None
     for position, tag in enumerate(tags):
         prefix, _, kind = tag.partition("-")
-        if prefix in "IE" and kind == open_type:
+        if prefix in "IEL" and kind == open_type:
             found[-1] = (kind, found[-1][1], position)
         elif prefix != "O":
             found.append((kind, position, position))
         open_type = kind if prefix in "BI" else None
-    return set(found)
+    return found
 
 
 def _first_misfit(tags: Sequence[str]) -> str | None:
@@ -60,7 +60,7 @@ class EntityF1(Metric[EntityOutcome]):
         labels = list(map(str, references))
         if (misfit := _first_misfit(labels)) is not None:
             raise EvalError(f"the label has {quote(misfit)}, which is no tag; {_TAG_FIX}")
-        wanted = _entities(labels)
+        wanted = set(find_entities(labels))
         if prediction is None:
             return EntityOutcome(0, 0, len(wanted), unknown=True)
         tags = split_tags(prediction)
@@ -71,7 +71,7 @@ class EntityF1(Metric[EntityOutcome]):
             )
         if (misfit := _first_misfit(tags)) is not None:
             raise UnusablePrediction(f"the prediction has {quote(misfit)}, which is no tag; {_TAG_FIX}")
-        predicted = _entities(tags)
+        predicted = set(find_entities(tags))
         return EntityOutcome(len(predicted & wanted), len(predicted), len(wanted), unknown=False)
 
     def summarize(self, tally: Mapping[EntityOutcome, int]) -> dict[str, float]:

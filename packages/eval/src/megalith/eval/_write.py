@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +18,13 @@ def json_lines_writer(path: str | os.PathLike[str]) -> Iterator[Callable[[object
         raise EvalError(f"{path} is not a regular file; give the name of a file to write")
     with replacing(target) as draft, draft.open("w", encoding="ascii", newline="\n") as file:
         yield lambda row: file.write(json.dumps(row) + "\n")
+
+
+def write_rows(path: str | os.PathLike[str], rows: Iterable[Mapping[str, object]]) -> None:
+    """Writes JSON Lines atomically, making the folder if need be."""
+    with json_lines_writer(path) as write:
+        for row in rows:
+            write(row)
 
 
 def write_predictions(

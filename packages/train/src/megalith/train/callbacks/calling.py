@@ -11,6 +11,7 @@ from torch import nn
 
 from megalith.parallel import World
 from megalith.train.callbacks.loggers import loggers
+from megalith.train.callbacks.patience import EarlyStopping
 from megalith.train.callbacks.profile import Profiler
 from megalith.train.callbacks.terminal import Terminal
 from megalith.train.errors import TrainError
@@ -22,7 +23,10 @@ class Callbacks:
     """Every rank must call each method. Leaving its context closes them."""
 
     def __init__(self, job: Job, world: World, model: nn.Module) -> None:
-        config, self._world, self._theirs = job.config, world, job.plugins.callbacks
+        config, self._world, self._theirs = job.config, world, list(job.plugins.callbacks)
+        if config.duration.patience:
+            measure = [config.checkpoint.monitor, *(one.digest for one in job.evaluations["validation"])]
+            self._theirs.append(EarlyStopping(job.direction, measure))
         terminal = Terminal() if world.rank == 0 else None
         self.note: Callable[[str], None] = terminal.note if terminal else lambda _: None
         self._run = Run(config, world.rank, model, job.timeline.last_step, self.note, job.progress)

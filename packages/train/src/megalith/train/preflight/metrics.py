@@ -58,6 +58,13 @@ def monitored_direction(config: RunConfig, validation: Mapping[str, Metric]) -> 
         config.checkpoint,
         {name: one.direction for name, one in validation.items()} | _OF_TRAINING,
     )
+    if config.duration.patience and checkpoint.monitor not in validation:
+        raise TrainError(
+            f"`duration.patience` follows `checkpoint.monitor`, which is {checkpoint.monitor}; use one of "
+            f"{', '.join(validation)}."
+            if validation
+            else "`duration.patience` counts validations, and this run has none; add validation data, or remove it."
+        )
     # A monitor stands in many files that have no validation data; there, newer is better.
     if checkpoint.enabled and validation and checkpoint.monitor not in known:
         raise TrainError(

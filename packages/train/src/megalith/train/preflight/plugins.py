@@ -47,6 +47,8 @@ class Plugins(NamedTuple):
 def make_plugins(config: RunConfig, given: Given) -> tuple[RunConfig, Plugins]:
     """The config comes back with every option filled in, so that a resume notices a changed default."""
     problems, made = Problems(), dict[str, Any]()
+    if config.duration.patience:
+        config = _exporting_best(config)
     for key, section in config.plugins.items():
         base, passed = {"data": (Task, given.task), "optimizer": (Optimizer, given.optimizer)}.get(
             key, (Callback, None)
@@ -73,6 +75,19 @@ def make_plugins(config: RunConfig, given: Given) -> tuple[RunConfig, Plugins]:
         made["optimizer"] if "optimizer" in made else optimizers[config.optimizer.kind](),
         [*(made[key] for key in named), *given.callbacks],
     )
+
+
+def _exporting_best(config: RunConfig) -> RunConfig:
+    """A run that stops early has gone past its best weights. Only settings that say so get the last ones."""
+    checkpoint = config.checkpoint
+    if "export_best" in checkpoint.model_fields_set:
+        return config
+    if not (checkpoint.enabled and checkpoint.keep):
+        raise TrainError(
+            "`duration.patience` keeps the best model, which needs `checkpoint.enabled`, and `checkpoint.keep` not 0. "
+            "For the last model instead, add `checkpoint.export_best`=false."
+        )
+    return config.model_copy(update={"checkpoint": checkpoint.model_copy(update={"export_best": True})})
 
 
 def _make(section: str, kind: type[P], values: Mapping[str, Any], passed: P | None) -> P:

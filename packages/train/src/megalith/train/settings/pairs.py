@@ -11,6 +11,7 @@ from pydantic import (
 
 from megalith.indexed_data import table_format
 from megalith.train.settings.rows import EpochData, Strings
+from megalith.train.settings.scoring import MetricConfig, ScoredSets, check_one_each
 from megalith.train.settings.section import Section
 
 
@@ -53,22 +54,7 @@ class PairFiles(_Files):
     """Which end of an over-long text is lost."""
 
 
-class MetricConfig(Section):
-    name: str = "exact_string_match"
-    """How predictions are scored: any metric of `megalith eval`."""
-    language: str | None = None
-    """The language whose normaliser the squad metric uses; null goes by each text's script."""
-    average: str | None = None
-    """How a classification metric averages over classes: micro, macro or weighted."""
-    num_classes: PositiveInt | None = None
-    """The number of classes, for a classification metric."""
-    class_labels: list[str] | None = None
-    """The classes' names, when labels are words."""
-    labels_are_strings: bool = False
-    """Labels are entries of class_labels, not integers."""
-
-
-class ScoredFiles(_Files):
+class ScoredFiles(_Files, ScoredSets):
     """Pairs that are decoded and scored, file by file."""
 
     max_source_length: PositiveInt | None = None
@@ -83,18 +69,12 @@ class ScoredFiles(_Files):
     """Use the padding token as the start token; null is as in training."""
     cut: Literal["right", "left"] | None = None
     """Which end of an over-long text is lost; null is as in training."""
-    names: Strings | None = None
-    """A name for each file, for its metrics and predictions; null numbers them dataloader0, dataloader1, ..."""
-    micro_batch_size: PositiveInt | None = None
-    """Rows that a rank decodes at once; null is the training size."""
     global_batch_size: PositiveInt | None = None
     """Rows in a batch, for the limit on batches and for drop_last; null is the training size."""
     shuffle: bool = False
     """When the number of batches is limited, score a fixed random choice of rows and not the first ones."""
     drop_last: bool = False
     """Skip the rows that do not fill the last batch."""
-    predictions_prefix: str | None = None
-    """Write predictions to <prefix>_<validation|test>_<name>_inputs_preds_labels.jsonl."""
     metric: MetricConfig = MetricConfig()
 
     def framed_like(self, train: PairFiles) -> PairFiles:
@@ -113,6 +93,14 @@ class PairData(EpochData):
     validation: ScoredFiles | None = None
     test: ScoredFiles | None = None
     columns: PairColumns = PairColumns()
+    header: bool | None = None
+    """Whether CSV and TSV files name their columns; null is yes, unless data.columns gives only numbers."""
+    source_template: str | None = None
+    """Builds each input from a table's columns, by name or number: "rte sentence1: {1} sentence2: {2}"."""
+    target_template: str | None = None
+    """The same for each output. "{score:.1f}" rounds a number."""
+    target_names: list[str] | None = None
+    """The words that take the place of the targets 0, 1 and so on."""
     temperature: PositiveFloat = 5
     """Several training files are mixed in proportion to their length to the power of 1 / temperature."""
     probabilities: list[NonNegativeFloat] | None = None
@@ -135,16 +123,9 @@ class PairData(EpochData):
                     f"give either `data.{part}.files`, or both `data.{part}.sources` and `data.{part}.targets`"
                 )
             field = "files" if files.files else "sources"
-            for name in ("targets", "names"):
-                entries = getattr(files, name, None)
-                if entries is not None and len(entries) != len(getattr(files, field)):
-                    raise ValueError(
-                        f"`data.{part}.{name}` has {len(entries)} entries and `data.{part}.{field}` has "
-                        f"{len(getattr(files, field))}; give one for each source file"
-                    )
-            names = getattr(files, "names", None) or []
-            if len(set(names)) < len(names) or any("/" in name for name in names):
-                raise ValueError(f"`data.{part}.names` become file names: make them distinct, without '/'")
+            check_one_each(files, part, "targets", field)
+            if isinstance(files, ScoredFiles):
+                files.check_sets(part, field, files.metric != MetricConfig())
         shares = self.probabilities
         if shares is not None and (len(shares) != len(self.train.sets()) or not any(shares)):
             raise ValueError("`data.probabilities` needs a number for each training file, not all of them 0")
@@ -155,4 +136,10 @@ class PairData(EpochData):
             raise ValueError(
                 "`data.columns.source` and `data.columns.target` are for tables; give `data.train.files`"
             )
+        if any(target for _, target in self.all_sets()):
+            for_tables = ("header", "source_template", "target_template")
+            self.refuse_changed("data", for_tables, "is for tables; give every set as `files`")
+        for side in ("source", "target"):
+            if getattr(self.columns, side) and getattr(self, f"{side}_template"):
+                raise ValueError(f"`data.columns.{side}` and `data.{side}_template` are both set; keep one")
         return self

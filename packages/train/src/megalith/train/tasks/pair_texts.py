@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from megalith.indexed_data import Column, MarkerTally, read_inputs, read_pairs, read_texts, table_format
+from megalith.indexed_data import MarkerTally
 from megalith.tokenize import Tokenizer, find_unspellable, spacing_like, with_characters
 from megalith.train.errors import TrainError
-from megalith.train.settings.pairs import PairColumns, PairData
+from megalith.train.settings.pairs import PairData
 from megalith.train.storage.checkpoints import DataFile
+from megalith.train.tasks.pair_reading import PairReading
 
 _MOST_UNSPELLABLE = 0.01
 _CHARACTERS_SHOWN = 20
@@ -28,10 +29,10 @@ class PairTexts:
     line_count: int
 
     @classmethod
-    def read(cls, source_file: str, target_file: str | None, columns: PairColumns) -> Self:
+    def read(cls, source_file: str, target_file: str | None, reading: PairReading) -> Self:
         """With no target file, the source file is a table of both."""
         sources, targets = (
-            [text.strip() for text in side] for side in _read(source_file, target_file, columns)
+            [text.strip() for text in side] for side in reading.read(source_file, target_file)
         )
         target_file = target_file or source_file
         lines = [line for line, pair in enumerate(zip(sources, targets, strict=True)) if any(pair)]
@@ -51,22 +52,6 @@ class PairTexts:
         """For messages that give a line's number. The first target stands in for each blank pair."""
         by_line = dict(zip(self.lines, self.targets, strict=True))
         return [by_line.get(line, self.targets[0]) for line in range(self.line_count)]
-
-
-def _read(source_file: str, target_file: str | None, names: PairColumns) -> Sequence[list[str]]:
-    source = Column([names.source] if names.source else ["source", "src"], "`data.columns.source`")
-    target = Column([names.target] if names.target else ["target", "tgt"], "`data.columns.target`")
-    if target_file is None or (target_file == source_file and table_format(source_file)):
-        return read_texts(source_file, [source, target])
-    if not (table_format(source_file) or table_format(target_file)):
-        return read_pairs(source_file, target_file)
-    sources, targets = read_inputs(source_file, source), read_inputs(target_file, target)
-    if len(sources) != len(targets):
-        raise TrainError(
-            f"{source_file} has {len(sources):,} rows and {target_file} has {len(targets):,}. Give each source one "
-            "target, best in one table."
-        )
-    return sources, targets
 
 
 def fit_tokenizer(

@@ -1,10 +1,9 @@
 """Fine-tuning T5 on pairs of texts."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -23,11 +22,13 @@ from megalith.train.extend.task import Task
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.settings.pairs import PairData, PairFiles, ScoredFiles
 from megalith.train.settings.run import RunConfig
-from megalith.train.storage.outputs import check_output
 from megalith.train.storage.prompts import PromptFormat, end_ids
 from megalith.train.tasks import text
 from megalith.train.tasks.decoded import Decoded, Scoring
+from megalith.train.tasks.pair_reading import PairReading
 from megalith.train.tasks.pair_texts import PairTexts, fit_tokenizer
+from megalith.train.tasks.prediction_files import predictions_file
+from megalith.train.tasks.showing import marked
 
 logger = logging.getLogger("megalith.train")
 
@@ -76,7 +77,7 @@ class PairTask(Task):
         problems, texts = Problems(), []
         for source, target in data.train.sets():
             with problems.noting():
-                texts.append(PairTexts.read(source, target, data.columns))
+                texts.append(PairTexts.read(source, target, PairReading.of(data)))
         if len(texts) < len(data.train.sets()):  # The review would end here, so look at the other files now.
             for part in ("validation", "test"):
                 with problems.noting():
@@ -91,12 +92,31 @@ class PairTask(Task):
         sets = [self._tokenise("train", data.train, file) for file in texts]
         self.sample_length = data.train.max_source_length + data.train.max_target_length
         self._pairs = _Pairs(sets, texts, config, data)
+        self._sets = [(file.source_file, samples) for file, samples in zip(texts, sets, strict=True)]
 
     def model(self) -> ModelSpec:
         return TransformerSpec(self._model)
 
     def training_data(self) -> TrainingData:
         return self._pairs
+
+    def identity(self) -> dict[str, str | None]:
+        reading = PairReading.of(self._data)
+        return super().identity() | ({"pair_reading": reading.stored()} if reading != PairReading() else {})
+
+    def describe(self) -> Iterator[str]:
+        for file, samples in self._sets:
+            yield (
+                f"Of the {len(samples):,} pairs of {file}, {samples.num_cut_sources:,} have their source cut, and "
+                f"{samples.num_cut_targets:,} their target"
+            )
+        batch = self._sets[0][1].batch(np.array([0]))
+        source, target = (
+            marked(self._tokenizer, batch[name][0], [is_trained] * batch[name].size)
+            for name, is_trained in (("tokens", False), ("labels", True))
+        )
+        yield "The first example, with what is trained between ⟦ and ⟧:"
+        yield f"  {source} → {target}"
 
     def tokens(self, work: Mapping[str, float]) -> tuple[float, float]:
         return work["padded"] + work["padded_targets"], work["real"] + work["real_targets"]
@@ -110,14 +130,15 @@ class PairTask(Task):
                 f"`data.{part}.pad_as_bos` must equal `data.train.pad_as_bos`: a model has one start token."
             )
         try:
-            scorer = Scorer(**files.metric.model_dump())
+            scorers = [
+                Scorer(**one.model_dump()) for one in files.metrics or [files.metric] * len(files.sets())
+            ]
         except EvalError as error:
-            raise TrainError(
-                f"the {part} metric (`data.{part}.metric.name`) cannot be used: {error}"
-            ) from error
+            field = "metrics" if files.metrics else "metric.name"
+            raise TrainError(f"the {part} metric (`data.{part}.{field}`) cannot be used: {error}") from error
         names = files.names or [f"dataloader{number}" for number in range(len(files.sets()))]
         problems, sets = Problems(), []
-        for name, entry in zip(names, files.sets(), strict=True):
+        for name, scorer, entry in zip(names, scorers, files.sets(), strict=True):
             with problems.noting():
                 sets.append(self._evaluation(part, files, scorer, name, *entry))
         problems.raise_any()
@@ -127,7 +148,7 @@ class PairTask(Task):
         self, part: Part, files: ScoredFiles, scorer: Scorer, name: str, source: str, target: str | None
     ) -> Evaluation:
         texts, framing = (
-            PairTexts.read(source, target, self._data.columns),
+            PairTexts.read(source, target, PairReading.of(self._data)),
             files.framed_like(self._data.train),
         )
         scorer.check_labels(texts.targets_by_line(), texts.target_file)
@@ -141,11 +162,9 @@ class PairTask(Task):
             if files.shuffle
             else np.arange(count)
         )
-        prefix = files.predictions_prefix
-        output = Path(f"{prefix}_{part}_{name}_inputs_preds_labels.jsonl") if prefix else None
-        if output:
-            inputs = [path for paths in self._data.all_sets() for path in paths if path]
-            check_output(output, inputs, _is_predictions, f"the file of `data.{part}.predictions_prefix`")
+        output = predictions_file(
+            files, part, name, [path for paths in self._data.all_sets() for path in paths]
+        )
         prompts = self._prompt_format(framing)
         return Decoded(
             samples,
@@ -162,7 +181,7 @@ class PairTask(Task):
             indices=np.sort(rows[:count]),
             micro_size=files.micro_batch_size or batch.micro_size,
             global_size=global_size,
-            digest=digest_of(texts.as_data_file().digest, astuple(prompts), files.metric.name),
+            digest=digest_of(texts.as_data_file().digest, astuple(prompts), scorer.name),
         )
 
     def _start_token(self, files: PairFiles) -> int:
@@ -208,10 +227,6 @@ class PairTask(Task):
                     f"raise `data.{part}.max_{side}_length` to keep them whole."
                 )
         return samples
-
-
-def _is_predictions(head: bytes) -> bool:
-    return head.startswith(b'{"input": ')
 
 
 def _warn_unless_googles_way(files: PairFiles) -> None:

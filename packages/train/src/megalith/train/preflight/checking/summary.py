@@ -18,6 +18,7 @@ from megalith.train.preflight.review import Review, with_values
 from megalith.train.preflight.tables import table
 from megalith.train.settings.data import IndexedData
 from megalith.train.settings.dialects.settings import Settings
+from megalith.train.settings.labelled import LabelledData
 from megalith.train.settings.pairs import PairData
 from megalith.train.tasks.showing import printable
 
@@ -97,7 +98,7 @@ def _run(review: Review, memory: str | None) -> list[str]:
         (
             "Length",
             f"{timeline.last_step:,} steps, {timeline.total_samples:,} samples"
-            + f", {'at most ' * isinstance(config.data, PairData)}{tokens} tokens"
+            + f", {'at most ' * isinstance(config.data, PairData | LabelledData)}{tokens} tokens"
             * (review.task.sample_length > 1),
         ),
         (

@@ -1,0 +1,135 @@
+"""What training, `test` and `predict` need to know of one kind of head."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from megalith.models import HeadConfig, ModelConfig
+from megalith.tokenize import Tokenizer
+from megalith.train.errors import TrainError
+from megalith.train.settings.scoring import MetricConfig
+from megalith.train.tasks.labelled.examples import Example, Examples, Reading
+from megalith.train.tasks.labelled.rows import Frame, TokenRows
+
+Prediction = dict[str, Any]
+"""A line of a predictions file: `input`, `pred`, and `label` if the example has one."""
+
+TEXTS_AT_ONCE = 4096
+
+
+class Judge(NamedTuple):
+    """Scores predictions."""
+
+    keys: Sequence[str]
+    """The scores that a run logs. Higher is better for all."""
+    score: Callable[[Sequence[Prediction]], dict[str, float]]
+    """From the predictions to those, and perhaps more."""
+    eval_options: str
+    """With which `megalith eval` gives the same."""
+
+
+@dataclass(frozen=True)
+class Labelling(ABC):
+    """Reads examples, makes rows of them, and turns a head's logits into predictions."""
+
+    reading: Reading
+    tokenizer: Tokenizer
+    model: ModelConfig
+    """Its head is needed from `encode` on."""
+
+    roles: ClassVar[Sequence[str]]
+    """Of the columns, with that of the labels last."""
+    long_fate: ClassVar[str]
+    """What becomes of an example that does not fit a row."""
+    loses_text: ClassVar[bool] = False
+    usual_length: ClassVar[int] = 512
+
+    @abstractmethod
+    def _read(self, file: str, targets: str | None, labelled: bool) -> Examples: ...
+
+    @abstractmethod
+    def encode(self, examples: Sequence[Example]) -> TokenRows:
+        """Raises for a label that the head cannot learn."""
+
+    @abstractmethod
+    def predictions(
+        self, examples: Sequence[Example], rows: TokenRows, logits: Sequence[np.ndarray]
+    ) -> list[Prediction]:
+        """`logits` has an entry for each of the examples' rows."""
+
+    @abstractmethod
+    def judge(self, examples: Sequence[Example], metric: MetricConfig | None) -> Judge:
+        """The head's own scores, and those of `metric`."""
+
+    @abstractmethod
+    def describe_labels(self, examples: Sequence[Example]) -> Iterator[str]: ...
+
+    @abstractmethod
+    def describe_sample(self, sample: Mapping[str, Any]) -> Iterator[str]:
+        """One row of a batch, with its trained tokens marked."""
+
+    def read(self, file: str, targets: str | None = None, *, labelled: bool = True) -> Examples:
+        """`targets` is a file that has the labels, line for line."""
+        if unknown := sorted(self.reading.columns.keys() - set(self.roles)):
+            raise TrainError(
+                f"this model reads no column {unknown[0]}; --column takes {', '.join(self.roles)}."
+            )
+        examples = self._read(file, targets, labelled)
+        if labelled and not examples.rows:
+            raise TrainError(f"{file} has no examples. Give a file that has some.")
+        return examples
+
+    def examples_of(self, inputs: Sequence[str | Sequence[str]]) -> list[Example]:
+        """Those of texts, or of tuples of them, that are given in Python."""
+        return [
+            Example(f"input {number}", (texts,) if isinstance(texts, str) else tuple(texts))
+            for number, texts in enumerate(inputs, 1)
+        ]
+
+    @property
+    def head(self) -> HeadConfig:
+        head = getattr(self.model, "head", None)
+        assert head is not None
+        return head
+
+    @property
+    def max_length(self) -> int:
+        limit, wanted = self.model.position_limit, self.reading.max_length
+        if wanted and limit and wanted > limit:
+            raise TrainError(
+                f"{self.reading.option('max_length')} ({wanted}) is above the model's {limit} positions; lower it."
+            )
+        return wanted or min(self.usual_length, limit or self.usual_length)
+
+    def frame(self, texts: int) -> Frame:
+        frame = Frame(self.tokenizer, self.model, texts)
+        if self.max_length < frame.size + texts:
+            raise TrainError(
+                f"{self.reading.option('max_length')} ({self.max_length}) leaves no room for text; raise it."
+            )
+        return frame
+
+    def describe_long(self, file: str, rows: TokenRows) -> str:
+        return (
+            f"{rows.long:,} of the {len(rows.first_rows) - 1:,} examples of {file} have over {self.max_length:,} "
+            f"tokens, and are {self.long_fate}"
+        )
+
+    def refuse_metric(self, metric: MetricConfig, known: Sequence[str]) -> TrainError:
+        return TrainError(
+            f"the metric {metric.name} cannot score a {self.head.kind} head; use {', '.join(known)}, or leave it out."
+        )
+
+
+def listed_counts(counts: Mapping[str, int], most: int = 12) -> str:
+    """The commonest and the rarest."""
+    entries = [f"{name} {count:,}" for name, count in sorted(counts.items(), key=lambda pair: -pair[1])]
+    return ", ".join(entries if len(entries) <= most else [*entries[: most - 4], "…", *entries[-4:]])
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
+    return np.nan_to_num(weights / weights.sum(-1, keepdims=True))
