@@ -19,7 +19,8 @@ _COMMANDS = {
     "doctor": ("megalith.cli.doctor", "Check the cards, the compiler, the ranks' links and a shared folder."),
     "train": ("megalith.cli.train", "Train a model."),
     "report": ("megalith.cli.report", "Write one HTML page of runs' curves."),
-    "predict": ("megalith.cli.predict", "Generate text or fill masks with a trained model."),
+    "test": ("megalith.cli.test", "Run a model on data, and score it."),
+    "predict": ("megalith.cli.predict", "Generate, chat, classify, tag or answer with a trained model."),
     "convert": ("megalith.cli.convert", "Bring a checkpoint in, or take a model out."),
     "eval": ("megalith.eval.cli", "Score a file of predictions."),
     "explain": ("megalith.cli.explain", "Say what a NeMo key, Megatron flag or native field does."),
@@ -82,7 +83,7 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="megalith")
 def main() -> None:
-    """Pretrain BERT and GPT and fine-tune T5, Megatron style, on plain PyTorch."""
+    """Pretrain, fine-tune and score BERT, GPT and T5, Megatron style, on plain PyTorch."""
     logger = logging.getLogger("megalith")
     logger.handlers = [_StandardError()]
     logger.setLevel(logging.INFO)

@@ -24,7 +24,7 @@ from megalith.indexed_data.samples.vocabulary import Vocabulary
 from megalith.indexed_data.text.columns import Column
 from megalith.indexed_data.text.conll import read_conll
 from megalith.indexed_data.text.corpus import read_documents
-from megalith.indexed_data.text.lines import read_lines, read_pairs, stream_lines
+from megalith.indexed_data.text.lines import read_lines, read_pairs, read_text, stream_lines
 from megalith.indexed_data.text.markers import MarkerTally
 from megalith.indexed_data.text.opening import find_files
 from megalith.indexed_data.text.preprocess import preprocess
@@ -71,6 +71,7 @@ __all__ = [
     "read_pairs",
     "read_squad",
     "read_table",
+    "read_text",
     "read_texts",
     "shard_records",
     "split_ranges",

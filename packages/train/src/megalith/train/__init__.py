@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from megalith.train.api import check, doctor, plan, report, show_batch, train
+from megalith.train.api import check, doctor, evaluate, plan, report, show_batch, train
 from megalith.train.errors import Problem, TrainError
 from megalith.train.inference.conversion import convert
 from megalith.train.settings.dialects.lookup import explain, migrate, options_page
@@ -58,6 +58,7 @@ __all__ = [
     "check",
     "convert",
     "doctor",
+    "evaluate",
     "explain",
     "load_settings",
     "migrate",

@@ -1,7 +1,7 @@
 """What the commands do. Each imports torch only once its settings are known to be sound, since that takes seconds."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,6 +56,61 @@ def train(
             keys = ", ".join(settings.without_effect)
             logger.info(f"These settings have no effect here (`megalith check` says why): {keys}.")
         return run_job(job, owns_process)
+
+
+def evaluate(
+    model: str | Path,
+    inputs: str | Path | Sequence[str | Path],
+    *,
+    references: str | Path | Sequence[str | Path] = (),
+    columns: Mapping[str, str | int] | None = None,
+    header: bool | None = None,
+    metric: str | None = None,
+    average: str | None = None,
+    positive_class: str | None = None,
+    language: str | None = None,
+    predictions: str | Path | None = None,
+    max_length: int | None = None,
+    max_new_tokens: int | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    no_answer_threshold: float | None = None,
+    tokenizer: str | Path | None = None,
+    hparams: str | Path | None = None,
+    device: str | None = None,
+    devices: int = 1,
+    dtype: str = "fp32",
+    batch_size: int | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    owns_process: bool = False,
+) -> dict[str, float]:
+    """The scores that `megalith test` prints; the arguments are its options. `columns` are names by role.
+
+    For several `devices` it starts ranks, as `train` does, and each holds the whole model. `progress` is told how
+    many rows are done, and their total.
+    """
+    counts = {"max_length": max_length, "max_new_tokens": max_new_tokens, "window": window, "stride": stride}
+    for name, count in (counts | {"devices": devices, "batch_size": batch_size}).items():
+        if count is not None and count < 1:
+            raise TrainError(f"{name} is {count}; give 1 or more.")
+    from megalith.train.inference.opening import OpenedModel
+    from megalith.train.testing.evaluating import Hardware, run_test
+    from megalith.train.testing.trial import Request
+
+    request = Request(
+        references=tuple(_names(references)),
+        columns={role: str(name) for role, name in (columns or {}).items()},
+        header=header,
+        metric=metric,
+        average=average,
+        positive_class=positive_class,
+        language=language,
+        predictions=None if predictions is None else str(predictions),
+        no_answer_threshold=no_answer_threshold,
+        **counts,
+    )
+    hardware = Hardware(device, devices, batch_size, dtype, owns_process)
+    return run_test(OpenedModel(model, hparams, tokenizer), _names(inputs), request, hardware, progress)
 
 
 def check(
@@ -121,6 +176,10 @@ def report(runs: str | Path | Sequence[str | Path]) -> str:
     from megalith.train.curves.page import render
 
     return render([Path(run).expanduser() for run in ([runs] if isinstance(runs, str | Path) else runs)])
+
+
+def _names(files: str | Path | Sequence[str | Path]) -> list[str]:
+    return [str(file) for file in ([files] if isinstance(files, str | Path) else files)]
 
 
 def _loaded(settings: Settings | Arguments) -> Settings:

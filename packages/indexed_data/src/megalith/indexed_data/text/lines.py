@@ -15,6 +15,12 @@ def read_lines(file: StrPath) -> list[str]:
     return list(stream_lines(file))
 
 
+def read_text(file: StrPath) -> str:
+    """The whole of a text file, with a line feed for each line's ending."""
+    with open_bytes(file) as stream:
+        return "".join(line for _, line in numbered_lines(stream, display_name(file))).replace("\r\n", "\n")
+
+
 def stream_lines(file: StrPath) -> Iterator[str]:
     """`read_lines`, one line at a time."""
     name = display_name(file)

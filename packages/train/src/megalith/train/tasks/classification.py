@@ -1,195 +1,38 @@
-"""A class or a number for each text, or pair of texts."""
+"""Training a head that gives each text, or pair of texts, a class or a number."""
 
-import json
 import logging
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
-from megalith.eval import Scorer
-from megalith.indexed_data import Column, column_names, read_lines, table_format
 from megalith.models import HeadConfig
 from megalith.train.errors import TrainError
-from megalith.train.settings.labelled import ClassificationData
-from megalith.train.settings.scoring import MetricConfig
-from megalith.train.tasks.labelled.examples import Example, Examples, LabelNumbers, label_name, text_of
-from megalith.train.tasks.labelled.labelling import (
-    TEXTS_AT_ONCE,
-    Judge,
-    Labelling,
-    Prediction,
+from megalith.train.heads.classes import Classes, number_in
+from megalith.train.heads.examples import Example
+from megalith.train.heads.labelling import (
     listed_counts,
-    probabilities,
 )
-from megalith.train.tasks.labelled.rows import TokenRows
-from megalith.train.tasks.labelled.task import LabelledTask
+from megalith.train.settings.labelled import ClassificationData
+from megalith.train.tasks.labelled import LabelledTask
 from megalith.train.tasks.showing import marked
 
 logger = logging.getLogger("megalith.train")
 
-# After our own names come GLUE's.
-_TEXT = ("text", "sentence", "sentence1", "premise", "question1", "#1 String", "text_a", "text1", "input")
-_PAIR = ("text_pair", "sentence2", "hypothesis", "question2", "#2 String", "text_b", "text2")
-_LABEL = ("label", "labels", "gold_label", "is_duplicate", "Quality", "score")
-_CLASS_METRICS = ("accuracy", "f1", "binary_f1", "matthews_corr_coef", "average_precision")
-_CORRELATIONS = ("pearson_corr_coef", "spearman_corr_coef")
 _MANY_CLASSES = 100
-_LISTED_CLASSES = 20  # With more, a prediction gives only the probability of its own class.
-
-
-class Classes(Labelling):
-    roles = ("text", "text_pair", "label")
-    long_fate = "cut"
-    loses_text = True
-
-    def _read(self, file: str, targets: str | None, labelled: bool) -> Examples:
-        reading = self.reading
-        if not (labelled or table_format(file) or reading.columns or reading.header is not None):
-            return Examples(file, self.examples_of(read_lines(file)), form="lines")
-        usual: dict[str, Sequence[str]] = {"text": _TEXT, "text_pair": _PAIR}
-        if "text" in reading.columns:
-            usual["text_pair"] = _PAIR[:1]
-        elif reading.has_header and _is_qnli(file):
-            usual = {"text": ["question"], "text_pair": ["sentence"]}
-        needs_pair = reading.learnt and "text_pair" in reading.learnt.columns
-        if reading.learnt and not needs_pair and "text_pair" not in reading.columns:
-            del usual["text_pair"]
-        names, rows = reading.table(
-            file, usual | ({"label": _LABEL} if labelled else {}), () if needs_pair else ["text_pair"]
-        )
-        examples = []
-        for place, row in rows:
-            texts = tuple(text_of(row[role], place, role) for role in self.roles[:2] if role in row)
-            examples.append(Example(place, texts, _label(row["label"], place) if labelled else None))
-        return Examples(file, examples, names)
-
-    def encode(self, examples: Sequence[Example]) -> TokenRows:
-        is_number, learnt = self.head.kind == "regression", self.reading.learnt
-        width = 1 + ("text_pair" in learnt.columns) if learnt else len(examples[0].texts)
-        if self.reading.columns.get("text_pair"):
-            width = 2
-        if odd := next((one for one in examples if len(one.texts) != width or width > 2), None):
-            raise odd.refusal(
-                f"the model reads {'one text' if width == 1 else 'a pair of texts'}; give that."
-            )
-        rows = TokenRows(self.frame(width), "f" if is_number else "i")
-        room, labels = self.max_length - rows.frame.size, self._targets(examples)
-        for start in range(0, len(examples), TEXTS_AT_ONCE):
-            some = examples[start : start + TEXTS_AT_ONCE]
-            sides = [self.tokenizer.encode_batch(one.texts[side] for one in some) for side in range(width)]
-            for label, *texts in zip(labels[start : start + TEXTS_AT_ONCE], *sides, strict=True):
-                if is_long := sum(map(len, texts)) > room:
-                    texts = _cut(texts, room, self.reading.cut)
-                rows.add(texts, [label])
-                rows.end_example(is_long)
-        return rows
-
-    def _targets(self, examples: Sequence[Example]) -> list[float]:
-        numbers, found = LabelNumbers(self.head.labels), list[float]()
-        for example in examples:
-            if example.label is None:
-                found.append(0)
-            elif self.head.kind == "regression":
-                if (value := _number(example.label)) is None:
-                    raise example.refusal(f"the label {example.label[:60]!r} is no number. Correct it.")
-                found.append(value)
-            elif (number := numbers.find(example.label)) is None:
-                raise numbers.refusal(example, example.label, self.reading)
-            else:
-                found.append(number)
-        return found
-
-    def predictions(
-        self, examples: Sequence[Example], rows: TokenRows, logits: Sequence[np.ndarray]
-    ) -> list[Prediction]:
-        labels, found = self.head.labels, []
-        shares = probabilities(np.stack(logits))
-        for example, own, share, target in zip(
-            examples, logits, shares, self._targets(examples), strict=True
-        ):
-            row: Prediction = dict(zip(("input", "input_pair"), example.texts, strict=False))
-            if labels:
-                row |= {"pred": labels[share.argmax()], "score": float(share.max())}
-                row |= {"probabilities": share.tolist()} if len(labels) <= _LISTED_CLASSES else {}
-            else:
-                row["pred"] = float(own[0]) if math.isfinite(own[0]) else None
-            if example.label is not None:
-                row["label"] = labels[int(target)] if labels else target
-            found.append(row)
-        return found
-
-    def judge(self, examples: Sequence[Example], metric: MetricConfig | None) -> Judge:
-        labels = self.head.labels
-        known = _CLASS_METRICS if labels else _CORRELATIONS
-        if metric and metric.name not in known:
-            raise self.refuse_metric(metric, known)
-        if metric and (
-            metric.class_labels or metric.num_classes or metric.labels_are_strings or metric.language
-        ):
-            raise TrainError(
-                f"the model knows its classes, so its metric {metric.name} takes only an average or a positive_class; "
-                "remove the rest."
-            )
-        if not labels:
-            return Judge(_CORRELATIONS, _correlations, f"--metric {metric.name if metric else known[0]}")
-        metrics = {name: MetricConfig(name=name) for name in known[:2]} | (
-            {metric.name: metric} if metric else {}
-        )
-        settings = {name: self._settings(one) for name, one in metrics.items()}
-        keys = [key for name, own in settings.items() for key in _scorer(name, own, range(len(labels))).keys]
-        last = metric or metrics["accuracy"]
-        options = f"--metric {last.name}" + "".join(
-            f" --{name.replace('_', '-')} {labels[int(value)] if name == 'positive_class' else value}"
-            for name, value in settings[last.name].items()
-        )
-        return Judge(list(dict.fromkeys(keys)), partial(_class_scores, labels, settings), options)
-
-    def _settings(self, metric: MetricConfig) -> dict[str, str]:
-        """The scorers know classes by their numbers."""
-        labels, average = self.head.labels, metric.average or ("macro" if metric.name == "f1" else None)
-        settings = {"average": average} if average else {}
-        if metric.name == "average_precision" and len(labels) > _LISTED_CLASSES:
-            raise TrainError(
-                f"average_precision takes {_LISTED_CLASSES} classes at most; choose another metric."
-            )
-        if metric.positive_class is not None or metric.name == "binary_f1" or average == "binary":
-            positive = 1 if len(labels) == 2 else None
-            if metric.positive_class is not None:
-                positive = LabelNumbers(labels).find(label_name(metric.positive_class))
-            if positive is None:
-                raise TrainError(f"binary F1 needs a positive_class, which is one of {', '.join(labels)}.")
-            settings["positive_class"] = str(positive)
-        return settings
-
-    def describe_labels(self, examples: Sequence[Example]) -> Iterator[str]:
-        targets, labels = self._targets(examples), self.head.labels
-        if labels:
-            counts = dict.fromkeys(labels, 0) | Counter(labels[int(target)] for target in targets)
-            yield f"{len(labels):,} labels: {listed_counts(counts)}"
-        else:
-            yield f"Regression: labels from {min(targets):g} to {max(targets):g}, with a mean of {fmean(targets):.3g}"
-
-    def describe_sample(self, sample: Mapping[str, Any]) -> Iterator[str]:
-        ids, labels = sample["tokens"][: sample["lengths"]], self.head.labels
-        label = labels[sample["labels"]] if labels else f"{sample['labels']:g}"
-        yield f"{marked(self.tokenizer, ids, [False] * len(ids))} → ⟦{label}⟧"
 
 
 class ClassificationTask(LabelledTask):
     labelling_class = Classes
+    labelling: Classes
 
     def find_head(self, examples: Sequence[Example], earlier: HeadConfig | None) -> tuple[str, Sequence[str]]:
         data, counts = self.config.data, Counter(example.label for example in examples)
         assert isinstance(data, ClassificationData)
         if data.labels:
             return "classification", data.labels
-        numbers = [number for name in counts if (number := _number(name)) is not None]
+        numbers = [number for name in counts if (number := number_in(name)) is not None]
         was_regression = earlier is not None and earlier.kind == "regression"
         # A stray word among numbers is a mistake in its row, and no reason to make each number a class.
         are_numbers = 2 * len(numbers) > len(counts) and any(number % 1 for number in numbers)
@@ -222,65 +65,15 @@ class ClassificationTask(LabelledTask):
         is_numbered = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in counts)
         return "classification", sorted(counts, key=int) if is_numbered else sorted(counts)
 
+    def describe_labels(self, examples: Sequence[Example]) -> Iterator[str]:
+        targets, labels = self.labelling.targets(examples), self.labelling.head.labels
+        if labels:
+            counts = dict.fromkeys(labels, 0) | Counter(labels[int(target)] for target in targets)
+            yield f"{len(labels):,} labels: {listed_counts(counts)}"
+        else:
+            yield f"Regression: labels from {min(targets):g} to {max(targets):g}, with a mean of {fmean(targets):.3g}"
 
-def _is_qnli(file: str) -> bool:
-    question, sentence = Column(["question"], ""), Column(["sentence"], "")
-    keys = column_names(file, [Column(_TEXT, "")]) if table_format(file) else []
-    return bool(question.find(keys) and sentence.find(keys) and not Column(["text"], "").find(keys))
-
-
-def _label(value: Any, place: str) -> str:
-    if isinstance(value, list | dict):
-        raise Example(place, ()).refusal(f"the label is {str(value)[:40]}. Give each row one label.")
-    if not (name := label_name(value)):
-        raise Example(place, ()).refusal("the label is empty. Fill it in, or remove the row.")
-    return name
-
-
-def _number(name: str) -> float | None:
-    """Some spreadsheets write a decimal comma."""
-    if not re.fullmatch(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", name):
-        return None
-    return value if abs(value := float(name.replace(",", "."))) < 1e30 else None
-
-
-def _cut(texts: list[list[int]], room: int, end: str) -> list[list[int]]:
-    """The longer text is cut first, and keeps any odd token."""
-    sizes = [room]
-    if len(texts) == 2:
-        shorter = min(*map(len, texts), room // 2)
-        sizes = [room - shorter, shorter] if len(texts[0]) > len(texts[1]) else [shorter, room - shorter]
-    return [
-        ids[:size] if end == "right" else ids[len(ids) - size :]
-        for ids, size in zip(texts, sizes, strict=True)
-    ]
-
-
-def _scorer(name: str, settings: Mapping[str, Any], classes: Sequence[int]) -> Scorer:
-    return Scorer(name, class_labels=[str(number) for number in classes], **settings)
-
-
-def _class_scores(
-    labels: Sequence[str], metrics: Mapping[str, Mapping[str, str]], rows: Sequence[Prediction]
-) -> dict[str, float]:
-    numbers = {label: number for number, label in enumerate(labels)}
-    predicted, wanted = ([str(numbers[row[key]]) for row in rows] for key in ("pred", "label"))
-    # As in scikit-learn, a class that is neither wanted nor predicted stays out of an average.
-    seen = sorted(map(int, {*predicted, *wanted}))
-    scores = {}
-    for name, settings in metrics.items():
-        is_ranked = name == "average_precision"
-        needs_all = is_ranked or "positive_class" in settings
-        if name == "f1" and len(seen) == 1 and not needs_all:
-            scores[name] = 1.0
-            continue
-        scorer = _scorer(name, settings, range(len(labels)) if needs_all or len(seen) == 1 else seen)
-        given = [json.dumps(row["probabilities"]) for row in rows] if is_ranked else predicted
-        found = scorer.score(given, wanted)
-        scores |= {key: found[key] for key in scorer.keys}
-    return scores
-
-
-def _correlations(rows: Sequence[Prediction]) -> dict[str, float]:
-    predicted, wanted = ([repr(row[key]) for row in rows] for key in ("pred", "label"))
-    return {name: Scorer(name).score(predicted, wanted)[name] for name in _CORRELATIONS}
+    def describe_sample(self, sample: Mapping[str, Any]) -> Iterator[str]:
+        ids, labels = sample["tokens"][: sample["lengths"]], self.labelling.head.labels
+        label = labels[sample["labels"]] if labels else f"{sample['labels']:g}"
+        yield f"{marked(self.labelling.tokenizer, ids, [False] * len(ids))} → ⟦{label}⟧"

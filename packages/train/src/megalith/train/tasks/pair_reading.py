@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from megalith.indexed_data import Column, column_names, read_inputs, read_pairs, read_table, table_format
 from megalith.train.errors import TrainError
+from megalith.train.heads.examples import label_name, text_of
 from megalith.train.settings.pairs import PairData
-from megalith.train.tasks.labelled.examples import label_name, text_of
 
 _FORMAT_VERSION = 1
 _USUAL = {"source": ("source", "src"), "target": ("target", "tgt")}

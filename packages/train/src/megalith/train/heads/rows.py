@@ -103,7 +103,7 @@ class TokenRows:
 
     def by_row(self, outputs: Sequence[Any], indices: np.ndarray) -> list[np.ndarray]:
         """Each row's logits, in the rows' own order, from a head's outputs for the batches of these indices."""
-        batches = [output.numpy() for output in outputs]
+        batches = [np.asarray(output) for output in outputs]
         if self._label_per_token:
             before = np.concatenate([[0], np.cumsum(np.asarray(self._labels) >= 0)])[np.asarray(self._starts)]
             found = np.split(np.concatenate(batches), np.cumsum(np.diff(before)[indices])[:-1])

@@ -6,10 +6,10 @@ from typing import Any
 
 from megalith.eval import write_rows
 from megalith.train.extend.evaluation import Evaluation, Part, Runner
+from megalith.train.heads.examples import Example
+from megalith.train.heads.labelling import Labelling
 from megalith.train.settings.run import RunConfig
 from megalith.train.settings.scoring import MetricConfig
-from megalith.train.tasks.labelled.examples import Example
-from megalith.train.tasks.labelled.labelling import Labelling
 
 
 class Predicted(Evaluation):

@@ -3,9 +3,9 @@
 import hashlib
 import logging
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,14 +15,14 @@ from megalith.train.extend.data import Portion, Rows, TrainingData, digest_of
 from megalith.train.extend.evaluation import Evaluation, Part
 from megalith.train.extend.spec import ModelSpec
 from megalith.train.extend.task import Task
+from megalith.train.heads.examples import Example, Examples, Reading
+from megalith.train.heads.labelling import Labelling
+from megalith.train.heads.rows import TokenRows
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.settings.labelled import LabelledData, LabelledFiles, ScoredLabelledFiles
 from megalith.train.storage.checkpoints import DataFile
 from megalith.train.tasks import text
-from megalith.train.tasks.labelled.examples import Example, Examples, Reading
-from megalith.train.tasks.labelled.labelling import Labelling
-from megalith.train.tasks.labelled.predicted import Predicted
-from megalith.train.tasks.labelled.rows import TokenRows
+from megalith.train.tasks.predicted import Predicted
 from megalith.train.tasks.prediction_files import predictions_file
 
 logger = logging.getLogger("megalith.train")
@@ -30,10 +30,14 @@ logger = logging.getLogger("megalith.train")
 
 class LabelledTask(Task):
     labelling_class: ClassVar[type[Labelling]]
+    labelling: Labelling
 
     @abstractmethod
     def find_head(self, examples: Sequence[Example], earlier: HeadConfig | None) -> tuple[str, Sequence[str]]:
         """The kind and the labels that training needs. `earlier` is the head that the model has."""
+
+    @abstractmethod
+    def describe_labels(self, examples: Sequence[Example]) -> Iterator[str]: ...
 
     def learnt_reading(self, reading: Reading, examples: Sequence[Example]) -> Reading:
         """With whatever the training examples decide."""
@@ -66,12 +70,12 @@ class LabelledTask(Task):
         if earlier and earlier.kind == kind:
             head = earlier.model_copy(update={"labels": head.labels})
         reading = replace(self.learnt_reading(labelling.reading, examples), max_length=self.sample_length)
-        self._labelling = self.labelling_class(reading, tokenizer, model.model_copy(update={"head": head}))
-        self._rows = self._labelling.encode(examples)
+        self.labelling = self.labelling_class(reading, tokenizer, model.model_copy(update={"head": head}))
+        self._rows = self.labelling.encode(examples)
         self._long = [self._note_long(", ".join(data.train.files), self._rows)]
 
     def model(self) -> ModelSpec:
-        return TransformerSpec(self._labelling.model)
+        return TransformerSpec(self.labelling.model)
 
     def training_data(self) -> TrainingData:
         # These decide how many rows an example has.
@@ -80,7 +84,7 @@ class LabelledTask(Task):
         return Rows(self._rows, self.config, [_data_file(one) for one in self._sets], shaped_by=shaped_by)
 
     def identity(self) -> dict[str, str | None]:
-        reading = self._labelling.reading
+        reading = self.labelling.reading
         kept = replace(reading, columns=self._sets[0].columns, header=reading.has_header)
         return super().identity() | {"reading": kept.stored()}
 
@@ -95,9 +99,9 @@ class LabelledTask(Task):
             name = files.names[number] if files.names else f"dataloader{number}"
             metric = files.metrics[number] if files.metrics else files.metric
             with problems.noting():
-                examples = self._labelling.read(*paths)
+                examples = self.labelling.read(*paths)
                 evaluation = Predicted(
-                    self._labelling,
+                    self.labelling,
                     examples.rows,
                     name if files.names or len(files.files) > 1 else None,
                     metric,
@@ -118,18 +122,15 @@ class LabelledTask(Task):
         for one in self._sets:
             columns = ", ".join(f"{role} from {name!r}" for role, name in one.columns.items())
             yield f"Columns of {one.file}: {one.form or columns}"
-        yield from self._labelling.describe_labels(self._examples)
+        yield from self.describe_labels(self._examples)
         yield from self._long
         yield f"The first example ({self._examples[0].place}), with what is trained between ⟦ and ⟧:"
         sample = {name: values[0] for name, values in self._rows.batch(np.array([0])).items()}
         yield from (f"  {line}" for line in self.describe_sample(sample))
 
-    def describe_sample(self, sample: Mapping[str, Any]) -> Iterator[str]:
-        return self._labelling.describe_sample(sample)
-
     def _note_long(self, file: str, rows: TokenRows) -> str:
-        note = self._labelling.describe_long(file, rows)
-        if rows.long and self._labelling.loses_text:
+        note = self.labelling.describe_long(file, rows)
+        if rows.long and self.labelling.loses_text:
             logger.warning(f"{note}; raise `data.max_length` to keep them whole.")
         return note
 

@@ -1,7 +1,7 @@
 """What training, `test` and `predict` need to know of one kind of head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,9 +10,9 @@ import numpy as np
 from megalith.models import HeadConfig, ModelConfig
 from megalith.tokenize import Tokenizer
 from megalith.train.errors import TrainError
+from megalith.train.heads.examples import Example, Examples, Reading
+from megalith.train.heads.rows import Frame, TokenRows
 from megalith.train.settings.scoring import MetricConfig
-from megalith.train.tasks.labelled.examples import Example, Examples, Reading
-from megalith.train.tasks.labelled.rows import Frame, TokenRows
 
 Prediction = dict[str, Any]
 """A line of a predictions file: `input`, `pred`, and `label` if the example has one."""
@@ -63,13 +63,6 @@ class Labelling(ABC):
     @abstractmethod
     def judge(self, examples: Sequence[Example], metric: MetricConfig | None) -> Judge:
         """The head's own scores, and those of `metric`."""
-
-    @abstractmethod
-    def describe_labels(self, examples: Sequence[Example]) -> Iterator[str]: ...
-
-    @abstractmethod
-    def describe_sample(self, sample: Mapping[str, Any]) -> Iterator[str]:
-        """One row of a batch, with its trained tokens marked."""
 
     def read(self, file: str, targets: str | None = None, *, labelled: bool = True) -> Examples:
         """`targets` is a file that has the labels, line for line."""

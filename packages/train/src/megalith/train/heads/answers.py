@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from megalith.train.tasks.labelled.examples import Example, label_name
+from megalith.train.heads.examples import Example, label_name
 
 # How pandas writes the arrays of a Hugging Face dataset into a CSV file.
 _ARRAY = re.compile(r"\barray\((\[.*?\])(?:,\s*dtype=[^)]+)?\)", re.DOTALL)

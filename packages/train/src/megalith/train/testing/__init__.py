@@ -1,0 +1,1 @@
+"""`megalith test`: runs a model on data, and scores it."""

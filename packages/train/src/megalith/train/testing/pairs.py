@@ -1,0 +1,110 @@
+"""Scores what a T5 writes for each source against its target."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from megalith.eval import Scorer
+from megalith.indexed_data import PairSamples
+from megalith.models import T5Config, generate
+from megalith.train.errors import TrainError
+from megalith.train.inference.opening import OpenedModel
+from megalith.train.inference.running import Running
+from megalith.train.storage.prompts import end_ids
+from megalith.train.tasks.pair_reading import PairReading
+from megalith.train.tasks.pair_texts import PairTexts
+from megalith.train.testing.trial import Outcome, Request, Trial
+
+logger = logging.getLogger("megalith.train")
+
+_SCORING = ("average", "positive_class", "language")
+_DECODED_AT_ONCE = 32
+_USUAL_LENGTH = 512
+
+
+class PairTrial(Trial):
+    def __init__(self, model: OpenedModel, files: Sequence[str], request: Request) -> None:
+        allowed = ("references", "header", "metric", "predictions", "max_length", "max_new_tokens", *_SCORING)
+        request.allow("a T5", allowed, ("source", "target"))
+        settings = {name: value for name in _SCORING if (value := getattr(request, name)) is not None}
+        name = request.metric or "exact_string_match"
+        self._scorer = Scorer(name, labels_are_strings=True, **settings)
+        self.eval_options = " ".join(
+            f"--{key.replace('_', '-')} {value}" for key, value in ({"metric": name} | settings).items()
+        )
+        self._sources: list[str] = []
+        self._targets: list[str] = []
+        for source, target in request.sets(files):
+            texts = PairTexts.read(source, target, _reading(model, source, request))
+            self._scorer.check_labels(texts.targets_by_line(), texts.target_file)
+            self._sources += texts.sources
+            self._targets += texts.targets
+
+        config, tokenizer, prompts = model.config, model.tokenizer, model.prompts
+        assert isinstance(config, T5Config)
+        if tokenizer.eos_id is None or config.decoder_start_id is None:
+            raise TrainError(
+                "the model has no start token, or its tokenizer no EOS; name its own with --tokenizer."
+            )
+        self._tokenizer, self._end_ids = tokenizer, end_ids(config, tokenizer)
+        self._most = request.max_new_tokens or prompts.max_new_tokens
+        length = request.max_length or prompts.max_length or _USUAL_LENGTH
+        self._samples = samples = PairSamples(
+            self._sources,
+            self._targets,
+            encode=partial(tokenizer.encode_batch, allow_special=prompts.allow_special),
+            vocab_size=tokenizer.vocab_size,
+            pad_id=tokenizer.pad_id or 0,
+            eos_id=tokenizer.eos_id,
+            start_id=config.decoder_start_id,
+            source_bos_id=next(iter(prompts.before), None),
+            source_eos=bool(prompts.after),
+            max_source_length=length,
+            max_target_length=max(2, min(self._most, config.position_limit or self._most)),
+            cut=prompts.cut,
+            name=", ".join(files),
+        )
+        for count, what, option in (
+            (samples.num_cut_sources, f"sources are cut to {length}", "--max-length"),
+            (
+                samples.num_cut_targets,
+                f"targets are longer than the predictions' {self._most}",
+                "--max-new-tokens",
+            ),
+        ):
+            if count:
+                logger.warning(f"{count:,} of the {len(samples):,} {what} tokens; {option} raises that.")
+
+    def run(self, running: Running) -> Outcome:
+        lengths = self._samples.source_lengths
+        loss, count = replace(running, progress=None).token_loss(self._samples.batch, lengths)
+
+        def decode(rows: np.ndarray) -> dict[int, str]:
+            batch = self._samples.batch(rows)
+            prompts = [
+                ids[:length].tolist() for ids, length in zip(batch["tokens"], batch["lengths"], strict=True)
+            ]
+            outputs = generate(running.model, prompts, eos_id=self._end_ids, max_new_tokens=self._most)
+            return {row: self._tokenizer.decode(ids).strip() for row, ids in zip(rows, outputs, strict=True)}
+
+        batches = replace(running, batch_size=running.batch_size or _DECODED_AT_ONCE).batches(lengths)
+        decoded = {row: text for batch in running.map(decode, batches) for row, text in batch.items()}
+        texts = [decoded[row] for row in range(len(decoded))]
+        scores = self._scorer.score(texts, self._targets)
+        rows = zip(self._sources, texts, self._targets, strict=True)
+        return Outcome(
+            scores | {"loss": loss / count},
+            [{"input": source, "pred": text, "label": target} for source, text, target in rows],
+        )
+
+
+def _reading(model: OpenedModel, file: str, request: Request) -> PairReading:
+    reading = PairReading.for_file(model.source.identity().get("pair_reading"), file)
+    if source := request.columns.get("source"):
+        reading = replace(reading, source=source, source_template=None)
+    if target := request.columns.get("target"):
+        reading = replace(reading, target=target, target_template=None)
+    return reading if request.header is None else replace(reading, header=request.header)
