@@ -17,7 +17,12 @@ def command(settings: tuple[str, ...], multirun: bool) -> None:
     """Train a model, or resume one. Prints the final loss and scores as one JSON object."""
     # Hydra's short form is not declared, since click would then look for it inside every word with one dash.
     if multirun or "-m" in settings:
-        return _sweep([word for word in settings if word != "-m"])
+        _sweep([word for word in settings if word != "-m"])
+    else:
+        _train(settings)
+
+
+def _train(settings: tuple[str, ...]) -> None:
     from megalith.train import train
 
     try:

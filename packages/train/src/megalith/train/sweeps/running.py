@@ -91,8 +91,7 @@ def _own_places(config: RunConfig, folder: Path, name: str) -> dict[str, str]:
 def _refuse_launcher(config: RunConfig) -> None:
     from megalith.parallel import launcher_ranks, this_node
 
-    ranks = launcher_ranks()
-    if config.hardware.nodes > 1 or (ranks and ranks.total > 1) or this_node():
+    if config.hardware.nodes > 1 or launcher_ranks() or this_node():
         raise TrainError(
             "--multirun starts its own ranks, on one machine. Run it without a launcher, with `hardware.devices`; "
             "or submit a job for each value."
@@ -117,16 +116,12 @@ def _run_member(
     config, folder = settings.config, Path(settings.config.run_dir)
     values = {k: v for k, v in flatten(config.model_dump(mode="json")).items() if k not in _NOT_SHAPING}
     digest = hashlib.blake2b(json.dumps(values).encode(), digest_size=8).hexdigest()
-    if (
-        earlier
-        and earlier.settings_digest == digest
-        and folder.exists()
-        and config.checkpoint.resume != "never"
-    ):
-        # Any other member resumes, which notices changed data too.
-        if earlier.status == "diverged" or (earlier.status == "finished" and not config.checkpoint.enabled):
-            logger.info(f"It has {earlier.status} before. To run it again, delete {folder}.")
-            return earlier, None
+    # Any other member resumes, which notices changed data too.
+    final = ("diverged",) if config.checkpoint.enabled else ("diverged", "finished")
+    goes_on = folder.exists() and config.checkpoint.resume != "never"
+    if goes_on and earlier and earlier.settings_digest == digest and earlier.status in final:
+        logger.info(f"It has {earlier.status} before. To run it again, delete {folder}.")
+        return earlier, None
     refuse_if_in_use(config)  # Another sweep is at work here.
     outcome, before = Outcome(member.choices, settings_digest=digest), _last_change(folder)
     try:
