@@ -11,12 +11,15 @@ from megalith.train.settings.dialects.settings import Settings, load_settings
 from megalith.train.settings.run import RunConfig
 from megalith.train.storage.checkpoints import DataFile
 from megalith.train.storage.outputs import open_output
+from megalith.train.sweeps.record import Sweep
+from megalith.train.sweeps.running import sweep
 
 if TYPE_CHECKING:
     from megalith.train.extend.callback import Callback, Run
     from megalith.train.extend.data import Order, Portion, Rows, Samples, TrainingData
     from megalith.train.extend.evaluation import Evaluation, Runner
     from megalith.train.extend.optimizer import Optimizer, TrainedParameter
+    from megalith.train.extend.parts import Parts
     from megalith.train.extend.plugin import Plugin
     from megalith.train.extend.simple import SimpleTask
     from megalith.train.extend.spec import Layout, ModelSpec, Prepared, Stages
@@ -35,6 +38,7 @@ __all__ = [
     "ModelSpec",
     "Optimizer",
     "Order",
+    "Parts",
     "Plugin",
     "Portion",
     "Predictor",
@@ -49,6 +53,7 @@ __all__ = [
     "SimpleTask",
     "Site",
     "Stages",
+    "Sweep",
     "Task",
     "TrainError",
     "TrainedParameter",
@@ -68,6 +73,7 @@ __all__ = [
     "plan",
     "report",
     "show_batch",
+    "sweep",
     "train",
 ]
 
@@ -77,6 +83,7 @@ _NEEDS_TORCH = {
     "extend.data": ("Order", "Portion", "Rows", "Samples", "TrainingData"),
     "extend.evaluation": ("Evaluation", "Runner"),
     "extend.optimizer": ("Optimizer", "TrainedParameter"),
+    "extend.parts": ("Parts",),
     "extend.plugin": ("Plugin",),
     "extend.simple": ("SimpleTask",),
     "extend.spec": ("Layout", "ModelSpec", "Prepared", "Stages"),

@@ -64,6 +64,8 @@ class Layout:
     """What is sharded, recomputed, offloaded and compiled as one. Every pass must run them all."""
     roles: Mapping[str, Role] = field(default_factory=dict)
     """By parameter name. Otherwise the module's type tells, and a vector that is no bias counts as a norm's."""
+    fused_rows: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """By name, for a weight down whose rows matrices take turns, as Q, K and V do: the rows of each in a turn."""
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
     """Further outputs, as zeros of their shape and type. Each is summed over the step, and logged."""
     tensor_plan: Plan | None = None

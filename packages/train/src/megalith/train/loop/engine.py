@@ -18,7 +18,6 @@ from megalith.train.loop.loader import RankBatch
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.starting import starting_weights
 from megalith.train.model.staged import StagedModel
-from megalith.train.optim.fused import fused_rows
 from megalith.train.preflight.job import Job
 from megalith.train.storage.tensors import WEIGHTS
 
@@ -54,7 +53,7 @@ class Engine:
         self._config, self._world, self._spec = config, world, spec
         blueprint = Blueprint(spec, config)
         roles, self._statistics = blueprint.roles(), blueprint.layout.statistics
-        stacks, fused = blueprint.names_in(blueprint.layout.experts), fused_rows(blueprint.model)
+        stacks, fused = blueprint.names_in(blueprint.layout.experts), blueprint.layout.fused_rows
         self.model = StagedModel(blueprint, config, world)
         self._parallel = parallel = self.model.parallel
         shards = parallel.shards()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megalith.parallel import Shard
 from megalith.train.extend.optimizer import Optimizer, TrainedParameter
+from megalith.train.optim.sizes import factors_length
 from megalith.train.settings.optimizers import AdafactorConfig
 
 
@@ -18,7 +19,7 @@ class Adafactor(Optimizer):
         # They are small, so each rank keeps them whole: the rows' values, then the columns'.
         self._factors: dict[str, Tensor] = {}
         for p in parameters:
-            if length := _factors_length(p.shard.whole_shape):
+            if length := factors_length(p.shard.whole_shape):
                 self._factors[p.name] = p.weight.new_zeros(length)
             else:
                 p.state["variance"] = torch.zeros_like(p.weight)
@@ -30,7 +31,7 @@ class Adafactor(Optimizer):
     def update(self, parameters: Sequence[TrainedParameter], lr: float) -> None:
         config, step = self._config, self.updates + 1
         share = step**config.decay_rate
-        sums = self.parts.sum({p.name: _squares_by_line(p) for p in parameters}, _factors_length)
+        sums = self.parts.sum({p.name: _squares_by_line(p) for p in parameters}, factors_length)
         squares = {}
         for p in parameters:
             if p.name in self._factors:
@@ -57,10 +58,6 @@ class Adafactor(Optimizer):
             p.weight.sub_(update)
 
 
-def _factors_length(shape: Sequence[int]) -> int:
-    return math.prod(shape[:-2]) * sum(shape[-2:]) if len(shape) > 1 else 0
-
-
 def _as_lines(factors: Tensor, parameter: TrainedParameter) -> tuple[Tensor, Tensor]:
     """Views of [..., rows, 1] and [..., 1, columns]."""
     *stack, rows, columns = parameter.shard.whole_shape
@@ -79,7 +76,7 @@ def _own(lines: Tensor, parameter: TrainedParameter) -> Tensor:
 def _squares_by_line(parameter: TrainedParameter) -> Tensor:
     """This part's share of the mean squared gradient of each row and column of the whole."""
     shape = parameter.shard.whole_shape
-    means = parameter.weight.new_zeros(_factors_length(shape))
+    means = parameter.weight.new_zeros(factors_length(shape))
     if len(means) and parameter.weight.numel():
         squares = parameter.gradient.square()
         for lines, dim in zip(_as_lines(means, parameter), (-1, -2), strict=True):

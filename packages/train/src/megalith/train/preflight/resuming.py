@@ -140,7 +140,10 @@ def resumed_progress(config: RunConfig, data: TrainingData, checkpoint: Checkpoi
         logger.info(f"The run goes on from the start of its data, since {', '.join(other_data)}.")
         progress.data_position, progress.sample_requests = 0, []
 
-    if any(field.startswith((*_LIMITS, "callbacks")) for field in changes):
+    if any(
+        field.startswith((*_LIMITS, "callbacks", "duration.patience", "duration.min_delta"))
+        for field in changes
+    ):
         progress.is_stopped = False
 
     progress.began_in_first_release |= checkpoint.config["version"] == 1

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megalith import models
 from megalith.models import FLEX_HEAD_WIDTHS, Model, ModelConfig, MoeConfig
-from megalith.train.extend.spec import Layout, ModelSpec, Prepared, Role
+from megalith.train.extend.spec import Layout, ModelSpec, Prepared
 from megalith.train.extend.transform import Transform
 from megalith.train.model.specs.context_plan import context_plan
 from megalith.train.model.specs.flops import WORK, step_flops, token_counts
@@ -70,14 +70,18 @@ class TransformerSpec(ModelSpec):
         blocks, moe, self._is_adapted = model.blocks(), self._moe, is_adapted(model)
         experts = [block.mlp.experts for block in blocks if block.has_experts]
         attentions = [one for b in blocks for one in (b.attention, b.cross_attention) if one is not None]
-        head: dict[str, Role] = {f"{vocabulary_head(model)}.weight": "head"}
+        config, names = self.config, [name for name, _ in model.named_parameters()]
+        last_layer = f"sentence_head.layers.{getattr(config, 'sentence_head_layers', 0) - 1}"
+        heads = [f"{module}.weight" for module in (vocabulary_head(model), "head.output", last_layer)]
+        width = config.head_width
+        fused = {
+            "attention.qkv.weight": (config.num_heads // config.kv_heads * width, width, width),
+            "attention.key_value.weight": (width, width),
+        }
         return Layout(
             blocks=blocks,
-            roles={"head.output.weight": "head"}
-            if self._has_task
-            else {}
-            if self.config.tie_embeddings
-            else head,
+            roles={name: "head" for name in names if name in heads},
+            fused_rows={name: rows for name in names for end, rows in fused.items() if name.endswith(end)},
             statistics={"expert_load": torch.zeros(len(experts), moe.num_experts).long()} if moe else {},
             tensor_plan=tensor_plan(model, sequence=False),
             sequence_plan=tensor_plan(model, sequence=True),
