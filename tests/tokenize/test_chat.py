@@ -73,6 +73,7 @@ def write_folder(folder, template=None):
     folder.mkdir(exist_ok=True)
     engine.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    config["unk_token"] = "</s>"  # As GPT-2's is.
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
     return folder
 

@@ -13,6 +13,7 @@ from megalith.tokenize import load_tokenizer
 from megalith.train import convert, train
 from megalith.train.settings.chat import ChatColumns, ChatFormat
 from megalith.train.tasks.chat_encoding import ChatReader
+from megalith.train.tasks.chat_files import read_prompts
 from tests.ranks import on_ranks
 from tests.support import hub, megalith, shared
 from tests.tokenize.test_chat import TURNS, write_folder
@@ -179,6 +180,13 @@ def test_the_usual_forms_of_a_row(folder, tmp_path, row, columns):
         expected,
         f"<|start|>system\ns<|end|>\n{expected}",
     ]
+
+
+def test_prompts_need_no_answer(tmp_path):
+    asked = write_rows(tmp_path / "asked.jsonl", [{"instruction": "a", "input": "b"}])
+    answered = write_rows(tmp_path / "answered.jsonl", [{"messages": [user("a\n\nb"), answer("c")]}])
+    for file in (asked, answered):
+        assert [row.messages for row in read_prompts(str(file), ChatColumns())] == [[user("a\n\nb")]]
 
 
 def test_messages_in_a_csv_cell_and_special_spellings(folder, tmp_path):

@@ -71,6 +71,7 @@ class Chat:
         chat_templates.compiled(tokenizer.chat_template)
         self._variables = {f"{role}_token": token for role, token in tokenizer._roles.items() if token}
         self._special_ids = {tokenizer.token_to_id(token) for token in tokenizer._specials()}
+        self._special_ids -= {tokenizer.unk_id} - {tokenizer.eos_id}  # That stands for ordinary text.
         # Each is as long as the spelling that it hides from the template, so places in the text hold.
         spellings = [] if allow_special else tokenizer.special_spellings
         self._hidden = {one: chr(_PRIVATE_PLANE + ord(one[0])) + one[1:] for one in spellings}
@@ -117,7 +118,7 @@ class Chat:
         """The special token that ends an answer's turn, at which decoding should stop."""
         ids, answers = self.encode([self.render([_QUESTION, {"role": "assistant", "content": "a"}])])[0]
         last = ids[slice(*answers[-1])][::-1] if answers else []
-        return next((i for i in last if i in self._special_ids and i != self._tokenizer.unk_id), None)
+        return next((i for i in last if i in self._special_ids), None)
 
     def _render(self, messages: Messages, tools: Tools, opens_answer: bool = False) -> tuple[str, list[Span]]:
         templates = self._tokenizer._chat_templates
@@ -165,7 +166,7 @@ class Chat:
 
         def nearest_mark(places: range) -> int | None:
             for place in places:
-                if ids[place] in self._special_ids and ids[place] != self._tokenizer.unk_id:
+                if ids[place] in self._special_ids:
                     return place
                 if text[slice(*offsets[place])].strip():
                     break

@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from megalith.train.settings.pairs import MetricConfig
 from megalith.train.settings.rows import EpochData, Strings
+from megalith.train.settings.scoring import MetricConfig, ScoredSets
 from megalith.train.settings.section import Section
 
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -37,15 +37,11 @@ class ChatFiles(Section):
     """CSV, TSV, JSON, JSON Lines or Parquet tables."""
 
 
-class ScoredChats(ChatFiles):
+class ScoredChats(ScoredSets, ChatFiles):
     """Each file is scored by itself."""
 
-    names: Strings | None = None
-    """A name for each file, for its metrics and predictions; null numbers them dataloader0, dataloader1, ..."""
     max_length: PositiveInt | None = None
     """Longer examples are cut to this many tokens; null is as in training."""
-    micro_batch_size: PositiveInt | None = None
-    """Rows that a rank takes at once; null is the training size."""
     global_batch_size: PositiveInt | None = None
     """Rows in a batch, for the limit on batches and for drop_last; null is the training size."""
     shuffle: bool = False
@@ -55,8 +51,6 @@ class ScoredChats(ChatFiles):
     metric: MetricConfig | None = None
     max_new_tokens: PositiveInt = 128
     """With a metric, each row's last answer is decoded and scored. Decoding stops after this many tokens."""
-    predictions_prefix: str | None = None
-    """With a metric, write predictions to <prefix>_<validation|test>_<name>_inputs_preds_labels.jsonl."""
 
 
 class ChatFormat(Section):
@@ -70,7 +64,7 @@ class ChatFormat(Section):
     answers_only: bool = True
     """Take the loss on the answers only. False trains on every token."""
     allow_special: bool | None = None
-    """Read spellings such as </s> in the pairs as special tokens. Null: they are text, and files full of them stop."""
+    """Read spellings such as </s> in the data as special tokens. Null: they are text, and files full of them stop."""
     prompt_template: str | None = None
     """In place of a chat template, a text with columns in braces that ends with the answer's: "Q: {q} A: {a}"."""
     cut_columns: Strings | None = None
@@ -132,10 +126,9 @@ class ChatData(ChatFormat, EpochData):
         if shares is not None and (len(shares) != len(self.train.files) or not any(shares)):
             raise ValueError("`data.probabilities` needs a number for each training file, not all of them 0")
         for part, files in (("validation", self.validation), ("test", self.test)):
-            if files and files.metric is None:
+            if files:
+                files.check_sets(part, "files", has_metric=files.metric is not None)
+            if files and not (files.metric or files.metrics):
                 unused = ("max_new_tokens", "predictions_prefix")
                 files.refuse_changed(f"data.{part}", unused, f"needs `data.{part}.metric.name`")
-            names, count = (files.names or [], len(files.files)) if files else ([], 0)
-            if names and (not len(set(names)) == len(names) == count or "/" in "".join(names)):
-                raise ValueError(f"`data.{part}.names` needs a different name for each file, without '/'")
         return self

@@ -19,12 +19,13 @@ from megalith.train.extend.task import Task
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.settings.chat import ChatData, ChatFormat, ScoredChats
 from megalith.train.settings.run import RunConfig
+from megalith.train.settings.scoring import MetricConfig
 from megalith.train.storage.checkpoints import DataFile
-from megalith.train.storage.outputs import check_output
 from megalith.train.storage.prompts import PromptFormat, end_ids
 from megalith.train.tasks import text
 from megalith.train.tasks.chat_encoding import USUAL_LENGTH, ChatReader, ChatSet
 from megalith.train.tasks.chat_scoring import Answered, Answering
+from megalith.train.tasks.prediction_files import predictions_file
 from megalith.train.tasks.showing import marked
 
 logger = logging.getLogger("megalith.train")
@@ -93,7 +94,7 @@ class ChatTask(Task):
         is_dated = "strftime_now" in (self._tokenizer.chat_template or "")
         return (
             super().identity()
-            | {"chat_format": form}
+            | {"chat_format": form, "max_length": str(self.sample_length)}
             | ({"chat_time": self._time.isoformat()} if is_dated else {})
         )
 
@@ -101,17 +102,12 @@ class ChatTask(Task):
         files: ScoredChats | None = getattr(self._data, part)
         if files is None or 0 in self.config.validation.limits(part):
             return []
-        try:
-            scorer = Scorer(**files.metric.model_dump()) if files.metric else None
-        except EvalError as error:
-            raise TrainError(
-                f"the {part} metric (`data.{part}.metric.name`) cannot be used: {error}"
-            ) from error
         names = files.names or [f"dataloader{number}" for number in range(len(files.files))]
+        metrics = files.metrics or [files.metric] * len(names)
         problems, sets = Problems(), []
-        for name, file in zip(names, files.files, strict=True):
+        for name, file, metric in zip(names, files.files, metrics, strict=True):
             with problems.noting():
-                sets.append(self._evaluation(part, files, scorer, name, file))
+                sets.append(self._evaluation(part, files, _scorer(metric, part), name, file))
         problems.raise_any()
         return sets
 
@@ -206,13 +202,15 @@ class ChatTask(Task):
         if scorer is None:
             return Evaluation(chats.examples, label, **choice)
         scorer.check_labels(chats.references, file)
-        prefix = files.predictions_prefix
-        output = Path(f"{prefix}_{part}_{name}_inputs_preds_labels.jsonl") if prefix else None
-        if output:
-            inputs = [path for one in (self._data.train, files) for path in one.files]
-            setting = f"the file of `data.{part}.predictions_prefix`"
-            check_output(output, inputs, lambda head: head.startswith(b'{"input": '), setting)
+        output = predictions_file(files, part, name, [*self._data.train.files, *files.files])
         ends = end_ids(self._model, self._tokenizer)
         return Answered(
             chats, label, Answering(scorer, self._tokenizer, ends, files.max_new_tokens, output), **choice
         )
+
+
+def _scorer(metric: MetricConfig | None, part: Part) -> Scorer | None:
+    try:
+        return Scorer(**metric.model_dump()) if metric else None
+    except EvalError as error:
+        raise TrainError(f"the {part} metric (`data.{part}.metric.name`) cannot be used: {error}") from error

@@ -43,15 +43,14 @@ def is_chat_file(file: str) -> bool:
     return False
 
 
-def find_columns(file: str, given: ChatColumns) -> dict[str, str]:
+def find_columns(file: str, given: ChatColumns, *, needs_answers: bool = True) -> dict[str, str]:
     """The file's own names for `messages`, or for `prompt` and `response`, and for any `context` of a prompt."""
     wanted = {
         key: Column([name] if (name := getattr(given, key)) else usual, f"`data.columns.{key}`")
         for key, usual in _USUAL.items()
     }
-    forms = [["messages"]] * (not (given.prompt or given.response)) + [["prompt", "response"]] * (
-        not given.messages
-    )
+    pair = ["prompt", "response"] if needs_answers else ["prompt"]
+    forms = [["messages"]] * (not (given.prompt or given.response)) + [pair] * (not given.messages)
     names: list[str] = []
     for form in forms:
         names = column_names(file, [wanted[key] for key in form])
@@ -72,7 +71,25 @@ def find_columns(file: str, given: ChatColumns) -> dict[str, str]:
 
 
 def read_conversations(file: str, found: dict[str, str]) -> Iterator[Conversation]:
-    """`found` is what `find_columns` gave."""
+    """Each has an answer to learn. `found` is what `find_columns` gave."""
+    for where, cells in _rows(file, found):
+        if any(value not in (None, "") for value in cells.values()):
+            _check_answers((conversation := _conversation(where, cells)).messages, where)
+            yield conversation
+
+
+def read_prompts(file: str, given: ChatColumns) -> Iterator[Conversation]:
+    """Every row, without any answer that ends it."""
+    for where, cells in _rows(file, find_columns(file, given, needs_answers=False)):
+        conversation = _conversation(where, cells)
+        while conversation.messages and conversation.messages[-1]["role"] == "assistant":
+            conversation.messages.pop()
+        if not conversation.messages:
+            raise TrainError(f"{where}: there is nothing to answer. Add a user's message, or remove the row.")
+        yield conversation
+
+
+def _rows(file: str, found: dict[str, str]) -> Iterator[tuple[str, dict[str, Any]]]:
     columns = {key: Column([name], f"`data.columns.{key}`") for key, name in found.items()}
     # Any row may have these. Where one lacks them, the reader falls back on the first column.
     first = next(iter(found.values()))
@@ -80,24 +97,24 @@ def read_conversations(file: str, found: dict[str, str]) -> Iterator[Conversatio
     optional |= {"context": [found["context"]]} if "context" in found else {}
     columns |= {key: Column([*names, first], key) for key, names in optional.items()}
     for row in read_table(file, list(columns.values())):
-        where, cells = f"{file}, {row.place}", dict(zip(columns, row.values, strict=True))
-        cells |= {key: None for key in optional if cells[key] == row.values[0]}
-        if "messages" in cells:
-            messages = _messages(cells["messages"], cells["mask"], where)
-        else:
-            messages = _turns(cells["prompt"], "user", where) + _turns(cells["response"], "assistant", where)
-            if (context := text_of(cells.get("context"), where).strip()) and messages:
-                messages[0]["content"] += f"\n\n{context}"
-        if all(value in (None, "") for value in row.values):
-            continue
-        system = text_of(cells["system"], where)
-        if system.strip() and not any(message["role"] == "system" for message in messages):
-            messages.insert(0, {"role": "system", "content": system})
-        _check_answers(messages, where)
-        tools = _parsed(cells["tools"]) or None
-        if not isinstance(tools, list | None):
-            raise TrainError(f"{where}: 'tools' must be a list of the tools' descriptions.")
-        yield Conversation(where, messages, tools)
+        cells = dict(zip(columns, row.values, strict=True))
+        yield f"{file}, {row.place}", cells | {key: None for key in optional if cells[key] == row.values[0]}
+
+
+def _conversation(where: str, cells: dict[str, Any]) -> Conversation:
+    if "messages" in cells:
+        messages = _messages(cells["messages"], cells["mask"], where)
+    else:
+        messages = _turns(cells["prompt"], "user", where) + _turns(cells.get("response"), "assistant", where)
+        if context := text_of(cells.get("context"), where).strip():
+            messages[0]["content"] += f"\n\n{context}"
+    system = text_of(cells["system"], where)
+    if system.strip() and not any(message["role"] == "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": system})
+    tools = _parsed(cells["tools"]) or None
+    if not isinstance(tools, list | None):
+        raise TrainError(f"{where}: 'tools' must be a list of the tools' descriptions.")
+    return Conversation(where, messages, tools)
 
 
 def text_of(value: Any, where: str) -> str:
