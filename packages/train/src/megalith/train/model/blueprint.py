@@ -13,7 +13,7 @@ from megalith.train.errors import TrainError
 from megalith.train.extend.randomness import keeping_random_state, seed_all
 from megalith.train.extend.spec import Layout, ModelSpec, Role
 from megalith.train.extend.transform import Transform
-from megalith.train.model.transforms.lora import Lora
+from megalith.train.model.transforms.lora import Lora, stays_frozen
 from megalith.train.settings.run import RunConfig
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
@@ -53,7 +53,7 @@ class Blueprint:
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
         """Of what a checkpoint holds of it: the parameters, and the persistent buffers."""
         trained = {name for name, parameter in parameters.items() if parameter.requires_grad}
-        self.frozen = frozenset(tensors.keys() - trained if self.is_adapted else ())
+        self.frozen = frozenset(filter(stays_frozen, tensors.keys() - trained) if self.is_adapted else ())
         """Those of them that LoRA leaves as they are. A plug-in may change what it freezes, so that is not here."""
         self._own_values = {name: p.detach() for name, p in parameters.items() if not p.is_meta}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from megalith.models import Dropout, merge_adapters
+from megalith.models import ADAPTER_FACTORS, Dropout, merge_adapters
 from megalith.parallel import Exchange, Row, Style
 from megalith.train.errors import TrainError
 from megalith.train.extend.transform import Transform
@@ -31,7 +31,7 @@ class Lora(Transform):
 
     def change(self, model: Any) -> None:
         for name, parameter in model.named_parameters():
-            if name.partition(".")[0] in _PRETRAINED_PARTS:
+            if stays_frozen(name):
                 parameter.requires_grad_(False)
         targets, names = tuple(self._config.targets), [name for name, _ in model.named_modules()]
         layers = [layer for target, own in _LAYERS.items() if target.startswith(targets) for layer in own]
@@ -132,6 +132,11 @@ def with_adapted_layers(plan: Mapping[str, list[Style]], model: nn.Module) -> di
         else:
             changed[pattern] = [*styles, _Adapted(by_input=False)]
     return changed
+
+
+def stays_frozen(name: str) -> bool:
+    """Of a parameter or a buffer."""
+    return name.partition(".")[0] in _PRETRAINED_PARTS and not name.endswith(ADAPTER_FACTORS)
 
 
 def is_adapted(model: nn.Module) -> bool:
