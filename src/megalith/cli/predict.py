@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import cycle
 from typing import Any
 
 import click
@@ -11,7 +13,8 @@ from megalith.cli.options import COUNT, SEED
 from megalith.cli.progress import show_progress
 from megalith.cli.terminal import echo_text
 
-_OWN_ROW = re.compile(rb'\{"input": "([^"\\]|\\.)*+", "pred": "([^"\\]|\\.)*+"(, "truncated": true)?\}\n')
+# Rows with a label are those of a validation or a test.
+_OWN_ROW = re.compile(rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair)": (?!.*, "label": ).*\}\n')
 
 
 @click.command()
@@ -21,12 +24,25 @@ _OWN_ROW = re.compile(rb'\{"input": "([^"\\]|\\.)*+", "pred": "([^"\\]|\\.)*+"(,
 )
 @click.option(
     "--column",
-    metavar="NAME",
-    help="The table's column of inputs.  [default: source, src, input, prompt or text]",
+    metavar="[ROLE=]NAME",
+    multiple=True,
+    help="The table's column of inputs, or such as text_pair=answer.  [default: the usual names, or training's]",
 )
+@click.option("--header/--no-header", default=None, help="Whether a CSV or TSV file names its columns.")
 @click.option(
     "--text", "texts", multiple=True, help="One input, whose prediction is printed as plain text. Repeatable."
 )
+@click.option(
+    "--pair",
+    "--context",
+    "pairs",
+    multiple=True,
+    help="The second text, or a question's context: one, or one for each.",
+)
+@click.option(
+    "--chat", is_flag=True, help="Answer each input as a user's message, by the tokenizer's chat template."
+)
+@click.option("--no-answer-threshold", type=float, help="Spans: give no answer if that leads by more.")
 @click.option(
     "--output", metavar="FILE", default="-", help="Where the JSON lines go.  [default: standard output]"
 )
@@ -51,51 +67,69 @@ _OWN_ROW = re.compile(rb'\{"input": "([^"\\]|\\.)*+", "pred": "([^"\\]|\\.)*+"(,
     help="Sample from this much probability.",
 )
 @click.option("--seed", type=SEED, default=0, help="For sampling.")
-@click.option("--batch-size", type=COUNT, default=32, show_default=True)
+@click.option(
+    "--batch-size", type=COUNT, help="Rows at once.  [default: 32, or for a head what suits their length]"
+)
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: a GPU if there is one]")
 def command(
     model: str,
     input_file: str | None,
-    column: str | None,
+    column: tuple[str, ...],
+    header: bool | None,
     texts: tuple[str, ...],
+    pairs: tuple[str, ...],
+    chat: bool,
+    no_answer_threshold: float | None,
     output: str,
     tokenizer: str | None,
     hparams: str | None,
-    batch_size: int,
+    batch_size: int | None,
     device: str | None,
     **decoding: Any,
 ) -> None:
-    """Answer inputs with T5, continue them with GPT, or fill their [MASK]s with BERT.
+    """Answer inputs with T5, continue them or chat with GPT, fill their [MASK]s with BERT, or label them with a head.
 
     MODEL is a run folder, a checkpoint or an export; a Hugging Face name or folder; a .nemo archive;
     a Lightning .ckpt; or a Megatron-LM checkpoint folder.
     Writes one JSON line, with `input` and `pred`, for each input, in order. One that the model's
     position limit cut short also has `truncated`.
     """
-    from megalith.indexed_data import Column, read_inputs, read_texts
     from megalith.train import Decoding, Predictor, open_output
 
     if bool(texts) == (input_file is not None):
         raise click.UsageError("Give either --input FILE or --text TEXT.")
-    if input_file is None:
-        if column:
-            raise click.UsageError("--column needs a table as --input.")
-        inputs = list(texts)
-    elif column:
-        (inputs,) = read_texts(input_file, [Column([column], "--column")])
-    else:
-        inputs = read_inputs(input_file, Column(["source", "src", "input", "prompt", "text"], "--column"))
+    if input_file is None and (column or header is not None):
+        raise click.UsageError(f"--{'column' if column else 'header'} needs a table as --input.")
+    if pairs and (not texts or len(pairs) not in (1, len(texts))):
+        raise click.UsageError("--pair goes with --text: give one for all, or one for each.")
+    columns = {role: name for role, _, name in (entry.rpartition("=") for entry in column)}
     sources = ["/dev/stdin" if input_file == "-" else input_file, model, tokenizer, hparams]
     # Opened first, so that a bad path fails before the work.
     with nullcontext() if output == "-" else open_output(output, sources, _is_earlier_output) as file:
         predictor = Predictor(model, hparams=hparams, tokenizer=tokenizer, device=device)
+        inputs: Sequence[Any] = list(zip(texts, cycle(pairs))) if pairs else texts
+        if input_file is not None:
+            inputs = predictor.read(input_file, columns=columns, header=header, chat=chat)
         with show_progress("Predicting", "rows") as report:
-            rows = predictor.rows(inputs, Decoding(**decoding), batch_size=batch_size, progress=report)
+            rows = predictor.rows(
+                inputs,
+                Decoding(**decoding),
+                chat=chat,
+                no_answer_threshold=no_answer_threshold,
+                batch_size=batch_size,
+                progress=report,
+            )
         for row in rows:
             if texts and file is None:
-                echo_text(row["pred"])
+                echo_text(_plain(row))
             else:
                 click.echo(json.dumps(row).encode(), file)
+
+
+def _plain(row: dict[str, Any]) -> str:
+    if "tokens" in row:
+        return " ".join(f"{word}/{tag}" for word, tag in zip(row["tokens"], row["pred"], strict=True))
+    return str(row["pred"])
 
 
 def _is_earlier_output(head: bytes) -> bool:

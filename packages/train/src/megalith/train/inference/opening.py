@@ -83,7 +83,7 @@ class OpenedModel:
         model = models.build_model(self.config, device="meta").to_empty(device=device).eval()
         # A BERT may have been saved without its sentence head, which filling masks does not use.
         models.load_weights(model, self.source.weights(), fresh=("sentence_head.",))
-        return model.requires_grad_(False)
+        return model
 
 
 def choose_device(kind: str | None) -> torch.device:

@@ -1,7 +1,7 @@
-"""Text in, text out, for a trained model of any family."""
+"""Predictions of a trained model of any family, with any head."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,18 @@ from typing import Any
 import torch
 
 from megalith import models
-from megalith.tokenize import TokenizerError
+from megalith.tokenize import Chat, TokenizerError
 from megalith.train.errors import TrainError
-from megalith.train.storage.pretrained import Pretrained
+from megalith.train.heads.examples import Example
+from megalith.train.heads.labelling import Labelling
+from megalith.train.inference.inputs import inputs_in
+from megalith.train.inference.opening import OpenedModel, choose_device
+from megalith.train.inference.running import Running
 from megalith.train.storage.prompts import PromptFormat, end_ids
 
 logger = logging.getLogger("megalith.train")
+
+_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class Decoding:
 
 
 class Predictor:
-    """A model with its tokenizer: T5 answers an input, GPT continues it, and BERT fills its masks.
+    """A model with its tokenizer: T5 answers an input, GPT continues it, BERT fills its masks, a head labels it.
 
     `model` is anything that `convert` reads, and `hparams` and `tokenizer` are as there.
     """
@@ -45,54 +51,68 @@ class Predictor:
         tokenizer: str | Path | None = None,
         device: str | None = None,
     ) -> None:
-        source = Pretrained(model, hparams, tokenizer=tokenizer)
-        config = source.config()
-        try:
-            self.tokenizer = source.tokenizer()
-        except TokenizerError as error:
-            raise TrainError(f"{error} Name the model's tokenizer with --tokenizer.") from error
-        source.check_tokenizer_fits()
-        if tokenizer and (change := source.other_ids(self.tokenizer)):
-            raise TrainError(
-                f"--tokenizer gives other ids than the model has learnt: {change}. Name its own or, if the model was "
-                "saved with the wrong one, replace that with `megalith convert --tokenizer`."
-            )
-        if device == "cuda" and not torch.cuda.is_available():
-            raise TrainError("there is no GPU; give --device cpu.")
-        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self.model = models.build_model(config, device="meta").to_empty(device=self._device).eval()
-        # A BERT may have been saved without its sentence head, which filling masks does not use.
-        models.load_weights(self.model, source.weights(), fresh=("sentence_head.",))
-        self._prompts = source.prompts() or self._usual_prompts()
+        self._opened = opened = OpenedModel(model, hparams, tokenizer)
+        self.tokenizer, self._device = opened.tokenizer, choose_device(device)
+        self.model = opened.load(self._device)
+
+    def read(
+        self,
+        file: str | Path,
+        *,
+        columns: Mapping[str, str] | None = None,
+        header: bool | None = None,
+        chat: bool = False,
+    ) -> Sequence[Any]:
+        """The inputs that a table, or a file of lines, has for this model. `columns` are names by role."""
+        return inputs_in(str(file), self._opened, columns or {}, header, chat)
 
     def predict(
-        self,
-        texts: str | Sequence[str],
-        decoding: Decoding = Decoding(),
-        *,
-        batch_size: int = 32,
-        progress: Callable[[int, int], object] = lambda done, total: None,
-    ) -> list[str]:
-        """One prediction for each text, in order; a lone string is one text. `progress` is as for `rows`."""
-        return [row["pred"] for row in self.rows(texts, decoding, batch_size=batch_size, progress=progress)]
+        self, texts: str | Sequence[Any], decoding: Decoding = Decoding(), **options: Any
+    ) -> list[Any]:
+        """The `pred` of each of the `rows`."""
+        return [row["pred"] for row in self.rows(texts, decoding, **options)]
 
     def rows(
         self,
-        texts: str | Sequence[str],
+        texts: str | Sequence[Any],
         decoding: Decoding = Decoding(),
         *,
-        batch_size: int = 32,
+        chat: bool = False,
+        no_answer_threshold: float | None = None,
+        batch_size: int | None = None,
         progress: Callable[[int, int], object] = lambda done, total: None,
     ) -> list[dict[str, Any]]:
-        """Each text's `input` and `pred`, with `truncated` if the model's positions ran out before it had ended.
+        """Each input's `input` and `pred`, in order, and what else its job gives. A lone string is one input.
 
-        `progress` is told how many are done, and the total.
+        A head that reads two texts takes a pair, such as a question and its context; a tagger also takes a list of
+        words. With `chat`, an input is a user's message or a list of messages. A text has `truncated` if the model's
+        positions ran out before it had ended. `progress` is told how many are done, and the total.
         """
         texts = [texts] if isinstance(texts, str) else texts
-        is_bert = isinstance(self.model, models.Bert)
+        head, is_bert = self._opened.head, isinstance(self.model, models.Bert)
+        if no_answer_threshold is not None and not (head and head.kind == "spans"):
+            raise TrainError(
+                "--no-answer-threshold is for a model that finds answers in a context; leave it out."
+            )
+        if chat and (head or not isinstance(self.model, models.Gpt)):
+            raise TrainError("--chat is for a GPT that writes text; leave it out.")
+        if head:
+            if decoding != Decoding():
+                raise TrainError(f"a {head.kind} model writes no text; remove the decoding options.")
+            running = Running(self.model, self._device, batch_size, progress=progress)
+            return _by_head(self._opened.labelling(no_answer_threshold=no_answer_threshold), running, texts)
         if is_bert and decoding != Decoding():
             raise TrainError("BERT fills each mask with its likeliest token; remove the decoding options.")
-        prompts = self._encode(texts, is_bert)
+        if chat:
+            prompts, turn_ends = self._encode_chats(texts)
+            texts = [getattr(text, "messages", text) for text in texts]
+        elif all(isinstance(text, str) for text in texts):
+            prompts, turn_ends = self._encode(texts, is_bert), None
+        else:
+            raise TrainError(
+                "this model reads one text at a time; give no pairs, and messages only with --chat."
+            )
+        batch_size = batch_size or _BATCH_SIZE
         by_length = sorted(range(len(texts)), key=lambda row: -len(prompts[row]))
         generator = torch.Generator().manual_seed(decoding.seed)
         results: list[dict[str, Any]] = [{"input": text} for text in texts]
@@ -102,7 +122,7 @@ class Predictor:
             outputs = (
                 self._fill([texts[row] for row in rows], batch)
                 if is_bert
-                else self._generate(batch, decoding, generator)
+                else self._generate(batch, decoding, generator, turn_ends)
             )
             for row, output in zip(rows, outputs, strict=True):
                 results[row] |= output
@@ -114,17 +134,29 @@ class Predictor:
             )
         return results
 
-    def _usual_prompts(self) -> PromptFormat:
-        tokenizer, config = self.tokenizer, self.model.config
-        if isinstance(config, models.BertConfig):
-            if tokenizer.cls_id is None or tokenizer.sep_id is None or tokenizer.mask_id is None:
-                raise TrainError("filling masks needs a tokenizer with [CLS], [SEP] and [MASK] tokens.")
-            return PromptFormat([tokenizer.cls_id], [tokenizer.sep_id], config.position_limit)
-        wrapped = tokenizer.template([-1])
-        before, after = wrapped[: wrapped.index(-1)], wrapped[wrapped.index(-1) + 1 :]
-        return PromptFormat(
-            before, after, config.position_limit, "left" if config.family == "gpt" else "right"
-        )
+    @property
+    def _prompts(self) -> PromptFormat:
+        return self._opened.prompts
+
+    def _encode_chats(self, inputs: Sequence[Any]) -> tuple[list[list[int]], list[int]]:
+        """The prompts, and any token that ends a turn."""
+        if self.tokenizer.chat_template is None:
+            raise TrainError(
+                "the model's tokenizer has no chat template, so it has not learnt to chat. Leave out --chat, or tune it "
+                "with data.kind=chat."
+            )
+        chat, limit, prompts = Chat(self.tokenizer), self.model.config.position_limit, []
+        for number, one in enumerate(inputs, 1):
+            place = getattr(one, "where", f"input {number}")
+            try:
+                prompts.append(chat.prompt(getattr(one, "messages", one), tools=getattr(one, "tools", None)))
+            except TokenizerError as error:
+                raise TrainError(f"{place}: {error}") from error
+            if limit and len(prompts[-1]) >= limit:
+                raise TrainError(
+                    f"{place} has {len(prompts[-1]):,} tokens, and the model reads {limit:,}; shorten it."
+                )
+        return prompts, [] if chat.end_id is None else [chat.end_id]
 
     def _encode(self, texts: Sequence[str], is_bert: bool) -> list[list[int]]:
         tokenizer, prompts, config = self.tokenizer, self._prompts, self.model.config
@@ -158,13 +190,18 @@ class Predictor:
         return [prompts.build(ids) or [tokenizer.eod_id or 0] for ids in encoded]
 
     def _generate(
-        self, prompts: list[list[int]], decoding: Decoding, generator: torch.Generator
+        self,
+        prompts: list[list[int]],
+        decoding: Decoding,
+        generator: torch.Generator,
+        turn_ends: list[int] | None,
     ) -> list[dict[str, Any]]:
+        """`turn_ends` is None outside a chat."""
         wanted = decoding.max_new_tokens or self._prompts.max_new_tokens
         outputs = models.generate(
             self.model,
             prompts,
-            eos_id=end_ids(self.model.config, self.tokenizer),
+            eos_id=end_ids(self.model.config, self.tokenizer) + (turn_ends or []),
             max_new_tokens=wanted,
             beams=decoding.beams,
             temperature=decoding.temperature,
@@ -174,7 +211,7 @@ class Predictor:
         )
         rows = []
         for prompt, ids in zip(prompts, outputs, strict=True):
-            is_answer = isinstance(self.model, models.T5)
+            is_answer = isinstance(self.model, models.T5) or turn_ends is not None
             text = (
                 self.tokenizer.decode(ids).strip() if is_answer else self.tokenizer.decode_after(prompt, ids)
             )
@@ -208,3 +245,13 @@ class Predictor:
     def _mask(self) -> str:
         assert self.tokenizer.mask_id is not None
         return str(self.tokenizer.id_to_token(self.tokenizer.mask_id))
+
+
+def _by_head(labelling: Labelling, running: Running, inputs: Sequence[Any]) -> list[dict[str, Any]]:
+    if not inputs:
+        return []
+    examples = inputs if isinstance(inputs[0], Example) else labelling.examples_of(inputs)
+    rows = labelling.encode(examples)
+    if rows.long and labelling.loses_text:
+        logger.warning(f"{labelling.describe_long('the input', rows)}.")
+    return labelling.predictions(examples, rows, running.head_logits(rows)[0])

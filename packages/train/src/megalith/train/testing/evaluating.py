@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from megalith.eval import write_rows
-from megalith.indexed_data import find_files
+from megalith.indexed_data import Column, column_names, find_files, table_format
 from megalith.train.errors import TrainError
 from megalith.train.inference.opening import OpenedModel, choose_device
 from megalith.train.inference.running import Progress, Running
@@ -19,7 +19,7 @@ from megalith.train.storage.outputs import check_output
 from megalith.train.testing.heads import HeadTrial
 from megalith.train.testing.last_word import LastWordTrial
 from megalith.train.testing.perplexity import PerplexityTrial, indexed_prefix
-from megalith.train.testing.trial import Outcome, Request, Trial
+from megalith.train.testing.trial import PERPLEXITIES, Outcome, Request, Trial
 
 if TYPE_CHECKING:
     from megalith.train.preflight.hardware import Devices
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("megalith.train")
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_PERPLEXITIES = ("loss", "perplexity", "word_perplexity", "bits_per_byte")
 _LAUNCHERS = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _RANKS_WAIT_SECONDS = 24 * 3600  # They meet only at the end, and each has its own pace.
 
@@ -89,9 +88,27 @@ def _trial(model: OpenedModel, files: Sequence[str], request: Request) -> Trial:
         return PairTrial(model, files, request)
     if request.metric == "last_word":
         return LastWordTrial(model, files, request)
-    if request.metric not in (None, *_PERPLEXITIES):
-        raise TrainError(f"the metric {request.metric} cannot score a GPT; use perplexity or last_word.")
+    if _are_chats(model, files[0], request):
+        from megalith.train.testing.chats import ChatTrial
+
+        return ChatTrial(model, files, request)
+    if request.metric not in (None, *PERPLEXITIES):
+        raise TrainError(
+            f"the metric {request.metric} cannot score a GPT on plain text; use perplexity or last_word."
+        )
     return PerplexityTrial(model, files, request)
+
+
+def _are_chats(model: OpenedModel, file: str, request: Request) -> bool:
+    if request.columns:
+        return "text" not in request.columns
+    if not table_format(file) or request.header is False:
+        return False
+    from megalith.train.tasks.chat_files import is_chat_file
+
+    text = Column(["text"], "")
+    is_tuned = "chat_format" in model.source.identity()  # Then it knows the columns.
+    return is_chat_file(file) or (is_tuned and not text.find(column_names(file, [text])))
 
 
 def _check_writable(path: Path) -> None:

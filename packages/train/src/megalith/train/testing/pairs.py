@@ -7,39 +7,33 @@ from functools import partial
 
 import numpy as np
 
-from megalith.eval import Scorer
 from megalith.indexed_data import PairSamples
-from megalith.models import T5Config, generate
+from megalith.models import T5Config
 from megalith.train.errors import TrainError
 from megalith.train.inference.opening import OpenedModel
 from megalith.train.inference.running import Running
 from megalith.train.storage.prompts import end_ids
 from megalith.train.tasks.pair_reading import PairReading
 from megalith.train.tasks.pair_texts import PairTexts
+from megalith.train.testing.decoding import SCORING, TextScoring, decode_all
 from megalith.train.testing.trial import Outcome, Request, Trial
 
 logger = logging.getLogger("megalith.train")
 
-_SCORING = ("average", "positive_class", "language")
-_DECODED_AT_ONCE = 32
 _USUAL_LENGTH = 512
 
 
 class PairTrial(Trial):
     def __init__(self, model: OpenedModel, files: Sequence[str], request: Request) -> None:
-        allowed = ("references", "header", "metric", "predictions", "max_length", "max_new_tokens", *_SCORING)
+        allowed = ("references", "header", "metric", "predictions", "max_length", "max_new_tokens", *SCORING)
         request.allow("a T5", allowed, ("source", "target"))
-        settings = {name: value for name in _SCORING if (value := getattr(request, name)) is not None}
-        name = request.metric or "exact_string_match"
-        self._scorer = Scorer(name, labels_are_strings=True, **settings)
-        self.eval_options = " ".join(
-            f"--{key.replace('_', '-')} {value}" for key, value in ({"metric": name} | settings).items()
-        )
+        self._scoring = TextScoring(request)
+        self.eval_options = self._scoring.eval_options
         self._sources: list[str] = []
         self._targets: list[str] = []
         for source, target in request.sets(files):
             texts = PairTexts.read(source, target, _reading(model, source, request))
-            self._scorer.check_labels(texts.targets_by_line(), texts.target_file)
+            self._scoring.scorer.check_labels(texts.targets_by_line(), texts.target_file)
             self._sources += texts.sources
             self._targets += texts.targets
 
@@ -81,24 +75,9 @@ class PairTrial(Trial):
     def run(self, running: Running) -> Outcome:
         lengths = self._samples.source_lengths
         loss, count = replace(running, progress=None).token_loss(self._samples.batch, lengths)
-
-        def decode(rows: np.ndarray) -> dict[int, str]:
-            batch = self._samples.batch(rows)
-            prompts = [
-                ids[:length].tolist() for ids, length in zip(batch["tokens"], batch["lengths"], strict=True)
-            ]
-            outputs = generate(running.model, prompts, eos_id=self._end_ids, max_new_tokens=self._most)
-            return {row: self._tokenizer.decode(ids).strip() for row, ids in zip(rows, outputs, strict=True)}
-
-        batches = replace(running, batch_size=running.batch_size or _DECODED_AT_ONCE).batches(lengths)
-        decoded = {row: text for batch in running.map(decode, batches) for row, text in batch.items()}
-        texts = [decoded[row] for row in range(len(decoded))]
-        scores = self._scorer.score(texts, self._targets)
-        rows = zip(self._sources, texts, self._targets, strict=True)
-        return Outcome(
-            scores | {"loss": loss / count},
-            [{"input": source, "pred": text, "label": target} for source, text, target in rows],
-        )
+        rows = (self._samples.batch(np.array([row]))["tokens"][0].tolist() for row in range(len(lengths)))
+        texts = decode_all(running, list(rows), self._tokenizer, self._end_ids, self._most)
+        return self._scoring.outcome(self._sources, texts, self._targets, {"loss": loss / count})
 
 
 def _reading(model: OpenedModel, file: str, request: Request) -> PairReading:

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from megalith.train.errors import TrainError
 from megalith.train.inference.running import Running
 
+PERPLEXITIES = ("loss", "perplexity", "word_perplexity", "bits_per_byte")
+"""Names for `metric` that ask for nothing beyond the loss."""
+
 
 @dataclass(frozen=True)
 class Request:

@@ -1,0 +1,49 @@
+"""Reads the inputs of `predict` from a file, as the model's job has them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megalith.indexed_data import Column, read_inputs, read_lines, read_texts, table_format
+from megalith.train.errors import TrainError
+from megalith.train.inference.opening import OpenedModel
+
+_USUAL = ("source", "src", "input", "prompt", "text")
+
+
+def inputs_in(
+    file: str, model: OpenedModel, columns: Mapping[str, str], header: bool | None, chat: bool
+) -> Sequence[Any]:
+    """`columns` are names by role. The role "" stands for the model's first."""
+    if model.head:
+        roles = model.labelling().roles
+        named = {role or roles[0]: name for role, name in columns.items()}
+        return model.labelling(columns=named, header=header).read(file, labelled=False).rows
+    if chat:
+        return _chats(file, {role or "prompt": name for role, name in columns.items()})
+    if unknown := sorted(columns.keys() - {"", *_USUAL}):
+        raise TrainError(
+            f"this model reads no column {unknown[0]}; give --column only the name of its inputs."
+        )
+    if columns or header is not None:
+        column = Column(list(columns.values())[-1:] or (_USUAL if header else ["0"]), "--column")
+        return read_texts(file, [column], header=not column.is_numbered if header is None else header)[0]
+    if stored := model.source.identity().get("pair_reading"):
+        from megalith.train.tasks.pair_reading import PairReading
+
+        reading = PairReading.for_file(stored, file)
+        if reading.source_template:
+            return reading.table(file, ["source"])[0]
+    return read_inputs(file, Column(_USUAL, "--column"))
+
+
+def _chats(file: str, columns: Mapping[str, str]) -> Sequence[Any]:
+    from megalith.train.settings.chat import ChatColumns
+    from megalith.train.tasks.chat_files import read_prompts
+
+    if unknown := sorted(columns.keys() - {"messages", "prompt"}):
+        raise TrainError(f"--chat reads no column {unknown[0]}; --column takes messages or prompt.")
+    return (
+        list(read_prompts(file, ChatColumns(**columns)))
+        if table_format(file) or columns
+        else read_lines(file)
+    )
