@@ -1,10 +1,11 @@
 """Metrics for classes. A prediction names one class, or gives scores to all of them."""
 
+import copy
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, Self
 
 from megalith.eval._class_scores import binary_classes, column_classes, find_scores
 from megalith.eval._errors import EvalError, quote, quote_some
@@ -59,6 +60,18 @@ class Classification(Metric[ClassOutcome]):
                 )
         elif num_classes and not self._strings:
             self._declared = {str(i): i for i in range(num_classes)}
+
+    def for_labels(self, labels: Iterable[str]) -> Self:
+        """One that reads names, if no class is declared and none of a file's labels is a number."""
+        if (
+            self._strings
+            or self._declared is not None
+            or any(read_number(text) is not None for text in labels)
+        ):
+            return self
+        named = copy.copy(self)
+        named._strings = True
+        return named
 
     def _read(self, text: str) -> str | None:
         if self._strings:

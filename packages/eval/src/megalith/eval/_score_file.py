@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from megalith.eval._classification import Classification
 from megalith.eval._empty_rows import EMPTY_ROWS, real_examples
 from megalith.eval._errors import EvalError, UnusablePrediction
 from megalith.eval._fields import USUAL_NAMES, keys_called
@@ -100,6 +101,8 @@ def score_file(
     judges: list[Judge[Any]] = [metric.outcome] * len(systems)
     if not metric.reads_text:
         examples = list(examples)
+        if isinstance(metric, Classification):
+            metric = metric.for_labels(text for row, _ in examples for text in row.references)
         judges = _judges(metric, answers, systems, examples)
 
     with nullcontext() if per_example is None else json_lines_writer(per_example) as write:

@@ -119,7 +119,7 @@ class Labelling(ABC):
 
 def listed_counts(counts: Mapping[str, int], most: int = 12) -> str:
     """The commonest and the rarest."""
-    entries = [f"{name} {count:,}" for name, count in sorted(counts.items(), key=lambda pair: -pair[1])]
+    entries = [f"{name} ({count:,})" for name, count in sorted(counts.items(), key=lambda pair: -pair[1])]
     return ", ".join(entries if len(entries) <= most else [*entries[: most - 4], "…", *entries[-4:]])
 
 

@@ -142,8 +142,8 @@ class Predictor:
         """The prompts, and any token that ends a turn."""
         if self.tokenizer.chat_template is None:
             raise TrainError(
-                "the model's tokenizer has no chat template, so it has not learnt to chat. Leave out --chat, or tune it "
-                "with data.kind=chat."
+                "the model's tokenizer has no chat template, so it has not learnt to chat. Leave out --chat, or tune "
+                "it with data.kind=chat."
             )
         chat, limit, prompts = Chat(self.tokenizer), self.model.config.position_limit, []
         for number, one in enumerate(inputs, 1):
