@@ -2,11 +2,11 @@
 
 import copy
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
-from transformers.optimization import Adafactor as FairseqAdafactor
 
 from megalith.parallel import Shard, join_world
 from megalith.train import TrainedParameter, load_settings
@@ -129,6 +129,8 @@ def test_adafactor_is_torchs(ours, lr):
     ],
 )
 def test_adafactors_other_options_are_fairseqs(ours, settings, options):
+    from transformers.optimization import Adafactor as FairseqAdafactor  # Ranks import this file too.
+
     problem = weights_and_gradients()
     expected = theirs(
         lambda p: FairseqAdafactor(p, lr=0.6, relative_step=False, weight_decay=0.1, **options), *problem
@@ -208,9 +210,9 @@ def test_our_fused_projections_are_split(run, kind):
     assert_other_losses(apart, whole)
 
 
-def _double_whole_matrices():
+def _double_whole_matrices(most_copies):
     """Three ranks have a third each of some matrices, or none of their rows, and copies of others."""
-    with join_world("cpu") as world:
+    with join_world("cpu") as world, patch("megalith.train.extend.parts._MOST_COPIES", most_copies):
         wholes = {
             f"{kind} {n}": torch.arange(8.0).view(2, 4) + n for kind in ("cut", "copied") for n in range(3)
         }
@@ -232,6 +234,11 @@ def _double_whole_matrices():
 
 
 def test_each_matrix_is_worked_on_by_one_rank():
-    seen = on_ranks(_double_whole_matrices, 3)
+    seen = on_ranks(_double_whole_matrices, 3, 8)
     assert [len(names) for names in seen] == [2, 2, 2]
     assert len({name for names in seen for name in names}) == 6
+
+
+def test_many_replicas_form_teams():
+    seen = [name for names in on_ranks(_double_whole_matrices, 3, 2) for name in names]
+    assert (seen.count("copied 0"), seen.count("cut 0")) == (2, 1)
