@@ -128,14 +128,14 @@ def test_what_the_bert_files_mean(nemo):
 NEMO_CASES = [
     (
         "megatron_bert",
-        "trainer.devices=[1,3] trainer.max_epochs=2",
-        {"hardware.devices": [1, 3], "duration.epochs": 2},
+        "trainer.devices=[1,3] trainer.max_epochs=1",
+        {"hardware.devices": [1, 3], "duration.epochs": None},
     ),
     ("megatron_bert", "trainer.val_check_interval=1", {"validation.every": 1}),
     (
         "megatron_bert",
-        "trainer.val_check_interval=1.0",
-        {"validation.every": None, "validation.every_epochs": 1},
+        "trainer.val_check_interval=0.5",
+        {"validation.every": 12},
     ),
     (
         "megatron_bert",
@@ -177,7 +177,7 @@ NEMO_CASES = [
     ("megatron_gpt", "model.bias_activation_fusion=false", {"model.activation": "gelu"}),
     (
         "megatron_gpt",
-        "model.attention_type=multiquery model.position_embedding_type=rope",
+        "model.mcore_gpt=false model.attention_type=multiquery model.position_embedding_type=rope",
         {"model.num_kv_heads": 1, "model.positions": "rotary"},
     ),
     (
@@ -282,7 +282,8 @@ def test_settings_that_do_not_suit_googles_t5_get_their_fix(nemo):
         ),
         ("--attention-backend unfused", {"hardware.attention": "math"}),
         ("--save x --load x", {"checkpoint.resume": "auto", "checkpoint.resume_from": None}),
-        ("--save x --load y", {"checkpoint.resume_from": "y"}),
+        ("--save x --load absent", {"checkpoint.resume": "auto", "checkpoint.resume_from": None}),
+        ("--save x --load y --exit-on-missing-checkpoint", {"checkpoint.resume_from": "y"}),
         ("--lr-decay-style WSD --lr-wsd-decay-iters 2", {"schedule.kind": "wsd", "schedule.wsd_length": 2}),
     ],
 )

@@ -30,6 +30,7 @@ CHANGES = {
         "data.seq_length=16",
         "data.mask_probability=0.4",
         "data.short_probability=0.9",
+        "schedule.warmup=2 schedule.warmup_start=0.02",
         "model.hidden_dropout=0.1",
         "model.sentence_head_layers=0",
     ],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 _ORIGINAL = "give the folder of the PyTorch model that it was made from"
 _KINDS = {
-    "adapter_config.json": "a PEFT adapter without its base model; merge the two with peft's merge_and_unload",
+    "adapter_config.json": "a PEFT adapter without its weights; give the folder that has adapter_model.safetensors too",
     "*.gguf": f"a GGUF model, for llama.cpp; {_ORIGINAL}",
     "*.onnx": f"an ONNX model; {_ORIGINAL}",
     "*.h5": "a TensorFlow model; load it in transformers 4 with from_tf=True, and save it again",

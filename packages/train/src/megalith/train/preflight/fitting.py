@@ -8,7 +8,7 @@ from megalith.train.model.blueprint import Blueprint
 from megalith.train.settings.rows import EpochData
 from megalith.train.settings.run import RunConfig
 
-_FILLED_BY_TASKS = {"vocab_size", "decoder_start_id"}
+_FILLED_BY_TASKS = {"vocab_size", "decoder_start_id", "end_ids", "head"}
 _ROW_KEYS = {
     "step",
     "loss",

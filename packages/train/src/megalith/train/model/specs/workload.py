@@ -35,6 +35,8 @@ class Workload:
         self.predicted = (
             masked_share * length if isinstance(model, BertConfig) else self.target_length or length
         )
+        self.reach = min(length, getattr(model, "window", None) or length)
+        """How many keys a query meets at most."""
         self.is_causal = isinstance(model, GptConfig)
         self.blueprint = blueprint = Blueprint(TransformerSpec(model))
         layout, modules = blueprint.layout, [name for name, _ in blueprint.model.named_modules()]
@@ -82,6 +84,13 @@ class Workload:
     def experts_per_token(self, block: int) -> float:
         moe = self.experts(block)
         return 1 if moe is None else moe.top_k if moe.router == "topk" else moe.capacity_factor or 1
+
+    def inner_width(self, block: int) -> float:
+        """Of all the MLPs that one token passes there."""
+        moe, width = self.experts(block), self.model.ffn_width
+        return (
+            self.experts_per_token(block) * (moe.ffn_size or width) + (moe.shared_size or 0) if moe else width
+        )
 
     def received_rows(self, block: int, sequence_ranks: int) -> float:
         """Rows of hidden_size that one sample brings to a stage which begins with that block."""

@@ -7,7 +7,7 @@ from megalith.train.preflight.planning.placement import Placement
 def block_input(place: Placement, block: int) -> float:
     """All that a block keeps when it is recomputed."""
     width = place.work.model.hidden_size / place.sequence_ranks
-    return place.batch.micro_size * place.work.tokens(block) * width * place.residual_bytes
+    return place.samples * place.work.tokens(block) * width * place.residual_bytes
 
 
 def block_saves(place: Placement, block: int) -> float:
@@ -21,11 +21,13 @@ def block_saves(place: Placement, block: int) -> float:
     # A branch saves its norm's input, its dropout's mask, and its own input, which a split sequence gathers.
     branch = hidden * ((norm + mask * bool(model.hidden_dropout)) / place.sequence_ranks + size)
 
-    attention = size * (2 * queries + 2 * keys + (queries + keys) * (model.positions == "rotary"))
+    attention = size * (
+        2 * queries + 2 * keys + (queries + keys) * ((model.positions == "rotary") + model.qk_norm)
+    )
     inner = size * ((1 if model.activation == "relu" else 2) + 2 * model.gated) + mask * bool(
         model.ffn_dropout
     )
-    per_token = 2 * branch + attention + work.experts_per_token(block) * inner * model.ffn_width / tensor
+    per_token = 2 * branch + attention + inner * work.inner_width(block) / tensor
     if moe := work.experts(block):
         per_token += hidden * (4 - size + work.experts_per_token(block) * (2 * size + 4))
         if moe.residual_network:
@@ -35,21 +37,21 @@ def block_saves(place: Placement, block: int) -> float:
         per_sample += work.target_length * (branch + 2 * size * queries) + work.length * 2 * size * keys
     # Autocast makes half-precision weights for each pass, and backward needs them.
     casts = sum(place.parameters((range(block, block + 1),), outside=False)) * (size < place.weight_bytes)
-    return place.batch.micro_size * per_sample + size * casts
+    return place.samples * per_sample + size * casts
 
 
 def scores(place: Placement, block: int) -> float:
     """The bytes of one [batch, heads, queries, keys] tensor, or 0 if fused attention needs none."""
     model, work = place.work.model, place.work
-    if place.fuses_bias or (model.positions != "relative" and not _is_spelled_out(place)):
+    if place.fuses_bias or (not model.has_position_bias and not _is_spelled_out(place)):
         return 0
     keys: float = work.tokens(block) + work.length * (
         work.is_cross_attending(block) and _is_spelled_out(place)
     )
     if work.is_causal:
-        keys = min(keys, (keys + CAUSAL_BAND) / 2)
+        keys = min(keys, (keys + CAUSAL_BAND) / 2, 2 * work.reach)
     heads = model.num_heads / place.parallel.tensor
-    return place.batch.micro_size * heads * work.tokens(block) * keys * place.compute_bytes
+    return place.samples * heads * work.tokens(block) * keys * place.compute_bytes
 
 
 def attention_saves(place: Placement, block: int) -> float:
@@ -57,7 +59,7 @@ def attention_saves(place: Placement, block: int) -> float:
     model = place.work.model
     if place.fuses_bias and model.attention_dropout:  # The outputs of FlexAttention's two calls.
         width = model.num_heads * model.head_width / place.parallel.tensor
-        return 2 * place.batch.micro_size * place.work.tokens(block) * width * place.compute_bytes
+        return 2 * place.samples * place.work.tokens(block) * width * place.compute_bytes
     return scores(place, block) * (3 if _is_spelled_out(place) else 1)
 
 
@@ -69,21 +71,21 @@ def _is_spelled_out(place: Placement) -> bool:
 def backward_scratch(place: Placement, block: int) -> float:
     """The gradients that exist at once while a block is differentiated."""
     model, work = place.work.model, place.work
-    width = work.experts_per_token(block) * model.ffn_width / place.parallel.tensor + 2 * model.hidden_size
-    widest = place.batch.micro_size * work.tokens(block) * width * place.compute_bytes
+    width = work.inner_width(block) / place.parallel.tensor + 2 * model.hidden_size
+    widest = place.samples * work.tokens(block) * width * place.compute_bytes
     return max(widest, scores(place, block))
 
 
 def head_saves(place: Placement) -> tuple[float, float]:
     """For its rows, and for its matrix: the loss takes its gradients in the forward pass, and keeps them in fp32."""
-    width, rows = place.work.model.hidden_size, place.batch.micro_size * place.work.predicted
+    width, rows = place.work.model.hidden_size, place.samples * place.work.predicted
     return width * rows * (place.residual_bytes + place.compute_bytes + 4), width * 4 * _columns(place)
 
 
 def head_scratch(place: Placement) -> float:
     """One chunk of logits and its probabilities, the matrix as the products use it, and its gradient."""
     size, matrix = place.compute_bytes, place.work.model.hidden_size * _columns(place)
-    rows = place.batch.micro_size * place.work.predicted
+    rows = place.samples * place.work.predicted
     cast = matrix * size * (size < place.weight_bytes)
     if not place.on_gpu:
         return 4 * min(rows, CPU_CHUNK_ROWS) * _columns(place) + cast

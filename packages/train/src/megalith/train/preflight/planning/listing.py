@@ -18,8 +18,8 @@ USABLE_SHARE = (
 )
 _MOST_ROWS = 8
 _HEADINGS = (
-    "# Tensor Pipeline Data Expert Micro Sharding Recompute Weights Gradients Optimizer Activations Peak "
-    "Bubble Sent Time"
+    "# Tensor Context Pipeline Data Expert Micro Sharding Recompute Weights Gradients Optimizer Activations "
+    "Peak Bubble Sent Time"
 )
 
 
@@ -38,8 +38,11 @@ def list_layouts(settings: Settings, gpus: int, gpu_memory: float, gpus_per_node
     shown = {str(number): candidate for number, candidate in enumerate(found[:_MOST_ROWS], 1)}
     yours = {"as set": Candidate.of(own)} if search.is_possible(own) else {}
     rows = [_HEADINGS.split(), *([label, *_cells(c, found[0])] for label, c in (shown | yours).items())]
-    if not getattr(work.model, "moe", None):
-        rows = [row[:4] + row[5:] for row in rows]
+    unused = {
+        "Expert": not getattr(work.model, "moe", None),
+        "Context": all(row[2] == "1" for row in rows[1:]),
+    }
+    rows = [[cell for name, cell in zip(rows[0], row, strict=True) if not unused.get(name)] for row in rows]
     prefix = "megalith." if settings.spellings else ""
     lines = [
         f"{work.blueprint.spec.name} with {work.blueprint.parameter_count:,} parameters in {own.precision.dtype}, "
@@ -82,7 +85,7 @@ def overrides(config: RunConfig, place: Placement) -> list[str]:
 def _cells(candidate: Candidate, best: Candidate) -> list[str]:
     place, layout, memory = candidate.place, candidate.place.parallel, candidate.memory
     return [
-        str(layout.tensor),
+        *map(str, (layout.tensor, layout.context)),
         f"{layout.pipeline}" + f"x{layout.virtual_stages}" * (layout.virtual_stages > 1),
         *map(str, (place.data_ranks, layout.expert, place.batch.micro_size)),
         layout.sharding + "/node" * layout.shard_within_node,

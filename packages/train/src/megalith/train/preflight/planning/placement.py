@@ -30,6 +30,16 @@ class Placement:
         return data_ranks(self.parallel, self.ranks)
 
     @property
+    def replicas(self) -> int:
+        """The ranks that have the same weights, or share them out."""
+        return self.data_ranks * self.parallel.context
+
+    @property
+    def samples(self) -> float:
+        """How many samples' worth of a micro-batch's tokens one rank holds."""
+        return self.batch.micro_size / self.parallel.context
+
+    @property
     def micro_batches(self) -> int:
         assert self.batch.global_size is not None
         return self.batch.global_size // (self.batch.micro_size * self.data_ranks)
@@ -43,13 +53,13 @@ class Placement:
         """Those among which the weights outside the experts are split."""
         if self.parallel.sharding == "none":
             return 1
-        return math.gcd(shard_limit(self.parallel, self.ranks_per_node) or 0, self.data_ranks)
+        return math.gcd(shard_limit(self.parallel, self.ranks_per_node) or 0, self.replicas)
 
     @property
     def fuses_bias(self) -> bool:
-        """Whether FlexAttention takes T5's relative bias, so that no scores are stored."""
+        """Whether FlexAttention takes a position bias, so that no scores are stored."""
         model = self.work.model
-        fits = model.positions == "relative" and model.head_width in FLEX_HEAD_WIDTHS
+        fits = model.has_position_bias and model.head_width in FLEX_HEAD_WIDTHS
         return fits and self.on_gpu and self.allows_flex and self.compute_bytes == 2
 
     @property
@@ -86,7 +96,7 @@ class Placement:
     def owned(self, parameters: Parameters) -> float:
         """How many of them a rank keeps the master weights of."""
         is_apart = self.parallel.expert > 1 and self.parallel.sharding != "none"
-        expert_ranks = self.data_ranks // self.parallel.expert if is_apart else self.shard_ranks
+        expert_ranks = self.replicas // self.parallel.expert if is_apart else self.shard_ranks
         return parameters.dense / self.shard_ranks + parameters.expert / expert_ranks
 
     def recomputed(self, stage: range, pipeline_rank: int) -> range:

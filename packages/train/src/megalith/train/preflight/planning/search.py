@@ -24,6 +24,7 @@ from megalith.train.tasks.text import check_length, named_model, open_tokenizer
 logger = logging.getLogger("megalith.train")
 
 _MICRO_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
+_LONG = 8192  # Shorter sequences are not worth sharing among ranks.
 _VIRTUAL_STAGES = (1, 2, 4)
 
 
@@ -94,7 +95,7 @@ def leanest_layout(own: Placement) -> Candidate | None:
     lean = (
         replace(split, parallel=split.parallel.model_copy(update={"sharding": sharding}), memory=memory)
         for split in _splits(own)
-        for sharding in (["optimizer", "full"] if split.data_ranks > 1 else ["none"])
+        for sharding in (["optimizer", "full"] if split.replicas > 1 else ["none"])
         for memory in [MemoryConfig(recompute="full")]
     )
     return min(map(Candidate.of, lean), key=lambda candidate: candidate.memory.total, default=None)
@@ -105,9 +106,11 @@ def _merit(candidate: Candidate) -> tuple[float, float]:
 
 
 def _splits(own: Placement) -> Iterator[Placement]:
-    """Every possible tensor, pipeline and expert size, with micro-batches of one."""
+    """Every possible tensor, context, pipeline and expert size, with micro-batches of one."""
     single = own.batch.model_copy(update={"micro_size": 1})
-    for layout in possible_layouts(own.work.blueprint, ParallelConfig(), single, own.ranks):
+    for layout in possible_layouts(
+        own.work.blueprint, ParallelConfig(), single, own.ranks, own.work.length >= _LONG
+    ):
         if own.ranks_per_node % layout.tensor == 0:  # Between nodes it is too slow to consider.
             yield replace(
                 own, parallel=layout.model_copy(update={"sequence": layout.tensor > 1}), batch=single
@@ -116,8 +119,8 @@ def _splits(own: Placement) -> Iterator[Placement]:
 
 def _best_of(split: Placement, room: float) -> Candidate | None:
     shardings: list[dict[str, object]] = [{}]
-    if split.data_ranks > 1:
-        has_nodes = 1 < split.ranks_per_node // split.parallel.tensor < split.data_ranks
+    if split.replicas > 1:
+        has_nodes = 1 < split.ranks_per_node // split.parallel.tensor < split.replicas
         scopes = (False, True) if has_nodes and split.parallel.expert == 1 else (False,)
         shardings += [
             {"sharding": sharding, "shard_within_node": within}

@@ -16,6 +16,7 @@ class Traffic(NamedTuple):
     """The bytes that the busiest rank sends in one step, along each axis, with ring collectives."""
 
     tensor: float
+    context: float
     pipeline: float
     expert: float
     data: float
@@ -36,14 +37,15 @@ def traffic(place: Placement) -> Traffic:
 def rank_traffic(place: Placement, pipeline_rank: int) -> Traffic:
     work, layout, stages = place.work, place.parallel, place.stages(pipeline_rank)
     last_block = place.all_stages[-1][-1]
-    row = place.micro_batches * place.batch.micro_size * work.model.hidden_size
-    summed = routed = 0.0
+    row = place.micro_batches * place.samples * work.model.hidden_size
+    summed = routed = traded = 0.0
     for stage in stages:
         redone = len(place.recomputed(stage, pipeline_rank)) / len(stage) * (place.memory.recompute == "full")
         for block, count in work.kinds(stage):
             # Each branch sums its output going forward, and its input's gradient going back.
             passes, cross = count * (2 + redone), work.is_cross_attending(block)
             summed += passes * (2 + cross) * work.tokens(block) + count * cross * work.length
+            traded += passes * work.tokens(block)
             routed += (
                 passes * 2 * work.tokens(block) * work.experts_per_token(block) * bool(work.experts(block))
             )
@@ -56,8 +58,11 @@ def rank_traffic(place: Placement, pipeline_rank: int) -> Traffic:
         passed += (
             4 * (work.model.vocab_size or 0) * work.model.hidden_size / layout.tensor / place.shard_ranks
         )
+    # Queries, keys, values and attention's result, in units of hidden_size.
+    heads = 2 * (work.model.num_heads + work.model.kv_heads) * work.model.head_width / work.model.hidden_size
     return Traffic(
         row * place.compute_bytes * summed * 2 * _ring(layout.tensor),
+        row * place.compute_bytes * traded * heads / layout.tensor * _ring(layout.context),
         passed,
         row * place.compute_bytes * routed * _ring(layout.expert),
         sum(_data_traffic(place, pipeline_rank)),
@@ -73,9 +78,9 @@ def _data_traffic(place: Placement, pipeline_rank: int) -> tuple[float, float]:
     elsewhere = sum(parameters) - place.owned(parameters)
     sharing = elsewhere * (gathers * place.weight_bytes + reductions * place.reduce_bytes)
     dense, expert = (place.owned(parameters._replace(**{other: 0})) for other in ("expert", "dense"))
-    copies = place.data_ranks // place.shard_ranks
+    copies = place.replicas // place.shard_ranks
     if place.parallel.expert > 1:
-        expert_copies = place.data_ranks // place.parallel.expert if sharding == "none" else 1
+        expert_copies = place.replicas // place.parallel.expert if sharding == "none" else 1
     else:
         expert_copies = copies
     return sharing, 2 * reductions * place.reduce_bytes * (
@@ -99,17 +104,18 @@ def step_seconds(place: Placement) -> float:
 
     slowest = max(_pass_seconds(place, rank) for rank in {0, layout.pipeline - 1})
     busy = place.micro_batches * slowest + seconds(sent.tensor, layout.tensor)
+    busy += seconds(sent.context, layout.tensor * layout.context)
     busy += seconds(sent.expert, layout.tensor * layout.expert) + seconds(sent.pipeline, place.ranks)
     sharing, between_copies = _data_traffic(place, 0)
     data = seconds(sharing, layout.tensor * place.shard_ranks)
-    data += seconds(between_copies, layout.tensor * place.data_ranks)
+    data += seconds(between_copies, layout.tensor * place.replicas)
     return busy / (1 - bubble(place)) + _EXPOSED_SHARE * data
 
 
 def _pass_seconds(place: Placement, pipeline_rank: int) -> float:
     """One micro-batch forward and back through a rank's stages."""
     work, model, tensor = place.work, place.work.model, place.parallel.tensor
-    per_product = 2 * place.batch.micro_size / _FLOPS
+    per_product = 2 * place.samples / _FLOPS
     total = 0.0
     for stage in place.stages(pipeline_rank):
         redone = len(place.recomputed(stage, pipeline_rank)) / len(stage)
@@ -119,7 +125,7 @@ def _pass_seconds(place: Placement, pipeline_rank: int) -> float:
             linear = tokens * (
                 dense + (expert * work.experts_per_token(block) / moe.num_experts if moe else 0)
             )
-            attention = 2 * tokens * tokens * model.num_heads * model.head_width / tensor
+            attention = 2 * tokens * min(tokens, work.reach) * model.num_heads * model.head_width / tensor
             again = redone * (attention + linear * (place.memory.recompute == "full"))
             total += count * (per_product * (3 * (linear + attention) + again) + _SECONDS_PER_BLOCK_PASS)
         if stage is place.all_stages[-1]:

@@ -201,7 +201,11 @@ class Dialect:
                 for key, parent in parents.items()
             )
         ]
-        slips = {key: near[0] for key in keys if (near := nearest(key, self._by_key, least=_SLIP))}
+        slips = {
+            key: near[0]
+            for key in keys
+            if not key.endswith("*") and (near := nearest(key, self._by_key, least=_SLIP))
+        }
         problems = [f"{key} is not an option of {self.title}. Did you mean {slips[key]}?" for key in slips]
         if others := [key for key in keys if key not in slips]:
             hint = "" if others[1:] else did_you_mean(others[0], self._by_key)

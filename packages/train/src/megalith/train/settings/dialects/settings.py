@@ -240,9 +240,8 @@ def _translate(dialect: Dialect, given: Mapping[str, Any]) -> Translation:
     native = {key.removeprefix(_NATIVE): given[key] for key in given if key.startswith(_NATIVE)}
     if "tokenizer.source" in native:  # It replaces whichever tokenizer the foreign settings describe.
         translation.values = {k: v for k, v in translation.values.items() if not k.startswith("tokenizer.")}
-    if ":" in str(
-        native.get("optimizer.kind")
-    ):  # What upstream assumes for its AdamW is no option of another's.
+    kind = str(native.get("optimizer.kind"))
+    if ":" in kind or kind == "adafactor":  # What upstream assumes for its AdamW is no option of another's.
         for path in (
             "optimizer.beta1",
             "optimizer.beta2",

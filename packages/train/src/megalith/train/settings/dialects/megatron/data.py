@@ -151,8 +151,8 @@ OPTIONS = [
     *idle("no-data-sharding", "A global batch holds the same samples on every layout."),
     *idle(
         """
-        num-dataset-builder-threads dataloader-fast-cache-load dataloader-defer-npy-index-mmap per-dataset-sequences-path
-        mid-level-dataset-surplus renormalize-blend-weights
+        num-dataset-builder-threads dataloader-fast-cache-load dataloader-defer-npy-index-mmap
+        per-dataset-sequences-path mid-level-dataset-surplus renormalize-blend-weights
     """,
         "Indices are built once, as Megatron 2.6 builds them, and cached.",
     ),

@@ -121,8 +121,9 @@ OPTIONS = [
     on("--fine-grained-activation-offloading", {"memory.offload": True}, "Whole layers are offloaded."),
     *idle(
         """
-        cpu-offloading-retain-pinned-cpu-buffers offload-modules min-offloaded-tensor-size delay-offload-until-cuda-graph
-        delta-offload-bytes-across-pp-ranks activation-offload-fraction fine-grained-offloading-max-inflight-offloads
+        cpu-offloading-retain-pinned-cpu-buffers offload-modules min-offloaded-tensor-size
+        delay-offload-until-cuda-graph delta-offload-bytes-across-pp-ranks activation-offload-fraction
+        fine-grained-offloading-max-inflight-offloads
         manual-gc manual-gc-interval no-manual-gc-eval disable-manual-gc-eval empty-unused-memory-level
         mlp-chunks-for-training no-clone-scatter-output-in-embedding disable-clone-scatter-output-in-embedding
     """,

@@ -179,8 +179,8 @@ _CHECKPOINTS = [
     ),
     *idle(
         """
-        exit-signal-handler* adlr-autoresume* enable-ft-package calc-ft-timeouts ft-num-warmup-iters inprocess-* rerun-mode
-        check-for-spiky-loss check-for-large-grads no-check-for-nan-in-loss-and-grad
+        exit-signal-handler* adlr-autoresume* enable-ft-package calc-ft-timeouts ft-num-warmup-iters inprocess-*
+        rerun-mode check-for-spiky-loss check-for-large-grads no-check-for-nan-in-loss-and-grad
         check-weight-hash-across-dp-replicas-interval
     """,
         rules.OWN_RECOVERY,

@@ -2,15 +2,18 @@
 
 from typing import Any
 
+from megalith.train.errors import TrainError
 from megalith.train.settings.dialects import rules
 from megalith.train.settings.dialects.option import (
     Given,
+    Option,
     chooses,
     converts,
     no_effect,
     pick,
     refused,
     sets,
+    switch,
     under,
     when,
 )
@@ -34,6 +37,8 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adam": {},
     "distributed_fused_adam": _SHARDED,
     "mcore_distributed_optim": _SHARDED,
+    "lamb": {"optimizer.kind": "lamb", "optimizer.trust": "decayed", "optimizer.weight_decay": 0.01},
+    "adafactor": {"optimizer.kind": "adafactor"},
 }
 
 
@@ -54,7 +59,49 @@ def _tail_share(value: Any, given: Given) -> dict[str, Any]:
 def _optimizer(value: Any, given: Given) -> dict[str, Any]:
     if value == "adam" and given.get("model.optim.weight_decay"):
         raise ValueError("its weight decay goes through the gradient, which is not built; use adamw")
-    return pick(value, _OPTIMIZERS)
+    if value == "lamb":
+        return _OPTIMIZERS[value] | _lamb_clip(None, given)
+    return pick(value, _OPTIMIZERS) | (_relative_rate(None, given) if _is_relative(given) else {})
+
+
+def _lamb_clip(_: Any, given: Given) -> dict[str, Any]:
+    """Apex clips again, after Lightning."""
+    limits = (given.get("model.optim.max_grad_norm", 1.0), given.get("trainer.gradient_clip_val", 0))
+    return {"optimizer.clip": min((float(limit) for limit in limits if float(limit) > 0), default=0)}
+
+
+def _is_relative(given: Given) -> bool:
+    return given.get("model.optim.name") == "adafactor" and bool(given.get("model.optim.relative_step", True))
+
+
+def _relative_rate(_: Any, given: Given) -> dict[str, Any]:
+    if "model.optim.lr" in given:
+        raise TrainError(
+            "Adafactor takes model.optim.lr only with model.optim.relative_step=false; set that, or make the rate null."
+        )
+    if given.get("model.optim.warmup_init"):  # A millionth for each step.
+        return {"optimizer.lr": 0.01, "schedule.warmup": 9999}
+    return {"optimizer.lr": given.get("model.optim.min_step", 0.01)}
+
+
+def _epsilon(value: Any, given: Given) -> dict[str, Any]:
+    if given.get("model.optim.name") != "adafactor":
+        return {"optimizer.epsilon": value}
+    squared, scale = value
+    is_scaled = given.get("model.optim.scale_parameter", True)
+    return {"optimizer.epsilon": squared} | ({"optimizer.min_parameter_scale": scale} if is_scaled else {})
+
+
+def _only(name: str, options: list[Option]) -> list[Option]:
+    return when(lambda given: given.get("model.optim.name") == name, f"Only {name} reads it.", options)
+
+
+def _bias_correction(value: Any, given: Given) -> dict[str, Any]:
+    if given.get("model.optim.name") == "lamb":
+        return {"optimizer.bias_correction": value}
+    if not rules.truth(value):
+        raise ValueError("AdamW always corrects its means; set it to true")
+    return {}
 
 
 def _betas(value: Any, _: Given) -> dict[str, Any]:
@@ -89,18 +136,50 @@ OPTIONS = under(
     [
         sets(
             "name",
-            "parallel.sharding",
+            "optimizer.kind parallel.sharding",
             _optimizer,
             f"One of {', '.join(_OPTIMIZERS)}. The distributed ones shard their state.",
         ),
         sets("lr", "optimizer.lr"),
         sets("weight_decay", "optimizer.weight_decay"),
         sets("betas", "optimizer.beta1 optimizer.beta2", _betas),
-        sets("eps", "optimizer.epsilon"),
+        sets("eps", "optimizer.epsilon", _epsilon),
+        switch(sets("bias_correction", "optimizer.bias_correction", _bias_correction)),
+        *_only(
+            "lamb",
+            [
+                switch(
+                    converts(
+                        "use_nvlamb",
+                        "optimizer.trust",
+                        lambda value: "all" if rules.truth(value) else "decayed",
+                    )
+                ),
+                sets("max_grad_norm", "optimizer.clip", _lamb_clip),
+            ],
+        ),
+        *_only(
+            "adafactor",
+            [
+                *(
+                    sets(key, f"optimizer.{key}")
+                    for key in ("decay_rate", "beta1", "scale_parameter", "relative_step")
+                ),
+                sets("clip_threshold", "optimizer.update_clip"),
+                *when(
+                    _is_relative,
+                    "It is read only with relative_step.",
+                    [
+                        sets("min_step", "optimizer.lr", _relative_rate),
+                        switch(sets("warmup_init", "schedule.warmup", _relative_rate)),
+                    ],
+                ),
+            ],
+        ),
         chooses("grad_sync_dtype", "precision.reduce_dtype", rules.PRECISIONS),
         *refused("dtype", "The optimizer's state is fp32; remove it.", ("fp32", 32)),
         *refused("amsgrad", "It is not built; set it to false."),
-        *refused("adam_w_mode bias_correction", "It is always on; set it to true.", (True,)),
+        *refused("adam_w_mode grad_averaging", "It is always on; set it to true.", (True,)),
         *no_effect(
             """
         bucket_cap_mb overlap_grad_sync overlap_param_sync contiguous_grad_buffer contiguous_param_buffer nccl_ub
@@ -111,6 +190,10 @@ OPTIONS = under(
             rules.BLOCKWISE_REDUCTION,
         ),
         *no_effect("capturable fused foreach set_grad_none", "The update is always one fused pass."),
-        *under("sched", _SCHEDULE),
+        *when(
+            lambda given: not _is_relative(given),
+            "Adafactor's relative_step sets its own rate.",
+            under("sched", _SCHEDULE),
+        ),
     ],
 )

@@ -213,7 +213,8 @@ def _bert_version(given: Given) -> str:
 def _bert_unread(key: str, given: Given) -> str | None:
     is_read = architecture.is_core(given) or (key == "normalization" and _bert_version(given) == "2.0")
     if key in ("activation", "normalization") and not is_read:
-        return f"NeMo {_bert_version(given)}'s BERT does not read it; use megalith.model.{key.removesuffix('alization')}."
+        field = "norm" if key == "normalization" else key
+        return f"NeMo {_bert_version(given)}'s BERT does not read it; use megalith.model.{field}."
     return None
 
 

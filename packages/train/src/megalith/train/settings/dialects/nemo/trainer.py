@@ -242,6 +242,7 @@ _EXP_MANAGER = [
 
 OPTIONS = [
     *no_effect("name", "It is only a label; exp_manager.name names the run folder."),
+    sets("defaults", "", lambda _, __: {}, "The files that it names, beside this one, are merged in first."),
     *no_effect("hydra.*", "The working directory and Python's logging are never changed."),
     *no_effect(
         "run.* data_dir base_results_dir launcher_scripts_path",
