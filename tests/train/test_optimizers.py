@@ -8,10 +8,12 @@ import pytest
 import torch
 from torch import nn
 
-from megalith.parallel import Shard, join_world
+from megalith.parallel import SavedTensors, Shard, join_world
 from megalith.train import TrainedParameter, load_settings
 from megalith.train.extend.parts import Parts
 from megalith.train.optim import OPTIMIZERS
+from megalith.train.preflight.planning.memory import fullest_rank
+from megalith.train.preflight.planning.search import own_placement, workload
 from tests.ranks import on_ranks
 from tests.train.runs import CALM_ADAM, assert_other_losses, assert_same_run, layout
 
@@ -242,3 +244,12 @@ def test_each_matrix_is_worked_on_by_one_rank():
 def test_many_replicas_form_teams():
     seen = [name for names in on_ranks(_double_whole_matrices, 3, 2) for name in names]
     assert (seen.count("copied 0"), seen.count("cut 0")) == (2, 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_plan_counts_the_state_that_a_checkpoint_holds(configs, baseline, kind):
+    settings = (*HARD, *KINDS[kind])
+    saved = SavedTensors(baseline("moe", *settings).folder / "checkpoints" / "step=4", "optimizer.")
+    config = load_settings([configs["moe"], *settings]).config
+    estimate = fullest_rank(own_placement(config, workload(config), 1, 1)).optimizer
+    assert estimate == sum(tensor.nbytes for tensor in saved.values())

@@ -4,12 +4,16 @@ import functools
 import itertools
 from collections import Counter
 from fnmatch import filter as matching
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from megalith.models import BertConfig, GptConfig, ModelConfig, MoeConfig, T5Config
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.tensor_plan import tensor_plan
 from megalith.train.model.specs.transformer import TransformerSpec
+from megalith.train.optim.sizes import state_size
+from megalith.train.settings.run import RunConfig
+
+Counted = Literal["weights", "gradients", "state"]
 
 
 def usual_vocabulary(model: ModelConfig) -> int:
@@ -26,7 +30,9 @@ class Parameters(NamedTuple):
 class Workload:
     """`length` is a sample's tokens and `target_length` a T5 decoder's; `predicted` of them reach the head."""
 
-    def __init__(self, model: ModelConfig, length: int, target_length: int, masked_share: float) -> None:
+    def __init__(
+        self, model: ModelConfig, length: int, target_length: int, masked_share: float, config: RunConfig
+    ) -> None:
         self.model, self.length, self.target_length = (
             model,
             length,
@@ -38,7 +44,16 @@ class Workload:
         self.reach = min(length, getattr(model, "window", None) or length)
         """How many keys a query meets at most."""
         self.is_causal = isinstance(model, GptConfig)
-        self.blueprint = blueprint = Blueprint(TransformerSpec(model))
+        self.blueprint = blueprint = Blueprint(TransformerSpec(model), config)
+        roles, sizes = blueprint.roles(), {name: shape.numel() for name, shape in blueprint.shapes.items()}
+        trained = {name: p.shape for name, p in blueprint.model.named_parameters() if p.requires_grad}
+        self._sizes: dict[Counted, dict[str, int]] = {
+            "weights": sizes,
+            "gradients": {name: sizes[name] for name in trained},
+            "state": {
+                name: state_size(config.optimizer, roles[name], shape) for name, shape in trained.items()
+            },
+        }
         layout, modules = blueprint.layout, [name for name, _ in blueprint.model.named_modules()]
         self._split = {
             f"{module}.{own}"
@@ -60,12 +75,14 @@ class Workload:
         alike = (firsts.setdefault((self.is_cross_attending(n), bool(self.experts(n))), n) for n in blocks)
         return list(Counter(alike).items())
 
-    def _parameters(self, stages: tuple[range, ...], tensor: int, in_blocks: bool) -> Parameters:
+    def _parameters(
+        self, stages: tuple[range, ...], tensor: int, in_blocks: bool, of: Counted = "weights"
+    ) -> Parameters:
         """Those that some stages hold, inside their blocks or outside them."""
         totals = [0.0, 0.0]
         for name in set().union(*map(self._block_names, itertools.chain(*stages))):
             if (name in self._in_blocks) == in_blocks:
-                totals[name in self._in_experts] += self.blueprint.shapes[name].numel() / (
+                totals[name in self._in_experts] += self._sizes[of].get(name, 0) / (
                     tensor if name in self._split else 1
                 )
         return Parameters(*totals)

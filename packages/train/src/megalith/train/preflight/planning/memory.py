@@ -32,15 +32,23 @@ def rank_memory(place: Placement, pipeline_rank: int) -> Memory:
     outside = sum(place.parameters(stages, inside=False))
     block = max(sum(place.parameters((range(n, n + 1),), outside=False)) for n in stages[-1][-2:])
 
-    is_wrapped = place.data_ranks > 1 or place.weight_bytes < 4 or sharding != "none"
+    # Frozen weights have no gradients and no state.
+    trained = place.parameters(stages, of="gradients")
+    largest_unit = max(
+        sum(place.parameters(stages, inside=False, of="gradients")),
+        *(sum(place.parameters((range(n, n + 1),), outside=False, of="gradients")) for n in stages[-1][-2:]),
+    )
+    reduced = 4 * place.owned(trained)
+
+    is_wrapped = place.data_ranks * place.parallel.context > 1 or place.weight_bytes < 4 or sharding != "none"
     # With full sharding only the block that runs and the next one are whole.
     working = (
         (min(held, outside + 2 * block) if sharding == "full" else held) * place.weight_bytes * is_wrapped
     )
     reduces_each_pass = is_wrapped and sharding in ("gradients", "full")
-    accumulated = 4 * owned if reduces_each_pass or not is_wrapped else place.reduce_bytes * held
+    accumulated = reduced if reduces_each_pass or not is_wrapped else place.reduce_bytes * sum(trained)
     # A unit's gradient is copied into a buffer, whose reduction overlaps the next unit's backward pass.
-    in_transit = (2 * place.reduce_bytes * is_wrapped + place.weight_bytes) * max(block, outside)
+    in_transit = (2 * place.reduce_bytes * is_wrapped + place.weight_bytes) * largest_unit
 
     saved, scratch, buffers = _activations(place, pipeline_rank)
     in_flight = _in_flight(place, pipeline_rank)
@@ -49,8 +57,8 @@ def rank_memory(place: Placement, pipeline_rank: int) -> Memory:
     freed = 1 if alternates else 1 + (len(stages) - 1) * min(place.micro_batches, place.parallel.pipeline)
     still_saved = saved * (1 - freed / in_flight)
     as_backward_starts = (accumulated * alternates, saved + scratch + buffers)
-    as_backward_ends = (max(accumulated, 4 * owned) + in_transit, still_saved + buffers)
-    weights, optimizer = 4 * owned + working, 8 * owned
+    as_backward_ends = (max(accumulated, reduced) + in_transit, still_saved + buffers)
+    weights, optimizer = 4 * owned + working, 4 * place.owned(place.parameters(stages, of="state"))
     peak = weights + optimizer + max(sum(as_backward_starts), sum(as_backward_ends))
     return Memory(weights, as_backward_ends[0], optimizer, as_backward_starts[1], peak)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megalith.models import FLEX_HEAD_WIDTHS
-from megalith.train.model.specs.workload import Parameters, Workload
+from megalith.train.model.specs.workload import Counted, Parameters, Workload
 from megalith.train.preflight.layouts import data_ranks, shard_limit, stage_blocks
 from megalith.train.settings.layout import MemoryConfig, ParallelConfig
 from megalith.train.settings.optimization import BatchConfig, PrecisionConfig
@@ -86,11 +86,11 @@ class Placement:
         return tuple(self.all_stages[pipeline_rank :: self.parallel.pipeline])
 
     def parameters(
-        self, stages: tuple[range, ...], *, inside: bool = True, outside: bool = True
+        self, stages: tuple[range, ...], *, inside: bool = True, outside: bool = True, of: Counted = "weights"
     ) -> Parameters:
         """What one rank computes with, inside those stages' blocks and outside them."""
         places = [True] * inside + [False] * outside
-        parts = [self.work.parameters(stages, self.parallel.tensor, place) for place in places]
+        parts = [self.work.parameters(stages, self.parallel.tensor, place, of) for place in places]
         return Parameters(sum(p.dense for p in parts), sum(p.expert for p in parts) / self.parallel.expert)
 
     def owned(self, parameters: Parameters) -> float:

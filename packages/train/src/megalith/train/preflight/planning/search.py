@@ -54,15 +54,15 @@ def workload(config: RunConfig) -> Workload:
         model = model.model_copy(update={"vocab_size": size})
     if isinstance(data, IndexedData):
         check_length(model, data.seq_length, "data.seq_length")
-        return Workload(model, data.seq_length, data.decoder_length, data.mask_probability)
+        return Workload(model, data.seq_length, data.decoder_length, data.mask_probability, config)
     if not isinstance(data, Hdf5Data):
-        return Workload(model, data.train.max_source_length, data.train.max_target_length, 0)
+        return Workload(model, data.train.max_source_length, data.train.max_target_length, 0, config)
     try:
         length = Hdf5Samples(data.path, vocab_size=None).seq_length
     except DataError:
         length = model.max_positions
         logger.warning(f"`data.path` could not be read, so rows of {length:,} tokens are assumed.")
-    return Workload(model, length, 0, data.max_predictions / length if data.max_predictions else 0.15)
+    return Workload(model, length, 0, data.max_predictions / length if data.max_predictions else 0.15, config)
 
 
 def own_placement(
