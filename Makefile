@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install test test-slow lint pytest bench gpu-wheels gpu-check pretrain-bert pretrain-gpt finetune-t5
+.PHONY: install test test-slow lint pytest bench gpu-wheels gpu-check pretrain-bert pretrain-gpt finetune-bert finetune-t5
 
 install: $(INSTALLED)
 
@@ -29,14 +29,15 @@ test-slow: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --quiet -m slow
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/training/run.py $(ARGS)
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # For a GPU host with no network. ARGS= takes --python, --platform and --freeze.
 gpu-wheels:
 	$(PYTHON) benchmarks/gpu_wheels.py $(ARGS)
 
 # Uses the active Python, and wheels/ for what that lacks. PARTS= picks some parts; each writes $(OUT)/<part>.json.
-PARTS ?= smoke tests tests-flex bert-base-4 bert-hdf5-16 bert-hdf5-64 gpt-0.125b gpt-0.125b-moe gpt-1.3b gpt-1.3b-no-dropout t5-base
+PARTS ?= smoke tests tests-flex bert-base-4 bert-hdf5-16 bert-hdf5-64 gpt-0.125b gpt-0.125b-moe gpt-1.3b gpt-1.3b-no-dropout t5-base \
+	banking77 test-classifier test-qa lora
 OUT ?= runs/gpu-check
 
 gpu-check:
@@ -81,7 +82,9 @@ define pretrain
 		megalith.data.prefixes=$(DATA)/$1/data_text_$4 $(ARGS)
 endef
 
-pretrain-bert: CONFIG ?= configs/bert-small.yaml
+BERT_CONFIG := configs/bert-small.yaml
+
+pretrain-bert: CONFIG ?= $(BERT_CONFIG)
 pretrain-bert: $(DEMO_NEEDS) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jsonl,$(CORPUS))
 	$(call pretrain,wordpiece,BertWordPieceLowerCase,--split-sentences,sentence)
 	$(MEGALITH) predict $(RUN) --text "Return the number [MASK] items in the list." \
@@ -91,6 +94,21 @@ pretrain-gpt: CONFIG ?= configs/gpt-small.yaml
 pretrain-gpt: $(DEMO_NEEDS) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jsonl,$(CORPUS))
 	$(call pretrain,bpe,GPT2BPETokenizer,--append-eod,document)
 	$(MEGALITH) predict $(RUN) --text "This function returns" --temperature 0.7 --top-k 20 --max-new-tokens 60
+
+LABELLED := runs/data/labelled
+# The run of `make pretrain-bert`, which is made first if need be. MODEL= names any other encoder.
+MODEL ?= $(RUN)
+TUNED = runs/topics-$(notdir $(patsubst %/,%,$(MODEL)))
+
+finetune-bert: CONFIG ?= $(BERT_CONFIG)
+finetune-bert: $(DEMO_NEEDS) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jsonl,$(CORPUS))
+	@test $(MODEL) != $(RUN) -o -d $(RUN)/model || $(MAKE) pretrain-bert ARGS=
+	$(DEMO_PYTHON) examples/stdlib_labelled.py $(LABELLED)
+	$(MEGALITH) train init_from=$(MODEL) data.kind=classification data.train.files=$(LABELLED)/topics.train.csv \
+		data.validation.files=$(LABELLED)/topics.dev.csv $(if $(filter $(RUN),$(MODEL)),optimizer.lr=1e-3) \
+		run_dir=$(TUNED) $(ARGS)
+	$(MEGALITH) test $(TUNED) --input $(LABELLED)/topics.test.csv
+	$(MEGALITH) predict $(TUNED) --text "Send the message to the server." --text "Wait until the lock is released."
 
 PAIRS := runs/data/punctuation
 

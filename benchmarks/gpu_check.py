@@ -50,9 +50,7 @@ def require_gpu(environment: dict[str, str]) -> None:
 def parse_options() -> argparse.Namespace:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="+", help="smoke, tests, tests-flex, or a GPU workload of benchmarks/training"
-    )
+    parser.add_argument("parts", nargs="+", help="smoke, tests, tests-flex, or a workload of `make bench`")
     parser.add_argument("--output", type=Path, required=True, help="the folder for the JSON files")
     smoke = parser.add_argument_group("the smoke part")
     smoke.add_argument("--cases", nargs="+", default=[], help="only these")
@@ -81,7 +79,7 @@ def main() -> None:
         elif part in TEST_PARTS:
             passed = run_tests(part, output, environment)
         else:
-            passed = run_python(environment, "benchmarks/training/run.py", part, "--json", output)
+            passed = run_python(environment, "benchmarks/run.py", part, "--json", output)
         if not passed:
             failed.append(part)
         print(f"{part} took {time.monotonic() - began:.0f} s", flush=True)

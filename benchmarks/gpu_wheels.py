@@ -14,6 +14,8 @@ from wheel_needs import WHEELS, Requirement, allows, choose_wheels, normal_name,
 LEFT_TO_THE_HOST = re.compile(
     "torch|triton|nvidia-.*|cuda-.*|numpy|scipy|pandas|pyarrow|numba|llvmlite|h5py|matplotlib|tensorboard"
 )
+# Pure Python, but published only as source, so a wheel that is built here suits any host.
+BUILT_HERE = ("rouge-score",)
 LISTING = WHEELS / "bundled.txt"
 
 
@@ -45,6 +47,8 @@ def download(need: Requirement, python: str, glibc: int, machine: str, scratch: 
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
     command += [f"--python-version={python}", "--implementation=cp", f"--dest={folder}"]
     command += [f"--platform={platform}_{machine}" for platform in platforms]
+    if normal_name(need.name) in BUILT_HERE:
+        command = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={folder}"]
     if subprocess.run([*command, str(need)]).returncode:
         sys.exit(f"No wheel of {need} could be had for Python {python} on {machine}. {WHEELS} is unchanged.")
     (wheel,) = folder.iterdir()

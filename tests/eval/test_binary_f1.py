@@ -34,7 +34,7 @@ def test_probabilities_are_cut_at_a_half():
 @pytest.mark.parametrize(
     ("options", "files", "message"),
     [
-        ("binary_f1", table("a", "b"), "name the positive one in --positive-class"),
+        ("binary_f1", table("a", "b"), "name it in --positive-class"),
         ("binary_f1", table("1", "2"), "p.csv: which of '1', '2' is the positive class is not known"),
         (
             "binary_f1 --positive-class c",

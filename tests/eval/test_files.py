@@ -210,7 +210,11 @@ def test_json_lines_are_streamed(tmp_path):
         ("p.jsonl", '{"pred": "x"}', "--references"),
         ("p.jsonl", '{"pred": "x", "answer": "x", "target": "y"}', "choose one with --label-field"),
         ("p.jsonl --id-field key", ONE, "no field 'key' in p.jsonl"),
-        ("p.jsonl --metric accuracy", ONE, "p.jsonl, line 1: the label 'x' is not an integer"),
+        (
+            "p.jsonl --metric accuracy",
+            ONE + '{"pred": 1, "label": 1}',
+            "line 1: the label 'x' is not an integer",
+        ),
         ("p.csv", "id,pred,label\n7,x,x\n7,y,y\n", "line 3: the id '7' is a duplicate of that at line 2"),
         ("p.csv", "pred,label\nx,x\nx,y,z\n", "line 3: the row has 3 cells"),
         ("p.csv", 'pred,label\nx,"x\ny,y\n', "line 2: the row cannot be read"),

@@ -101,7 +101,7 @@ def test_t5_reads_a_glue_table_by_templates_and_test_gives_its_validations_score
         "data.validation.metrics=[chrf,rouge1]",
     ]
     own += [
-        "data.source_template={2} and {sentence1}",
+        "data.source_template='{2} and {sentence1}'",
         "data.columns.target=-1",
         f"data.target_names=[{WORDS[0]},{WORDS[1]}]",
     ]
@@ -125,7 +125,7 @@ def test_t5_reads_a_glue_table_by_templates_and_test_gives_its_validations_score
         configs["pairs"],
         *own[:6],
         "data.header=false",
-        "data.target_template={-1:.0f}",
+        "data.target_template='{-1:.0f}'",
         f"run_dir={tmp_path}/new",
     ]
     assert f"→ ⟦{WORDS[1]}" in check([*own, f"data.target_names=[x,{WORDS[1]}]"])

@@ -51,6 +51,8 @@ def train(
 
     with _in_users_dialect(settings), _with_plugins(settings):
         refuse_if_in_use(settings.config)
+        for note in settings.notes:
+            logger.warning(note)
         job = prepare_job(settings.config, given=given)
         if settings.without_effect:
             keys = ", ".join(settings.without_effect)

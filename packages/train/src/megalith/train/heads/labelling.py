@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -45,6 +46,8 @@ class Labelling(ABC):
     long_fate: ClassVar[str]
     """What becomes of an example that does not fit a row."""
     loses_text: ClassVar[bool] = False
+    needs_table: ClassVar[bool] = False
+    """Whether a line of text is too little for an input."""
     usual_length: ClassVar[int] = 512
 
     @abstractmethod
@@ -70,6 +73,11 @@ class Labelling(ABC):
             raise TrainError(
                 f"this model reads no column {unknown[0]}; --column takes {', '.join(self.roles)}."
             )
+        is_pipe = file == "-" or Path(file).is_fifo()
+        if is_pipe and (
+            labelled or self.reading.columns or self.reading.header is not None or self.needs_table
+        ):
+            raise TrainError(f"{file} is a pipe, and a table is read twice. Save it as a file.")
         examples = self._read(file, targets, labelled)
         if labelled and not examples.rows:
             raise TrainError(f"{file} has no examples. Give a file that has some.")

@@ -43,6 +43,7 @@ class _Windows(TokenRows):
 class Spans(Labelling):
     roles = ("question", "context", "answers")
     long_fate = "read in several windows"
+    needs_table = True
     usual_length = 384
 
     def _read(self, file: str, targets: str | None, labelled: bool) -> Examples:

@@ -29,7 +29,9 @@ class HeadTrial(Trial):
         allowed = ("header", "metric", "predictions", "max_length", *_OPTIONS[kind])
         request.allow(f"a {kind} model", allowed, labelling.roles)
         self._examples = examples = [row for one in request.sets(files) for row in labelling.read(*one).rows]
-        if kind == "spans":
+        if (
+            kind == "spans" and labelling.reading.learnt is None
+        ):  # Only the questions tell what it has learnt.
             labelling = replace(labelling, reading=abstaining_if_needed(labelling.reading, examples))
         settings = {name: getattr(request, name) for name in ("average", "positive_class", "language")}
         metric = None

@@ -16,6 +16,7 @@ from megalith.train.preflight.layouts import data_ranks
 from megalith.train.preflight.plugins import Given
 from megalith.train.preflight.review import Review, with_values
 from megalith.train.preflight.tables import table
+from megalith.train.settings.chat import ChatData
 from megalith.train.settings.data import IndexedData
 from megalith.train.settings.dialects.settings import Settings
 from megalith.train.settings.labelled import LabelledData
@@ -41,7 +42,7 @@ def summarise(settings: Settings, cards: Cards, build_indices: bool, given: Give
         if cards.memory and not memory:
             raise TrainError("--gpu-memory needs --gpus too, since this run would be on the CPU.")
         sections = {
-            "Run": _run(review, memory),
+            "Run": _run(review, memory, settings.read_as),
             "Data": _data(review),
             "Examples": map(printable, review.task.describe()),
             "Learning rate": _curve(review),
@@ -53,7 +54,7 @@ def summarise(settings: Settings, cards: Cards, build_indices: bool, given: Give
             if (text := "\n".join(lines))
         ]
     verdict = "No problems found."
-    if doubts := [f"  - {settings.respell(doubt)}" for doubt in doubts + review.doubts]:
+    if doubts := [f"  - {settings.respell(doubt)}" for doubt in (*doubts, *review.doubts, *settings.notes)]:
         verdict = "\n".join(["The run can start, but these settings are unlikely to be meant:", *doubts])
     if build_indices:
         Job.of(review)
@@ -61,7 +62,7 @@ def summarise(settings: Settings, cards: Cards, build_indices: bool, given: Give
     return "\n\n".join([*blocks, verdict])
 
 
-def _run(review: Review, memory: str | None) -> list[str]:
+def _run(review: Review, memory: str | None, read_as: str | None) -> list[str]:
     config, timeline, tokenizer = review.config, review.timeline, review.task.tokenizer
     model, layout, sizes = config.model, config.parallel, timeline.sizes
     replicas = data_ranks(layout, review.devices.ranks)
@@ -79,9 +80,11 @@ def _run(review: Review, memory: str | None) -> list[str]:
         ids = (
             f"{tokenizer.algorithm} with {tokenizer.vocab_size:,} tokens; {review.task.tokenizer_evidence()}"
         )
+    trained = f", {review.trained_count:,} of them trained" * (review.trained_count < review.parameter_count)
     plugins = ", ".join(section.kind for section in config.plugins.values())
     rows = [
-        ("Model", f"{review.spec.name} with {review.parameter_count:,} parameters"),
+        *([("Read as", read_as)] if read_as else []),
+        ("Model", f"{review.spec.name} with {review.parameter_count:,} parameters{trained}"),
         *([("Plug-ins", plugins)] if plugins else []),
         *([("Tokenizer", ids)] if tokenizer or model else []),
         (
@@ -98,7 +101,7 @@ def _run(review: Review, memory: str | None) -> list[str]:
         (
             "Length",
             f"{timeline.last_step:,} steps, {timeline.total_samples:,} samples"
-            + f", {'at most ' * isinstance(config.data, PairData | LabelledData)}{tokens} tokens"
+            + f", {'at most ' * isinstance(config.data, PairData | LabelledData | ChatData)}{tokens} tokens"
             * (review.task.sample_length > 1),
         ),
         (
