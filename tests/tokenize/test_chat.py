@@ -126,6 +126,12 @@ def test_every_save_keeps_the_templates(tmp_path):
     assert Chat(load_tokenizer(source), now=datetime(1999, 1, 1)).text(MESSAGES) == "1999"
 
 
+def test_a_vocabulary_with_no_unknown_token_gets_a_message(tmp_path):
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(TokenizerError, match="no token for unknown text"):
+        Chat(load_tokenizer(tmp_path).with_chat_template(TURNS)).prompt("b")
+
+
 def test_a_base_model_gets_a_plain_format(tmp_path):
     tokenizer = load_tokenizer(write_folder(tmp_path))
     with pytest.raises(TokenizerError, match="no chat template"):

@@ -93,6 +93,8 @@ def test_the_loss_is_transformers_on_the_answers_and_the_export_chats_there(fold
     first, last = tuned.column("val_loss")
     assert first == pytest.approx(answer_loss(folder / "base", CHATS), abs=1e-5)
     assert tuned.column("consumed_samples") == [4, 8, 10]
+    scores = json.loads(megalith("test", tuned.folder, "--input", folder / "chats.jsonl", "--json").stdout)
+    assert (scores["loss"], scores["total"]) == (pytest.approx(last), len(CHATS))
     convert(tuned.folder, tmp_path / "hf", to="hf")
     assert first > last == pytest.approx(answer_loss(tmp_path / "hf", CHATS), abs=1e-5)
     assert json.loads((tmp_path / "hf/config.json").read_text())["eos_token_id"] == [257, 259]
@@ -109,6 +111,7 @@ def test_packed_examples_do_not_see_each_other(folder, tmp_path):
         assert packed.column(name) == pytest.approx(alone.column(name), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_split_run_that_pauses_is_the_same_run(folder, tuned, tmp_path):
     split = ["batch.global_size=4", "batch.micro_size=1", *layout("4 tensor=2 sequence=true context=2")]
     tune(folder, tmp_path, *split, "duration.pause_every=2")

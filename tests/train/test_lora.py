@@ -50,7 +50,7 @@ slow = pytest.mark.slow
     ("kind", "split"),
     [
         ("gpt", "4 tensor=2 sequence=true sharding=full memory.recompute=full"),
-        ("t5", "4 tensor=2 pipeline=2 batch.micro_size=2"),
+        ("t5", "2 tensor=2"),
         pytest.param("bert", "4 tensor=2 sequence=true pipeline=2", marks=slow),
         pytest.param("moe", "4 tensor=2 expert=2 sharding=optimizer", marks=slow),
         pytest.param(

@@ -3,7 +3,8 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -59,11 +60,13 @@ class PipelineTokenizer(Tokenizer):
         super().__init__(max(engine.get_vocab().values(), default=-1) + 1, roles, around)
 
     def _encode(self, texts: list[str], allow_special: bool) -> list[list[int]]:
-        encodings = self._engine_for(allow_special).encode_batch_fast(texts, add_special_tokens=False)
+        with _needing_unknown():
+            encodings = self._engine_for(allow_special).encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
     def _locate(self, texts: list[str], allow_special: bool) -> list[Located]:
-        encodings = self._engine_for(allow_special).encode_batch(texts, add_special_tokens=False)
+        with _needing_unknown():
+            encodings = self._engine_for(allow_special).encode_batch(texts, add_special_tokens=False)
         return [Located(encoding.ids, encoding.offsets) for encoding in encodings]
 
     def _frame(self, is_pair: bool) -> Frame:
@@ -222,6 +225,18 @@ class JiebaTokenizer(PipelineTokenizer):
 
     def _pipeline(self) -> tokenizers.Tokenizer:
         raise TokenizerError("Transformers has no tokenizer that cuts words with Jieba.")
+
+
+@contextmanager
+def _needing_unknown() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The library raises nothing narrower.
+        if "unk" not in str(error).lower():
+            raise
+        raise TokenizerError(
+            f"The tokenizer has no token for unknown text ({error}). Add its unk_token to its vocabulary."
+        ) from error
 
 
 def _frame(engine: tokenizers.Tokenizer, is_pair: bool) -> Frame:

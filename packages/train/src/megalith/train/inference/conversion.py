@@ -106,7 +106,7 @@ def _base_problem(base: str | None, config: models.ModelConfig) -> str | None:
     if not Path(base).exists():
         return None
     if not _is_for_transformers(Path(base)):
-        return f"convert {base} to hf, and give peft that model."
+        return f"convert {base} to hf, and name that as base_model_name_or_path in adapter_config.json."
     if (rows := models.read_config(base).vocab_size) != config.vocab_size:
         return f"it has {rows:,} tokens, and the run added more. Convert the run to hf instead."
     return None
