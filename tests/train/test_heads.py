@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shlex
 from unittest.mock import patch
 
 import numpy as np
@@ -153,6 +154,16 @@ def test_answers_are_the_best_spans_of_transformers_windows(tuned, peer, sets, t
 def test_every_layout_trains_and_scores_alike(tuned, sets, tmp_path, kind, ranks):
     scores = ["val_loss", *(f"validation_{key}" for key in SCORES[kind])]
     assert_same_run(tune(tmp_path, sets, kind, *layout(ranks)), tuned(kind), 2e-4, scores)
+
+
+@pytest.mark.parametrize(
+    "options", [["--metric", "average_precision"], ["--positive-class", "so so"], ["--average", "weighted"]]
+)
+def test_eval_repeats_any_metric_of_classes(tuned, sets, tmp_path, options):
+    files = ["--input", sets / "dev.classes.csv", "--predictions", tmp_path / "out.jsonl"]
+    result = megalith("test", tuned("classification").folder, *files, *options, "--json")
+    again = json.loads(megalith(*shlex.split(result.stderr.split("again: megalith ")[1]), "--json").stdout)
+    assert json.loads(result.stdout)[again["metric"]] == pytest.approx(again[again["metric"]])
 
 
 def test_test_gives_the_same_on_two_devices_and_in_any_batches(tuned, sets, tmp_path):

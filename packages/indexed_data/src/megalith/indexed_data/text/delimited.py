@@ -128,7 +128,8 @@ def _numbered_header(path: Path, lines: Lines) -> tuple[_Header | None, Lines]:
     if not line:
         return None, lines
     text = line.rstrip("\r\n")
-    ending, rows = line[len(text) :], itertools.chain([(number, line)], lines)
+    ending = line[len(text) :]
+    rows: Lines = itertools.chain([(number, line)], lines)
     if "\t" in text:
         quoted = next(csv.reader([text], delimiter="\t"))
         is_quoted = any(map(_QUOTED_CELL.fullmatch, text.split("\t"))) or text.count('"') % 2 == 0

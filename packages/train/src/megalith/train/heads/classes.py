@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -131,11 +132,15 @@ class Classes(Labelling):
         settings = {name: self._settings(one) for name, one in metrics.items()}
         keys = [key for name, own in settings.items() for key in _scorer(name, own, range(len(labels))).keys]
         last = metric or metrics["accuracy"]
-        options = f"--metric {last.name}" + "".join(
-            f" --{name.replace('_', '-')} {labels[int(value)] if name == 'positive_class' else value}"
-            for name, value in settings[last.name].items()
-        )
-        return Judge(list(dict.fromkeys(keys)), partial(_class_scores, labels, settings), options)
+        options = ["--metric", last.name]
+        for name, value in settings[last.name].items():
+            options += [
+                f"--{name.replace('_', '-')}",
+                labels[int(value)] if name == "positive_class" else value,
+            ]
+        if last.name == "average_precision":
+            options += ["--pred-field", "probabilities", "--class-labels", ",".join(labels)]
+        return Judge(list(dict.fromkeys(keys)), partial(_class_scores, labels, settings), shlex.join(options))
 
     def _settings(self, metric: MetricConfig) -> dict[str, str]:
         """The scorers know classes by their numbers."""

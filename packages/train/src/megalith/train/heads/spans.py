@@ -57,7 +57,7 @@ class Spans(Labelling):
                 for row in read_squad(file)
             )
         else:
-            names, rows = reading.table(file, _USUAL | (_ANSWERS if labelled else {}), ["id", "start"])
+            names, rows = reading.table(file, (_USUAL | _ANSWERS if labelled else _USUAL), ["id", "start"])
         examples = []
         for place, row in rows:
             example = Example(
@@ -191,11 +191,11 @@ class Spans(Labelling):
         # The default name comes with a `metric` that gives only the language.
         if (
             metric
-            and metric.name != "squad"
+            and metric.name not in ("squad", "exact_match", "f1")
             and not (metric.language and "name" not in metric.model_fields_set)
         ):
             raise self.refuse_metric(metric, ["squad"])
-        language, abstains = metric and metric.language, self.reading.no_answer_threshold is not None
+        language, abstains = metric.language if metric else None, self.reading.no_answer_threshold is not None
         scorer = Scorer("squad", language=language, best_threshold=abstains)
         return Judge(
             scorer.keys,

@@ -1,5 +1,6 @@
 """A trained model's files, as `predict` and `test` need them."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -74,6 +75,8 @@ class OpenedModel:
     def labelling(self, **options: Any) -> Labelling:
         """For a model with a head. `options` are fields of a `Reading`; each that is None stays as in training."""
         assert self.head is not None
+        if math.isnan(options.get("no_answer_threshold") or 0):
+            raise TrainError("--no-answer-threshold is nan; give a number.")
         given = {name: value for name, value in options.items() if value is not None}
         reading = replace(Reading.after(self.source.identity().get("reading")), **given)
         return LABELLINGS[self.head.kind](reading, self.tokenizer, self.config)

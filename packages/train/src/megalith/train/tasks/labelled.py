@@ -1,6 +1,7 @@
 """Training a head, and the model under it, on labelled texts."""
 
 import hashlib
+import itertools
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -49,10 +50,9 @@ class LabelledTask(Task):
         self._data = data
         self.tokenizer = tokenizer = text.open_tokenizer(config, self.resumed)
         model = text.with_vocabulary(config, tokenizer)
-        settings = {one.name: getattr(data, one.name) for one in fields(Reading) if hasattr(data, one.name)}
-        reading = Reading(
-            **settings | {"columns": data.columns.model_dump(exclude_none=True)}, is_training=True
-        )
+        columns = data.columns.model_dump(exclude_none=True)
+        settings = data.model_dump(include={one.name for one in fields(Reading)} - {"columns"})
+        reading = Reading(columns, **settings, is_training=True)
         labelling = self.labelling_class(reading, tokenizer, model)
         self.sample_length = labelling.max_length
 
@@ -131,12 +131,14 @@ class LabelledTask(Task):
     def _note_long(self, file: str, rows: TokenRows) -> str:
         note = self.labelling.describe_long(file, rows)
         if rows.long and self.labelling.loses_text:
-            logger.warning(f"{note}; raise `data.max_length` to keep them whole.")
+            can_grow = self.sample_length != self.labelling.model.position_limit
+            fix = "raise `data.max_length` to keep them whole" if can_grow else "the model reads no more"
+            logger.warning(f"{note}; {fix}.")
         return note
 
 
 def _sets(files: LabelledFiles) -> list[tuple[str, str | None]]:
-    return list(zip(files.files, files.targets or [None] * len(files.files), strict=True))
+    return list(itertools.zip_longest(files.files, files.targets or ()))
 
 
 def _data_file(examples: Examples) -> DataFile:

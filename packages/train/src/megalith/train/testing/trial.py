@@ -1,5 +1,6 @@
 """One job of `megalith test`, and what the user asks of it."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -42,7 +43,7 @@ class Request:
         """Each file, with any file of its labels."""
         if self.references and len(self.references) != len(files):
             raise TrainError("--references needs one file for each file of --input.")
-        return list(zip(files, self.references or [None] * len(files), strict=True))
+        return list(itertools.zip_longest(files, self.references))
 
 
 class Outcome(NamedTuple):
