@@ -23,7 +23,7 @@ from tests.train.labelled import (
     write_sets,
     write_table,
 )
-from tests.train.runs import DROPOUT, assert_same_run, layout
+from tests.train.runs import DROPOUT, assert_other_losses, assert_same_run, layout
 
 SCORES = {
     "classification": ("accuracy", "f1"),
@@ -174,6 +174,12 @@ def test_test_gives_the_same_on_two_devices_and_in_any_batches(tuned, sets, tmp_
             pytest.approx(scores),
             rows,
         )
+
+
+def test_the_heads_pooler_and_dropout_can_be_chosen(tuned):
+    plain, chosen = tuned("tagging"), tuned("tagging", "data.head.pooler=relu")
+    assert chosen.weights.keys() - plain.weights.keys() == {"head.pooler.weight", "head.pooler.bias"}
+    assert_other_losses(tuned("tagging", "data.head.dropout=0.5"), plain)
 
 
 def test_a_resume_is_exact_and_refuses_other_labels(sets, tmp_path):
@@ -370,6 +376,14 @@ def shown(sets, tmp_path, kind, name, content, *overrides):
 def test_check_shows_how_users_files_are_read(sets, tmp_path, kind, name, content, overrides, expected):
     text = shown(sets, tmp_path, kind, name, content, *overrides).replace(" ⟦", "⟦").replace("⟧ ", "⟧")
     assert [part for part in expected if part.replace(" ⟦", "⟦").replace("⟧ ", "⟧") not in text] == [], text
+
+
+def test_every_piece_and_the_frame_can_be_trained(sets, tmp_path):
+    own = (sets, tmp_path, "tagging", "a.conll", f"{A}s B-X\n{B} O\n")
+    assert f"[CLS] ⟦{A}/B-X⟧ ##s ⟦{B}/O⟧ [SEP]" in shown(*own)
+    assert f"⟦[CLS]/O⟧ ⟦{A}/B-X⟧ ⟦##s/B-X⟧ ⟦{B}/O⟧ ⟦[SEP]/O⟧" in shown(
+        *own, "data.every_piece=true", "data.edge_tag=O"
+    )
 
 
 def test_nemos_parallel_files_give_tags_and_a_smaller_stride_more_windows(sets, tmp_path):

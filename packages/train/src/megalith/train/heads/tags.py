@@ -87,13 +87,14 @@ class Tags(Labelling):
             for n, one in enumerate(inputs, 1)
         ]
 
-    def encode(self, examples: Sequence[Example]) -> TokenRows:
+    def encode(self, examples: Sequence[Example], every_piece: bool = False, edge: int = -1) -> TokenRows:
+        """The last two label further tokens, so such rows are only for training. `edge` is the frame's tag."""
         rows = TokenRows(self.frame(1), label_per_token=True)
         room, before = self.max_length - rows.frame.size, rows.frame.start_of(0, [()])
         pieces, numbers, unknown = self._pieces(examples), LabelNumbers(self.head.labels), Counter[str]()
 
         def add(ids: list[int], labels: list[int]) -> None:
-            rows.add([ids], [-1] * before + labels + [-1] * (rows.frame.size - before))
+            rows.add([ids], [edge] * before + labels + [edge] * (rows.frame.size - before))
 
         for example in examples:
             ids, labels, first = list[int](), list[int](), len(rows)
@@ -108,7 +109,7 @@ class Tags(Labelling):
                     add(ids, labels)
                     ids, labels = [], []
                 ids += own
-                labels += [number or 0] + [-1] * (len(own) - 1)
+                labels += [number or 0] + [(number or 0) if every_piece else -1] * (len(own) - 1)
             add(ids, labels)
             rows.end_example(len(rows) > first + 1)
         if unknown:

@@ -34,12 +34,20 @@ class ScoredLabelledFiles(LabelledFiles, ScoredSets):
     metric: MetricConfig | None = None
 
 
+class HeadChoice(Section):
+    pooler: Literal["usual", "none", "tanh", "relu", "gelu"] = "usual"
+    """The activation of a dense layer before the head's output. transformers loads only the usual one."""
+    dropout: float | None = Field(None, ge=0, lt=1)
+    """Dropout before the head's output; null is the architecture's usual."""
+
+
 class LabelledData(EpochData):
     kind: str
     train: LabelledFiles
     validation: ScoredLabelledFiles | None = None
     test: ScoredLabelledFiles | None = None
     columns: Section
+    head: HeadChoice = HeadChoice()
     header: bool | None = None
     """Whether CSV and TSV files name their columns; null is yes, unless data.columns gives only numbers."""
     max_length: PositiveInt | None = None
@@ -108,6 +116,10 @@ class TaggingData(LabelledData):
     kind: Literal["tagging"] = "tagging"
     columns: TagColumns = TagColumns()
     labels: list[str] | None = Field(None, min_length=2)
+    every_piece: bool = False
+    """Train every token of a word on its tag, and not only the first. Validation and test still go by the first."""
+    edge_tag: str | None = None
+    """A tag that the special tokens around a sentence, such as [CLS], are trained on; null leaves them out."""
 
 
 class SpanColumns(Section):

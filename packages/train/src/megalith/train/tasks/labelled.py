@@ -20,7 +20,7 @@ from megalith.train.heads.examples import Example, Examples, Reading
 from megalith.train.heads.labelling import Labelling
 from megalith.train.heads.rows import TokenRows
 from megalith.train.model.specs.transformer import TransformerSpec
-from megalith.train.settings.labelled import LabelledData, LabelledFiles, ScoredLabelledFiles
+from megalith.train.settings.labelled import HeadChoice, LabelledData, LabelledFiles, ScoredLabelledFiles
 from megalith.train.storage.checkpoints import DataFile
 from megalith.train.tasks import text
 from megalith.train.tasks.predicted import Predicted
@@ -43,6 +43,9 @@ class LabelledTask(Task):
     def learnt_reading(self, reading: Reading, examples: Sequence[Example]) -> Reading:
         """With whatever the training examples decide."""
         return reading
+
+    def training_rows(self, examples: Sequence[Example]) -> TokenRows:
+        return self.labelling.encode(examples)
 
     def open(self) -> None:
         config, data = self.config, self.config.data
@@ -69,9 +72,10 @@ class LabelledTask(Task):
         head = task_head(model, kind, labels)
         if earlier and earlier.kind == kind:
             head = earlier.model_copy(update={"labels": head.labels})
+        head = _as_chosen(head, data.head)
         reading = replace(self.learnt_reading(labelling.reading, examples), max_length=self.sample_length)
         self.labelling = self.labelling_class(reading, tokenizer, model.model_copy(update={"head": head}))
-        self._rows = self.labelling.encode(examples)
+        self._rows = self.training_rows(examples)
         self._long = [self._note_long(", ".join(data.train.files), self._rows)]
 
     def model(self) -> ModelSpec:
@@ -135,6 +139,12 @@ class LabelledTask(Task):
             fix = "raise `data.max_length` to keep them whole" if can_grow else "the model reads no more"
             logger.warning(f"{note}; {fix}.")
         return note
+
+
+def _as_chosen(head: HeadConfig, choice: HeadChoice) -> HeadConfig:
+    pooler = {"usual": head.pooler, "none": None}.get(choice.pooler, choice.pooler)
+    dropout = head.dropout if choice.dropout is None else choice.dropout
+    return head.model_copy(update={"pooler": pooler, "dropout": dropout})
 
 
 def _sets(files: LabelledFiles) -> list[tuple[str, str | None]]:

@@ -9,6 +9,7 @@ from megalith.models import HeadConfig
 from megalith.train.errors import TrainError
 from megalith.train.heads.examples import Example, LabelNumbers
 from megalith.train.heads.labelling import listed_counts
+from megalith.train.heads.rows import TokenRows
 from megalith.train.heads.tags import ENTITY_TAG, Tags
 from megalith.train.settings.labelled import TaggingData
 from megalith.train.tasks.labelled import LabelledTask
@@ -46,6 +47,16 @@ class TaggingTask(LabelledTask):
                 "it, or list all tags in `data.labels`."
             )
         return "tagging", sorted(tags, key=lambda tag: (tag != "O", tag[2:] if not odd else "", tag))
+
+    def training_rows(self, examples: Sequence[Example]) -> TokenRows:
+        data, labels = self.config.data, self.labelling.head.labels
+        assert isinstance(data, TaggingData)
+        edge = -1 if data.edge_tag is None else LabelNumbers(labels).find(data.edge_tag)
+        if edge is None:
+            raise TrainError(
+                f"`data.edge_tag` is {data.edge_tag}, which is no tag; use one of {', '.join(labels)}."
+            )
+        return self.labelling.encode(examples, data.every_piece, edge)
 
     def describe_labels(self, examples: Sequence[Example]) -> Iterator[str]:
         labels, numbers = self.labelling.head.labels, LabelNumbers(self.labelling.head.labels)
