@@ -23,11 +23,10 @@ _USUAL = {"tokens": ("tokens", "words", "text", "sentence"), "tags": ("tags", "n
 ENTITY_TAG = re.compile(r"O|[BIESLU](-.+)?")
 _CONLL_NAME = re.compile(r"conll|\.(bio|iob2?|annotated)\b", re.IGNORECASE)
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-# A character of a script without spaces, a run of letters and digits, or any other sign.
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
-_WORD = re.compile(
-    rf"[{_UNSPACED}]|[^\s!-/:-@\[-`{{-~\u00a1\u00ab\u00bb\u00bf\u2010-\u2027\u3001-\u3011\uff01-\uff0f\uff1a-\uff1f{_UNSPACED}]+|\S"
-)
+_PUNCTUATION = r"!-/:-@\[-`{-~\xa1\xab\xbb\xbf\u2010-\u2027\u3001-\u3011\uff01-\uff0f\uff1a-\uff1f"
+# A sign, or a character of a script without spaces, stands alone.
+_WORD = re.compile(rf"[^\s{_PUNCTUATION}{_UNSPACED}]+|\S")
 
 
 class Tags(Labelling):

@@ -16,6 +16,8 @@ from megalith.train.tasks.labelled import LabelledTask
 
 logger = logging.getLogger("megalith.train")
 
+_FEW = 10
+
 
 class TaggingTask(LabelledTask):
     labelling_class = Tags
@@ -24,6 +26,11 @@ class TaggingTask(LabelledTask):
     def find_head(self, examples: Sequence[Example], earlier: HeadConfig | None) -> tuple[str, Sequence[str]]:
         data, tags = self.config.data, {tag for example in examples for tag in example.label}
         assert isinstance(data, TaggingData)
+        if len(examples) > _FEW and all(len(example.texts) == 1 for example in examples):
+            logger.warning(
+                f"Each example of {data.train.files[0]} is one word, which the model sees with no context. Give a "
+                "sentence in each row, or CoNLL with a blank line after each sentence."
+            )
         if data.labels:
             return "tagging", data.labels
         if earlier and earlier.kind == "tagging" and tags <= set(earlier.labels):
