@@ -115,6 +115,14 @@ def test_muon_treats_each_expert_and_each_of_q_k_and_v_alone(ours):
     torch.testing.assert_close(together["vector"], adamw["vector"])
 
 
+def test_decay_in_the_gradient_is_plain_adam(ours):
+    problem = weights_and_gradients()
+    expected = theirs(lambda parameters: torch.optim.Adam(parameters, lr=0.1, weight_decay=2), *problem)
+    torch.testing.assert_close(
+        ours("lr=0.1 weight_decay=2 decay_all=true decay_in_gradient=true", *problem), expected
+    )
+
+
 @pytest.mark.parametrize("lr", [0.05, 0.6])
 def test_adafactor_is_torchs(ours, lr):
     problem = weights_and_gradients()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megalith.train import load_settings
+from megalith.train import TrainError, load_settings
 from megalith.train.optim.schedule import learning_rate, role_schedules
 from megalith.train.settings.optimization import ScheduleConfig
 from tests.train.runs import assert_other_losses
@@ -89,6 +89,12 @@ def test_another_optimizer_is_refused_unless_it_starts_anew(run, refusal, baseli
     switched = run("gpt", "optimizer.kind=muon", "checkpoint.load_optimizer=false", name="run")
     assert switched.column("loss")[:3] == baseline("gpt").column("loss")[:3]
     assert_other_losses(switched, baseline("gpt"))
+
+
+def test_null_removes_another_kinds_option(configs):
+    assert load_settings([configs["gpt"], "optimizer.momentum=null"]).config.optimizer.kind == "adamw"
+    with pytest.raises(TrainError, match="means nothing"):
+        load_settings([configs["gpt"], "optimizer.momentum=0.5"])
 
 
 def test_changed_options_are_noticed(run, refusal, caplog):

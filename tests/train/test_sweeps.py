@@ -91,6 +91,13 @@ def test_a_score_ranks_the_members_the_way_it_goes(configs, tmp_path):
     assert json.loads((tmp_path / "sweep.json").read_text())["format_version"] == 1
 
 
+def test_a_member_counts_with_the_model_that_it_exports(configs, tmp_path):
+    settings = ("checkpoint.export_best=true", "validation.every=1", "optimizer.lr=1,3")
+    for name, outcome in sweep([configs["gpt"], f"run_dir={tmp_path}", *settings]).outcomes.items():
+        losses = Run(tmp_path / name).column("val_loss")
+        assert outcome.results["val_loss"] == min(losses) < losses[-1]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

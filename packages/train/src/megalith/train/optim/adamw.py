@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from megalith.train.extend.optimizer import Optimizer, TrainedParameter
-from megalith.train.settings.optimizers import AdamMoments
+from megalith.train.settings.optimizers import AdamMoments, AdamWConfig
 
 
 class AdamW(Optimizer):
@@ -16,6 +16,7 @@ class AdamW(Optimizer):
     def start(self, parameters: Sequence[TrainedParameter], config: AdamMoments, updates: int) -> None:
         super().start(parameters, config, updates)
         self._config = config
+        self._is_decoupled = not (isinstance(config, AdamWConfig) and config.decay_in_gradient)
         self._steps = {p.name: p.weight.new_full((), updates, dtype=torch.float32) for p in parameters}
         # Parameters that share a decay and a rate take one call.
         self._groups: dict[tuple[float, float | None, float | None], list[TrainedParameter]] = {}
@@ -27,6 +28,7 @@ class AdamW(Optimizer):
 
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
         config = self._config
+        self._decay_gradients(divisor)
         for (weight_decay, _, _), group in self._groups.items():
             adamw(
                 [parameter.weight for parameter in group],
@@ -42,15 +44,22 @@ class AdamW(Optimizer):
                 beta1=config.beta1,
                 beta2=config.beta2,
                 lr=group[0].lr,
-                weight_decay=weight_decay,
+                weight_decay=weight_decay * self._is_decoupled,
                 eps=config.epsilon,
                 maximize=False,
             )
         self._recentre(skip)
 
+    def _decay_gradients(self, divisor: Tensor) -> None:
+        """For plain Adam. The gradients are yet to be divided."""
+        for parameter in () if self._is_decoupled else self.parameters:
+            if decay := self._config.decay_of(parameter.role):
+                centre = float(self._config.is_centred(parameter.role))
+                parameter.gradient.addcmul_(parameter.weight - centre, divisor, value=decay)
+
     def _recentre(self, skip: Tensor) -> None:
         """Decay toward 1 is decay toward 0, and this."""
         config = self._config
-        for parameter in self.parameters if config.is_centred("norm") else ():
+        for parameter in self.parameters if config.is_centred("norm") and self._is_decoupled else ():
             if parameter.role == "norm":
                 parameter.weight.add_(1 - skip, alpha=parameter.lr * config.decay_of("norm"))

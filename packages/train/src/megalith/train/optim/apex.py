@@ -18,7 +18,10 @@ class ApexAdamW(AdamW):
         super().start(parameters, config, updates)
         self._updates = next(iter(self._steps.values())).int()[None]
         groups = [
-            {"params": [parameter.weight for parameter in group], "weight_decay": weight_decay}
+            {
+                "params": [parameter.weight for parameter in group],
+                "weight_decay": weight_decay * self._is_decoupled,
+            }
             for (weight_decay, _, _), group in self._groups.items()
         ]
         self._fused = importlib.import_module("apex.optimizers").FusedAdam(
@@ -28,6 +31,7 @@ class ApexAdamW(AdamW):
             self._fused.state[p.weight] = {"exp_avg": p.state["mean"], "exp_avg_sq": p.state["variance"]}
 
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
+        self._decay_gradients(divisor)
         for group, parameters in zip(self._fused.param_groups, self._groups.values(), strict=True):
             group["lr"].fill_(parameters[0].lr)
             # Apex counts by the previous step's overflow flag, so the count and the flag are set here.

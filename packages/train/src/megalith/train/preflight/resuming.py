@@ -36,13 +36,8 @@ _LIMITS = ("duration.steps", "duration.epochs", "duration.samples")
 _READING_FIELDS = (
     *("data.workers", "data.mmap", "data.warmup", "data.cache_dir", "data.format", "data.restart"),
     *("data.trust_tokenizer", "data.prefixes", "data.path", "data.train.sources", "data.train.targets"),
-    *(
-        "data.validation_prefixes",
-        "data.test_prefixes",
-        "data.train.files",
-        "data.columns.source",
-        "data.columns.target",
-    ),
+    *("data.validation_prefixes", "data.test_prefixes", "data.train.files", "data.validation.targets"),
+    *("data.columns", "data.header"),
 )
 _SHAPING = (
     "seed",
@@ -193,7 +188,7 @@ def check_changes(
         notable = [
             text
             for field, text in changes.items()
-            if field.startswith(_SHAPING) and field not in _READING_FIELDS
+            if field.startswith(_SHAPING) and not field.startswith(_READING_FIELDS)
         ]
         if notable and not has_restarted_data:
             logger.warning(

@@ -1,6 +1,6 @@
 """Settings of each optimizer, and the rates and decay of each role of parameter."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, NonNegativeFloat, PositiveFloat, Tag, model_validator
 
@@ -51,6 +51,20 @@ class BuiltInOptimizer(_Optimizer):
         """Whether it decays toward 1."""
         return self.centred_norms and role == "norm" and self.decay_of(role) > 0
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_removed(cls, values: Any) -> Any:
+        """Null removes another kind's option, so that a command line can change a file's `kind`."""
+        if not isinstance(values, dict):
+            return values
+        others = {
+            name
+            for kind in (AdamWConfig, MuonConfig, LambConfig, AdafactorConfig)
+            for name in kind.model_fields
+        }
+        others -= cls.model_fields.keys()
+        return {name: value for name, value in values.items() if value is not None or name not in others}
+
     @model_validator(mode="after")
     def _floors_below_peaks(self) -> Self:
         for role, own in self.roles:
@@ -74,6 +88,8 @@ class AdamMoments(BuiltInOptimizer):
 class AdamWConfig(AdamMoments):
     kind: Literal["adamw"] = "adamw"
     """adamw, muon, lamb, adafactor, or module:Class for your own, which takes lr, clip and its own options."""
+    decay_in_gradient: bool = False
+    """adamw: add the decay to the gradient, as plain Adam does."""
 
 
 class MuonConfig(AdamMoments):

@@ -23,7 +23,7 @@ class Outcome:
     """The value of each swept key."""
     status: Status = "waiting"
     results: dict[str, float | None] = field(default_factory=dict)
-    """The last step, loss and scores."""
+    """The last step, loss and scores; with `checkpoint.export_best`, the best step and its scores."""
     problem: str | None = None
     settings_digest: str = ""
 
@@ -60,7 +60,7 @@ class Sweep:
 
     @property
     def best(self) -> Path | None:
-        """The folder of the finished member whose last value of `monitor` is best."""
+        """The folder of the finished member whose value of `monitor` is best."""
         name = min(self.outcomes, key=self._badness)
         return self.folder / name if math.isfinite(self._badness(name)) else None
 

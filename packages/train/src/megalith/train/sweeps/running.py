@@ -7,7 +7,7 @@ import logging
 import sys
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -129,7 +129,8 @@ def _run_member(
     except (ValueError, RuntimeError, ArithmeticError) as error:
         details = error if is_user_error(error) else "".join(traceback.format_exception(error))
         logger.warning(f"{member.name} has stopped: {details}")
-        latest, outcome.problem = _logged(folder) if _last_change(folder) != before else {}, str(error)
+        rows = _rows(folder) if _last_change(folder) != before else ()
+        latest, outcome.problem = {name: value for row in rows for name, value in row.items()}, str(error)
         has_diverged = latest.get("skipped") or None in (latest.get("loss", 0), latest.get("val_loss", 0))
         outcome.status = "diverged" if has_diverged else "failed"
     else:
@@ -146,13 +147,9 @@ def _last_change(folder: Path) -> int | None:
     return (folder / METRICS).stat().st_mtime_ns if (folder / METRICS).exists() else None
 
 
-def _logged(folder: Path) -> dict[str, Any]:
-    """The last value of everything in the run's metrics."""
-    latest: dict[str, Any] = {}
+def _rows(folder: Path) -> Iterator[dict[str, Any]]:
     with (folder / METRICS).open("rb") as lines:
-        for line in lines:
-            latest |= json.loads(line) if line.endswith(b"}\n") else {}
-    return latest
+        yield from (json.loads(line) for line in lines if line.endswith(b"}\n"))
 
 
 def _free_devices() -> None:
@@ -173,7 +170,15 @@ def _ranked(result: Sweep, loaded: Mapping[str, Settings]) -> Sweep:
     monitor = next(
         name for name in (config.checkpoint.monitor, "val_loss", "loss") if name in logged and name != "step"
     )
-    return replace(result, monitor=monitor, higher_is_better="loss" not in monitor and _is_maximised(config))
+    higher_is_better = "loss" not in monitor and _is_maximised(config)
+    for name in (name for name in scored if loaded[name].config.checkpoint.export_best):
+        # Such a run's model is that of its best validation, and not of its last.
+        rows = [
+            row for row in _rows(result.folder / name) if row.get(monitor) is not None and "val_loss" in row
+        ]
+        best = (max if higher_is_better else min)(rows, key=lambda row: row[monitor], default={})
+        result.outcomes[name].results |= best
+    return replace(result, monitor=monitor, higher_is_better=higher_is_better)
 
 
 def _is_maximised(config: RunConfig) -> bool:
