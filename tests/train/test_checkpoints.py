@@ -125,7 +125,7 @@ def test_metadata_never_runs_code(run, tmp_path):
 
 def test_a_newer_format_is_refused(run):
     (record,) = run("gpt", name="run").folder.glob("checkpoints/*/checkpoint.json")
-    record.write_text(json.dumps({"format_version": 2}))
+    record.write_text(json.dumps({"format_version": 3}))
     with pytest.raises(TrainError, match="newer Megalith"):
         run("gpt", name="run")
 

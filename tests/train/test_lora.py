@@ -27,20 +27,32 @@ T5 = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 4, "vo
 TOKENS = torch.arange(3, 17).view(2, 7)
 
 
-def test_the_layer_has_autograds_gradients():
-    for dropout in (0, 0.5):
-        layer = AdaptedLinear(torch.nn.Linear(5, 3), LoraConfig(rank=2, alpha=6, dropout=dropout), seed=0)
-        torch.nn.init.normal_(layer.lora_b)
-        x = torch.randn(4, 5, requires_grad=True)
-        torch.manual_seed(0)
-        actual = layer(x)
-        torch.manual_seed(0)
-        expected = x @ layer.weight.T + layer.bias + 3 * layer.dropout(x) @ layer.lora_a.T @ layer.lora_b.T
-        found = [
-            (y, *torch.autograd.grad(y.square().sum(), (x, layer.lora_a, layer.lora_b)))
-            for y in (actual, expected)
-        ]
-        torch.testing.assert_close(*found)
+@pytest.mark.parametrize(("dropout", "side"), [(0, "input"), (0.5, "input"), (0.5, "output")])
+def test_the_layer_has_autograds_gradients(dropout, side):
+    config = LoraConfig(rank=2, alpha=6, dropout=dropout, dropout_on=side)
+    layer, x = AdaptedLinear(torch.nn.Linear(5, 3), config, seed=0), torch.randn(4, 5, requires_grad=True)
+    a, b = layer.lora_a, torch.nn.init.normal_(layer.lora_b)
+    torch.manual_seed(0)
+    actual = layer(x)
+    torch.manual_seed(0)
+    update = layer.dropout(x) @ a.T @ b.T if side == "input" else layer.dropout(x @ a.T @ b.T)
+    expected = x @ layer.weight.T + layer.bias + 3 * update
+    torch.testing.assert_close(
+        *[(y, *torch.autograd.grad(y.square().sum(), (x, a, b))) for y in (actual, expected)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("init", "theirs"),
+    [
+        ("uniform", lambda a: torch.nn.init.kaiming_uniform_(a, a=5**0.5)),
+        ("xavier", torch.nn.init.xavier_normal_),
+        ("normal", lambda a: a.normal_(std=0.2)),
+    ],
+)
+def test_the_first_factor_starts_as_named(init, theirs):
+    a = AdaptedLinear(torch.nn.Linear(400, 3), LoraConfig(rank=100, init=init), seed=0).lora_a.detach()
+    assert a.std() == pytest.approx(theirs(torch.empty_like(a)).std(), rel=0.03)
 
 
 slow = pytest.mark.slow
@@ -49,7 +61,7 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "split"),
     [
-        ("gpt", "4 tensor=2 sequence=true sharding=full memory.recompute=full"),
+        pytest.param("gpt", "4 tensor=2 sequence=true sharding=full memory.recompute=full", marks=slow),
         ("t5", "2 tensor=2"),
         pytest.param("bert", "4 tensor=2 sequence=true pipeline=2", marks=slow),
         pytest.param("moe", "4 tensor=2 expert=2 sharding=optimizer", marks=slow),
@@ -70,6 +82,14 @@ def test_half_weights_and_the_compiler(run, baseline):
     assert_same_run(run("gpt", *LORA, "precision.dtype=bf16"), baseline("gpt", *LORA), 0.03)
     compiled = ("hardware.compile=true", "hardware.compile_backend=aot_eager")
     assert_same_run(run("gpt", *LORA, *compiled), baseline("gpt", *LORA), 2e-5)
+
+
+def test_split_layers_take_dropout_on_their_output(run, baseline):
+    dropping = run(
+        "gpt", *LORA, "lora.dropout=0.3", "lora.dropout_on=output", *layout("2 tensor=2 sequence=true")
+    )
+    assert_other_losses(dropping, baseline("gpt", *LORA))
+    assert dropping.column("loss")[0] == pytest.approx(baseline("gpt", *LORA).column("loss")[0])
 
 
 def test_only_the_targets_change(run, baseline):

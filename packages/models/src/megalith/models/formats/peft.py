@@ -36,6 +36,7 @@ _TASKS = {
     "spans": ("QUESTION_ANS", "ForQuestionAnswering"),
 }
 _PRETRAINING_TASKS = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM", "bert": None}
+_REPLACED_BY_A_HEAD = (*_HEADS, "lm_head.", "embed_out.")
 _OTHER_METHODS = (
     "lora_bias",
     "layer_replication",
@@ -146,7 +147,7 @@ def with_adapter(
     names = reader.all_names(config_from_hf(settings, {}))
     given = {name.removeprefix(_PREFIX).replace(".base_layer.", "."): tensors[name] for name in tensors}
     if any(name.startswith(_HEADS) for name in given):
-        stored = {name: stored[name] for name in stored if not name.startswith((*_HEADS, "lm_head."))}
+        stored = {name: stored[name] for name in stored if not name.startswith(_REPLACED_BY_A_HEAD)}
         task = dict(_TASKS.values()).get(str(adapter.get("task_type")), "")
         settings |= {"architectures": [reader.name + task]} if task else {}
         settings |= {key: value for key, value in head.items() if key != "format_version"}

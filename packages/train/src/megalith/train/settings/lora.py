@@ -26,7 +26,11 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 16
     """An update is multiplied by alpha / rank."""
     dropout: float = Field(0, ge=0, lt=1)
-    """Dropout on an update's input."""
+    """Dropout in an update."""
+    dropout_on: Literal["input", "output"] = "input"
+    """Where that is: on the update's input, as in peft, or on its output, as in NeMo."""
+    init: Literal["uniform", "xavier", "normal"] = "uniform"
+    """How the first factor starts: uniform, as in peft; Xavier's normal; or normal with a deviation of 0.2."""
     targets: _Targets = Field(["attention", "mlp"])
     """The matrices to adapt: attention is attention_qkv and attention_output, and mlp is mlp_in and mlp_out."""
 

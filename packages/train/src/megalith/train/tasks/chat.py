@@ -1,7 +1,7 @@
 """Chat and instruction tuning of a GPT."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -103,7 +103,7 @@ class ChatTask(Task):
         if files is None or 0 in self.config.validation.limits(part):
             return []
         names = files.names or [f"dataloader{number}" for number in range(len(files.files))]
-        metrics = files.metrics or [files.metric] * len(names)
+        metrics: Sequence[MetricConfig | None] = files.metrics or (files.metric,) * len(names)
         problems, sets = Problems(), []
         for name, file, metric in zip(names, files.files, metrics, strict=True):
             with problems.noting():

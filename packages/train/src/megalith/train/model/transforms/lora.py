@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from megalith.models import ADAPTER_FACTORS, Dropout, merge_adapters
-from megalith.parallel import Exchange, Row, Style
+from megalith.parallel import Exchange, Row, SharedDropout, Style
 from megalith.train.errors import TrainError
 from megalith.train.extend.transform import Transform
 from megalith.train.settings.lora import LoraConfig
@@ -55,24 +55,35 @@ class AdaptedLinear(nn.Module):
     def __init__(self, layer: nn.Linear, config: LoraConfig, seed: int) -> None:
         super().__init__()
         self.weight, self.bias, self.scale = layer.weight, layer.bias, config.scale
-        limit, generator = layer.in_features**-0.5, torch.Generator().manual_seed(seed)
-        start = torch.empty(config.rank, layer.in_features, device="cpu")
-        self.lora_a = nn.Parameter(start.uniform_(-limit, limit, generator=generator))
-        self.lora_b = nn.Parameter(start.new_zeros(layer.out_features, config.rank))
-        self.dropout = Dropout(config.dropout)
+        self.lora_a = nn.Parameter(_first_factor(config, layer.in_features, seed))
+        self.lora_b = nn.Parameter(self.lora_a.new_zeros(layer.out_features, config.rank))
+        self.dropout, self.dropout_on = Dropout(config.dropout), config.dropout_on if config.dropout else None
         self.product = nn.Identity()  # Where a layer that is split by input sums its parts.
         self.adds_bias_last = False
 
     def forward(self, x: Tensor) -> Tensor:
         device = x.device.type
         x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
-        dropped = self.dropout(x) if self.training and self.dropout.p else None
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        factors = self.lora_a.to(x.dtype), self.lora_b.to(x.dtype) * self.scale
         if not self.adds_bias_last:
-            return _AdaptedProduct.apply(x, dropped, self.weight, bias, *factors)
-        y = self.product(_AdaptedProduct.apply(x, dropped, self.weight, None, *factors))
+            return self._project(x, bias)
+        y = self.product(self._project(x, None))
         return y if bias is None else y + bias
+
+    def _project(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        a, b = self.lora_a.to(x.dtype), self.lora_b.to(x.dtype) * self.scale
+        if self.training and self.dropout_on == "output":
+            return F.linear(x, self.weight, bias) + self.dropout(x @ a.T @ b.T)
+        dropped = self.dropout(x) if self.training and self.dropout_on else None
+        return _AdaptedProduct.apply(x, dropped, self.weight, bias, a, b)
+
+
+def _first_factor(config: LoraConfig, width: int, seed: int) -> Tensor:
+    factor, generator = torch.empty(config.rank, width, device="cpu"), torch.Generator().manual_seed(seed)
+    if config.init == "uniform":
+        return factor.uniform_(-(width**-0.5), width**-0.5, generator=generator)
+    deviation = 0.2 if config.init == "normal" else (2 / (config.rank + width)) ** 0.5
+    return factor.normal_(std=deviation, generator=generator)
 
 
 class _AdaptedProduct(torch.autograd.Function):
@@ -129,6 +140,8 @@ def with_adapted_layers(plan: Mapping[str, list[Style]], model: nn.Module) -> di
         elif isinstance(row := styles[0], Row):
             changed[pattern] = [_Adapted(by_input=True)]
             changed[f"{pattern}.product"] = [Exchange(after="sum_scatter" if row.sequence else "sum")]
+            if modules[names[0]].dropout_on == "output":  # The parts of one sum lose the same entries.
+                changed[f"{pattern}.dropout"] = [SharedDropout()]
         else:
             changed[pattern] = [*styles, _Adapted(by_input=False)]
     return changed
