@@ -52,7 +52,7 @@ def test_the_layer_has_autograds_gradients(dropout, side):
 )
 def test_the_first_factor_starts_as_named(init, theirs):
     a = AdaptedLinear(torch.nn.Linear(400, 3), LoraConfig(rank=100, init=init), seed=0).lora_a.detach()
-    assert a.std() == pytest.approx(theirs(torch.empty_like(a)).std(), rel=0.03)
+    assert a.std().item() == pytest.approx(theirs(torch.empty_like(a)).std().item(), rel=0.03)
 
 
 slow = pytest.mark.slow
