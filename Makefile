@@ -82,7 +82,7 @@ define pretrain
 		megalith.data.prefixes=$(DATA)/$1/data_text_$4 $(ARGS)
 endef
 
-BERT_CONFIG := configs/bert-small.yaml
+BERT_CONFIG := configs/bert-small-fast.yaml
 
 pretrain-bert: CONFIG ?= $(BERT_CONFIG)
 pretrain-bert: $(DEMO_NEEDS) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jsonl,$(CORPUS))
@@ -90,7 +90,7 @@ pretrain-bert: $(DEMO_NEEDS) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jso
 	$(MEGALITH) predict $(RUN) --text "Return the number [MASK] items in the list." \
 		--text "This method [MASK] called when the file is closed." --text "Raise an [MASK] if it does not exist."
 
-pretrain-gpt: CONFIG ?= configs/gpt-small.yaml
+pretrain-gpt: CONFIG ?= configs/gpt-small-fast.yaml
 pretrain-gpt: $(DEMO_NEEDS) $(wildcard $(CORPUS)) $(filter runs/data/stdlib.jsonl,$(CORPUS))
 	$(call pretrain,bpe,GPT2BPETokenizer,--append-eod,document)
 	$(MEGALITH) predict $(RUN) --text "This function returns" --temperature 0.7 --top-k 20 --max-new-tokens 60
