@@ -18,6 +18,7 @@ from megalith.train.preflight.planning.speed import step_seconds
 from megalith.train.preflight.timeline import BatchSizes
 from megalith.train.settings.data import Hdf5Data, IndexedData, PluginData
 from megalith.train.settings.layout import MemoryConfig, ParallelConfig
+from megalith.train.settings.pairs import PairData
 from megalith.train.settings.run import RunConfig
 from megalith.train.tasks.text import check_length, named_model, open_tokenizer
 
@@ -55,8 +56,11 @@ def workload(config: RunConfig) -> Workload:
     if isinstance(data, IndexedData):
         check_length(model, data.seq_length, "data.seq_length")
         return Workload(model, data.seq_length, data.decoder_length, data.mask_probability, config)
-    if not isinstance(data, Hdf5Data):
+    if isinstance(data, PairData):
         return Workload(model, data.train.max_source_length, data.train.max_target_length, 0, config)
+    if not isinstance(data, Hdf5Data):
+        usual = 2048 if data.kind == "chat" else 512
+        return Workload(model, data.max_length or min(usual, model.max_positions or usual), 0, 0, config)
     try:
         length = Hdf5Samples(data.path, vocab_size=None).seq_length
     except DataError:

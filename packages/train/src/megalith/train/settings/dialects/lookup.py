@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from megalith.train.errors import TrainError, nearest
@@ -77,9 +78,11 @@ def options_page() -> str:
 def _rows() -> dict[Option, list[Dialect]]:
     """Each distinct row, and the dialects that have it."""
     rows: dict[Option, list[Dialect]] = {}
+    first: dict[Option, Option] = {}
     for dialect in DIALECTS:
         for option in dialect.options:
-            rows.setdefault(option, []).append(dialect)
+            same = first.setdefault(replace(option, rule=None), option)
+            rows.setdefault(same, []).append(dialect)
     return rows
 
 

@@ -145,6 +145,8 @@ class Dialect:
     """Native values for what upstream assumes when a key is absent."""
     version: Callable[[Given], str] | None = None
     """Which of upstream's versions the keys are taken to be for, where their defaults differ."""
+    for_model: Callable[[Given], Given] = lambda _: {}
+    """Takes the native values, with those of the pretrained model, and returns any that must change."""
 
     def find(self, key: str) -> Option | None:
         """The row that covers a key."""
@@ -171,13 +173,10 @@ class Dialect:
                 refusals[row.note].append(_shown(key, value))
         for advice, keys in refusals.items():
             result.problems.append(f"{', '.join(keys)} {'are' if keys[1:] else 'is'} not supported. {advice}")
+        honoured = {self.find(key): key for key in present if key not in result.without_effect}
         for option in self.options:
-            if (
-                option.fate == "honoured"
-                and option.key in present
-                and option.key not in result.without_effect
-            ):
-                _apply(option, present, result)
+            if option.fate == "honoured" and option in honoured:
+                _apply(replace(option, key=honoured[option]), present, result)
         return result
 
     @cached_property

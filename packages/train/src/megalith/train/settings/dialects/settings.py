@@ -15,17 +15,46 @@ from megalith.train.settings.dialects import hydra, stored
 from megalith.train.settings.dialects.limits import check_counts
 from megalith.train.settings.dialects.megatron import command
 from megalith.train.settings.dialects.megatron.programs import PROGRAMS
+from megalith.train.settings.dialects.megatron.tasks import TASKS
 from megalith.train.settings.dialects.native import validate
-from megalith.train.settings.dialects.nemo import hdf5, pretraining, t5_pairs
+from megalith.train.settings.dialects.nemo import hdf5, heads, pretraining, t5_pairs, tuning
 from megalith.train.settings.dialects.option import UNSET, Dialect, Translation
 from megalith.train.settings.dialects.yaml_file import read_overrides, read_yaml
 from megalith.train.settings.fields import holds_text, native_fields
-from megalith.train.settings.pairs import PairData
 from megalith.train.settings.run import RunConfig
+from megalith.train.settings.scoring import MetricConfig
 from megalith.train.settings.versions import upgrade
 
-DIALECTS = (pretraining.BERT, hdf5.HDF5, t5_pairs.T5, pretraining.GPT, pretraining.T5, *PROGRAMS.values())
+DIALECTS = (
+    pretraining.BERT,
+    hdf5.HDF5,
+    t5_pairs.T5,
+    pretraining.GPT,
+    pretraining.T5,
+    t5_pairs.GLUE,
+    tuning.GPT,
+    heads.GLUE,
+    heads.TEXT,
+    heads.TOKENS,
+    heads.ANSWERS,
+    *PROGRAMS.values(),
+    TASKS,
+)
 
+# The starts of keys that tell NeMo's files apart. The first match wins.
+_SIGNS = (
+    (heads.GLUE, "model.task_name"),
+    (heads.TEXT, "model.classifier_head. model.dataset.num_classes"),
+    (heads.TOKENS, "model.train_ds.labels_file model.dataset.pad_label"),
+    (heads.ANSWERS, "model.dataset.doc_stride model.dataset.version_2_with_negative"),
+    (hdf5.HDF5, "model.language_model. model.train_ds."),
+    (t5_pairs.T5, "model.data.train_ds.src_file_name model.data.train_ds.tgt_file_name"),
+    (t5_pairs.GLUE, "model.data.train_ds.task_name"),
+    (tuning.GPT, "model.data.train_ds.file_names model.peft."),
+    (pretraining.T5, "model.encoder. model.data.seq_length_dec"),
+    (pretraining.BERT, "model.bert_binary_head model.data.masked_lm_prob"),
+    (pretraining.GPT, "trainer. model.optim. model.data."),
+)
 _NATIVE = "megalith."
 _OUTPUTS = (
     *("run_dir", "log.file", "log.tensorboard_dir"),
@@ -87,7 +116,8 @@ def _load(arguments: Arguments, needs_data: bool, values: Mapping[str, Any] = {}
     is_script = words[0].endswith(".py") and not re.match(r"\+*[\w.]+=", words[0])
     if is_script or words[0].startswith("--"):
         family = command.named_program(words[0]) if is_script else None
-        dialect, is_unnamed = PROGRAMS[family or "gpt"], family is None
+        has_task = family is None and any(word.partition("=")[0] == "--task" for word in words)
+        dialect, is_unnamed = TASKS if has_task else PROGRAMS[family or "gpt"], not (family or has_task)
         given, problems = _read_flags(words[is_script:], dialect)
     elif re.match(r"\+*[\w.]+=", words[0]) and not os.path.exists(words[0]):  # noqa: PTH110  Never raises.
         given, dialect = read_overrides(words, _is_text), None
@@ -115,7 +145,7 @@ def _load(arguments: Arguments, needs_data: bool, values: Mapping[str, Any] = {}
         if problems := problems + translation.problems:
             raise_all([*problems, *_bad_values(translation.values)])
         complete = stored.with_pretrained_model(stored.with_saved_schedule(translation.values))
-        config = validate(complete if dialect else with_defaults(complete))
+        config = validate({**complete, **dialect.for_model(complete)} if dialect else with_defaults(complete))
         check_counts(config)
         if config.plugins and config.plugin_path is None:
             config = config.model_copy(update={"plugin_path": str(folder.resolve())})
@@ -163,11 +193,12 @@ def _natural_mode(config: RunConfig) -> str | None:
         return "max"
     if re.fullmatch(r"(val_)?loss|validation_loss(_.*)?", monitor):
         return "min"
-    if monitor.startswith("validation_") and isinstance(data, PairData) and data.validation:
+    metric = getattr(getattr(data, "validation", None), "metric", None)
+    if monitor.startswith("validation_") and isinstance(metric, MetricConfig):
         from megalith.eval import EvalError, Scorer
 
         with suppress(EvalError):
-            return "max" if Scorer(data.validation.metric.name).higher_is_better else "min"
+            return "max" if Scorer(metric.name).higher_is_better else "min"
     return None
 
 
@@ -224,15 +255,7 @@ def _nemo_dialect(given: Mapping[str, Any]) -> Dialect | None:
 
     if has("model.family", "batch.", "optimizer.") and not has("model.optim."):
         return None
-    if has("model.language_model.", "model.train_ds."):
-        return hdf5.HDF5
-    if has("model.data.train_ds.src_file_name", "model.data.train_ds.tgt_file_name"):
-        return t5_pairs.T5
-    if has("model.encoder.", "model.data.seq_length_dec"):
-        return pretraining.T5
-    if has("model.bert_binary_head", "model.data.masked_lm_prob"):
-        return pretraining.BERT
-    return pretraining.GPT if has("trainer.", "model.optim.", "model.data.") else None
+    return next((dialect for dialect, signs in _SIGNS if has(*signs.split())), None)
 
 
 def _translate(dialect: Dialect, given: Mapping[str, Any]) -> Translation:

@@ -58,7 +58,7 @@ def _tail_share(value: Any, given: Given) -> dict[str, Any]:
 
 def _optimizer(value: Any, given: Given) -> dict[str, Any]:
     if value == "adam" and given.get("model.optim.weight_decay"):
-        raise ValueError("its weight decay goes through the gradient, which is not built; use adamw")
+        return {"optimizer.decay_in_gradient": True}
     if value == "lamb":
         return _OPTIMIZERS[value] | _lamb_clip(None, given)
     return pick(value, _OPTIMIZERS) | (_relative_rate(None, given) if _is_relative(given) else {})

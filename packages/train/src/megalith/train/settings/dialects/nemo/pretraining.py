@@ -37,25 +37,24 @@ def _interval(value: Any, given: Given) -> dict[str, Any]:
     )
 
 
-_ONE_EPOCH = "NeMo sizes its one epoch of pretraining to last for trainer.max_steps."
-_COMMON = [
-    *replacing(
-        trainer.OPTIONS,
-        *when(
-            lambda given: not _has_steps(given),
-            _ONE_EPOCH,
-            [
-                converts("trainer.max_epochs", "duration.epochs", rules.limit),
-                sets("trainer.check_val_every_n_epoch", "validation.every_epochs"),
-            ],
-        ),
-        sets(
-            "trainer.val_check_interval",
-            "validation.every validation.every_epochs",
-            _interval,
-            "An integer is a count, and a float up to 1.0 a share of the run.",
-        ),
+BY_STEPS = [
+    *when(
+        lambda given: not _has_steps(given),
+        "NeMo sizes its one epoch to last for trainer.max_steps.",
+        [
+            converts("trainer.max_epochs", "duration.epochs", rules.limit),
+            sets("trainer.check_val_every_n_epoch", "validation.every_epochs"),
+        ],
     ),
+    sets(
+        "trainer.val_check_interval",
+        "validation.every validation.every_epochs",
+        _interval,
+        "An integer is a count, and a float up to 1.0 a share of the run.",
+    ),
+]
+_COMMON = [
+    *replacing(trainer.OPTIONS, *BY_STEPS),
     sets("restore_from_path", "init_from"),
     sets("model.micro_batch_size", "batch.micro_size"),
     sets("model.global_batch_size", "batch.global_size"),

@@ -83,8 +83,14 @@ def _time_part(_: Any, given: Given) -> dict[str, Any]:
     }
 
 
+def _devices(value: Any) -> Any:
+    if isinstance(value, list) and value != list(range(len(value))):
+        raise ValueError("give their number, and choose them with CUDA_VISIBLE_DEVICES")
+    return len(value) if isinstance(value, list) else None if value in (-1, "auto") else value
+
+
 def _gpus(value: Any, _: Given) -> dict[str, Any]:
-    return {"hardware.devices": rules.limit(value), "hardware.accelerator": "gpu" if value else "cpu"}
+    return {"hardware.devices": _devices(value) or None, "hardware.accelerator": "gpu" if value else "cpu"}
 
 
 def _checkpoint_folder(value: Any, _: Given) -> dict[str, Any]:
@@ -98,7 +104,8 @@ def _early_stopping(value: Any, _: Given) -> dict[str, Any]:
 
 
 def _stopping_monitor(value: Any, given: Given) -> dict[str, Any]:
-    if value != (ranked := given.get("exp_manager.checkpoint_callback_params.monitor", "val_loss")):
+    ranked = given.get("exp_manager.checkpoint_callback_params.monitor", "val_loss")
+    if value != ranked and {value, ranked} != {"val_loss", "validation_loss"}:
         raise ValueError(f"a run stops by the value that ranks its checkpoints; use {ranked}")
     return {}
 
@@ -111,7 +118,7 @@ def _shared(keys: str, field: str, rule: Rule) -> list[Option]:
 
 
 _TRAINER = [
-    converts("devices", "hardware.devices", lambda value: None if value in (-1, "auto") else value),
+    converts("devices", "hardware.devices", _devices),
     sets("num_nodes", "hardware.nodes"),
     chooses(
         "accelerator", "hardware.accelerator", {"gpu": "gpu", "cuda": "gpu", "cpu": "cpu", "auto": "auto"}
@@ -191,13 +198,14 @@ _EXP_MANAGER = [
     *_shared("exp_dir version name explicit_log_dir", "run_dir", _run_dir),
     sets("create_tensorboard_logger", "log.tensorboard"),
     sets("create_wandb_logger", "log.wandb"),
-    sets("wandb_logger_kwargs.project", "log.wandb_project"),
-    sets("wandb_logger_kwargs.name", "log.wandb_name"),
+    *with_switch(
+        "exp_manager.create_wandb_logger",
+        (sets(f"wandb_logger_kwargs.{key}", f"log.wandb_{key}") for key in ("project", "name", "entity")),
+    ),
     *_shared("resume_if_exists resume_ignore_no_checkpoint", "checkpoint.resume", _resume),
     sets("resume_from_checkpoint", "checkpoint.resume_from"),
     sets("create_checkpoint_callback", "checkpoint.enabled"),
     *under("checkpoint_callback_params", _CHECKPOINTS),
-    sets("wandb_logger_kwargs.entity", "log.wandb_entity"),
     sets("max_time_per_run", "duration.pause_after_minutes", _minutes),
     switch(sets("create_early_stopping_callback", "duration.patience duration.min_delta", _early_stopping)),
     *with_switch(
