@@ -1,4 +1,4 @@
-"""Runs the trainer's own step for the 6.7B GPT as one rank of 512, on fake tensors and a fake process group.
+"""Runs the trainer's own step for a shipped large model as one rank of its job, on fake tensors and a fake process group.
 
 No weight is allocated and nothing is sent. The bytes that would be are printed beside `megalith plan`'s estimates.
 """
@@ -36,11 +36,12 @@ from megalith.train.preflight.planning.memory import rank_memory
 from megalith.train.preflight.planning.search import own_placement, workload
 from megalith.train.preflight.planning.speed import rank_traffic
 
-CONFIG = Path(__file__).parent.parent / "configs" / "gpt-6.7b.yaml"
-RANKS, PER_NODE = 512, 8
+CONFIGS = Path(__file__).parent.parent / "configs"
+GPT, RANKS, PER_NODE = "gpt-6.7b", 512, 8
+JOBS = {GPT: RANKS, "llama3-8b-32k": 64, "mixtral-8x7b": 128}
 ZERO_1 = "parallel.sharding=optimizer"
 SPLIT = f"parallel.tensor=2 parallel.sequence=true parallel.pipeline=4 {ZERO_1} batch.micro_size=4"
-# name -> (overrides, rank)
+# name -> (overrides, rank). A case that is not named after a config runs the GPT.
 CASES = {
     "ZeRO-1": (f"{ZERO_1} batch.micro_size=2", 0),
     "ZeRO-2 within nodes": ("parallel.sharding=gradients parallel.shard_within_node=true", 0),
@@ -49,11 +50,18 @@ CASES = {
     "tensor 2, pipeline 4, first": (SPLIT, 0),
     "tensor 2, pipeline 4, last": (SPLIT, RANKS - 1),
     "pipeline 2x4, ZeRO-1": (f"parallel.pipeline=2 parallel.virtual_stages=4 {ZERO_1} batch.micro_size=2", 0),
+    "llama3-8b-32k": ("batch.global_size=16", 0),
+    "mixtral-8x7b": ("batch.global_size=128", 0),
 }
 
 # collective -> (which argument is counted, how many times ring collectives send its share for the other ranks)
 _RINGS = {"allreduce_": (0, 2), "_allgather_base_": (0, 1), "_reduce_scatter_base_": (1, 1)}
-_RINGS |= {"all_reduce_": (0, 2), "reduce_scatter_tensor": (0, 1)}
+_RINGS |= {
+    "all_reduce_": (0, 2),
+    "reduce_scatter_tensor": (0, 1),
+    "alltoall_base_": (1, 1),
+    "all_to_all_single": (0, 1),
+}
 
 
 class Meter(TorchDispatchMode):
@@ -117,22 +125,34 @@ class Outcome(NamedTuple):
     estimated_sent: float
 
 
-def large_job(folder: Path, overrides: Sequence[str]) -> Job:
+def large_job(folder: Path, overrides: Sequence[str], name: str = GPT, device: str = "cpu") -> Job:
     """The shipped config, with a few random documents for its corpus."""
     (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n")
     with IndexedDatasetWriter(folder / "data", vocab_size=5) as writer:
-        for document in np.random.default_rng(0).integers(0, 5, (50, 1, 4000)):
+        for document in np.random.default_rng(0).integers(0, 5, (200, 1, 4000)):
             writer.add_document(document)
     settings = [
         *(f"run_dir={folder}/run", f"data.prefixes={folder}/data", "data.split=1,0,0", "duration.steps=1"),
-        *(
+        *("precision.dtype=bf16", "schedule.warmup=0", "hardware.compile=false"),
+    ]
+    if name == GPT:
+        settings += [
             "tokenizer.type=BertWordPieceCase",
             f"tokenizer.vocab_file={folder}/vocab.txt",
             "model.vocab_size=50257",
-        ),
-        *("precision.dtype=bf16", "schedule.warmup=0"),
-    ]
-    return prepare_job(load_settings([CONFIG, *settings, *overrides]).config, Devices("cpu", RANKS, PER_NODE))
+        ]
+    else:
+        settings.append(f"tokenizer.source={folder}/vocab.txt")
+    config = load_settings([CONFIGS / f"{name}.yaml", *settings, *overrides]).config
+    return prepare_job(config, Devices(device, JOBS[name], PER_NODE))
+
+
+def even_load(job: Job, batch: Any) -> int:
+    """What stands in for the rows that a router would give each expert."""
+    moe = getattr(job.config.model, "moe", None)
+    return (
+        len(batch.micro_batches[0]["tokens"]) * (moe.top_k if moe else 1) // (moe.num_experts if moe else 1)
+    )
 
 
 def metered_step(job: Job, rank: int = 0, *, fake: bool = True) -> Outcome:
@@ -153,6 +173,10 @@ def metered_step(job: Job, rank: int = 0, *, fake: bool = True) -> Outcome:
         indices = job.order.take(0, job.timeline.sizes.final)[0]
         (batch,) = load_training(job, world, [indices])
         stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", resize_and_note))
+        load = even_load(job, batch)
+        stack.enter_context(
+            mock.patch.object(FakeTensor, "tolist", lambda counts: np.full(counts.shape, load).tolist())
+        )
         with meter:
             engine = Engine(job, world)
             meter.peak, meter.sent = meter.live, 0
@@ -192,7 +216,9 @@ def main(only: str) -> None:
     for name, (overrides, rank) in CASES.items():
         if only in name:
             with tempfile.TemporaryDirectory() as folder:
-                meter, _, peak, sent = metered_step(large_job(Path(folder), overrides.split()), rank)
+                meter, _, peak, sent = metered_step(
+                    large_job(Path(folder), overrides.split(), name if name in JOBS else GPT), rank
+                )
             pairs = ((meter.peak, peak), (meter.sent, sent))
             cells = (f"{seen / 2**30:8.2f}{plan / 2**30:8.2f}{plan / seen - 1:+8.1%}" for seen, plan in pairs)
             print(f"{name:<30}{''.join(cells)}", flush=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Case:
     kind: str
-    """One of the `configs` fixture's."""
+    """One of the `configs` fixture's, or a shipped config that the dry run knows."""
     layout: str
     """As `tests.train.runs.layout` takes it."""
     rank: int = 0
@@ -24,6 +24,7 @@ COMMON = (
 )
 HALF, SEQUENCE = "precision.half_weights=true", "tensor=2 sequence=true"
 COMPILED = "hardware.compile=true hardware.compile_backend=aot_eager model.num_layers=1"
+BY_BIAS = "model.moe.scores=sigmoid model.moe.bias_rate=0.01 model.moe.shared_size=48"
 
 CASES = {
     "gpt": Case("gpt", f"1 {HALF}"),
@@ -32,6 +33,12 @@ CASES = {
         "gpt",
         "2 sharding=gradients precision.dtype=fp16 data.reset_attention_mask=true model.positions=rotary "
         "model.num_kv_heads=1",
+    ),
+    "gpt-context": Case(
+        "gpt",
+        f"4 {SEQUENCE} context=2 sharding=optimizer {HALF} data.reset_attention_mask=true model.positions=rotary "
+        "model.num_heads=4 model.head_size=40 model.qk_norm=true model.window=8 optimizer.kind=muon",
+        rank=3,
     ),
     "gpt-tensor": Case("gpt", "2 tensor=2 model.gated=true"),
     "gpt-combined": Case("gpt", f"8 {SEQUENCE} pipeline=2 sharding=full {HALF}", rank=7),
@@ -43,5 +50,9 @@ CASES = {
     "t5-pipeline": Case("pairs", f"2 pipeline=2 {HALF} memory.recompute=selective", rank=1),
     "experts": Case("moe", "2 tensor=2 model.moe.router=expert_choice"),
     # The one layer of experts must learn, for each micro-batch, how many rows it sends and gets.
-    "experts-dealt-out": Case("moe", f"4 expert=2 sharding=optimizer {HALF}", waits=1 + 2),
+    "experts-dealt-out": Case("moe", f"4 expert=2 sharding=optimizer {HALF} {BY_BIAS}", waits=1 + 2),
+}
+LARGE = {
+    "llama": Case("llama3-8b-32k", "batch.global_size=16"),
+    "mixtral": Case("mixtral-8x7b", "batch.global_size=128", waits=1 + 8 * 4),  # 8 layers, 4 micro-batches.
 }

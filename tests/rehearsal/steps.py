@@ -1,34 +1,39 @@
 """The real engine, as one rank of a job whose other ranks do not exist."""
 
 import json
+import tempfile
 import traceback
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.dry_run import alone_as
+from benchmarks.dry_run import JOBS, alone_as, even_load, large_job
 from megalith.train import load_settings
 from megalith.train.loop.engine import Engine
 from megalith.train.loop.loader import load_training
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.job import prepare_job
-from tests.rehearsal.cases import CASES, COMMON
+from tests.rehearsal.cases import CASES, COMMON, LARGE
 from tests.rehearsal.fake_gpu import FakeGpu, install
 from tests.train.runs import layout
 
 
-def rehearse(case, configs):
+def _job(case, configs):
+    if case.kind in JOBS:
+        return large_job(Path(tempfile.mkdtemp(dir=configs)), case.layout.split(), case.kind, "cuda")
     settings = [Path(configs, f"{case.kind}.yaml"), *COMMON.split(), *layout(case.layout)]
     config = load_settings(settings).config
-    job = prepare_job(config, Devices("cuda", config.hardware.devices, config.hardware.devices))
+    return prepare_job(config, Devices("cuda", config.hardware.devices, config.hardware.devices))
+
+
+def rehearse(case, configs):
+    job = _job(case, configs)
     config = job.config
     with FakeGpu() as gpu, alone_as(case.rank, job) as world:
         indices = [np.arange(config.batch.global_size)]
         (batch,) = load_training(job, world, indices)
-        gpu.reading = len(batch.micro_batches[0]["tokens"]) // (
-            config.model.moe.num_experts if case.kind == "moe" else 1
-        )
+        gpu.reading = even_load(job, batch)
         engine = Engine(job, world)
         if config.parallel.pipeline > 1:
             engine.step(batch, 0, 0.01, 1.0)  # A pipeline's ranks greet each other in the first.
@@ -62,7 +67,7 @@ def main(configs, output, *names):
     results = {"mistakes": _refusals()}
     for name in names or CASES:
         try:
-            results[name] = rehearse(CASES[name], configs)
+            results[name] = rehearse((CASES | LARGE)[name], configs)
         except Exception:
             results[name] = {"error": traceback.format_exc()}
     Path(output).write_text(json.dumps(results))

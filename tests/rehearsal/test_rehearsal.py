@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from megalith.train.preflight.toolchain import find_compiler
-from tests.rehearsal.cases import CASES, HIDDEN, VOCABULARY
+from tests.rehearsal.cases import CASES, HIDDEN, LARGE, VOCABULARY
 from tests.support import ROOT
 from tests.train.conftest import configs, corpus  # noqa: F401
 
@@ -34,26 +34,31 @@ def library(pytestconfig):
     return built
 
 
-def test_every_family_and_layout_on_a_fake_gpu(library, configs, tmp_path):  # noqa: F811
-    """One test, so that one worker pays for the process."""
-    command = [
-        sys.executable,
-        "-m",
-        "tests.rehearsal",
-        library,
-        configs["gpt"].parent,
-        tmp_path / "seen.json",
-    ]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=400)
+def rehearsed(cases, library, configs, tmp_path):  # noqa: F811
+    arguments = [library, configs["gpt"].parent, tmp_path / "seen.json", *cases]
+    subprocess.run([sys.executable, "-m", "tests.rehearsal", *arguments], cwd=ROOT, check=True, timeout=600)
     seen = json.loads((tmp_path / "seen.json").read_text())
 
     assert seen["mistakes"]["waits"] == ["item", "copy to cuda", "copy to cpu"]
     assert "got a host tensor" in seen["mistakes"]["error"]
-    for name, case in CASES.items():
+    for name, case in cases.items():
         assert "error" not in seen[name], f"{name}: {seen[name]['error']}"
         assert 0 < len(seen[name]["waits"]) <= case.waits, f"{name} waits for {seen[name]['waits']}"
         assert seen[name]["precisions"] == ["high" if "tf32=true" in case.layout else "highest"], name
+    return seen
 
+
+@pytest.mark.slow
+def test_the_shipped_llama_and_mixtral_at_their_size(library, configs, tmp_path):  # noqa: F811
+    seen = rehearsed(LARGE, library, configs, tmp_path)
+    # Of 32 heads, tensor 2 and context 4 leave a rank 4, for all the tokens.
+    queries = [shapes[0] for name, shapes in seen["llama"]["calls"] if name == "_flash_attention_forward"]
+    assert queries == [[32768, 4, 128]] * 32 * 2
+
+
+def test_every_family_and_layout_on_a_fake_gpu(library, configs, tmp_path):  # noqa: F811
+    """One test, so that one worker pays for the process."""
+    seen = rehearsed(CASES, library, configs, tmp_path)
     operators = {name: [operator for operator, _ in seen[name]["calls"]] for name in CASES}
     assert all("_flash_attention_forward" in operators[name] for name in ("bert", "gpt-documents", "t5"))
     assert_dropout_is_recomputed_from_the_default_generator(operators["gpt-compiled"])

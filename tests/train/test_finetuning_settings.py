@@ -68,7 +68,7 @@ def test_gpt_tuning(number, baseline):
     command = [*public(number), *ON_A_CPU, *sets, f"model.restore_from_path={baseline('gpt').folder}"]
     command += ["model.global_batch_size=2", "model.micro_batch_size=2", "model.data.train_ds.num_workers=0"]
     if is_lora := number == "049":
-        with pytest.raises(TrainError, match="add model.peft.peft_scheme=lora"):
+        with pytest.raises(TrainError, match=r"add model.peft.peft_scheme=lora"):
             load_settings(command)
         command.append("model.peft.peft_scheme=lora")
     config = load_settings(command).config
@@ -149,3 +149,10 @@ def test_megatrons_tasks(baseline):
     assert not load_settings([*flags, "QQP", "--keep-last"]).config.data.drop_last
     with pytest.raises(TrainError, match=r"megalith test .* --window 16 --stride 32"):
         load_settings([*flags, "WIKITEXT103"])
+
+
+def test_a_short_command_shares_its_batch_among_the_replicas(baseline):
+    short = [f"init_from={baseline('gpt').folder}", "data.kind=chat", "data.train.files=rows.jsonl"]
+    for more, size in (("", 4), ("hardware.devices=2", 2), ("hardware.devices=2 batch.global_size=6", 3)):
+        config = load_settings([*short, *more.split(), "data.prompt_template={input}'s {output}"]).config
+        assert (config.batch.micro_size, config.data.prompt_template) == (size, "{input}'s {output}")

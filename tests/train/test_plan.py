@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks.dry_run import SPLIT, large_job, metered_step
+from benchmarks.dry_run import CASES, SPLIT, large_job, metered_step
 from megalith.train import load_settings, plan
 from megalith.train.preflight.job import prepare_job
 from megalith.train.preflight.layouts import check_layout
@@ -63,6 +63,20 @@ def test_the_trainers_step_runs_the_large_model_as_one_rank_of_512(tmp_path):
     assert outcome.meter.calls["send"] > 0 < outcome.meter.calls["_fused_adamw_"]
     assert outcome.estimated_peak == pytest.approx(outcome.meter.peak, rel=0.1)
     assert outcome.estimated_sent == pytest.approx(outcome.meter.sent, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama3-8b-32k", "mixtral-8x7b"])
+def test_the_trainers_step_runs_todays_models_within_their_cards(name, tmp_path):
+    outcome = metered_step(large_job(tmp_path, CASES[name][0].split(), name))
+    assert outcome.meter.peak < USABLE_SHARE * 80 * 2**30
+    assert outcome.estimated_peak == pytest.approx(outcome.meter.peak, rel=0.1)
+    assert outcome.estimated_sent == pytest.approx(outcome.meter.sent, rel=0.05)
+
+
+def test_plan_proposes_context_parallelism_for_long_sequences():
+    text = plan([ROOT / "configs" / "llama3-8b-32k.yaml", "data.seq_length=131072"], 64, gpu_memory=80)
+    assert int(rows(text)["1"]["Context"]) > 1
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,9 @@ def config_from_hf(settings: Settings, stored: Tensors) -> ModelConfig:
     config = reader.to_config(settings, stored)
     changes: dict[str, Any] = {}
     if found := stored_head(settings, stored, reader.heads):
-        head, dropout = reader.head(config, *found), settings.get("classifier_dropout")
+        # A GPT's classifier has no dropout, whatever its settings say.
+        dropout = settings.get("classifier_dropout") if config.family == "bert" else None
+        head = reader.head(config, *found)
         config = config.model_copy(
             update={"head": head if dropout is None else head.model_copy(update={"dropout": dropout})}
         )

@@ -56,9 +56,15 @@ def without_stage(text: str) -> str:
     return re.sub(rf"(^[+~]*|\$\{{\s*){_STAGE}(?=(run|trainer|exp_manager|model|name)\b)", r"\1", text)
 
 
-def spaced(value: str) -> str:
-    """Hydra writes a mapping as {a:1,b:[2]}, where YAML needs spaces."""
-    return re.sub(r"([{,]\s*\w+):(?!\s|//)", r"\1: ", value) if value.startswith("{") else value
+def as_yaml(value: str) -> str:
+    """Hydra writes {a:1,b:[${c}/d]}, where YAML needs spaces after the keys and quotes around a reference."""
+    if not value.startswith(("{", "[")):
+        return value
+    tokens = r"""('[^']*'|"[^"]*")|([{,]\s*\w+):(?!\s|//)|([^][{},:\s'"]*\$\{[^{}]*\}(?:\$\{[^{}]*\}|[^][{},\s])*)"""
+    has_keys = value.startswith("{")
+    return re.sub(
+        tokens, lambda m: f"'{m[3]}'" if m[3] else f"{m[2]}: " if m[2] and has_keys else m[0], value
+    )
 
 
 def file_and_overrides(words: Sequence[str]) -> list[str] | None:

@@ -103,8 +103,10 @@ def _override(tree: DictConfig, overrides: Sequence[str], is_text: IsText) -> Di
             )
         try:
             key, _, value = text.partition("=")
+            is_template = key.endswith("_template") and value.startswith("{")
+            value = "'{}'".format(value.replace("'", "''")) if is_template else hydra.as_yaml(value)
             check_depth(value, "its value")
-            if (value := hydra.spaced(value)).startswith("{") and not _is_section(tree, key):
+            if value.startswith("{") and not _is_section(tree, key):
                 tree.merge_with_dotlist([f"{key}=null"])  # A mapping cannot be merged into a list.
             tree.merge_with_dotlist([f"{key}={value}"])
             _keep_spelling(tree, {key: yaml.load(value, _Spellings)}, is_text)
