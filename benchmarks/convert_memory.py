@@ -1,8 +1,8 @@
-"""Peak memory of `megalith convert` on a 1.3B GPT in fp16, from a Megatron-LM checkpoint at TP 2 x PP 2.
+"""Peak memory of `megalith convert` on a 1.3B GPT in fp16, from a Megatron-LM checkpoint at TP 2 x PP 2, and a Mixtral.
 
     python benchmarks/convert_memory.py [SCRATCH]
 
-Needs 11 GB of disk. Exits with status 1 if a conversion peaks above 1.5 times the size of the weights.
+Needs 18 GB of disk. Exits with status 1 if a conversion peaks above 1.5 times the size of the weights.
 """
 
 import argparse
@@ -65,6 +65,32 @@ def write_checkpoint(folder: Path) -> None:
         )
 
 
+def write_mixtral(folder: Path) -> None:
+    import torch
+
+    from megalith.models import GptConfig, MoeConfig, build_model, save_hf_model
+
+    config = GptConfig(
+        num_layers=12,
+        hidden_size=1024,
+        num_heads=16,
+        ffn_size=3584,
+        vocab_size=32000,
+        positions="rotary",
+        norm="rmsnorm",
+        activation="silu",
+        gated=True,
+        bias=False,
+        moe=MoeConfig(num_experts=8, every=1, top_k=2),
+    )
+    shapes = build_model(config, device="meta").state_dict()
+    save_hf_model(
+        config,
+        {name: torch.full(like.shape, 0.01, dtype=torch.half) for name, like in shapes.items()},
+        folder,
+    )
+
+
 def peak_bytes(*arguments: object) -> int:
     command = [sys.executable, "-m", "megalith", "convert", *map(str, arguments)]
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
@@ -75,17 +101,25 @@ def peak_bytes(*arguments: object) -> int:
 
 def main(scratch: Path) -> int:
     # In a process of its own, because a child's peak counts its parent's.
-    writer = multiprocessing.get_context("spawn").Process(
-        target=write_checkpoint, args=(scratch / "megatron",)
-    )
-    writer.start()
-    writer.join()
+    for write, name in ((write_checkpoint, "megatron"), (write_mixtral, "mixtral")):
+        writer = multiprocessing.get_context("spawn").Process(target=write, args=(scratch / name,))
+        writer.start()
+        writer.join()
     steps = [("megatron", "megalith"), ("megalith", "model.nemo"), ("model.nemo", "hf", "--to", "hf")]
+    steps += [("mixtral", "experts"), ("experts", "mixtral-again", "--to", "hf")]
     ratios = []
     for source, destination, *options in steps:
         began = time.perf_counter()
         peak = peak_bytes(scratch / source, scratch / destination, *options)
-        size = (scratch / "megalith" / "model.safetensors").stat().st_size
+        size = (
+            (
+                scratch
+                / ("experts" if "experts" in (source, destination) else "megalith")
+                / "model.safetensors"
+            )
+            .stat()
+            .st_size
+        )
         ratios.append(peak / size)
         print(
             f"{source} to {destination}: peak {peak / 1e9:.2f} GB, {ratios[-1]:.2f} x the weights' "

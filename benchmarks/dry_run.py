@@ -1,4 +1,4 @@
-"""Runs the trainer's own step for a shipped large model as one rank of its job, on fake tensors and a fake process group.
+"""Runs the trainer's own step for a large model as one rank of its job, on fake tensors and a fake process group.
 
 No weight is allocated and nothing is sent. The bytes that would be are printed beside `megalith plan`'s estimates.
 """
@@ -50,7 +50,7 @@ CASES = {
     "tensor 2, pipeline 4, first": (SPLIT, 0),
     "tensor 2, pipeline 4, last": (SPLIT, RANKS - 1),
     "pipeline 2x4, ZeRO-1": (f"parallel.pipeline=2 parallel.virtual_stages=4 {ZERO_1} batch.micro_size=2", 0),
-    "llama3-8b-32k": ("batch.global_size=16", 0),
+    "llama3-8b-32k": ("batch.global_size=8 data.reset_attention_mask=false", 0),
     "mixtral-8x7b": ("batch.global_size=128", 0),
 }
 
@@ -129,8 +129,8 @@ def large_job(folder: Path, overrides: Sequence[str], name: str = GPT, device: s
     """The shipped config, with a few random documents for its corpus."""
     (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n")
     with IndexedDatasetWriter(folder / "data", vocab_size=5) as writer:
-        for document in np.random.default_rng(0).integers(0, 5, (200, 1, 4000)):
-            writer.add_document(document)
+        for document in np.random.default_rng(0).choice([1, 4], (200, 4000)):
+            writer.add_document([[*document, 3]])
     settings = [
         *(f"run_dir={folder}/run", f"data.prefixes={folder}/data", "data.split=1,0,0", "duration.steps=1"),
         *("precision.dtype=bf16", "schedule.warmup=0", "hardware.compile=false"),

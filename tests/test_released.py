@@ -114,3 +114,14 @@ def test_a_finished_run_stays_finished_though_its_epochs_are_longer_now(expected
     succeed("train", run.folder / "config.yaml")
     assert run.steps_with("loss") == steps
     torch.testing.assert_close(run.weights, weights)
+
+
+def test_flags_keep_the_model_that_the_release_made_of_them(expected):
+    flags = (
+        "--num-layers 1 --hidden-size 8 --num-attention-heads 2 --max-position-embeddings 32 --seq-length 24 "
+        "--micro-batch-size 2 --train-iters 4 --lr 0.01 --num-experts 2 --data-path data/bpe_text_document"
+    ).split()
+    resumed, new = (
+        load_settings([*flags, "--load", run, "--save", run]).config for run in ("runs/moe", "runs/new")
+    )
+    assert (resumed.model.moe.top_k, new.model.moe.top_k, resumed.model.moe.balance_weight) == (1, 2, 0)

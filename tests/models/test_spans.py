@@ -30,6 +30,7 @@ def starts(lengths):
     return F.pad(torch.tensor(lengths).cumsum(0), (1, 0)).int()
 
 
+@pytest.mark.parametrize("window", [None, 2])
 @pytest.mark.parametrize(
     ("family", "choice", "kernel"),
     [
@@ -40,8 +41,8 @@ def starts(lengths):
         ("llama", "flex", "flex"),
     ],
 )
-def test_a_row_of_documents_equals_the_documents_alone(family, choice, kernel, monkeypatch):
-    model, batch = tiny.model(family, head_size=16), documents_batch()
+def test_a_row_of_documents_equals_the_documents_alone(family, choice, kernel, window, monkeypatch):
+    model, batch = tiny.model(family, head_size=16, window=window), documents_batch()
     expected = 0
     for row, start, end in SPANS:
         alone = {key: batch[key][row, None, start:end] for key in ("tokens", "labels")}

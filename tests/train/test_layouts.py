@@ -115,6 +115,22 @@ def test_context_parallelism_and_todays_blocks_match_one_process(run, baseline, 
         assert actual.column(column) == expected.column(column)
 
 
+def test_the_experts_bias_and_a_stack_that_the_ranks_do_not_divide_resume_on_other_contexts(run):
+    settings = (
+        *LATER_OPTIONS["experts"][1].split(),
+        "model.moe.num_experts=3",
+        CALM_ADAM,
+        "duration.steps=3",
+    )
+    often = ("validation.every=1", "memory.recompute=full", "duration.pause_every=1")
+    for text in ("2 context=2 sharding=optimizer", "1", "2 sharding=full"):
+        moved = run("moe", *settings, *often, *layout(text), name="moved")
+    expected = run("moe", *settings)
+    assert moved.column("loss") == pytest.approx(expected.column("loss"), rel=1e-5)
+    bias = "decoder.blocks.0.mlp.router.choice_bias"
+    assert moved.weights[bias].any() and moved.weights[bias].equal(expected.weights[bias])
+
+
 def test_the_other_expert_settings_under_tensor_and_expert_parallelism(run):
     others = ("model.moe.router=expert_choice", "model.moe.residual_network=true", "model.gated=true")
     settings = (*others, CALM_ADAM, "duration.steps=3", "validation.batches=1")

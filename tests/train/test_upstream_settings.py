@@ -294,5 +294,9 @@ def test_centred_norms_decay_toward_one(run):
     assert [scale.mean().item() for scale in scales] == pytest.approx([1, 0.5])
 
 
+def test_masks_may_ignore_words(baseline, run):
+    assert run("bert", "data.whole_words=false").column("loss") != baseline("bert").column("loss")
+
+
 def test_batch_stages(run):
     assert run("gpt", "batch.stages=[[0,4],[6,12],[20,8]]").column("consumed_samples") == [4, 8, 20, 28]

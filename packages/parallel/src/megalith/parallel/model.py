@@ -4,12 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import Shard as Along
 from torch.linalg import vector_norm
 
 from megalith.parallel.accumulation import accumulate_directly
@@ -284,16 +286,27 @@ class ParallelModel:
                 unit: Any = replicate(module, mesh=meshes[axes], mp_policy=policy)
             else:
                 reshards = self._sharding == "full" and module is not self._model
-                unit = fully_shard(
-                    module, mesh=meshes[axes], mp_policy=policy, reshard_after_forward=reshards
-                )
+                cut = partial(_sharded_dimension, axes[-1].size)
                 for name in names:
-                    self._placements[name].split(0, axes[-1])
+                    self._placements[name].split(cut(self._model.get_parameter(name)).dim, axes[-1])
+                unit = fully_shard(
+                    module,
+                    mesh=meshes[axes],
+                    mp_policy=policy,
+                    reshard_after_forward=reshards,
+                    shard_placement_fn=cut,
+                )
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             if self._find_unused:
                 reduce_unused_too(unit)
             self._units.append(unit)
+
+
+def _sharded_dimension(ranks: int, parameter: Tensor) -> Along:
+    """FSDP2 pads the first to a multiple of the ranks, which would make 128 experts of a stack of 8."""
+    even = (dim for dim, size in enumerate(parameter.shape) if size % ranks == 0)
+    return Along(next(even, 0) if parameter.dim() > 2 else 0)
 
 
 def _broadcast(tensors: Iterable[Tensor], world: World) -> None:
