@@ -123,7 +123,15 @@ def runs_of(rows: list[Row], family: str) -> dict[str, list[Row]]:
 
 def show(rows: list[Row], title: str) -> None:
     table = Table(
-        "family", "recipe", "seeds", "loss", "range", "seconds", "times faster", "loss - released", title=title
+        "family",
+        "recipe",
+        "seeds",
+        "loss",
+        "range",
+        "seconds",
+        "times faster",
+        "loss - released",
+        title=title,
     )
     for family in FAMILIES:
         by_recipe = runs_of(rows, family)

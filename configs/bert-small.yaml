@@ -1,4 +1,4 @@
-# A BERT that learns something in a few minutes on a laptop. `make pretrain-bert` runs it.
+# A BERT that learns something in a few minutes on a laptop.
 # With learned positions and the usual small weights, it would take far longer to start using context.
 # Rotary positions and post-norm make it a RoFormer for transformers.
 run_dir: runs/bert-small

@@ -1,4 +1,4 @@
-# A GPT that learns something in a few minutes on a laptop. `make pretrain-gpt` runs it.
+# A GPT that learns something in a few minutes on a laptop.
 # For its mixture-of-experts twin, add model.moe.num_experts=4.
 run_dir: runs/gpt-small
 model: {family: gpt, num_layers: 2, hidden_size: 128, num_heads: 4, max_positions: 128,

@@ -7,7 +7,22 @@ from torch.nn.attention import flex_attention
 from megalith.models import spans
 
 
-def flash_on_cpu(query, key, value, starts, key_starts, longest, longest_key, rate, causal, debug, *, scale):
+def flash_on_cpu(
+    query,
+    key,
+    value,
+    starts,
+    key_starts,
+    longest,
+    longest_key,
+    rate,
+    causal,
+    debug,
+    *,
+    scale,
+    window_size_left=None,
+    window_size_right=None,
+):
     """What torch's variable-length kernel is documented to compute, in a form that compiles."""
     assert starts.dtype == key_starts.dtype == torch.int32
     if not torch.compiler.is_compiling():
@@ -15,6 +30,8 @@ def flash_on_cpu(query, key, value, starts, key_starts, longest, longest_key, ra
     rows, columns = torch.arange(query.shape[0])[:, None], torch.arange(key.shape[0])
     visible = torch.bucketize(rows, starts, right=True) == torch.bucketize(columns, key_starts, right=True)
     visible = visible & (columns <= rows) if causal else visible
+    if window_size_left is not None:
+        visible = visible & (columns >= rows - window_size_left) & (columns <= rows + window_size_right)
     parts = (part.transpose(0, 1) for part in (query, key, value))
     return [
         F.scaled_dot_product_attention(*parts, visible, rate, scale=scale, enable_gqa=True).transpose(0, 1)

@@ -49,7 +49,7 @@ def test_a_row_of_documents_equals_the_documents_alone(family, choice, kernel, w
         expected += run(model, alone | {"lengths": torch.tensor([end - start])})["token_loss"]
     used = kernels.use(choice, model, monkeypatch)
     loss = run(model, batch)["token_loss"]
-    assert used == [kernel] * 2
+    assert used == ["loop" if window and not choice else kernel] * 2
     assert_close(loss, expected)
     assert_close(gradients(model, loss), gradients(model, expected))
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from itertools import pairwise
 
 import pytest
 import regex
@@ -28,11 +29,7 @@ SPELT = [base64.b64encode(token).decode() for token in TOKENS]
 def by_rank(word):
     """Tiktoken's rule: join the neighbours that make the lowest rank."""
     parts = [word] if word in TOKENS else [bytes([byte]) for byte in word]
-    while joins := [
-        (TOKENS.index(a + b), n)
-        for n, (a, b) in enumerate(zip(parts, parts[1:], strict=False))
-        if a + b in TOKENS
-    ]:
+    while joins := [(TOKENS.index(a + b), n) for n, (a, b) in enumerate(pairwise(parts)) if a + b in TOKENS]:
         place = min(joins)[1]
         parts[place : place + 2] = [parts[place] + parts[place + 1]]
     return list(map(TOKENS.index, parts))

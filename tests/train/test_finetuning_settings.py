@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from megalith.models import load_model
-from megalith.train import TrainError, check, load_settings, train
+from megalith.train import TrainError, load_settings, train
 from tests.train.runs import VOCAB
 from tests.train.test_dialects import native
 from tests.train.test_upstream_settings import public
@@ -45,15 +45,16 @@ def test_t5_on_glue(baseline):
     sets = [
         f"model.data.{part}_ds.{key}"
         for part in ("train", "validation")
-        for key in ("file_path=train.tsv", "global_batch_size=2", "micro_batch_size=2")
+        for key in ("file_path=train.tsv", "max_seq_length=32", "global_batch_size=2", "micro_batch_size=2")
     ]
     command = [*public("047"), *ON_A_CPU, *sets, f"model.restore_from_path={baseline('t5').folder}"]
+    command.append("megalith.data.train.max_target_length=16")
     values = native(command)
     assert (values["data.source_template"], values["data.train.add_eos"]) == (
         "mnli hypothesis: {8} premise: {9}",
         False,
     )
-    assert "premise" in check(command)
+    assert "validation_exact_string_match" in train(command)
     scores = native(
         [*command, "model.data.train_ds.task_name=sts-b", "model.data.validation_ds.task_name=sts-b"]
     )

@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from megalith.indexed_data import IndexedDatasetWriter
 from megalith.models import build_model
 from megalith.train import TrainError, check, load_settings, train
 from megalith.train.optim.schedule import learning_rate
@@ -294,8 +295,18 @@ def test_centred_norms_decay_toward_one(run):
     assert [scale.mean().item() for scale in scales] == pytest.approx([1, 0.5])
 
 
-def test_masks_may_ignore_words(baseline, run):
-    assert run("bert", "data.whole_words=false").column("loss") != baseline("bert").column("loss")
+def test_masks_may_ignore_words(run, tmp_path):
+    tokens = VOCAB.read_text().split()
+    word = [
+        tokens.index("the"),
+        *[number for number, token in enumerate(tokens) if token.startswith("##")][:2],
+    ]
+    with IndexedDatasetWriter(tmp_path / "pieces", vocab_size=len(tokens)) as writer:
+        for _ in range(60):
+            writer.add_document([word * 3] * 3)
+    settings = (f"data.prefixes={tmp_path}/pieces", "duration.steps=1", "data.trust_tokenizer=true")
+    whole, apart = (run("bert", *settings, f"data.whole_words={on}").column("loss") for on in (True, False))
+    assert whole != apart
 
 
 def test_batch_stages(run):

@@ -18,10 +18,11 @@ PIECE_SPACE = "\u2581"  # How SentencePiece spells a space.
 _MOST_BYTES = 256 << 20
 MOST_TOKENS = 1 << 24
 _USE_THE_FOLDER = "Give the folder that has the tokenizer's own files"
+RANKS = rb"([A-Za-z0-9+/]{2}== \d+\r?\n){3}"
 # By how a file starts.
 _OTHER_KINDS = {
     rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
-    rb"([A-Za-z0-9+/]{2}== \d+\r?\n){3}": "a tiktoken vocabulary. Give the tokenizer.json of the same model",
+    RANKS: "a tiktoken vocabulary. Give the tokenizer.json of the same model or, for Llama 3, the type Llama3Tokenizer",
     rb"(\S+\t-?\d[\d.e+-]*\r?\n){3}": "a list of pieces with numbers. For SentencePiece, give the .model file",
     rb'\{\s*"config":\s*\{\s*"pattern"': "Mistral's tekken.json. Give the tokenizer.json of the same model",
     rb"GGUF": f"a GGUF model, for llama.cpp. {_USE_THE_FOLDER}",
@@ -31,12 +32,14 @@ _OTHER_KINDS = {
 }
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, wanted: bytes | None = None) -> bytes:
+    """Refuses the kinds of file that are taken for a tokenizer's, but for the `wanted` start."""
     try:
         with path.open("rb") as file:
             content = file.read(1024)
-            if kind := next((kind for start, kind in _OTHER_KINDS.items() if re.match(start, content)), None):
-                raise TokenizerError(f"{path} is {kind}.")
+            for start, kind in _OTHER_KINDS.items():
+                if start != wanted and re.match(start, content):
+                    raise TokenizerError(f"{path} is {kind}.")
             if path.stat().st_size > _MOST_BYTES:
                 raise TokenizerError(
                     f"{path} is larger than the {_MOST_BYTES >> 20} MiB that a tokenizer file may be."

@@ -69,7 +69,7 @@ def llama3_tokenizer(path: Path) -> PipelineTokenizer:
     try:
         tokens = [
             base64.b64decode(line.split()[0], validate=True)
-            for line in formats.read_bytes(path).splitlines()
+            for line in formats.read_bytes(path, formats.RANKS).splitlines()
             if line
         ]
     except (binascii.Error, IndexError) as error:

@@ -26,6 +26,7 @@ _CORRECTED = (
     "max_positions",
     "vocab_size",
 )
+_EXAMPLES = {"pairs": "google-t5/t5-small", "chat": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 _SCHEDULE = ("schedule.", "optimizer.lr")
 
 
@@ -39,9 +40,8 @@ def with_pretrained_model(values: dict[str, Any]) -> dict[str, Any]:
             and ":" not in str(values.get("data.kind"))
             and "model.num_layers" not in values
         ):
-            raise TrainError(
-                "there is no model to fine-tune: set `init_from`, for example to google-t5/t5-small."
-            )
+            example = _EXAMPLES.get(str(values.get("data.kind", "pairs")), "google-bert/bert-base-uncased")
+            raise TrainError(f"there is no model to fine-tune: set `init_from`, for example to {example}.")
         return values
     hparams = values.get("init_hparams")
     model = Pretrained(str(source), None if hparams is None else str(hparams))
@@ -53,6 +53,11 @@ def with_pretrained_model(values: dict[str, Any]) -> dict[str, Any]:
         raise TrainError(
             f"`init_from` names a {pretrained.family} model, but this run trains a {values['model.family']}."
         )
+    if "data.train.files" in values and "data.kind" not in values and pretrained.family != "t5":
+        kinds = (
+            "classification, tagging or spans" if pretrained.family == "bert" else "chat or classification"
+        )
+        raise TrainError(f"say what the {pretrained.family} is to learn: set `data.kind` to {kinds}.")
     own = pretrained.model_dump()
     if values.get("data.kind", "indexed") in ("indexed", "hdf5", "chat"):  # These predict tokens.
         own |= {"head": None} if own.get("head") else {}

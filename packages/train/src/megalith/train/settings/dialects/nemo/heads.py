@@ -174,7 +174,7 @@ def _class_names(path: Any, given: Given) -> dict[str, Any]:
         names = [line.strip() for line in Path(path).read_text("utf-8-sig").splitlines() if line.strip()]
     except OSError as error:
         raise ValueError(error.strerror) from error
-    if (count := given.get("model.dataset.num_classes", len(names))) != len(names):
+    if (count := int(given.get("model.dataset.num_classes", len(names)))) != len(names):
         raise ValueError(f"it names {len(names)} classes, and model.dataset.num_classes is {count}")
     return {"data.labels": names}
 
@@ -211,7 +211,7 @@ def _tag_order(_: Any, given: Given) -> dict[str, Any]:
         for key in given
         if key.startswith("model.label_ids.")
     }
-    return {"data.labels": sorted(ids, key=ids.__getitem__)} if ids else {}
+    return {"data.labels": sorted(ids, key=lambda tag: int(ids[tag]))} if ids else {}
 
 
 def _edge_tag(_: Any, given: Given) -> dict[str, Any]:
