@@ -186,3 +186,11 @@ def test_a_corpus_sends_no_control_codes_to_the_terminal(tmp_path):
     assert "\\u001b]0;title" in plain and json.loads(as_json)["samples"] == [text]
     ids = megalith("tokenizer", "encode", *bpe, text).stdout
     assert megalith("tokenizer", "decode", *bpe, ids).stdout == f"{text}\n"  # A pipe gets the text itself.
+
+
+def test_vocab_is_the_file_as_it_was_before_other_flags_began_so(tmp_path):
+    vocabulary = ["--tokenizer-type", "BertWordPieceCase", "--vocab", CORPUS.with_name("wordpiece_vocab.txt")]
+    assert (
+        megalith("preprocess", "--input", CORPUS, "--output-prefix", tmp_path / "o", *vocabulary).exit_code
+        == 0
+    )

@@ -60,7 +60,8 @@ def test_what_changes_logits_is_honoured(name, settings, tensors, tmp_path):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda architecture: architecture.name)
 def test_a_key_that_is_absent_has_transformers_default(architecture, tmp_path):
-    given = {"use_parallel_residual": False} if architecture.model_type == "gpt_neox" else {}
+    # GLM's default sizes give an odd number of rotary channels.
+    given = {"head_dim": 128} if architecture.model_type == "glm4_moe" else {}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": architecture.model_type, **given}))
     bare = read_config(tmp_path)
     transformers.AutoConfig.for_model(architecture.model_type, **given).save_pretrained(tmp_path)

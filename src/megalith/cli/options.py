@@ -27,15 +27,8 @@ class ListCommand(click.Command):
         """As argparse does, takes the start of a flag for the only one that it can be."""
         start, equals, value = argument.partition("=")
         flags = [flag for param in self.params for flag in (*param.opts, *param.secondary_opts)]
-        meant = (
-            [flag for flag in flags if flag.startswith(start)]
-            if start[:2] == "--" and start[2:] and start not in flags
-            else []
-        )
-        meant = [
-            flag for flag in meant if flag != "--vocab-size"
-        ] or meant  # --vocab is older than that flag.
-        return meant[0] + equals + value if len(meant) == 1 else argument
+        meant = [flag for flag in flags if flag.startswith(start) and start[2:]]
+        return meant[0] + equals + value if len(meant) == 1 and start.startswith("--") else argument
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         list_flags = {flag for param in self.params if param.multiple for flag in param.opts}
@@ -114,7 +107,10 @@ def tokenizer_options(command: _Command) -> _Command:
             "SentencePieceTokenizer, HuggingFaceTokenizer, or another of Megatron's. The first three need no files.",
         ),
         click.option(
-            "--vocab-file", metavar="FILE", help="vocab.txt, vocab.json, or Jieba's tokenizer.json."
+            "--vocab-file",
+            "--vocab",
+            metavar="FILE",
+            help="vocab.txt, vocab.json, or Jieba's tokenizer.json.",
         ),
         click.option("--merge-file", metavar="FILE", help="GPT-2's merges.txt."),
         click.option(

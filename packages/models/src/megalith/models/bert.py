@@ -65,7 +65,7 @@ class Bert(nn.Module):
             make_table(config.token_types, config.hidden_size) if config.token_types else None
         )
         self.encoder = Stack(config, (Block(config, n) for n in range(config.num_layers)), two_sided=True)
-        self.head = config.head and TaskHead(config.hidden_size, config.head, bias=True)
+        self.head = TaskHead(config.hidden_size, config.head, bias=True) if config.head else None
         if self.head is None and config.token_head_layers:
             self.token_head = TokenHead(config)
         self.sentence_head = SentenceHead(config) if config.sentence_head_layers and not self.head else None

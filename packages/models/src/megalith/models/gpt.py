@@ -29,7 +29,7 @@ class Gpt(nn.Module):
             Block(config, n, moe=config.moe if n in has_experts else None) for n in range(config.num_layers)
         )
         self.decoder = Stack(config, blocks, two_sided=False)
-        self.head = config.head and TaskHead(config.hidden_size, config.head, bias=False)
+        self.head = TaskHead(config.hidden_size, config.head, bias=False) if config.head else None
         if self.head is None:
             self.token_head = VocabularyHead(config, bias=False)
 

@@ -52,7 +52,7 @@ class _Product(nn.Module):
     def _in_windows(self, query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
         """After the first, each run of `window` queries meets its own keys and the run before them."""
         batch, _, length, _ = query.shape
-        first = self._dense(*(part[:, :, :window] for part in (query, key, value)), None, True)
+        first = self._dense(query[:, :, :window], key[:, :, :window], value[:, :, :window], None, True)
 
         def runs(part: Tensor, with_previous: bool) -> Tensor:
             cut = F.pad(part, (0, 0, 0, -length % window)).unflatten(2, (-1, window)).transpose(1, 2)

@@ -117,7 +117,7 @@ def save_hf_model(
         ]
         ids["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
     write_folder(
-        target.to_settings(config) | ids | target.fixed_settings,
+        {**target.to_settings(config), **ids, **target.fixed_settings},
         LazyWeights(target.export(config, tensors)),
         folder,
     )

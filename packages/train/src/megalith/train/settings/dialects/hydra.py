@@ -74,12 +74,12 @@ def file_and_overrides(words: Sequence[str]) -> list[str] | None:
     overrides = []
     for word in rest:
         flag, equals, value = word.partition("=")
-        if name := {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}.get(flag):
-            chosen[name] = value if equals else next(rest, "")
+        if part := {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}.get(flag):
+            chosen[part] = value if equals else next(rest, "")
         else:
             overrides.append(word)
     usual = script and _SCRIPTS.fullmatch(script.name)
-    if not (name := chosen.get("name") or (usual and f"{usual[1]}_config")):
+    if not (name := chosen.get("name") or (f"{usual[1]}_config" if usual else None)):
         return None
     folder = (script.parent if script else Path()) / chosen.get("path", "conf" if script else "")
     return [str(folder / _with_suffix(name)), *overrides]

@@ -154,7 +154,7 @@ def _load(arguments: Arguments, needs_data: bool, values: Mapping[str, Any] = {}
     except TrainError as error:
         raise error.spelled(translation.spellings) from None
     version = f", as of version {dialect.version(given)}" if dialect and dialect.version else ""
-    read_as = dialect and dialect.title + version
+    read_as = dialect.title + version if dialect else None
     return Settings(config, translation.spellings, translation.without_effect, read_as, translation.notes)
 
 

@@ -152,7 +152,7 @@ def _resolve(tree: DictConfig) -> dict[str, Any]:
     check_references(values)
     if "data" not in raw and any(key.startswith("model.data.") for key in values):
         tree.data = "${model.data}"  # NeMo's T5 file refers to this subtree as if it were at the root.
-    problems, lacking = [], {}
+    problems, lacking = [], dict[str, Any]()
     for key, value in values.items():
         if key.startswith("hydra.") or "${" not in str(value):
             continue

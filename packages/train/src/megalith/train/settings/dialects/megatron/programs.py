@@ -72,8 +72,8 @@ def _program(family: str) -> Dialect:
     if family != "gpt":
         options = replacing(options, *unbuilt("num-experts window-size", f"Only {script('gpt')} can use it."))
     if family == "t5":
-        rows = {"--vocab-extra-ids": _t5_tokenizer, "--max-position-embeddings": _t5_table}
-        options = [replace(row, rule=rows[row.key]) if row.key in rows else row for row in options]
+        rules = {"--vocab-extra-ids": _t5_tokenizer, "--max-position-embeddings": _t5_table}
+        options = [replace(row, rule=rules[row.key]) if row.key in rules else row for row in options]
     own = {"run_dir": f"runs/{family}", "model.family": family, "tokenizer.type": _TOKENIZERS[family]}
     return Dialect(f"Megatron's {script(family)}", options, own | _DEFAULTS)
 

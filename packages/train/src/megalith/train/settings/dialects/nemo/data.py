@@ -55,7 +55,7 @@ def _tokenizer(family: str, _: Any, given: Given) -> dict[str, Any]:
             f"model.tokenizer.library cannot be {_library(given)!r}: use one of {', '.join(_LIBRARIES)}."
         )
     kind = _type(family, given)
-    own = {
+    own: dict[str, dict[str, Any]] = {
         "HuggingFaceTokenizer": {"tokenizer.model": given.get("model.tokenizer.type")},
         "TikTokenizer": {"tokenizer.pattern": "v1"},
     }

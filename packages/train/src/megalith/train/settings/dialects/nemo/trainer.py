@@ -63,7 +63,7 @@ def _save_nemo(key: str, when: str) -> Option:
 def _minutes(value: Any, _: Given) -> dict[str, Any]:
     """YAML 1.1 reads some of Lightning's DD:HH:MM:SS as a number in base 60."""
     days, rest = divmod(value, 60**3) if isinstance(value, int) else (0, 0)
-    parts = (
+    parts: list[Any] = (
         [days, rest // 3600, rest // 60 % 60, rest % 60] if isinstance(value, int) else str(value).split(":")
     )
     if len(parts) != 4:
