@@ -4,8 +4,7 @@
 run_dir: runs/gpt-small-fast
 model: {family: gpt, num_layers: 2, hidden_size: 64, num_heads: 2, max_positions: 128, positions: rotary,
         norm: rmsnorm, norm_weights: false, embedding_norm: true, qk_norm: true, activation: squared_relu,
-        bias: false, tie_embeddings: false, zero_init: true, embedding_init_std: 0.8,
-        hidden_dropout: 0.0, attention_dropout: 0.0}
+        bias: false, tie_embeddings: false, embedding_init_std: 0.8, hidden_dropout: 0.0, attention_dropout: 0.0}
 tokenizer: {source: "???"}
 data: {prefixes: "???", split: "95,5,0", seq_length: 128}
 batch: {micro_size: 16}
