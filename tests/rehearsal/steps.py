@@ -3,12 +3,15 @@
 import json
 import tempfile
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from benchmarks.dry_run import JOBS, alone_as, even_load, large_job
+from megalith.parallel import ParallelModel
 from megalith.train import load_settings
 from megalith.train.loop.engine import Engine
 from megalith.train.loop.loader import load_training
@@ -34,7 +37,9 @@ def rehearse(case, configs):
         indices = [np.arange(config.batch.global_size)]
         (batch,) = load_training(job, world, indices)
         gpu.reading = even_load(job, batch)
-        engine = Engine(job, world)
+        # Drawing billions of initial values on the host would take minutes.
+        with patch.object(ParallelModel, "load") if case.kind in JOBS else nullcontext():
+            engine = Engine(job, world)
         if config.parallel.pipeline > 1:
             engine.step(batch, 0, 0.01, 1.0)  # A pipeline's ranks greet each other in the first.
         gpu.waits, gpu.calls, gpu.precisions = [], [], set()
