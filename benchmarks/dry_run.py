@@ -207,7 +207,9 @@ def alone_as(rank: int, job: Job) -> Iterator[World]:
             join_world(devices.kind, tensor=layout.tensor, pipeline=layout.pipeline, context=layout.context)
         )
         world.ranks_per_node = devices.per_node
-        stack.enter_context(mock.patch.object(Axis, "gather", return_value=held))
+        stack.enter_context(
+            mock.patch.object(Axis, "gather", lambda axis, own: [own] if axis.size == 1 else held)
+        )
         yield world
 
 

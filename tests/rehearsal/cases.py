@@ -37,12 +37,12 @@ CASES = {
     "gpt-context": Case(
         "gpt",
         f"4 {SEQUENCE} context=2 sharding=optimizer {HALF} data.reset_attention_mask=true model.positions=rotary "
-        "model.num_heads=4 model.head_size=40 model.qk_norm=true model.window=8 optimizer.kind=muon",
+        "model.num_heads=4 model.head_size=40 model.qk_norm=true model.window=8",
         rank=3,
     ),
     "gpt-tensor": Case("gpt", "2 tensor=2 model.gated=true"),
     "gpt-combined": Case("gpt", f"8 {SEQUENCE} pipeline=2 sharding=full {HALF}", rank=7),
-    "gpt-compiled": Case("gpt", f"1 {COMPILED} memory.recompute=selective"),
+    "gpt-compiled": Case("gpt", f"1 {COMPILED} memory.recompute=selective optimizer.kind=muon"),
     "bert": Case("bert", f"2 {HALF} precision.fp32_residual=true memory.recompute=full", rank=1),
     "bert-sequence": Case("bert", f"4 {SEQUENCE} sharding=optimizer {HALF}", rank=3),
     "bert-interleaved": Case("bert", "2 pipeline=2 virtual_stages=2 model.num_layers=4"),

@@ -1,7 +1,7 @@
 """Architectures as data. A config and a seed determine a model's initial weights."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -10,6 +10,11 @@ from .config_parts import Frozen, HeadConfig, MoeConfig, Probability, RotaryScal
 
 class TransformerConfig(Frozen):
     """What all families share. The defaults are Megatron's."""
+
+    has_encoder: ClassVar[bool] = True
+    """Whether it reads a text in both directions."""
+    has_decoder: ClassVar[bool] = True
+    """Whether it writes text."""
 
     num_layers: PositiveInt
     """Transformer blocks (in T5, those of the encoder)."""
@@ -180,6 +185,8 @@ class TransformerConfig(Frozen):
 class BertConfig(TransformerConfig):
     """An encoder with a masked-token head and, optionally, a two-way sentence head."""
 
+    has_decoder: ClassVar[bool] = False
+
     family: Literal["bert"] = "bert"
     """Which kind of model this is."""
     token_types: int = Field(2, ge=0)
@@ -193,6 +200,8 @@ class BertConfig(TransformerConfig):
 
 class GptConfig(TransformerConfig):
     """A causal decoder."""
+
+    has_encoder: ClassVar[bool] = False
 
     family: Literal["gpt"] = "gpt"
     """Which kind of model this is."""

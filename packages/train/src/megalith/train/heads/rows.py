@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from megalith.models import BertConfig, ModelConfig
+from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer
 
 
@@ -17,7 +17,7 @@ class Frame:
         probe = tokenizer.encode_padded(*["a"] * texts)
         cells = list(zip(probe["tokens"][0], probe["token_types"][0], probe["parts"][0], strict=True))
         cls, sep = tokenizer.cls_id, tokenizer.sep_id
-        if isinstance(model, BertConfig) and cls is not None and sep is not None and cells[0][0] != cls:
+        if model.has_encoder and cls is not None and sep is not None and cells[0][0] != cls:
             # As pretraining frames them, whatever the tokenizer's own habit.
             cells = [(cls, 0, -1), *(cell for n in range(texts) for cell in ((0, n, n), (sep, n, -1)))]
         highest_type = max(getattr(model, "token_types", 0) - 1, 0)

@@ -58,15 +58,13 @@ class OpenedModel:
         if recorded := self.source.prompts():
             return recorded
         tokenizer, config = self.tokenizer, self.config
-        if isinstance(config, models.BertConfig):
+        if not config.has_decoder:
             if tokenizer.cls_id is None or tokenizer.sep_id is None or tokenizer.mask_id is None:
                 raise TrainError("filling masks needs a tokenizer with [CLS], [SEP] and [MASK] tokens.")
             return PromptFormat([tokenizer.cls_id], [tokenizer.sep_id], config.position_limit)
         wrapped = tokenizer.template([-1])
         before, after = wrapped[: wrapped.index(-1)], wrapped[wrapped.index(-1) + 1 :]
-        return PromptFormat(
-            before, after, config.position_limit, "left" if config.family == "gpt" else "right"
-        )
+        return PromptFormat(before, after, config.position_limit, "right" if config.has_encoder else "left")
 
     @property
     def head(self) -> models.HeadConfig | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megalith.indexed_data import IndexedDataset
-from megalith.models import GptConfig, ModelConfig
+from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer
 from megalith.train.errors import Problems, TrainError
 from megalith.train.settings.data import IndexedData
@@ -37,7 +37,7 @@ def compare(dataset: IndexedDataset, tokenizer: Tokenizer, model: ModelConfig, i
     record = dataset.tokenizer_record
     if record:
         dataset.check_tokenizer(tokenizer.fingerprint)
-        if isinstance(model, GptConfig) and record.append_eod is False:
+        if not model.has_encoder and record.append_eod is False:
             logger.warning(f"{shown(dataset)} was made without --append-eod, so nothing parts its documents.")
     elif dataset.num_tokens >= _TELLING_TOKENS and not is_trusted:
         largest = int(dataset.read(0, _TELLING_TOKENS).max())

@@ -77,12 +77,12 @@ def run_test(
 def _trial(model: OpenedModel, files: Sequence[str], request: Request) -> Trial:
     if model.head:
         return HeadTrial(model, files, request)
-    if model.config.family == "bert":
+    if not model.config.has_decoder:
         raise TrainError(
             f"{model.name} is an encoder with no task's head, so it has nothing to be scored on. Give it one first, "
             "as with `megalith train init_from=MODEL data.kind=classification data.train.files=train.csv`."
         )
-    if model.config.family == "t5":
+    if model.config.has_encoder:
         from megalith.train.testing.pairs import PairTrial
 
         return PairTrial(model, files, request)

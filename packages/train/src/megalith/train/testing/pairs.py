@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from megalith.indexed_data import PairSamples
-from megalith.models import T5Config
 from megalith.train.errors import TrainError
 from megalith.train.inference.opening import OpenedModel
 from megalith.train.inference.running import Running
@@ -38,8 +37,8 @@ class PairTrial(Trial):
             self._targets += texts.targets
 
         config, tokenizer, prompts = model.config, model.tokenizer, model.prompts
-        assert isinstance(config, T5Config)
-        if tokenizer.eos_id is None or config.decoder_start_id is None:
+        start_id = getattr(config, "decoder_start_id", None)
+        if tokenizer.eos_id is None or start_id is None:
             raise TrainError(
                 "the model has no start token, or its tokenizer no EOS; name its own with --tokenizer."
             )
@@ -53,7 +52,7 @@ class PairTrial(Trial):
             vocab_size=tokenizer.vocab_size,
             pad_id=tokenizer.pad_id or 0,
             eos_id=tokenizer.eos_id,
-            start_id=config.decoder_start_id,
+            start_id=start_id,
             source_bos_id=next(iter(prompts.before), None),
             source_eos=bool(prompts.after),
             max_source_length=length,

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from megalith.train.errors import Problem, TrainError, raise_all
-from megalith.train.settings.defaults import with_defaults
 from megalith.train.settings.dialects import hydra, stored
 from megalith.train.settings.dialects.limits import check_counts
 from megalith.train.settings.dialects.megatron import command
 from megalith.train.settings.dialects.megatron.programs import PROGRAMS
 from megalith.train.settings.dialects.megatron.tasks import TASKS
 from megalith.train.settings.dialects.native import validate
+from megalith.train.settings.dialects.native_defaults import with_defaults
 from megalith.train.settings.dialects.nemo import hdf5, heads, pretraining, t5_pairs, tuning
 from megalith.train.settings.dialects.option import UNSET, Dialect, Translation
 from megalith.train.settings.dialects.yaml_file import read_overrides, read_yaml
