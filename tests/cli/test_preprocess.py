@@ -92,7 +92,7 @@ def test_several_keys_follow_one_flag(tmp_path, characters):
         (["--keep-newlines"], 0, "no effect without --split-sentences"),
         (["--apply-ftfy"], 2, "--apply-ftfy is not supported"),
         (["--dataset-impl", "lazy"], 0, "mmap"),
-        (["--json-key", "text", "--append", "--partit", "2"], 0, "--partitions has no effect"),
+        (["--json-key", "text", "--partit", "2"], 0, "--partitions has no effect"),
         (["--append-eod"], 2, "no end-of-document token"),
         (["--json-keys", "body"], 2, "corpus.jsonl, line 1: there is no key 'body'"),
     ],

@@ -42,7 +42,8 @@ CASES = {
     ),
     "gpt-tensor": Case("gpt", "2 tensor=2 model.gated=true"),
     "gpt-combined": Case("gpt", f"8 {SEQUENCE} pipeline=2 sharding=full {HALF}", rank=7),
-    "gpt-compiled": Case("gpt", f"1 {COMPILED} memory.recompute=selective optimizer.kind=muon"),
+    # Muon asks whether the step is skipped, which fused AdamW decides on the device.
+    "gpt-compiled": Case("gpt", f"1 {COMPILED} memory.recompute=selective optimizer.kind=muon", waits=1 + 1),
     "bert": Case("bert", f"2 {HALF} precision.fp32_residual=true memory.recompute=full", rank=1),
     "bert-sequence": Case("bert", f"4 {SEQUENCE} sharding=optimizer {HALF}", rank=3),
     "bert-interleaved": Case("bert", "2 pipeline=2 virtual_stages=2 model.num_layers=4"),
