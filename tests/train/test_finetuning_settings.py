@@ -132,7 +132,7 @@ def test_nemos_heads(model, kind, labels, pooler, baseline, tmp_path):
         "train_ds": model["train_ds"] | {"batch_size": 2},
     }
     (tmp_path / "job.yaml").write_text(
-        yaml.safe_dump({"trainer": {"devices": [0], "max_steps": 1}, "model": model})
+        yaml.safe_dump({"trainer": {"devices": 1, "max_steps": 1}, "model": model})
     )
     train(["job.yaml"])
     head = load_model(tmp_path / "nemo_experiments/default/model").config.head

@@ -1,5 +1,6 @@
 """Answers from the option table: what one key does, the page that lists them all, and native equivalents."""
 
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -75,6 +76,7 @@ def options_page() -> str:
     return "\n".join(lines) + "\n"
 
 
+@functools.cache
 def _rows() -> dict[Option, list[Dialect]]:
     """Each distinct row, and the dialects that have it."""
     rows: dict[Option, list[Dialect]] = {}
@@ -103,6 +105,7 @@ def _explain_field(field: str, dialects: Sequence[Dialect] = (), skip: str = "")
     return "\n".join(f"    {line}" for line in lines)
 
 
+@functools.cache
 def _spellings(field: str) -> list[str]:
     return list(dict.fromkeys(option.key for option in _rows() if field in option.fields))
 

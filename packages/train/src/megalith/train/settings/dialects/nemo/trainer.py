@@ -83,14 +83,11 @@ def _time_part(_: Any, given: Given) -> dict[str, Any]:
     }
 
 
-def _devices(value: Any) -> Any:
-    if isinstance(value, list) and value != list(range(len(value))):
-        raise ValueError("give their number, and choose them with CUDA_VISIBLE_DEVICES")
-    return len(value) if isinstance(value, list) else None if value in (-1, "auto") else value
-
-
 def _gpus(value: Any, _: Given) -> dict[str, Any]:
-    return {"hardware.devices": _devices(value) or None, "hardware.accelerator": "gpu" if value else "cpu"}
+    return {
+        "hardware.devices": None if value in (-1, 0) else value,
+        "hardware.accelerator": "gpu" if value else "cpu",
+    }
 
 
 def _checkpoint_folder(value: Any, _: Given) -> dict[str, Any]:
@@ -118,7 +115,7 @@ def _shared(keys: str, field: str, rule: Rule) -> list[Option]:
 
 
 _TRAINER = [
-    converts("devices", "hardware.devices", _devices),
+    converts("devices", "hardware.devices", lambda value: None if value in (-1, "auto") else value),
     sets("num_nodes", "hardware.nodes"),
     chooses(
         "accelerator", "hardware.accelerator", {"gpu": "gpu", "cuda": "gpu", "cpu": "cpu", "auto": "auto"}
