@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from megalith.models import load_model
-from megalith.train import TrainError, load_settings, train
+from megalith.train import TrainError, check, load_settings, plan, train
 from tests.train.runs import VOCAB
 from tests.train.test_dialects import native
 from tests.train.test_upstream_settings import public
@@ -152,8 +152,19 @@ def test_megatrons_tasks(baseline):
         load_settings([*flags, "WIKITEXT103"])
 
 
-def test_a_short_command_shares_its_batch_among_the_replicas(baseline):
-    short = [f"init_from={baseline('gpt').folder}", "data.kind=chat", "data.train.files=rows.jsonl"]
-    for more, size in (("", 4), ("hardware.devices=2", 2), ("hardware.devices=2 batch.global_size=6", 3)):
-        config = load_settings([*short, *more.split(), "data.prompt_template={input}'s {output}"]).config
-        assert (config.batch.micro_size, config.data.prompt_template) == (size, "{input}'s {output}")
+def test_a_short_command_shares_its_batch_among_the_devices_that_are_found(baseline, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"input": "a", "output": "b"}\n' * 12)
+    short = [
+        f"init_from={baseline('gpt').folder}",
+        "data.kind=chat",
+        f"data.train.files={tmp_path}/rows.jsonl",
+    ]
+    short += ["data.prompt_template={input}'s {output}", f"run_dir={tmp_path}/run"]
+    for gpus, more, sizes in (
+        (1, "", "4 samples: 4 a"),
+        (2, "", "4 samples: 2 a"),
+        (2, "batch.global_size=6", "6 samples: 3 a"),
+        (2, "batch.micro_size=4", "8 samples: 4 a"),
+    ):
+        assert f"{sizes} micro-batch" in check([*short, *more.split()], gpus=gpus)
+    assert "4 samples of" in plan(short, gpus=2)

@@ -360,7 +360,7 @@ def shown(sets, tmp_path, kind, name, content, *overrides):
             "a.csv",
             f"question,context,answer\n{A} {A},{B}s {B} {C},{B}\n",
             ["data.max_question_length=1"],
-            [f"[CLS] {A} [SEP]", f"⟦{B}⟧{C}"],
+            [f"[CLS] {A} [SEP]", f"⟦{B}⟧ {C}"],
         ),
         (
             "spans",
@@ -369,13 +369,13 @@ def shown(sets, tmp_path, kind, name, content, *overrides):
                 {"question": A, "context": f"{B} {C} {B}", "answers": {"text": [B], "answer_start": [99]}}
             ),
             [],
-            [f"{C}⟦{B}⟧"],
+            [f"{C} ⟦{B}⟧"],
         ),
     ],
 )
 def test_check_shows_how_users_files_are_read(sets, tmp_path, kind, name, content, overrides, expected):
-    text = shown(sets, tmp_path, kind, name, content, *overrides).replace(" ⟦", "⟦").replace("⟧ ", "⟧")
-    assert [part for part in expected if part.replace(" ⟦", "⟦").replace("⟧ ", "⟧") not in text] == [], text
+    text = shown(sets, tmp_path, kind, name, content, *overrides)
+    assert [part for part in expected if part not in text] == [], text
 
 
 def test_every_piece_and_the_frame_can_be_trained(sets, tmp_path):

@@ -102,6 +102,7 @@ def review_run(
     problems, resumed, opened = Problems(), None, None
     any_dtype, wanted = config.precision.dtype == "auto", config
     config, devices, sizes = _settle_hardware(config, devices, runs_here, problems)
+    wanted = with_values(wanted, "batch", micro_size=config.batch.micro_size)
     for check in (check_logging, check_run_folder) if check_outputs else ():
         with problems.noting():
             check(config)
@@ -214,6 +215,7 @@ def _settle_hardware(
             config = with_values(config, "precision", dtype=choose_dtype(config.precision, devices))
     devices = devices or devices_elsewhere(config)
     replicas = max(1, data_ranks(config.parallel, devices.ranks))
+    config = config.model_copy(update={"batch": config.batch.on(replicas)})
     sizes = BatchSizes.of(config.batch.model_copy(update={"ramp": None}), replicas)
     with problems.noting():
         sizes = BatchSizes.of(config.batch, replicas)

@@ -15,6 +15,8 @@ class BatchConfig(Section):
     """Samples in one optimizer step; null is micro_size x data-parallel ranks x accumulation."""
     accumulation: PositiveInt = 1
     """Forward passes per step on each rank, when global_size is null."""
+    shared: bool = False
+    """Lower micro_size, so that the ranks share global_size or else one micro-batch. On if micro_size is left out."""
     ramp: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     """[start, increment, samples]: the batch grows from start to global_size over that many samples."""
     stages: list[tuple[NonNegativeInt, PositiveInt]] | None = Field(None, min_length=1)
@@ -31,6 +33,17 @@ class BatchConfig(Section):
             reason = "must be 1: `batch.global_size` already sets the accumulation, so raise that instead"
             self.refuse_changed("batch", ("accumulation",), reason)
         return self
+
+    def on(self, replicas: int) -> Self:
+        """With the micro-batch that each of so many data-parallel ranks takes."""
+        if not self.shared:
+            return self
+        if self.global_size is None:
+            size = -(-self.micro_size // replicas)
+        else:
+            share = max(1, self.global_size // replicas)
+            size = max(size for size in range(1, min(share, self.micro_size) + 1) if share % size == 0)
+        return self.model_copy(update={"micro_size": size})
 
 
 class ScheduleConfig(Section):

@@ -17,9 +17,14 @@ def printable(text: str) -> str:
 
 def marked(tokenizer: Tokenizer, ids: Sequence[int], is_trained: Iterable[bool]) -> str:
     """The text of the ids, with each run of trained tokens between ⟦ and ⟧. A long run loses its middle."""
-    parts = []
+    parts, start = [], 0
     for trained, run in itertools.groupby(zip(ids, is_trained, strict=True), key=lambda pair: bool(pair[1])):
-        text = tokenizer.decode([token for token, _ in run], skip_special=False)
+        end = start + len(list(run))
+        text = tokenizer.decode(ids[start:end], skip_special=False)
+        # Many decoders drop the space before their first word.
+        joint = tokenizer.decode(ids[start - 1 : end], skip_special=False) if start else ""
+        parts.append(" " * joint.endswith(f" {text}"))
+        start = end
         if len(text) > _LONGEST_RUN:
             text = f"{text[: _LONGEST_RUN // 2]} … {text[-_LONGEST_RUN // 2 :]}"
         parts.append(f"⟦{text}⟧" if trained else text)

@@ -73,8 +73,9 @@ def own_placement(
     config: RunConfig, work: Workload, ranks: int, ranks_per_node: int, on_gpu: bool = True
 ) -> Placement:
     """The settings' layout as it stands, which may be an impossible one."""
-    global_size = BatchSizes.of(config.batch, max(1, data_ranks(config.parallel, ranks))).final
-    batch = config.batch.model_copy(update={"global_size": global_size, "accumulation": 1})
+    replicas = max(1, data_ranks(config.parallel, ranks))
+    batch = config.batch.on(replicas)
+    batch = batch.model_copy(update={"global_size": BatchSizes.of(batch, replicas).final, "accumulation": 1})
     precision = config.precision
     if precision.dtype == "auto":
         precision = precision.model_copy(update={"dtype": "bf16"})

@@ -40,19 +40,5 @@ def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     taken = given.union(*(group for group in _ALTERNATIVES if group & given))
     filled = {field: value for field, value in defaults.items() if field not in taken}
     if "batch.micro_size" in filled and "batch.accumulation" not in given:
-        filled |= _batch(filled["batch.micro_size"], values)
+        filled["batch.shared"] = True  # So that more devices give the same result.
     return filled | dict(values)
-
-
-def _batch(usual: int, values: Mapping[str, Any]) -> dict[str, int]:
-    """The usual batch is shared among the replicas, so that more devices give the same result."""
-
-    def count(field: str) -> int:
-        return max(number, 1) if isinstance(number := values.get(field), int) else 1
-
-    shape = count("parallel.tensor") * count("parallel.pipeline") * count("parallel.context")
-    replicas = max(1, count("hardware.devices") * count("hardware.nodes") // shape)
-    if values.get("batch.global_size") is None:
-        return {"batch.micro_size": -(-usual // replicas)}
-    share = count("batch.global_size") // replicas
-    return {"batch.micro_size": max(size for size in range(1, usual + 1) if share % size == 0)}
