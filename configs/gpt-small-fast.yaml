@@ -15,7 +15,7 @@ optimizer:
   scale: shape
   momentum: 0.85
   beta1: 0.8
-  beta2: 0.95
+  beta2: 0.99
   weight_decay: 0.05
   roles: {embedding: {lr: 0.4, weight_decay: 0}, head: {lr: 0.012, weight_decay: 0}}
 schedule: {kind: wsd, warmup: 10, wsd_fraction: 0.65, wsd_shape: linear}
