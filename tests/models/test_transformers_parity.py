@@ -222,6 +222,9 @@ def test_a_bert_without_a_sentence_head_loads_without_one(tmp_path):
     ("name", "class_name"),
     [
         ("google-bert/bert-base-uncased", "BertForPreTraining"),
+        ("FacebookAI/roberta-base", "RobertaForMaskedLM"),
+        ("FacebookAI/xlm-roberta-base", "XLMRobertaForMaskedLM"),
+        ("distilbert/distilbert-base-uncased", "DistilBertForMaskedLM"),
         ("google-t5/t5-small", "T5ForConditionalGeneration"),
         ("google/flan-t5-small", "T5ForConditionalGeneration"),
         ("openai-community/gpt2", "GPT2LMHeadModel"),

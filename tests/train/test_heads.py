@@ -299,6 +299,9 @@ def shown(sets, tmp_path, kind, name, content, *overrides):
 @pytest.mark.parametrize(
     ("kind", "name", "content", "overrides", "expected"),
     [
+        ("classification", "a.csv", "text,label\na,\xe9\nb,y\nc,e\u0301\n", [], ["\xe9 (2), y (1)"]),
+        ("classification", "a.csv", "text,label\na,x\nb,y\nc,X.\n", ["data.labels=[x,y]"], ["x (2), y (1)"]),
+        ("classification", "a.csv", "text,label\na,x\nb,X\n", ["data.labels=[x,X]"], ["x (1), X (1)"]),
         (
             "classification",
             "a.tsv",
@@ -432,6 +435,15 @@ def test_nemos_parallel_files_give_tags_and_a_smaller_stride_more_windows(sets, 
             "a.jsonl, line 1: the label is",
         ),
         ("classification", "a.csv", "text,label\n", [], "a.csv has no examples"),
+        ("classification", "a.csv", "text,label\n,x\n ,y\n", [], "a.csv: every text is empty"),
+        (
+            "classification",
+            "a.csv",
+            "text,label\na,x\nb,y\nc,X.\n",
+            [],
+            "line 4: the label 'X.' is also spelt 'x'",
+        ),
+        ("tagging", "a.conll", "a B-X\nb O\n\nc B-x\n", [], "line 4: the tag 'B-x' is also spelt 'B-X'"),
         (
             "classification",
             "a.csv",

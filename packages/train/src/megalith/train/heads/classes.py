@@ -57,6 +57,10 @@ class Classes(Labelling):
         for place, row in rows:
             texts = tuple(text_of(row[role], place, role) for role in self.roles[:2] if role in row)
             examples.append(Example(place, texts, _label(row["label"], place) if labelled else None))
+        if labelled and examples and not any(text.strip() for one in examples for text in one.texts):
+            raise TrainError(
+                f"{file}: every text is empty. Give {reading.option('columns.text')} another column."
+            )
         return Examples(file, examples, names)
 
     def encode(self, examples: Sequence[Example]) -> TokenRows:

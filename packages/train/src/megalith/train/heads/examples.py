@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
@@ -133,21 +134,37 @@ def text_of(value: Any, place: str, role: str) -> str:
 def label_name(value: Any) -> str:
     """The same however a table spells it: pandas writes 1 as 1.0 in a column with a gap."""
     text = "" if value is None or value != value else str(value).strip()
-    return re.sub(r"^(-?[0-9]+)\.0*$", r"\1", text)
+    return re.sub(r"^(-?[0-9]+)\.0*$", r"\1", unicodedata.normalize("NFC", text))
+
+
+def _plain(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label
+
+
+def refuse_twins(labelled: Iterable[tuple[Example, str]], noun: str) -> None:
+    """Only the user knows whether `Spam` and `spam` are two classes."""
+    spellings, known = dict[str, str](), set[str]()
+    for example, label in labelled:
+        if label not in known and (first := spellings.setdefault(_plain(label), label)) != label:
+            raise example.refusal(
+                f"the {noun} {label[:60]!r} is also spelt {first[:60]!r}. List all {noun}s in `data.labels`: with one "
+                "of the two they count as one, and with both as two."
+            )
+        known.add(label)
 
 
 class LabelNumbers:
-    """Finds a file's labels among a head's: as they are, in another case, or by their number."""
+    """Finds a file's labels among a head's: as they are, in another case or with a full stop, or by their number."""
 
     def __init__(self, labels: Sequence[str]) -> None:
         self._labels = labels
         self._exact = {label: number for number, label in enumerate(labels)}
-        self._loose = {label.casefold(): number for number, label in enumerate(labels)}
+        self._loose = {_plain(label): number for number, label in enumerate(labels)}
         if not any(label.lstrip("-").isdecimal() for label in labels):
             self._loose |= {str(number): number for number in range(len(labels))}
 
     def find(self, name: str) -> int | None:
-        return self._exact.get(name, self._loose.get(name.casefold()))
+        return self._exact[name] if name in self._exact else self._loose.get(_plain(name))
 
     def refusal(self, example: Example, name: str, reading: Reading, noun: str = "label") -> TrainError:
         more = len(self._labels) - _LABELS_SHOWN

@@ -1,6 +1,5 @@
 """Training a head that gives each text, or pair of texts, a class or a number."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,15 +9,11 @@ from typing import Any
 from megalith.models import HeadConfig
 from megalith.train.errors import TrainError
 from megalith.train.heads.classes import Classes, number_in
-from megalith.train.heads.examples import Example
-from megalith.train.heads.labelling import (
-    listed_counts,
-)
+from megalith.train.heads.examples import Example, refuse_twins
+from megalith.train.heads.labelling import listed_counts
 from megalith.train.settings.labelled import ClassificationData
 from megalith.train.tasks.labelled import LabelledTask
 from megalith.train.tasks.showing import marked
-
-logger = logging.getLogger("megalith.train")
 
 _MANY_CLASSES = 100
 
@@ -54,14 +49,7 @@ class ClassificationTask(LabelledTask):
                 f"{examples[0].label[:60]!r}. Name another column in `data.columns.label`, set `data.regression`=true, "
                 "or list the classes in `data.labels`."
             )
-        spellings: dict[str, Example] = {}
-        for example in examples:
-            if (first := spellings.setdefault(example.label.casefold(), example)).label != example.label:
-                logger.warning(
-                    f"{example.place}: the label {example.label!r} is another class than {first.label!r}. To make "
-                    "them one, list the classes in `data.labels`."
-                )
-                break
+        refuse_twins(((example, example.label) for example in examples), "label")
         is_numbered = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in counts)
         return "classification", sorted(counts, key=int) if is_numbered else sorted(counts)
 

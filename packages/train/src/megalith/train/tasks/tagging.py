@@ -7,7 +7,7 @@ from typing import Any
 
 from megalith.models import HeadConfig
 from megalith.train.errors import TrainError
-from megalith.train.heads.examples import Example, LabelNumbers
+from megalith.train.heads.examples import Example, LabelNumbers, refuse_twins
 from megalith.train.heads.labelling import listed_counts
 from megalith.train.heads.rows import TokenRows
 from megalith.train.heads.tags import ENTITY_TAG, Tags
@@ -45,6 +45,7 @@ class TaggingTask(LabelledTask):
                 f"The tags of {files} are numbers. To score entities, give their names in `data.labels`."
             )
             return "tagging", sorted(tags, key=int)
+        refuse_twins(((example, tag) for example in examples for tag in example.label), "tag")
         # One slip would otherwise turn the score of entities into one of words.
         odd = {tag for tag in tags if not ENTITY_TAG.fullmatch(tag)}
         if odd and "O" in tags and any(tag.startswith("B-") for tag in tags):
