@@ -106,9 +106,10 @@ def both_logits(model, peer, batch):
     return model.logits(tokens, lengths)[real], output[0][real], output
 
 
-def batch_for(peer):
+def batch_for(peer, *lengths):
     """RoBERTa finds its positions from the ids that are not its padding's."""
-    batch = tiny.batch()
+    batch = tiny.batch(*lengths)
+    batch["token_types"] %= getattr(peer.config, "type_vocab_size", 2)
     return batch | {"tokens": batch["tokens"].clamp(min=2)} if peer.config.pad_token_id else batch
 
 
@@ -236,7 +237,7 @@ def test_a_bert_without_a_sentence_head_loads_without_one(tmp_path):
 def test_published_models(name, class_name):
     model = load_model(hub(name))
     peer = getattr(transformers, class_name).from_pretrained(name, dtype=torch.float32)
-    ours, theirs, _ = both_logits(model, peer, tiny.batch((20, 5)))
+    ours, theirs, _ = both_logits(model, peer, batch_for(peer, (20, 5)))
     assert (ours - theirs).abs().max() < 1e-4 * theirs.abs().max()
 
 

@@ -12,7 +12,7 @@ import torch
 from megalith.eval import Scorer, score_file
 from megalith.train import Predictor, TrainError, check, convert, evaluate, show_batch
 from tests.ranks import on_ranks
-from tests.support import megalith
+from tests.support import hub, megalith
 from tests.train.labelled import (
     FILES,
     WORDS,
@@ -93,6 +93,31 @@ def test_pairs_are_cut_and_classified_as_in_transformers(tuned, peer, sets, tmp_
     np.testing.assert_allclose([row["probabilities"] for row in rows], output.logits.softmax(1), atol=1e-5)
     assert scores["loss"] == pytest.approx(output.loss.item(), rel=1e-5)
     assert scores["accuracy"] == pytest.approx(np.mean([row["pred"] == row["label"] for row in rows]))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "FacebookAI/roberta-base",
+        "distilbert/distilbert-base-uncased",
+        "openai-community/gpt2",
+        pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
+    ],
+)
+def test_an_exported_tokenizer_frames_pairs_as_the_published_one(name, tmp_path):
+    import transformers
+
+    source = transformers.AutoTokenizer.from_pretrained(hub(name))
+    config = transformers.AutoConfig.from_pretrained(name)
+    config.update(
+        {"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 4, "intermediate_size": 4}
+    )
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "theirs")
+    source.save_pretrained(tmp_path / "theirs")
+    convert(tmp_path / "theirs", tmp_path / "out", to="hf")
+    pair = "The ferry left.", "Why?"
+    found, wanted = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(*pair), source(*pair)
+    assert found.input_ids == wanted.input_ids and "token_type_ids" not in found
 
 
 @torch.no_grad()

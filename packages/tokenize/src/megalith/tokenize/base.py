@@ -228,18 +228,21 @@ class Tokenizer(ABC):
         folder: str | os.PathLike[str],
         *,
         max_length: int | None = None,
+        encoder: bool = False,
         token_types: bool = False,
         around: tuple[list[int], list[int]] | None = None,
     ) -> None:
         """Writes what `AutoTokenizer` loads. It raises if that could not give the same ids.
 
-        With `token_types`, it frames texts and pairs as BERT does, and returns `token_type_ids`. Otherwise `around`
-        are the ids that it puts before and after a text, in place of those of `template`.
+        For an `encoder`, it frames texts and pairs as BERT does, unless it has such a frame of its own, as RoBERTa's
+        has. `token_types` implies that, and returns `token_type_ids` too. Otherwise `around` are the ids that it puts
+        before and after a text, in place of those of `template`.
         """
         pipeline = self._pipeline()
-        if token_types and self.cls_id is not None and self.sep_id is not None:
-            sep, cls = ((self.id_to_token(i) or "", i) for i in (self.sep_id, self.cls_id))
-            pipeline.post_processor = BertProcessing(sep, cls)
+        if (encoder or token_types) and self.cls_id is not None and self.sep_id is not None:
+            if pipeline.post_processor is None or self._around[0][:1] != [self.cls_id]:
+                sep, cls = ((self.id_to_token(i) or "", i) for i in (self.sep_id, self.cls_id))
+                pipeline.post_processor = BertProcessing(sep, cls)
         elif around not in (None, self._around) or pipeline.post_processor is None:
             pipeline.post_processor = self._wrapper(*around or self._around)
         settings = {

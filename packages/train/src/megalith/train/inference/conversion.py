@@ -138,7 +138,8 @@ def _save_tokenizer_for_transformers(model: Pretrained, config: models.ModelConf
         tokenizer.save_for_transformers(
             folder,
             max_length=config.position_limit or (prompts.max_length if prompts else None),
-            token_types=hasattr(config, "token_types"),
+            encoder=not config.has_decoder,
+            token_types=getattr(config, "token_types", 0) > 1,
             around=(prompts.before, prompts.after) if prompts else None,
         )
     except TokenizerError as error:
