@@ -104,7 +104,7 @@ def test_pairs_are_cut_and_classified_as_in_transformers(tuned, peer, sets, tmp_
         pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
     ],
 )
-def test_an_exported_tokenizer_frames_pairs_as_the_published_one(name, tmp_path):
+def test_an_exported_tokenizer_frames_pairs_and_words_as_the_published_one(name, tmp_path):
     import transformers
 
     source = transformers.AutoTokenizer.from_pretrained(hub(name))
@@ -118,6 +118,14 @@ def test_an_exported_tokenizer_frames_pairs_as_the_published_one(name, tmp_path)
     pair = "The ferry left.", "Why?"
     found, wanted = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(*pair), source(*pair)
     assert found.input_ids == wanted.input_ids and "token_type_ids" not in found
+
+    if "roberta" in name:
+        transformers.AutoModelForTokenClassification.from_config(config).save_pretrained(tmp_path / "theirs")
+        convert(tmp_path / "theirs", tmp_path / "tagger", to="hf")
+        found = transformers.AutoTokenizer.from_pretrained(tmp_path / "tagger")(
+            ["The", "ferry"], is_split_into_words=True
+        )
+        assert found.input_ids == source(" The ferry").input_ids
 
 
 @torch.no_grad()

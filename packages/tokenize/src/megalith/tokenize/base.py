@@ -231,14 +231,18 @@ class Tokenizer(ABC):
         encoder: bool = False,
         token_types: bool = False,
         around: tuple[list[int], list[int]] | None = None,
+        by_word: bool = False,
     ) -> None:
         """Writes what `AutoTokenizer` loads. It raises if that could not give the same ids.
 
         For an `encoder`, it frames texts and pairs as BERT does, unless it has such a frame of its own, as RoBERTa's
         has. `token_types` implies that, and returns `token_type_ids` too. Otherwise `around` are the ids that it puts
-        before and after a text, in place of those of `template`.
+        before and after a text, in place of those of `template`. `by_word` is for texts that come as lists of words,
+        each of which a byte-level vocabulary then reads after a space.
         """
         pipeline = self._pipeline()
+        if by_word and isinstance(pipeline.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
+            pipeline.pre_tokenizer.add_prefix_space = True
         if (encoder or token_types) and self.cls_id is not None and self.sep_id is not None:
             if pipeline.post_processor is None or self._around[0][:1] != [self.cls_id]:
                 sep, cls = ((self.id_to_token(i) or "", i) for i in (self.sep_id, self.cls_id))

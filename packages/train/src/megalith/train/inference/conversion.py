@@ -133,7 +133,7 @@ def _save_tokenizer_for_transformers(model: Pretrained, config: models.ModelConf
     if not (tokenizer := model.find_tokenizer()):
         save_none_for_transformers(folder)
         return
-    prompts = model.prompts()
+    prompts, head = model.prompts(), getattr(config, "head", None)
     try:
         tokenizer.save_for_transformers(
             folder,
@@ -141,6 +141,7 @@ def _save_tokenizer_for_transformers(model: Pretrained, config: models.ModelConf
             encoder=not config.has_decoder,
             token_types=getattr(config, "token_types", 0) > 1,
             around=(prompts.before, prompts.after) if prompts else None,
+            by_word=head is not None and head.kind == "tagging",
         )
     except TokenizerError as error:
         save_none_for_transformers(folder)
