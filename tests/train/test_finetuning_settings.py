@@ -48,6 +48,7 @@ def test_t5_on_glue(baseline):
         for key in ("file_path=train.tsv", "max_seq_length=32", "global_batch_size=2", "micro_batch_size=2")
     ]
     command = [*public("047"), *ON_A_CPU, *sets, f"model.restore_from_path={baseline('t5').folder}"]
+    command.append("+model.model_parallel_size=1")  # As the Launcher's files have it.
     command.append("megalith.data.train.max_target_length=16")
     values = native(command)
     assert (values["data.source_template"], values["data.train.add_eos"]) == (
@@ -71,7 +72,7 @@ def test_gpt_tuning(number, baseline):
     if is_lora := number == "049":
         with pytest.raises(TrainError, match=r"add model.peft.peft_scheme=lora"):
             load_settings(command)
-        command.append("model.peft.peft_scheme=lora")
+        command += ["model.peft.peft_scheme=lora", "+model.test_ds.file_names=[absent.jsonl]"]
     config = load_settings(command).config
     assert (config.checkpoint.mode, config.data.answers_only) == ("min", is_lora)
     assert config.data.max_length == config.model.max_positions

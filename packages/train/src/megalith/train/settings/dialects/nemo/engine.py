@@ -99,6 +99,7 @@ OPTIONS = under(
         sets("reset_lr", "schedule.restart"),
         sets("reset_lr_steps", "schedule.restart_to_fit"),
         sets("tensor_model_parallel_size", "parallel.tensor"),
+        *no_effect("model_parallel_size", "Only the Launcher reads this product of the other two sizes."),
         sets("sequence_parallel", "parallel.sequence"),
         sets("pipeline_model_parallel_size", "parallel.pipeline"),
         *when(

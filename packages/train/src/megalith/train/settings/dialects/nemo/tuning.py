@@ -250,6 +250,7 @@ GPT = Dialect(
                     "template or by megalith.data.chat_template.",
                 ),
                 *no_effect("data.chat_prompt_tokens.*", "It is read only with model.data.chat."),
+                *no_effect("test_ds.*", "NeMo reads only model.data.test_ds."),
                 *under("peft", _PEFT),
             ],
         ),
