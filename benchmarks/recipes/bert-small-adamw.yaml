@@ -1,4 +1,4 @@
-# configs/bert-small-fast.yaml with AdamW, at the best of eleven settings, for as many steps as reach its loss.
+# configs/bert-small-fast.yaml with AdamW, at the best of eleven settings, for the steps that reach its loss on novels.
 model: {family: bert, num_layers: 2, hidden_size: 64, num_heads: 4, max_positions: 64, positions: rotary,
         norm_position: post, init_std: 0.08, hidden_dropout: 0.0, attention_dropout: 0.0}
 tokenizer: {source: "???"}

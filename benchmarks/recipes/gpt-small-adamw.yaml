@@ -1,4 +1,4 @@
-# configs/gpt-small-fast.yaml with AdamW, at the best of ten settings, for as many steps as reach its loss.
+# configs/gpt-small-fast.yaml with AdamW, at the best of ten settings, for the steps that reach its loss on novels.
 model: {family: gpt, num_layers: 2, hidden_size: 64, num_heads: 2, max_positions: 128, positions: rotary,
         norm: rmsnorm, norm_weights: false, embedding_norm: true, qk_norm: true, activation: squared_relu,
         bias: false, tie_embeddings: false, embedding_init_std: 0.8, hidden_dropout: 0.0, attention_dropout: 0.0}
