@@ -103,7 +103,8 @@ def shown_names(package: str, known: dict[str, ast.stmt], exports: set[str]) -> 
     }
     while needed := _types_in(names, known) - names:
         names |= needed
-    return sorted(names, key=str.lower)
+    # `sweep` and `Sweep` would tie, and a set gives them in any order.
+    return sorted(names, key=lambda name: (name.lower(), name))
 
 
 def _types_in(names: set[str], known: dict[str, ast.stmt]) -> set[str]:
