@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .activations import ACTIVATIONS
 from .attention import Context, two_sided_context
 from .block import Block
 from .config import BertConfig
 from .errors import ModelError
 from .head import TaskHead, VocabularyHead, token_sums, vocab_size
-from .layers import ACTIVATIONS, make_norm, make_table
+from .layers import make_norm, make_table
 from .packing import Packing, Selection
 from .spans import SpanPlanner
 from .stack import Stack

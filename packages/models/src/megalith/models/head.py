@@ -4,11 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .activations import ACTIVATIONS
 from .config import TransformerConfig
 from .config_parts import HeadConfig
 from .cross_entropy import Softmax, linear_cross_entropy
 from .errors import ModelError
-from .layers import ACTIVATIONS, Dropout, RunningSum
+from .layers import Dropout, RunningSum
 from .logit_chunks import soft_capped
 from .packing import Packing
 

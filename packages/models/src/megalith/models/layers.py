@@ -1,22 +1,12 @@
 """The small parts of a block: dropout, norms, tables and the MLP."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from .activations import ACTIVATIONS
 from .config import TransformerConfig
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "squared_relu": lambda x: F.relu(x).square(),
-    "silu": F.silu,
-}
-
 
 RunningSum = Callable[[Tensor], Tensor | None]
 """Gives a weight's gradient over the step so far, in fp32, if its backward pass may add straight to that."""
