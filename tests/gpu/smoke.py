@@ -88,6 +88,11 @@ def test_trains_like_the_cpu(trial):
     trial.assert_close(trial.on_device(), trial.on_cpu())
 
 
+def test_accumulates_experts_directly(trial, monkeypatch):
+    monkeypatch.setattr("megalith.parallel.accumulation.SMALLEST_EXPERT", 0)
+    trial.assert_close(trial.on_device(), trial.on_cpu())
+
+
 def test_resumes(trial):
     """Another device draws other dropout masks, so with dropout the reference is an unbroken run on this one."""
     assert trial.on_device(more="duration.pause_every=2").steps_with("loss") == [1, 2]

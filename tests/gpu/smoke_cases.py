@@ -55,6 +55,9 @@ CASES = {
     "doctor": Case("", COMPILED, test="passes_the_doctor"),
     "compiled-gpt-offload": Case("gpt", f"{COMPILED} {BF16} {HALF_WEIGHTS} memory.offload=true", MODERN),
     "compiled-experts": Case("moe", f"{COMPILED} {BF16} memory.recompute=full", f"{DOCUMENTS} {UNSCORED}"),
+    "compiled-large-experts": Case(
+        "moe", f"{COMPILED} {BF16} {HALF_WEIGHTS}", UNSCORED, "accumulates_experts_directly"
+    ),
     "compiled-graphs": Case("bert", f"{COMPILED} {BF16} {GRAPHS}", UNSCORED),
     "compiled-ranks": Case(
         "gpt", f"{COMPILED} {BF16} parallel.tensor=2 parallel.sequence=true", UNSCORED, ranks=2

@@ -50,6 +50,7 @@ CASES = {
     "t5": Case("t5", "4 tensor=2 sharding=full model.positions=relative model.max_positions=512"),
     "t5-pipeline": Case("pairs", f"2 pipeline=2 {HALF} memory.recompute=selective", rank=1),
     "experts": Case("moe", "2 tensor=2 model.moe.router=expert_choice"),
+    "experts-half": Case("moe", f"1 {HALF} memory.offload=true"),
     # The one layer of experts must learn, for each micro-batch, how many rows it sends and gets.
     "experts-dealt-out": Case("moe", f"4 expert=2 sharding=optimizer {HALF} {BY_BIAS}", waits=1 + 2),
 }

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
@@ -20,6 +20,16 @@ class Idle:
 
     def __getattr__(self, name):
         return Idle
+
+
+class Event(Idle):
+    """Shows among the calls when it is queued, and when the host waits for it."""
+
+    def record(self, *_):
+        _get_current_dispatch_mode_stack()[0].calls.append(("record", []))
+
+    def synchronize(self):
+        _get_current_dispatch_mode_stack()[0].calls.append(("synchronize", []))
 
 
 class FakeGpu(TorchDispatchMode):
@@ -88,7 +98,7 @@ def install():
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
-    torch.cuda.Stream = torch.cuda.Event = Idle
+    torch.cuda.Stream, torch.cuda.Event = Idle, Event
     torch.cuda.default_generators = (torch.Generator(),)
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
     torch.autograd.set_multithreading_enabled(False)

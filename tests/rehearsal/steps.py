@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.dry_run import JOBS, alone_as, even_load, large_job
-from megalith.parallel import ParallelModel
+from megalith.parallel import ParallelModel, accumulation
 from megalith.train import load_settings
 from megalith.train.loop.engine import Engine
 from megalith.train.loop.loader import load_training
@@ -69,6 +69,7 @@ def _refusals():
 
 def main(configs, output, *names):
     install()
+    accumulation.SMALLEST_EXPERT = 0  # The cases' experts stand for large ones.
     results = {"mistakes": _refusals()}
     for name in names or CASES:
         try:

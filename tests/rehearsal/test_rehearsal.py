@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,8 @@ def test_every_family_and_layout_on_a_fake_gpu(library, configs, tmp_path):  # n
     assert_sums_overlap_weight_gradients(operators["gpt-tensor"], "all_reduce_")
     assert_sums_overlap_weight_gradients(operators["bert-sequence"], "reduce_scatter_tensor")
     assert_matrices_get_no_pass_of_their_own(seen["gpt"]["calls"])
-    assert_experts_get_no_pass_of_their_own(seen["experts-dealt-out"]["calls"])
+    assert_experts_get_no_pass_of_their_own(seen["experts-dealt-out"]["calls"], 2)
+    assert_experts_get_no_pass_of_their_own(seen["experts-half"]["calls"], 4)
 
 
 def assert_dropout_is_recomputed_from_the_default_generator(operators):
@@ -85,11 +87,14 @@ def operators_on(calls, *shapes):
     return [operator for operator, given in calls if given and tuple(given[0]) in shapes]
 
 
-def assert_experts_get_no_pass_of_their_own(calls):
+def assert_experts_get_no_pass_of_their_own(calls, experts):
     matrices = (4 * HIDDEN, HIDDEN), (HIDDEN, 4 * HIDDEN)
-    stacked = operators_on(calls, *((2, *shape) for shape in matrices))
-    assert stacked.count("unbind.int") == 2  # The second micro-batch's, for a product with each expert.
-    assert "add_.Tensor" not in stacked
+    assert "add_.Tensor" not in operators_on(calls, *((experts, *shape) for shape in matrices))
+    assert "add_.Tensor" not in operators_on(calls, *matrices)
+    # The host reads the experts' rows for each matrix and micro-batch, all asked for before the head was queued.
+    order = [name for name, _ in calls if name in ("record", "synchronize", "logsumexp")]
+    assert [name for name, _ in groupby(order)] == ["record", "logsumexp", "synchronize"] * 2
+    assert order.count("synchronize") == 2 * 2
 
 
 def assert_matrices_get_no_pass_of_their_own(calls):

@@ -261,7 +261,7 @@ def half_weight_gradients(job, world):
     """Of a step whose products add to FSDP2's sums, and of one that leaves that to autograd and FSDP2."""
     results = []
     for way in (nullcontext(), patch("megalith.parallel.model.accumulate_directly")):
-        with way:
+        with way, patch("megalith.parallel.accumulation.SMALLEST_EXPERT", 0):
             engine = Engine(job, world)
         with patch.object(
             Engine, "_update", lambda self, *_: results.append(self.model.parallel.gradients())
@@ -276,7 +276,14 @@ def half_weight_gradients(job, world):
 @pytest.mark.parametrize(
     ("kind", "text"),
     [
-        ("moe", "2 expert=2 model.tie_embeddings=false"),
+        ("moe", "4 expert=2 pipeline=2 model.tie_embeddings=false"),
+        # So many experts that some are idle in the first micro-batch, and some in a later one.
+        ("moe", "1 model.moe.num_experts=64 model.gated=true memory.recompute=full memory.offload=true"),
+        pytest.param(
+            "moe",
+            "2 tensor=2 hardware.compile=true hardware.compile_backend=aot_eager memory.recompute=full",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             "gpt",
             "2 tensor=2 hardware.compile=true hardware.compile_backend=aot_eager model.gated=true",

@@ -1,5 +1,6 @@
 """A mixture of experts, stacked in 3-D parameters and run as grouped matrix products."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 
 from .config import TransformerConfig
 from .config_parts import MoeConfig
-from .layers import Mlp, RunningSum, add_product, compute_dtype
+from .layers import Mlp, compute_dtype
 from .packing import Packing
 from .routing import Router, RouterStats, route_expert_choice, route_top_k
 
@@ -39,38 +40,14 @@ def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _grouped_mm_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+def _grouped_mm_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
     rows, matrices, ends = ctx.saved_tensors
     gradient = gradient.contiguous()
-    return _grouped_mm(gradient, matrices.mT, ends), _grouped_mm(gradient.T, rows, ends).mT, None
+    of_matrices = _grouped_mm(gradient.T, rows, ends).mT if ctx.needs_input_grad[1] else None
+    return _grouped_mm(gradient, matrices.mT, ends), of_matrices, None
 
 
 _grouped_mm.register_autograd(_grouped_mm_backward, setup_context=_save_inputs)
-
-
-class _CountedProduct(torch.autograd.Function):
-    """A grouped product cannot add to its result. One for each expert can, where the host knows their rows."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, counts: list[int], running_sum: RunningSum
-    ) -> Tensor:
-        ctx.counts, ctx.running_sum = counts, running_sum
-        ctx.save_for_backward(rows, weight, ends)
-        return _grouped_mm(rows, weight.mT, ends)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight, ends), gradient = ctx.saved_tensors, gradient.contiguous()
-        of_rows = _grouped_mm(gradient, weight, ends)
-        if (totals := ctx.running_sum(weight)) is None:
-            return of_rows, _grouped_mm(gradient.T, rows, ends), None, None, None
-        for total, errors, own in zip(
-            totals, gradient.split(ctx.counts), rows.split(ctx.counts), strict=True
-        ):
-            if len(own):
-                add_product(total, errors.T, own)
-        return of_rows, None, None, None, None
 
 
 class StackedLinear(nn.Module):
@@ -81,15 +58,21 @@ class StackedLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
         self.bias = nn.Parameter(torch.empty(experts, out_features)) if bias else None
         self.product = nn.Identity()  # Where a layer that is split by input sums its parts.
-        self.running_sum: RunningSum | None = None
+        self.accumulating_product: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+        """Of rows, weight and the ends of each expert's rows. It adds the weight's gradient to the step's sum."""
 
-    def forward(self, x: Tensor, owners: Tensor, counts: list[int] | None = None) -> Tensor:
+    def forward(self, x: Tensor, owners: Tensor) -> Tensor:
         """[rows, in] to [rows, out]. `owners` is each row's expert, in rising order."""
         dtype = compute_dtype(self.weight)
         owned = owners[:, None] == torch.arange(self.weight.shape[0], device=x.device)
         x, weight, ends = x.to(dtype), self.weight.to(dtype), owned.sum(0).cumsum(0).int()
-        if counts and self.running_sum and weight.requires_grad:
-            y = self.product(_CountedProduct.apply(x, weight, ends, counts, self.running_sum))
+        if (
+            self.accumulating_product
+            and self.weight.dtype == dtype
+            and weight.requires_grad
+            and x.requires_grad
+        ):
+            y = self.product(self.accumulating_product(x, weight, ends))
         else:
             y = self.product(_grouped_mm(x, weight.mT, ends))
         # As a product, the bias sums its gradient in fp32; indexing would sum it in half precision.
@@ -97,8 +80,6 @@ class StackedLinear(nn.Module):
 
 
 class Experts(Mlp):
-    takes_counts = True
-
     def __init__(self, config: TransformerConfig, moe: MoeConfig) -> None:
         super().__init__(config, moe.ffn_size, partial(StackedLinear, moe.num_experts))
 

@@ -6,9 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.utils.parametrize import is_parametrized
 
 from megalith.parallel.linear import Projection, is_plain_linear
+from megalith.parallel.stacked import accumulating_product
 from megalith.parallel.torch_internals import accumulated_gradient, mark_working_copies
+
+# Each expert takes a product of its own. A GPU should add a smaller matrix in less time than that takes to start.
+SMALLEST_EXPERT = 2**22
 
 
 def accumulate_directly(units: Sequence[nn.Module]) -> None:
@@ -16,6 +21,8 @@ def accumulate_directly(units: Sequence[nn.Module]) -> None:
 
     That function takes a weight in a backward pass, and gives the sum of its gradients so far, or None before the
     first. A gradient that is added to the sum must not be returned to autograd too.
+
+    A module with an `accumulating_product` attribute and a `weight` of [experts, out, in] is given that function.
     """
     for unit in units:
         unit.register_forward_pre_hook(mark_working_copies)
@@ -28,6 +35,14 @@ def accumulate_directly(units: Sequence[nn.Module]) -> None:
             module.__class__ = Table
         if hasattr(module, "running_sum"):
             vars(module)["running_sum"] = accumulated_gradient
+        if hasattr(module, "accumulating_product") and _is_large_stack(module):
+            vars(module)["accumulating_product"] = accumulating_product
+
+
+def _is_large_stack(module: Any) -> bool:
+    if is_parametrized(module) or module.weight is None:  # Another pipeline stage may have it.
+        return False
+    return module.weight.shape[1:].numel() >= SMALLEST_EXPERT
 
 
 def _is_plain_table(module: nn.Module) -> bool:

@@ -11,34 +11,26 @@ from megalith.parallel.world import Axis
 
 
 def dispatch_rows(experts: nn.Module, axis: Axis) -> None:
-    """`experts(rows, owners)` takes rows sorted by expert, and stacks every parameter by expert on dimension 0.
-
-    If its `takes_counts` is true, it is also given the list of each expert's rows, which the host knows here.
-    """
+    """`experts(rows, owners)` takes rows sorted by expert, and stacks every parameter by expert on dimension 0."""
     total = len(next(experts.parameters()))
     if total % axis.size:
         raise ValueError(f"{total} experts do not divide among {axis.size} ranks")
-    experts.forward = partial(
-        _dispatch, experts.forward, getattr(experts, "takes_counts", False), total, axis
-    )
+    experts.forward = partial(_dispatch, experts.forward, total, axis)
 
 
 @torch.compiler.disable  # The sizes of the exchange are only known once the device has counted.
-def _dispatch(
-    forward: Callable[..., Tensor], takes_counts: bool, total: int, axis: Axis, rows: Tensor, owners: Tensor
-) -> Tensor:
+def _dispatch(forward: Callable[..., Tensor], total: int, axis: Axis, rows: Tensor, owners: Tensor) -> Tensor:
     local = total // axis.size
     # Not bincount, which waits for the device to find the largest value.
     outgoing = torch.searchsorted(owners, torch.arange(total + 1, device=owners.device)).diff()
     incoming = all_to_all(outgoing, [local] * axis.size, [local] * axis.size, axis)
     sent, received = torch.stack([outgoing, incoming]).view(2, axis.size, local).tolist()
     send, receive = [*map(sum, sent)], [*map(sum, received)]
-    counts = [[*map(sum, zip(*received, strict=True))]] if takes_counts else []
     arrivals = (
         torch.arange(total, device=rows.device)
         .remainder(local)
         .repeat_interleave(incoming, output_size=sum(receive))
     )
     local_owners, order = arrivals.sort(stable=True)
-    results = forward(all_to_all(rows, receive, send, axis).index_select(0, order), local_owners, *counts)
+    results = forward(all_to_all(rows, receive, send, axis).index_select(0, order), local_owners)
     return all_to_all(results.index_select(0, order.argsort()), send, receive, axis)

@@ -141,6 +141,14 @@ def _accumulate(weight: Tensor, error: Tensor, rows: Tensor) -> None:
     total, parameter = torch_internals.accumulated_gradient(weight), torch_internals.working_copy(weight)
     if total is None:
         parameter.grad = error.T @ rows if parameter.grad is None else parameter.grad.addmm_(error.T, rows)
+    else:
+        add_weight_gradient(total, error, rows)
+
+
+def add_weight_gradient(total: Tensor, error: Tensor, rows: Tensor, *, is_first: bool = False) -> None:
+    """`total` may be wider than the factors. With `is_first`, it has their type and no values yet."""
+    if total.dtype == rows.dtype:
+        total.addmm_(error.T, rows, beta=0 if is_first else 1)
     elif total.is_cuda:
         torch.addmm(total, error.T, rows, out_dtype=total.dtype, out=total)
     else:
