@@ -1,5 +1,6 @@
 """The command group: finds subcommands without importing them, and reports users' mistakes."""
 
+import gc
 import importlib
 import logging
 from contextlib import suppress
@@ -87,3 +88,5 @@ def main() -> None:
     logger = logging.getLogger("megalith")
     logger.handlers = [_StandardError()]
     logger.setLevel(logging.INFO)
+    # Importing torch otherwise sets off a second of full collections. Young garbage goes as soon as before.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)

@@ -15,10 +15,10 @@ def dispatch_rows(experts: nn.Module, axis: Axis) -> None:
     total = len(next(experts.parameters()))
     if total % axis.size:
         raise ValueError(f"{total} experts do not divide among {axis.size} ranks")
-    experts.forward = partial(_dispatch, experts.forward, total, axis)
+    # The sizes of the exchange are only known once the device has counted. A decorator would import the compiler.
+    experts.forward = partial(torch.compiler.disable(_dispatch), experts.forward, total, axis)
 
 
-@torch.compiler.disable  # The sizes of the exchange are only known once the device has counted.
 def _dispatch(forward: Callable[..., Tensor], total: int, axis: Axis, rows: Tensor, owners: Tensor) -> Tensor:
     local = total // axis.size
     # Not bincount, which waits for the device to find the largest value.

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import pipelining
 
 from megalith.parallel.world import World
 
@@ -79,6 +78,8 @@ class Pipeline:
 
     def _schedule(self, micro_batches: int, is_training: bool) -> Any:
         """Training and evaluation each keep their own, which is rebuilt when its sizes change."""
+        from torch.distributed import pipelining  # It imports the compiler, which one stage does not need.
+
         key = (micro_batches, tuple(self._room))
         if self._schedules.get(is_training, (None,))[0] != key:
             stages = [
@@ -102,7 +103,9 @@ class Pipeline:
             self._schedules[is_training] = key, schedule
         return self._schedules[is_training][1]
 
-    def _stage(self, stage: int, is_training: bool, module: nn.Module) -> pipelining.PipelineStage:
+    def _stage(self, stage: int, is_training: bool, module: nn.Module) -> Any:
+        from torch.distributed import pipelining
+
         def examples(boundary: int) -> tuple[Tensor, ...]:
             if boundary == 0:
                 return (torch.empty(1, dtype=torch.int64, device="meta"),)
