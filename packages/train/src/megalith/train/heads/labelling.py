@@ -13,6 +13,7 @@ from megalith.tokenize import Tokenizer
 from megalith.train.errors import TrainError
 from megalith.train.heads.examples import Example, Examples, Reading
 from megalith.train.heads.rows import Frame, TokenRows
+from megalith.train.settings.labelled import LabelledData
 from megalith.train.settings.scoring import MetricConfig
 
 Prediction = dict[str, Any]
@@ -48,7 +49,7 @@ class Labelling(ABC):
     loses_text: ClassVar[bool] = False
     needs_table: ClassVar[bool] = False
     """Whether a line of text is too little for an input."""
-    usual_length: ClassVar[int] = 512
+    usual_length: ClassVar[int] = LabelledData.usual_length
 
     @abstractmethod
     def _read(self, file: str, targets: str | None, labelled: bool) -> Examples: ...

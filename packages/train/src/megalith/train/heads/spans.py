@@ -17,6 +17,7 @@ from megalith.train.heads.answers import answers_in, place_of
 from megalith.train.heads.examples import Example, Examples, Reading, text_of
 from megalith.train.heads.labelling import Judge, Labelling, Prediction
 from megalith.train.heads.rows import Frame, TokenRows
+from megalith.train.settings.labelled import SpanData
 from megalith.train.settings.scoring import MetricConfig
 
 logger = logging.getLogger("megalith.train")
@@ -44,7 +45,7 @@ class Spans(Labelling):
     roles = ("question", "context", "answers")
     long_fate = "read in several windows"
     needs_table = True
-    usual_length = 384
+    usual_length = SpanData.usual_length
 
     def _read(self, file: str, targets: str | None, labelled: bool) -> Examples:
         reading, names = self.reading, dict[str, str]()

@@ -1,7 +1,7 @@
 """Settings for chat and instruction tuning."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
@@ -55,6 +55,8 @@ class ScoredChats(ScoredSets, ChatFiles):
 
 class ChatFormat(Section):
     """How a row becomes tokens. It is kept with the model."""
+
+    usual_length: ClassVar[int] = 2048
 
     columns: ChatColumns = ChatColumns()
     max_length: int | None = Field(None, ge=4)

@@ -1,6 +1,6 @@
 """Settings for labelled texts: classes and numbers, tags, and answers to questions."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -42,6 +42,8 @@ class HeadChoice(Section):
 
 
 class LabelledData(EpochData):
+    usual_length: ClassVar[int] = 512
+
     kind: str
     train: LabelledFiles
     validation: ScoredLabelledFiles | None = None
@@ -133,6 +135,8 @@ class SpanColumns(Section):
 
 class SpanData(LabelledData):
     """For each question, the stretch of its context that answers it."""
+
+    usual_length: ClassVar[int] = 384
 
     kind: Literal["spans"] = "spans"
     columns: SpanColumns = SpanColumns()

@@ -23,7 +23,7 @@ from megalith.train.settings.scoring import MetricConfig
 from megalith.train.storage.checkpoints import DataFile
 from megalith.train.storage.prompts import PromptFormat, end_ids
 from megalith.train.tasks import text
-from megalith.train.tasks.chat_encoding import USUAL_LENGTH, ChatReader, ChatSet
+from megalith.train.tasks.chat_encoding import ChatReader, ChatSet
 from megalith.train.tasks.chat_scoring import Answered, Answering
 from megalith.train.tasks.prediction_files import predictions_file
 from megalith.train.tasks.showing import marked
@@ -64,7 +64,7 @@ class ChatTask(Task):
         self._model = model = text.with_vocabulary(config, self._tokenizer)
         if (end := self._reader.end_id) is not None and end not in end_ids(model, self._tokenizer):
             self._model = model.model_copy(update={"end_ids": (*getattr(model, "end_ids", ()), end)})
-        self.sample_length = data.max_length or min(USUAL_LENGTH, model.max_positions)
+        self.sample_length = data.max_length or min(data.usual_length, model.max_positions)
         if data.prompt_template is not None:
             before = [tokenizer.bos_id] if data.add_bos and tokenizer.bos_id is not None else []
             self.prompts = PromptFormat(before, [] if data.sep_id is None else [data.sep_id])

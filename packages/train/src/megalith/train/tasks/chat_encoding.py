@@ -17,8 +17,6 @@ from megalith.train.settings.chat import PLACEHOLDER, ChatColumns, ChatFormat
 from megalith.train.tasks.chat_examples import Example, Examples, both_ends
 from megalith.train.tasks.chat_files import find_columns, read_conversations, text_of
 
-USUAL_LENGTH = 2048
-
 _ROWS_AT_ONCE = 1024
 
 T = TypeVar("T")

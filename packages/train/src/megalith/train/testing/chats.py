@@ -10,8 +10,9 @@ import numpy as np
 from megalith.train.errors import TrainError
 from megalith.train.inference.opening import OpenedModel
 from megalith.train.inference.running import Running
+from megalith.train.settings.chat import ChatFormat
 from megalith.train.storage.prompts import end_ids
-from megalith.train.tasks.chat_encoding import USUAL_LENGTH, ChatReader, ChatSet
+from megalith.train.tasks.chat_encoding import ChatReader, ChatSet
 from megalith.train.testing.decoding import SCORING, TextScoring, decode_all
 from megalith.train.testing.trial import PERPLEXITIES, Outcome, Request, Trial
 
@@ -26,7 +27,7 @@ class ChatTrial(Trial):
         decoding = ("predictions", "max_new_tokens", *SCORING) if decodes else ()
         request.allow("the loss on chats", ("metric", "max_length", *decoding), CHAT_COLUMNS)
         identity, limit = model.source.identity(), model.config.max_positions
-        length = request.max_length or int(identity.get("max_length") or min(USUAL_LENGTH, limit))
+        length = request.max_length or int(identity.get("max_length") or min(ChatFormat.usual_length, limit))
         if length > limit:
             raise TrainError(f"--max-length ({length}) is above the model's {limit} positions; lower it.")
         self._most = (request.max_new_tokens or min(model.prompts.max_new_tokens, length // 2)) * decodes

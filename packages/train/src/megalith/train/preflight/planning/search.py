@@ -59,7 +59,7 @@ def workload(config: RunConfig) -> Workload:
     if isinstance(data, PairData):
         return Workload(model, data.train.max_source_length, data.train.max_target_length, 0, config)
     if not isinstance(data, Hdf5Data):
-        usual = {"chat": 2048, "spans": 384}.get(data.kind, 512)
+        usual = data.usual_length
         return Workload(model, data.max_length or min(usual, model.max_positions or usual), 0, 0, config)
     try:
         length = Hdf5Samples(data.path, vocab_size=None).seq_length
