@@ -5,6 +5,7 @@ import sys
 
 import numba
 import pytest  # noqa: F401
+import torch.distributed.pipelining
 import torch.utils.tensorboard  # noqa: F401
 
 import megalith.train.loop.rank  # noqa: F401

@@ -27,16 +27,23 @@ def model(kind, text):
 
 HALVES = "batch.micro_size=2"
 FOR_EVERY_FAMILY = [
-    "2 tensor=2",
     "4 tensor=4 sequence=true",
-    f"2 pipeline=2 {HALVES}",
     f"2 pipeline=2 virtual_stages=2 {HALVES}",
-    f"2 sharding=optimizer {HALVES}",
     f"2 sharding=full {HALVES}",
+]
+# Other families meet these in the tests below, as parts of larger layouts, and alone among the slow tests.
+QUICK_FOR_GPT = [
+    "2 tensor=2",
+    f"2 pipeline=2 {HALVES}",
+    f"2 sharding=optimizer {HALVES}",
     f"8 tensor=2 sequence=true pipeline=2 sharding=optimizer {HALVES}",
 ]
 CASES = [
-    *((kind, text) for kind in ("bert", "gpt", "moe", "pairs") for text in FOR_EVERY_FAMILY),
+    *(
+        (kind, text)
+        for kind in ("bert", "gpt", "moe", "pairs")
+        for text in (*FOR_EVERY_FAMILY, *QUICK_FOR_GPT)
+    ),
     ("hdf5", "4 tensor=2 sequence=true pipeline=2"),
     ("bert", f"4 pipeline=2 virtual_stages=2 sharding=full memory.recompute=full {HALVES}"),
     ("gpt", f"2 sharding=gradients memory.recompute=full memory.recompute_layers=2 {HALVES}"),
@@ -48,11 +55,12 @@ CASES = [
 ]
 
 
-def eight_ranks_are_slow(kind, text):
-    return pytest.param(kind, text, marks=[pytest.mark.slow] * (text.startswith("8") and kind != "gpt"))
+def marked(kind, text):
+    is_slow = kind != "gpt" and (text.startswith("8") or text in QUICK_FOR_GPT)
+    return pytest.param(kind, text, marks=[pytest.mark.slow] * is_slow)
 
 
-@pytest.mark.parametrize(("kind", "text"), [eight_ranks_are_slow(*case) for case in CASES])
+@pytest.mark.parametrize(("kind", "text"), [marked(*case) for case in CASES])
 def test_a_layout_matches_one_process(run, baseline, kind, text):
     actual, expected = run(kind, *model(kind, text), *layout(text)), baseline(kind, *model(kind, text))
     assert_same_run(actual, expected, 1e-5, scores_of(kind))

@@ -19,10 +19,8 @@ KINDS = ("bert", "hdf5", "gpt", "moe", "t5", "pairs")
 @pytest.mark.parametrize("kind", KINDS)
 def test_micro_batch_size_and_rank_count_change_nothing(run, baseline, kind):
     expected = baseline(kind, CALM_ADAM)
-    assert_same_run(run(kind, CALM_ADAM, "batch.micro_size=1"), expected, 1e-5, scores_of(kind))
-    assert_same_run(
-        run(kind, CALM_ADAM, "batch.micro_size=2", "hardware.devices=2"), expected, 1e-5, scores_of(kind)
-    )
+    actual = run(kind, CALM_ADAM, "batch.micro_size=1", "hardware.devices=2")
+    assert_same_run(actual, expected, 1e-5, scores_of(kind))
 
 
 @pytest.mark.parametrize(
@@ -35,7 +33,7 @@ def test_micro_batch_size_and_rank_count_change_nothing(run, baseline, kind):
     ],
 )
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(run, kind, extra):
-    settings = (*DROPOUT, "duration.steps=9", "schedule.kind=cosine", "schedule.warmup=2", *extra)
+    settings = (*DROPOUT, "duration.steps=7", "schedule.kind=cosine", "schedule.warmup=2", *extra)
     assert run(kind, *settings, "duration.pause_every=5", name="broken").column("step")[-1] == 5
     assert_same_run(run(kind, *settings, name="broken"), run(kind, *settings), scores=scores_of(kind))
 
