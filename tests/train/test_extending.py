@@ -202,7 +202,7 @@ def test_train_leaves_its_callers_process_as_it_was(configs, tmp_path, monkeypat
         return generators, torch._dynamo.config.recompile_limit, list(sys.path)
 
     tuned, before = [], state()
-    monkeypatch.setattr("megalith.train.loop.rank.keep_freed_memory", lambda: tuned.append(True))
+    monkeypatch.setattr("megalith.train.loop.rank.tune_cpu", lambda _: tuned.append(True))
     compiled = ("hardware.compile=true", "hardware.compile_backend=eager")
     run_in(tmp_path / "called", *REGRESSION, "data.noisy=true", "data.rows=16", *compiled)
     assert state() == before and not tuned

@@ -42,7 +42,7 @@ def train(
 
     `task` and `optimizer` take the place of those that the settings name, and `callbacks` follow theirs. Ranks that
     it starts get copies. It leaves the global generators and torch's settings as they were. Only with
-    `owns_process` does it tune this process's allocator, which speeds a CPU up and cannot be undone.
+    `owns_process` does it tune this process's memory and products, which speeds a CPU up and cannot be undone.
     """
     settings, given = _with_objects(settings, task, optimizer, callbacks)
     from megalith.train.loop.rank import run_job

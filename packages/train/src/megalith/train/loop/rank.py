@@ -16,7 +16,7 @@ from megalith.train.extend.callback import Row
 from megalith.train.extend.importing import importable
 from megalith.train.extend.randomness import keeping_random_state
 from megalith.train.loop.agreement import check_shared_folder, other_checkpoint, shared_facts
-from megalith.train.loop.allocator import keep_freed_memory
+from megalith.train.loop.cpu_tuning import tune_cpu
 from megalith.train.loop.engine import Engine
 from megalith.train.loop.trainer import Trainer
 from megalith.train.preflight.hardware import Devices
@@ -113,7 +113,7 @@ def _train(job: Job, world: World, owns_process: bool) -> Row:
             callbacks.note(note)
         stack.enter_context(callbacks)
         if owns_process and world.device.type == "cpu":
-            keep_freed_memory()
+            tune_cpu(engine.model.module)
         return Trainer(job, world, engine, stack.enter_context(Store(job, world)), callbacks).run()
 
 

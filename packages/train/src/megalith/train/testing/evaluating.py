@@ -14,7 +14,7 @@ from megalith.indexed_data import Column, column_names, find_files, table_format
 from megalith.train.errors import TrainError
 from megalith.train.inference.opening import OpenedModel, choose_device
 from megalith.train.inference.running import Progress, Running
-from megalith.train.loop.allocator import keep_freed_memory
+from megalith.train.loop.cpu_tuning import tune_cpu
 from megalith.train.storage.outputs import check_output
 from megalith.train.testing.heads import HeadTrial
 from megalith.train.testing.last_word import LastWordTrial
@@ -123,7 +123,7 @@ def _running(
 ) -> Running:
     loaded = model.load(device)
     if hardware.owns_process and device.type == "cpu":
-        keep_freed_memory()
+        tune_cpu(loaded)
     return Running(loaded, device, hardware.batch_size, _DTYPES[hardware.dtype], progress)
 
 

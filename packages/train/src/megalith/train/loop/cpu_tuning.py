@@ -1,0 +1,39 @@
+"""What speeds a CPU up, in a process that Megalith has to itself."""
+
+import ctypes
+import os
+import platform
+
+from torch import nn
+
+from megalith.train.model.onednn import onednn_is_faster, use_onednn
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_KEPT_KERNELS = 128
+
+
+def tune_cpu(model: nn.Module) -> None:
+    """Call it before the model first runs. It cannot be undone."""
+    _keep_freed_memory()
+    _keep_few_kernels()
+    if onednn_is_faster():  # Only here: with all its kernels kept, it would cost gigabytes.
+        use_onednn(model)
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands large blocks back to the system, and each step then pays to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _keep_few_kernels() -> None:
+    """oneDNN makes a kernel for each shape of product, and both it and torch keep the last 1,024.
+
+    Without padding most steps bring new shapes, and each kept kernel strands a megabyte or more of the heap.
+    """
+    for name in _KERNEL_CACHES:
+        os.environ.setdefault(name, str(_KEPT_KERNELS))
