@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from megalith.models.logit_chunks import CPU_TILE_COLUMNS
 from megalith.train import train
 from megalith.train.model import onednn
 from tests.train.runs import CALM_ADAM, Run, assert_same_run
@@ -78,12 +79,19 @@ def test_onednn_is_chosen_only_where_mkl_holds_back(name, is_recent, expected):
         assert onednn.onednn_is_faster() == expected
 
 
-def test_a_run_on_onednn_is_the_plain_run(configs, baseline, tmp_path):
-    settings = (CALM_ADAM, "memory.recompute=full")
-    with patch("megalith.train.loop.cpu_tuning.onednn_is_faster", lambda: True), onednn_calls() as product:
+def test_a_run_on_onednn_is_the_plain_run(configs, baseline, tmp_path, monkeypatch):
+    expected, settings = baseline("bert", CALM_ADAM), (CALM_ADAM, "memory.recompute=full")
+    monkeypatch.setattr("megalith.train.loop.cpu_tuning.onednn_is_faster", lambda: True)
+    monkeypatch.setattr(
+        "megalith.models.cross_entropy.CPU_CHUNK_ROWS", 4
+    )  # So that later chunks add to the first.
+    with onednn_calls() as product:
         train([configs["bert"], f"run_dir={tmp_path}", *settings], owns_process=True)
-    assert product.called
-    assert_same_run(Run(tmp_path), baseline("bert", CALM_ADAM), 1e-5)
+    run = Run(tmp_path)
+    layer, vocabulary = (run.weights[f"{name}.weight"] for name in ("encoder.blocks.0.mlp.up", "embedding"))
+    weights = {call.args[1].shape for call in product.call_args_list}
+    assert {layer.shape, vocabulary[: CPU_TILE_COLUMNS * torch.get_num_threads()].shape} <= weights
+    assert_same_run(run, expected, 1e-5)
 
 
 MANY_SHAPES = """

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .experts import RESIDUAL_NETWORK_BLOCKS
     from .generation import generate, token_budget
     from .gpt import Gpt
+    from .head import VocabularyHead
     from .layers import Dropout
     from .products import CAUSAL_BAND
     from .spans import FLEX_HEAD_WIDTHS
@@ -57,6 +58,7 @@ __all__ = [
     "RotaryScaling",
     "StoredModel",
     "T5Config",
+    "VocabularyHead",
     "adapter_base",
     "build_model",
     "check_weights",
@@ -97,6 +99,7 @@ _NEEDS_TORCH = {
     "spans": ("FLEX_HEAD_WIDTHS",),
     "generation": ("generate", "token_budget"),
     "gpt": ("Gpt",),
+    "head": ("VocabularyHead",),
     "t5": ("T5",),
     "weights": ("check_weights", "load_model", "load_weights", "read_weights", "save_model", "write_folder"),
 }

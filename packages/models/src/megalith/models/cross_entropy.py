@@ -1,5 +1,6 @@
 """Projection and cross-entropy in one, a few rows at a time, so that the full logits never exist."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .layers import RunningSum, compute_dtype, is_free_to_read
-from .logit_chunks import Fp32CpuChunk, Gradients, Operands, TiledChunk
+from .logit_chunks import Fp32CpuChunk, Gradients, Linear, Operands, TiledChunk
 
 # Logits exist for one chunk of rows at a time.
 CPU_CHUNK_ROWS = 512
@@ -38,6 +39,8 @@ class Softmax(NamedTuple):
     """The logits z become cap x tanh(z / cap)."""
     z_weight: float = 0
     """Of each row's squared log-sum-exp."""
+    faster_linear: Callable[[Tensor, Tensor], Linear | None] | None = None
+    """Given a chunk's hidden states and the matrix, what should make their products in torch's place."""
 
 
 def linear_cross_entropy(
@@ -161,10 +164,11 @@ def _sweep(
 def _chunk(
     operands: Operands, labels: Tensor, softmax: Softmax, needs_gradients: bool
 ) -> TiledChunk | Fp32CpuChunk:
+    linear = softmax.faster_linear(operands.hidden, operands.weight) if softmax.faster_linear else None
     if (
         is_free_to_read(operands.hidden)
         and operands.hidden.dtype == torch.float32
-        and not (softmax.compile_backend or softmax.cap)
+        and not (softmax.compile_backend or softmax.cap or linear)
     ):
         return Fp32CpuChunk(operands, labels, needs_gradients)
-    return TiledChunk(operands, labels, softmax.in_fp32, softmax.compile_backend, softmax.cap)
+    return TiledChunk(operands, labels, softmax.in_fp32, softmax.compile_backend, softmax.cap, linear)

@@ -22,6 +22,10 @@ _LOG2_E = math.log2(math.e)
 _LARGEST_TOTAL = 2.0**90
 
 
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""Does what `F.linear` does."""
+
+
 class Operands(NamedTuple):
     hidden: Tensor
     weight: Tensor
@@ -43,15 +47,22 @@ class TiledChunk:
     """
 
     def __init__(
-        self, operands: Operands, labels: Tensor, in_fp32: bool, backend: str | None, cap: float | None
+        self,
+        operands: Operands,
+        labels: Tensor,
+        in_fp32: bool,
+        backend: str | None,
+        cap: float | None,
+        linear: Linear | None,
     ) -> None:
         self._operands = hidden, weight, bias = operands
+        self._linear = linear
         aligned = len(weight) - len(weight) % GPU_COLUMN_MULTIPLE or len(weight)
         width = aligned if hidden.is_cuda else CPU_TILE_COLUMNS * torch.get_num_threads()
         self._tiles: list[tuple[slice, _Tile | _CompiledTile]] = []
         for start in range(0, len(weight), width):
             columns = slice(start, start + width)
-            logits = F.linear(hidden, weight[columns], None if bias is None else bias[columns])
+            logits = (linear or F.linear)(hidden, weight[columns], None if bias is None else bias[columns])
             # A narrower tile is not worth a graph of its own.
             if backend and in_fp32 and (start == 0 or logits.shape[1] == width):
                 self._tiles.append((columns, _CompiledTile(logits, labels - start, backend, cap)))
@@ -75,9 +86,15 @@ class TiledChunk:
             if gradients.bias is not None:
                 gradients.bias[columns].add_(errors.sum(0, dtype=torch.float32))
             errors = errors.to(hidden.dtype)
-            add_product(gradients.hidden, errors, weight[columns])
+            self._add_product(gradients.hidden, errors, weight[columns])
             if gradients.weight is not None:
-                add_product(gradients.weight[columns], errors.T, hidden, beta=0 if is_first else 1)
+                self._add_product(gradients.weight[columns], errors.T, hidden, beta=0 if is_first else 1)
+
+    def _add_product(self, total: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> None:
+        if self._linear is None:
+            add_product(total, left, right, beta)
+        else:
+            (total.add_ if beta else total.copy_)(self._linear(left, right.T, None))
 
 
 class Fp32CpuChunk:

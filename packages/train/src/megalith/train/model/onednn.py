@@ -1,10 +1,12 @@
-"""Linear layers whose large fp32 products go to oneDNN. Torch gives them to MKL, which uses AVX-512 only on Intel."""
+"""Gives a model's large fp32 products to oneDNN. Torch gives them to MKL, which uses AVX-512 only on Intel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megalith.models import VocabularyHead
 from megalith.train.torch_internals import is_inside_func_transform, onednn_linear
 
 # Multiplications. Below this, making a kernel for a new shape takes longer than it saves.
@@ -20,32 +22,39 @@ def onednn_is_faster() -> bool:
 
 def use_onednn(model: nn.Module) -> None:
     """In place, for a model on the CPU. A layer that is split or adapted makes its own products, and is left."""
-    for layer in model.modules():
-        if type(layer) is nn.Linear:
-            layer.__class__ = _Linear
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = _Linear
+        elif isinstance(module, VocabularyHead):
+            module.softmax = module.softmax._replace(faster_linear=_faster_linear)
 
 
 class _Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not _suits(x, self.weight):
-            return super().forward(x)
-        return _Product.apply(x.contiguous(), self.weight, self.bias)
+        linear = _faster_linear(x, self.weight)
+        return linear(x.contiguous(), self.weight, self.bias) if linear else super().forward(x)
 
 
-def _suits(x: Tensor, weight: Tensor) -> bool:
-    return (
-        type(x) is Tensor
-        and x.dim() == 2
+def _faster_linear(x: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
+    suits = (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and (x.dim(), x.layout) == (2, torch.strided)
         and len(x) * weight.numel() >= SMALLEST_PRODUCT
         and x.dtype == weight.dtype == torch.float32
-        and x.layout == torch.strided
         and not (torch.is_autocast_enabled("cpu") or is_inside_func_transform())
     )
+    return _linear if suits else None
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # A transposed first factor is copied, so the smaller one goes first.
+    if bias is None and x.T.is_contiguous() and len(weight) < len(x):
+        return _Product.apply(weight, x, None).T
+    return _Product.apply(x, weight, bias)
 
 
 class _Product(torch.autograd.Function):
-    """`F.linear` of [rows, width]."""
-
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -56,14 +65,7 @@ class _Product(torch.autograd.Function):
         (x, weight), error = ctx.saved_tensors, error.contiguous()
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         return (
-            _Product.apply(error, weight.T, None) if needs_x else None,
-            _weight_gradient(error, x) if needs_weight else None,
+            _linear(error, weight.T, None) if needs_x else None,
+            _linear(error.T, x.T, None).contiguous() if needs_weight else None,
             error.sum(0) if needs_bias else None,
         )
-
-
-def _weight_gradient(error: Tensor, x: Tensor) -> Tensor:
-    """The first factor is copied to transpose it, so the narrower one goes first."""
-    if error.shape[1] <= x.shape[1]:
-        return _Product.apply(error.T, x.T, None)
-    return _Product.apply(x.T, error.T, None).T.contiguous()
