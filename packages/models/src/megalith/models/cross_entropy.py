@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .layers import RunningSum, compute_dtype, is_free_to_read
-from .logit_chunks import Fp32CpuChunk, Gradients, Linear, Operands, TiledChunk
+from .layers import Linear, RunningSum, compute_dtype, is_free_to_read
+from .logit_chunks import Fp32CpuChunk, Gradients, Operands, TiledChunk
 
 # Logits exist for one chunk of rows at a time.
 CPU_CHUNK_ROWS = 512

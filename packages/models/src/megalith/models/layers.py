@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from .activations import ACTIVATIONS
 from .config import TransformerConfig
 
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""Does what `F.linear` does."""
+
 RunningSum = Callable[[Tensor], Tensor | None]
 """Gives a weight's gradient over the step so far, in fp32, if its backward pass may add straight to that."""
 
@@ -27,14 +30,16 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> None:
+def add_product(
+    total: Tensor, left: Tensor, right: Tensor, beta: int = 1, linear: Linear | None = None
+) -> None:
     """`total` may be wider than the factors. With a `beta` of 0, what it held is not read."""
-    if left.dtype == total.dtype:
+    if left.dtype == total.dtype and not linear:
         total.addmm_(left, right, beta=beta)
     elif left.is_cuda:
         torch.addmm(total, left, right, beta=beta, out_dtype=total.dtype, out=total)
     else:
-        (total.add_ if beta else total.copy_)(left @ right)
+        (total.add_ if beta else total.copy_)(linear(left, right.T, None) if linear else left @ right)
 
 
 class Dropout(nn.Dropout):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .layers import add_product
+from .layers import Linear, add_product
 from .torch_internals import mark_rows_dynamic
 
 # A CPU cuts a chunk into tiles that stay in its cache.
@@ -20,10 +20,6 @@ GPU_COLUMN_MULTIPLE = 64
 _LOG2_E = math.log2(math.e)
 # Well short of fp32's 2**128, since the powers are yet to be multiplied by weights and summed.
 _LARGEST_TOTAL = 2.0**90
-
-
-Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""Does what `F.linear` does."""
 
 
 class Operands(NamedTuple):
@@ -86,15 +82,9 @@ class TiledChunk:
             if gradients.bias is not None:
                 gradients.bias[columns].add_(errors.sum(0, dtype=torch.float32))
             errors = errors.to(hidden.dtype)
-            self._add_product(gradients.hidden, errors, weight[columns])
+            add_product(gradients.hidden, errors, weight[columns], linear=self._linear)
             if gradients.weight is not None:
-                self._add_product(gradients.weight[columns], errors.T, hidden, beta=0 if is_first else 1)
-
-    def _add_product(self, total: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> None:
-        if self._linear is None:
-            add_product(total, left, right, beta)
-        else:
-            (total.add_ if beta else total.copy_)(self._linear(left, right.T, None))
+                add_product(gradients.weight[columns], errors.T, hidden, 0 if is_first else 1, self._linear)
 
 
 class Fp32CpuChunk:
