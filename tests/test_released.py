@@ -20,7 +20,7 @@ FAMILIES = ["bert", "gpt", "moe", "t5", "hdf5", "pairs"]
 @pytest.fixture
 def expected(tmp_path, monkeypatch, request):
     """The release's own results. Its files are in the current folder."""
-    with tarfile.open(FIXTURES / "released" / f"3083548{getattr(request, 'param', '')}.tar.xz") as archive:
+    with tarfile.open(FIXTURES / "released" / f"{getattr(request, 'param', '3083548')}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return json.loads(Path("expected.json").read_text())
@@ -58,7 +58,7 @@ def test_models_predict_and_paused_runs_resume(expected, name):
     assert sorted(Path("data/megalith-indices").iterdir()) == caches
 
 
-@pytest.mark.parametrize("expected", ["-folders"], indirect=True)
+@pytest.mark.parametrize("expected", ["3083548-folders"], indirect=True)
 @pytest.mark.parametrize("name", ["added", "accented"])
 def test_what_was_made_from_a_folder_that_is_read_otherwise_now(expected, name):
     data = f"data/{name}_text_sentence"
@@ -125,3 +125,40 @@ def test_flags_keep_the_model_that_the_release_made_of_them(expected):
         load_settings([*flags, "--load", run, "--save", run]).config for run in ("runs/moe", "runs/new")
     )
     assert (resumed.model.moe.top_k, new.model.moe.top_k, resumed.model.moe.balance_weight) == (1, 2, 0)
+
+
+@pytest.mark.parametrize("expected", ["c52f3ea"], indirect=True)
+@pytest.mark.parametrize("name", ["muon", "classes", "number", "tags", "spans", "chat", "packed", "pairs"])
+def test_tuned_models_score_as_they_did_and_their_runs_resume(expected, name):
+    then = expected[name]
+    for place in then.keys() & {"runs", "exports"}:
+        scores = json.loads(succeed("test", f"{place}/{name}", "--input", f"{name}.jsonl", "--json"))
+        assert scores == pytest.approx(then[place], rel=1e-4)
+    succeed(
+        "train",
+        *([f"{name}.yaml"] if len(name) % 2 else [f"runs/{name}/config.yaml", "duration.pause_every=null"]),
+    )
+    run = Run(Path("runs", name))
+    for column in ("loss", "val_loss"):
+        assert run.column(column) == pytest.approx(then[column], rel=1e-4), column
+    assert not [*run.folder.glob("run_*"), *run.folder.glob("config.resolved.yaml")]
+
+
+@pytest.mark.parametrize("expected", ["c52f3ea"], indirect=True)
+def test_an_adapter_opens_and_is_exported_again(expected):
+    succeed("convert", "runs/adapted", "again", "--to", "peft")
+    for adapter in ("adapter", "again"):
+        record = Path(adapter, "adapter_config.json")  # The base has moved with the archive.
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"base_model_name_or_path": "base"}))
+        scores = json.loads(succeed("test", adapter, "--input", "chat.jsonl", "--json"))
+        assert scores == pytest.approx(expected["adapter"], rel=1e-4)
+
+
+@pytest.mark.parametrize("expected", ["c52f3ea"], indirect=True)
+def test_a_sweep_takes_another_member(expected):
+    table = succeed(
+        "train", "classes.yaml", "run_dir=runs/sweep", "--multirun", "optimizer.lr=0.1,0.01,0.001"
+    )
+    assert table.split()[-1] == expected["sweep"]["best"]
+    for member, then in expected["sweep"]["members"].items():
+        assert Run(Path("runs/sweep", member)).column("loss") == pytest.approx(then["loss"], rel=1e-4)
