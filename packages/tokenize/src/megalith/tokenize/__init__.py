@@ -2,7 +2,8 @@
 
 from megalith.tokenize.base import Tokenizer
 from megalith.tokenize.building import TOKENIZER_TYPES, build_tokenizer
-from megalith.tokenize.chat import Chat, EncodedChat, RenderedChat, with_plain_chat
+from megalith.tokenize.chat.chat import Answer, Chat, EncodedChat, RenderedChat, with_plain_chat
+from megalith.tokenize.chat.messages import REASONING_KEYS, split_reasoning
 from megalith.tokenize.comparing import changed_ids
 from megalith.tokenize.destination import check_destination
 from megalith.tokenize.errors import TokenizerError
@@ -14,7 +15,9 @@ from megalith.tokenize.spelling import find_unspellable, spacing_like, with_char
 from megalith.tokenize.training import train_tokenizer
 
 __all__ = [
+    "REASONING_KEYS",
     "TOKENIZER_TYPES",
+    "Answer",
     "Chat",
     "EncodedChat",
     "PaddedBatch",
@@ -28,6 +31,7 @@ __all__ = [
     "load_tokenizer",
     "save_none_for_transformers",
     "spacing_like",
+    "split_reasoning",
     "split_sentences",
     "train_tokenizer",
     "with_characters",

@@ -1,0 +1,1 @@
+"""Chat templates, and conversations as token ids."""

@@ -1,0 +1,144 @@
+"""Turns a conversation into texts to train on, so that every part of it reaches the model.
+
+One text is usually enough. But some templates drop the reasoning of earlier answers, or print the system message and
+the tools only beside the last question. Such an answer gets a text of its own, in which it is the last message.
+"""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate
+
+from megalith.tokenize.chat.messages import split_reasoning
+from megalith.tokenize.chat.sandbox import Span
+from megalith.tokenize.chat.template import shared_length
+from megalith.tokenize.chat.tracing import TOOLS, Trace, Tracer
+from megalith.tokenize.errors import TokenizerError
+
+Answers = dict[int, Span]
+"""Where each answer stands in a text, by its turn."""
+
+
+class Conversation:
+    """`max_length` is the most tokens that the caller will keep of a text, from its two ends."""
+
+    def __init__(self, tracer: Tracer, max_length: int | None = None) -> None:
+        self._tracer, self._max_length = tracer, max_length or math.inf
+        self._roles = [message.get("role") for message in tracer.messages]
+        self._printed: set[int] = set()
+
+    def texts(self, wanted: Sequence[int]) -> list[tuple[str, Answers]]:
+        """Returns texts that have each of the wanted answers once. The last text has the last answer."""
+        whole = self._tracer.trace(range(len(self._roles)))
+        self._printed.update(whole.places)
+        pending = set(wanted)
+        found = [(whole.text, self._take_answers(whole, pending))]
+        for turn in reversed(wanted):
+            if turn in pending:
+                found.append(self._own_text(turn, pending))
+        self._check_printed(wanted[-1] + 1 if wanted else 0)
+        return sorted([one for one in found if one[1]], key=lambda one: max(one[1])) or found
+
+    def prompt(self) -> str:
+        """Returns the text that asks for the next answer."""
+        trace = self._tracer.trace(range(len(self._roles)), prompts=True)
+        self._printed.update(trace.places)
+        self._check_printed(len(self._roles))
+        return trace.text
+
+    def _take_answers(self, trace: Trace, pending: set[int]) -> Answers:
+        """Takes out of `pending` the answers that are printed whole, and after all that they answer."""
+        tracer, answers, context_end = self._tracer, {}, 0.0
+        for turn in (TOOLS, *trace.turns) if trace.text == trace.marked_text else ():
+            if turn == TOOLS or self._roles[turn] != "assistant":
+                context_end = max(
+                    [context_end, *(trace.places.get(n, math.inf) for n in tracer.numbers[turn])]
+                )
+            elif turn in pending and (span := tracer.answer_span(trace, turn)) and context_end <= span[0]:
+                answers[turn] = span
+        pending.difference_update(answers)
+        return answers
+
+    def _own_text(self, turn: int, pending: set[int]) -> tuple[str, Answers]:
+        """Renders the conversation up to an answer. Earlier answers that are whole there are trained there too."""
+        trace = self._trace_to(turn, self._max_length)
+        if turn in (answers := self._take_answers(trace, pending)):
+            return trace.text, answers
+        pending.update(answers)
+        pending.remove(turn)
+        prompt = self._tracer.trace(trace.turns[:-1], prompts=True)
+        self._printed.update(prompt.places)
+        span = self._tracer.answer_span(trace, turn)
+        if span and trace.text.endswith(written := trace.marked_text[span[0] :]):
+            return prompt.text + written, {turn: (len(prompt.text), len(prompt.text) + span[1] - span[0])}
+        # Without marks to go by, the answer is what the text has beyond the prompt.
+        start = shared_length(prompt.text, trace.text)
+        if start < len(prompt.text) - len(self._tracer.template.opening):
+            raise TokenizerError(
+                f"The chat template writes the messages before message {turn + 1} otherwise once that is added, so "
+                "the answer cannot be found."
+            )
+        return trace.text, {turn: (start, max(start, len(trace.text.rstrip())))}
+
+    def _trace_to(self, turn: int, room: float) -> Trace:
+        """Renders the conversation with that answer last, and raises unless all of the answer is printed."""
+        turns = self._turns_to(turn, room)
+        for verbatim in (False, True):
+            trace = self._tracer.trace(turns, verbatim=verbatim)
+            if not (missing := self._tracer.missing(trace, turn)):
+                self._printed.update(trace.places)
+                return trace
+        raise self._refusal(missing)
+
+    def _turns_to(self, turn: int, room: float) -> Sequence[int]:
+        """Returns the turns up to that one, without middle rounds that lie over `room` tokens from both ends.
+
+        Those would be cut anyway, and rendering them for each answer would take quadratic time.
+        """
+        if room == math.inf:
+            return range(turn + 1)
+        tokens, questions = self._fewest_tokens, self._questions
+        head = bisect_right(questions, bisect_left(tokens, room), min(1, len(questions)))
+        tail = bisect_right(questions, bisect_left(tokens, tokens[turn] - room) - 1) - 1
+        if head >= tail:
+            return range(turn + 1)
+        return [*range(questions[head]), *range(questions[tail], turn + 1)]
+
+    @cached_property
+    def _fewest_tokens(self) -> list[int]:
+        """For each turn, a lower bound on the tokens before it: one for each message, and one for each word."""
+        texts = (split_reasoning(str(message["content"]))[1] for message in self._tracer.messages)
+        return list(accumulate((1 + len(text.split()) for text in texts), initial=0))
+
+    @cached_property
+    def _questions(self) -> list[int]:
+        """The turns at which a round begins."""
+        roles = self._roles
+        return [
+            turn
+            for turn, role in enumerate(roles)
+            if role == "user" and (turn == 0 or roles[turn - 1] != "user")
+        ]
+
+    def _check_printed(self, stop: int) -> None:
+        """Raises if a part of the tools, or of the messages before `stop`, is in no text."""
+        for turn in range(TOOLS, stop):
+            if missing := [number for number in self._tracer.numbers[turn] if number not in self._printed]:
+                if turn == TOOLS or self._roles[turn] != "assistant":
+                    raise self._refusal(missing)
+                self._trace_to(
+                    turn, 0
+                )  # A template that prints it in the last answer drops it here on purpose.
+
+    def _refusal(self, numbers: Iterable[int]) -> TokenizerError:
+        turn, kind, _ = self._tracer.marks[min(numbers)]
+        if turn == TOOLS:
+            return TokenizerError(
+                "The chat template leaves out the list of tools, or a part of it, so the model would not see what a "
+                "tool call can ask for."
+            )
+        return TokenizerError(
+            f"The chat template leaves out {'a' if kind == 'tool call' else 'the'} {kind} of message {turn + 1} "
+            f"({self._roles[turn]}), or a part of it, so the model would never see that."
+        )

@@ -1,0 +1,67 @@
+"""Brings messages and tools into one form, whichever way a dataset spells them."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+Message = dict[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "thinking", "reasoning", "thought")
+THINK, END_THINK = "<think>", "</think>"
+
+
+def standard_message(message: Mapping[str, Any]) -> Message:
+    """Returns the message with a `content`, any reasoning under one key, and each call's arguments as an object."""
+    fields = {"content": ""} | {key: value for key, value in message.items() if value is not None}
+    reasoning = [text for key in REASONING_KEYS if (text := fields.pop(key, None))]
+    if reasoning:
+        fields[REASONING] = "\n\n".join(dict.fromkeys(map(str, reasoning)))
+    if calls := fields.pop("tool_calls", None):
+        fields["tool_calls"] = [_standard_call(call) for call in calls]
+    return fields
+
+
+def standard_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Wraps a bare description of a function as OpenAI and transformers do."""
+    if "function" in tool:
+        return {"type": "function", **tool}
+    return {"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool
+
+
+def _standard_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    function = call.get("function") or call
+    arguments = next((function[key] for key in ("arguments", "parameters") if function.get(key)), {})
+    if isinstance(arguments, str):
+        # A code interpreter's argument is plain text, and stays so.
+        with suppress(ValueError, RecursionError):
+            parsed = json.loads(arguments, strict=False)
+            json.dumps(parsed, ensure_ascii=False).encode()  # Half an emoji stays in its escaped form.
+            arguments = parsed if isinstance(parsed, dict) else arguments
+    return {
+        **({"id": call["id"]} if call.get("id") else {}),
+        "type": call.get("type") or "function",
+        "function": {"name": function.get("name"), "arguments": arguments},
+    }
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """Returns the reasoning that a text has between <think> tags, and the answer that follows it."""
+    reasoning, closed, answer = text.rpartition(END_THINK)
+    if not closed and text.lstrip().startswith(THINK):
+        reasoning, answer = text, ""
+    return reasoning.strip().removeprefix(THINK).strip(), answer.strip()
+
+
+def map_texts(change: Callable[[str], str], value: Any) -> Any:
+    """Applies a function to every text in nested lists and objects, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict | Mapping):
+        return {map_texts(change, key): map_texts(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_texts(change, item) for item in value]
+    return value

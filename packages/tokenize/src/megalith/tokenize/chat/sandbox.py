@@ -1,0 +1,158 @@
+"""Renders a chat template as transformers does. It comes with a model, so it runs in jinja2's sandbox."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from megalith.tokenize.errors import TokenizerError
+
+Span = tuple[int, int]
+
+# Unicode keeps these characters for a program's own use.
+INVISIBLE = "\ufdd5"
+"""The template sees this character, and its output loses it."""
+_GENERATION_TAG = "\ufdd0\ufdd1\ufdd0"
+
+_BASE_STEPS = 1 << 20
+_ITEMS_PER_STEP = 256
+_BUDGET = "step budget"  # No template can spell this name.
+
+
+def render(template: str, variables: Mapping[str, Any], now: datetime) -> tuple[str, list[Span]]:
+    """Returns the text, and the parts of it that stand inside {% generation %} tags."""
+    given = {**variables, "strftime_now": now.strftime, _BUDGET: _Budget(variables["messages"])}
+    try:
+        parts = compiled(template).render(given).replace(INVISIBLE, "").split(_GENERATION_TAG)
+    except TokenizerError:
+        raise
+    except Exception as error:  # A template can trip over anything.
+        raise TokenizerError(f"The chat template fails: {str(error).rstrip('.')}.") from error
+    spans, end = [], 0
+    for number, part in enumerate(parts):
+        spans += [(end, end + len(part))] * (number % 2)
+        end += len(part)
+    return "".join(parts), spans
+
+
+@lru_cache(maxsize=16)
+def compiled(template: str) -> jinja2.Template:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+    sandbox.filters |= {"tojson": _to_json, "charged": _charged, "charged_items": _charged_items}
+    sandbox.globals |= {"raise_exception": _refuse, "range": range}
+    try:
+        return sandbox.from_string(_Metering().visit(sandbox.parse(template)).set_environment(sandbox))
+    except jinja2.TemplateSyntaxError as error:
+        raise TokenizerError(
+            f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}"
+        ) from error
+    except (SyntaxError, RecursionError, MemoryError) as error:  # These are the limits of Python's compiler.
+        raise TokenizerError("The chat template is nested too deeply. Simplify it.") from error
+
+
+class _Budget:
+    """Counts the work of one rendering. A loop's turn is a step, and so is each value that is built or printed.
+
+    A long value costs more. Published templates loop over the messages within a loop over the messages, and copy
+    the text so far for each message, so the limit allows for both.
+    """
+
+    def __init__(self, messages: Sequence[Mapping[str, Any]]) -> None:
+        characters = sum(len(message.get("content") or "") for message in messages)
+        self._left = _BASE_STEPS + 16 * len(messages) * (len(messages) + characters // _ITEMS_PER_STEP)
+
+    def charge(self, items: int) -> None:
+        self._left -= 1 + items // _ITEMS_PER_STEP
+        if self._left < 0:
+            raise OverflowError("its loops are too long, or it builds a value that is too large")
+
+
+@jinja2.pass_context
+def _charged(context: Context, value: Any) -> Any:
+    if isinstance(value, range):  # It takes no memory until a filter makes a list of it.
+        context.parent[_BUDGET].charge(len(value) * _ITEMS_PER_STEP)
+    else:
+        context.parent[_BUDGET].charge(len(value) if isinstance(value, str | list | tuple) else 0)
+    return value
+
+
+@jinja2.pass_context
+def _charged_items(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    budget = context.parent[_BUDGET]
+    for item in items:
+        budget.charge(0)
+        yield item
+
+
+class _Metering(NodeTransformer):
+    """Rewrites a template so that its loops, calls, operators and output are charged to the budget."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = _filtered(node.iter, "charged_items")
+        elif isinstance(node, nodes.Output):
+            node.nodes = [_filtered(child, "charged") for child in node.nodes]
+        elif isinstance(node, nodes.CallBlock):  # Jinja needs a bare call there.
+            node.call = node.call.node  # type: ignore[assignment]
+        elif isinstance(node, nodes.Call | nodes.Filter | nodes.Concat | nodes.Add | nodes.Mod | nodes.Mul):
+            return _filtered(node, "charged")
+        return node
+
+
+def _filtered(node: nodes.Expr, name: str) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Charges a repetition or a power before it is computed, since one alone can fill the memory."""
+
+    intercepted_binops = frozenset(("*", "**"))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, Sequence) or isinstance(right, Sequence):
+            first, second = (len(side) if isinstance(side, Sequence) else side for side in (left, right))
+            context.parent[_BUDGET].charge(max(0, first * second))
+        elif isinstance(left, int) and isinstance(right, int):
+            bits = (
+                left.bit_length() * abs(right) if operator == "**" else left.bit_length() + right.bit_length()
+            )
+            context.parent[_BUDGET].charge(bits * _ITEMS_PER_STEP)
+        return super().call_binop(context, operator, left, right)
+
+
+class _Generation(Extension):
+    tags = {"generation"}  # noqa: RUF012  As jinja2 declares it.
+
+    def parse(self, parser: Any) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_tagged"), [], [], body).set_lineno(line)
+
+    def _tagged(self, caller: Callable[[], str]) -> str:
+        return f"{_GENERATION_TAG}{caller()}{_GENERATION_TAG}"
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML, and sorts."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(message: object) -> NoReturn:
+    raise TokenizerError(f"The chat template refuses these messages: {str(message).rstrip('.')}.")
