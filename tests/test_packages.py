@@ -1,12 +1,14 @@
 """Each package's wheel works by itself, outside the checkout."""
 
 import ast
+import glob
 import os
 import re
 import subprocess
 import sys
 import sysconfig
 import zipfile
+from pathlib import Path
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
@@ -54,7 +56,8 @@ def test_the_readme_example_runs_from_the_wheel(package, expected, tmp_path):
 def test_the_bundle_holds_every_source_file_and_its_help_imports_no_library(tmp_path):
     install([ROOT], tmp_path)
     trees = [ROOT / "src", *ROOT.glob("packages/*/src")]
-    sources = {path.relative_to(tree) for tree in trees for path in tree.rglob("*.py")}
+    # Unlike pathlib, glob follows the links to the common code.
+    sources = {Path(name) for tree in trees for name in glob.glob("**/*.py", root_dir=tree, recursive=True)}  # noqa: PTH207
     assert {path.relative_to(tmp_path / "site") for path in tmp_path.rglob("*.py")} == sources
     code = "import sys; sys.modules.update(torch=None, numpy=None); import megalith.cli; megalith.cli.main(['--help'])"
     assert "preprocess" in run_installed(code, tmp_path)

@@ -203,7 +203,7 @@ def test_json_lines_are_streamed(tmp_path):
         ("p.jsonl", ONE.encode() + b'{"pred": "\xe9"}', "line 2: byte 0xe9 is not UTF-8"),
         ("p.jsonl", ONE + "\0", "line 2: a zero byte"),
         ("p.parquet", ONE, "not a whole Parquet file"),
-        ("p.csv", "pred,label\nx,['a' 'b' ... 'y' 'z']", "line 2: NumPy shortened the answers"),
+        ("p.csv", "pred,label\nx,['a' 'b' ... 'y' 'z']", "line 2: NumPy shortened a list"),
         ("p.jsonl --bootstrap 100000000000", ONE, "up to 1,000,000"),
         ("p.jsonl --metric f1 --num-classes 100000000000", ONE, "at most 1,048,576"),
         ("p.jsonl", gzip.compress(ONE.encode(), mtime=0)[:-9], "cut short"),

@@ -13,7 +13,7 @@ from megalith.tokenize import load_tokenizer
 from megalith.train import convert, train
 from megalith.train.settings.chat import ChatColumns, ChatFormat
 from megalith.train.tasks.chat_encoding import ChatReader
-from megalith.train.tasks.chat_files import read_prompts
+from megalith.train.tasks.chat_files import ChatTable
 from tests.ranks import on_ranks
 from tests.support import hub, megalith, shared
 from tests.tokenize.test_chat import TURNS, write_folder
@@ -169,7 +169,13 @@ def examples(folder, file, length=100, template=TURNS, **form):
             },
             {},
         ),
-        ({"prompt": "a\n\nb", "response": "c", "context": "x"}, {}),
+        ({"prompt": "a", "response": "c", "context": "b"}, {}),
+        ({"prompt": "a\n\nb", "response": "c", "instruction": "a", "input": "b"}, {}),
+        (
+            {"prompt": "a\n\nb", "response": "c", "context": "x", "choices": [1]},
+            {"ignore": ["context", "choices"]},
+        ),
+        ({"instruction": "a", "question": "b", "answer": "c", "weight": 1.0}, {"context": "question"}),
         ({"prompt": [user("a\n\nb")], "completion": [answer("c")]}, {}),
         ({"instruction": "a", "input": "b", "output": "c"}, {}),
         ({"q": "a\n\nb", "r": "c", "messages": []}, {"prompt": "q", "response": "r"}),
@@ -189,7 +195,9 @@ def test_prompts_need_no_answer(tmp_path):
     asked = write_rows(tmp_path / "asked.jsonl", [{"instruction": "a", "input": "b"}])
     answered = write_rows(tmp_path / "answered.jsonl", [{"messages": [user("a\n\nb"), answer("c")]}])
     for file in (asked, answered):
-        assert [row.messages for row in read_prompts(str(file), ChatColumns())] == [[user("a\n\nb")]]
+        assert [
+            row.messages for row in ChatTable(str(file), ChatColumns(), needs_answers=False).prompts()
+        ] == [[user("a\n\nb")]]
 
 
 def test_messages_in_a_csv_cell_and_special_spellings(folder, tmp_path):

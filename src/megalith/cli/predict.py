@@ -26,7 +26,7 @@ _OWN_ROW = re.compile(rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair
     "--column",
     metavar="[ROLE=]NAME",
     multiple=True,
-    help="The table's column of inputs, or such as text_pair=answer.  [default: the usual names, or training's]",
+    help="The table's column of inputs, or such as text_pair=answer or ignore=A,B.  [default: as in training]",
 )
 @click.option("--header/--no-header", default=None, help="Whether a CSV or TSV file names its columns.")
 @click.option(
@@ -53,7 +53,9 @@ _OWN_ROW = re.compile(rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair
     "--hparams", metavar="FILE", help="The hparams.yaml of a checkpoint, in place of its own settings."
 )
 @click.option(
-    "--max-new-tokens", type=click.IntRange(1, 1 << 20), help="[default: fine-tuning's target length, or 128]"
+    "--max-new-tokens",
+    type=click.IntRange(1, 1 << 20),
+    help="[default: fine-tuning's length; else 2048 for a chat, 512 for a T5, 128]",
 )
 @click.option("--beams", type=click.IntRange(1, 1024), default=1, help="Above 1, beam search.")
 @click.option("--temperature", type=click.FloatRange(0), default=0.0, help="Above 0, sample.")
@@ -91,8 +93,8 @@ def command(
 
     MODEL is a run folder, a checkpoint or an export; a Hugging Face name or folder; a .nemo archive;
     a Lightning .ckpt; or a Megatron-LM checkpoint folder.
-    Writes one JSON line, with `input` and `pred`, for each input, in order. One that the model's
-    position limit cut short also has `truncated`.
+    Writes one JSON line, with `input` and `pred`, for each input, in order. One that a limit cut short also
+    has `truncated`, unless you set that limit. A chat's `reasoning` is kept apart from its answer.
     """
     from megalith.train import Decoding, Predictor, open_output
 

@@ -29,7 +29,9 @@ def columns_by_role(entries: tuple[str, ...]) -> dict[str, str]:
     multiple=True,
     help="Targets or tags, line for line, if the inputs lack them.",
 )
-@click.option("--column", metavar="ROLE=NAME", multiple=True, help="Such as label=category, or label=-1.")
+@click.option(
+    "--column", metavar="ROLE=NAME", multiple=True, help="Such as label=category, label=-1 or ignore=A,B."
+)
 @click.option("--header/--no-header", default=None, help="Whether CSV and TSV files name their columns.")
 @click.option(
     "--metric", metavar="NAME", help="A metric of `megalith eval`; for a GPT, perplexity or last_word."
@@ -40,7 +42,7 @@ def columns_by_role(entries: tuple[str, ...]) -> dict[str, str]:
 @click.option("--predictions", metavar="FILE", help="Write a JSON line for each example, in order.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
 @click.option("--max-length", type=_LENGTH, help="The most tokens of an example.  [default: as in training]")
-@click.option("--max-new-tokens", type=_LENGTH, help="T5: where decoding stops.  [default: as in training]")
+@click.option("--max-new-tokens", type=_LENGTH, help="Where decoding stops.  [default: as in training]")
 @click.option(
     "--window", type=_LENGTH, help="GPT: the tokens read at once.  [default: its limit, up to 2048]"
 )

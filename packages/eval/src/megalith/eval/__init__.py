@@ -3,10 +3,23 @@
 `megalith.eval.torch_metrics` has `torchmetrics.Metric` classes; it is not imported here since it needs torch.
 """
 
-from megalith.eval._entities import find_entities
+from megalith.eval._entities import find_entities, is_entity_tag
 from megalith.eval._errors import EvalError
+from megalith.eval._labels import NO_LABELS, is_no_label, joined_labels
 from megalith.eval._score_file import score_file
 from megalith.eval._scorer import METRICS, Scorer
 from megalith.eval._write import write_predictions, write_rows
 
-__all__ = ["METRICS", "EvalError", "Scorer", "find_entities", "score_file", "write_predictions", "write_rows"]
+__all__ = [
+    "METRICS",
+    "NO_LABELS",
+    "EvalError",
+    "Scorer",
+    "find_entities",
+    "is_entity_tag",
+    "is_no_label",
+    "joined_labels",
+    "score_file",
+    "write_predictions",
+    "write_rows",
+]

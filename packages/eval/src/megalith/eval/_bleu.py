@@ -1,69 +1,85 @@
-"""Corpus-level BLEU and chrF, with sacrebleu's default settings.
+"""Corpus-level BLEU and chrF, with sacrebleu's default settings. BLEU splits scripts without spaces by character.
 
 An outcome holds sacrebleu's counts for one example, so a resample needs no text. Only two underscored methods
 give those counts and score their sum; sacrebleu's own significance tests use the same two.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+import copy
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 from megalith.eval._errors import library
 from megalith.eval._metric import Metric, some_references
 from megalith.eval._normalize import is_unspaced
 
+_BY_WORD = "13a"
+_HAN, _KANA = re.compile("[\u3400-\u9fff]"), re.compile("[\u3040-\u30ff]")
+
 
 class CountsOutcome(NamedTuple):
     counts: tuple[int, ...]
     references: int
-    unspaced: bool
 
 
 class SacreBleu(Metric[CountsOutcome]):
     def __init__(self, name: str) -> None:
         self.keys = (name,)
-        self._is_bleu = name == "bleu"
+        self._is_bleu = self.needs_all_labels = name == "bleu"
+        self._tokenizer, self._scorers = _BY_WORD, dict[tuple[str, bool], Any]()
 
-    @cached_property
-    def _corpus(self) -> Any:
-        sacrebleu = library("sacrebleu", "sacrebleu")
-        return sacrebleu.BLEU() if self._is_bleu else sacrebleu.CHRF()
-
-    @cached_property
-    def _sentence(self) -> Any:
-        # Without the effective order, a right answer of three words would score 0.
-        return type(self._corpus)(effective_order=True) if self._is_bleu else self._corpus
+    def for_labels(self, labels: Iterable[str]) -> Self:
+        """Returns the metric with the tokenizer that most references need, since published scores use one for all."""
+        chosen, needs = copy.copy(self), Counter(map(_tokenizer_for, labels))
+        if self._is_bleu and needs.pop(_BY_WORD, 0) < needs.total():
+            chosen._tokenizer = needs.most_common(1)[0][0]
+        return chosen
 
     def outcome(self, prediction: str | None, references: Sequence[str]) -> CountsOutcome:
-        streams = [[text] for text in some_references(references)]
-        (counts,) = self._corpus._extract_corpus_statistics([prediction or ""], streams)
-        return CountsOutcome(tuple(counts), len(references), is_unspaced(references[0]))
+        streams = [[unicodedata.normalize("NFC", text)] for text in some_references(references)]
+        is_open = self._is_bleu and self._tokenizer == _BY_WORD  # Then a lone row in Chinese still counts.
+        scorer = self._scorer(_tokenizer_for(references[0]) if is_open else self._tokenizer)
+        (counts,) = scorer._extract_corpus_statistics(
+            [unicodedata.normalize("NFC", prediction or "")], streams
+        )
+        return CountsOutcome(tuple(counts), len(references))
 
     def summarize(self, tally: Mapping[CountsOutcome, int]) -> dict[str, float]:
         import numpy as np
 
         sums = np.array(list(tally.values())) @ np.array([outcome.counts for outcome in tally])
-        return {self.keys[0]: _score(self._corpus, sums.tolist()), "total": sum(tally.values())}
+        return {self.keys[0]: _score(self._scorer(), sums.tolist()), "total": sum(tally.values())}
 
     def example_scores(self, outcome: CountsOutcome) -> dict[str, float]:
-        return {self.keys[0]: _score(self._sentence, outcome.counts)}
+        # Without the effective order, a right answer of three words would score 0.
+        return {self.keys[0]: _score(self._scorer(effective_order=True), outcome.counts)}
 
     def error(self, outcome: CountsOutcome) -> float:
-        return round(100 - _score(self._sentence, outcome.counts), 9)
+        return round(100 - self.example_scores(outcome)[self.keys[0]], 9)
 
     def settings(self, tally: Mapping[CountsOutcome, int]) -> dict[str, str]:
-        numbers = {outcome.references for outcome in tally}
-        self._corpus.num_refs = numbers.pop() if len(numbers) == 1 else -1  # It saw one example at a time.
-        return {"signature": str(self._corpus.get_signature())}
+        scorer, numbers = (
+            copy.copy(self._scorer(self._tokenizer)),
+            {one.references for one in tally},
+        )
+        scorer.num_refs = numbers.pop() if len(numbers) == 1 else -1  # It saw one example at a time.
+        return {"signature": str(scorer.get_signature())}
 
-    def warnings(self, tally: Mapping[CountsOutcome, int]) -> list[str]:
-        unspaced = sum(count for outcome, count in tally.items() if outcome.unspaced)
-        if not self._is_bleu or not unspaced:
-            return []
-        return [
-            f"{unspaced:,} of {sum(tally.values()):,} references are in a script without spaces, but BLEU "
-            "compares whole words. The metric chrf suits them."
-        ]
+    def _scorer(self, tokenizer: str = _BY_WORD, effective_order: bool = False) -> Any:
+        if (key := (tokenizer, effective_order)) not in self._scorers:
+            sacrebleu = library("sacrebleu", "sacrebleu")
+            bleu = {"tokenize": tokenizer, "effective_order": effective_order}
+            self._scorers[key] = sacrebleu.BLEU(**bleu) if self._is_bleu else sacrebleu.CHRF()
+        return self._scorers[key]
+
+
+def _tokenizer_for(text: str) -> str:
+    """Returns sacrebleu's name for the tokenizer that suits a reference."""
+    if not is_unspaced(text):
+        return _BY_WORD
+    return "zh" if _HAN.search(text) and not _KANA.search(text) else "char"
 
 
 def _score(scorer: Any, counts: Sequence[int]) -> float:

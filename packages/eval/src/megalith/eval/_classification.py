@@ -5,6 +5,7 @@ import math
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from megalith.eval._class_scores import binary_classes, column_classes, find_scores
@@ -61,6 +62,10 @@ class Classification(Metric[ClassOutcome]):
         elif num_classes and not self._strings:
             self._declared = {str(i): i for i in range(num_classes)}
 
+    @property
+    def declared_classes(self) -> Collection[str]:
+        return self._declared or ()
+
     def for_labels(self, labels: Iterable[str]) -> Self:
         """One that reads names, if no class is declared and none of a file's labels is a number."""
         if (
@@ -72,6 +77,14 @@ class Classification(Metric[ClassOutcome]):
         named = copy.copy(self)
         named._strings = True
         return named
+
+    @cached_property
+    def _other_spellings(self) -> dict[str | float, str]:
+        """As in training, a label may be a declared class in another case, or that class's number."""
+        names = list(self.declared_classes)
+        uses = Counter(map(_loosely, names))
+        numbers = dict(enumerate(names)) if all(read_number(name) is None for name in names) else {}
+        return {**numbers, **{_loosely(name): name for name in names if uses[_loosely(name)] == 1}}  # type: ignore[dict-item]
 
     def _read(self, text: str) -> str | None:
         if self._strings:
@@ -86,6 +99,8 @@ class Classification(Metric[ClassOutcome]):
             raise EvalError("the label is empty; fill it in, or remove the example")
         if label is None:
             raise EvalError(f"the label {quote(text)} is not an integer; {self._names_fix}")
+        if self._declared is not None and label not in self._declared:
+            label = self._other_spellings.get(_loosely(text), label)
         if self._declared is not None and label not in self._declared:
             setting = "class_labels" if self._strings else "num_classes"
             raise EvalError(
@@ -159,7 +174,8 @@ class Classification(Metric[ClassOutcome]):
         if kinds[0].isdisjoint(kinds[1]) and 0 < len(texts) <= max(len(classes), texts.total() / 2):
             raise EvalError(
                 f"the predictions ({quote_some(texts, 3)}) are not written like the labels "
-                f"({quote_some(classes, 3)}); give both as names, or both as numbers"
+                f"({quote_some(classes, 3)}); give both as names, or both as numbers, or list the names in the "
+                "order of their numbers in class_labels"
             )
         uses = Counter(map(_loosely, classes))
         meant = {_loosely(name): name for name in classes if uses[_loosely(name)] == 1}

@@ -9,8 +9,8 @@ from megalith.eval._answer_cells import answers_in
 from megalith.eval._errors import EvalError, UnusablePrediction, quote
 from megalith.eval._metric import Metric, precision_recall_f1
 
-_TAG = re.compile(r"O|[BIESLU](-.+)?")
-_TAG_FIX = "write O, or B, I, E or S and the type, such as B-PER"
+_TAG = re.compile(r"O|[BIMESLUW]([-_].+)?")
+_TAG_FIX = "write O, or B, I, M, E or S and the type, such as B-PER"
 
 
 class EntityOutcome(NamedTuple):
@@ -33,22 +33,27 @@ def join_tags(tags: Iterable[object]) -> str:
     return joined if joined.split() == texts else json.dumps(texts)
 
 
+def is_entity_tag(tag: str) -> bool:
+    """Returns whether a tag is O, or says where a word stands in an entity, as B-PER and M_ORG do."""
+    return _TAG.fullmatch(tag) is not None
+
+
 def find_entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """The type, first position and last position of each. BILOU's L and U are E and S."""
+    """Returns the type, first position and last position of each. M is I, L is E, and U and W are S."""
     found: list[tuple[str, int, int]] = []
     open_type = None
     for position, tag in enumerate(tags):
-        prefix, _, kind = tag.partition("-")
-        if prefix in "IEL" and kind == open_type:
+        prefix, kind = tag[:1], tag[2:]
+        if prefix in "IMEL" and kind == open_type:
             found[-1] = (kind, found[-1][1], position)
         elif prefix != "O":
             found.append((kind, position, position))
-        open_type = kind if prefix in "BI" else None
+        open_type = kind if prefix in "BIM" else None
     return found
 
 
 def _first_misfit(tags: Sequence[str]) -> str | None:
-    return next((tag for tag in tags if not _TAG.fullmatch(tag)), None)
+    return next((tag for tag in tags if not is_entity_tag(tag)), None)
 
 
 class EntityF1(Metric[EntityOutcome]):

@@ -1,7 +1,7 @@
 """Finds which field of a record, or column of a table, holds what."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from megalith.eval._errors import EvalError, quote_some
@@ -13,12 +13,24 @@ USUAL_NAMES = {
     "id": ("id",),
     "input": ("input", "inputs", "question", "source", "src", "prompt", "query", "sentence", "text"),
 }
+# A file of references may also be one that `megalith test` reads.
+CHAT_NAMES = ("messages", "conversations", "conversation", "response", "completion", "output")
+_DATASET_TEXTS = (*CHAT_NAMES, "tgt", "answer_text")
+_DATASET_LABELS = ("tags", "ner_tags", "ner", "gold_label", "is_duplicate", "quality", "score")
 # Other names serve only to pair rows. They need not be unique, and a counter may merely number its own file.
 _ID_NAME = re.compile(r".*(?<!val)id|(.*_)?(key|idx)")
 _COUNTER_NAME = re.compile(r"(.*_)?(index|row|line|n[or]\.?|num|number)|#|unnamed:_0|")
 
 # A line number, or words such as "item 3" where a file has no lines to count.
 Place = int | str
+
+
+class DatasetFields(dict[str, str]):
+    """The names that the user gave to roles, for a file of references. Its labels may have further usual names."""
+
+    def __init__(self, named: Mapping[str, str], are_texts: bool) -> None:
+        super().__init__(named)
+        self.more_labels = _DATASET_TEXTS if are_texts else _DATASET_LABELS
 
 
 class Records(NamedTuple):
@@ -28,6 +40,8 @@ class Records(NamedTuple):
     # role -> key, for formats whose fields have no names. The role "text" is a prediction or a label,
     # whichever the file was opened for.
     fixed_keys: Mapping[str, str] | None = None
+    # The names that the file stores for the class numbers in a column.
+    class_names: Callable[[str], Sequence[str]] = lambda column: ()
 
 
 def describe(place: Place) -> str:
@@ -60,7 +74,10 @@ def candidates(role: str, keys: Iterable[str], named: Mapping[str, str]) -> list
         if found or role in ("pred", "label"):
             return found
     usual = USUAL_NAMES[role]
-    return keys_called(usual[0], keys) or [key for key in keys if plain(key) in usual]
+    found = keys_called(usual[0], keys) or [key for key in keys if plain(key) in usual]
+    for name in named.more_labels if role == "label" and isinstance(named, DatasetFields) else ():
+        found = found or keys_called(name, keys)
+    return found
 
 
 def has_texts(keys: Sequence[str], named: Mapping[str, str]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
+from megalith.eval._common.json_documents import rows_of_object
 from megalith.eval._errors import EvalError, quote
 from megalith.eval._fields import Place, Records, has_texts
 
@@ -89,7 +90,7 @@ def _document(text: str, name: str, named: Mapping[str, str]) -> Records:
         return Records(iter(values))
     document = values[0][1]
     if isinstance(document, dict):
-        wrapped = document.get("data", document.get("predictions"))
+        wrapped = rows_of_object(document, lambda keys: has_texts(keys, named)) or document.get("predictions")
         if isinstance(wrapped, list):
             document = wrapped
         elif has_texts(list(document), named):

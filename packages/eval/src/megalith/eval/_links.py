@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+from megalith.eval._chats import content_of, messages_in
 from megalith.eval._fields import is_id_name, plain
 from megalith.eval._source import Row, Source
 
@@ -34,6 +35,8 @@ class Link(NamedTuple):
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, list) and (messages := messages_in(value)):  # As `predict --chat` writes its inputs.
+        return "\n".join(map(content_of, messages)).strip()
     if isinstance(value, list | tuple) and len(value) == 1:
         value = value[0]
     return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)

@@ -6,8 +6,8 @@ a bootstrap resample is just another set of counts.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Generic, Self, TypeVar
 
 from megalith.eval._errors import EvalError, quote
 
@@ -20,6 +20,7 @@ class Metric(ABC, Generic[Outcome]):
     higher_is_better = True  # A metric that measures an error sets this to False.
     reads_text = True  # Otherwise a label is a class or a number, and cannot be empty.
     reads_tags = False  # If so, the references are the tags of one label, and not alternatives.
+    needs_all_labels = False  # If so, `for_labels` must see them before any example is judged.
 
     @abstractmethod
     def outcome(self, prediction: str | None, references: Sequence[str]) -> Outcome:
@@ -36,6 +37,10 @@ class Metric(ABC, Generic[Outcome]):
     @abstractmethod
     def error(self, outcome: Outcome) -> float:
         """How wrong one example is; 0 if it is right."""
+
+    def for_labels(self, labels: Iterable[str]) -> Self:
+        """Returns the metric to use for a file with these labels."""
+        return self
 
     def check_labels(self, labels: Mapping[Outcome, int]) -> None:
         """Raises EvalError if the labels as a whole, tallied without predictions, allow no score."""

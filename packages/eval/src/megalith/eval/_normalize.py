@@ -67,6 +67,20 @@ def _character_tokens(text: str) -> list[str]:
     return re.findall(_CHARACTER_OR_WORD, _without_punctuation(text))
 
 
+def rouge_tokens(text: str) -> list[str]:
+    """Returns the runs of letters and digits in lower case, and each character of a script without spaces.
+
+    For ASCII text, these are rouge-score's own tokens.
+    """
+    text = _NOT_ALPHANUMERIC.sub(_mark_or_space, unicodedata.normalize("NFC", text.lower()))
+    return text.split() if text.isascii() else re.findall(_CHARACTER_OR_WORD, text)
+
+
+def _mark_or_space(match: re.Match[str]) -> str:
+    """Vowel signs and joiners belong to their words, as in Hindi and Persian."""
+    return match[0] if unicodedata.category(match[0]).startswith("M") or match[0] in "\u200c\u200d" else " "
+
+
 def _word_tokens(articles: list[str], text: str) -> list[str]:
     return [word for word in _without_punctuation(text).split() if word not in articles]
 

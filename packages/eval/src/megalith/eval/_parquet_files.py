@@ -4,20 +4,28 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from megalith.eval._common.parquet import stored_class_names
 from megalith.eval._errors import EvalError
-from megalith.eval._fields import Place
+from megalith.eval._fields import Place, Records
 from megalith.eval._lines import display_name, open_bytes
 
 _ROWS_AT_ONCE = 1024
 
 
-def parquet_rows(path: str) -> Iterator[tuple[Place, Any]]:
+def read_parquet(path: str) -> Records:
+    schemas: list[Any] = []  # It is known once the first row has been read.
+    return Records(_rows(path, schemas), class_names=lambda column: stored_class_names(schemas[0], column))
+
+
+def _rows(path: str, schemas: list[Any]) -> Iterator[tuple[Place, Any]]:
     import pyarrow
     from pyarrow import parquet
 
     with open_bytes(path) as file:
         try:
-            batches = parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE)
+            table = parquet.ParquetFile(file)
+            schemas.append(table.schema_arrow)
+            batches = table.iter_batches(_ROWS_AT_ONCE)
             for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
                 yield f"row {number}", _as_json_gives(record)
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:

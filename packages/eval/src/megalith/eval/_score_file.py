@@ -9,10 +9,11 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from megalith.eval._class_examples import class_examples
 from megalith.eval._classification import Classification
 from megalith.eval._empty_rows import EMPTY_ROWS, real_examples
 from megalith.eval._errors import EvalError, UnusablePrediction
-from megalith.eval._fields import USUAL_NAMES, keys_called
+from megalith.eval._fields import USUAL_NAMES, DatasetFields, keys_called
 from megalith.eval._lines import STANDARD_INPUT
 from megalith.eval._metric import Judge, Metric
 from megalith.eval._no_answer_scores import with_no_answer_scores
@@ -89,7 +90,8 @@ def score_file(
         ]
     else:
         systems = [open_system(path, needed=["pred"]) for path in system_paths]
-        answers = Source(reference_path, references_format, fields, ["label"], takes_tags=metric.reads_tags)
+        named = DatasetFields(fields, metric.reads_text)
+        answers = Source(reference_path, references_format, named, ["label"], takes_tags=metric.reads_tags)
     _check_fields_are_used(fields, [answers, *systems])
     metric = with_no_answer_scores(metric, systems, scores_path)
 
@@ -99,11 +101,18 @@ def score_file(
         paired, answers, empty_rows or (None if metric.reads_text else "skip")
     )
     judges: list[Judge[Any]] = [metric.outcome] * len(systems)
-    if not metric.reads_text:
+    if isinstance(metric, Classification):
+        examples = class_examples(list(examples), answers, metric.declared_classes)
+    elif answers.class_names and (metric.reads_text or metric.reads_tags):
+        examples = ((row._replace(references=answers.named(row.references)), own) for row, own in examples)
+    if metric.needs_all_labels or not metric.reads_text:
         examples = list(examples)
-        if isinstance(metric, Classification):
-            metric = metric.for_labels(text for row, _ in examples for text in row.references)
-        judges = _judges(metric, answers, systems, examples)
+        metric = metric.for_labels(text for row, _ in examples for text in row.references)
+        judges = (
+            [metric.outcome] * len(systems)
+            if metric.reads_text
+            else _judges(metric, answers, systems, examples)
+        )
 
     with nullcontext() if per_example is None else json_lines_writer(per_example) as write:
         tally, missing, mistakes = _judge(metric, judges, answers, systems, examples, worst, write)
@@ -130,7 +139,7 @@ def score_file(
 def _check_fields_are_used(fields: Mapping[str, str], sources: list[Source]) -> None:
     keys = [key for source in sources if source.has_named_fields for key in source.keys.values()]
     for role, name in fields.items():
-        if not keys_called(name, keys):
+        if not keys_called(name, keys) and not (role == "label" and sources[0].kind == "conll"):
             files = " or ".join(dict.fromkeys(source.name for source in sources))
             raise EvalError(f"no field {name!r} in {files}; correct --{role}-field, or leave it out")
 

@@ -185,11 +185,14 @@ class Scorer:
         if len(labels) == 0:
             raise EvalError("there are no predictions to score")
         texts, references = self._texts(predictions), self._references(labels)
-        judge: Judge[Any] = self._metric.outcome
+        metric = self._metric
+        if metric.needs_all_labels:
+            metric = metric.for_labels(text for own in references for text in own)
+        judge: Judge[Any] = metric.outcome
         if not self._metric.reads_text:
             label_tally = _tally(judge, repeat(None), references, "example")
             try:
-                judge = self._metric.judge(texts, label_tally)
+                judge = metric.judge(texts, label_tally)
             except EvalError as error:
                 logger.warning("%s.", error)
         return _tally(judge, texts, references, "example")

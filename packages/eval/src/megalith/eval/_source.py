@@ -1,15 +1,19 @@
 """Opens a file of any kind as rows of id, input, prediction and references."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from megalith.eval._answer_cells import answers_in
+from megalith.eval._chats import last_answer, messages_in, without_reasoning
+from megalith.eval._common.conll import conll_sentences
+from megalith.eval._common.errors import FormatError
 from megalith.eval._content import Content, table_rows
-from megalith.eval._entities import join_tags, split_tags
+from megalith.eval._entities import is_entity_tag, join_tags, split_tags
 from megalith.eval._errors import EvalError, quote, quote_some
 from megalith.eval._fields import (
+    CHAT_NAMES,
     USUAL_NAMES,
     Place,
     Records,
@@ -23,14 +27,29 @@ from megalith.eval._fields import (
 from megalith.eval._json_files import read_json
 from megalith.eval._lines import display_name, read_lines
 from megalith.eval._numbers import read_number
-from megalith.eval._parquet_files import parquet_rows
+from megalith.eval._parquet_files import read_parquet
 from megalith.eval._table_files import is_table_header, read_table
 
-FORMATS = ("json", "jsonl", "csv", "tsv", "parquet", "text")
+FORMATS = ("json", "jsonl", "csv", "tsv", "parquet", "conll", "text")
 
 _SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
+_CONLL_NAME = re.compile(r"\.(conllu?|bio|iob2?|bmes|bioes|annotated)(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
+_CLASS_NAME_FIELDS = ("label_text", "label_name")
+_LINES_TO_JUDGE = 50
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([{"]|$))')
 _NOUNS = {"pred": "predictions", "label": "references"}
+
+
+class ListText(str):
+    """A prediction that is a list, spelt as a table's cell would have it."""
+
+    items: Sequence[str]
+
+    @classmethod
+    def of(cls, items: Sequence[str]) -> "ListText":
+        text = cls(f"[{', '.join(items)}]")
+        text.items = items
+        return text
 
 
 class Row(NamedTuple):
@@ -47,12 +66,15 @@ class Row(NamedTuple):
 Example = tuple[Row, tuple[str | None, ...]]
 
 
-def _records(path: str, kind: str | None, named: Mapping[str, str]) -> tuple[str, Records]:
+def _records(path: str, kind: str | None, named: Mapping[str, str], takes_tags: bool) -> tuple[str, Records]:
     name = display_name(path)
+    if kind is None and _CONLL_NAME.search(path):
+        kind = "conll"
+    is_guessed = kind is None
     if kind is None and (suffix := _SUFFIX.search(path)):
         kind = suffix[1].lower().replace("ndjson", "jsonl")
     if kind == "parquet":
-        return kind, Records(parquet_rows(path))
+        return kind, read_parquet(path)
     rest = read_lines(path)
     head = []
     for line in rest:
@@ -62,7 +84,12 @@ def _records(path: str, kind: str | None, named: Mapping[str, str]) -> tuple[str
     if not head:
         raise EvalError(f"{name} is empty; there is nothing to score")
     lines = chain(head, rest)
+    if is_guessed and takes_tags and kind in (None, "tsv") and not _JSON_START.match(head[-1]):
+        more = list(islice(rest, _LINES_TO_JUDGE))
+        kind, lines = "conll" if _is_conll([*head, *more]) else kind, chain(head, more, rest)
 
+    if kind == "conll":
+        return kind, Records(_sentences(lines, name, named), {"text": "tags", "input": "input"})
     if kind is None:
         kind = (
             "json" if _JSON_START.match(head[-1]) else "csv" if is_table_header(head[-1], named) else "text"
@@ -73,6 +100,27 @@ def _records(path: str, kind: str | None, named: Mapping[str, str]) -> tuple[str
         return kind, read_table(lines, name, kind, named)
     texts = ((number, {"text": line.rstrip("\r\n")}) for number, line in enumerate(lines, 1))
     return kind, Records(texts, {"text": "text"})
+
+
+def _is_conll(lines: Sequence[str]) -> bool:
+    """Tells lines of a word and its tag from lines of tags, and from a table's rows of whole sentences."""
+    try:
+        sentences = [cells for _, cells in conll_sentences(lines, (None, None))]
+    except FormatError:
+        return False
+    words, tags = ([cell for cells in sentences for cell in cells[side]] for side in (0, 1))
+    return bool(tags) and all(map(is_entity_tag, tags)) and not all(map(is_entity_tag, words))
+
+
+def _sentences(lines: Iterable[str], name: str, named: Mapping[str, str]) -> Iterator[tuple[Place, Any]]:
+    number = named.get("label", "")
+    try:
+        for line, (words, tags) in conll_sentences(
+            lines, (None, int(number) if re.fullmatch("-?[0-9]+", number) else None)
+        ):
+            yield line, {"input": " ".join(words), "tags": tags}
+    except FormatError as error:
+        raise EvalError(f"{name}, {error}") from None
 
 
 def _text(value: Any, field: str) -> str:
@@ -95,7 +143,7 @@ def _prediction(value: Any, field: str, takes_scores: bool, takes_tags: bool) ->
         best = max(value, key=lambda guess: read_number(str(guess.get("probability"))) or 0)
         return _text(best["text"], field)
     if takes_scores and isinstance(value, list):  # A score for each class, as a table's cell would have it.
-        return f"[{', '.join('nan' if score is None else _text(score, field) for score in value)}]"
+        return ListText.of(["nan" if score is None else _text(score, field) for score in value])
     return _text(value, field)
 
 
@@ -111,6 +159,14 @@ def _references(value: Any, field: str) -> Sequence[str]:
     if value is None:
         raise EvalError(f"{field!r} is null; give a text, or [] for an unanswerable question")
     return (_text(value, field),)
+
+
+def _with_inner_field(record: Any, name: str) -> Any:
+    """Lets a name such as translation.de reach into a field of objects."""
+    outer, _, inner = name.partition(".")
+    if isinstance(record, dict) and isinstance(value := record.get(outer), dict) and inner in value:
+        return {name: value[inner], **record}
+    return record
 
 
 class Source:
@@ -134,7 +190,9 @@ class Source:
         self._takes_scores = takes_scores
         self._takes_tags = takes_tags
         self.name = display_name(path)
-        self.kind, (items, fixed_keys) = _records(path, kind, named)
+        self.kind, (items, fixed_keys, class_names) = _records(path, kind, named, takes_tags)
+        if "." in named.get("label", "") and fixed_keys is None:
+            items = ((place, _with_inner_field(record, named["label"])) for place, record in items)
         first = next(items, None)
         if first is None:
             raise EvalError(f"{self.name} has no rows; there is nothing to score")
@@ -142,6 +200,7 @@ class Source:
         self.has_named_fields = fixed_keys is None
         self.is_table = self.kind in ("csv", "tsv")
         self.keys: dict[str, str] = {}
+        self.class_names: dict[str, str] = {}  # For labels that are numbers; whole once all rows are read.
         self.finish: Callable[[Row], Row] | None = None  # Reads further fields of each row.
         # The fields by what they could hold, whether or not they are read for scoring.
         self.labels: list[str] = []
@@ -157,7 +216,9 @@ class Source:
                     "--label-field"
                 )
             self.keys = {needed[0] if role == "text" else role: key for role, key in fixed_keys.items()}
-            self.ids = self.others = [key for role, key in fixed_keys.items() if role == "id"]
+            self.ids = [key for role, key in fixed_keys.items() if role == "id"]
+            self.inputs = [key for role, key in fixed_keys.items() if role == "input"]
+            self.others = self.ids + self.inputs
             return
 
         place, record = first
@@ -172,6 +233,7 @@ class Source:
                     f"{quote_some(record)}; name the field of the {_NOUNS[role]} with --{role}-field"
                     + (", or give their file with --references" if role == needed[-1] != needed[0] else "")
                 )
+        self.class_names = {str(n): name for n, name in enumerate(class_names(self.keys.get("label", "")))}
         self.labels = candidates("label", record, named)
         texts = [*self.labels, *candidates("pred", record, named)]
         self.others = [key for key in record if key not in texts]
@@ -183,6 +245,10 @@ class Source:
         self.inputs = [
             key for key in self.others if key == self.keys.get("input") or plain(key) in USUAL_NAMES["input"]
         ]
+
+    def named(self, labels: Sequence[str]) -> Sequence[str]:
+        """Returns the labels with the file's own names in place of class numbers."""
+        return [self.class_names.get(label.strip(), label) for label in labels]
 
     def where(self, place: Place) -> str:
         return f"{self.name}, {describe(place)}"
@@ -210,6 +276,7 @@ class Source:
         row_id, prediction = None, None
         # Where a format has lists of its own, a text means itself, unless the field is SQuAD's.
         has_cells = self.is_table or plain(label_key or "") == "answers"
+        is_chat = plain(label_key or "") in CHAT_NAMES
         references: Sequence[str] = ()
         for place, record, content in self._with_content():
             if not isinstance(record, dict):
@@ -221,11 +288,18 @@ class Source:
                         prediction = _prediction(prediction, pred_key, self._takes_scores, self._takes_tags)
                 if label_key is not None:
                     label = record[label_key]
-                    if self._takes_tags and isinstance(label, str):
+                    if is_chat and (messages := messages_in(label)):
+                        label = last_answer(messages)
+                    elif is_chat and isinstance(label, str):
+                        label = without_reasoning(label)
+                    elif self._takes_tags and isinstance(label, str):
                         label = split_tags(label)
                     elif has_cells and isinstance(label, str):
                         label = answers_in(label)
                     references = _references(label, label_key)
+                    for name in filter(None, map(record.get, _CLASS_NAME_FIELDS)):
+                        if isinstance(label, str) and label.strip().isdecimal():
+                            self.class_names.setdefault(label.strip(), str(name).strip())
                 if id_key is not None:
                     row_id = _text(record[id_key], id_key).strip()
                     if row_id in seen:
@@ -242,6 +316,6 @@ class Source:
                     f"{self.where(place)}: no field {error} among {quote_some(record) or 'none'}; "
                     "every row needs the fields of the first"
                 ) from None
-            except EvalError as error:
+            except (EvalError, FormatError) as error:
                 raise EvalError(f"{self.where(place)}: {error}") from None
             yield row

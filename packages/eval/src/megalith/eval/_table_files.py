@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from megalith.eval._errors import EvalError, quote
 from megalith.eval._fields import (
     USUAL_NAMES,
+    DatasetFields,
     Place,
     Records,
     candidates,
@@ -20,6 +21,7 @@ from megalith.eval._lines import LONGEST_LINE
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _LINES_ABOVE_HEADER = 20
+_COLUMN_NUMBER = re.compile(r"-?[0-9]{1,6}")
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 
 
@@ -47,6 +49,19 @@ def _headers(lines: Sequence[str], kind: str, named: Mapping[str, str]) -> list[
     return found
 
 
+def _numbered_header(lines: Sequence[str], kind: str, named: Mapping[str, str]) -> list[_Header]:
+    """Returns a header that numbers the columns, if the label's field is a number and so the table has none."""
+    if not _COLUMN_NUMBER.fullmatch(number := named.get("label", "")) or not isinstance(named, DatasetFields):
+        return []
+    first = next((line for line in lines if line.strip()), "")
+    delimiter = next((each for each in "\t" + _DELIMITERS[kind] if each in first), "\t")
+    width = (
+        first.count("\t") + 1 if delimiter == "\t" else len(next(csv.reader([first], delimiter=delimiter)))
+    )
+    names = [number if int(number) in (place, place - width) else f"column {place}" for place in range(width)]
+    return [_Header(0, delimiter, names, width)]
+
+
 def is_table_header(line: str, named: Mapping[str, str]) -> bool:
     """Whether a line names two known columns, which a line of plain text is unlikely to do."""
     return any(header.known_columns > 1 for header in _headers([line], "csv", named))
@@ -57,7 +72,7 @@ def read_table(source: Iterable[str], name: str, kind: str, named: Mapping[str, 
         max(csv.field_size_limit(), LONGEST_LINE)
     )  # The module has no limit but this global one.
     lines = list(source)
-    headers = _headers(lines[: _LINES_ABOVE_HEADER + 1], kind, named)
+    headers = _numbered_header(lines, kind, named) or _headers(lines[: _LINES_ABOVE_HEADER + 1], kind, named)
     if not headers:
         raise EvalError(
             f"{name}: no header names a prediction or label column (line 1 is {quote(lines[0].strip())}); "
@@ -75,7 +90,7 @@ def _cells(lines: list[str], name: str, header: _Header) -> Iterator[tuple[int, 
         body,
         delimiter=header.delimiter,
         quoting=csv.QUOTE_NONE if _is_unquoted_tsv(body, header) else csv.QUOTE_MINIMAL,
-        skipinitialspace=f"{header.delimiter} " in lines[header.line - 1],
+        skipinitialspace=header.line > 0 and f"{header.delimiter} " in lines[header.line - 1],
         strict=True,
     )
     start = header.line + 1

@@ -3,6 +3,7 @@
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.hdf5.folder import Hdf5Samples, shard_records, write_hdf5
 from megalith.indexed_data.indexed.dataset import IndexedDataset
+from megalith.indexed_data.indexed.records import Records, RecordWriter, cached_records
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord
 from megalith.indexed_data.indexed.writer import IndexedDatasetWriter
 from megalith.indexed_data.samples.bert import BertSamples
@@ -14,27 +15,30 @@ from megalith.indexed_data.samples.combine import (
     temperature_probabilities,
 )
 from megalith.indexed_data.samples.gpt import GptSamples
-from megalith.indexed_data.samples.pairs import PairSamples
+from megalith.indexed_data.samples.pairs import PairSamples, pair_batch
 from megalith.indexed_data.samples.recutting import whole_documents
 from megalith.indexed_data.samples.sampler import Sampler
 from megalith.indexed_data.samples.source import SampleSource
 from megalith.indexed_data.samples.span_corruption import SpanCorruptionSamples
 from megalith.indexed_data.samples.splits import split_ranges
 from megalith.indexed_data.samples.vocabulary import Vocabulary
+from megalith.indexed_data.text.cells import read_cell
 from megalith.indexed_data.text.columns import Column
 from megalith.indexed_data.text.conll import read_conll
 from megalith.indexed_data.text.corpus import read_documents
-from megalith.indexed_data.text.lines import read_lines, read_pairs, read_text, stream_lines
+from megalith.indexed_data.text.lines import read_lines, read_pairs, read_text, stream_lines, stream_pairs
 from megalith.indexed_data.text.markers import MarkerTally
 from megalith.indexed_data.text.opening import find_files
 from megalith.indexed_data.text.preprocess import preprocess
 from megalith.indexed_data.text.squad import read_squad
 from megalith.indexed_data.text.tables import (
     TableRow,
+    class_names,
     column_names,
     read_inputs,
     read_table,
     read_texts,
+    stream_inputs,
     table_format,
 )
 from megalith.indexed_data.tools import inspect_dataset, merge_datasets, tokenizer_records, verify_dataset
@@ -52,6 +56,8 @@ __all__ = [
     "MarkerTally",
     "Mixture",
     "PairSamples",
+    "RecordWriter",
+    "Records",
     "SampleSource",
     "Sampler",
     "SpanCorruptionSamples",
@@ -59,11 +65,15 @@ __all__ = [
     "TokenizerRecord",
     "Vocabulary",
     "blend_requests",
+    "cached_records",
+    "class_names",
     "column_names",
     "find_files",
     "inspect_dataset",
     "merge_datasets",
+    "pair_batch",
     "preprocess",
+    "read_cell",
     "read_conll",
     "read_documents",
     "read_inputs",
@@ -75,7 +85,9 @@ __all__ = [
     "read_texts",
     "shard_records",
     "split_ranges",
+    "stream_inputs",
     "stream_lines",
+    "stream_pairs",
     "table_format",
     "temperature_probabilities",
     "tokenizer_records",

@@ -6,12 +6,19 @@ from megalith.tokenize.chat.chat import Answer, Chat, EncodedChat, RenderedChat,
 from megalith.tokenize.chat.messages import REASONING_KEYS, split_reasoning
 from megalith.tokenize.comparing import changed_ids
 from megalith.tokenize.destination import check_destination
+from megalith.tokenize.digest import definition_digest
 from megalith.tokenize.errors import TokenizerError
 from megalith.tokenize.framing import PaddedBatch
 from megalith.tokenize.loading import load_tokenizer
 from megalith.tokenize.saving import save_none_for_transformers
 from megalith.tokenize.sentences import split_sentences
-from megalith.tokenize.spelling import find_unspellable, spacing_like, with_characters
+from megalith.tokenize.spelling import (
+    find_changed,
+    find_unspellable,
+    spacing_like,
+    with_characters,
+    with_special_tokens,
+)
 from megalith.tokenize.training import train_tokenizer
 
 __all__ = [
@@ -27,6 +34,8 @@ __all__ = [
     "build_tokenizer",
     "changed_ids",
     "check_destination",
+    "definition_digest",
+    "find_changed",
     "find_unspellable",
     "load_tokenizer",
     "save_none_for_transformers",
@@ -36,4 +45,5 @@ __all__ = [
     "train_tokenizer",
     "with_characters",
     "with_plain_chat",
+    "with_special_tokens",
 ]

@@ -1,7 +1,10 @@
 """Fits a tokenizer to the texts that a model must learn to write."""
 
 import json
+import os
+import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +24,15 @@ class Unspellable(NamedTuple):
     """The commonest first."""
     texts: int
     """How many texts hold one."""
+
+
+class Changed(NamedTuple):
+    """A text, and what encoding and decoding make of it, both near their first difference."""
+
+    text: str
+    decoded: str
+    lost: str
+    """Such as "capitals" or "line breaks"."""
 
 
 def find_unspellable(
@@ -49,6 +61,56 @@ def find_unspellable(
                 counts.update(sorted(lacking.intersection(text)))
                 affected += 1
     return Unspellable([character for character, _ in counts.most_common()], affected)
+
+
+def find_changed(tokenizer: Tokenizer, texts: Sequence[str], *, allow_special: bool = False) -> list[Changed]:
+    """Returns the texts that encoding and decoding do not give back.
+
+    WordPiece is not held to the spaces between words, which its ids do not record, and a list of words is not held
+    to the words that it lacks.
+    """
+    changed, is_wordpiece = [], tokenizer.algorithm in ("WordPiece", "WordLevel")
+    for text, ids in zip(texts, tokenizer.encode_batch(texts, allow_special=allow_special), strict=True):
+        if (decoded := tokenizer.decode(ids, skip_special=False).strip()) == text:
+            continue
+        if tokenizer.unk_id in ids and not find_unspellable(tokenizer, [text]).texts:
+            continue
+        spaces = " " if is_wordpiece else "(?!)"
+        if (
+            allow_special or tokenizer.sentinel_ids
+        ):  # Decoders put spaces around special tokens as they see fit.
+            spaces += r"| +(?=[<\[])|(?<=[>\]]) +"
+        wanted, got = (re.sub(spaces, "", unicodedata.normalize("NFC", one)) for one in (text, decoded))
+        if wanted != got:
+            place = len(os.path.commonprefix([wanted, got]))  # noqa: RUF071 (these are no paths)
+            shown = slice(max(0, len(os.path.commonprefix([text, decoded])) - 20), None)  # noqa: RUF071
+            changed.append(
+                Changed(text[shown][:50], decoded[shown][:50], _kind_of(wanted[place : place + 1]))
+            )
+    return changed
+
+
+def _kind_of(character: str) -> str:
+    """Names what was lost, from the first character that differs."""
+    if character.isupper():
+        return "capitals"
+    names = {
+        "\n": "line breaks",
+        "\r": "line breaks",
+        "\t": "tabs",
+        " ": "their spacing",
+        "": "their endings",
+    }
+    return names.get(character, repr(character))
+
+
+def with_special_tokens(tokenizer: Tokenizer, tokens: Iterable[str]) -> Tokenizer:
+    """Returns a tokenizer with the same ids, followed by new ones for those of these special tokens that it lacks."""
+    if not (new := [token for token in tokens if token not in tokenizer._specials()]):
+        return tokenizer
+    engine = tokenizer._pipeline()
+    engine.add_special_tokens(new)
+    return _rebuilt(tokenizer, json.loads(engine.to_str()), tidy=tokenizer._settings().get("tidy", False))
 
 
 def with_characters(tokenizer: Tokenizer, characters: Iterable[str]) -> Tokenizer:

@@ -74,8 +74,12 @@ def cached(
     return CachedArrays(arrays, None)
 
 
+def user_cache(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "megalith" / name
+
+
 def _default_folders(beside: Path | None) -> list[Path]:
-    user = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megalith" / "indices"
+    user = user_cache("indices")
     return [beside / "megalith-indices", user] if beside else [user]
 
 

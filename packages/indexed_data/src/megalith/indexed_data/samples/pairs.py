@@ -33,11 +33,8 @@ class _Rows:
     lengths: np.ndarray
     num_cut: int
 
-    def padded(self, indices: np.ndarray, fill: int) -> np.ndarray:
-        lengths = self.lengths[indices]
-        places = np.arange(lengths.max(initial=1))
-        ids = self.ids[(self.starts[indices, None] + places)[places < lengths[:, None]]]
-        return pad_rows(ids, lengths, len(places), fill)
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.ids[self.starts[index] : self.starts[index] + self.lengths[index]]
 
 
 class PairSamples(Dataset):
@@ -102,14 +99,24 @@ class PairSamples(Dataset):
     def __len__(self) -> int:
         return len(self.source_lengths)
 
+    def ids(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a pair's source and labels, without padding."""
+        return self._sources[index], self._targets[index]
+
     def batch(self, indices: np.ndarray) -> Batch:
-        indices = checked_indices(indices, len(self))
-        labels = self._targets.padded(indices, NO_LABEL)
-        decoder_tokens = np.where(labels == NO_LABEL, self.pad_id, np.roll(labels, 1, axis=1))
-        decoder_tokens[:, 0] = self._start_id
-        return {
-            "tokens": self._sources.padded(indices, self.pad_id),
-            "lengths": self.source_lengths[indices],
-            "decoder_tokens": decoder_tokens,
-            "labels": labels,
-        }
+        pairs = [self.ids(index) for index in checked_indices(indices, len(self))]
+        return pair_batch(pairs, pad_id=self.pad_id, start_id=self._start_id)
+
+
+def pair_batch(pairs: Sequence[Sequence[np.ndarray]], *, pad_id: int, start_id: int) -> Batch:
+    """Returns the batch of `PairSamples` for some of its `ids`."""
+
+    def padded(side: int, fill: int) -> tuple[np.ndarray, np.ndarray]:
+        lengths = np.array([len(pair[side]) for pair in pairs], np.int64)
+        flat = np.concatenate([np.empty(0, np.int64), *(pair[side] for pair in pairs)])
+        return pad_rows(flat, lengths, int(lengths.max(initial=1)), fill), lengths
+
+    (tokens, lengths), (labels, _) = padded(0, pad_id), padded(1, NO_LABEL)
+    decoder_tokens = np.where(labels == NO_LABEL, pad_id, np.roll(labels, 1, axis=1))
+    decoder_tokens[:, 0] = start_id
+    return {"tokens": tokens, "lengths": lengths, "decoder_tokens": decoder_tokens, "labels": labels}

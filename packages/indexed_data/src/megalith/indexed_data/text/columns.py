@@ -17,11 +17,12 @@ class Column:
 
     The first of `names` that the file has is taken, in another case if need be. `a.b` reaches into the objects
     of a column `a`. A number that is no column's name counts the columns from 0, or from -1 backwards.
-    `option` is the setting by which a user names another.
+    `option` is the setting by which a user names another. A JSON row may lack an `optional` key, and then gives None.
     """
 
     names: Sequence[str]
     option: str
+    optional: bool = False
 
     @property
     def is_numbered(self) -> bool:
@@ -45,7 +46,7 @@ def _plain(name: str) -> str:
 
 
 def has_all(columns: Iterable[Column], keys: Sequence[str]) -> bool:
-    return all(column._matches(keys) for column in columns)
+    return all(column.optional or column._matches(keys) for column in columns)
 
 
 def key_of(column: Column, keys: Sequence[str], where: str, noun: str = "column") -> str:
@@ -72,4 +73,6 @@ def value_of(column: Column, record: Mapping[str, Any], where: str) -> Any:
         for name, item in value.items()
     }
     flat = {**record, **inner}
+    if column.optional and not column._matches(list(flat)):
+        return None
     return flat[key_of(column, list(flat), where, "key")]

@@ -1,52 +1,22 @@
 """Reads CoNLL files: a word and its tags on each line, and a blank line after each sentence."""
 
-import itertools
-import re
 from collections.abc import Iterator, Sequence
 
+from megalith.indexed_data._common.conll import conll_sentences
+from megalith.indexed_data._common.errors import FormatError
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.text.lines import stream_lines
 from megalith.indexed_data.text.tables import TableRow
 
-_COMMENT = re.compile(r"# ([^\t]*[=:][^\t]+|newdoc|newpar|id [^\t]+\t?.*)")
-_HEADER = re.compile(r"(word|token)s?\s+(\S+\s+)*(tag|label|ner)s?", re.IGNORECASE)
-_UNIVERSAL_WIDTH, _UNIVERSAL_COLUMNS = 10, (1, 3)
-
 
 def read_conll(file: StrPath, columns: Sequence[int | None] = (None, None)) -> Iterator[TableRow]:
-    """Each sentence's words, and its tags unless `columns` has only the words' number.
+    """Yields each sentence's words, and its tags unless `columns` has only the words' number.
 
     None stands for the usual column: the first and the last, or in CoNLL-U the form and the universal part of speech.
     """
-    width, places, is_universal = 0, list[int](), False
-    lines = ((number, line.strip(" \t")) for number, line in enumerate(stream_lines(file), 1))
-    rows = ((number, line) for number, line in lines if not _is_no_word(number, line))
-    for is_sentence, sentence in itertools.groupby(rows, key=lambda row: bool(row[1])):
-        first, words = 0, []
-        for number, line in sentence if is_sentence else ():
-            cells = [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else re.split(" +", line)
-            if not width:
-                width, is_universal = len(cells), len(cells) == _UNIVERSAL_WIDTH and cells[0][:1] == "1"
-                usual = _UNIVERSAL_COLUMNS if is_universal else (0, -1)
-                places = [usual[n] if place is None else place for n, place in enumerate(columns)]
-            if len(cells) != width or width < len(places):
-                fix = f"Give each line {max(width, len(places))} cells, with the word and its tag"
-                raise DataError(
-                    f"{file}, line {number}: {line[:40]!r} has {len(cells)} cell(s). {fix}, and put a blank line "
-                    "after each sentence."
-                )
-            if missing := [place for place in places if not -width <= place < width]:
-                raise DataError(
-                    f"{file}, line {number}: there is no column {missing[0]}. Give one of 0 to {width - 1}."
-                )
-            if not is_universal or cells[0].isdecimal():  # A range such as 1-2 repeats the words below it.
-                first = first or number
-                words.append([cells[place] for place in places])
-        if words:
-            yield TableRow(f"line {first}", [list(column) for column in zip(*words, strict=True)])
-
-
-def _is_no_word(number: int, line: str) -> bool:
-    is_header = number == 1 and _HEADER.fullmatch(line)
-    return bool(is_header or line.startswith("-DOCSTART-") or _COMMENT.fullmatch(line))
+    try:
+        for line, values in conll_sentences(stream_lines(file), columns):
+            yield TableRow(f"line {line}", values)
+    except FormatError as error:
+        raise DataError(f"{file}, {error}") from None

@@ -4,9 +4,11 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from megalith.indexed_data._common.json_documents import rows_of_object
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.text.columns import Column, has_all, value_of
 from megalith.indexed_data.text.opening import LONGEST_LINE, Lines, too_long
@@ -27,20 +29,23 @@ def json_rows(path: Path, lines: Lines, columns: Sequence[Column]) -> Iterator[t
             yield place, _values(record, columns, f"{path}, {place}")
 
 
-def first_keys(path: Path, lines: Lines, columns: Sequence[Column]) -> list[str]:
-    """Those of the first row, and then those of the objects in it, as `a.b`."""
+def json_keys(path: Path, lines: Lines, columns: Sequence[Column], every_row: bool) -> list[str]:
+    """Returns the first row's keys, those of the objects in it as `a.b`, and with `every_row` any of later rows."""
     filled = (numbered for numbered in lines if numbered[1].strip())
     head = list(itertools.islice(filled, 2))
+    lines = itertools.chain(head, filled)
     if _are_records(head):
-        record = _parsed(head[0][1], f"{path}, line {head[0][0]}")
+        records = (_parsed(line, f"{path}, line {number}") for number, line in lines)
     else:
-        _, record = next(_document_rows(path, itertools.chain(head, filled), columns), ("", None))
-    if not isinstance(record, dict):
+        records = (record for _, record in _document_rows(path, lines, columns))
+    if not isinstance(first := next(records, None), dict):
         return []
-    return [
-        *record,
-        *(f"{key}.{name}" for key, value in record.items() if isinstance(value, dict) for name in value),
-    ]
+    inner = [f"{key}.{name}" for key, value in first.items() if isinstance(value, dict) for name in value]
+    keys = dict.fromkeys([*first, *inner])
+    for record in records if every_row else ():
+        if isinstance(record, dict) and not record.keys() <= keys.keys():
+            keys |= dict.fromkeys(record)
+    return list(keys)
 
 
 def _are_records(head: Sequence[tuple[int, str]]) -> bool:
@@ -103,19 +108,4 @@ def _items(document: Any, columns: Sequence[Column]) -> list[Any] | None:
     if isinstance(document, list):
         is_lone_column = len(columns) == 1 and all(isinstance(item, str) for item in document)
         return [{columns[0].names[0]: item} for item in document] if is_lone_column else document
-    if not isinstance(document, dict):
-        return None
-    if has_all(columns, list(document)):
-        # By default pandas writes each column as an object, keyed by the index.
-        index = next(iter(document.values()))
-        if all(isinstance(cells, dict) and cells.keys() == index.keys() for cells in document.values()):
-            return [{name: cells[row] for name, cells in document.items()} for row in index]
-        return None
-    if document and all(isinstance(row, dict) and has_all(columns, list(row)) for row in document.values()):
-        return list(document.values())
-    match document:
-        case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
-            return [dict(zip(map(str, names), row, strict=False)) for row in rows]
-        case {"data": list(rows)}:
-            return rows
-    return None
+    return rows_of_object(document, partial(has_all, columns)) if isinstance(document, dict) else None

@@ -1,6 +1,7 @@
 """Reads text files that hold one example a line."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.files import StrPath
@@ -35,19 +36,26 @@ def stream_lines(file: StrPath) -> Iterator[str]:
 
 def read_pairs(source_file: StrPath, target_file: StrPath) -> tuple[list[str], list[str]]:
     """The lines of two files in which line i of one belongs to line i of the other."""
-    sources, targets = read_lines(source_file), read_lines(target_file)
-    if len(sources) != len(targets):
-        paired = min(len(sources), len(targets))
-        longer, surplus = (
-            (source_file, sources[paired:]) if sources[paired:] else (target_file, targets[paired:])
-        )
+    pairs = list(stream_pairs(source_file, target_file))
+    return [source for source, _ in pairs], [target for _, target in pairs]
+
+
+def stream_pairs(source_file: StrPath, target_file: StrPath) -> Iterator[tuple[str, str]]:
+    """Yields the pairs of `read_pairs` one at a time, and raises at the end if the files differ in length."""
+    paired, surplus, has_text, longer = 0, 0, False, source_file
+    for source, target in zip_longest(stream_lines(source_file), stream_lines(target_file)):
+        if source is not None and target is not None:
+            paired += 1
+            yield source, target
+        else:
+            longer = target_file if source is None else source_file
+            surplus, has_text = surplus + 1, has_text or bool((source or target or "").strip())
+    if surplus:
+        sources, targets = (paired + surplus * (file == longer) for file in (source_file, target_file))
         fix = "Give each source line one target line; look for a text that runs over two lines."
-        if not any(line.strip() for line in surplus):
-            fix = "Remove the blank lines at its end."
         raise DataError(
-            f"{source_file} has {len(sources):,} lines and {target_file} has {len(targets):,}, "
-            f"so {longer} has no partner from line {paired + 1}. {fix}"
+            f"{source_file} has {sources:,} lines and {target_file} has {targets:,}, so {longer} has no partner "
+            f"from line {paired + 1}. {fix if has_text else 'Remove the blank lines at its end.'}"
         )
-    if not sources:
+    if not paired:
         raise DataError(f"{source_file} and {target_file} are empty. Give files with one example a line.")
-    return sources, targets

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.text.columns import Column
-from megalith.indexed_data.text.tables import TableRow, mended, read_table
+from megalith.indexed_data.text.tables import TableRow, read_table
 
 
 def read_squad(file: StrPath) -> Iterator[TableRow]:
@@ -13,12 +13,12 @@ def read_squad(file: StrPath) -> Iterator[TableRow]:
     for article in read_table(file, [Column(["paragraphs"], "each article")]):
         try:
             for paragraph in article.values[0]:
-                context = mended(paragraph["context"])
+                context = paragraph["context"]
                 for number, asked in enumerate(paragraph["qas"], 1):
                     name = asked.get("id")
                     place = f"{article.place}, question {number}" if name is None else f"question {name}"
                     answers = [] if asked.get("is_impossible") is True else asked.get("answers")
-                    yield TableRow(place, [mended(asked["question"]), context, answers, name])
+                    yield TableRow(place, [asked["question"], context, answers, name])
         except (KeyError, TypeError, AttributeError) as error:
             lack = f"there is no {error}" if isinstance(error, KeyError) else "this is not in SQuAD's form"
             raise DataError(

@@ -3,15 +3,18 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from megalith.indexed_data._common.parquet import stored_class_names, without_filler
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.files import StrPath
+from megalith.indexed_data.text.cells import mended
 from megalith.indexed_data.text.columns import Column, key_of, value_of
 from megalith.indexed_data.text.delimited import delimited_rows, header_names, is_header
-from megalith.indexed_data.text.json_tables import first_keys, json_rows, parse_line
-from megalith.indexed_data.text.lines import read_lines
+from megalith.indexed_data.text.json_tables import json_keys, json_rows, parse_line
+from megalith.indexed_data.text.lines import stream_lines
 from megalith.indexed_data.text.opening import Lines, look_ahead, numbered_lines, open_bytes
 
 TABLE_FORMATS = ("csv", "tsv", "json", "jsonl", "parquet")
@@ -23,7 +26,6 @@ _SUFFIX = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|pq)(\.(gz|zstd?|bz2|xz))
 _OTHER_SUFFIXES = {"ndjson": "jsonl", "pq": "parquet"}
 # The start or the end of a record, so that a line torn at either end is still known for JSON.
 _JSON_LINE = re.compile(r"""\s*(\[\s*)?\{\s*(["']|$)|.*"\s*\}\s*$""")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _PARQUET_BYTES, _PARQUET_ROWS = 1 << 20, 128  # Read at once.
 
 
@@ -53,15 +55,28 @@ def read_table(file: StrPath, columns: Sequence[Column], *, header: bool = True)
             yield TableRow(row[0], row_values(path, row, columns))
 
 
-def column_names(file: StrPath, columns: Sequence[Column]) -> list[str]:
-    """All the names that a table has, or its first row. The expected `columns` help to tell a header from a title."""
+def column_names(file: StrPath, columns: Sequence[Column], *, every_row: bool = False) -> list[str]:
+    """Returns the names of a table's columns. The expected `columns` help to tell a header from a title.
+
+    JSON has no header, so its names are the keys of the first row, or with `every_row` those of any row.
+    """
     path = Path(file).expanduser()
     with open_bytes(file) as stream:
         kind, lines = _kind_and_lines(path, stream, columns)
         if kind == "parquet":
             with _open_parquet(path, stream) as table:
                 return _parquet_names(table)
-        return (first_keys if kind in ("json", "jsonl") else header_names)(path, lines, columns)
+        if kind in ("json", "jsonl"):
+            return json_keys(path, lines, columns, every_row)
+        return header_names(path, lines, columns)
+
+
+def class_names(file: StrPath, column: Column) -> list[str]:
+    """Returns the names that a Parquet file stores for the class numbers in a column; none for other files."""
+    if table_format(file) != "parquet":
+        return []
+    with open_bytes(file) as stream, _open_parquet(Path(file), stream) as table:
+        return stored_class_names(table.schema_arrow, column.find(_parquet_names(table)) or "")
 
 
 def _kind_and_lines(path: Path, stream: BinaryIO, columns: Sequence[Column]) -> tuple[str, Lines]:
@@ -73,28 +88,37 @@ def _kind_and_lines(path: Path, stream: BinaryIO, columns: Sequence[Column]) -> 
 
 
 def read_texts(file: StrPath, columns: Sequence[Column], *, header: bool = True) -> list[list[str]]:
-    """Each of these columns of a table, as texts. A number is spelt out, and a missing value is empty."""
-    texts: list[list[str]] = [[] for _ in columns]
-    for row in read_table(file, columns, header=header):
-        for column, value, found in zip(columns, row.values, texts, strict=True):
-            if not isinstance(value, str | int | float | None):
-                raise DataError(
-                    f"{file}, {row.place}: {column.names[0]!r} holds {str(value)[:40]}, which is no text."
-                )
-            found.append("" if value is None else str(value))
-    return texts
+    """Returns each of these columns of a table, as texts. A number is spelt out, and a missing value is empty."""
+    rows = list(_text_rows(file, columns, header))
+    return [[row[place] for row in rows] for place in range(len(columns))]
 
 
 def read_inputs(file: StrPath, column: Column) -> list[str]:
-    """That column, if the file's name is a table's, and otherwise its lines."""
+    """Returns that column, if the file's name is a table's, and otherwise its lines."""
+    return list(stream_inputs(file, column))
+
+
+def stream_inputs(file: StrPath, column: Column) -> Iterator[str]:
+    """Yields the texts of `read_inputs` one at a time."""
     if not table_format(file):
-        return read_lines(file)
+        yield from stream_lines(file)
+        return
     try:
-        return read_texts(file, [column])[0]
+        yield from (text for (text,) in _text_rows(file, [column], True))
     except DataError as error:
         raise DataError(
             f"{error} If each line is one text as it stands, end the file's name in .txt."
         ) from error
+
+
+def _text_rows(file: StrPath, columns: Sequence[Column], header: bool) -> Iterator[list[str]]:
+    for row in read_table(file, columns, header=header):
+        for column, value in zip(columns, row.values, strict=True):
+            if not isinstance(value, str | int | float | None):
+                raise DataError(
+                    f"{file}, {row.place}: {column.names[0]!r} holds {str(value)[:40]}, which is no text."
+                )
+        yield ["" if value is None else str(value) for value in row.values]
 
 
 def format_of_lines(head: Sequence[str], columns: Sequence[Column]) -> str | None:
@@ -117,21 +141,11 @@ def raw_rows(
 
 def row_values(path: Path, row: RawRow, columns: Sequence[Column]) -> list[Any]:
     place, values = row
-    return list(
-        map(mended, parse_line(values, columns, f"{path}, {place}") if isinstance(values, str) else values)
-    )
-
-
-def mended(value: Any) -> Any:
-    """Scraped text has halves of emoji, which JSON can spell but no tokenizer takes."""
-    if isinstance(value, list):
-        return [mended(item) if isinstance(item, str) else item for item in value]
-    if isinstance(value, str) and not value.isascii():
-        try:
-            value.encode()  # Many times faster than a search.
-        except UnicodeEncodeError:
-            return _SURROGATE.sub("\ufffd", value)
-    return value
+    where = f"{path}, {place}"
+    return [
+        mended(value, where)
+        for value in (parse_line(values, columns, where) if isinstance(values, str) else values)
+    ]
 
 
 @contextmanager
@@ -163,7 +177,7 @@ def _parquet_rows(path: Path, file: BinaryIO, columns: Sequence[Column]) -> Iter
         size = sum(facts.row_group(group).total_byte_size for group in range(facts.num_row_groups))
         at_once = max(1, min(_PARQUET_ROWS, _PARQUET_BYTES * facts.num_rows // max(1, size)))
         batches = table.iter_batches(at_once, columns=list(dict.fromkeys(keys)), use_threads=False)
-        found = [Column([key], column.option) for key, column in zip(keys, columns, strict=True)]
+        found = [replace(column, names=[key]) for key, column in zip(keys, columns, strict=True)]
         for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
             where = f"{path}, row {number}"
-            yield f"row {number}", [value_of(column, record, where) for column in found]
+            yield f"row {number}", [without_filler(value_of(column, record, where)) for column in found]

@@ -165,7 +165,7 @@ class Chat:
             reasoning, text = split_reasoning(text)
         text = text.strip().removeprefix(lead)
         specials = literal_splitter(
-            [str(self._tokenizer.id_to_token(i)) for i in self._special_ids.intersection(ids)]
+            [str(self._tokenizer.id_to_token(i)) for i in set(ids) if i in self._special_ids]
         )
         text, reasoning = (specials.sub("", one).strip() for one in (text, reasoning))
         return Answer(text.removesuffix(closing).strip(), reasoning)
@@ -215,7 +215,7 @@ class Chat:
     def _tracer(self, messages: Messages, tools: Tools) -> Tracer:
         standard = [standard_message(message) for message in messages], tools and [*map(standard_tool, tools)]
         messages, tools = map_texts(self._hide, standard)
-        return Tracer(self._tool_template if tools else self._template, messages, tools or None)  # type: ignore[arg-type]
+        return Tracer(self._tool_template if tools else self._template, messages, tools or None)
 
     def _turn_end(self, text: str, located: Located, end: int) -> int:
         """Returns the token after the end of the turn whose answer ends before the character `end`."""

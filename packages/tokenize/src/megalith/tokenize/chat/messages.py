@@ -16,7 +16,7 @@ THINK, END_THINK = "<think>", "</think>"
 
 def standard_message(message: Mapping[str, Any]) -> Message:
     """Returns the message with a `content`, any reasoning under one key, and each call's arguments as an object."""
-    fields = {"content": ""} | {key: value for key, value in message.items() if value is not None}
+    fields: Message = {"content": ""} | {key: value for key, value in message.items() if value is not None}
     reasoning = [text for key in REASONING_KEYS if (text := fields.pop(key, None))]
     if reasoning:
         fields[REASONING] = "\n\n".join(dict.fromkeys(map(str, reasoning)))
@@ -34,7 +34,7 @@ def standard_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _standard_call(call: Mapping[str, Any]) -> dict[str, Any]:
     function = call.get("function") or call
-    arguments = next((function[key] for key in ("arguments", "parameters") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "parameters") if function.get(key)), {})
     if isinstance(arguments, str):
         # A code interpreter's argument is plain text, and stays so.
         with suppress(ValueError, RecursionError):

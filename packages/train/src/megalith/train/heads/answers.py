@@ -1,16 +1,11 @@
 """Reads a question's answers in the forms that tables give them, and finds them in their context."""
 
-import ast
-import json
 import re
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from megalith.train.heads.examples import Example, label_name
-
-# How pandas writes the arrays of a Hugging Face dataset into a CSV file.
-_ARRAY = re.compile(r"\barray\((\[.*?\])(?:,\s*dtype=[^)]+)?\)", re.DOTALL)
-_LONGEST_CELL = 1 << 16
+from megalith.indexed_data import read_cell
+from megalith.train.heads.examples import Example
+from megalith.train.reading.cells import label_name
 
 
 class Answer(NamedTuple):
@@ -21,7 +16,8 @@ class Answer(NamedTuple):
 
 def answers_in(cell: Any, start: Any, example: Example) -> tuple[Answer, ...]:
     """A text, a list of texts or of objects, or an object of lists. `start` is the row's own answer_start."""
-    cell, start = _unspelt(cell, example.texts[1]), _unspelt(start, "")
+    is_quotation = isinstance(cell, str) and cell != "[]" and cell in example.texts[1]  # Such as "[1]".
+    cell, start = cell if is_quotation else read_cell(cell, example.place), read_cell(start, example.place)
     if isinstance(cell, dict) and "text" in cell:
         cell, start = cell["text"], cell.get("answer_start")
     texts, starts = (one if isinstance(one, list) else [one] for one in (cell, start))
@@ -37,16 +33,6 @@ def answers_in(cell: Any, start: Any, example: Example) -> tuple[Answer, ...]:
         if text is not None and str(text).strip():
             found.append(Answer(str(text), int(number) if number.isdecimal() else None))
     return tuple(found)
-
-
-def _unspelt(cell: Any, context: str) -> Any:
-    is_spelt = isinstance(cell, str) and cell[:1] + cell[-1:] in ("[]", "{}") and len(cell) < _LONGEST_CELL
-    if is_spelt and (cell == "[]" or cell not in context):
-        with suppress(ValueError, RecursionError):
-            return json.loads(cell)
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(_ARRAY.sub(r"\1", cell))
-    return cell
 
 
 def place_of(answer: Answer, context: str) -> range | None:

@@ -4,30 +4,37 @@ import json
 import math
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from megalith.eval import Scorer
-from megalith.indexed_data import Column, column_names, read_lines, table_format
+from megalith.eval import NO_LABELS, Scorer
+from megalith.indexed_data import Column, column_names, read_cell, read_lines, read_table, table_format
 from megalith.train.errors import TrainError
-from megalith.train.heads.examples import Example, Examples, LabelNumbers, label_name, text_of
+from megalith.train.heads.examples import Example, Examples, LabelNumbers, stored_names
 from megalith.train.heads.labelling import (
-    TEXTS_AT_ONCE,
     Judge,
     Labelling,
     Prediction,
     probabilities,
 )
 from megalith.train.heads.rows import TokenRows
+from megalith.train.reading.cells import label_name, text_of
+from megalith.train.reading.streaming import chunks, within_reach
+from megalith.train.reading.unread import Meaning, ignore_option
 from megalith.train.settings.scoring import MetricConfig
 
 # After our own names come GLUE's.
 _TEXT = ("text", "sentence", "sentence1", "premise", "question1", "#1 String", "text_a", "text1", "input")
 _PAIR = ("text_pair", "sentence2", "hypothesis", "question2", "#2 String", "text_b", "text2")
 _LABEL = ("label", "labels", "gold_label", "is_duplicate", "Quality", "score")
+_LABEL_NAME = ("label_text", "label_name")
+_SECOND_TEXT = (
+    r"text_pair|text_?[b12]|sentence_?[12ab]|question_?[12]?|#2_string|premise|hypothesis|context|passage|query|claim"
+    r"|evidence|aspect"
+)
 _CLASS_METRICS = ("accuracy", "f1", "binary_f1", "matthews_corr_coef", "average_precision")
 _CORRELATIONS = ("pearson_corr_coef", "spearman_corr_coef")
 _LISTED_CLASSES = 20  # With more, a prediction gives only the probability of its own class.
@@ -47,21 +54,53 @@ class Classes(Labelling):
             usual["text_pair"] = _PAIR[:1]
         elif reading.has_header and _is_qnli(file):
             usual = {"text": ["question"], "text_pair": ["sentence"]}
-        needs_pair = reading.learnt and "text_pair" in reading.learnt.columns
-        if reading.learnt and not needs_pair and "text_pair" not in reading.columns:
+        if reading.learnt and "text_pair" not in {*reading.learnt.columns, *reading.columns}:
             del usual["text_pair"]
+        option = "`data.columns.text_pair`={name}" if reading.is_training else "--column text_pair={name}"
+        fix = f"Read it as the second text with {option}, or join it to a text that is read"
+        meanings = [Meaning(_SECOND_TEXT, "a text that the label depends on", fix)]
         names, rows = reading.table(
-            file, usual | ({"label": _LABEL} if labelled else {}), () if needs_pair else ["text_pair"]
+            file, usual | ({"label": _LABEL} if labelled else {}), ["text_pair"], meanings
         )
-        examples = []
-        for place, row in rows:
+        return Examples(file, self._examples(file, rows, names.get("label")), names)
+
+    def _examples(
+        self, file: str, rows: Iterable[tuple[str, dict[str, Any]]], label: str | None
+    ) -> Iterator[Example]:
+        names, count, has_text = self._class_names(file, label) if label else {}, 0, False
+        for count, (place, row) in enumerate(rows, 1):  # noqa: B007 (the count is used after the loop)
             texts = tuple(text_of(row[role], place, role) for role in self.roles[:2] if role in row)
-            examples.append(Example(place, texts, _label(row["label"], place) if labelled else None))
-        if labelled and examples and not any(text.strip() for one in examples for text in one.texts):
+            has_text = has_text or any(map(str.strip, texts))
+            yield Example(place, texts, _label(row["label"], place) if "label" in row else None, None, names)
+        if label and count and not has_text:
             raise TrainError(
-                f"{file}: every text is empty. Give {reading.option('columns.text')} another column."
+                f"{file}: every text is empty. Give {self.reading.option('columns.text')} another column."
             )
-        return Examples(file, examples, names)
+
+    def _class_names(self, file: str, label: str) -> dict[str, str]:
+        """Returns the names of numbered classes: those in a Parquet file's schema, or in a column beside the label."""
+        columns = [Column([label], ""), Column(_LABEL_NAME, "", optional=True)]
+        if (names := stored_names(file, label)) or not self.reading.has_header or label.casefold() != "label":
+            return names
+        found = columns[1].find(column_names(file, columns[:1], every_row=True))
+        for row in read_table(file, columns) if found and found not in self.reading.ignored else ():
+            number, name = map(label_name, row.values)
+            if not number.lstrip("-").isdecimal():
+                return {}
+            if name and number not in NO_LABELS and names.setdefault(number, name) != name:
+                option = ignore_option(self.reading.is_training).format(name=found)
+                raise TrainError(
+                    f"{file}, {row.place}: {found!r} calls the class {number} {name[:60]!r}, but an earlier row calls "
+                    f"it {names[number][:60]!r}. Correct one, or add {option}."
+                )
+        return dict(sorted(names.items(), key=lambda entry: int(entry[0])))
+
+    def labels_of(self, example: Example) -> Iterable[str]:
+        return [example.label]
+
+    def with_labels(self, examples: Iterable[Example]) -> list[Example]:
+        marks = set(NO_LABELS).difference(self.head.labels) if self.head.labels else set()
+        return [example for example in examples if example.label not in marks]
 
     def encode(self, examples: Sequence[Example]) -> TokenRows:
         is_number, learnt = self.head.kind == "regression", self.reading.learnt
@@ -73,19 +112,21 @@ class Classes(Labelling):
                 f"the model reads {'one text' if width == 1 else 'a pair of texts'}; give that."
             )
         rows = TokenRows(self.frame(width), "f" if is_number else "i")
-        room, labels = self.max_length - rows.frame.size, self.targets(examples)
-        for start in range(0, len(examples), TEXTS_AT_ONCE):
-            some = examples[start : start + TEXTS_AT_ONCE]
-            sides = [self.tokenizer.encode_batch(one.texts[side] for one in some) for side in range(width)]
-            for label, *texts in zip(labels[start : start + TEXTS_AT_ONCE], *sides, strict=True):
+        room, labels = self.max_length - rows.frame.size, iter(self.targets(examples))
+        for some in chunks(examples, lambda one: one.texts):
+            sides = [
+                self.tokenizer.encode_batch(within_reach(one.texts[side], room) for one in some)
+                for side in range(width)
+            ]
+            for texts in map(list, zip(*sides, strict=True)):
                 if is_long := sum(map(len, texts)) > room:
                     texts = _cut(texts, room, self.reading.cut)
-                rows.add(texts, [label])
+                rows.add(texts, [next(labels)])
                 rows.end_example(is_long)
         return rows
 
     def targets(self, examples: Sequence[Example]) -> list[float]:
-        numbers, found = LabelNumbers(self.head.labels), list[float]()
+        numbers, found = self.label_numbers, list[float]()
         for example in examples:
             if example.label is None:
                 found.append(0)
@@ -93,22 +134,29 @@ class Classes(Labelling):
                 if (value := number_in(example.label)) is None:
                     raise example.refusal(f"the label {example.label[:60]!r} is no number. Correct it.")
                 found.append(value)
-            elif (number := numbers.find(example.label)) is None:
+            elif (number := numbers.find(example.label, example.class_names)) is None:
                 raise numbers.refusal(example, example.label, self.reading)
             else:
                 found.append(number)
         return found
 
+    def reduce(self, logits: np.ndarray) -> np.ndarray:
+        """Returns the likeliest class, its probability and, for few classes, all probabilities. A number stays."""
+        if not self.head.labels:
+            return logits
+        shares = probabilities(logits)
+        listed = shares if len(self.head.labels) <= _LISTED_CLASSES else shares[:, :0]
+        return np.column_stack([shares.argmax(1), shares.max(1), listed])
+
     def predictions(
-        self, examples: Sequence[Example], rows: TokenRows, logits: Sequence[np.ndarray]
+        self, examples: Sequence[Example], rows: TokenRows, outputs: Sequence[np.ndarray]
     ) -> list[Prediction]:
         labels, found = self.head.labels, []
-        shares = probabilities(np.stack(logits))
-        for example, own, share, target in zip(examples, logits, shares, self.targets(examples), strict=True):
+        for example, own, target in zip(examples, outputs, self.targets(examples), strict=True):
             row: Prediction = dict(zip(("input", "input_pair"), example.texts, strict=False))
             if labels:
-                row |= {"pred": labels[share.argmax()], "score": float(share.max())}
-                row |= {"probabilities": share.tolist()} if len(labels) <= _LISTED_CLASSES else {}
+                row |= {"pred": labels[int(own[0])], "score": float(own[1])}
+                row |= {"probabilities": own[2:].tolist()} if len(own) > 2 else {}
             else:
                 row["pred"] = float(own[0]) if math.isfinite(own[0]) else None
             if example.label is not None:
@@ -171,8 +219,12 @@ def _is_qnli(file: str) -> bool:
 
 
 def _label(value: Any, place: str) -> str:
+    value = read_cell(value, place)
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, list | dict):
-        raise Example(place, ()).refusal(f"the label is {str(value)[:40]}. Give each row one label.")
+        raise Example(place, ()).refusal(
+            f"the label is {str(value)[:40]}, and multi-label classification is not built. Give each row one label."
+        )
     if not (name := label_name(value)):
         raise Example(place, ()).refusal("the label is empty. Fill it in, or remove the row.")
     return name

@@ -1,8 +1,10 @@
 """What training, `test` and `predict` need to know of one kind of head."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,15 +13,15 @@ import numpy as np
 from megalith.models import HeadConfig, ModelConfig
 from megalith.tokenize import Tokenizer
 from megalith.train.errors import TrainError
-from megalith.train.heads.examples import Example, Examples, Reading
+from megalith.train.heads.examples import Example, Examples, LabelNumbers, Reading
 from megalith.train.heads.rows import Frame, TokenRows
 from megalith.train.settings.labelled import LabelledData
 from megalith.train.settings.scoring import MetricConfig
 
+logger = logging.getLogger("megalith.train")
+
 Prediction = dict[str, Any]
 """A line of a predictions file: `input`, `pred`, and `label` if the example has one."""
-
-TEXTS_AT_ONCE = 4096
 
 
 class Judge(NamedTuple):
@@ -60,16 +62,38 @@ class Labelling(ABC):
 
     @abstractmethod
     def predictions(
-        self, examples: Sequence[Example], rows: TokenRows, logits: Sequence[np.ndarray]
+        self, examples: Sequence[Example], rows: TokenRows, outputs: Sequence[np.ndarray]
     ) -> list[Prediction]:
-        """`logits` has an entry for each of the examples' rows."""
+        """`outputs` has what `reduce` kept for each of the examples' rows."""
+
+    @abstractmethod
+    def labels_of(self, example: Example) -> Iterable[str]:
+        """Returns the labels that the example counts towards."""
 
     @abstractmethod
     def judge(self, examples: Sequence[Example], metric: MetricConfig | None) -> Judge:
         """The head's own scores, and those of `metric`."""
 
-    def read(self, file: str, targets: str | None = None, *, labelled: bool = True) -> Examples:
-        """`targets` is a file that has the labels, line for line."""
+    def reduce(self, logits: np.ndarray) -> np.ndarray:
+        """Returns what `predictions` needs of one batch's logits. That is kept for a whole file."""
+        return logits
+
+    def with_labels(self, examples: Iterable[Example]) -> list[Example]:
+        """Returns the examples, without those whose label says that they have none."""
+        return list(examples)
+
+    def read(self, file: str, targets: str | None = None, *, labelled: bool = True) -> list[Example]:
+        """Returns all examples of a file. `targets` is a file that has the labels, line for line."""
+        every = list(self.open(file, targets, labelled=labelled).rows)
+        examples = self.with_labels(every) if labelled else every
+        if labelled and not examples:
+            raise no_examples(file, len(every))
+        if len(examples) < len(every):
+            logger.warning(describe_unlabelled(file, len(every) - len(examples), len(every)))
+        return examples
+
+    def open(self, file: str, targets: str | None = None, *, labelled: bool = True) -> Examples:
+        """Finds a file's columns. Its rows are read as they are asked for."""
         if unknown := sorted(self.reading.columns.keys() - set(self.roles)):
             raise TrainError(
                 f"this model reads no column {unknown[0]}; --column takes {', '.join(self.roles)}."
@@ -79,10 +103,7 @@ class Labelling(ABC):
             labelled or self.reading.columns or self.reading.header is not None or self.needs_table
         ):
             raise TrainError(f"{file} is a pipe, and a table is read twice. Save it as a file.")
-        examples = self._read(file, targets, labelled)
-        if labelled and not examples.rows:
-            raise TrainError(f"{file} has no examples. Give a file that has some.")
-        return examples
+        return self._read(file, targets, labelled)
 
     def examples_of(self, inputs: Sequence[str | Sequence[str]]) -> list[Example]:
         """Those of texts, or of tuples of them, that are given in Python."""
@@ -96,6 +117,10 @@ class Labelling(ABC):
         head = getattr(self.model, "head", None)
         assert head is not None
         return head
+
+    @cached_property
+    def label_numbers(self) -> LabelNumbers:
+        return LabelNumbers(self.head.labels)
 
     @property
     def max_length(self) -> int:
@@ -114,9 +139,9 @@ class Labelling(ABC):
             )
         return frame
 
-    def describe_long(self, file: str, rows: TokenRows) -> str:
+    def describe_long(self, file: str, long: int, total: int) -> str:
         return (
-            f"{rows.long:,} of the {len(rows.first_rows) - 1:,} examples of {file} have over {self.max_length:,} "
+            f"{long:,} of the {total:,} examples of {file} have over {self.max_length:,} "
             f"tokens, and are {self.long_fate}"
         )
 
@@ -124,6 +149,15 @@ class Labelling(ABC):
         return TrainError(
             f"the metric {metric.name} cannot score a {self.head.kind} head; use {', '.join(known)}, or leave it out."
         )
+
+
+def no_examples(file: str, unlabelled: int) -> TrainError:
+    cause = ", since each label says that its row has none, as -1 does" * bool(unlabelled)
+    return TrainError(f"{file} has no examples{cause}. Give a file that has some.")
+
+
+def describe_unlabelled(file: str, count: int, total: int) -> str:
+    return f"{count:,} of the {total:,} rows of {file} are left out, since a label of -1 or - says that they have none."
 
 
 def listed_counts(counts: Mapping[str, int], most: int = 12) -> str:
@@ -134,4 +168,4 @@ def listed_counts(counts: Mapping[str, int], most: int = 12) -> str:
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
-    return np.nan_to_num(weights / weights.sum(-1, keepdims=True))
+    return np.nan_to_num(weights / weights.sum(-1, keepdims=True), copy=False)

@@ -1,13 +1,20 @@
 """Examples as token ids, inside the frame that the model expects."""
 
 import array
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from megalith.indexed_data import Records
 from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer
+
+logger = logging.getLogger("megalith.train")
+
+Notes = dict[str, tuple[int, str]]
+"""For each warning, how many examples it is about, and the first one's place. Its text has {count} and {place}."""
 
 
 class Frame:
@@ -58,6 +65,7 @@ class TokenRows:
         """How many examples did not fit one row."""
         self.has_loss = True
         """False if the head lacks some of the labels."""
+        self.notes: Notes = {}
 
     def add(self, texts: Sequence[Sequence[int]], labels: Iterable[float]) -> None:
         tokens, types = self.frame.around(texts)
@@ -77,32 +85,17 @@ class TokenRows:
     def lengths(self) -> np.ndarray:
         return np.diff(self._starts)
 
+    def record(self, row: int) -> list[np.ndarray]:
+        """Returns a row's ids, token types and labels."""
+        own, width = slice(self._starts[row], self._starts[row + 1]), len(self._labels) // len(self)
+        labels = self._labels[own if self._label_per_token else slice(row * width, (row + 1) * width)]
+        return [np.asarray(values) for values in (self._tokens[own], self._types[own], labels)]
+
     def batch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        starts = np.asarray(self._starts)
-        lengths = starts[indices + 1] - starts[indices]
-        places = np.arange(lengths.max(initial=1))
-        is_real = places < lengths[:, None]
-        flat = (starts[indices, None] + places)[is_real]
-
-        def padded(values: Any, fill: int) -> np.ndarray:
-            rows = np.full(is_real.shape, fill)
-            rows[is_real] = np.asarray(values)[flat]
-            return rows
-
-        if self._label_per_token:
-            labels = padded(self._labels, -1)
-        else:
-            labels = np.asarray(self._labels).reshape(len(self), -1)[indices]
-            labels = labels[:, 0] if labels.shape[1] == 1 else labels
-        return {
-            "tokens": padded(self._tokens, 0),
-            "token_types": padded(self._types, 0),
-            "lengths": lengths,
-            "labels": labels,
-        }
+        return _batch([self.record(row) for row in indices], self._label_per_token)
 
     def by_row(self, outputs: Sequence[Any], indices: np.ndarray) -> list[np.ndarray]:
-        """Each row's logits, in the rows' own order, from a head's outputs for the batches of these indices."""
+        """Returns each row's outputs in the rows' own order, from those for the batches of these indices."""
         batches = [np.asarray(output) for output in outputs]
         if self._label_per_token:
             before = np.concatenate([[0], np.cumsum(np.asarray(self._labels) >= 0)])[np.asarray(self._starts)]
@@ -116,3 +109,49 @@ class TokenRows:
         """The rows of the first so many examples. Neighbours of like length need the least padding."""
         count = len(self) if examples is None else self.first_rows[examples]
         return np.argsort(-self.lengths[:count], kind="stable")
+
+
+class StoredRows:
+    """The samples of some `TokenRows`, whose records are kept with their labels' bits as int32."""
+
+    def __init__(self, records: Records, head_kind: str) -> None:
+        self._records, self._kind = records, head_kind
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def batch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        label_type = np.float32 if self._kind == "regression" else np.int32
+        records = (self._records[index] for index in indices)
+        return _batch(
+            [[ids, types, labels.view(label_type)] for ids, types, labels in records], self._kind == "tagging"
+        )
+
+
+def add_note(notes: Notes, text: str, place: str, count: int = 1) -> None:
+    earlier, first = notes.get(text, (0, place))
+    notes[text] = earlier + count, first
+
+
+def log_notes(notes: Mapping[str, Sequence[Any]]) -> None:
+    for text, (count, place) in notes.items():
+        logger.warning(text.format(count=f"{count:,}", place=place))
+
+
+def _batch(records: Sequence[Sequence[np.ndarray]], label_per_token: bool) -> dict[str, np.ndarray]:
+    tokens, types, labels = zip(*records, strict=True) if records else ((), (), ())
+    lengths = np.array([len(ids) for ids in tokens], np.int64)
+    is_real = np.arange(lengths.max(initial=1)) < lengths[:, None]
+
+    def padded(rows: Sequence[np.ndarray], fill: int) -> np.ndarray:
+        values = np.full(is_real.shape, fill)
+        values[is_real] = np.concatenate([np.empty(0, np.int64), *rows])
+        return values
+
+    stacked = padded(labels, -1) if label_per_token else np.array(labels)
+    return {
+        "tokens": padded(tokens, 0),
+        "token_types": padded(types, 0),
+        "lengths": lengths,
+        "labels": stacked[:, 0] if not label_per_token and stacked.shape[1:] == (1,) else stacked,
+    }

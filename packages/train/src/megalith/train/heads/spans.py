@@ -1,8 +1,7 @@
 """For each question, the stretch of its context that answers it. A long context is read in windows."""
 
-import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,18 +13,32 @@ from megalith.eval import Scorer
 from megalith.indexed_data import column_names, read_squad
 from megalith.train.errors import TrainError
 from megalith.train.heads.answers import answers_in, place_of
-from megalith.train.heads.examples import Example, Examples, Reading, text_of
+from megalith.train.heads.examples import Example, Examples, Reading
 from megalith.train.heads.labelling import Judge, Labelling, Prediction
-from megalith.train.heads.rows import Frame, TokenRows
+from megalith.train.heads.rows import Frame, TokenRows, add_note
+from megalith.train.reading.cells import is_false, label_name, text_of
 from megalith.train.settings.labelled import SpanData
 from megalith.train.settings.scoring import MetricConfig
 
-logger = logging.getLogger("megalith.train")
-
 _USUAL = {"question": ["question"], "context": ["context"], "id": ["id"]}
-_ANSWERS = {"answers": ["answers", "answer", "answer_text"], "start": ["answer_start"]}
+_ANSWERS = {
+    "answers": ["answers", "answer", "answer_text"],
+    "start": ["answer_start"],
+    "impossible": ["is_impossible"],
+}
+ANSWERED, UNANSWERED = "answered", "unanswered"
 _OVERLAP = 128
 _CONTEXTS_AT_ONCE = 16  # They are padded to the longest.
+
+_LOST = (
+    "{count} answer(s) lie whole in no window; the first is in {place}. Raise `data.max_length`, or lower "
+    "`data.stride`."
+)
+_MOVED = (
+    "{count} answer(s) are not at their answer_start, so the nearest place that has them is used; the first is in "
+    "{place}."
+)
+_ABSENT = "{count} answer(s) are not in their context; the first is in {place}."
 
 
 class _Window(NamedTuple):
@@ -58,8 +71,18 @@ class Spans(Labelling):
                 for row in read_squad(file)
             )
         else:
-            names, rows = reading.table(file, (_USUAL | _ANSWERS if labelled else _USUAL), ["id", "start"])
-        examples = []
+            names, rows = reading.table(
+                file, (_USUAL | _ANSWERS if labelled else _USUAL), ["id", "start", "impossible"]
+            )
+        columns = {role: name for role, name in names.items() if role in self.roles}
+        return Examples(file, self._examples(rows, labelled, is_squad), columns, "SQuAD's JSON" * is_squad)
+
+    def labels_of(self, example: Example) -> Iterable[str]:
+        return [ANSWERED if example.label else UNANSWERED]
+
+    def _examples(
+        self, rows: Iterable[tuple[str, dict[str, Any]]], labelled: bool, is_squad: bool
+    ) -> Iterator[Example]:
         for place, row in rows:
             example = Example(
                 place, tuple(text_of(row[role], place, role) for role in self.roles[:2]), id=row.get("id")
@@ -73,19 +96,18 @@ class Spans(Labelling):
                     role for role, text in zip(self.roles, example.texts, strict=False) if not text.strip()
                 ]:
                     raise example.refusal(f"the {empty[0]} is empty. Fill it in, or remove the row.")
-                example = example._replace(label=answers_in(row["answers"], row.get("start"), example))
-            examples.append(example)
-        columns = {role: name for role, name in names.items() if role in self.roles}
-        return Examples(file, examples, columns, "SQuAD's JSON" * is_squad)
+                is_impossible = label_name(row.get("impossible")) and not is_false(row["impossible"])
+                answers = () if is_impossible else answers_in(row["answers"], row.get("start"), example)
+                example = example._replace(label=answers)
+            yield example
 
     def encode(self, examples: Sequence[Example]) -> TokenRows:
         if odd := next((one for one in examples if len(one.texts) != 2), None):
             raise odd.refusal("the model reads a question and its context; give both.")
         rows, reading = _Windows(self.frame(2)), self.reading
         room = self.max_length - rows.frame.size
-        contexts, answers = self._contexts(examples), self._answer_places(examples)
+        contexts, answers = self._contexts(examples), self._answer_places(examples, rows)
         questions = self.tokenizer.encode_batch(one.texts[0].strip() for one in examples)
-        lost = []
         for example, question, answer in zip(examples, questions, answers, strict=True):
             question = question[: min(reading.max_question_length, room // 2)]
             (ids, offsets), size = contexts[example.texts[1]], room - len(question)
@@ -100,12 +122,8 @@ class Spans(Labelling):
                 rows.add([question, ids[start : start + size]], label)
                 rows.windows.append(_Window(place, offsets[start : start + size]))
             rows.end_example(len(ids) > size)
-            lost += [example.place] * (not is_seen)
-        if lost and reading.is_training:
-            logger.warning(
-                f"{len(lost):,} answer(s) lie whole in no window; the first is in {lost[0]}. Raise `data.max_length`, "
-                "or lower `data.stride`."
-            )
+            if not is_seen and reading.is_training:
+                add_note(rows.notes, _LOST, example.place)
         return rows
 
     def _contexts(self, examples: Sequence[Example]) -> dict[str, tuple[list[int], np.ndarray]]:
@@ -121,17 +139,20 @@ class Spans(Labelling):
                 found[text] = ids[own], np.array(offsets[own], np.int32).reshape(-1, 2)
         return found
 
-    def _answer_places(self, examples: Sequence[Example]) -> list[range | None]:
+    def _answer_places(self, examples: Sequence[Example], rows: TokenRows) -> list[range | None]:
         """The characters of each question's first answer that its context has."""
-        places, moved, absent = [], [], []
+        places, absent = [], []
         for example in examples:
             context = example.texts[1]
             found = (
                 (answer, place) for answer in example.label or () if (place := place_of(answer, context))
             )
             answer, place = next(found, (None, None))
-            if answer and answer.start is not None and not context.startswith(answer.text, answer.start):
-                moved.append(example)
+            is_moved = (
+                answer and answer.start is not None and not context.startswith(answer.text, answer.start)
+            )
+            if is_moved and self.reading.is_training:
+                add_note(rows.notes, _MOVED, example.place)
             absent += [example] * bool(example.label and not answer)
             places.append(place)
         if absent and self.reading.is_training:
@@ -141,29 +162,22 @@ class Spans(Labelling):
                 "letter for letter, or leave the answer empty if there is none."
             )
         if absent:
-            logger.warning(
-                f"{len(absent):,} answer(s) are not in their context; the first is in {absent[0].place}."
-            )
-        if moved and self.reading.is_training:
-            logger.warning(
-                f"{len(moved):,} answer(s) are not at their answer_start, so the nearest place that has them is "
-                f"used; the first is in {moved[0].place}."
-            )
+            add_note(rows.notes, _ABSENT, absent[0].place, len(absent))
         return places
 
     def predictions(
-        self, examples: Sequence[Example], rows: TokenRows, logits: Sequence[np.ndarray]
+        self, examples: Sequence[Example], rows: TokenRows, outputs: Sequence[np.ndarray]
     ) -> list[Prediction]:
         assert isinstance(rows, _Windows)
         threshold, found = self.reading.no_answer_threshold, []
         for example, first, stop in zip(examples, rows.first_rows, rows.first_rows[1:], strict=False):
             question, context = example.texts
-            spans = (self._best_span(logits[row], rows.windows[row]) for row in range(first, stop))
+            spans = (self._best_span(outputs[row], rows.windows[row]) for row in range(first, stop))
             score, start, end = max(spans, key=lambda span: span[0])
             text = context[start:end].strip()
             row: Prediction = {"input": question, "pred": text, "start": context.index(text, start)}
             if threshold is not None:
-                margin = min(float(own[:, 0].sum()) for own in logits[first:stop]) - score
+                margin = min(float(own[:, 0].sum()) for own in outputs[first:stop]) - score
                 margin = margin if math.isfinite(margin) else float(np.finfo(np.float32).max)
                 row |= {"no_answer_score": margin, "best_span": text}
                 row |= {"pred": "", "start": None} if margin > threshold else {}
@@ -205,9 +219,13 @@ class Spans(Labelling):
         )
 
 
-def abstaining_if_needed(reading: Reading, examples: Sequence[Example]) -> Reading:
-    is_needed = reading.no_answer_threshold is None and any(example.label == () for example in examples)
-    return replace(reading, no_answer_threshold=0.0) if is_needed else reading
+def abstaining_if(is_needed: bool, reading: Reading) -> Reading:
+    """Returns the reading for a model that may give no answer, if some questions have none."""
+    return (
+        replace(reading, no_answer_threshold=0.0)
+        if is_needed and reading.no_answer_threshold is None
+        else reading
+    )
 
 
 def _tokens_of(characters: range | None, offsets: np.ndarray) -> range:

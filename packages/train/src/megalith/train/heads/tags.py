@@ -1,28 +1,34 @@
 """A tag for each word, which its first token learns."""
 
-import ast
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from megalith.eval import Scorer, find_entities
-from megalith.indexed_data import Column, column_names, read_conll, read_lines, read_pairs, table_format
+from megalith.eval import Scorer, find_entities, is_entity_tag
+from megalith.indexed_data import (
+    Column,
+    column_names,
+    read_cell,
+    read_conll,
+    read_lines,
+    stream_pairs,
+    table_format,
+)
 from megalith.train.errors import TrainError
-from megalith.train.heads.examples import Example, Examples, LabelNumbers, label_name
+from megalith.train.heads.examples import Example, Examples, stored_names
 from megalith.train.heads.labelling import Judge, Labelling, Prediction, listed_counts
 from megalith.train.heads.rows import TokenRows
+from megalith.train.reading.cells import label_name
 from megalith.train.settings.scoring import MetricConfig
 
 logger = logging.getLogger("megalith.train")
 
 _USUAL = {"tokens": ("tokens", "words", "text", "sentence"), "tags": ("tags", "ner_tags", "labels", "ner")}
-ENTITY_TAG = re.compile(r"O|[BIESLU](-.+)?")
 _CONLL_NAME = re.compile(r"conll|\.(bio|iob2?|annotated)\b", re.IGNORECASE)
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
 _PUNCTUATION = r"!-/:-@\[-`{-~\xa1\xab\xbb\xbf\u2010-\u2027\u3001-\u3011\uff01-\uff0f\uff1a-\uff1f"
 # A sign, or a character of a script without spaces, stands alone.
@@ -36,26 +42,33 @@ class Tags(Labelling):
     def _read(self, file: str, targets: str | None, labelled: bool) -> Examples:
         roles, columns, form = self.roles[: 1 + labelled], dict[str, str](), ""
         rows: Iterator[tuple[str, Sequence[Any]]]
+        names = dict[str, str]()
         if targets:
-            lines = enumerate(zip(*read_pairs(file, targets), strict=True), 1)
+            lines = enumerate(stream_pairs(file, targets), 1)
             rows = ((f"{file}, line {n}", [side.split() for side in pair]) for n, pair in lines)
             form = f"a sentence on each line, with its tags in {targets}"
         elif self._is_table(file, roles):
             columns, table = self.reading.table(file, {role: _USUAL[role] for role in roles})
             if not labelled:  # A text that is not cut into words yet keeps its spelling.
+                cells = ((read_cell(row["tokens"], place), row["tokens"]) for place, row in table)
                 inputs = [
-                    _listed(cell) if _is_list(cell := row["tokens"]) else str(cell or "") for _, row in table
+                    [*map(str, value)] if isinstance(value, list) else str(cell or "")
+                    for value, cell in cells
                 ]
                 return Examples(file, self.examples_of(inputs), columns)
-            rows = ((place, [_listed(cell) for cell in row.values()]) for place, row in table)
+            rows = ((place, [_listed(cell, place) for cell in row.values()]) for place, row in table)
+            names = stored_names(file, columns.get("tags"))
         elif labelled or _CONLL_NAME.search(file) or table_format(file) or self.reading.columns:
             numbers = [self._conll_column(role, file) for role in roles]
             rows, form = ((f"{file}, {row.place}", row.values) for row in read_conll(file, numbers)), "CoNLL"
             columns = dict(self.reading.columns)
         else:
             return Examples(file, self.examples_of(read_lines(file)), form="lines")
-        examples = [_example(place, *cells) for place, cells in rows]
-        return Examples(file, [one for one in examples if one.texts or not labelled], columns, form)
+        examples = (_example(place, *cells)._replace(class_names=names) for place, cells in rows)
+        return Examples(file, (one for one in examples if one.texts or not labelled), columns, form)
+
+    def labels_of(self, example: Example) -> Iterable[str]:
+        return example.label
 
     def _is_table(self, file: str, roles: Sequence[str]) -> bool:
         if table_format(file) != "tsv":
@@ -90,7 +103,7 @@ class Tags(Labelling):
         """The last two label further tokens, so such rows are only for training. `edge` is the frame's tag."""
         rows = TokenRows(self.frame(1), label_per_token=True)
         room, before = self.max_length - rows.frame.size, rows.frame.start_of(0, [()])
-        pieces, numbers, unknown = self._pieces(examples), LabelNumbers(self.head.labels), Counter[str]()
+        pieces, numbers, unknown = self._pieces(examples), self.label_numbers, Counter[str]()
 
         def add(ids: list[int], labels: list[int]) -> None:
             rows.add([ids], [edge] * before + labels + [edge] * (rows.frame.size - before))
@@ -98,11 +111,11 @@ class Tags(Labelling):
         for example in examples:
             ids, labels, first = list[int](), list[int](), len(rows)
             for place, word in enumerate(example.texts):
-                number = numbers.find(example.label[place]) if example.label else 0
+                number = numbers.find(example.label[place], example.class_names) if example.label else 0
                 if number is None:
                     if self.reading.is_training:
                         raise numbers.refusal(example, example.label[place], self.reading, "tag")
-                    unknown[example.label[place]] += 1
+                    unknown[numbers.name_of(example.label[place], example.class_names)] += 1
                 own = pieces[word][:room]
                 if len(ids) + len(own) > room:
                     add(ids, labels)
@@ -126,18 +139,20 @@ class Tags(Labelling):
         encoded = tokenizer.encode_batch(space + word for word in words)
         return {word: ids or [tokenizer.unk_id or 0] for word, ids in zip(words, encoded, strict=True)}
 
+    def reduce(self, logits: np.ndarray) -> np.ndarray:
+        return logits.argmax(1)
+
     def predictions(
-        self, examples: Sequence[Example], rows: TokenRows, logits: Sequence[np.ndarray]
+        self, examples: Sequence[Example], rows: TokenRows, outputs: Sequence[np.ndarray]
     ) -> list[Prediction]:
-        labels, numbers, found = self.head.labels, LabelNumbers(self.head.labels), []
+        labels, numbers, found = self.head.labels, self.label_numbers, []
         for example, first, stop in zip(examples, rows.first_rows, rows.first_rows[1:], strict=False):
-            tags = [labels[number] for own in logits[first:stop] for number in own.argmax(1)]
+            tags = [labels[number] for own in outputs[first:stop] for number in own]
             text = " ".join(example.texts) if example.id is None else example.id
             row: Prediction = {"input": text, "pred": tags, "tokens": list(example.texts)}
             if example.label is not None:
-                row["label"] = [
-                    tag if (n := numbers.find(tag)) is None else labels[n] for tag in example.label
-                ]
+                named = (numbers.name_of(tag, example.class_names) for tag in example.label)
+                row["label"] = [tag if (n := numbers.find(tag)) is None else labels[n] for tag in named]
             elif self.has_entities:
                 row["entities"] = _entities(text, example.texts, tags)
             found.append(row)
@@ -145,42 +160,30 @@ class Tags(Labelling):
 
     @property
     def has_entities(self) -> bool:
-        return all(map(ENTITY_TAG.fullmatch, self.head.labels))
+        return all(map(is_entity_tag, self.head.labels))
 
     def judge(self, examples: Sequence[Example], metric: MetricConfig | None) -> Judge:
         known = ["accuracy", "f1", *["entity_f1"] * self.has_entities]
         if metric and (metric.name not in known or metric != MetricConfig(name=metric.name)):
             raise self.refuse_metric(metric, known)
         if not self.has_entities:
-            return Judge(["accuracy", "f1"], _word_scores, "")
-        numbers = LabelNumbers(self.head.labels)
+            return Judge(["accuracy", "f1"], _word_scores, "--metric f1 --average macro --labels-are-strings")
+        numbers = self.label_numbers
         for example in examples:
-            if odd := [
-                tag for tag in example.label if numbers.find(tag) is None and not ENTITY_TAG.fullmatch(tag)
-            ]:
+            named = (numbers.name_of(tag, example.class_names) for tag in example.label)
+            if odd := [tag for tag in named if numbers.find(tag) is None and not is_entity_tag(tag)]:
                 raise numbers.refusal(example, odd[0], self.reading, "tag")
         return Judge(["f1", "precision", "recall", "accuracy"], _entity_scores, "--metric entity_f1")
 
 
-def _is_list(cell: Any) -> bool:
-    if not isinstance(cell, str):
-        return isinstance(cell, list)
-    return cell[:1] + cell[-1:] == "[]" and bool(re.fullmatch(r"[-0-9,\s]*", _QUOTED.sub("", cell[1:-1])))
-
-
-def _listed(cell: Any) -> list[Any]:
-    """A list; a text that spells one, as JSON, Python and NumPy do; or a text with spaces between its entries."""
-    if not _is_list(cell):
-        return [] if cell is None else str(cell).split()
-    if isinstance(cell, list):
-        return cell
-    try:
-        quoted = [ast.literal_eval(entry) for entry in _QUOTED.findall(cell)]
-    except (SyntaxError, ValueError):
-        return cell.split()
-    # JSON spells an emoji as two halves.
-    whole = [entry.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for entry in quoted]
-    return whole or re.findall(r"-?[0-9]+", cell)
+def _listed(cell: Any, place: str) -> list[Any]:
+    """Reads a list, a text that spells one, or a text with spaces between its entries."""
+    value = read_cell(cell, place)
+    if isinstance(value, list) and (
+        value is cell or not any(isinstance(entry, list | dict) for entry in value)
+    ):
+        return value
+    return [] if cell is None else str(cell).split()
 
 
 def _example(place: str, words: Sequence[Any], tags: Sequence[Any] | None = None) -> Example:

@@ -17,9 +17,9 @@ def inputs_in(
     if model.head:
         roles = model.labelling().roles
         named = {role or roles[0]: name for role, name in columns.items()}
-        return model.labelling(columns=named, header=header).read(file, labelled=False).rows
+        return model.labelling(columns=named, header=header).read(file, labelled=False)
     if chat:
-        return _chats(file, {role or "prompt": name for role, name in columns.items()})
+        return _chats(file, model, {role or "prompt": name for role, name in columns.items()})
     if unknown := sorted(columns.keys() - {"", *_USUAL}):
         raise TrainError(
             f"this model reads no column {unknown[0]}; give --column only the name of its inputs."
@@ -32,18 +32,19 @@ def inputs_in(
 
         reading = PairReading.for_file(stored, file)
         if reading.source_template:
-            return reading.table(file, ["source"])[0]
+            return [source for (source,) in reading.table(file, ["source"])]
     return read_inputs(file, Column(_USUAL, "--column"))
 
 
-def _chats(file: str, columns: Mapping[str, str]) -> Sequence[Any]:
-    from megalith.train.settings.chat import ChatColumns
-    from megalith.train.tasks.chat_files import read_prompts
+def _chats(file: str, model: OpenedModel, columns: Mapping[str, str]) -> Sequence[Any]:
+    from megalith.train.settings.chat import ChatColumns, ChatFormat
+    from megalith.train.tasks.chat_files import ChatTable
 
-    if unknown := sorted(columns.keys() - {"messages", "prompt"}):
-        raise TrainError(f"--chat reads no column {unknown[0]}; --column takes messages or prompt.")
-    return (
-        list(read_prompts(file, ChatColumns(**columns)))
-        if table_format(file) or columns
-        else read_lines(file)
-    )
+    if unknown := sorted(columns.keys() - {"messages", "prompt", "context", "ignore"}):
+        raise TrainError(
+            f"--chat reads no column {unknown[0]}; --column takes messages, prompt, context or ignore."
+        )
+    if not (table_format(file) or columns):
+        return read_lines(file)
+    given = ChatColumns.from_options(columns, ChatFormat.of(model.source.identity()).columns.ignore)
+    return list(ChatTable(file, given, needs_answers=False).prompts())

@@ -14,8 +14,11 @@ from megalith.train.errors import TrainError
 from megalith.train.heads.examples import Reading
 from megalith.train.heads.kinds import LABELLINGS
 from megalith.train.heads.labelling import Labelling
+from megalith.train.settings.chat import ChatFormat
 from megalith.train.storage.pretrained import Pretrained
 from megalith.train.storage.prompts import PromptFormat
+
+_LONGEST_TARGET = 512  # For a T5 that records none. Google's were trained on so many tokens.
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,15 @@ class OpenedModel:
             return PromptFormat([tokenizer.cls_id], [tokenizer.sep_id], config.position_limit)
         wrapped = tokenizer.template([-1])
         before, after = wrapped[: wrapped.index(-1)], wrapped[wrapped.index(-1) + 1 :]
-        return PromptFormat(before, after, config.position_limit, "right" if config.has_encoder else "left")
+        if config.has_encoder:
+            return PromptFormat(before, after, config.position_limit, "right", _LONGEST_TARGET)
+        return PromptFormat(before, after, config.position_limit, "left")
+
+    @property
+    def chat_length(self) -> int:
+        """The most tokens of a chat: as in its tuning, or else the usual."""
+        tuned = self.source.identity().get("max_length")
+        return int(tuned or min(ChatFormat.usual_length, self.config.max_positions))
 
     @property
     def head(self) -> models.HeadConfig | None:
@@ -77,6 +88,10 @@ class OpenedModel:
             raise TrainError("--no-answer-threshold is nan; give a number.")
         given = {name: value for name, value in options.items() if value is not None}
         reading = replace(Reading.after(self.source.identity().get("reading")), **given)
+        if "ignore" in (columns := dict(reading.columns)):
+            reading = replace(
+                reading, ignored=[*reading.ignored, *columns.pop("ignore").split(",")], columns=columns
+            )
         return LABELLINGS[self.head.kind](reading, self.tokenizer, self.config)
 
     def load(self, device: torch.device) -> Any:

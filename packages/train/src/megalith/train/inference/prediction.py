@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from megalith import models
-from megalith.tokenize import Chat, TokenizerError
+from megalith.tokenize import Answer, Chat, TokenizerError
 from megalith.train.errors import TrainError
 from megalith.train.heads.examples import Example
 from megalith.train.heads.labelling import Labelling
 from megalith.train.inference.inputs import inputs_in
 from megalith.train.inference.opening import OpenedModel, choose_device
 from megalith.train.inference.running import Running
+from megalith.train.settings.chat import ChatFormat
 from megalith.train.storage.prompts import PromptFormat, end_ids
 
 logger = logging.getLogger("megalith.train")
@@ -28,7 +29,7 @@ class Decoding:
     """How GPT and T5 choose tokens. The default is greedy."""
 
     max_new_tokens: int | None = None
-    """None is the target length of fine-tuning, or 128."""
+    """None is the length of fine-tuning; or else 2,048 for a chat, 512 for a T5, and 128 to continue a text."""
     beams: int = 1
     temperature: float = 0.0
     """Above 0, tokens are sampled."""
@@ -85,8 +86,9 @@ class Predictor:
         """Each input's `input` and `pred`, in order, and what else its job gives. A lone string is one input.
 
         A head that reads two texts takes a pair, such as a question and its context; a tagger also takes a list of
-        words. With `chat`, an input is a user's message or a list of messages. A text has `truncated` if the model's
-        positions ran out before it had ended. `progress` is told how many are done, and the total.
+        words. With `chat`, an input is a user's message or a list of messages. An answer's `reasoning` is kept apart.
+        A text has `truncated` if the model's positions, or an answer's default length, ran out before it had ended.
+        `progress` is told how many are done, and the total.
         """
         texts = [texts] if isinstance(texts, str) else texts
         head, is_bert = self._opened.head, isinstance(self.model, models.Bert)
@@ -104,10 +106,11 @@ class Predictor:
         if is_bert and decoding != Decoding():
             raise TrainError("BERT fills each mask with its likeliest token; remove the decoding options.")
         if chat:
-            prompts, turn_ends = self._encode_chats(texts)
+            template = self._chat()
+            prompts = self._encode_chats(template, texts)
             texts = [getattr(text, "messages", text) for text in texts]
         elif all(isinstance(text, str) for text in texts):
-            prompts, turn_ends = self._encode(texts, is_bert), None
+            prompts, template = self._encode(texts, is_bert), None
         else:
             raise TrainError(
                 "this model reads one text at a time; give no pairs, and messages only with --chat."
@@ -122,15 +125,15 @@ class Predictor:
             outputs = (
                 self._fill([texts[row] for row in rows], batch)
                 if is_bert
-                else self._generate(batch, decoding, generator, turn_ends)
+                else self._generate(batch, decoding, generator, template)
             )
             for row, output in zip(rows, outputs, strict=True):
                 results[row] |= output
             progress(start + len(rows), len(texts))
         if cut := [number for number, result in enumerate(results, 1) if "truncated" in result]:
             logger.warning(
-                f"{len(cut):,} prediction(s) are truncated at the model's limit of {self.model.config.position_limit} "
-                f"positions; the first is number {cut[0]}. A shorter input leaves more room."
+                f"{len(cut):,} prediction(s) are truncated, at the model's last position or at the default of "
+                f"--max-new-tokens; the first is number {cut[0]}. Raise that option, or shorten the input."
             )
         return results
 
@@ -138,14 +141,18 @@ class Predictor:
     def _prompts(self) -> PromptFormat:
         return self._opened.prompts
 
-    def _encode_chats(self, inputs: Sequence[Any]) -> tuple[list[list[int]], list[int]]:
-        """The prompts, and any token that ends a turn."""
+    def _chat(self) -> Chat:
         if self.tokenizer.chat_template is None:
             raise TrainError(
                 "the model's tokenizer has no chat template, so it has not learnt to chat. Leave out --chat, or tune "
                 "it with data.kind=chat."
             )
-        chat, limit, prompts = Chat(self.tokenizer), self.model.config.position_limit, []
+        return Chat(
+            self.tokenizer, allow_special=bool(ChatFormat.of(self._opened.source.identity()).allow_special)
+        )
+
+    def _encode_chats(self, chat: Chat, inputs: Sequence[Any]) -> list[list[int]]:
+        limit, prompts = self.model.config.position_limit, []
         for number, one in enumerate(inputs, 1):
             place = getattr(one, "where", f"input {number}")
             try:
@@ -156,7 +163,7 @@ class Predictor:
                 raise TrainError(
                     f"{place} has {len(prompts[-1]):,} tokens, and the model reads {limit:,}; shorten it."
                 )
-        return prompts, [] if chat.end_id is None else [chat.end_id]
+        return prompts
 
     def _encode(self, texts: Sequence[str], is_bert: bool) -> list[list[int]]:
         tokenizer, prompts, config = self.tokenizer, self._prompts, self.model.config
@@ -194,14 +201,17 @@ class Predictor:
         prompts: list[list[int]],
         decoding: Decoding,
         generator: torch.Generator,
-        turn_ends: list[int] | None,
+        chat: Chat | None,
     ) -> list[dict[str, Any]]:
-        """`turn_ends` is None outside a chat."""
-        wanted = decoding.max_new_tokens or self._prompts.max_new_tokens
+        config, is_t5 = self.model.config, isinstance(self.model, models.T5)
+        is_tuned = chat is not None or "chat_format" in self._opened.source.identity()
+        usual = self._opened.chat_length if is_tuned else self._prompts.max_new_tokens
+        wanted = decoding.max_new_tokens or usual
+        turn_ends = [chat.end_id] if chat and chat.end_id is not None else []
         outputs = models.generate(
             self.model,
             prompts,
-            eos_id=end_ids(self.model.config, self.tokenizer) + (turn_ends or []),
+            eos_id=end_ids(config, self.tokenizer) + turn_ends,
             max_new_tokens=wanted,
             beams=decoding.beams,
             temperature=decoding.temperature,
@@ -211,12 +221,19 @@ class Predictor:
         )
         rows = []
         for prompt, ids in zip(prompts, outputs, strict=True):
-            is_answer = isinstance(self.model, models.T5) or turn_ends is not None
-            text = (
-                self.tokenizer.decode(ids).strip() if is_answer else self.tokenizer.decode_after(prompt, ids)
-            )
-            row: dict[str, Any] = {"pred": text}
-            if wanted > len(ids) == models.token_budget(self.model.config, len(prompt), wanted):
+            if chat:
+                row = answer_fields(chat.decode(ids))
+            else:
+                row = {
+                    "pred": self.tokenizer.decode(ids).strip()
+                    if is_t5
+                    else self.tokenizer.decode_after(prompt, ids)
+                }
+            # A plain continuation has no end to wait for, and a limit that the user gave is no surprise.
+            should_end = (is_tuned or is_t5) and decoding.max_new_tokens is None
+            if len(ids) == models.token_budget(config, len(prompt), wanted) and (
+                should_end or len(ids) < wanted
+            ):
                 row["truncated"] = True
             rows.append(row)
         return rows
@@ -247,11 +264,16 @@ class Predictor:
         return str(self.tokenizer.id_to_token(self.tokenizer.mask_id))
 
 
+def answer_fields(answer: Answer) -> dict[str, Any]:
+    """Returns a chat's answer as it stands in a row of predictions."""
+    return {"pred": answer.text} | ({"reasoning": answer.reasoning} if answer.reasoning else {})
+
+
 def _by_head(labelling: Labelling, running: Running, inputs: Sequence[Any]) -> list[dict[str, Any]]:
     if not inputs:
         return []
     examples = inputs if isinstance(inputs[0], Example) else labelling.examples_of(inputs)
     rows = labelling.encode(examples)
     if rows.long and labelling.loses_text:
-        logger.warning(f"{labelling.describe_long('the input', rows)}.")
-    return labelling.predictions(examples, rows, running.head_logits(rows)[0])
+        logger.warning(f"{labelling.describe_long('the input', rows.long, len(examples))}.")
+    return labelling.predictions(examples, rows, running.head_outputs(rows, labelling.reduce)[0])

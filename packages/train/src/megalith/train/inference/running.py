@@ -68,18 +68,20 @@ class Running:
         found = self.map(work, self.batches(lengths))
         return sum(loss for loss, _ in found), sum(count for _, count in found)
 
-    def head_logits(self, rows: TokenRows) -> tuple[list[np.ndarray], float]:
-        """Those of each row, and the mean loss."""
+    def head_outputs(
+        self, rows: TokenRows, reduce: Callable[[np.ndarray], np.ndarray]
+    ) -> tuple[list[np.ndarray], float]:
+        """Returns what `reduce` keeps of each row's logits, and the mean loss."""
 
         def work(indices: np.ndarray) -> tuple[np.ndarray, float, int]:
             inputs, counts = self.prepared(rows.batch(indices))
             logits = self.model.predict(inputs)
             return (
-                logits.cpu().numpy(),
+                reduce(logits.cpu().numpy()),
                 float(self.model.head.loss(logits, inputs["labels"])),
                 counts["task_loss"],
             )
 
         batches = self.batches(rows.lengths)
-        logits, losses, counts = zip(*self.map(work, batches), strict=True)
-        return rows.by_row(logits, np.concatenate(batches)), sum(losses) / max(1, sum(counts))
+        outputs, losses, counts = zip(*self.map(work, batches), strict=True)
+        return rows.by_row(outputs, np.concatenate(batches)), sum(losses) / max(1, sum(counts))

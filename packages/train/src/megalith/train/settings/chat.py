@@ -1,11 +1,12 @@
 """Settings for chat and instruction tuning."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from megalith.train.settings.rows import EpochData, Strings
+from megalith.train.settings.rows import IgnoredColumns, Strings, TableData
 from megalith.train.settings.scoring import MetricConfig, ScoredSets
 from megalith.train.settings.section import Section
 
@@ -23,13 +24,21 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 PLACEHOLDER = re.compile(r"\{([\w. -]+)\}")
 
 
-class ChatColumns(Section):
+class ChatColumns(IgnoredColumns):
     messages: str | None = None
     """The column of whole conversations; null is `messages` or `conversations`."""
     prompt: str | None = None
     """The column of questions; null is `prompt`, `instruction`, `question` or `input`."""
     response: str | None = None
     """The column of answers; null is `response`, `completion`, `output` or `answer`."""
+    context: str | None = None
+    """The column of texts that follow the question, after a blank line; null is `input`, `context` or `passage`."""
+
+    @classmethod
+    def from_options(cls, columns: Mapping[str, str], ignored: list[str] | None = None) -> Self:
+        """Returns the columns that --column names by role. Those that training `ignored` stay so."""
+        ignore = [*(ignored or ()), *filter(None, columns.get("ignore", "").split(","))]
+        return cls(**{**columns, "ignore": ignore or None})
 
 
 class ChatFiles(Section):
@@ -49,8 +58,8 @@ class ScoredChats(ScoredSets, ChatFiles):
     drop_last: bool = False
     """Skip the rows that do not fill the last batch."""
     metric: MetricConfig | None = None
-    max_new_tokens: PositiveInt = 128
-    """With a metric, each row's last answer is decoded and scored. Decoding stops after this many tokens."""
+    max_new_tokens: PositiveInt | None = None
+    """With a metric, decoding stops after this many tokens; null is max_length, or the file's longest answer."""
 
 
 class ChatFormat(Section):
@@ -78,10 +87,15 @@ class ChatFormat(Section):
     sep_id: NonNegativeInt | None = None
     """With prompt_template, the id of a token to put before the answer."""
 
+    @classmethod
+    def of(cls, identity: Mapping[str, str | None]) -> Self:
+        """Returns the format of a model with that `Task.identity`, which need not come from a chat run."""
+        return cls.model_validate_json(identity.get("chat_format") or "{}")
+
     @model_validator(mode="after")
     def _one_format(self) -> Self:
         columns, template = self.columns, self.prompt_template
-        if columns.messages and (columns.prompt or columns.response):
+        if columns.messages and (columns.prompt or columns.response or columns.context):
             raise ValueError(
                 "give `data.columns.messages`, or `data.columns.prompt` and its response, not both"
             )
@@ -102,7 +116,7 @@ class ChatFormat(Section):
         return self
 
 
-class ChatData(ChatFormat, EpochData):
+class ChatData(ChatFormat, TableData):
     """Chat and instruction tuning of a GPT."""
 
     kind: Literal["chat"] = "chat"
@@ -113,6 +127,10 @@ class ChatData(ChatFormat, EpochData):
     test: ScoredChats | None = None
     chat_template: str | None = None
     """A Jinja file, in place of the tokenizer's own chat template. The model keeps it."""
+    add_special_tokens: bool | Strings | None = None
+    """Tokens to add to the tokenizer and the model: a list, or true for the template's markers that it lacks."""
+    allow_lossy_targets: bool = False
+    """Train on answers that the tokenizer cannot give back as they are, such as capitals in an uncased one."""
     pack: bool = False
     """Make each training sample several examples that fill max_length. None attends to another."""
     probabilities: list[NonNegativeFloat] | None = None

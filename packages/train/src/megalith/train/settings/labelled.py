@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from megalith.train.settings.rows import EpochData, Strings
+from megalith.train.settings.rows import IgnoredColumns, Strings, TableData
 from megalith.train.settings.scoring import MetricConfig, ScoredSets, check_one_each
 from megalith.train.settings.section import Section
 
@@ -41,7 +41,7 @@ class HeadChoice(Section):
     """Dropout before the head's output; null is the architecture's usual."""
 
 
-class LabelledData(EpochData):
+class LabelledData(TableData):
     usual_length: ClassVar[int] = 512
 
     kind: str
@@ -75,7 +75,7 @@ class LabelledData(EpochData):
         return self
 
 
-class ClassColumns(Section):
+class ClassColumns(IgnoredColumns):
     text: str | None = None
     """The column of texts, by its name or its number from 0; null is `text`, `sentence` or one of GLUE's."""
     text_pair: str | None = None

@@ -10,7 +10,7 @@ from pydantic import (
 )
 
 from megalith.indexed_data import table_format
-from megalith.train.settings.rows import EpochData, Strings
+from megalith.train.settings.rows import IgnoredColumns, Strings, TableData
 from megalith.train.settings.scoring import MetricConfig, ScoredSets, check_one_each
 from megalith.train.settings.section import Section
 
@@ -32,7 +32,7 @@ class _Files(Section):
         return list(zip(self.sources or (), self.targets or (), strict=True))
 
 
-class PairColumns(Section):
+class PairColumns(IgnoredColumns):
     source: str | None = None
     """The tables' column of inputs; null is `source` or `src`. `a.b` reaches into the objects of a column `a`."""
     target: str | None = None
@@ -84,7 +84,7 @@ class ScoredFiles(_Files, ScoredSets):
         )
 
 
-class PairData(EpochData):
+class PairData(TableData):
     """T5 fine-tuning."""
 
     kind: Literal["pairs"] = "pairs"
@@ -107,6 +107,8 @@ class PairData(EpochData):
     """Mix the training files in these proportions instead."""
     add_characters: bool = False
     """Add to the tokenizer and the model the characters of the training targets that it cannot spell."""
+    allow_lossy_targets: bool = False
+    """Train on targets that the tokenizer cannot give back as they are, such as capitals in an uncased one."""
     allow_special: bool | None = None
     """Read spellings such as </s> in the pairs as special tokens. Null: they are text, and files full of them stop."""
 

@@ -30,3 +30,15 @@ class EpochData(AnyData):
     """Reshuffle the rows each epoch."""
     drop_last: bool = True
     """Skip the rows that do not fill an epoch's last batch."""
+
+
+class TableData(EpochData):
+    """Fine-tuning, on files that are tokenized at the run's start."""
+
+    cache_dir: str | None = None
+    """Where the examples of a file of 4 MB or more are kept once they are tokenized; null is ~/.cache/megalith."""
+
+
+class IgnoredColumns(Section):
+    ignore: Strings | None = None
+    """Columns that do not matter, although their names suggest that they change what a row means."""

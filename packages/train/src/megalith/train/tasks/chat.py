@@ -10,7 +10,7 @@ import numpy as np
 
 from megalith.eval import EvalError, Scorer
 from megalith.indexed_data import Concatenation, Mixture
-from megalith.tokenize import Tokenizer
+from megalith.tokenize import Chat, Tokenizer, with_special_tokens
 from megalith.train.errors import Problems, TrainError
 from megalith.train.extend.data import Portion, Rows, TrainingData, digest_of
 from megalith.train.extend.evaluation import Evaluation, Part
@@ -23,8 +23,8 @@ from megalith.train.settings.scoring import MetricConfig
 from megalith.train.storage.checkpoints import DataFile
 from megalith.train.storage.prompts import PromptFormat, end_ids
 from megalith.train.tasks import text
-from megalith.train.tasks.chat_encoding import ChatReader, ChatSet
-from megalith.train.tasks.chat_scoring import Answered, Answering
+from megalith.train.tasks.chat_encoding import ChatReader, ChatSet, Checks
+from megalith.train.tasks.decoded import Decoded, Scoring
 from megalith.train.tasks.prediction_files import predictions_file
 from megalith.train.tasks.showing import marked
 
@@ -36,11 +36,11 @@ class _Chats(Rows):
         sources: Any = [one.examples for one in sets]
         shares = data.probabilities or [len(source) for source in sources]
         source = Mixture(sources, shares, seed=config.seed) if data.probabilities else Concatenation(sources)
-        files = [DataFile(one.file, f"{one.examples.count:,} rows", one.digest) for one in sets]
+        files = [DataFile(one.file, f"{one.rows:,} rows", one.digest) for one in sets]
         shaped_by = ["data.pack", "data.probabilities", *["data.max_length"] * data.pack]
         super().__init__(source, config, files, shaped_by=shaped_by + ["seed"] * bool(data.probabilities))
         self._portions = [
-            Portion(one.file, len(one.examples), share / sum(shares), tokens=one.examples.tokens)
+            Portion(one.file, len(one.examples), share / sum(shares), tokens=one.tokens)
             for one, share in zip(sets, shares, strict=True)
         ]
 
@@ -59,9 +59,11 @@ class ChatTask(Task):
         # Some templates write the date, which a resumed run must not see change.
         began = self.resumed and self.resumed.identity.get("chat_time")
         self._time = datetime.fromisoformat(began) if began else datetime.now()
-        self._reader = ChatReader(tokenizer, data, self._time)
+        self._reader = ChatReader(self._with_special_tokens(tokenizer), data, self._time, data.cache_dir)
         self.tokenizer = self._tokenizer = self._reader.tokenizer
-        self._model = model = text.with_vocabulary(config, self._tokenizer)
+        self._model = model = text.with_vocabulary(
+            config, self._tokenizer, may_grow=bool(data.add_special_tokens)
+        )
         if (end := self._reader.end_id) is not None and end not in end_ids(model, self._tokenizer):
             self._model = model.model_copy(update={"end_ids": (*getattr(model, "end_ids", ()), end)})
         self.sample_length = data.max_length or min(data.usual_length, model.max_positions)
@@ -69,13 +71,16 @@ class ChatTask(Task):
             before = [tokenizer.bos_id] if data.add_bos and tokenizer.bos_id is not None else []
             self.prompts = PromptFormat(before, [] if data.sep_id is None else [data.sep_id])
 
+        # A run that has begun keeps its targets.
+        checks = Checks(
+            data.allow_special is None, not data.allow_lossy_targets and (data.restart or not self.resumed)
+        )
         problems, self._sets = Problems(), []
         for file in data.train.files:
             with problems.noting():
-                self._sets.append(self._read(file, self.sample_length, "data.max_length"))
-        if len(self._sets) < len(
-            data.train.files
-        ):  # The review would end here, so look at the other files now.
+                self._sets.append(self._read(file, self.sample_length, "data.max_length", checks))
+        if len(self._sets) < len(data.train.files):
+            # The review would end here, so look at the other files now.
             for part in ("validation", "test"):
                 with problems.noting():
                     self.evaluations(part)
@@ -122,10 +127,11 @@ class ChatTask(Task):
         for one in self._sets:
             examples = one.examples
             yield (
-                f"{one.file}: columns {', '.join(one.columns)}; {examples.count:,} rows, {one.cut_count:,} of them cut "
-                f"to {self.sample_length:,} tokens; {examples.trained_tokens:,} of {examples.tokens:,} tokens trained"
-                + f"; packed into {len(examples):,} samples"
-                * data.pack
+                f"{one.file}: columns {', '.join(one.columns)}; {one.rows:,} rows, {one.cut_rows:,} of them cut "
+                f"to {self.sample_length:,} tokens; {one.trained_tokens:,} of {one.tokens:,} tokens trained"
+                + f"; {examples.count:,} examples, since the template shows some parts only for the last answer"
+                * (examples.count > one.rows)
+                + f"; packed into {len(examples):,} samples" * data.pack
             )
         ids, is_trained = self._sets[0].examples.example(0)
         yield f"First row, trained tokens in ⟦⟧: {marked(self._tokenizer, ids.tolist(), is_trained)}"
@@ -152,22 +158,43 @@ class ChatTask(Task):
             )
         return tokenizer.with_chat_template(template)
 
-    def _read(self, file: str, length: int, field: str, max_new_tokens: int = 0) -> ChatSet:
+    def _with_special_tokens(self, tokenizer: Tokenizer) -> Tokenizer:
+        """Adds the tokens that the settings ask for, and refuses a marker that would come out as text."""
+        wanted = self._data.add_special_tokens
+        has_template = tokenizer.chat_template is not None and self._data.prompt_template is None
+        if wanted is True and not has_template:
+            raise TrainError(
+                "`data.add_special_tokens`=true adds a chat template's markers, but there is no template. List the "
+                "tokens instead."
+            )
+        if wanted:
+            tokenizer = with_special_tokens(
+                tokenizer, Chat(tokenizer).missing_markers if wanted is True else wanted
+            )
+        if (
+            wanted is not False
+            and has_template
+            and not self.resumed
+            and (lacking := Chat(tokenizer).markers_in_answers)
+        ):
+            raise TrainError(
+                f"the chat template writes {' and '.join(lacking)} in every answer, but the tokenizer has no such "
+                "token, so the model would write it out as text. Add `data.add_special_tokens`=true to give the "
+                "tokenizer and the model the template's markers, or `data.add_special_tokens`=false if they are meant "
+                "as text."
+            )
+        return tokenizer
+
+    def _read(self, file: str, length: int, field: str, checks: Checks, **decoding: Any) -> ChatSet:
         if length > self._model.max_positions:
             raise TrainError(
                 f"`{field}` ({length}) is above `model.max_positions` ({self._model.max_positions}); lower the first "
                 "or raise the second."
             )
-        chats = self._reader.read(file, length, max_new_tokens)
-        if chats.markers and self._data.allow_special is None:
-            raise TrainError(
-                f"{file} is full of the tokenizer's special tokens: {chats.markers.describe()}. The template adds its "
-                "own, so remove them; or add `data.allow_special`=true if they are meant as those tokens, or "
-                "`data.allow_special`=false if they are text."
-            )
-        if chats.cut_count:
+        chats = self._reader.read(file, length, checks=checks, **decoding)
+        if chats.cut_rows:
             logger.warning(
-                f"{chats.cut_count:,} of the {chats.examples.count:,} rows of {file} are cut to {length:,} tokens; "
+                f"{chats.cut_rows:,} of the {chats.rows:,} rows of {file} are cut to {length:,} tokens; "
                 f"raise `{field}` to keep them whole."
             )
         return chats
@@ -177,35 +204,49 @@ class ChatTask(Task):
     ) -> Evaluation:
         config, length = self.config, files.max_length or self.sample_length
         field = f"data.{part}.max_length" if files.max_length else "data.max_length"
-        if scorer and files.max_new_tokens >= length:
+        if scorer and (files.max_new_tokens or 0) >= length:
             raise TrainError(
                 f"`data.{part}.max_new_tokens` ({files.max_new_tokens}) leaves a prompt no room in `{field}` "
                 f"({length}); lower it."
             )
-        chats = self._read(file, length, field, files.max_new_tokens if scorer else 0)
-        global_size, rows = (
-            files.global_batch_size or config.batch.global_size,
-            np.arange(len(chats.examples)),
+        checks = Checks(markers=self._data.allow_special is None, lossy_answers=False)
+        chats = self._read(
+            file, length, field, checks, decodes=bool(scorer), max_new_tokens=files.max_new_tokens
         )
+        global_size = files.global_batch_size or config.batch.global_size
         assert global_size is not None
+        # With a metric the limit counts rows, so that each row that is chosen has its last answer decoded.
+        total = len(chats.questions) if scorer else len(chats.examples)
         count = config.validation.count(
-            part, len(rows), global_size, files.drop_last or config.validation.drop_last
+            part, total, global_size, files.drop_last or config.validation.drop_last
         )
-        rows = np.random.default_rng(config.seed).permutation(rows) if files.shuffle else rows
+        order = np.random.default_rng(config.seed).permutation(total) if files.shuffle else np.arange(total)
+        chosen = np.sort(order[:count])
         choice: dict[str, Any] = {
-            "indices": np.sort(rows[:count]),
             "micro_size": files.micro_batch_size or config.batch.micro_size,
             "global_size": global_size,
             "digest": digest_of(chats.digest, scorer and (scorer.name, files.max_new_tokens)),
         }
         label = name if files.names or len(files.files) > 1 else None
         if scorer is None:
-            return Evaluation(chats.examples, label, **choice)
-        scorer.check_labels(chats.references, file)
-        output = predictions_file(files, part, name, [*self._data.train.files, *files.files])
-        ends = end_ids(self._model, self._tokenizer)
-        return Answered(
-            chats, label, Answering(scorer, self._tokenizer, ends, files.max_new_tokens, output), **choice
+            return Evaluation(chats.examples, label, indices=chosen, **choice)
+        scorer.check_labels([question.reference for question in chats.questions], file)
+        questions = [chats.questions[row] for row in chosen]
+        scoring = Scoring(
+            scorer,
+            [question.prompt for question in questions],
+            [self._tokenizer.decode(question.prompt, skip_special=False) for question in questions],
+            [question.reference for question in questions],
+            self._reader.answer_text,
+            end_ids(self._model, self._tokenizer),
+            files.max_new_tokens or chats.answer_length(length),
+            predictions_file(files, part, name, [*self._data.train.files, *files.files]),
+        )
+        row_of_example = np.searchsorted(
+            [one.example for one in chats.questions], np.arange(len(chats.examples))
+        )
+        return Decoded(
+            chats.examples, label, scoring, indices=np.flatnonzero(np.isin(row_of_example, chosen)), **choice
         )
 
 

@@ -2,200 +2,251 @@
 
 import hashlib
 import itertools
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from megalith.indexed_data import Column, MarkerTally, read_table
-from megalith.tokenize import Chat, Tokenizer, TokenizerError, with_plain_chat
+from megalith.indexed_data import Records, RecordWriter
+from megalith.tokenize import (
+    Answer,
+    Chat,
+    EncodedChat,
+    RenderedChat,
+    Tokenizer,
+    TokenizerError,
+    split_reasoning,
+    with_plain_chat,
+)
 from megalith.train.errors import TrainError
-from megalith.train.settings.chat import PLACEHOLDER, ChatColumns, ChatFormat
-from megalith.train.tasks.chat_examples import Example, Examples, both_ends
-from megalith.train.tasks.chat_files import find_columns, read_conversations, text_of
+from megalith.train.reading.streaming import cached, chunks, within_reach
+from megalith.train.reading.targets import refuse_lossy, refuse_markers
+from megalith.train.settings.chat import ChatColumns, ChatFormat
+from megalith.train.tasks.chat_examples import EncodedRow, Example, Examples, both_ends
+from megalith.train.tasks.chat_files import ChatTable, Conversation
+from megalith.train.tasks.chat_prompt_template import PromptTemplate
 
-_ROWS_AT_ONCE = 1024
-
-T = TypeVar("T")
-
-
-class _Row(NamedTuple):
-    where: str
-    ids: list[int]
-    answers: list[tuple[int, int]]
-    texts: list[str]
-    """The user's own. The last is the last answer."""
-    is_cut: bool = False
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1024, 1 << 22
 
 
-@dataclass
+class Question(NamedTuple):
+    """A row's last answer, for decoding and scoring."""
+
+    example: int
+    """The number of the example that trains it."""
+    prompt: list[int]
+    reference: str
+    length: int
+    """The tokens of the file's own answer, with its reasoning."""
+
+
 class ChatSet:
-    """One file."""
+    """The examples of one file."""
 
-    file: str
-    columns: list[str]
-    examples: Examples
-    cut_count: int
-    digest: str
-    markers: MarkerTally | None
-    """Where the file is full of special tokens' spellings."""
-    prompts: list[list[int]] = field(default_factory=list)
-    references: list[str] = field(default_factory=list)
-    """These two are for decoding each row's last answer."""
+    def __init__(self, file: str, records: Records) -> None:
+        facts = records.facts
+        self.file, self.examples = file, Examples(records)
+        self.columns: list[str] = facts["columns"]
+        self.digest: str = facts["digest"]
+        self.rows: int = facts["rows"]
+        self.cut_rows: int = facts["cut_rows"]
+        self.tokens: int = facts["tokens"]
+        self.trained_tokens: int = facts["trained_tokens"]
+        self.questions = [Question(*question) for question in facts["questions"]]
+
+    def answer_length(self, max_length: int) -> int:
+        """Returns the default limit on a decoded answer. None of the file's own answers is longer."""
+        return max([max_length, *(question.length for question in self.questions)])
+
+
+class Checks(NamedTuple):
+    """What a run refuses in the first rows of a file."""
+
+    markers: bool
+    lossy_answers: bool
 
 
 class ChatReader:
-    def __init__(self, tokenizer: Tokenizer, form: ChatFormat, now: datetime | None = None) -> None:
-        """A tokenizer with no chat template gets the plain one, unless the format has a prompt template."""
-        self._form, self._allow_special = form, bool(form.allow_special)
-        self._chat: Chat | None = None
+    """A tokenizer with no chat template gets the plain one, unless the format has a prompt template."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        form: ChatFormat,
+        now: datetime | None = None,
+        cache_dir: str | None = None,
+    ) -> None:
+        self._form, self._cache_dir, now = form, cache_dir, now or datetime.now()
+        self.chat: Chat | None = None
         if form.prompt_template is None:
             tokenizer = tokenizer if tokenizer.chat_template else with_plain_chat(tokenizer)
-            self._chat = Chat(tokenizer, allow_special=self._allow_special, now=now)
+            self.chat = Chat(tokenizer, allow_special=bool(form.allow_special), now=now)
+        else:
+            self._template = PromptTemplate(tokenizer, form)
         self.tokenizer = tokenizer
-        self.end_id = self._chat.end_id if self._chat else None
-        """The token that ends a turn, where the template has one."""
-        for name, token in (("add_bos", tokenizer.bos_id), ("add_eos", tokenizer.eos_id)):
-            if not self._chat and getattr(form, name) and token is None:
-                raise TrainError(f"`data.{name}` is set, but the tokenizer has no such token; turn it off.")
-        if (form.sep_id or 0) >= tokenizer.vocab_size:
-            raise TrainError(
-                f"`data.sep_id` is {form.sep_id}, but the tokenizer has {tokenizer.vocab_size:,} tokens."
-            )
+        self._date = now.date() if "strftime_now" in (tokenizer.chat_template or "") else None
 
     @classmethod
     def like_training(
         cls, tokenizer: Tokenizer, identity: Mapping[str, str | None], columns: Mapping[str, str] = {}
     ) -> "ChatReader":
-        """For a model with that `Task.identity`, which need not come from a chat run. It scores the answers."""
-        form = ChatFormat.model_validate_json(identity.get("chat_format") or "{}")
-        if columns:
-            form = ChatFormat(
-                columns=ChatColumns(**columns), **form.model_dump(include={"cut", "allow_special"})
-            )
-        return cls(tokenizer, form)
+        """Returns the reader for a model with that `Task.identity`. `columns` are those of --column."""
+        form = ChatFormat.of(identity)
+        given = ChatColumns.from_options(columns, form.columns.ignore)
+        if columns.keys() - {"ignore"}:
+            form = ChatFormat(columns=given, **form.model_dump(include={"cut", "allow_special"}))
+        return cls(
+            tokenizer,
+            form.model_copy(update={"columns": form.columns.model_copy(update={"ignore": given.ignore})}),
+        )
 
-    def read(self, file: str, max_length: int, max_new_tokens: int = 0) -> ChatSet:
-        """With `max_new_tokens`, the set has prompts too, which leave room for so many."""
-        form, digest, spellings = self._form, hashlib.sha256(), self.tokenizer.special_spellings
-        if self._chat:
-            found = find_columns(file, form.columns)
-            columns, rows = list(found.values()), self._conversations(file, found, self._chat)
-        else:
-            columns = PLACEHOLDER.findall(str(form.prompt_template))
-            rows = self._filled_templates(file, columns, max_length, max_new_tokens)
-        examples: list[Example] = []
-        prompts, references, cut_count, markers = [], [], 0, None
-        for chunk in _chunks(rows):
-            if not examples:  # A sample tells.
-                markers = MarkerTally.of([text for row in chunk for text in row.texts], spellings)
-            for row in chunk:
-                spans = row.answers if form.answers_only else [(0, end) for _, end in row.answers]
-                if not (example := Example.of(row.ids, spans)).is_trained.any():
+    @property
+    def end_id(self) -> int | None:
+        """The token that ends a turn, where the template has one."""
+        return self.chat.end_id if self.chat else None
+
+    def decode(self, ids: Sequence[int]) -> Answer:
+        """Returns what a model wrote, without the template's scaffolding and with its reasoning apart."""
+        if self.chat:
+            return self.chat.decode(ids)
+        reasoning, text = split_reasoning(self.tokenizer.decode(ids))
+        return Answer(text, reasoning)
+
+    def answer_text(self, ids: Sequence[int]) -> str:
+        return self.decode(ids).text
+
+    def read(
+        self,
+        file: str,
+        max_length: int,
+        *,
+        decodes: bool = False,
+        max_new_tokens: int | None = None,
+        checks: Checks | None = None,
+    ) -> ChatSet:
+        """Returns the file's examples, and with `decodes` its questions too. Only a run has `checks`.
+
+        Each prompt leaves room for `max_new_tokens`, or by default for the file's own answer.
+        """
+        reserved = (max_new_tokens or 0) * decodes
+
+        def build(writer: RecordWriter) -> dict[str, Any]:
+            if self.chat:
+                table = ChatTable(file, self._form.columns, is_training=checks is not None)
+                columns, rows = list(table.names.values()), self._encode(table, self.chat, max_length)
+            else:
+                columns, rows = self._template.columns, self._template.rows(file, max_length, reserved)
+            sample, size = list[EncodedRow](), 0
+            while len(sample) < _SAMPLE_ROWS and size < _SAMPLE_CHARACTERS and (row := next(rows, None)):
+                sample.append(row)
+                size += sum(map(len, row.texts))
+            if not sample:
+                raise TrainError(f"{file} has no rows. Give a file with examples.")
+            if checks:
+                self._check(file, sample, checks)
+            facts = self._write(itertools.chain(sample, rows), writer, max_length, decodes, reserved)
+            return facts | {"columns": columns}
+
+        settings = (
+            self._form.model_dump(include=set(ChatFormat.model_fields)),
+            max_length,
+            decodes,
+            reserved,
+            checks,
+        )
+        records = cached(build, [file], self._cache_dir, self.tokenizer, "chat", self._date, *settings)
+        return ChatSet(file, records)
+
+    def _check(self, file: str, sample: Sequence[EncodedRow], checks: Checks) -> None:
+        if checks.markers:
+            texts = [text for row in sample for text in row.texts]
+            refuse_markers(
+                self.tokenizer, texts, file, "The template adds its own, so they can usually be removed. "
+            )
+        if checks.lossy_answers:
+            answers = [text.strip() for row in sample for text in row.answers]
+            refuse_lossy(self.tokenizer, answers, file, "answers", bool(self._form.allow_special))
+
+    def _write(
+        self, rows: Iterator[EncodedRow], writer: RecordWriter, max_length: int, decodes: bool, reserved: int
+    ) -> dict[str, Any]:
+        """Writes the rows' examples, and returns the facts of a `ChatSet`."""
+        form, digest, questions = self._form, hashlib.sha256(), []
+        counts = Counter(rows=0, cut_rows=0, tokens=0, trained_tokens=0)
+        for row in rows:
+            is_cut = row.is_cut
+            for ids, answers in row.examples:
+                example = Example.of(ids, answers if form.answers_only else [(0, end) for _, end in answers])
+                if not len(example.ids):
                     raise TrainError(
                         f"{row.where}: no token of an answer is left to learn. Mend or remove the row."
                     )
-                cut_count += row.is_cut or len(example.ids) > max_length
-                examples.append(example := example.fitted(max_length, form.cut))
+                is_cut |= len(example.ids) > max_length
+                example = example.fitted(max_length, form.cut)
                 digest.update(example.ids.tobytes() + example.is_trained.tobytes())
-                if max_new_tokens:
-                    prompt = np.array(row.ids[: max(1, row.answers[-1][0])])
-                    prompts.append(prompt[both_ends(len(prompt), max_length - max_new_tokens)].tolist())
-                    references.append(row.texts[-1].strip())
-        if not examples:
-            raise TrainError(f"{file} has no rows. Give a file with examples.")
-        full = markers if markers and markers.is_full else None
-        return ChatSet(
-            file, columns, Examples(examples), cut_count, digest.hexdigest()[:32], full, prompts, references
+                writer.add(example.as_record())
+                counts["tokens"] += len(example.ids)
+                counts["trained_tokens"] += int(np.count_nonzero(example.is_trained[1:]))
+            if decodes:
+                ids, (*_, (start, end)) = row.examples[-1]
+                prompt = np.array(ids[: max(1, start)])
+                room = max_length - (reserved or min(end - start, max_length // 2))
+                is_cut |= len(prompt) > room
+                # A tool call has no text of its own, so it is compared as the template writes it.
+                reference = (
+                    self.answer_text(ids[start:end])
+                    if row.reference is None
+                    else split_reasoning(row.reference)[1]
+                )
+                questions.append(
+                    Question(
+                        writer.count - 1,
+                        prompt[both_ends(len(prompt), room)].tolist(),
+                        reference,
+                        end - start,
+                    )
+                )
+            counts["rows"] += 1
+            counts["cut_rows"] += is_cut
+        return {**counts, "digest": digest.hexdigest()[:32], "questions": questions}
+
+    def _encode(self, table: ChatTable, chat: Chat, max_length: int) -> Iterator[EncodedRow]:
+        rendered = ((one, _rendered(chat, one, max_length)) for one in table.conversations())
+        for chunk in chunks(rendered, lambda row: (one.text for one in row[1])):
+            texts = (text for _, own in chunk for text in own)
+            encoded = (
+                self._ended(one)
+                for some in chunks(texts, lambda one: [one.text])
+                for one in chat.encode(some)
+            )
+            for (where, messages, _), own in chunk:
+                answers = [one for one in messages if one["role"] == "assistant" and one.get("weight", 1)]
+                yield EncodedRow(
+                    where,
+                    list(itertools.islice(encoded, len(own))),
+                    [message["content"] for message in messages],
+                    [answer["content"] for answer in answers if answer["content"]],
+                    None if "tool_calls" in answers[-1] else answers[-1]["content"],
+                )
+
+    def _ended(self, example: EncodedChat) -> EncodedChat:
+        """Where no token ends the template's turns, EOS follows the last answer. Otherwise the model would not stop."""
+        if not example.answers or self.end_id is not None or self.tokenizer.eos_id is None:
+            return example
+        start, end = example.answers[-1]
+        return EncodedChat(
+            [*example.ids[:end], self.tokenizer.eos_id], [*example.answers[:-1], (start, end + 1)]
         )
 
-    def _conversations(self, file: str, columns: dict[str, str], chat: Chat) -> Iterator[_Row]:
-        eos_id = self.tokenizer.eos_id
-        for chunk in _chunks(read_conversations(file, columns)):
-            rendered = []
-            for where, messages, tools in chunk:
-                try:
-                    rendered.append(chat.render(messages, tools=tools))
-                except TokenizerError as error:
-                    raise TrainError(f"{where}: {error} Mend or remove the row.") from error
-            for (where, messages, _), (ids, answers) in zip(chunk, chat.encode(rendered), strict=True):
-                if answers and self.end_id is None and eos_id is not None:  # Or the model would never stop.
-                    start, end = answers[-1]
-                    ids, answers = [*ids[:end], eos_id], [*answers[:-1], (start, end + 1)]
-                last = max(
-                    n for n, one in enumerate(messages) if one["role"] == "assistant" and one.get("weight", 1)
-                )
-                yield _Row(where, ids, answers, [message["content"] for message in messages[: last + 1]])
 
-    def _filled_templates(
-        self, file: str, names: list[str], max_length: int, reserved: int
-    ) -> Iterator[_Row]:
-        """As in NeMo, each column is tokenized by itself, with the spaces before it, and so is the text between."""
-        form, tokenizer = self._form, self.tokenizer
-        pieces = self._template_pieces()
-        literals = [tokenizer.encode(text, allow_special=True) for text, _ in pieces]
-        first = [tokenizer.bos_id] * form.add_bos
-        between, last = [form.sep_id] * (form.sep_id is not None), [tokenizer.eos_id] * form.add_eos
-        names = list(dict.fromkeys(names))
-        for chunk in _chunks(read_table(file, [Column([name], "`data.prompt_template`") for name in names])):
-            rows = [
-                (
-                    where,
-                    {
-                        name: text_of(value, where).strip(" ")
-                        for name, value in zip(names, values, strict=True)
-                    },
-                )
-                for where, values in ((f"{file}, {row.place}", row.values) for row in chunk)
-            ]
-            rows = [(where, cells) for where, cells in rows if any(map(str.strip, cells.values()))]
-            texts = [text + cells[name] for _, cells in rows for text, name in pieces if name]
-            encoded = iter(tokenizer.encode_batch(texts, allow_special=self._allow_special))
-            for where, cells in rows:
-                if not (answer := cells[str(pieces[-1][1])]).strip():
-                    raise TrainError(
-                        f"{where}: the answer, {pieces[-1][1]!r}, is empty. Fill it in, or remove the row."
-                    )
-                parts = [
-                    next(encoded) if name else ids for (_, name), ids in zip(pieces, literals, strict=True)
-                ]
-                length = (
-                    len([*first, *between, *last]) + sum(map(len, parts)) + max(0, reserved - len(parts[-1]))
-                )
-                self._shorten(parts, [name for _, name in pieces], length - max_length)
-                prompt = [*first, *itertools.chain(*parts[:-1]), *between]
-                ids = [int(token or 0) for token in (*prompt, *parts[-1], *last)]
-                yield _Row(
-                    where, ids, [(len(prompt), len(ids))], [*cells.values(), answer], length > max_length
-                )
-
-    def _template_pieces(self) -> list[tuple[str, str | None]]:
-        """Each literal text with None, and the spaces before each column with its name."""
-        encode = self.tokenizer.encode
-        adds_space = encode("x y") == encode("x") + encode("y")
-        template = str(self._form.prompt_template).replace("\\n", "\n").replace("\\t", "\t")
-        pieces: list[tuple[str, str | None]] = []
-        for piece in filter(None, re.split(r"( *\{[\w. -]+\})", template)):
-            piece = piece.removeprefix(" ") if adds_space else piece
-            found = PLACEHOLDER.search(piece)
-            pieces.append((piece[: found.start()], found[1]) if found else (piece, None))
-        return pieces
-
-    def _shorten(self, parts: list[list[int]], names: list[str | None], excess: int) -> None:
-        """The chosen columns lose equal shares, as far as they can."""
-        chosen = [place for place, name in enumerate(names) if name in (self._form.cut_columns or ())]
-        asked = [place for place, name in enumerate(names[:-1]) if name]
-        chosen = chosen or sorted(asked, key=lambda place: -len(parts[place]))[:1]
-        for turn, place in enumerate(chosen if excess > 0 else ()):
-            share = excess // len(chosen) + (turn < excess % len(chosen))
-            ids, kept = parts[place], max(0, len(parts[place]) - share)
-            parts[place] = ids[:kept] if self._form.cut == "right" else ids[len(ids) - kept :]
-
-
-def _chunks(items: Iterable[T]) -> Iterator[list[T]]:
-    remaining = iter(items)
-    while chunk := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
-        yield chunk
+def _rendered(chat: Chat, conversation: Conversation, max_length: int) -> list[RenderedChat]:
+    where, messages, tools = conversation
+    messages = [one | {"content": within_reach(one["content"], max_length)} for one in messages]
+    try:
+        return chat.examples(messages, tools=tools, max_length=max_length)
+    except TokenizerError as error:
+        raise TrainError(
+            f"{where}: {error} Change or remove the row, or give `data.chat_template` a template that suits it."
+        ) from error

@@ -1,32 +1,48 @@
-"""Reads conversations from tables, in the forms that people publish them."""
+"""Reads a table's rows as conversations."""
 
-import ast
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from megalith.indexed_data import Column, DataError, column_names, read_table
+from megalith.indexed_data import Column, DataError, class_names, column_names, read_table
+from megalith.tokenize import REASONING_KEYS
 from megalith.train.errors import TrainError
+from megalith.train.reading.cells import label_name, texts_in
+from megalith.train.reading.unread import Meaning, UnreadColumns, ignore_option
 from megalith.train.settings.chat import ChatColumns
-
-Message = dict[str, Any]
+from megalith.train.tasks.chat_messages import (
+    Message,
+    content_in,
+    drop_filler_arguments,
+    history_in,
+    messages_in,
+    tools_in,
+    turns_in,
+)
 
 _USUAL = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "instruction", "question", "input"),
     "response": ("response", "completion", "output", "answer"),
 }
-# ShareGPT's and NeMo's speakers.
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
+# Any row may have these.
+_OPTIONAL = {"system": ("system", "system_prompt"), "tools": ("tools", "functions"), "mask": ("mask",)}
+_BESIDE_A_PROMPT = {
+    "context": ("input", "context", "passage"),
+    "history": ("history",),
+    "reasoning": REASONING_KEYS,
 }
-_KNOWN_ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
-_FORM = 'a list such as [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
+_MEANINGS = [
+    Meaning("system(_prompt|_message)?", "a system message", "Make it the conversation's first message"),
+    Meaning(
+        "history|context|passage|documents", "text that the answer depends on", "Write it into the messages"
+    ),
+    Meaning("tool_calls|function_call", "tool calls", "Put them in the assistant's message"),
+    Meaning("chat_template_kwargs", "settings for the template", "Set them in the template itself"),
+    Meaning("rejected(_response)?", "a worse answer, for preference tuning", "Keep only the better answers"),
+    Meaning("label|kto_tag", "a mark that the answer is bad", "Remove those rows", only_when_false=True),
+]
+_MORE_PROMPT = "prompt|instruction|question|query|input|context|passage"
 
 
 class Conversation(NamedTuple):
@@ -37,138 +53,138 @@ class Conversation(NamedTuple):
 
 
 def is_chat_file(file: str) -> bool:
-    """Whether it is a table with the usual columns of conversations."""
+    """Returns whether it is a table with the usual columns of conversations."""
     with suppress(DataError, TrainError):
-        return bool(find_columns(file, ChatColumns()))
+        return bool(_needed_columns(file, ChatColumns(), needs_answers=True, every_row=False))
     return False
 
 
-def find_columns(file: str, given: ChatColumns, *, needs_answers: bool = True) -> dict[str, str]:
-    """The file's own names for `messages`, or for `prompt` and `response`, and for any `context` of a prompt."""
-    wanted = {
-        key: Column([name] if (name := getattr(given, key)) else usual, f"`data.columns.{key}`")
-        for key, usual in _USUAL.items()
-    }
-    pair = ["prompt", "response"] if needs_answers else ["prompt"]
-    forms = [["messages"]] * (not (given.prompt or given.response)) + [pair] * (not given.messages)
-    names: list[str] = []
-    for form in forms:
-        names = column_names(file, [wanted[key] for key in form])
-        found = {key: name for key in form if (name := wanted[key].find(names))}
-        if len(found) < len(form):
-            continue
-        # Alpaca and Dolly keep the text that an instruction is about in a column of its own.
-        context = Column(["input", "context"], "").find(names)
-        is_bare = not given.prompt and found.get("prompt", "").casefold() in ("instruction", "question")
-        return found | ({"context": context} if context and is_bare and context not in found.values() else {})
-    if not names:
-        raise TrainError(f"{file} has no rows. Give a file with examples.")
-    needed = ", or ".join(" and ".join(repr(wanted[key].names[0]) for key in form) for form in forms)
-    raise TrainError(
-        f"{file} needs the column(s) {needed}, and has {', '.join(repr(name[:40]) for name in names[:10])}. Name "
-        "yours in `data.columns.messages`, or in `data.columns.prompt` and `data.columns.response`."
-    )
+class ChatTable:
+    """A file of conversations. `is_training` says whether messages name settings, or a command's options."""
 
+    def __init__(
+        self, file: str, given: ChatColumns, *, needs_answers: bool = True, is_training: bool = False
+    ) -> None:
+        self._file, ignored = file, given.ignore or []
+        names, keys = _needed_columns(file, given, needs_answers, every_row=True)
+        self._columns = {role: Column([name], f"`data.columns.{role}`") for role, name in names.items()}
+        optional: dict[str, Sequence[str]] = dict(_OPTIONAL)
+        if "prompt" in names:
+            optional |= _BESIDE_A_PROMPT | ({"context": [given.context]} if given.context else {})
+        for role, usual in optional.items():
+            taken = {*names.values(), *(Column([name], "").find(keys) for name in ignored)}
+            column = Column(usual, f"`data.columns.{role}`")
+            if name := column.find([key for key in keys if key not in taken]):
+                names[role], self._columns[role] = name, Column([name], column.option, optional=True)
+            elif role == "context" and given.context:
+                self._columns[role] = column  # Reading it says which columns there are.
+        self.names = names
+        """The file's own name for each column that is read, by its role."""
+        option = "`data.columns.context`={name}" if is_training else "--column context={name}"
+        more = Meaning(_MORE_PROMPT, "a part of the prompt", f"Add {option} to put it after the prompt")
+        meanings = [more] * ("prompt" in names) + _MEANINGS
+        self._unread = UnreadColumns(keys, meanings, names.values(), ignored, ignore_option(is_training))
+        response = self._columns.get("response")
+        self._answer_names = {
+            str(n): name for n, name in enumerate(class_names(file, response) if response else ())
+        }
 
-def read_conversations(file: str, found: dict[str, str]) -> Iterator[Conversation]:
-    """Each has an answer to learn. `found` is what `find_columns` gave."""
-    for where, cells in _rows(file, found):
-        if any(value not in (None, "") for value in cells.values()):
-            _check_answers((conversation := _conversation(where, cells)).messages, where)
+    def conversations(self) -> Iterator[Conversation]:
+        """Yields every row that is not empty. Each has an answer to learn."""
+        for where, cells in self._rows():
+            if any(value not in (None, "") for value in cells.values()):
+                conversation = self._conversation(where, cells)
+                _check_answers(conversation.messages, where)
+                yield conversation
+
+    def prompts(self) -> Iterator[Conversation]:
+        """Yields every row, without any answer that ends it."""
+        for where, cells in self._rows():
+            conversation = self._conversation(where, cells)
+            messages = conversation.messages
+            if messages and messages[-1]["role"] == "assistant":
+                messages.pop()
+            if not messages:
+                raise TrainError(
+                    f"{where}: there is nothing to answer. Add a user's message, or remove the row."
+                )
             yield conversation
 
+    def _rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        columns = self._columns | self._unread.columns
+        for row in read_table(self._file, list(columns.values())):
+            yield f"{self._file}, {row.place}", dict(zip(columns, row.values, strict=True))
 
-def read_prompts(file: str, given: ChatColumns) -> Iterator[Conversation]:
-    """Every row, without any answer that ends it."""
-    for where, cells in _rows(file, find_columns(file, given, needs_answers=False)):
-        conversation = _conversation(where, cells)
-        while conversation.messages and conversation.messages[-1]["role"] == "assistant":
-            conversation.messages.pop()
-        if not conversation.messages:
-            raise TrainError(f"{where}: there is nothing to answer. Add a user's message, or remove the row.")
-        yield conversation
-
-
-def _rows(file: str, found: dict[str, str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    columns = {key: Column([name], f"`data.columns.{key}`") for key, name in found.items()}
-    # Any row may have these. Where one lacks them, the reader falls back on the first column.
-    first = next(iter(found.values()))
-    optional = {"system": ["system", "system_prompt"], "tools": ["tools"], "mask": ["mask"]}
-    optional |= {"context": [found["context"]]} if "context" in found else {}
-    columns |= {key: Column([*names, first], key) for key, names in optional.items()}
-    for row in read_table(file, list(columns.values())):
-        cells = dict(zip(columns, row.values, strict=True))
-        yield f"{file}, {row.place}", cells | {key: None for key in optional if cells[key] == row.values[0]}
-
-
-def _conversation(where: str, cells: dict[str, Any]) -> Conversation:
-    if "messages" in cells:
-        messages = _messages(cells["messages"], cells["mask"], where)
-    else:
-        messages = _turns(cells["prompt"], "user", where) + _turns(cells.get("response"), "assistant", where)
-        if context := text_of(cells.get("context"), where).strip():
-            messages[0]["content"] += f"\n\n{context}"
-    system = text_of(cells["system"], where)
-    if system.strip() and not any(message["role"] == "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": system})
-    tools = _parsed(cells["tools"]) or None
-    if not isinstance(tools, list | None):
-        raise TrainError(f"{where}: 'tools' must be a list of the tools' descriptions.")
-    return Conversation(where, messages, tools)
-
-
-def text_of(value: Any, where: str) -> str:
-    """A number is spelt out, a missing value is empty, and parts of the type "text" are joined."""
-    if isinstance(value, list) and all(
-        isinstance(part, dict) and part.get("type") == "text" for part in value
-    ):
-        return "".join(text_of(part.get("text"), where) for part in value)
-    if not isinstance(value, str | int | float | None):
-        raise TrainError(f"{where}: {str(value)[:40]} is no text. Put the text alone there.")
-    text = "" if value is None else str(value)
-    # Halves of emoji, which JSON can spell but no tokenizer takes.
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def _parsed(value: Any) -> Any:
-    """A CSV cell holds a list as JSON, or as pandas prints it."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
-    return value
-
-
-def _turns(value: Any, role: str, where: str) -> list[Message]:
-    """A prompt or a response may itself be messages."""
-    if isinstance(value, list) and value and all(isinstance(one, dict) and "role" in one for one in value):
-        return _messages(value, None, where)
-    return [{"role": role, "content": text_of(value, where)}]
-
-
-def _messages(value: Any, mask: Any, where: str) -> list[Message]:
-    """NeMo's `mask` names the speakers who are not trained."""
-    turns = _parsed(value) or []
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise TrainError(f"{where}: {str(value)[:40]!r} is no conversation. Give {_FORM}.")
-    masked = mask.casefold().split(",") if isinstance(mask, str) and mask else []
-    messages = []
-    for number, turn in enumerate(turns, 1):
-        fields = {str(key).casefold(): item for key, item in turn.items() if item is not None}
-        speaker = str(fields.pop("role", None) or fields.pop("from", "")).strip().casefold()
-        role = _ROLES.get(speaker, speaker)
-        if masked and role and role != "system":
-            role = "user" if speaker in masked else "assistant"
-        if role not in _KNOWN_ROLES:
-            raise TrainError(
-                f"{where}: message {number} has {f'the role {speaker[:40]!r}' if speaker else 'no role'}. "
-                "Give it one of system, user, assistant and tool."
+    def _conversation(self, where: str, cells: dict[str, Any]) -> Conversation:
+        if "messages" in cells:
+            messages = messages_in(cells["messages"], where, cells.get("mask"))
+        else:
+            messages = (
+                history_in(cells.get("history"), where)
+                + self._prompt(where, cells)
+                + self._response(where, cells)
             )
-        if not ({"content", "value", "tool_calls"} & fields.keys()):
-            raise TrainError(f"{where}: message {number} has no content. Fill it in, or remove the row.")
-        content = text_of(fields.pop("content", fields.pop("value", None)), where)
-        messages.append({"role": role, "content": content, **fields})
-    return messages
+        system = content_in(cells.get("system"), where)
+        own = [message for message in messages if message["role"] in ("system", "developer")]
+        if system.strip() and not own:
+            messages.insert(0, {"role": "system", "content": system})
+        elif system.strip() and not any(system.strip() in message["content"] for message in own):
+            own[0]["content"] = f"{system}\n\n{own[0]['content']}".strip()
+        tools = tools_in(cells.get("tools"), where)
+        drop_filler_arguments(messages, tools)
+        if self._unread.columns:
+            self._unread.check(where, cells, list(texts_in(messages)))
+        return Conversation(where, messages, tools or None)
+
+    def _prompt(self, where: str, cells: dict[str, Any]) -> list[Message]:
+        """Alpaca and Dolly keep the text that an instruction is about in a column of its own."""
+        turns, context = (
+            turns_in(cells["prompt"], "user", where),
+            content_in(cells.get("context"), where).strip(),
+        )
+        is_bare = self.names["prompt"].casefold() in ("instruction", "question")
+        if context and (is_bare or context not in turns[-1]["content"]):
+            turns[-1]["content"] += f"\n\n{context}"
+        return turns
+
+    def _response(self, where: str, cells: dict[str, Any]) -> list[Message]:
+        cell = cells.get("response")
+        turns = turns_in(
+            self._answer_names.get(label_name(cell), cell) if self._answer_names else cell, "assistant", where
+        )
+        reasoning = content_in(cells.get("reasoning"), where).strip()
+        if reasoning and reasoning not in turns[-1]["content"]:
+            turns[-1][REASONING_KEYS[0]] = reasoning
+        return turns
+
+
+def _needed_columns(
+    file: str, given: ChatColumns, needs_answers: bool, every_row: bool
+) -> tuple[dict[str, str], list[str]]:
+    """Returns the file's own names for `messages`, or for `prompt` and `response`; and all of its columns."""
+    wanted = {
+        role: Column([name] if (name := getattr(given, role)) else usual, f"`data.columns.{role}`")
+        for role, usual in _USUAL.items()
+    }
+    pair = ["prompt", "response"] if needs_answers else ["prompt"]
+    forms = [["messages"]] * (not (given.prompt or given.response or given.context)) + [pair] * (
+        not given.messages
+    )
+    keys: list[str] = []
+    for form in forms:
+        columns = [wanted[role] for role in form]
+        keys = column_names(file, columns)
+        usable = [key for key in keys if key not in (given.ignore or ())]
+        found = {role: name for role in form if (name := wanted[role].find(usable))}
+        if len(found) == len(form):
+            return found, column_names(file, columns, every_row=True) if every_row else keys
+    if not keys:
+        raise TrainError(f"{file} has no rows. Give a file with examples.")
+    needed = ", or ".join(" and ".join(repr(wanted[role].names[0]) for role in form) for form in forms)
+    raise TrainError(
+        f"{file} needs the column(s) {needed}, and has {', '.join(repr(key[:40]) for key in keys[:10])}. Name "
+        "yours in `data.columns.messages`, or in `data.columns.prompt` and `data.columns.response`."
+    )
 
 
 def _check_answers(messages: Sequence[Message], where: str) -> None:

@@ -4,22 +4,26 @@ import hashlib
 import itertools
 import logging
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
+from megalith.indexed_data import RecordWriter
 from megalith.models import HeadConfig, task_head
 from megalith.train.errors import Problems
 from megalith.train.extend.data import Portion, Rows, TrainingData, digest_of
 from megalith.train.extend.evaluation import Evaluation, Part
 from megalith.train.extend.spec import ModelSpec
 from megalith.train.extend.task import Task
-from megalith.train.heads.examples import Example, Examples, Reading
-from megalith.train.heads.labelling import Labelling
-from megalith.train.heads.rows import TokenRows
+from megalith.train.heads.examples import Example, Reading
+from megalith.train.heads.labelling import Labelling, describe_unlabelled, no_examples
+from megalith.train.heads.rows import Notes, StoredRows, TokenRows, add_note, log_notes
+from megalith.train.heads.survey import SeenLabel, Survey, seen_labels
 from megalith.train.model.specs.transformer import TransformerSpec
+from megalith.train.reading.streaming import cached, chunks
 from megalith.train.settings.labelled import HeadChoice, LabelledData, LabelledFiles, ScoredLabelledFiles
 from megalith.train.storage.checkpoints import DataFile
 from megalith.train.tasks import text
@@ -32,17 +36,36 @@ logger = logging.getLogger("megalith.train")
 class LabelledTask(Task):
     labelling_class: ClassVar[type[Labelling]]
     labelling: Labelling
+    surveys: list[Survey]
+    """One for each training file."""
+    labels: list[SeenLabel]
 
     @abstractmethod
-    def find_head(self, examples: Sequence[Example], earlier: HeadConfig | None) -> tuple[str, Sequence[str]]:
-        """The kind and the labels that training needs. `earlier` is the head that the model has."""
+    def find_head(self, earlier: HeadConfig | None) -> tuple[str, Sequence[str]]:
+        """Returns the kind and the labels that training needs. `earlier` is the head that the model has."""
 
     @abstractmethod
-    def describe_labels(self, examples: Sequence[Example]) -> Iterator[str]: ...
+    def describe_labels(self) -> Iterator[str]: ...
 
-    def learnt_reading(self, reading: Reading, examples: Sequence[Example]) -> Reading:
-        """With whatever the training examples decide."""
+    def learnt_reading(self, reading: Reading) -> Reading:
+        """Returns the reading with whatever the training examples decide."""
         return reading
+
+    def keeps(self, earlier: HeadConfig | None, kind: str, labels: Sequence[SeenLabel]) -> bool:
+        """Returns whether the model's head has all these labels. A resumed run may know them by their numbers."""
+        if earlier is None or earlier.kind != kind:
+            return False
+        known = set(earlier.labels)
+        return all(seen.name in known or (self.resumed and seen.first.label in known) for seen in labels)
+
+    def label_counts(self) -> dict[str, int]:
+        """Returns how often each of the head's labels occurs in training."""
+        labels, numbers = self.labelling.head.labels, self.labelling.label_numbers
+        counts = Counter(dict.fromkeys(labels, 0))
+        for seen in self.labels:
+            if (number := numbers.find(seen.first.label, seen.first.class_names)) is not None:
+                counts[labels[number]] += seen.times
+        return counts
 
     def training_rows(self, examples: Sequence[Example]) -> TokenRows:
         return self.labelling.encode(examples)
@@ -55,28 +78,59 @@ class LabelledTask(Task):
         model = text.with_vocabulary(config, tokenizer)
         columns = data.columns.model_dump(exclude_none=True)
         settings = data.model_dump(include={one.name for one in fields(Reading)} - {"columns"})
-        reading = Reading(columns, **settings, is_training=True)
+        ignored = columns.pop("ignore", ())
+        reading = Reading(columns, ignored, **settings, is_training=True)
         labelling = self.labelling_class(reading, tokenizer, model)
         self.sample_length = labelling.max_length
 
         # The first file decides whether there is a second text, and the others must follow it.
         first, *others = _sets(data.train)
-        self._sets = [labelling.read(*first)]
-        learnt = replace(reading, columns=self._sets[0].columns, header=reading.has_header)
+        self.surveys = [Survey.of(labelling, *first, data.cache_dir)]
+        learnt = replace(reading, columns=self.surveys[0].columns, header=reading.has_header)
         labelling = replace(labelling, reading=replace(reading, learnt=learnt))
-        self._sets += [labelling.read(*files) for files in others]
-        self._examples = examples = [example for one in self._sets for example in one.rows]
+        self.surveys += [Survey.of(labelling, *files, data.cache_dir) for files in others]
+        self.labels = seen_labels(self.surveys)
 
         earlier = getattr(model, "head", None)
-        kind, labels = self.find_head(examples, earlier)
+        kind, labels = self.find_head(earlier)
         head = task_head(model, kind, labels)
         if earlier and earlier.kind == kind:
             head = earlier.model_copy(update={"labels": head.labels})
         head = _as_chosen(head, data.head)
-        reading = replace(self.learnt_reading(labelling.reading, examples), max_length=self.sample_length)
+        reading = replace(self.learnt_reading(labelling.reading), max_length=self.sample_length)
         self.labelling = self.labelling_class(reading, tokenizer, model.model_copy(update={"head": head}))
-        self._rows = self.training_rows(examples)
-        self._long = [self._note_long(", ".join(data.train.files), self._rows)]
+
+        shaping = (
+            data.model_dump(include={"every_piece", "edge_tag"}),
+            reading,
+            head,
+            type(model),
+            getattr(model, "token_types", 0),
+        )
+        files = [path for paths in _sets(data.train) for path in paths]
+        records = cached(self._write_rows, files, data.cache_dir, tokenizer, *shaping)
+        self._rows, facts, names = StoredRows(records, kind), records.facts, ", ".join(data.train.files)
+        self._first_place, total = facts["first_place"], sum(survey.rows for survey in self.surveys)
+        self._notes = [self._note_long(names, facts["long"], facts["examples"])]
+        if facts["examples"] < total:
+            self._notes.append(describe_unlabelled(names, total - facts["examples"], total))
+            logger.warning(self._notes[-1])
+        log_notes(facts["notes"])
+
+    def _write_rows(self, writer: RecordWriter) -> dict[str, Any]:
+        notes: Notes = {}
+        count, long, first_place = 0, 0, None
+        examples = (one for paths in _sets(self._data.train) for one in self.labelling.open(*paths).rows)
+        for chunk in filter(None, map(self.labelling.with_labels, chunks(examples, lambda one: one.texts))):
+            rows = self.training_rows(chunk)
+            for ids, types, labels in map(rows.record, range(len(rows))):
+                writer.add(ids, types, labels.view(np.int32))
+            for note, (times, place) in rows.notes.items():
+                add_note(notes, note, place, times)
+            count, long, first_place = count + len(chunk), long + rows.long, first_place or chunk[0].place
+        if not count:
+            raise no_examples(", ".join(self._data.train.files), 1)
+        return {"examples": count, "long": long, "first_place": first_place, "notes": notes}
 
     def model(self) -> ModelSpec:
         return TransformerSpec(self.labelling.model)
@@ -85,11 +139,12 @@ class LabelledTask(Task):
         # These decide how many rows an example has.
         shaping = {"tagging": ["max_length"], "spans": ["max_length", "stride", "max_question_length"]}
         shaped_by = [f"data.{name}" for name in shaping.get(self._data.kind, [])]
-        return Rows(self._rows, self.config, [_data_file(one) for one in self._sets], shaped_by=shaped_by)
+        files = [DataFile(one.file, f"{one.rows:,} rows", one.digest) for one in self.surveys]
+        return Rows(self._rows, self.config, files, shaped_by=shaped_by)
 
     def identity(self) -> dict[str, str | None]:
         reading = self.labelling.reading
-        kept = replace(reading, columns=self._sets[0].columns, header=reading.has_header)
+        kept = replace(reading, columns=self.surveys[0].columns, header=reading.has_header)
         return super().identity() | {"reading": kept.stored()}
 
     def evaluations(self, part: Part) -> list[Evaluation]:
@@ -106,14 +161,15 @@ class LabelledTask(Task):
                 examples = self.labelling.read(*paths)
                 evaluation = Predicted(
                     self.labelling,
-                    examples.rows,
+                    examples,
                     name if files.names or len(files.files) > 1 else None,
                     metric,
                     predictions_file(files, part, name, inputs),
                     micro_size=files.micro_batch_size or 0,
-                    digest=digest_of(_data_file(examples).digest, self.identity()["reading"], metric),
+                    digest=digest_of(_digest(examples), self.identity()["reading"], metric),
                 )
-                self._long.append(self._note_long(examples.file, evaluation.rows))
+                self._notes.append(self._note_long(paths[0], evaluation.rows.long, len(examples)))
+                log_notes(evaluation.rows.notes)
                 found.append(evaluation)
         problems.raise_any()
         return found
@@ -123,18 +179,18 @@ class LabelledTask(Task):
         return [portion._replace(name=file) for portion, file in zip(portions, files, strict=True)]
 
     def describe(self) -> Iterator[str]:
-        for one in self._sets:
+        for one in self.surveys:
             columns = ", ".join(f"{role} from {name!r}" for role, name in one.columns.items())
             yield f"Columns of {one.file}: {one.form or columns}"
-        yield from self.describe_labels(self._examples)
-        yield from self._long
-        yield f"The first example ({self._examples[0].place}), with what is trained between ⟦ and ⟧:"
+        yield from self.describe_labels()
+        yield from self._notes
+        yield f"The first example ({self._first_place}), with what is trained between ⟦ and ⟧:"
         sample = {name: values[0] for name, values in self._rows.batch(np.array([0])).items()}
         yield from (f"  {line}" for line in self.describe_sample(sample))
 
-    def _note_long(self, file: str, rows: TokenRows) -> str:
-        note = self.labelling.describe_long(file, rows)
-        if rows.long and self.labelling.loses_text:
+    def _note_long(self, file: str, long: int, total: int) -> str:
+        note = self.labelling.describe_long(file, long, total)
+        if long and self.labelling.loses_text:
             can_grow = self.sample_length != self.labelling.model.position_limit
             fix = "raise `data.max_length` to keep them whole" if can_grow else "the model reads no more"
             logger.warning(f"{note}; {fix}.")
@@ -151,8 +207,8 @@ def _sets(files: LabelledFiles) -> list[tuple[str, str | None]]:
     return list(itertools.zip_longest(files.files, files.targets or ()))
 
 
-def _data_file(examples: Examples) -> DataFile:
+def _digest(examples: Sequence[Example]) -> str:
     digest = hashlib.sha256()
-    for example in examples.rows:
-        digest.update(repr((example.texts, example.label)).encode())
-    return DataFile(examples.file, f"{len(examples.rows):,} rows", digest.hexdigest()[:32])
+    for example in examples:
+        digest.update(example.content())
+    return digest.hexdigest()[:32]

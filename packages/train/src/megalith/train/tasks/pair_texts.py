@@ -1,24 +1,34 @@
 """Reads pairs from tables or text files, and fits the tokenizer to what they hold."""
 
 import hashlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-from megalith.indexed_data import MarkerTally
+from megalith.indexed_data import RecordWriter
 from megalith.tokenize import Tokenizer, find_unspellable, spacing_like, with_characters
 from megalith.train.errors import TrainError
+from megalith.train.reading.streaming import cached, chunks
+from megalith.train.reading.targets import MOST_LOST, refuse_lossy, refuse_markers
 from megalith.train.settings.pairs import PairData
 from megalith.train.storage.checkpoints import DataFile
 from megalith.train.tasks.pair_reading import PairReading
 
-_MOST_UNSPELLABLE = 0.01
 _CHARACTERS_SHOWN = 20
+_SAMPLE_PAIRS, _SAMPLE_CHARACTERS = 4096, 2000
+
+
+def filled_pairs(
+    source_file: str, target_file: str | None, reading: PairReading
+) -> Iterator[tuple[str, str]]:
+    """Yields each pair, stripped. A line that is blank on both sides is no example."""
+    return (pair for pair in _stripped(source_file, target_file, reading) if any(pair))
 
 
 @dataclass(frozen=True)
 class PairTexts:
-    """Stripped. A line that is blank in both files is no example."""
+    """A set that is scored, and so is held in memory. The texts are those of `filled_pairs`."""
 
     source_file: str
     target_file: str
@@ -31,22 +41,15 @@ class PairTexts:
     @classmethod
     def read(cls, source_file: str, target_file: str | None, reading: PairReading) -> Self:
         """With no target file, the source file is a table of both."""
-        sources, targets = (
-            [text.strip() for text in side] for side in reading.read(source_file, target_file)
-        )
-        target_file = target_file or source_file
-        lines = [line for line, pair in enumerate(zip(sources, targets, strict=True)) if any(pair)]
+        pairs = list(_stripped(source_file, target_file, reading))
+        lines = [line for line, pair in enumerate(pairs) if any(pair)]
         if not lines:
-            names = " and ".join(dict.fromkeys((source_file, target_file)))
-            raise TrainError(f"{names}: all pairs are blank. Give files with examples.")
-        kept = [sources[line] for line in lines], [targets[line] for line in lines]
-        return cls(source_file, target_file, *kept, lines, len(sources))
+            raise _all_blank(source_file, target_file)
+        sources, targets = ([pairs[line][side] for line in lines] for side in (0, 1))
+        return cls(source_file, target_file or source_file, sources, targets, lines, len(pairs))
 
-    def as_data_file(self) -> DataFile:
-        digest = hashlib.sha256()
-        for text in (*self.sources, *self.targets):
-            digest.update(f"{text}\n".encode())
-        return DataFile(self.source_file, f"{self.line_count:,} rows", digest.hexdigest()[:32])
+    def digest(self) -> str:
+        return hashlib.sha256(_lines([*self.sources, *self.targets])).hexdigest()[:32]
 
     def targets_by_line(self) -> list[str]:
         """For messages that give a line's number. The first target stands in for each blank pair."""
@@ -54,33 +57,102 @@ class PairTexts:
         return [by_line.get(line, self.targets[0]) for line in range(self.line_count)]
 
 
+@dataclass(frozen=True)
+class PairSurvey:
+    """What is known of a set of training pairs before they are tokenized."""
+
+    source_file: str
+    target_file: str | None
+    line_count: int
+    pairs: int
+    digest: str
+    sample: list[list[str]]
+    """The starts of some pairs, from all over the file."""
+    unspellable: list[str]
+    """The characters of the targets that the tokenizer lacks, the commonest first."""
+    unspellable_targets: int
+
+    @classmethod
+    def of(cls, source_file: str, target_file: str | None, data: PairData, tokenizer: Tokenizer) -> Self:
+        reading, allow_special = PairReading.of(data), bool(data.allow_special)
+
+        def build(_: RecordWriter) -> dict[str, Any]:
+            digest, characters, line_count, count, affected = hashlib.sha256(), Counter[str](), 0, 0, 0
+            for chunk in chunks(_stripped(source_file, target_file, reading), lambda pair: pair):
+                pairs = [pair for pair in chunk if any(pair)]
+                digest.update(_lines(source for source, _ in pairs))
+                found = find_unspellable(
+                    tokenizer, [target for _, target in pairs], allow_special=allow_special
+                )
+                characters.update(found.characters)
+                line_count, count, affected = (
+                    line_count + len(chunk),
+                    count + len(pairs),
+                    affected + found.texts,
+                )
+            if not count:
+                raise _all_blank(source_file, target_file)
+            # The digest has all targets after all sources, and the sample's spacing needs the count.
+            sample, step = [], count // _SAMPLE_PAIRS + 1
+            for number, pair in enumerate(filled_pairs(source_file, target_file, reading)):
+                digest.update(_lines(pair[1:]))
+                if number % step == 0:
+                    sample.append([text[:_SAMPLE_CHARACTERS].strip() for text in pair])
+            return {
+                "line_count": line_count,
+                "pairs": count,
+                "digest": digest.hexdigest()[:32],
+                "sample": sample,
+                "unspellable": [character for character, _ in characters.most_common()],
+                "unspellable_targets": affected,
+            }
+
+        files = [source_file, target_file]
+        facts = cached(build, files, data.cache_dir, tokenizer, "survey", reading, allow_special).facts
+        return cls(source_file, target_file, **facts)
+
+    def as_data_file(self) -> DataFile:
+        return DataFile(self.source_file, f"{self.line_count:,} rows", self.digest)
+
+
 def fit_tokenizer(
-    tokenizer: Tokenizer, texts: Sequence[PairTexts], data: PairData, *, is_resumed: bool
+    tokenizer: Tokenizer, surveys: Sequence[PairSurvey], data: PairData, *, is_resumed: bool
 ) -> Tokenizer:
-    """One that can write the targets as they are spelt. A resumed run keeps its ids."""
-    allow_special = bool(data.allow_special)
-    for file in texts if data.restart or not is_resumed else ():
+    """Returns a tokenizer that can write the targets as they are spelt. A resumed run keeps its ids."""
+    for survey in surveys if data.restart or not is_resumed else ():
+        target_file = survey.target_file or survey.source_file
+        sources, targets = ([pair[side] for pair in survey.sample] for side in (0, 1))
         if data.allow_special is None:
-            _refuse_markers(tokenizer, file)
-        found = find_unspellable(tokenizer, file.targets, allow_special=allow_special)
-        if found.characters and data.add_characters and not is_resumed:
-            tokenizer = with_characters(tokenizer, found.characters)
-        elif found.texts > _MOST_UNSPELLABLE * len(file.targets):
-            more = len(found.characters) - _CHARACTERS_SHOWN
+            refuse_markers(tokenizer, sources, survey.source_file)
+            refuse_markers(tokenizer, targets, target_file)
+        if survey.unspellable and data.add_characters and not is_resumed:
+            tokenizer = with_characters(tokenizer, survey.unspellable)
+        elif survey.unspellable_targets > MOST_LOST * survey.pairs and not data.allow_lossy_targets:
+            more = len(survey.unspellable) - _CHARACTERS_SHOWN
             raise TrainError(
-                f"{found.texts:,} of the {len(file.targets):,} targets in {file.target_file} can never be learnt, "
-                f"since the tokenizer cannot spell {' '.join(found.characters[:_CHARACTERS_SHOWN])}"
+                f"{survey.unspellable_targets:,} of the {survey.pairs:,} targets in {target_file} can never be learnt, "
+                f"since the tokenizer cannot spell {' '.join(survey.unspellable[:_CHARACTERS_SHOWN])}"
                 f"{f' and {more:,} more' if more > 0 else ''} in them. Add `data.add_characters`=true to give it and "
                 "the model those characters"
                 + (", in a new `run_dir` with this run as `init_from`." if is_resumed else ".")
             )
-    return spacing_like(tokenizer, [target for file in texts for target in file.targets])
+    tokenizer = spacing_like(tokenizer, [target for survey in surveys for _, target in survey.sample])
+    for survey in surveys if (data.restart or not is_resumed) and not data.allow_lossy_targets else ():
+        targets = [target for _, target in survey.sample]
+        refuse_lossy(
+            tokenizer, targets, survey.target_file or survey.source_file, "targets", bool(data.allow_special)
+        )
+    return tokenizer
 
 
-def _refuse_markers(tokenizer: Tokenizer, file: PairTexts) -> None:
-    for name, texts in ((file.source_file, file.sources), (file.target_file, file.targets)):
-        if (tally := MarkerTally.of(texts, tokenizer.special_spellings)).is_full:
-            raise TrainError(
-                f"{name} is full of the tokenizer's special tokens: {tally.describe()}. Add `data.allow_special`=true "
-                "if they are meant as those tokens, or `data.allow_special`=false if they are text."
-            )
+def _stripped(source_file: str, target_file: str | None, reading: PairReading) -> Iterator[tuple[str, str]]:
+    return ((source.strip(), target.strip()) for source, target in reading.read(source_file, target_file))
+
+
+def _lines(texts: Iterable[str]) -> bytes:
+    return "".join(f"{text}\n" for text in texts).encode()
+
+
+def _all_blank(source_file: str, target_file: str | None) -> TrainError:
+    names = " and ".join(dict.fromkeys((source_file, target_file or source_file)))
+    return TrainError(f"{names}: all pairs are blank. Give files with examples.")

@@ -1,7 +1,8 @@
 """Fine-tuning T5 on pairs of texts."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple
 from functools import partial
 
@@ -11,7 +12,10 @@ from megalith.eval import EvalError, Scorer
 from megalith.indexed_data import (
     Mixture,
     PairSamples,
+    Records,
+    RecordWriter,
     SampleSource,
+    pair_batch,
     temperature_probabilities,
 )
 from megalith.train.errors import Problems, TrainError
@@ -20,29 +24,45 @@ from megalith.train.extend.evaluation import Evaluation, Part
 from megalith.train.extend.spec import ModelSpec
 from megalith.train.extend.task import Task
 from megalith.train.model.specs.transformer import TransformerSpec
+from megalith.train.reading.streaming import cached, chunks, within_reach
 from megalith.train.settings.pairs import PairData, PairFiles, ScoredFiles
 from megalith.train.settings.run import RunConfig
 from megalith.train.storage.prompts import PromptFormat, end_ids
 from megalith.train.tasks import text
 from megalith.train.tasks.decoded import Decoded, Scoring
 from megalith.train.tasks.pair_reading import PairReading
-from megalith.train.tasks.pair_texts import PairTexts, fit_tokenizer
+from megalith.train.tasks.pair_texts import PairSurvey, PairTexts, filled_pairs, fit_tokenizer
 from megalith.train.tasks.prediction_files import predictions_file
 from megalith.train.tasks.showing import marked
 
 logger = logging.getLogger("megalith.train")
 
 
+class _StoredPairs:
+    """The samples of `PairSamples`, from records of its ids."""
+
+    def __init__(self, records: Records, pad_id: int, start_id: int) -> None:
+        self._records, self._special_ids = records, {"pad_id": pad_id, "start_id": start_id}
+        self.cut: dict[str, int] = records.facts
+        """How many sources and how many targets are cut."""
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def batch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        return pair_batch([self._records[index] for index in indices], **self._special_ids)
+
+
 class _Pairs(Rows):
     def __init__(
-        self, sets: list[PairSamples], texts: list[PairTexts], config: RunConfig, data: PairData
+        self, sets: list[_StoredPairs], texts: list[PairSurvey], config: RunConfig, data: PairData
     ) -> None:
         lengths = [len(rows) for rows in sets]
         shares = data.probabilities or temperature_probabilities(lengths, data.temperature)
         source: SampleSource = sets[0] if len(sets) == 1 else Mixture(sets, shares, seed=config.seed)
         mixing = ["seed", "data.temperature", "data.probabilities"] * (len(sets) > 1)
         super().__init__(source, config, [file.as_data_file() for file in texts], shaped_by=mixing)
-        self._has_blank_pairs = any(len(file.lines) < file.line_count for file in texts)
+        self._has_blank_pairs = any(file.pairs < file.line_count for file in texts)
         self._portions = [
             Portion(file.source_file, length, share / sum(shares))
             for file, length, share in zip(texts, lengths, shares, strict=True)
@@ -77,7 +97,7 @@ class PairTask(Task):
         problems, texts = Problems(), []
         for source, target in data.train.sets():
             with problems.noting():
-                texts.append(PairTexts.read(source, target, PairReading.of(data)))
+                texts.append(PairSurvey.of(source, target, data, tokenizer))
         if len(texts) < len(data.train.sets()):  # The review would end here, so look at the other files now.
             for part in ("validation", "test"):
                 with problems.noting():
@@ -89,7 +109,7 @@ class PairTask(Task):
         self._model = text.with_vocabulary(config, self.tokenizer, may_grow=data.add_characters).model_copy(
             update={"decoder_start_id": self._start_id}
         )
-        sets = [self._tokenise("train", data.train, file) for file in texts]
+        sets = [self._stored(file) for file in texts]
         self.sample_length = data.train.max_source_length + data.train.max_target_length
         self._pairs = _Pairs(sets, texts, config, data)
         self._sets = [(file.source_file, samples) for file, samples in zip(texts, sets, strict=True)]
@@ -107,8 +127,8 @@ class PairTask(Task):
     def describe(self) -> Iterator[str]:
         for file, samples in self._sets:
             yield (
-                f"Of the {len(samples):,} pairs of {file}, {samples.num_cut_sources:,} have their source cut, and "
-                f"{samples.num_cut_targets:,} their target"
+                f"Of the {len(samples):,} pairs of {file}, {samples.cut['source']:,} have their source cut, and "
+                f"{samples.cut['target']:,} their target"
             )
         batch = self._sets[0][1].batch(np.array([0]))
         source, target = (
@@ -152,7 +172,9 @@ class PairTask(Task):
             files.framed_like(self._data.train),
         )
         scorer.check_labels(texts.targets_by_line(), texts.target_file)
-        samples = self._tokenise(part, framing, texts)
+        self._check_lengths(part, framing)
+        samples = self._tokenise(framing, texts.sources, texts.targets, source)
+        _warn_of_cuts(part, framing, source, len(samples), _cuts(samples))
         batch = self.config.batch
         global_size = files.global_batch_size or batch.global_size
         assert global_size is not None
@@ -165,23 +187,24 @@ class PairTask(Task):
         output = predictions_file(
             files, part, name, [path for paths in self._data.all_sets() for path in paths]
         )
-        prompts = self._prompt_format(framing)
+        prompts, chosen = self._prompt_format(framing), np.sort(rows[:count])
         return Decoded(
             samples,
             name,
             Scoring(
                 scorer,
-                texts.sources,
-                texts.targets,
-                self._tokenizer,
-                prompts,
+                [samples.ids(row)[0].tolist() for row in chosen],
+                [texts.sources[row] for row in chosen],
+                [texts.targets[row] for row in chosen],
+                self._tokenizer.decode,
                 end_ids(self._model, self._tokenizer),
+                prompts.max_new_tokens,
                 output,
             ),
-            indices=np.sort(rows[:count]),
+            indices=chosen,
             micro_size=files.micro_batch_size or batch.micro_size,
             global_size=global_size,
-            digest=digest_of(texts.as_data_file().digest, astuple(prompts), scorer.name),
+            digest=digest_of(texts.digest(), astuple(prompts), scorer.name),
         )
 
     def _start_token(self, files: PairFiles) -> int:
@@ -199,15 +222,40 @@ class PairTask(Task):
             bool(self._data.allow_special),
         )
 
-    def _tokenise(self, part: str, files: PairFiles, texts: PairTexts) -> PairSamples:
-        path, sources = texts.source_file, texts.sources
+    def _stored(self, survey: PairSurvey) -> _StoredPairs:
+        data, files, paths = self._data, self._data.train, (survey.source_file, survey.target_file)
+        reading, longest = PairReading.of(data), max(files.max_source_length, files.max_target_length)
+
+        def build(writer: RecordWriter) -> dict[str, int]:
+            cut = Counter[str]()
+            for chunk in chunks(filled_pairs(*paths, reading), lambda pair: pair):
+                sources, targets = ([within_reach(pair[side], longest) for pair in chunk] for side in (0, 1))
+                samples = self._tokenise(files, sources, targets, survey.source_file)
+                for row in range(len(samples)):
+                    writer.add(*samples.ids(row))
+                cut.update(_cuts(samples))
+            return dict(cut)
+
+        self._check_lengths("train", files)
+        settings = reading, astuple(self._prompt_format(files))
+        stored = _StoredPairs(
+            cached(build, paths, data.cache_dir, self._tokenizer, *settings), self._pad_id, self._start_id
+        )
+        _warn_of_cuts("train", files, survey.source_file, len(stored), stored.cut)
+        return stored
+
+    def _check_lengths(self, part: str, files: PairFiles) -> None:
         for side in ("source", "target"):
             text.check_length(
                 self._model, getattr(files, f"max_{side}_length"), f"data.{part}.max_{side}_length"
             )
-        samples = PairSamples(
+
+    def _tokenise(
+        self, files: PairFiles, sources: Sequence[str], targets: Sequence[str], path: str
+    ) -> PairSamples:
+        return PairSamples(
             sources,
-            texts.targets,
+            targets,
             encode=partial(self._tokenizer.encode_batch, allow_special=bool(self._data.allow_special)),
             vocab_size=self._tokenizer.vocab_size,
             pad_id=self._pad_id,
@@ -220,13 +268,19 @@ class PairTask(Task):
             cut=files.cut,
             name=path,
         )
-        for side, count in (("source", samples.num_cut_sources), ("target", samples.num_cut_targets)):
-            if count:
-                logger.warning(
-                    f"{count:,} of the {len(sources):,} pairs of {path} have their {side} cut on the {files.cut}; "
-                    f"raise `data.{part}.max_{side}_length` to keep them whole."
-                )
-        return samples
+
+
+def _cuts(samples: PairSamples) -> dict[str, int]:
+    return {"source": samples.num_cut_sources, "target": samples.num_cut_targets}
+
+
+def _warn_of_cuts(part: str, files: PairFiles, path: str, total: int, cuts: Mapping[str, int]) -> None:
+    for side, count in cuts.items():
+        if count:
+            logger.warning(
+                f"{count:,} of the {total:,} pairs of {path} have their {side} cut on the {files.cut}; "
+                f"raise `data.{part}.max_{side}_length` to keep them whole."
+            )
 
 
 def _warn_unless_googles_way(files: PairFiles) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megalith.eval import write_rows
 from megalith.train.extend.evaluation import Evaluation, Part, Runner
 from megalith.train.heads.examples import Example
@@ -41,12 +43,15 @@ class Predicted(Evaluation):
             self.global_size, 16 * self.micro_size
         )  # So that each rank's batches are full.
 
+    def keep(self, output: Any) -> np.ndarray:
+        return self._labelling.reduce(np.asarray(output))
+
     def score(self, runner: Runner) -> dict[str, float]:
         outputs = runner.watched()
 
         def judge() -> dict[str, float]:
-            logits = self.rows.by_row(outputs, self.indices)
-            predictions = self._labelling.predictions(self._examples, self.rows, logits)
+            by_row = self.rows.by_row([self.keep(output) for output in outputs], self.indices)
+            predictions = self._labelling.predictions(self._examples, self.rows, by_row)
             scores = self.judge.score(predictions)
             if self._file:
                 write_rows(self._file, predictions)

@@ -22,8 +22,11 @@ def marked(tokenizer: Tokenizer, ids: Sequence[int], is_trained: Iterable[bool])
         end = start + len(list(run))
         text = tokenizer.decode(ids[start:end], skip_special=False)
         # Many decoders drop the space before their first word.
-        joint = tokenizer.decode(ids[start - 1 : end], skip_special=False) if start else ""
-        parts.append(" " * joint.endswith(f" {text}"))
+        before, joint = (
+            tokenizer.decode(ids[start - 1 : stop], skip_special=False) if start else ""
+            for stop in (start, end)
+        )
+        parts.append(" " * (joint.removeprefix(before) == f" {text}"))
         start = end
         if len(text) > _LONGEST_RUN:
             text = f"{text[: _LONGEST_RUN // 2]} … {text[-_LONGEST_RUN // 2 :]}"

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from megalith.models import HeadConfig
-from megalith.train.heads.examples import Example, Reading
-from megalith.train.heads.spans import Spans, abstaining_if_needed
+from megalith.train.heads.examples import Reading
+from megalith.train.heads.spans import UNANSWERED, Spans, abstaining_if
 from megalith.train.tasks.labelled import LabelledTask
 from megalith.train.tasks.showing import marked
 
@@ -14,20 +14,23 @@ class SpanTask(LabelledTask):
     labelling_class = Spans
     labelling: Spans
 
-    def find_head(self, examples: Sequence[Example], earlier: HeadConfig | None) -> tuple[str, Sequence[str]]:
-        if not any(example.label for example in examples):
-            raise examples[0].refusal(
+    def find_head(self, earlier: HeadConfig | None) -> tuple[str, Sequence[str]]:
+        if all(seen.name == UNANSWERED for seen in self.labels):
+            raise self.labels[0].first.refusal(
                 "neither this question nor any other has an answer. Name the column that has them in "
                 "`data.columns.answers`."
             )
         return "spans", ()
 
-    def learnt_reading(self, reading: Reading, examples: Sequence[Example]) -> Reading:
-        return abstaining_if_needed(reading, examples)
+    def learnt_reading(self, reading: Reading) -> Reading:
+        return abstaining_if(self._unanswered > 0, reading)
 
-    def describe_labels(self, examples: Sequence[Example]) -> Iterator[str]:
-        without = sum(not example.label for example in examples)
-        yield f"{len(examples):,} questions, of which {without:,} have no answer"
+    def describe_labels(self) -> Iterator[str]:
+        yield f"{sum(seen.times for seen in self.labels):,} questions, of which {self._unanswered:,} have no answer"
+
+    @property
+    def _unanswered(self) -> int:
+        return sum(seen.times for seen in self.labels if seen.name == UNANSWERED)
 
     def describe_sample(self, sample: Mapping[str, Any]) -> Iterator[str]:
         ids, (first, last) = sample["tokens"][: sample["lengths"]], sample["labels"]

@@ -1,16 +1,17 @@
 """Training a head that tags words."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from megalith.eval import is_entity_tag
 from megalith.models import HeadConfig
 from megalith.train.errors import TrainError
-from megalith.train.heads.examples import Example, LabelNumbers, refuse_twins
+from megalith.train.heads.examples import Example, refuse_twins
 from megalith.train.heads.labelling import listed_counts
 from megalith.train.heads.rows import TokenRows
-from megalith.train.heads.tags import ENTITY_TAG, Tags
+from megalith.train.heads.survey import stored_order
+from megalith.train.heads.tags import Tags
 from megalith.train.settings.labelled import TaggingData
 from megalith.train.tasks.labelled import LabelledTask
 
@@ -23,18 +24,25 @@ class TaggingTask(LabelledTask):
     labelling_class = Tags
     labelling: Tags
 
-    def find_head(self, examples: Sequence[Example], earlier: HeadConfig | None) -> tuple[str, Sequence[str]]:
-        data, tags = self.config.data, {tag for example in examples for tag in example.label}
+    def find_head(self, earlier: HeadConfig | None) -> tuple[str, Sequence[str]]:
+        data, tags = self.config.data, {seen.name for seen in self.labels}
         assert isinstance(data, TaggingData)
-        if len(examples) > _FEW and all(len(example.texts) == 1 for example in examples):
+        if sum(one.rows for one in self.surveys) > _FEW and all(one.most_texts == 1 for one in self.surveys):
             logger.warning(
                 f"Each example of {data.train.files[0]} is one word, which the model sees with no context. Give a "
                 "sentence in each row, or CoNLL with a blank line after each sentence."
             )
         if data.labels:
             return "tagging", data.labels
-        if earlier and earlier.kind == "tagging" and tags <= set(earlier.labels):
+        if earlier and self.keeps(earlier, "tagging", self.labels):
             return "tagging", earlier.labels
+        if untagged := next((seen for seen in self.labels if seen.name in ("-1", "-100")), None):
+            raise untagged.first.refusal(
+                f"the tag {untagged.name} usually says that a word has none. Give it one, such as O; or, if it is a "
+                "tag, list all tags in `data.labels`."
+            )
+        if (stored := stored_order(self.surveys)) and tags <= set(stored):
+            return "tagging", stored
         files = ", ".join(data.train.files)
         if len(tags) < 2:
             raise TrainError(
@@ -45,13 +53,12 @@ class TaggingTask(LabelledTask):
                 f"The tags of {files} are numbers. To score entities, give their names in `data.labels`."
             )
             return "tagging", sorted(tags, key=int)
-        refuse_twins(((example, tag) for example in examples for tag in example.label), "tag")
+        refuse_twins((seen.first._replace(label=seen.name) for seen in self.labels), "tag")
         # One slip would otherwise turn the score of entities into one of words.
-        odd = {tag for tag in tags if not ENTITY_TAG.fullmatch(tag)}
-        if odd and "O" in tags and any(tag.startswith("B-") for tag in tags):
-            example = next(one for one in examples if odd & set(one.label))
-            raise example.refusal(
-                f"the tag {min(odd & set(example.label))!r} is not O, B-TYPE or I-TYPE, as the others are. Correct "
+        odd = [seen for seen in self.labels if not is_entity_tag(seen.name)]
+        if odd and "O" in tags and any(tag.startswith(("B-", "B_")) for tag in tags):
+            raise odd[0].first.refusal(
+                f"the tag {odd[0].name!r} is not O, B-TYPE or I-TYPE, as the others are. Correct "
                 "it, or list all tags in `data.labels`."
             )
         return "tagging", sorted(tags, key=lambda tag: (tag != "O", tag[2:] if not odd else "", tag))
@@ -59,17 +66,15 @@ class TaggingTask(LabelledTask):
     def training_rows(self, examples: Sequence[Example]) -> TokenRows:
         data, labels = self.config.data, self.labelling.head.labels
         assert isinstance(data, TaggingData)
-        edge = -1 if data.edge_tag is None else LabelNumbers(labels).find(data.edge_tag)
+        edge = -1 if data.edge_tag is None else self.labelling.label_numbers.find(data.edge_tag)
         if edge is None:
             raise TrainError(
                 f"`data.edge_tag` is {data.edge_tag}, which is no tag; use one of {', '.join(labels)}."
             )
         return self.labelling.encode(examples, data.every_piece, edge)
 
-    def describe_labels(self, examples: Sequence[Example]) -> Iterator[str]:
-        labels, numbers = self.labelling.head.labels, LabelNumbers(self.labelling.head.labels)
-        counts = Counter(labels[numbers.find(tag) or 0] for example in examples for tag in example.label)
-        yield f"{len(labels):,} tags: {listed_counts(dict.fromkeys(labels, 0) | counts)}"
+    def describe_labels(self) -> Iterator[str]:
+        yield f"{len(self.labelling.head.labels):,} tags: {listed_counts(self.label_counts())}"
         if not self.labelling.has_entities:
             yield "They are not of the form O, B-TYPE and I-TYPE, so f1 is the macro F1 of words."
 

@@ -100,7 +100,7 @@ def _trial(model: OpenedModel, files: Sequence[str], request: Request) -> Trial:
 
 
 def _are_chats(model: OpenedModel, file: str, request: Request) -> bool:
-    if request.columns:
+    if request.columns.keys() - {"ignore"}:
         return "text" not in request.columns
     if not table_format(file) or request.header is False:
         return False

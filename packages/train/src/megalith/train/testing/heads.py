@@ -4,7 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from megalith.train.heads.spans import abstaining_if_needed
+from megalith.train.heads.rows import log_notes
+from megalith.train.heads.spans import abstaining_if
 from megalith.train.inference.opening import OpenedModel
 from megalith.train.inference.running import Running
 from megalith.train.settings.scoring import MetricConfig
@@ -27,12 +28,14 @@ class HeadTrial(Trial):
         labelling = model.labelling(**{name: getattr(request, name) for name in names})
         kind = labelling.head.kind
         allowed = ("header", "metric", "predictions", "max_length", *_OPTIONS[kind])
-        request.allow(f"a {kind} model", allowed, labelling.roles)
-        self._examples = examples = [row for one in request.sets(files) for row in labelling.read(*one).rows]
+        request.allow(f"a {kind} model", allowed, (*labelling.roles, "ignore"))
+        self._examples = examples = [row for one in request.sets(files) for row in labelling.read(*one)]
         if (
             kind == "spans" and labelling.reading.learnt is None
         ):  # Only the questions tell what it has learnt.
-            labelling = replace(labelling, reading=abstaining_if_needed(labelling.reading, examples))
+            labelling = replace(
+                labelling, reading=abstaining_if(not all(one.label for one in examples), labelling.reading)
+            )
         settings = {name: getattr(request, name) for name in ("average", "positive_class", "language")}
         metric = None
         if request.metric or any(settings.values()):
@@ -41,10 +44,11 @@ class HeadTrial(Trial):
         self._labelling, self._judge = labelling, labelling.judge(examples, metric)
         self._rows, self.eval_options = labelling.encode(examples), self._judge.eval_options
         if self._rows.long and labelling.loses_text:
-            logger.warning(f"{labelling.describe_long(', '.join(files), self._rows)}.")
+            logger.warning(f"{labelling.describe_long(', '.join(files), self._rows.long, len(examples))}.")
+        log_notes(self._rows.notes)
 
     def run(self, running: Running) -> Outcome:
-        logits, loss = running.head_logits(self._rows)
-        predictions = self._labelling.predictions(self._examples, self._rows, logits)
+        outputs, loss = running.head_outputs(self._rows, self._labelling.reduce)
+        predictions = self._labelling.predictions(self._examples, self._rows, outputs)
         scores = self._judge.score(predictions) | ({"loss": loss} if self._rows.has_loss else {})
         return Outcome(scores | {"total": len(predictions)}, predictions)

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from megalith.indexed_data import PairSamples
 from megalith.train.errors import TrainError
 from megalith.train.inference.opening import OpenedModel
@@ -25,7 +23,7 @@ _USUAL_LENGTH = 512
 class PairTrial(Trial):
     def __init__(self, model: OpenedModel, files: Sequence[str], request: Request) -> None:
         allowed = ("references", "header", "metric", "predictions", "max_length", "max_new_tokens", *SCORING)
-        request.allow("a T5", allowed, ("source", "target"))
+        request.allow("a T5", allowed, ("source", "target", "ignore"))
         self._scoring = TextScoring(request)
         self.eval_options = self._scoring.eval_options
         self._sources: list[str] = []
@@ -74,9 +72,15 @@ class PairTrial(Trial):
     def run(self, running: Running) -> Outcome:
         lengths = self._samples.source_lengths
         loss, count = replace(running, progress=None).token_loss(self._samples.batch, lengths)
-        rows = (self._samples.batch(np.array([row]))["tokens"][0].tolist() for row in range(len(lengths)))
-        texts = decode_all(running, list(rows), self._tokenizer, self._end_ids, self._most)
-        return self._scoring.outcome(self._sources, texts, self._targets, {"loss": loss / count})
+        prompts = [self._samples.ids(row)[0].tolist() for row in range(len(lengths))]
+        predictions = decode_all(
+            running,
+            prompts,
+            self._end_ids,
+            self._most,
+            lambda ids: {"pred": self._tokenizer.decode(ids).strip()},
+        )
+        return self._scoring.outcome(self._sources, predictions, self._targets, {"loss": loss / count})
 
 
 def _reading(model: OpenedModel, file: str, request: Request) -> PairReading:
@@ -85,4 +89,6 @@ def _reading(model: OpenedModel, file: str, request: Request) -> PairReading:
         reading = replace(reading, source=source, source_template=None)
     if target := request.columns.get("target"):
         reading = replace(reading, target=target, target_template=None)
+    if ignored := request.columns.get("ignore"):
+        reading = replace(reading, ignore=[*(reading.ignore or ()), *ignored.split(",")])
     return reading if request.header is None else replace(reading, header=request.header)

@@ -1,0 +1,1 @@
+"""What the readers of chats, pairs and labelled tables share."""

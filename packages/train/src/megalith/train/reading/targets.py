@@ -1,0 +1,34 @@
+"""Refuses texts that a model would be taught to write, but that its tokenizer cannot give back."""
+
+from collections.abc import Sequence
+
+from megalith.indexed_data import MarkerTally
+from megalith.tokenize import Tokenizer, find_changed
+from megalith.train.errors import TrainError
+
+MOST_LOST = 0.01
+"""The share of a file's targets that may be lost to the tokenizer."""
+
+
+def refuse_lossy(
+    tokenizer: Tokenizer, sample: Sequence[str], file: str, noun: str, allow_special: bool
+) -> None:
+    """Raises if too many of these targets come back from encoding and decoding as other text."""
+    changed = find_changed(tokenizer, sample, allow_special=allow_special)
+    if len(changed) > MOST_LOST * len(sample):
+        first = changed[0]
+        raise TrainError(
+            f"{len(changed) / len(sample):.0%} of the {noun} in {file} can never be written, since the tokenizer "
+            f"cannot spell {first.lost}: {first.text!r} comes back as {first.decoded!r}. Use a model whose tokenizer "
+            f"keeps that, or change the {noun}; or add `data.allow_lossy_targets`=true to learn them as they come back."
+        )
+
+
+def refuse_markers(tokenizer: Tokenizer, sample: Sequence[str], file: str, remark: str = "") -> None:
+    """Raises if the texts are full of special tokens' spellings, since only the user knows what those mean."""
+    if (tally := MarkerTally.of(sample, tokenizer.special_spellings)).is_full:
+        raise TrainError(
+            f"{file} is full of the tokenizer's special tokens: {tally.describe()}. {remark}Add "
+            "`data.allow_special`=true if they are meant as those tokens, or `data.allow_special`=false if they are "
+            "text."
+        )
