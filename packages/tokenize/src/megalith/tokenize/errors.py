@@ -1,7 +1,11 @@
-"""The one error that this library raises for bad input."""
+"""The errors that this library raises for bad input."""
 
 
 class TokenizerError(ValueError):
     """A tokenizer cannot be found, read or trained. The message says why, and what to do."""
 
     is_user_error = True
+
+
+class TokenizerHubError(TokenizerError):
+    """The Hugging Face hub failed to answer, so the tokenizer may well exist."""

@@ -25,7 +25,7 @@ def load_tokenizer(source: str | os.PathLike[str], *, extra_ids: int = 0) -> Tok
         return _from_file(path, extra_ids)
     repository = Repository(os.fspath(source))
     # The config is fetched last, so a cache that has it has all that the hub had.
-    is_whole = repository.find(CONFIG_FILE, download=False) and repository.find(*MAIN_FILES, download=False)
+    is_whole = repository.find(*MAIN_FILES, download=False) and repository.is_cached(CONFIG_FILE)
     if manifest := repository.find(MANIFEST, download=not is_whole):
         tokenizer = _from_manifest(repository, manifest, extra_ids)
         if isinstance(others := formats.read_json(manifest).get("other_chat_templates"), dict):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megalith.models import ModelConfig, StoredModel, T5Config
-from megalith.tokenize import Tokenizer, TokenizerError, build_tokenizer, load_tokenizer
+from megalith.tokenize import Tokenizer, TokenizerError, TokenizerHubError, build_tokenizer, load_tokenizer
 from megalith.train.storage.prompts import PromptFormat
 
 Settings = Mapping[str, Any]
@@ -30,7 +30,8 @@ def stored_tokenizer(model: StoredModel, source: Path) -> Tokenizer:
             tokenizer = (_megatrons if is_megatron else _nemos)(model, section, folder)
         except (ValueError, OSError, TypeError, AttributeError) as error:
             cause = str(error).replace(f"{folder}/", _PACKED)
-            raise TokenizerError(f"The tokenizer that {source} names cannot be had: {cause}") from error
+            kind = TokenizerHubError if isinstance(error, TokenizerHubError) else TokenizerError
+            raise kind(f"The tokenizer that {source} names cannot be had: {cause}") from error
     if tokenizer is None:
         raise TokenizerError(f"{source} has no tokenizer, and names none that can be built.")
     return tokenizer
