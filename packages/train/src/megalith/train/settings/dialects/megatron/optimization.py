@@ -182,13 +182,13 @@ OPTIONS = [
         "accumulate-allreduce-grads-in-fp32 fp32-allreduce disable-bf16-reduced-precision-matmul output-logit-dtype",
         "Gradients are summed in fp32, and products and softmaxes accumulate in it.",
     ),
-    *idle("use-precision-aware-optimizer", "It only allows narrower optimizer state."),
-    *unbuilt(
-        "main-grads-dtype main-params-dtype exp-avg-dtype exp-avg-sq-dtype megatron-fsdp-main-* "
-        "megatron-fsdp-grad-comm-dtype",
-        "Master weights, gradients and moments are fp32; remove it, and save memory with --use-distributed-optimizer.",
-        "fp32",
-        "auto",
+    *idle(
+        """
+        use-precision-aware-optimizer main-grads-dtype main-params-dtype exp-avg-dtype exp-avg-sq-dtype
+        megatron-fsdp-main-* megatron-fsdp-grad-comm-dtype use-bnb-optimizer
+    """,
+        "It only saves memory by lowering precision. Master weights, gradients and moments stay in fp32; "
+        "--use-distributed-optimizer saves memory too.",
     ),
     *unbuilt("fp8-format fp8-hybrid fp8-e4m3 fp4-format te-precision-config-file", rules.NO_FP8),
     *idle(
