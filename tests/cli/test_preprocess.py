@@ -67,14 +67,30 @@ def characters(tmp_path):
     [
         (["--input-format", "paragraphs"], ["A bzw. Sie.\nDa <x>."]),
         (["--allow-special"], ["A bzw. Sie.", "Da \x80."]),
-        (["--split-sentences"], ["A bzw.", "Sie.", "Da <x>."]),
-        (["--split-sentences", "--keep-newlines"], ["A bzw.", " Sie.", "Da <x>."]),
-        (["--split-sentences", "--lang", "de"], ["A bzw. Sie.", "Da <x>."]),
+        (["--split-sentences"], ["A bzw.", " Sie.", "Da <x>."]),
+        (["--split-sentences", "--input-format", "files"], ["A bzw.", " Sie.", "\nDa <x>."]),
+        (
+            ["--split-sentences", "--input-format", "files", "--keep-newlines"],
+            ["A bzw.", " Sie.\n", "Da <x>."],
+        ),
+        (["--split-sentences", "--lang", "german"], ["A bzw. Sie.", "Da <x>."]),
     ],
 )
 def test_options_shape_the_sequences(tmp_path, characters, options, expected):
     (tmp_path / "in.txt").write_text("A bzw. Sie.\nDa <x>.\n")
     megalith("preprocess", "--input", tmp_path / "in.txt", *characters, *options)
+    dataset = IndexedDataset(next(tmp_path.glob("*.idx")).with_suffix(""))
+    assert ["".join(map(chr, dataset[i])) for i in range(len(dataset))] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [([], ["A.", "B.\n", "C."]), (["--split-sentences"], ["A.", " B.\n", "C."])]
+)
+def test_a_list_is_stored_as_it_is_unless_it_is_said_to_hold_sentences(
+    tmp_path, characters, options, expected
+):
+    (tmp_path / "in.jsonl").write_text(json.dumps({"text": ["A.", "", "B.\n", "C."]}))
+    megalith("preprocess", "--input", tmp_path / "in.jsonl", *characters, *options)
     dataset = IndexedDataset(next(tmp_path.glob("*.idx")).with_suffix(""))
     assert ["".join(map(chr, dataset[i])) for i in range(len(dataset))] == expected
 

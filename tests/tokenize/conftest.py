@@ -14,6 +14,7 @@ CLASSIC_FILES = {
     "GPT2BPETokenizer": {"vocab_file": "vocab.json", "merge_file": "merges.txt"},
     "JiebaBPETokenizer": {"vocab_file": "tokenizer.json"},
     "SentencePieceTokenizer": {"model": "tokenizer.model"},
+    "Llama2Tokenizer": {"model": "tokenizer.model"},
 }
 TRAINABLE_SIZES = {
     "BertWordPieceLowerCase": 150,
@@ -21,6 +22,7 @@ TRAINABLE_SIZES = {
     "GPT2BPETokenizer": 350,
     "JiebaBPETokenizer": 350,
     "SentencePieceTokenizer": 70,
+    "Llama2Tokenizer": 400,
 }
 
 

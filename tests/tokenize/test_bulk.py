@@ -51,6 +51,12 @@ def merge_across_the_new_letter(description):
         model["merges"].append(list(pair))
 
 
+def split_digits_first(description):
+    merge_across_the_new_letter(description)
+    steps = [{"type": "Digits", "individual_digits": True}, description["pre_tokenizer"]]
+    description["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+
+
 def shuffle_ids(description):
     vocab = description["model"]["vocab"]
     tokens = [token for token in vocab if token != "<|endoftext|>"]
@@ -59,11 +65,14 @@ def shuffle_ids(description):
 
 
 @pytest.fixture(
-    scope="module", params=itertools.product(["gigatoken", "BPE", "WordPiece"], [False, True]), ids=str
+    scope="module",
+    params=itertools.product(["gigatoken", "BPE", "digits", "WordPiece"], [False, True]),
+    ids=str,
 )
 def pair(request, tmp_path_factory):
     kind, allow_special = request.param
-    tokenizer = edited(tmp_path_factory.mktemp("bpe"), merge_across_the_new_letter)
+    change = split_digits_first if kind == "digits" else merge_across_the_new_letter
+    tokenizer = edited(tmp_path_factory.mktemp("bpe"), change)
     if kind == "WordPiece":
         tokenizer = trained("BertWordPieceLowerCase")
     with mock.patch.dict(sys.modules, {} if kind == "gigatoken" else {"gigatoken": None}):
@@ -73,7 +82,7 @@ def pair(request, tmp_path_factory):
 @settings(max_examples=150)
 @given(text=TEXTS)
 @example(text=f"a{NEW_LETTER}")
-@example(text="a  <|endoftext|>\x1c  \n b\x85c\x0bd [MASK]\n\n")
+@example(text="a  <|endoftext|>\x1c  \n b\x85c\x0bd [MASK]\n\n1  23\n\n")
 def test_odd_text_gets_the_same_ids(pair, text):
     tokenizer, encode, allow_special = pair
     assert as_lists(encode([text])) == [tokenizer.encode(text, allow_special=allow_special)]

@@ -1,11 +1,13 @@
-"""Generated Hugging Face folders mean what they mean to transformers, on the way in and out."""
+"""A Hugging Face folder means what its tokenizer.json says, and otherwise what it means to transformers."""
 
 import functools
 import json
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from megalith.tokenize import TokenizerError, build_tokenizer, load_tokenizer
@@ -118,12 +120,77 @@ def test_generated_folders(name, tmp_path_factory, data):
         len(description["model"]["vocab"]), *(token["id"] + 1 for token in description["added_tokens"])
     )
     files = (whole if data.draw(st.booleans()) else old) | data.draw(descriptions(name, size))
+    if "tokenizer.json" in files:  # Transformers would let these two keys undo what the file says.
+        config = files["tokenizer_config.json"]
+        config.pop("legacy", None)
+        config.get("added_tokens_decoder", {}).update(
+            (token.pop("id"), token) for token in description["added_tokens"]
+        )
     folder = written(tmp_path_factory.mktemp("folder"), files)
     load_tokenizer(folder).save(folder / "saved")
     ours = load_tokenizer(folder / "saved")
     assert_agree(ours, AutoTokenizer.from_pretrained(folder))
     ours.save_for_transformers(folder / "out")
     assert_agree(ours, AutoTokenizer.from_pretrained(folder / "out"))
+
+
+def digits_first(engine):
+    """As SmolLM2 does. The new merge makes the ids show it."""
+    model = json.loads(engine.to_str())["model"]
+    model["vocab"]["ĊĊ"] = model["vocab"].pop("".join(model["merges"].pop()))
+    engine.model = tokenizers.models.BPE(model["vocab"], [*map(tuple, model["merges"]), ("Ċ", "Ċ")])
+    engine.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), engine.pre_tokenizer])
+
+
+def lower_case(engine):
+    engine.normalizer = normalizers.Lowercase()
+
+
+def cased(engine):
+    engine.normalizer = normalizers.BertNormalizer(lowercase=False)
+    engine.model.max_input_chars_per_word = 500
+
+
+def as_llama_2_was_published(engine):
+    engine.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    engine.pre_tokenizer = None
+
+
+def own_frame(engine):
+    engine.post_processor = processors.TemplateProcessing("$A end end", special_tokens=[("end", 2)])
+
+
+def unlisted_token(engine):
+    engine.add_tokens(["catamaran"])
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("GPT2", digits_first),
+        ("GPT2", unlisted_token),
+        ("GPTNeoX", lower_case),
+        ("Roberta", digits_first),
+        ("Bert", cased),
+        ("Bert", own_frame),
+        ("Llama", as_llama_2_was_published),
+        ("T5", lower_case),
+    ],
+)
+def test_a_folders_own_file_decides_and_survives_export(name, change, tmp_path, tmp_path_factory):
+    _, whole = vocabularies(name, tmp_path_factory.getbasetemp())
+    engine = tokenizers.Tokenizer.from_str(whole["tokenizer.json"].decode())
+    listed = {i: token.__getstate__() for i, token in engine.get_added_tokens_decoder().items()}
+    change(engine)
+    config = {"tokenizer_class": f"{name}Tokenizer", "added_tokens_decoder": listed}
+    written(tmp_path, {"tokenizer.json": engine.to_str().encode(), "tokenizer_config.json": config})
+    texts = [*TEXTS, "Steps:\n\n1. Go  2 miles"]
+    expected = [encoding.ids for encoding in engine.encode_batch(texts)]
+    ours = load_tokenizer(tmp_path)
+    assert [ours.template(ids) for ids in ours.encode_batch(texts, allow_special=True)] == expected
+    assert [ours.template(ids) for ids in ours.bulk_encoder(allow_special=True)(texts)] == expected
+    ours.save_for_transformers(tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")(texts).input_ids == expected
 
 
 @pytest.mark.parametrize(

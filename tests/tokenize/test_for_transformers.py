@@ -1,11 +1,14 @@
 """What `save_for_transformers` writes gives our ids under AutoTokenizer."""
 
+import json
 import unicodedata
 
 import pytest
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, pre_tokenizers
+from transformers import AutoTokenizer, Qwen2Tokenizer
 
-from megalith.tokenize import TokenizerError, load_tokenizer
+from megalith.models.formats.hf import ARCHITECTURES
+from megalith.tokenize import TokenizerError, load_tokenizer, save_none_for_transformers, with_characters
 from tests.tokenize.conftest import corpus, pieces, trained
 
 TEXTS = [
@@ -63,6 +66,76 @@ def test_each_type(type, tmp_path):
 def test_sentencepiece_models_of_every_make(tmp_path, options):
     (tmp_path / "tokenizer.model").write_bytes(pieces(**options))
     assert_same_ids(load_tokenizer(tmp_path), tmp_path / "out")
+
+
+def with_model(folder, **config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("model_type", [architecture.model_type for architecture in ARCHITECTURES])
+def test_no_model_type_changes_the_ids_or_makes_up_a_tokenizer(model_type, tmp_path):
+    for type in ("GPT2BPETokenizer", "SentencePieceTokenizer"):
+        assert_same_ids(trained(type), with_model(tmp_path / type, model_type=model_type))
+    save_none_for_transformers(with_model(tmp_path / "none", model_type=model_type))
+    with pytest.raises(ValueError, match="Couldn't instantiate"):
+        AutoTokenizer.from_pretrained(tmp_path / "none")
+
+
+def test_a_qwen2_carries_a_class_only_if_its_rules_are_not_qwens(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    tokenizer = trained("GPT2BPETokenizer")
+    tokenizer.save_for_transformers(with_model(tmp_path / "own", model_type="qwen2"))
+    trusting = AutoTokenizer.from_pretrained(tmp_path / "own", trust_remote_code=True)
+    assert trusting(TEXTS).input_ids == tokenizer.encode_batch(TEXTS, allow_special=True)
+
+    qwens = Qwen2Tokenizer.from_pretrained(tmp_path / "own", pad_token="<|endoftext|>")
+    qwens.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert_same_ids(
+        load_tokenizer(tmp_path / "tokenizer.json"), with_model(tmp_path / "qwen", model_type="qwen2")
+    )
+    assert not list((tmp_path / "qwen").glob("*.py"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "pads"),
+    [
+        ("config.json", {"model_type": "gpt2", "architectures": ["GPT2ForSequenceClassification"]}, True),
+        ("adapter_config.json", {"task_type": "SEQ_CLS"}, True),
+        ("config.json", {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, False),
+    ],
+)
+def test_a_classifier_without_a_padding_token_pads_with_eos(tmp_path, name, content, pads):
+    (tmp_path / name).write_text(json.dumps(content))
+    tokenizer = trained("GPT2BPETokenizer")
+    tokenizer.save_for_transformers(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).pad_token_id == (tokenizer.eos_id if pads else None)
+
+
+@pytest.mark.parametrize("type", ["BertWordPieceCase", "GPT2BPETokenizer", "SentencePieceTokenizer"])
+def test_added_tokens_survive_saving_and_export(type, tmp_path):
+    engine = with_characters(trained(type), "灯塔")._pipeline()
+    engine.add_tokens(["<tool>"])
+    engine.add_special_tokens(["<mask>", "[MASK]"])
+    engine.save(str(tmp_path / "tokenizer.json"))
+    load_tokenizer(tmp_path / "tokenizer.json").save(tmp_path / "saved")
+    assert_same_ids(load_tokenizer(tmp_path / "saved"), with_model(tmp_path / "out", model_type="qwen2"))
+    for folder in ("saved", "out"):
+        assert load_tokenizer(tmp_path / folder).encode_batch(TEXTS, allow_special=True) == [
+            encoding.ids for encoding in engine.encode_batch(TEXTS, add_special_tokens=False)
+        ]
+
+
+def test_a_taggers_words_follow_a_space_whatever_cuts_them(tmp_path):
+    trained("GPT2BPETokenizer").save(tmp_path)
+    engine = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    engine.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(), engine.pre_tokenizer])
+    engine.save(str(tmp_path / "tokenizer.json"))
+    load_tokenizer(tmp_path).save_for_transformers(tmp_path / "out", by_word=True)
+    found = AutoTokenizer.from_pretrained(tmp_path / "out")(["the", "a1b"], is_split_into_words=True)
+    assert found.input_ids == engine.encode(" the a1b").ids
 
 
 def test_a_bert_frames_pairs_whatever_its_tokenizer(tmp_path):

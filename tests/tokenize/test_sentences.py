@@ -1,3 +1,4 @@
+import functools
 import json
 import textwrap
 
@@ -5,8 +6,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from megalith.tokenize import TokenizerError, split_sentences
+from megalith.indexed_data import IndexedDataset, preprocess
+from megalith.tokenize import TokenizerError, load_tokenizer, split_sentences
 from tests.support import shared
+from tests.tokenize.conftest import TRAINABLE_SIZES, trained
 
 AWKWARD = [*"aA .!?\n\r\t\"'“”()。é🙂\0\xa0\u2028", "Mr. ", "\n\n"]
 
@@ -38,7 +41,48 @@ def test_the_language_chooses_the_abbreviations():
     text = "Er kam bzw. Sie ging."
     assert (len(split_sentences(text, "de-AT")), len(split_sentences(text, "english"))) == (1, 2)
     with pytest.raises(TokenizerError, match="not a language code"):
-        split_sentences(text, "german")
+        split_sentences(text, "klingon")
+
+
+def test_each_of_punkts_names_stands_for_its_code(monkeypatch):
+    names = (
+        "czech danish dutch English estonian finnish french german greek italian malayalam norwegian polish "
+        "portuguese russian slovene spanish swedish turkish"
+    )
+    asked = []
+    monkeypatch.setattr("sentencex.segment", lambda language, text: asked.append(language) or [text])
+    for name in names.split():
+        split_sentences("Fog.", name)
+    assert asked == "cs da nl en et fi fr de el it ml no pl pt ru sl es sv tr".split()
+
+
+def with_a_prefix_space(folder):
+    trained("GPT2BPETokenizer").save_for_transformers(folder, by_word=True)
+    return load_tokenizer(folder)
+
+
+@pytest.mark.parametrize("keep_whitespace", [False, True])
+@pytest.mark.parametrize("kind", [*TRAINABLE_SIZES, "prefix space"])
+def test_a_split_document_gives_the_text_of_the_whole_one(kind, keep_whitespace, tmp_path):
+    tokenizer = trained(kind) if kind in TRAINABLE_SIZES else with_a_prefix_space(tmp_path)
+    sentences = ["The goose left.", "Was it late?", "It was.", "A title", "灯塔在海边。", "The end."]
+    text = " {} {}\n{}  \r\n\r\n\t{}\n\n{}{}\xa0\n".format(*sentences)
+    (tmp_path / "in.jsonl").write_text(json.dumps({"text": text}))
+    [written] = preprocess(
+        tmp_path / "in.jsonl",
+        tmp_path / "out",
+        tokenizer.bulk_encoder(),
+        vocab_size=tokenizer.vocab_size,
+        split_sentences=functools.partial(split_sentences, keep_whitespace=keep_whitespace),
+    )
+    dataset = IndexedDataset(written.prefix)
+    stored = [dataset[i].tolist() for i in range(len(dataset))]
+    whole, joined = tokenizer.encode(text), [token for ids in stored for token in ids]
+    assert tokenizer.decode(joined, skip_special=False) == tokenizer.decode(whole, skip_special=False)
+    assert keep_whitespace or joined == whole
+    assert [tokenizer.decode(ids).strip() for ids in stored] == [
+        tokenizer.decode(ids).strip() for ids in tokenizer.encode_batch(sentences)
+    ]
 
 
 def test_kept_white_space_suits_byte_level_tokenizers():

@@ -4,10 +4,17 @@ import json
 import pickle
 
 import pytest
+import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megalith.tokenize import TokenizerError, build_tokenizer, load_tokenizer, train_tokenizer
+from megalith.tokenize import (
+    TOKENIZER_TYPES,
+    TokenizerError,
+    build_tokenizer,
+    load_tokenizer,
+    train_tokenizer,
+)
 from tests.tokenize.conftest import CLASSIC_FILES, TRAINABLE_SIZES, corpus, trained
 
 TEXTS = [*corpus()[:3], "", "a [SEP] <|endoftext|> </s> b\n灯塔"]
@@ -67,7 +74,7 @@ def test_sentinels_are_added_always_found_and_saved(type, tmp_path):
     assert tokenizer.decode(ids) == "goose"
     tokenizer.save(tmp_path / "t5")
     assert behaviour(load_tokenizer(tmp_path / "t5", extra_ids=2)) == behaviour(tokenizer)
-    if type != "SentencePieceTokenizer":  # Its additions are not in the model file.
+    if "model" not in CLASSIC_FILES[type]:  # SentencePiece's additions are not in the model file.
         files = {option: tmp_path / "t5" / name for option, name in CLASSIC_FILES[type].items()}
         assert build_tokenizer(type, **files).encode("goose<extra_id_2>") == ids
 
@@ -96,6 +103,21 @@ def test_ids_outside_the_vocabulary(type):
 @given(st.text(), st.sampled_from(["GPT2BPETokenizer", "JiebaBPETokenizer"]))
 def test_byte_level_types_lose_nothing(text, type):
     assert trained(type).decode(trained(type).encode(text)) == text
+
+
+@pytest.mark.parametrize("type", [name for name in TOKENIZER_TYPES if name not in TRAINABLE_SIZES])
+def test_each_other_type_gives_its_own_kind_or_is_refused(type, tmp_path):
+    code = "def fog(sea):\n    return  Boat.home[12]\t灯塔"
+    if type not in ("GPTSentencePieceTokenizer", "MistralTokenizer"):
+        with pytest.raises(
+            TokenizerError, match=f"{type} .* cannot be trained. Use one of .*GPT2BPETokenizer"
+        ):
+            train_tokenizer(type, [code], 300)
+        return
+    train_tokenizer(type, [code] * 5, 300).save(tmp_path)
+    model = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    assert model.decode(model.encode(f"{code} é")) == f"{code} é"
+    assert build_tokenizer(type, model=tmp_path / "tokenizer.model").encode(code) == model.encode(code)
 
 
 def test_too_small_a_vocabulary_names_one_that_works(type):

@@ -42,8 +42,17 @@ def _foreign(*flags: str, reason: str, refused: bool = False, **settings: Any) -
     "--append-eod", is_flag=True, help="End each document with the end-of-document token (for GPT)."
 )
 @click.option("--split-sentences", is_flag=True, help="Store each sentence as a sequence (for BERT and T5).")
-@click.option("--language", "--lang", metavar="CODE", help="The language of the sentences.  [default: en]")
-@click.option("--keep-newlines", is_flag=True, help="Keep the white space between sentences.")
+@click.option(
+    "--language",
+    "--lang",
+    metavar="LANGUAGE",
+    help="The language of the sentences: a code such as de, or a name such as german.  [default: en]",
+)
+@click.option(
+    "--keep-newlines",
+    is_flag=True,
+    help="Store line breaks with the sentence before them, not the one after.",
+)
 @allow_special_option
 @click.option(
     "--workers", type=click.IntRange(1, 1024), help="Processes to use.  [default: one a core, up to 16]"

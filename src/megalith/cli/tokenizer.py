@@ -26,8 +26,8 @@ def command() -> None:
     "--tokenizer-type",
     metavar="TYPE",
     required=True,
-    help="BertWordPieceLowerCase, BertWordPieceCase, GPT2BPETokenizer, JiebaBPETokenizer "
-    "or SentencePieceTokenizer.",
+    help="BertWordPieceLowerCase, BertWordPieceCase, GPT2BPETokenizer, JiebaBPETokenizer, SentencePieceTokenizer, "
+    "GPTSentencePieceTokenizer, Llama2Tokenizer or MistralTokenizer.",
 )
 @click.option("--vocab-size", type=int, required=True, help="How many tokens, special ones included.")
 @click.option(

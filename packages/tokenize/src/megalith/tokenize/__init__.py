@@ -7,10 +7,10 @@ from megalith.tokenize.chat.messages import REASONING_KEYS, split_reasoning
 from megalith.tokenize.comparing import changed_ids
 from megalith.tokenize.destination import check_destination
 from megalith.tokenize.digest import definition_digest
-from megalith.tokenize.errors import TokenizerError
+from megalith.tokenize.errors import TokenizerError, TokenizerHubError
 from megalith.tokenize.framing import PaddedBatch
+from megalith.tokenize.hf.exports import save_none_for_transformers
 from megalith.tokenize.loading import load_tokenizer
-from megalith.tokenize.saving import save_none_for_transformers
 from megalith.tokenize.sentences import split_sentences
 from megalith.tokenize.spelling import (
     find_changed,
@@ -31,6 +31,7 @@ __all__ = [
     "RenderedChat",
     "Tokenizer",
     "TokenizerError",
+    "TokenizerHubError",
     "build_tokenizer",
     "changed_ids",
     "check_destination",

@@ -9,16 +9,18 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import tokenizers
 from tokenizers.processors import BertProcessing, TemplateProcessing
 
+from megalith.tokenize.encoders import PlainEncoder
 from megalith.tokenize.errors import TokenizerError
 from megalith.tokenize.framing import FIRST, SECOND, Frame, Located, PaddedBatch, padded_batch
-from megalith.tokenize.saving import FORCED_TIDYING, GENERIC_CLASS, as_json, write_files
+from megalith.tokenize.hf.exports import add_space_before_words, holds_classifier, write_for_transformers
+from megalith.tokenize.saving import FORCED_TIDYING, as_json, write_files
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +62,8 @@ class Tokenizer(ABC):
     """
 
     _kind: ClassVar[str]
-    _as_first_read: Callable[[], "Tokenizer"] | None = None
+    _earlier_readings: Sequence[Callable[[], "Tokenizer"]] = ()
+    """Each reads this tokenizer's folder as an earlier release did."""
     _chat_templates: Mapping[str, str] = {}
     """By name. The one that is used without tools is "default"."""
 
@@ -137,7 +140,7 @@ class Tokenizer(ABC):
 
     def bulk_encoder(self, *, allow_special: bool = False) -> Callable[[list[str]], Sequence[Sequence[int]]]:
         """A picklable function with the ids of `encode_batch`, as lists or arrays: the fastest for a corpus."""
-        return partial(self.encode_batch, allow_special=allow_special)
+        return PlainEncoder(self._encode, self._locate, allow_special)
 
     @property
     @abstractmethod
@@ -167,13 +170,15 @@ class Tokenizer(ABC):
     def as_recorded(self, fingerprint: str | None) -> "Tokenizer":
         """The tokenizer to use with data or a model that recorded this fingerprint.
 
-        That is this one, unless the first release read the same Hugging Face folder otherwise, and made the record.
+        That is this one, unless an earlier release read the same Hugging Face folder otherwise, and made the record.
         """
-        if self._as_first_read and fingerprint not in (None, self.fingerprint):
+        if not self._earlier_readings or fingerprint in (None, self.fingerprint):
+            return self
+        for read in self._earlier_readings:
             with suppress(TokenizerError, TypeError):  # Then that release made nothing from it.
-                if (earlier := self._as_first_read()).fingerprint == fingerprint:
+                if (earlier := read()).fingerprint == fingerprint:
                     logger.info(
-                        "The tokenizer is read as the earlier release read it, since its ids are stored."
+                        "The tokenizer is read as an earlier release read it, since its ids are stored."
                     )
                     earlier._chat_templates = self._chat_templates
                     return earlier
@@ -239,10 +244,15 @@ class Tokenizer(ABC):
         has. `token_types` implies that, and returns `token_type_ids` too. Otherwise `around` are the ids that it puts
         before and after a text, in place of those of `template`. `by_word` is for texts that come as lists of words,
         each of which a byte-level vocabulary then reads after a space.
+
+        Write the model to the folder first: some model types need more files, and a classifier pads with EOS if the
+        tokenizer has no padding token.
         """
-        pipeline = self._pipeline()
-        if by_word and isinstance(pipeline.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
-            pipeline.pre_tokenizer.add_prefix_space = True
+        pipeline, roles = self._pipeline(), dict(self._roles)
+        if self.pad_id is None and holds_classifier(Path(folder)):
+            roles["pad"] = roles.get("eos")
+        if by_word:
+            add_space_before_words(pipeline)
         if (encoder or token_types) and self.cls_id is not None and self.sep_id is not None:
             if pipeline.post_processor is None or self._around[0][:1] != [self.cls_id]:
                 sep, cls = ((self.id_to_token(i) or "", i) for i in (self.sep_id, self.cls_id))
@@ -250,7 +260,6 @@ class Tokenizer(ABC):
         elif around not in (None, self._around) or pipeline.post_processor is None:
             pipeline.post_processor = self._wrapper(*around or self._around)
         settings = {
-            **GENERIC_CLASS,
             "model_input_names": ["input_ids", *["token_type_ids"] * token_types, "attention_mask"],
             **({"model_max_length": max_length} if max_length else {}),
             "clean_up_tokenization_spaces": (tidy := self._settings().get("tidy", False)),
@@ -258,16 +267,16 @@ class Tokenizer(ABC):
             **({"split_special_tokens": True} if self._settings().get("splits_specials") else {}),
             **{
                 f"{role}_token": token if token and self.token_to_id(token) is not None else None
-                for role, token in self._roles.items()
+                for role, token in roles.items()
                 if role != "eod"
             },
         }
-        files, templates = {"tokenizer.json": pipeline.to_str().encode()}, self._chat_templates
+        files, templates = {}, self._chat_templates
         if templates.keys() == {"default"}:
             files[CHAT_TEMPLATE] = templates["default"].encode()
         elif templates:
             settings["chat_template"] = [{"name": name, "template": templates[name]} for name in templates]
-        write_files(Path(folder), {**files, "tokenizer_config.json": as_json(settings)})
+        write_for_transformers(Path(folder), pipeline, settings, files)
 
     def transformers_problem(self) -> str | None:
         """Why `save_for_transformers` would raise, or None."""

@@ -4,14 +4,16 @@ import importlib.util
 import itertools
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
 from megalith.tokenize.base import literal_splitter
+from megalith.tokenize.encoders import BulkEncoder
+from megalith.tokenize.framing import Located
 
 _REMEMBERED_WORDS, _LONGEST_REMEMBERED = 300_000, 100
 _WHITE_SPACE = (
@@ -21,7 +23,7 @@ _CODE_POINTS = 0x110000
 _UNSEEN, _AGREED, _DISPUTED = 0, 1, 2
 
 
-class EngineEncoder:
+class EngineEncoder(BulkEncoder):
     """Travels as the text of a tokenizer.json, and builds its engine when it is first needed.
 
     Where no token can span white space, it remembers each word's ids, and the engine sees only new words.
@@ -47,6 +49,13 @@ class EngineEncoder:
                 del known[word]
         return encoded
 
+    def encodes_words_alone(self) -> bool:
+        return self._word is not None
+
+    def locate(self, texts: list[str]) -> list[Located]:
+        encodings = self._engine.encode_batch(texts, add_special_tokens=False)
+        return [Located(encoding.ids, encoding.offsets) for encoding in encodings]
+
     def _encode(self, texts: list[str]) -> Iterator[list[int]]:
         return (encoding.ids for encoding in self._engine.encode_batch_fast(texts, add_special_tokens=False))
 
@@ -65,7 +74,7 @@ class EngineEncoder:
         is_bert = isinstance(engine.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
         if is_bert and isinstance(engine.normalizer, normalizers.BertNormalizer):
             spaces = " \t\n\r"  # Some others are control characters, which BERT deletes.
-        elif _splits_as_gpt2(engine):
+        elif _splits_as_gpt2(engine, may_split_digits=True):
             spaces = _WHITE_SPACE
         else:
             return None
@@ -81,7 +90,7 @@ class EngineEncoder:
         return engine
 
 
-class GigatokenEncoder:
+class GigatokenEncoder(BulkEncoder):
     """Gives each text to gigatoken, or to `exact` if the two could differ on it."""
 
     def __init__(self, description: str, added_tokens: list[str], exact: EngineEncoder) -> None:
@@ -93,6 +102,12 @@ class GigatokenEncoder:
         return [
             self._engine.encode(text) if self._is_safe(text) else self._exact([text])[0] for text in texts
         ]
+
+    def encodes_words_alone(self) -> bool:
+        return self._exact.encodes_words_alone()
+
+    def locate(self, texts: list[str]) -> list[Located]:
+        return self._exact.locate(texts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._description, self._added_tokens, self._exact)
@@ -134,8 +149,12 @@ def suits_gigatoken(engine: tokenizers.Tokenizer) -> bool:
     )
 
 
-def _splits_as_gpt2(engine: tokenizers.Tokenizer) -> bool:
-    splitter = engine.pre_tokenizer
+def _splits_as_gpt2(engine: tokenizers.Tokenizer, *, may_split_digits: bool = False) -> bool:
+    splitter: Any = engine.pre_tokenizer
+    if may_split_digits and isinstance(splitter, pre_tokenizers.Sequence):  # As SmolLM2 and StarCoder do.
+        steps = list(cast(Iterable[Any], splitter))
+        if len(steps) == 2 and isinstance(steps[0], pre_tokenizers.Digits):
+            splitter = steps[1]
     return (
         engine.normalizer is None
         and isinstance(splitter, pre_tokenizers.ByteLevel)

@@ -140,11 +140,13 @@ class SentencePieceTokenizer(Tokenizer):
         specials = {i: token for token, i in self._special_ids.items()}
         if skip_special:
             return self._engine.decode([i for i in ids if i not in specials])
+        # A model that keeps white space, as Llama's does, has the spaces around special tokens in its ids.
+        space = " " if self._engine.encode("a ") == self._engine.encode("a") else ""
         parts = [
-            " ".join(specials[i] for i in run) if is_special else self._engine.decode(list(run))
+            space.join(specials[i] for i in run) if is_special else self._engine.decode(list(run))
             for is_special, run in itertools.groupby(ids, specials.__contains__)
         ]
-        return " ".join(filter(None, parts))
+        return space.join(filter(None, parts))
 
     def _files(self) -> dict[str, bytes]:
         return {"tokenizer.model": self._engine.serialized_model_proto()}

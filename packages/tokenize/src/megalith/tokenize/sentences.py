@@ -7,6 +7,28 @@ from collections.abc import Iterator
 from megalith.tokenize.errors import TokenizerError
 
 _LANGUAGE_CODE = re.compile(r"([a-z]{2,3})([-_]\w+)*")
+# The names of NLTK's Punkt models, which Megatron's --lang takes.
+_PUNKT_LANGUAGES = {
+    "czech": "cs",
+    "danish": "da",
+    "dutch": "nl",
+    "english": "en",
+    "estonian": "et",
+    "finnish": "fi",
+    "french": "fr",
+    "german": "de",
+    "greek": "el",
+    "italian": "it",
+    "malayalam": "ml",
+    "norwegian": "no",
+    "polish": "pl",
+    "portuguese": "pt",
+    "russian": "ru",
+    "slovene": "sl",
+    "spanish": "es",
+    "swedish": "sv",
+    "turkish": "tr",
+}
 _ODD_SPACE = re.compile(r"[^\S \n]")
 _BLANK_LINE = re.compile(r"\n +(?=\n)")
 _ENCLOSURE = re.compile(r"""["“”„‘«»‹›「」『』()（）\[\]`]|(?<!\w)['’]|['’](?!\w)""")
@@ -22,12 +44,15 @@ _WINDOW = 4096
 def split_sentences(text: str, language: str = "en", *, keep_whitespace: bool = False) -> list[str]:
     """The sentences of the text. A blank line ends a sentence; a single line break does not.
 
-    `language` is an ISO 639 code. With `keep_whitespace` the sentences join up to the text exactly:
-    line breaks stay with the sentence before them, and spaces go with the one after.
+    `language` is an ISO 639 code or the name of one of Punkt's languages. With `keep_whitespace` the sentences join up
+    to the text exactly: line breaks stay with the sentence before them, and spaces go with the one after.
     """
-    code = _LANGUAGE_CODE.fullmatch("en" if language == "english" else language.lower())
+    code = _LANGUAGE_CODE.fullmatch(_PUNKT_LANGUAGES.get(language.lower(), language.lower()))
     if not code:
-        raise TokenizerError(f"{language!r} is not a language code. Give one such as en, de or zh.")
+        raise TokenizerError(
+            f"{language!r} is not a language code. Give one such as en, de or zh, or one of Punkt's names: "
+            f"{', '.join(_PUNKT_LANGUAGES)}."
+        )
     # sentencex crashes on some wide spaces, so it sees a stand-in of the same length.
     plain = _BLANK_LINE.sub(lambda blank: "\n" * len(blank[0]), _ODD_SPACE.sub(" ", text))
     ends = []

@@ -5,7 +5,9 @@ import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
 
 import sentencepiece
 import tokenizers
@@ -26,14 +28,30 @@ _WORD_START = "\x01"
 _ALPHABET_SIZE = 1000
 # SentencePiece skips lines of over 4,192 bytes, so longer ones are cut, at a space where there is one.
 _SHORT_LINE = re.compile(r"\S.{0,999}(?!\S)|\S{1,1000}")
+_INDENTED_LINE = re.compile(f" {{0,100}}(?:{_SHORT_LINE.pattern})")
+# Those of Llama's model, which keeps all white space and spells unknown characters as bytes.
+_LLAMA_OPTIONS = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "allow_whitespace_only_pieces": True,
+    "split_digits": True,
+}
+_BERT_AND_T5_OPTIONS = {"pad_id": 3, "control_symbols": ["<cls>", "<sep>", "<mask>"]}
 
 
 def train_tokenizer(type: str, texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """Learns a vocabulary of `vocab_size` tokens, special ones included, in one pass over the texts.
 
-    `type` is any of `TOKENIZER_TYPES` but `HuggingFaceTokenizer`. Too little text gives fewer tokens.
+    `type` is one of `TOKENIZER_TYPES` that names a way to learn. Too little text gives fewer tokens.
     """
-    check_type(type, tuple(name for name in TOKENIZER_TYPES if name != "HuggingFaceTokenizer"))
+    if type in TOKENIZER_TYPES and type not in _TRAINERS:
+        raise TokenizerError(
+            f"The type {type} only reads a vocabulary that exists, and cannot be trained. Use one of "
+            f"{', '.join(_TRAINERS)}. For byte-level BPE, as in Llama 3 and tiktoken, that is GPT2BPETokenizer."
+        )
+    check_type(type, tuple(_TRAINERS))
     if not 1 <= vocab_size <= formats.MOST_TOKENS:
         raise TokenizerError(
             f"The vocabulary size is {vocab_size:,}; it must be positive, and {formats.MOST_TOKENS:,} at most."
@@ -42,15 +60,7 @@ def train_tokenizer(type: str, texts: Iterable[str], vocab_size: int) -> Tokeniz
     first = next(texts, None)
     if first is None:
         raise TokenizerError("There is no text to train the tokenizer on.")
-    texts = itertools.chain([first], texts)
-    if type == "SentencePieceTokenizer":
-        tokenizer = _train_sentencepiece(texts, vocab_size)
-    elif type == "GPT2BPETokenizer":
-        tokenizer = PipelineTokenizer(_train_byte_level(texts, vocab_size, [formats.END_OF_TEXT]))
-    elif type == "JiebaBPETokenizer":
-        tokenizer = _train_jieba(texts, vocab_size)
-    else:
-        tokenizer = _train_wordpiece(texts, vocab_size, lowercase=type.endswith("LowerCase"))
+    tokenizer = _TRAINERS[type](itertools.chain([first], texts), vocab_size)
     if tokenizer.vocab_size > vocab_size:
         raise _too_small(vocab_size, tokenizer.vocab_size)
     if tokenizer.vocab_size < vocab_size:
@@ -77,6 +87,10 @@ def _train_byte_level(
     )
     engine.train_from_iterator(texts, trainer)
     return engine
+
+
+def _train_gpt2(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    return PipelineTokenizer(_train_byte_level(texts, vocab_size, [formats.END_OF_TEXT]))
 
 
 def _train_jieba(texts: Iterable[str], vocab_size: int) -> Tokenizer:
@@ -117,13 +131,15 @@ def _train_wordpiece(texts: Iterable[str], vocab_size: int, *, lowercase: bool) 
     return PipelineTokenizer(formats.wordpiece_engine(tokens, lowercase=lowercase))
 
 
-def _train_sentencepiece(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+def _train_sentencepiece(
+    texts: Iterable[str], vocab_size: int, *, line: re.Pattern[str], options: dict[str, Any]
+) -> Tokenizer:
     failures: list[BaseException] = []
 
     def lines() -> Iterator[str]:
         try:
             for text in texts:
-                yield from _SHORT_LINE.findall(text)
+                yield from line.findall(text)
         except (Exception, KeyboardInterrupt) as error:
             failures.append(error)  # The trainer would report it as an internal error of its own.
             raise
@@ -137,9 +153,8 @@ def _train_sentencepiece(texts: Iterable[str], vocab_size: int) -> Tokenizer:
             hard_vocab_limit=False,
             character_coverage=0.9999,
             input_sentence_size=2_000_000,
-            pad_id=3,
-            control_symbols=["<cls>", "<sep>", "<mask>"],
             minloglevel=2,
+            **options,
         )
     except (RuntimeError, ValueError) as error:
         if failures:
@@ -150,3 +165,16 @@ def _train_sentencepiece(texts: Iterable[str], vocab_size: int) -> Tokenizer:
             f"SentencePiece cannot learn {vocab_size} tokens from this text; try another size. ({error})"
         ) from error
     return SentencePieceTokenizer(sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()))
+
+
+_TRAINERS: dict[str, Callable[[Iterable[str], int], Tokenizer]] = {
+    "BertWordPieceLowerCase": partial(_train_wordpiece, lowercase=True),
+    "BertWordPieceCase": partial(_train_wordpiece, lowercase=False),
+    "GPT2BPETokenizer": _train_gpt2,
+    "JiebaBPETokenizer": _train_jieba,
+    "SentencePieceTokenizer": partial(_train_sentencepiece, line=_SHORT_LINE, options=_BERT_AND_T5_OPTIONS),
+    **dict.fromkeys(
+        ("GPTSentencePieceTokenizer", "Llama2Tokenizer", "MistralTokenizer"),
+        partial(_train_sentencepiece, line=_INDENTED_LINE, options=_LLAMA_OPTIONS),
+    ),
+}

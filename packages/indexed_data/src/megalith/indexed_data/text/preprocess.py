@@ -21,6 +21,7 @@ from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord
 from megalith.indexed_data.indexed.writer import IndexedDatasetWriter
 from megalith.indexed_data.text.corpus import Chunk, Document, Progress, key_list, read_chunks
 from megalith.indexed_data.text.markers import MarkerTally
+from megalith.indexed_data.text.sentence_parts import with_spaces, with_white_space
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,9 @@ def preprocess(
     Inputs are read as by `read_documents`, but a list of sentences gives a sequence for each, as it is. `eod_id` ends
     each document. Sentences and documents that give no tokens are dropped. The bytes do not depend on `workers`; with
     more than one, the callables must be picklable and the calling script needs an `if __name__ == "__main__"` guard.
+
+    If `encode_batch` has an `encode_parts` method, as a tokenizer's `bulk_encoder` does, a split document keeps the
+    white space between its sentences, and the sentences of a list get a space between them.
 
     `markers` are special tokens of which nobody has said whether the text means them. A file full of them is refused.
     """
@@ -119,9 +123,8 @@ class _Encoder:
         return [self._encode(chunk.path, texts) for texts in chunk.documents()]
 
     def _encode(self, path: Path, texts: list[Document]) -> _Encoded:
-        split = self.split_sentences or (lambda text: [text])
-        documents = [split(text) if isinstance(text, str) else text for text in texts]
-        encoded = iter(self.encode_batch(list(itertools.chain.from_iterable(documents))))
+        documents, ids_of_parts = self._split_and_encode(texts)
+        encoded = iter(ids_of_parts)
         ending = [] if self.eod_id is None else [[self.eod_id]]
         pieces: list[Sequence[int]] = []
         lengths, counts = [], []
@@ -139,6 +142,19 @@ class _Encoder:
         return _Encoded(
             tokens, np.array(lengths, np.int64), np.array(counts, np.int64), dropped, path, markers
         )
+
+    def _split_and_encode(self, texts: list[Document]) -> tuple[list[list[str]], Sequence[Sequence[int]]]:
+        """Returns each document's parts, and the ids of all the parts."""
+        split = self.split_sentences or (lambda text: [text])
+        documents = [split(text) if isinstance(text, str) else text for text in texts]
+        encode_parts = getattr(self.encode_batch, "encode_parts", None)
+        if not (self.split_sentences and encode_parts):
+            return documents, self.encode_batch(list(itertools.chain.from_iterable(documents)))
+        documents = [
+            (isinstance(text, str) and with_white_space(text, sentences)) or with_spaces(sentences)
+            for text, sentences in zip(texts, documents, strict=True)
+        ]
+        return documents, encode_parts(documents)
 
 
 def _encode_in_order(

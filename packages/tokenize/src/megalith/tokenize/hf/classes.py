@@ -1,4 +1,4 @@
-"""Transformers' tokenizer classes. Each takes only the vocabulary from the files, and builds the rest itself."""
+"""Transformers' tokenizer classes, which supply the rules that a folder without a tokenizer.json lacks."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,6 +10,12 @@ from megalith.tokenize.formats import END_OF_TEXT, PIECE_SPACE
 
 Settings = Mapping[str, Any]
 
+_BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+
 
 class TokenizerClass(NamedTuple):
     model: type
@@ -17,7 +23,9 @@ class TokenizerClass(NamedTuple):
     specials: Mapping[str, str]
     """Its default for each role."""
     configure: Callable[[tokenizers.Tokenizer, Settings, Mapping[str, str | None]], None]
-    """Sets an engine up from the settings and the roles."""
+    """Gives an engine the class's own rules, from the settings and the roles."""
+    adjust: Callable[[tokenizers.Tokenizer, Settings], None]
+    """Applies the options that the settings state to the rules of a tokenizer.json, where those have the option."""
     frame: tuple[str, str] | None = None
     """Its own templates for one text and for two, with roles for tokens."""
 
@@ -31,6 +39,39 @@ def _bert(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[str, 
         lowercase=settings.get("do_lower_case", True),
     )
     engine.pre_tokenizer, engine.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+
+
+def _adjust_bert(engine: tokenizers.Tokenizer, settings: Settings) -> None:
+    if isinstance(engine.normalizer, normalizers.BertNormalizer):
+        for key, option in _BERT_OPTIONS.items():
+            if settings.get(key) is not None:
+                setattr(engine.normalizer, option, settings[key])
+
+
+def _adjust_gpt2(engine: tokenizers.Tokenizer, settings: Settings) -> None:
+    adds_space = settings.get("add_prefix_space")
+    if adds_space is not None and isinstance(engine.pre_tokenizer, pre_tokenizers.ByteLevel):
+        engine.pre_tokenizer.add_prefix_space = bool(adds_space)
+        if hasattr(engine.post_processor, "add_prefix_space"):  # It decides the first token's offsets.
+            engine.post_processor.add_prefix_space = bool(adds_space)
+
+
+def _adjust_llama(engine: tokenizers.Tokenizer, settings: Settings) -> None:
+    if settings.get("add_prefix_space") is False and isinstance(
+        engine.pre_tokenizer, pre_tokenizers.Metaspace
+    ):
+        engine.pre_tokenizer.prepend_scheme, engine.decoder = "never", _llama_decoder(adds_space=False)
+
+
+def _adjust_t5(engine: tokenizers.Tokenizer, settings: Settings) -> None:
+    """Drops the space before a sentinel or the text's end, as does the SentencePiece model that T5 learnt from.
+
+    Files that were converted from that model, such as Flan-T5's, would make a token of the space.
+    """
+    if _character_map(engine) and isinstance(engine.pre_tokenizer, pre_tokenizers.Metaspace):
+        engine.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.WhitespaceSplit(), engine.pre_tokenizer]
+        )
 
 
 def _gpt2(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[str, str | None]) -> None:
@@ -51,15 +92,23 @@ def _llama(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[str,
         None,
         pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False),
     )
+    engine.decoder = _llama_decoder(adds_space=adds_space)
+
+
+def _llama_decoder(*, adds_space: bool) -> decoders.Decoder:
     steps = [decoders.Replace(PIECE_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    engine.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * adds_space])
+    return decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * adds_space])
 
 
-def _t5(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[str, str | None]) -> None:
+def _character_map(engine: tokenizers.Tokenizer) -> normalizers.Precompiled | None:
     steps: Any = (
         engine.normalizer if isinstance(engine.normalizer, normalizers.Sequence) else [engine.normalizer]
     )
-    engine.normalizer = next((step for step in steps if isinstance(step, normalizers.Precompiled)), None)
+    return next((step for step in steps if isinstance(step, normalizers.Precompiled)), None)
+
+
+def _t5(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[str, str | None]) -> None:
+    engine.normalizer = _character_map(engine)
     engine.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
     )
@@ -72,19 +121,25 @@ BERT = TokenizerClass(
     models.WordPiece,
     {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
     _bert,
+    _adjust_bert,
     ("cls $A sep", "cls $A sep $B:1 sep:1"),
 )
-GPT2 = TokenizerClass(models.BPE, _ENDS, _gpt2)
-GPT_NEOX = TokenizerClass(models.BPE, _ENDS | {"pad": "<|padding|>"}, _gpt_neox)
+GPT2 = TokenizerClass(models.BPE, _ENDS, _gpt2, _adjust_gpt2)
+GPT_NEOX = TokenizerClass(models.BPE, _ENDS | {"pad": "<|padding|>"}, _gpt_neox, _adjust_gpt2)
 ROBERTA = TokenizerClass(
     models.BPE,
     _LLAMAS | {"sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"},
     _gpt2,
+    _adjust_gpt2,
     ("cls $A sep", "cls $A sep sep $B sep"),
 )
-LLAMA = TokenizerClass(models.BPE, _LLAMAS, _llama)
+LLAMA = TokenizerClass(models.BPE, _LLAMAS, _llama, _adjust_llama)
 T5 = TokenizerClass(
-    models.Unigram, {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}, _t5, ("$A eos", "$A eos $B eos")
+    models.Unigram,
+    {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"},
+    _t5,
+    _adjust_t5,
+    ("$A eos", "$A eos $B eos"),
 )
 
 # By a class's name without "Tokenizer", or by a model's type; both in lower case, and with letters and digits only.

@@ -1,4 +1,4 @@
-"""Reads a tokenizer's folder as transformers' AutoTokenizer does."""
+"""Reads a Hugging Face folder: by the rules of its tokenizer.json, or else by those of its transformers class."""
 
 import re
 from collections.abc import Iterable
@@ -41,7 +41,8 @@ def read_folder(repository: Repository, extra_ids: int, *, download: bool) -> To
         for name in ("config.json", "added_tokens.json", "special_tokens_map.json", CONFIG_FILE)
     )
     try:
-        tokenizer = _Folder(main_file, model, added, specials, config).tokenizer(extra_ids)
+        folder = _Folder(main_file, model, added, specials, config)
+        tokenizer = folder.tokenizer(extra_ids)
         tokenizer._chat_templates = _chat_templates(template_file, config.get("chat_template"))
     except (TypeError, KeyError, AttributeError, ValueError) as error:
         if isinstance(error, TokenizerError):
@@ -50,7 +51,10 @@ def read_folder(repository: Repository, extra_ids: int, *, download: bool) -> To
             f"{repository.name}: {CONFIG_FILE}, special_tokens_map.json or added_tokens.json has a value that cannot "
             f"be used ({error!r}). Mend it, or save the tokenizer again."
         ) from error
-    tokenizer._as_first_read = partial(read_as_first_release, main_file, config | specials, extra_ids)
+    tokenizer._earlier_readings = (
+        partial(folder.tokenizer, extra_ids, class_overrides_file=True),  # Release c52f3ea.
+        partial(read_as_first_release, main_file, config | specials, extra_ids),
+    )
     return tokenizer
 
 
@@ -99,7 +103,8 @@ class _Folder:
                 main_file.name, ""
             )
 
-    def tokenizer(self, extra_ids: int) -> Tokenizer:
+    def tokenizer(self, extra_ids: int, *, class_overrides_file: bool = False) -> Tokenizer:
+        """With `class_overrides_file`, a class takes only the vocabulary from tokenizer.json, as in transformers 5."""
         settings, kind, is_whole = (
             self._settings,
             classes.CLASSES.get(self._name),
@@ -134,7 +139,10 @@ class _Folder:
         }
         roles, own = defaults | spellings, engine.get_added_tokens_decoder()
         added = self._added(roles, own if is_whole else {})
-        if kind:
+        keeps_rules = is_whole and not class_overrides_file
+        if kind and keeps_rules:
+            kind.adjust(engine, settings)
+        elif kind:
             engine = _without_added_tokens(engine)
             kind.configure(engine, settings, roles)
         engine.add_tokens(added)
@@ -142,7 +150,8 @@ class _Folder:
         known = {token.content for token in engine.get_added_tokens_decoder().values()}
         named += [] if is_whole else own.values()  # A SentencePiece model's own symbols.
         engine.add_tokens([token for token in named if token.content not in known])
-        self._frame(engine, kind, roles)
+        if not (keeps_rules and engine.num_special_tokens_to_add(is_pair=False)):
+            self._frame(engine, kind, roles)
         # Closing up " ." would corrupt a BPE's text, which keeps its spaces.
         tidy = settings.get("clean_up_tokenization_spaces") and (
             settings.get(FORCED_TIDYING) or not isinstance(engine.model, models.BPE)
