@@ -9,6 +9,7 @@ import transformers
 from torch.nn import functional as F
 
 from megalith.models import generate, load_model, prepare_batch, read_config, save_hf_model
+from megalith.models.formats.accounting import tracked
 from megalith.models.formats.hf import weights_from_hf
 from megalith.models.formats.hf.heads import TASKS
 from megalith.models.lazy import LazyWeights, as_lazy
@@ -146,7 +147,9 @@ def test_logits_loss_and_gradients(name, tmp_path):
     ignored = {key: batch[key].where(batch[key] >= 0, -100) for key in ("labels", "sentence_labels")}
     loss = tiny.total(tiny.run(model, batch | ignored))
     assert_close(loss, expected)
-    renamed = weights_from_hf(peer.config.to_dict(), model.config, as_lazy(tiny.gradients(peer, expected)))
+    renamed = weights_from_hf(
+        peer.config.to_dict(), model.config, tracked(as_lazy(tiny.gradients(peer, expected)))
+    )
     assert_close(tiny.gradients(model, loss), dict(LazyWeights(renamed)))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+from .formats.accounting import derived
 from .lazy import LazyTensor, LazyWeights, as_lazy
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def adapted_layers(tensors: Mapping[str, object]) -> list[str]:
 
 def updated(weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float) -> LazyTensor:
     """In fp32, since half precision would round much of an update away."""
-    return weight.then(partial(_add_product, a, b, scale))
+    return derived(weight.then(partial(_add_product, a, b, scale)), a, b)
 
 
 def _add_product(a: LazyTensor, b: LazyTensor, scale: float, weight: "Tensor") -> "Tensor":

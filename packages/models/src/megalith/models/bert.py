@@ -70,6 +70,8 @@ class Bert(nn.Module):
         if self.head is None and config.token_head_layers:
             self.token_head = TokenHead(config)
         self.sentence_head = SentenceHead(config) if config.sentence_head_layers and not self.head else None
+        if config.pooler_name == "pooler":  # No loss reaches it. It is here so that an export still has it.
+            self.pooler = nn.Linear(config.hidden_size, config.hidden_size).requires_grad_(False)
 
     def stacks(self) -> list[Stack]:
         return [self.encoder]

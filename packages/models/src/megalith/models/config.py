@@ -195,7 +195,18 @@ class BertConfig(TransformerConfig):
     """Linear layers in the sentence-pair head, with tanh between them; 0 leaves the head out."""
     token_head_layers: NonNegativeInt = 1
     """Hidden layers in the masked-token head, before the vocabulary projection; 0 leaves the head out."""
+    pooler: bool = False
+    """Carry a pretrained pooler, unchanged, where there is no sentence head and no task's head to use it."""
     head: HeadConfig | None = None
+
+    @property
+    def pooler_name(self) -> str | None:
+        """The module that is BERT's pooler, a dense layer with tanh on the first token; None if there is none."""
+        if self.head:
+            return "head.pooler" if self.head.pooler == "tanh" else None
+        if self.sentence_head_layers > 1:
+            return "sentence_head.layers.0"
+        return "pooler" if self.pooler else None
 
 
 class GptConfig(TransformerConfig):

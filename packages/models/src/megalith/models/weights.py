@@ -13,8 +13,9 @@ from .atomic import replacing
 from .build import Device, Model, build_model
 from .config import ModelConfig
 from .errors import ModelError
+from .formats.folders import CONFIG_FILE, VERSION, VERSION_KEY, WEIGHTS_FILE, Source
 from .lazy import LazyWeights, Shape, shapes_of
-from .sources import CONFIG_FILE, VERSION, VERSION_KEY, WEIGHTS_FILE, Source, open_model
+from .sources import open_model
 from .tensor_files import write_safetensors
 
 _FIRST_FIELDS = """
@@ -86,10 +87,12 @@ def load_model(source: Source, *, config: ModelConfig | None = None, device: Dev
     model = build_model(config or stored.config, device="meta")
     weights = stored.weights(config)
     _check_shapes(model, shapes_of(weights), f"the weights of {source}")
+    names = model.state_dict().keys()
     # Copies, since a tensor that was read may be a view of the file.
     copies = {
         name: tensor.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
         for name, tensor in weights.items()
+        if name in names
     }
     model.load_state_dict(copies, assign=True)
     return model.eval()
@@ -127,9 +130,10 @@ def _check_shapes(
 ) -> list[str]:
     wanted = {name: tuple(parameter.shape) for name, parameter in model.state_dict().items()}
     absent = [name for name in wanted if name not in found]
+    unused = (*fresh, "pooler.")  # Nothing that a model computes depends on a pooler that no head has.
     problems = {
         "missing": [name for name in absent if not name.startswith(fresh)],
-        "unexpected": [name for name in found if name not in wanted and not name.startswith(fresh)],
+        "unexpected": [name for name in found if name not in wanted and not name.startswith(unused)],
         "misshapen": [
             f"{name} is {list(found[name])}, not {list(shape)}"
             for name, shape in wanted.items()

@@ -8,7 +8,6 @@ from ..config import BertConfig, ModelConfig
 from ..errors import ModelError
 from ..lazy import Tensors
 from .hf import config_from_hf, weights_from_hf
-from .hf.bert import with_pooler_for
 from .renaming import Rules, rename
 from .stored import StoredModel, require
 
@@ -40,7 +39,11 @@ def head_names(config: BertConfig) -> dict[str, str]:
 
 
 def open_bert_lm(name: str, origin: str, stored: Tensors, settings: Mapping[str, Any]) -> StoredModel:
-    stored = rename(stored, [(r"^bert_model\.pooler\.", None), (r"^bert(_model)?\.", "")])
+    pooler = stored.get("bert_model.pooler.dense.weight")
+    if pooler and not pooler.read().any():  # An archive of ours has zeros where its model has no pooler.
+        stored = rename(stored, [(r"^bert_model\.pooler\.", None)])
+    everything = list(stored.values())
+    stored = rename(stored, [(r"^bert(_model)?\.", "")])
     section = settings.get("language_model") or {}
     given = section.get("config") or (settings if "num_attention_heads" in settings else {})
     config = config_from_hf({**_sizes(stored), **given, "model_type": "bert"}, stored)
@@ -48,9 +51,10 @@ def open_bert_lm(name: str, origin: str, stored: Tensors, settings: Mapping[str,
     if token_layers := _count(stored, r"mlm_classifier\.mlp\.layer\d+\.bias"):
         require(given, hidden_act="gelu")  # NeMo's head has no other, and ours follows the blocks.
         sentence_layers = _count(stored, r"nsp_classifier\.mlp\.layer\d+\.bias")
-        config = config.model_copy(
-            update={"token_head_layers": token_layers, "sentence_head_layers": sentence_layers}
-        )
+        if sentence_layers > 1:  # NeMo's sentence head has a dense layer of its own, which is our pooler.
+            stored = rename(stored, [(r"^pooler\.", None)])
+        sizes = {"token_head_layers": token_layers, "sentence_head_layers": sentence_layers}
+        config = config.model_copy(update=sizes | {"pooler": "pooler.dense.weight" in stored})
     rules: Rules = [(rf"^{re.escape(theirs)}\.", f"{ours}.") for ours, theirs in head_names(config).items()]
     published = section.get("pretrained_model_name")
 
@@ -60,10 +64,10 @@ def open_bert_lm(name: str, origin: str, stored: Tensors, settings: Mapping[str,
                 f"{name} does not record how many attention heads its BERT has; give its config.json with --hparams"
             )
         heads = wanted.num_heads if wanted and not given else config.num_heads
-        own = with_pooler_for(wanted, config.model_copy(update={"num_heads": heads}))
+        own = config.model_copy(update={"num_heads": heads})
         return weights_from_hf({"model_type": "bert"}, own, rename(stored, rules))
 
-    return StoredModel(config, tensors, origin, settings=settings)
+    return StoredModel(config, tensors, lambda: everything, origin, settings=settings)
 
 
 def _sizes(stored: Tensors) -> dict[str, int]:

@@ -18,6 +18,7 @@ from .megatron_configs import (
     stack_settings,
 )
 from .megatron_weights import QkvLayout, family_of, join_stages, uncentre_norms
+from .other_kinds import refuse_run
 from .ranks import RANK_FOLDER, Ranks, read_rank, read_ranks, stages_of
 from .sharded import COMMON, INDEX, read_sharded
 from .spans import Span, archive_members, folder_members
@@ -41,6 +42,7 @@ _ROWS = {
 def open_checkpoint(path: Path, hparams: Path | None) -> StoredModel | None:
     """None if the path is not one of NeMo's or Megatron-LM's. `hparams` replaces the stored settings."""
     if path.is_dir():
+        refuse_run(path)
         if (path / NEMO_CONFIG).is_file():
             return _open_archive(path, folder_members(path, levels=3), hparams)
         return _open_folder(path, hparams)
@@ -196,6 +198,7 @@ def _model(
         return StoredModel(
             config.model_copy(update=rows),
             lambda _: tensors,
+            lambda: [tensor for stage in stages for shard in stage for tensor in shard.values()],
             origin,
             most_padding=most_padding(settings),
             settings=settings,

@@ -8,6 +8,7 @@ from enum import Enum
 from ..config import ModelConfig
 from ..errors import ModelError
 from ..lazy import LazyTensor, Tensors
+from .accounting import derived
 from .renaming import Rules, concatenate, rename, transpose_rows
 from .stored import BY_VOCABULARY
 
@@ -25,7 +26,6 @@ class QkvLayout(Enum):
 
 _COMMON: Rules = [
     (r"^((model|module|language_model|enc_dec_model)\.)+", ""),
-    (r"_extra_state|rotary_pos_emb\.inv_freq$", None),
     # Copies of the embedding table, in the last pipeline stage and in T5's decoder.
     (r"^(decoder_embedding\.)?word_embeddings", None),
     (r"^(encoder_)?embedding\.word_embeddings", "embedding"),
@@ -150,4 +150,4 @@ def _join(name: str, parts: list[LazyTensor]) -> LazyTensor:
         return concatenate(parts, axis=0)
     if _SPLIT_BY_COLUMNS.fullmatch(name) and len(parts[0].shape) == 2:
         return concatenate(parts, axis=1)
-    return parts[0]
+    return derived(*parts)  # Every rank has the whole of it.

@@ -16,6 +16,7 @@ from ..atomic import replacing
 from ..config import BertConfig, GptConfig, ModelConfig, T5Config
 from ..errors import ModelError
 from ..lazy import LazyWeights, Tensors, as_lazy
+from .accounting import tracked, warn_if_left_out
 from .bert_lm import head_names
 from .checkpoints import NEMO_CONFIG, NEMO_WEIGHTS
 from .hf.bert import Bert, encoder_departures
@@ -47,6 +48,7 @@ _BLOCKS: Rules = [
     (r"coder\.norm", "coder.final_layernorm"),
 ]
 _ONE_STACK: Rules = [
+    (r"^pooler\.", None),  # NeMo builds a pooler only together with a sentence head.
     *_BLOCKS,
     (r"^embedding", "language_model.embedding.word_embeddings"),
     (r"^type_embedding", "language_model.embedding.tokentype_embeddings"),
@@ -112,7 +114,7 @@ def save_nemo_model(
 
     if problem := nemo_problem(config):
         raise ModelError(problem)
-    tensors = as_lazy(weights)
+    tensors = tracked(as_lazy(weights))
     check_weights(config, LazyWeights(tensors))
     files = files or {}
     packed = {name: f"{hashlib.blake2b(files[name], digest_size=16).hexdigest()}_{name}" for name in files}
@@ -124,12 +126,13 @@ def save_nemo_model(
         key: f"nemo:{packed[value]}" if value in packed else value for key, value in tokenizer.items()
     }
     if isinstance(config, BertConfig) and _is_bert_lm(config):
-        settings, tensors = _bert_lm_settings(config, tokenizer), _bert_lm_tensors(config, tensors)
+        settings, renamed = _bert_lm_settings(config, tokenizer), _bert_lm_tensors(config, tensors)
     else:
-        settings, tensors = _settings(config, tokenizer), _tensors(config, tensors)
+        settings, renamed = _settings(config, tokenizer), _tensors(config, tensors)
     members = {packed[name]: content for name, content in files.items()}
     members[NEMO_CONFIG] = yaml.safe_dump({**settings, "nemo_version": "1.16.0"}, sort_keys=False).encode()
-    _write_archive(Path(path), members, tensors)
+    _write_archive(Path(path), members, renamed)
+    warn_if_left_out(tensors, renamed, "This model's class in NeMo")
 
 
 def _is_bert_lm(config: ModelConfig) -> bool:
@@ -231,9 +234,9 @@ def _bert_lm_tensors(config: BertConfig, tensors: Tensors) -> Tensors:
     tied = {**tensors, "token_head.vocabulary.weight": tensors["embedding.weight"]}
     heads = [(rf"^{re.escape(ours)}\.", f"{theirs}.") for ours, theirs in head_names(config).items()]
     width = config.hidden_size
-    # NeMo's encoder has a pooler that nothing reads.
+    # NeMo's encoder always has a pooler, though nothing reads it.
     pooler = {"bert.pooler.dense.weight": zeros(width, width), "bert.pooler.dense.bias": zeros(width)}
-    return rename(Bert().export(config, rename(tied, heads)) | pooler, [(r"^bert\.", "bert_model.")])
+    return rename(pooler | Bert().export(config, rename(tied, heads)), [(r"^bert\.", "bert_model.")])
 
 
 def _write_archive(path: Path, members: Mapping[str, bytes], tensors: Tensors) -> None:

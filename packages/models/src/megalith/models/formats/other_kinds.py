@@ -3,6 +3,8 @@
 from fnmatch import fnmatch
 from pathlib import Path
 
+from ..errors import ModelError
+
 _ORIGINAL = "give the folder of the PyTorch model that it was made from"
 _KINDS = {
     "adapter_config.json": "a PEFT adapter without its weights; give the folder that has adapter_model.safetensors too",
@@ -14,6 +16,22 @@ _KINDS = {
     "consolidated.*": "a model in Meta's or Mistral's own format; give its Hugging Face version",
     "*.safetensors": "only weights; give a folder that has both config.json and model.safetensors",
 }
+
+
+def refuse_run(folder: Path) -> None:
+    """Raises for a training run's folder or checkpoint, whose format is megalith.train's."""
+    is_checkpoint = (folder / "checkpoint.json").is_file() and (folder / ".metadata").is_file()
+    marks = ("checkpoints/*/checkpoint.json", "model/export.json")
+    is_run = not (folder / "config.json").exists() and any(any(folder.glob(mark)) for mark in marks)
+    if not (is_checkpoint or is_run):
+        return
+    export = folder / "model"
+    raise ModelError(
+        f"{folder} is a {'checkpoint' if is_checkpoint else 'folder'} of a Megalith run, which megalith.train reads: "
+        f"load it with megalith.train.Predictor({str(folder)!r}).model, or make a model folder of it with "
+        f"`megalith convert {folder} NEW`"
+        + (f", or name its export, {export}" if (export / "config.json").is_file() else "")
+    )
 
 
 def other_kind(path: Path) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import ModelError
+from .accounting import tracked
 from .megatron_weights import Stage
 from .spans import Span
 from .torch_files import read_torch_file, tensors_in
@@ -47,7 +48,7 @@ def stages_of(name: str, ranks: Ranks, tensor_size: int, pipeline_size: int) -> 
     keys: list[str | None] = [*virtual] or [next((k for k in ("state_dict", "model") if k in first), None)]
     return [
         [
-            tensors_in(ranks[tensor, pipeline].get(key) if key else ranks[tensor, pipeline])
+            tracked(tensors_in(ranks[tensor, pipeline].get(key) if key else ranks[tensor, pipeline]))
             for tensor in tensor_ranks
         ]
         for key in keys

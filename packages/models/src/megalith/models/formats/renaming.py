@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from ..lazy import LazyTensor
+from .accounting import derived
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +40,7 @@ def concatenate(parts: Sequence[LazyTensor], axis: int = 0, groups: int = 1) -> 
         grouped = [part.read().unflatten(axis, (groups, -1)) for part in parts]
         return torch.cat(grouped, dim=axis + 1).flatten(axis, axis + 1)
 
-    return parts[0] if len(parts) == 1 else LazyTensor(tuple(shape), read)
+    return parts[0] if len(parts) == 1 else derived(LazyTensor(tuple(shape), read), *parts)
 
 
 def transpose_rows(tensor: LazyTensor, outer: int, first: int, second: int) -> LazyTensor:
@@ -47,6 +48,15 @@ def transpose_rows(tensor: LazyTensor, outer: int, first: int, second: int) -> L
     return tensor.then(
         lambda rows: rows.unflatten(0, (outer, first, second, -1)).transpose(1, 2).flatten(0, 3)
     )
+
+
+def with_mean_rows(tensor: LazyTensor, rows: int) -> LazyTensor:
+    """Extends a tensor that has fewer rows than that with the mean of its rows."""
+    shape = (rows - tensor.shape[0], *tensor.shape[1:])
+    if shape[0] <= 0:
+        return tensor
+    means = tensor.then(lambda known: known.float().mean(0).to(known.dtype).expand(shape), shape)
+    return concatenate([tensor, means])
 
 
 def zeros(*shape: int) -> LazyTensor:

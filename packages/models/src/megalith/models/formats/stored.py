@@ -1,16 +1,22 @@
 """What every reader returns."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
 from ..config import ModelConfig
 from ..errors import ModelError
-from ..lazy import LazyWeights, Tensors
+from ..lazy import LazyTensor, LazyWeights, Tensors
+from .accounting import left_out, tracked
+from .renaming import rename, with_mean_rows
+
+if TYPE_CHECKING:
+    from .folders import ModelFolder
 
 BY_VOCABULARY = re.compile(r"embedding\.weight|token_head\.(vocabulary\.)?(weight|bias)")
 """The tensors that have a row for each token."""
@@ -22,6 +28,8 @@ class StoredModel:
 
     config: ModelConfig
     _tensors: Callable[[ModelConfig | None], Tensors]
+    _stored: Callable[[], Iterable[LazyTensor]]
+    """Every weight in its files, as `tracked` gave it."""
     origin: str | None = None
     """What kind of NeMo or Megatron-LM files these are; None for a folder with a config.json."""
     progress: str | None = None
@@ -32,15 +40,46 @@ class StoredModel:
     """NeMo's model config, or Megatron-LM's arguments. They name the tokenizer."""
     files: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
     """Readers of the other files that are packed with it, by name."""
+    folder: "ModelFolder | None" = None
+    """Its files, if it has a config.json or is an adapter."""
+
+    @classmethod
+    def of(cls, config: ModelConfig, read: Callable[[], LazyWeights]) -> "StoredModel":
+        """A model whose tensors have our names already. `read` is called when they are first needed."""
+        tensors = cache(lambda: tracked(read().tensors))
+        return cls(config, lambda _: tensors(), lambda: tensors().values())
 
     def weights(self, config: ModelConfig | None = None) -> LazyWeights:
-        """Given the config of the model that they are for, padding beyond its vocabulary is left out."""
+        """The tensors under our names, for this model or for one with the given config.
+
+        For that one, padding beyond its vocabulary is left out, and a pooler has the name that it has there.
+        """
         tensors = dict(self._tensors(config))
         if config and (size := config.vocab_size) and self.is_padded_from(size):
             for name, tensor in tensors.items():
                 if BY_VOCABULARY.fullmatch(name) and tensor.shape[:1] > (size,):
                     tensors[name] = tensor.rows(0, size)
+        own, wanted = (getattr(one, "pooler_name", None) for one in (self.config, config))
+        if own and wanted and own != wanted:
+            tensors = rename(tensors, [(rf"^{wanted}\.", None), (rf"^{own}\.", f"{wanted}.")])
         return LazyWeights(tensors)
+
+    def left_out(self, weights: LazyWeights) -> list[str]:
+        """Names the weights in its files that these, which were made from its `weights`, do not carry on."""
+        return left_out(self._stored(), weights.tensors) + (
+            self.folder.further_weights() if self.folder else []
+        )
+
+    def with_vocabulary(self, size: int) -> "StoredModel":
+        """The model with rows for that many tokens. New rows are the mean of the others, as in transformers."""
+
+        def tensors(config: ModelConfig | None) -> Tensors:
+            return {
+                name: with_mean_rows(tensor, size) if BY_VOCABULARY.fullmatch(name) else tensor
+                for name, tensor in self._tensors(config).items()
+            }
+
+        return replace(self, config=self.config.model_copy(update={"vocab_size": size}), _tensors=tensors)
 
     def is_padded_from(self, vocab_size: int) -> bool:
         """Whether the rows beyond that many can be padding. If there are more, some are another tokenizer's."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from ...config import ModelConfig
 from ...config_parts import HeadConfig
 from ...errors import ModelError
 from ...lazy import LazyWeights, Tensors, as_lazy
+from ..accounting import tracked, warn_if_left_out
 from ..stored import departures, require
 from .architecture import Architecture, Settings
 from .heads import stored_head
@@ -40,6 +41,14 @@ _CLASSES = (
     "mt5:Mt5",
 )
 ARCHITECTURES: list[Architecture[Any]] = [resolve_name(f"{__name__}.{path}")() for path in _CLASSES]
+# The architectures that are older than the key model_type, each with a key of its config and its embedding table.
+_EARLIEST = (
+    ("roberta", "num_hidden_layers", "embeddings.word_embeddings.weight"),
+    ("bert", "num_hidden_layers", "embeddings.word_embeddings.weight"),
+    ("distilbert", "n_layers", "embeddings.word_embeddings.weight"),
+    ("gpt2", "n_layer", "wte.weight"),
+    ("t5", "d_model", "shared.weight"),
+)
 
 
 def config_from_hf(settings: Settings, stored: Tensors) -> ModelConfig:
@@ -105,7 +114,7 @@ def save_hf_model(
 
     if problem := hf_problem(config):
         raise ModelError(problem)
-    target, tensors = _writer(config), as_lazy(weights)
+    target, tensors = _writer(config), tracked(as_lazy(weights))
     check_weights(config, LazyWeights(tensors))
     given = token_ids or {}
     ids: dict[str, Any] = {f"{role}_token_id": given.get(role) for role in ("bos", "eos", "pad")}
@@ -116,22 +125,54 @@ def save_hf_model(
             if end is not None
         ]
         ids["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
+    exported = target.export(config, tensors)
     write_folder(
-        {**target.to_settings(config), **ids, **target.fixed_settings},
-        LazyWeights(target.export(config, tensors)),
-        folder,
+        {**target.to_settings(config), **ids, **target.fixed_settings}, LazyWeights(exported), folder
     )
+    warn_if_left_out(tensors, exported, f"transformers' {target.name}")
 
 
-def _reader(settings: Settings) -> Architecture[ModelConfig]:
-    """The earliest configs name only their class."""
+def as_transformers(config: ModelConfig, weights: LazyWeights) -> tuple[Settings, Tensors]:
+    """The settings and tensors that `save_hf_model` would write. Raises ValueError if it would refuse."""
+    if problem := hf_problem(config):
+        raise ValueError(problem)
+    target = _writer(config)
+    ends = {"eos_token_id": list(getattr(config, "end_ids", ()))}
+    settings = {**target.to_settings(config), **ends, **target.fixed_settings}
+    return settings, target.export(config, weights.tensors)
+
+
+def with_model_type(settings: Settings, read_tensors: Callable[[], Tensors]) -> Settings:
+    """Adds the model_type that the earliest configs lack. Their class tells it, or else their tensors' names."""
+    if settings.get("model_type") or _named_reader(settings):
+        return settings
+    names = read_tensors().keys()
+    # Saved without a head, RoBERTa has BERT's names, and only the rows before its first position give it away.
+    has_offset = settings.get("type_vocab_size") == 1 and settings.get("max_position_embeddings") == 514
+    for model_type, key, table in _EARLIEST:
+        prefix = _reader({"model_type": model_type}).prefix
+        is_headless = table in names and (model_type != "roberta" or has_offset)
+        if key in settings and (prefix + table in names or is_headless):
+            return {**settings, "model_type": model_type}
+    raise ValueError("it has no model_type, and its weights do not tell which it is; add that key")
+
+
+def _named_reader(settings: Settings) -> Architecture[ModelConfig] | None:
     model_type, classes = settings.get("model_type"), settings.get("architectures") or ()
     for reader in ARCHITECTURES:
         is_its_class = any(re.match(f"{reader.name}(For|Model|LMHead)", name) for name in classes)
         if model_type == reader.model_type or (model_type is None and is_its_class):
             return reader
+    return None
+
+
+def _reader(settings: Settings) -> Architecture[ModelConfig]:
+    if reader := _named_reader(settings):
+        return reader
     *others, last = (reader.model_type for reader in ARCHITECTURES)
-    raise ValueError(f"its model_type is {model_type!r}; {', '.join(others)} and {last} can be read")
+    raise ValueError(
+        f"its model_type is {settings.get('model_type')!r}; {', '.join(others)} and {last} can be read"
+    )
 
 
 def _writer(config: ModelConfig) -> Architecture[ModelConfig]:

@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 from ...config import ModelConfig
 from ...config_parts import HeadConfig
 from ...lazy import Tensors
+from ..accounting import are_equal
 from ..renaming import Rules, rename
 from ..stored import departures, unusual
 from .heads import TASKS, head_settings
-from .tensors import Names, are_equal, fuse, regroup_qkv, split, translate, transpose_blocks
+from .tensors import Names, fuse, regroup_qkv, split, translate, transpose_blocks
 
 Config = TypeVar("Config", bound=ModelConfig)
 Settings = Mapping[str, Any]
@@ -43,6 +44,7 @@ class Architecture(ABC, Generic[Config]):
     prefix = ""  # A model that was saved without its head lacks this.
     cleanup: Rules = ()  # For what some checkpoints hold and no export does. Applied after `names`.
     tied_head = "token_head.weight"
+    embedding_copies: tuple[str, ...] = ()  # Transformers' further names for the embedding table.
     conv1d = False  # Blocks store matrices as [in, out], and `qkv` as all queries, all keys, all values.
     splits_qkv = True  # Into three projections.
     expresses: tuple[str, ...] = ()  # Of the fields that are `unusual`.

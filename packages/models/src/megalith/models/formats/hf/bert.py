@@ -9,7 +9,7 @@ from ...lazy import Tensors
 from ..renaming import Rules, rename, zeros
 from ..stored import departures, require
 from .architecture import Architecture, Keys, Settings, classic_departures, common_keys, our_activation
-from .heads import TASKS
+from .heads import TASKS, has_task_head
 from .tensors import Names, within
 
 
@@ -32,8 +32,8 @@ class Bert(Architecture[BertConfig]):
     heads = tuple(TASKS)
     pooler: Any = "tanh"
     pooled_names: ClassVar[Names] = [("head.pooler", "bert.pooler.dense"), ("head.output", "classifier")]
+    lacks: tuple[str, ...] = ()  # Our modules that this architecture has no place for.
     cleanup: Rules = (
-        (r"^embeddings\.(position|token_type)_ids$", None),
         (r"\.gamma$", ".weight"),
         (r"\.beta$", ".bias"),
     )
@@ -57,7 +57,7 @@ class Bert(Architecture[BertConfig]):
             ("token_head.norm", "cls.predictions.transform.LayerNorm"),
             ("token_head.vocabulary", "cls.predictions.decoder"),
             ("token_head.vocabulary.bias", "cls.predictions.bias"),
-            ("sentence_head.layers.0", "bert.pooler.dense"),
+            ("pooler" if config.pooler_name == "pooler" else "sentence_head.layers.0", "bert.pooler.dense"),
             ("sentence_head.layers.1", "cls.seq_relationship"),
         ]
 
@@ -89,8 +89,12 @@ class Bert(Architecture[BertConfig]):
         predicts = not stored or any(
             name.startswith(("cls.predictions.", "lm_head.", "vocab_")) for name in stored
         )
+        has_pooler = any(name.removeprefix(self.prefix) == "pooler.dense.weight" for name in stored)
         return BertConfig(
-            **fields, sentence_head_layers=2 if has_head else 0, token_head_layers=int(predicts)
+            **fields,
+            sentence_head_layers=2 if has_head else 0,
+            token_head_layers=int(predicts),
+            pooler=has_pooler and not has_head and not has_task_head(stored),
         )
 
     def class_name(self, config: BertConfig) -> str:
@@ -110,6 +114,10 @@ class Bert(Architecture[BertConfig]):
         unused = [] if config.sentence_head_layers and not config.head else [(r"^sentence_head\.", None)]
         return rename(super().read(config, stored), unused + [(r"^token_head\.", None)] * bool(config.head))
 
+    def export(self, config: BertConfig, tensors: Tensors) -> Tensors:
+        lacks = self.lacks if config.pooler_name == "pooler" else (*self.lacks, "pooler.")
+        return super().export(config, {name: tensors[name] for name in tensors if not name.startswith(lacks)})
+
     def adapt(self, config: BertConfig, tensors: Tensors) -> None:
         tensors.setdefault("type_embedding.weight", zeros(2, config.hidden_size))
         if (
@@ -120,11 +128,3 @@ class Bert(Architecture[BertConfig]):
 
 def encoder_departures(config: ModelConfig, positions: str = "learned") -> list[str]:
     return classic_departures(config, positions) + departures(config, scale_attention=True)
-
-
-def with_pooler_for(wanted: ModelConfig | None, own: ModelConfig) -> ModelConfig:
-    """A BERT that was saved without a sentence head may still have a pooler, which a wanted head starts from."""
-    if isinstance(wanted, BertConfig) and isinstance(own, BertConfig) and not own.head:
-        layers = 2 * (wanted.head.pooler == "tanh") if wanted.head else wanted.sentence_head_layers
-        return own.model_copy(update={"sentence_head_layers": layers}) if layers > 1 else own
-    return own

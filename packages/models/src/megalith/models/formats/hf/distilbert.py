@@ -35,6 +35,7 @@ class DistilBert(Bert):
         "num_hidden_layers": "n_layers",
     }
     prefix, pooler = "distilbert.", "relu"
+    second_bias, lacks = "vocab_projector.bias", ("pooler.",)
     pooled_names: ClassVar[Names] = [("head.pooler", "pre_classifier"), ("head.output", "classifier")]
 
     def names(self, config: BertConfig) -> Names:

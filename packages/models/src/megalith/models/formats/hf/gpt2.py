@@ -35,7 +35,6 @@ class Gpt2(Architecture[GptConfig]):
         "num_hidden_layers": "n_layer",
     }
     prefix, conv1d = "transformer.", True
-    cleanup = ((r"\.attn\.(masked_)?bias$", None),)
 
     def names(self, config: GptConfig) -> Names:
         block = [

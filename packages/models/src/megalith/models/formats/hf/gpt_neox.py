@@ -28,7 +28,6 @@ class GptNeoX(Architecture[GptConfig]):
     )
     expresses = ("branches", "rotary_scaling")
     prefix, splits_qkv = "gpt_neox.", False
-    cleanup = ((r"\.attention\.((masked_)?bias|rotary_emb\.inv_freq)$", None),)
 
     def names(self, config: GptConfig) -> Names:
         block = [

@@ -16,6 +16,10 @@ _HEADS = ("classifier.", "classification_head.", "qa_outputs.", "score.", "multi
 _OUTPUTS = ("classifier.weight", "classifier.out_proj.weight", "score.weight", "qa_outputs.weight")
 
 
+def has_task_head(stored: Tensors) -> bool:
+    return any(name.startswith(_HEADS) for name in stored)
+
+
 def stored_head(
     settings: Mapping[str, Any], stored: Tensors, kinds: tuple[str, ...]
 ) -> tuple[str, list[str]] | None:

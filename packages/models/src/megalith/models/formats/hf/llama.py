@@ -39,7 +39,6 @@ class Decoder(Architecture[GptConfig]):
     form: ClassVar[Settings] = {"norm": "rmsnorm", "gated": True, "bias": False, "rotary_fraction": 1.0}
     expresses: tuple[str, ...] = ("rotary_scaling",)
     prefix = "model."
-    cleanup = ((r"rotary_emb\.inv_freq$", None),)
 
     def block_names(self) -> list[tuple[str, str]]:
         return [

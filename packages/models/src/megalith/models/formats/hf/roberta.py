@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from ...config import BertConfig
 from ...lazy import Tensors
+from ..accounting import without_first_rows
 from ..renaming import concatenate, zeros
 from ..stored import require
 from .architecture import Settings
@@ -50,10 +51,9 @@ class Roberta(Bert):
         return super().to_settings(config) | {"max_position_embeddings": config.max_positions + _SKIPPED}
 
     def read(self, config: BertConfig, stored: Tensors) -> Tensors:
-        # Its pooler was never trained.
         tensors = super().read(config.model_copy(update={"sentence_head_layers": 0}), stored)
         if table := tensors.get(_POSITIONS):
-            tensors[_POSITIONS] = table.rows(_SKIPPED, table.shape[0])
+            tensors[_POSITIONS] = without_first_rows(table, _SKIPPED)
         return tensors
 
     def adapt(self, config: BertConfig, tensors: Tensors) -> None:

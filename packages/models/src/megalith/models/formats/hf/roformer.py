@@ -1,6 +1,5 @@
 """RoFormer, which is Google's BERT with rotary positions and no sentence head."""
 
-import logging
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -26,8 +25,7 @@ class RoFormer(Bert):
     kind: ClassVar[Settings] = {"family": "bert", "norm_position": "post", "positions": "rotary"}
     keys = encoder_keys((12, 768, 12, 3072, 50000), positions=1536)
     prefix = "roformer."
-    cleanup = (*Bert.cleanup, (r"^encoder\.embed_positions\.", None))
-
+    lacks = ("sentence_head.", "pooler.")
     pooled_names: ClassVar[Names] = [
         ("head.pooler", "classifier.dense"),
         ("head.output", "classifier.out_proj"),
@@ -63,13 +61,8 @@ class RoFormer(Bert):
         return super().read(config, _regrouped(stored, config, config.head_width // 2, 2))
 
     def export(self, config: BertConfig, tensors: Tensors) -> Tensors:
-        if config.sentence_head_layers and not config.head:
-            logging.getLogger(__name__).warning(
-                "transformers' RoFormer has no sentence head, so that is left out."
-            )
-        kept = {name: tensor for name, tensor in tensors.items() if not name.startswith("sentence_head.")}
         table = LazyTensor((config.max_positions, config.head_width), lambda: _sines_and_cosines(config))
-        exported = _regrouped(super().export(config, kept), config, 2, config.head_width // 2)
+        exported = _regrouped(super().export(config, tensors), config, 2, config.head_width // 2)
         return exported | {"roformer.encoder.embed_positions.weight": table}
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ...config import GptConfig
 from ...config_parts import MoeConfig
 from ...lazy import LazyTensor, Tensors
+from ..accounting import derived
 from ..stored import departures
 from .architecture import Settings
 from .llama import Decoder
@@ -63,7 +64,8 @@ class SparseDecoder(Decoder):
             if len({part.shape for part in parts.values()}) > 1:
                 raise ValueError(f"the experts' {name} differ in shape")
             ordered = [parts[number] for number in sorted(parts)]
-            tensors[name] = LazyTensor((len(ordered), *ordered[0].shape), partial(_stack, ordered))
+            stacked = LazyTensor((len(ordered), *ordered[0].shape), partial(_stack, ordered))
+            tensors[name] = derived(stacked, *ordered)
         return tensors
 
     def adapt(self, config: GptConfig, tensors: Tensors) -> None:
@@ -71,9 +73,8 @@ class SparseDecoder(Decoder):
         for found in [*filter(None, map(_STACKED.fullmatch, tensors))]:
             stacked = tensors.pop(found[0])
             for number in range(stacked.shape[0]):
-                tensors[f"{found[1]}.{number}.{found[2]}"] = LazyTensor(
-                    stacked.shape[1:], partial(_one, read_whole, stacked, number)
-                )
+                expert = LazyTensor(stacked.shape[1:], partial(_one, read_whole, stacked, number))
+                tensors[f"{found[1]}.{number}.{found[2]}"] = derived(expert, stacked)
 
 
 def balance_weight(settings: Settings, top_k: int, layers: int) -> float:

@@ -4,9 +4,10 @@ from typing import ClassVar
 
 from ...config import T5Config
 from ...lazy import Tensors
+from ..accounting import are_equal
 from ..stored import departures
 from .architecture import Architecture, Settings, our_activation, their_activation
-from .tensors import Names, are_equal, within
+from .tensors import Names, within
 
 
 class T5(Architecture[T5Config]):
@@ -34,6 +35,7 @@ class T5(Architecture[T5Config]):
         "num_hidden_layers": "num_layers",
         "head_dim": "d_kv",
     }
+    embedding_copies = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
     # Early checkpoints hold this table, which nothing ever read.
     cleanup = ((r"cross_attention\.relative_attention_bias", None),)
 
@@ -81,7 +83,7 @@ class T5(Architecture[T5Config]):
 
     def read(self, config: T5Config, stored: Tensors) -> Tensors:
         """Each stack and the head has its own stored matrix, or else the shared one."""
-        stored, names = dict(stored), ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
+        stored, names = dict(stored), self.embedding_copies
         if shared := next((stored[name] for name in ("shared.weight", *names) if name in stored), None):
             encoder, decoder = (stored.pop(name, shared) for name in names)
             if not are_equal(encoder, decoder):

@@ -27,10 +27,6 @@ def translate(name: str, names: Names) -> str:
     return name
 
 
-def are_equal(one: LazyTensor, other: LazyTensor) -> bool:
-    return one is other or (one.shape == other.shape and one.read().equal(other.read()))
-
-
 def transpose_blocks(tensors: Tensors) -> Tensors:
     matrices = [name for name in tensors if ".blocks." in name and len(tensors[name].shape) == 2]
     return tensors | {name: tensors[name].transposed() for name in matrices}

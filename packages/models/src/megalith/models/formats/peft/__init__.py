@@ -1,0 +1,141 @@
+"""LoRA adapters as Hugging Face's peft stores them. This module writes them, and `merging` reads them."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...adapters import ADAPTER_FACTORS, adapted_layers, merge_adapters
+from ...config import ModelConfig
+from ...errors import ModelError
+from ...lazy import LazyWeights, Tensors, as_lazy
+from ...tensor_files import write_safetensors
+from ..accounting import made_from, tracked, warn_if_left_out
+from ..hf import _writer, hf_problem
+from ..hf.heads import head_settings
+from ..stored import BY_VOCABULARY, StoredModel
+from .fingerprint import Fingerprint
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+HEAD_FILE = "head_config.json"
+"""Ours: what transformers' config would say of a task's head, for which an adapter has no place."""
+BASE_FILE = "base_fingerprint.json"
+"""Ours: the `Fingerprint` of the model that the adapter was trained on."""
+
+PREFIX = "base_model.model."
+TASKS = {
+    "classification": ("SEQ_CLS", "ForSequenceClassification"),
+    "regression": ("SEQ_CLS", "ForSequenceClassification"),
+    "tagging": ("TOKEN_CLS", "ForTokenClassification"),
+    "spans": ("QUESTION_ANS", "ForQuestionAnswering"),
+}
+_PRETRAINING_TASKS = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM", "bert": None}
+
+
+def save_peft_adapter(
+    config: ModelConfig,
+    weights: Mapping[str, "Tensor"],
+    trained: Mapping[str, "Tensor"],
+    folder: str | os.PathLike[str],
+    *,
+    base: str | None,
+    revision: str | None = None,
+    alpha: float,
+    dropout: float = 0.0,
+    base_model: StoredModel | None = None,
+) -> None:
+    """Writes adapter_model.safetensors and adapter_config.json, with a fingerprint of the base.
+
+    `weights` are the merged model's. `trained` has the factors, and any tensors that were trained in full. Fused
+    projections become several, which repeat their first factor. `base_model` is `base`, opened: if it is not the
+    model that the adapter was trained on, this raises and writes nothing.
+    """
+    if problem := hf_problem(config):
+        raise ModelError(problem)
+    target, whole, own = _writer(config), as_lazy(weights), as_lazy(trained)
+    if base_model and (base_model.config.vocab_size or 0) < (config.vocab_size or 0):
+        own = {name: whole[name] for name in whole if BY_VOCABULARY.fullmatch(name)} | own
+    own = tracked(own)
+    factors = {name: tensor for name, tensor in own.items() if name.endswith(ADAPTER_FACTORS)}
+    rank = factors[f"{adapted_layers(factors)[0]}.lora_a"].shape[0]
+    updates, adapted = _their_factors(config, whole, factors)
+    full = {name: tensor for name, tensor in own.items() if name not in factors}
+    in_full = _their_tensors(config, whole, full)
+    # Peft loads these into the base, as it does after a resize, and so tied tables stay tied.
+    tables = _their_tensors(
+        config, whole, {name: full[name] for name in full if BY_VOCABULARY.fullmatch(name)}
+    )
+
+    frozen = merge_adapters(LazyWeights(whole | factors), -alpha / rank)
+    fingerprint = Fingerprint.of(config, frozen, replaced=in_full)
+    if base_model and (change := fingerprint.difference(base_model)):
+        raise ModelError(f"{base} is not the model that the adapter was trained on: {change}")
+
+    others = {name.rpartition(".")[0] for name in target.export(config, whole)} - set(adapted)
+    heads = {_outer_module(name.removeprefix(target.prefix)) for name in in_full.keys() - tables.keys()}
+    head = getattr(config, "head", None)
+    task = TASKS[head.kind][0] if head else _PRETRAINING_TASKS[config.family]
+    settings: dict[str, Any] = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "task_type": task,
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "lora_dropout": dropout,
+        "target_modules": sorted({_shortest_name(module, others) for module in adapted}),
+        "modules_to_save": sorted(heads) or None,
+        "fan_in_fan_out": target.conv1d,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    if task is None:  # AutoPeftModel then needs the name of the class.
+        settings["auto_mapping"] = {
+            "base_model_class": target.class_name(config),
+            "parent_library": "transformers",
+        }
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    tensors = {PREFIX + name: tensor for name, tensor in (updates | in_full).items()}
+    write_safetensors(LazyWeights(tensors), folder / ADAPTER_WEIGHTS[0])
+    files = {ADAPTER_CONFIG: settings, BASE_FILE: fingerprint.to_json()}
+    if head and head.kind != "spans":
+        files[HEAD_FILE] = {"format_version": 1, **head_settings(head)}
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    warn_if_left_out(own, tensors, f"An adapter for transformers' {target.name}")
+
+
+def _their_factors(config: ModelConfig, whole: Tensors, factors: Tensors) -> tuple[Tensors, list[str]]:
+    """Returns the factors under peft's names, and the modules that they adapt."""
+    tensors: Tensors = {}
+    modules = []
+    for layer in adapted_layers(factors):
+        # B has a row for each of the matrix's, so it is split and reordered as that is.
+        a, b = (factors[layer + factor] for factor in ADAPTER_FACTORS)
+        for name, part in _their_tensors(config, whole, {f"{layer}.weight": b}).items():
+            modules.append(module := name.removesuffix(".weight"))
+            tensors[f"{module}.lora_A.weight"] = a
+            tensors[f"{module}.lora_B.weight"] = part.transposed() if _writer(config).conv1d else part
+    return tensors, modules
+
+
+def _their_tensors(config: ModelConfig, whole: Tensors, some: Tensors) -> Tensors:
+    """Returns what an export makes of these `tracked` tensors. An export needs the tensors outside the blocks too."""
+    outside = {name: tensor for name, tensor in whole.items() if ".blocks." not in name}
+    return made_from(_writer(config).export(config, outside | some), some.values())
+
+
+def _shortest_name(module: str, others: set[str]) -> str:
+    """Peft adapts every module whose name ends so. A class may add a pooler, whose layer is called dense."""
+    parts = module.split(".")
+    endings = (".".join(parts[start:]) for start in reversed(range(len(parts))))
+    return next(end for end in endings if end != "dense" and not any(o.endswith(f".{end}") for o in others))
+
+
+def _outer_module(name: str) -> str:
+    return name.removeprefix("cls.").partition(".")[0]
