@@ -10,11 +10,23 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from megalith.models import GptConfig, ModelError, build_model, load_model, save_model
+from megalith.models import (
+    GptConfig,
+    ModelError,
+    build_model,
+    load_model,
+    read_config,
+    read_weights,
+    save_hf_model,
+    save_model,
+)
 from megalith.tokenize import TokenizerError, load_tokenizer
+from megalith.train import TrainError, convert, train
 
 OLD, NEW = "1" * 40, "2" * 40
 REVISIONS = {"main": NEW, "v1": OLD, OLD: OLD, NEW: NEW}
+FAILING = {}
+"""The status with which the hub answers for a file's name."""
 
 
 @pytest.fixture
@@ -33,6 +45,9 @@ def requests(tmp_path, monkeypatch):
             asked.append(self.path)
             *_, revision, name = self.path.split("/")
             path = tmp_path / REVISIONS.get(revision, "none") / name
+            if name in FAILING:
+                self.send_error(FAILING[name])
+                return b""
             content = path.read_bytes() if path.is_file() else b""
             self.send_response(200 if content else 404)
             if not content:  # With no commit, as from a mirror, so that the cache cannot note the absence.
@@ -94,3 +109,33 @@ def test_an_unknown_revision_is_named(requests):
         load_model("lab/tiny@v9")
     with pytest.raises(TokenizerError, match=r"lab/tiny@v9 .* offers no"):
         load_tokenizer("lab/tiny@v9")
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "model.safetensors"])
+def test_a_hub_error_is_not_an_absent_file(requests, tmp_path, monkeypatch, file):
+    config = read_config(tmp_path / NEW)
+    save_hf_model(config, read_weights(tmp_path / OLD), tmp_path / NEW, {"eos": 1})
+    (tmp_path / NEW / "generation_config.json").write_text('{"eos_token_id": 3}')
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client waits before it tries again.
+    with monkeypatch.context() as failing, pytest.raises(ModelError, match=f"{file} could not .*HTTP 503"):
+        failing.setitem(FAILING, file, 503)
+        load_model("lab/tiny")
+    assert load_model("lab/tiny").config.end_ids == (3,)
+
+
+def test_an_adapter_is_tied_to_its_bases_commit(requests, tmp_path, monkeypatch):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text('{"text": "a", "label": "x"}\n{"text": "b", "label": "y"}\n')
+    data = ["data.kind=classification", f"data.train.files={rows}", "lora.rank=1", "log.tensorboard=false"]
+    train(["init_from=lab/tiny", f"run_dir={tmp_path}/run", "duration.steps=1", *data])
+    convert(tmp_path / "run", tmp_path / "adapter", to="peft")
+    settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (settings["base_model_name_or_path"], settings["revision"]) == ("lab/tiny", NEW)
+    monkeypatch.setitem(REVISIONS, "main", OLD)
+    huggingface_hub.hf_hub_download("lab/tiny", "config.json")  # The cache follows the branch.
+    with pytest.raises(TrainError, match="lab/tiny is not the model"):
+        convert(tmp_path / "run", tmp_path / "again", to="peft")
+    convert(tmp_path / "run", tmp_path / "again", to="peft", base=f"lab/tiny@{NEW}")
+    torch.testing.assert_close(
+        dict(read_weights(tmp_path / "again")), dict(read_weights(tmp_path / "run/model"))
+    )

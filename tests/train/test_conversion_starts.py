@@ -129,7 +129,8 @@ def test_lm_checkpoint_starts_bert_and_says_what_it_lacks(baseline, tmp_path, ca
         ]
     )
     weights = read_weights(tmp_path / "out.nemo")
-    fresh = {name for name in weights if not weights[name].equal(earlier.weights[name])}
+    before = {name.replace("sentence_head.layers.0", "pooler"): one for name, one in earlier.weights.items()}
+    fresh = {name for name in weights if not weights[name].equal(before[name])}
     assert fresh == {name for name in weights if name.startswith("token_head") and container == "encoder"}
     assert ("start at random: token_head" in caplog.text) == (container == "encoder")
     assert "num_attention_heads" not in caplog.text

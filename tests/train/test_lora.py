@@ -1,6 +1,5 @@
 """LoRA: peft's gradients, the same run on every layout, shared frozen weights, and adapters both ways."""
 
-import json
 import shutil
 
 import pytest
@@ -210,45 +209,6 @@ def test_each_family_and_head_as_an_adapter(tmp_path, base, settings, head, task
         found = models.read_config(tmp_path / "adapter").head
         assert (found.kind, found.labels) == (head, labels)
     torch.testing.assert_close(dict(models.read_weights(tmp_path / "adapter")), dict(merged))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {
-            "target_modules": ["q_proj", "v_proj"],
-            "rank_pattern": {"v_proj": 3},
-            "alpha_pattern": {"v_proj": 1},
-        },
-        {"target_modules": "all-linear", "use_rslora": True, "use_dora": True, "modules_to_save": ["norm"]},
-        {"target_modules": ["embed_tokens", "lm_head"]},
-    ],
-)
-@pytest.mark.filterwarnings("ignore")
-def test_pefts_adapters_are_read(tmp_path, options):
-    saved(
-        transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER, tie_word_embeddings=True)),
-        tmp_path / "base",
-    )
-    base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
-    theirs = peft.get_peft_model(base, peft.LoraConfig(r=2, lora_alpha=5, **options))
-    for parameter in theirs.parameters():
-        parameter.data += parameter.requires_grad * torch.randn_like(parameter) / 5
-    theirs.save_pretrained(adapter := tmp_path / "adapter")
-    torch.testing.assert_close(
-        models.load_model(adapter).logits(TOKENS), their_logits(theirs), atol=1e-4, rtol=1e-4
-    )
-
-    settings = json.loads((adapter / "adapter_config.json").read_text())
-    for change, message in (
-        ({"peft_type": "IA3"}, "peft_type = 'IA3'"),
-        ({"init_lora_weights": "pissa"}, "changes the base"),
-        ({"base_model_name_or_path": "/no/such/base"}, "base_model_name_or_path is /no/such/base"),
-        ({"base_model_name_or_path": str(adapter)}, "names no whole model"),
-    ):
-        (adapter / "adapter_config.json").write_text(json.dumps(settings | change))
-        with pytest.raises(models.ModelError, match=message):
-            models.load_model(adapter)
 
 
 def test_lora_that_would_train_nothing_is_refused(refusal):

@@ -20,12 +20,18 @@ import click
 @click.option(
     "--tokenizer", metavar="SOURCE", help="A folder, file or Hugging Face name, in place of the model's own."
 )
+@click.option(
+    "--base",
+    metavar="MODEL",
+    help="With --to peft: where the model that the run started from is now.  [default: the run's init_from]",
+)
 def command(source: str, destination: str, **options: Any) -> None:
     """Write a model, with its tokenizer, in another format.
 
     SOURCE is a run folder, a checkpoint or an export; a Hugging Face name, folder or adapter; a .nemo archive;
     a Lightning .ckpt; or a Megatron-LM checkpoint folder. It may be split over any number of ranks.
-    DESTINATION must be new. Optimizer state and data position are not carried over.
+    DESTINATION must be new. Any weight that is left out is named. Optimizer state and data position are not
+    carried over.
     """
     from megalith.train import convert
 

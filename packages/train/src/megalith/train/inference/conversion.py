@@ -7,9 +7,11 @@ from typing import Literal, get_args
 from megalith import models
 from megalith.tokenize import TokenizerError, save_none_for_transformers
 from megalith.train.errors import TrainError
+from megalith.train.storage.adapters import resolved
 from megalith.train.storage.archives import write_nemo
 from megalith.train.storage.atomic import replacing
-from megalith.train.storage.exports import EXPORT, has_export, naming, write_record
+from megalith.train.storage.destinations import check_destination
+from megalith.train.storage.exports import naming, write_record
 from megalith.train.storage.pretrained import Pretrained
 
 logger = logging.getLogger("megalith.train")
@@ -24,20 +26,20 @@ def convert(
     to: Format | None = None,
     hparams: str | Path | None = None,
     tokenizer: str | Path | None = None,
+    base: str | Path | None = None,
 ) -> None:
     """Runs what `megalith convert` would. The destination must be new, and appears only when it is complete.
 
     Without `to`, a name that ends in .nemo gets an archive, and any other a Megalith folder. LoRA is merged,
-    except with peft.
+    except with peft. For that, `base` says where the model that the run started from is now.
     """
     path = Path(destination).expanduser().resolve()
     to = to or ("nemo" if path.suffix == ".nemo" else "megalith")
     if to not in get_args(Format):
         raise TrainError(f"cannot convert to {to!r}; choose megalith, hf, nemo or peft.")
-    if (to == "nemo") != (path.suffix == ".nemo"):
-        raise TrainError(f"a NeMo archive's name ends in .nemo, and no other's does; rename {destination}.")
-    if path.exists() and (to == "nemo" or not path.is_dir() or any(path.iterdir()) or path == Path.cwd()):
-        raise TrainError(f"{destination} exists already; choose a new name, or remove it.")
+    if base is not None and to != "peft":
+        raise TrainError("--base names an adapter's base, and is only for --to peft; leave it out.")
+    check_destination(destination, path, to)
     model = Pretrained(source, hparams, tokenizer=tokenizer)
     config = model.config()
     checks = {"hf": models.hf_problem, "peft": models.hf_problem, "nemo": models.nemo_problem}
@@ -45,26 +47,26 @@ def convert(
         raise TrainError(f"{source} cannot be converted: {problem}.")
     if model.find_tokenizer():
         model.check_tokenizer_fits()
+    weights = model.weights()
+    models.check_weights(config, weights)
+    left_out = model.left_out(weights)
     if to == "nemo":
         write_nemo(model, path)
     elif to == "peft":
-        _write_adapter(model, config, path, source)
+        _write_adapter(model, weights, path, source, base)
     else:
-        _write_folder(model, config, path, to)
+        _write_folder(model, weights, path, to)
+    if left_out:
+        logger.warning(f"The model does not use these weights of {source}, so they are left out: {left_out}.")
     _warn_unless_tokenizer(model)
     logger.info(model.statement(config) or "Not carried over: any optimizer state and data position.")
 
 
-def _write_folder(model: Pretrained, config: models.ModelConfig, path: Path, to: Format) -> None:
-    weights = model.weights()
-    models.check_weights(config, weights)
+def _write_folder(model: Pretrained, weights: models.LazyWeights, path: Path, to: Format) -> None:
+    config = model.config()
     with replacing(path) as draft, naming(path):
         if to == "hf":
-            ids = {
-                role: getattr(model.find_tokenizer(), f"{role}_id", None)
-                for role in ("bos", "eos", "eod", "pad")
-            }
-            models.save_hf_model(config, weights, draft, ids)
+            models.save_hf_model(config, weights, draft, _token_ids(model, config))
             _save_tokenizer_for_transformers(model, config, draft)
         else:
             models.save_model(config, weights, draft)
@@ -73,49 +75,78 @@ def _write_folder(model: Pretrained, config: models.ModelConfig, path: Path, to:
                 write_record(draft, identity)
 
 
-def _write_adapter(model: Pretrained, config: models.ModelConfig, path: Path, source: str | Path) -> None:
+def _token_ids(model: Pretrained, config: models.ModelConfig) -> dict[str, int | None]:
+    """Transformers' GPT classifiers read the last token that is not the padding's, and take no batch without one."""
+    tokenizer = model.find_tokenizer()
+    ids = {role: getattr(tokenizer, f"{role}_id", None) for role in ("bos", "eos", "eod", "pad")}
+    if not (isinstance(config, models.GptConfig) and config.head):
+        return ids
+    choices = (ids["pad"], ids["eos"], ids["eod"], *config.end_ids)
+    ids["pad"] = next((choice for choice in choices if choice is not None), None)
+    if tokenizer and tokenizer.template([-1])[-1] == ids["pad"]:
+        ids["pad"] = None
+        logger.warning(
+            "The tokenizer ends each text with its padding token, which transformers would skip. So config.json has "
+            "no pad_token_id, and transformers classifies one text at a time."
+        )
+    return ids
+
+
+def _write_adapter(
+    model: Pretrained, weights: models.LazyWeights, path: Path, source: str | Path, given: str | Path | None
+) -> None:
     if (adapter := model.adapter()) is None:
         raise TrainError(
             f"{source} has no adapter to write: give the folder, a checkpoint or the export of a run with LoRA, or "
             "convert to hf."
         )
-    lora, base, revision = adapter.config, adapter.base, ""
-    if base and has_export(Path(base)):
-        base = str(Path(base, EXPORT))
-    elif base and not Path(base).exists():
-        base, _, revision = base.partition("@")
-    with replacing(path) as draft, naming(path):
-        models.save_peft_adapter(
-            config,
-            model.weights(),
-            adapter.weights,
-            draft,
-            base=base,
-            revision=revision or None,
-            alpha=lora.alpha,
-            dropout=lora.dropout,
+    config, name = model.config(), resolved(str(given)) if given else adapter.base
+    if name is None:
+        raise TrainError(
+            f"{source} started from random weights, so its adapter has no base; convert it to hf."
         )
-        _save_tokenizer_for_transformers(model, config, draft)
-    if problem := _base_problem(adapter.base, config):
-        logger.warning(f"peft cannot load the adapter's base as it stands: {problem}")
+    fix = (
+        "Name a copy of the model that the run started from with --base (a folder, a checkpoint or NAME@COMMIT), or "
+        "convert to hf, which needs no base."
+    )
+    has_moved = not given and Path(name).is_absolute() and not Path(name).exists()
+    with replacing(path) as draft:
+        try:
+            base = None if has_moved else Pretrained(name)
+            folder = base.stored.folder if base else None
+            location = base.location if base else name
+            with naming(path):
+                models.save_peft_adapter(
+                    config,
+                    weights,
+                    adapter.weights,
+                    draft,
+                    base=location.partition("@")[0] if folder and folder.commit else location,
+                    revision=folder.commit if folder else None,
+                    alpha=adapter.config.alpha,
+                    dropout=adapter.config.dropout,
+                    base_model=base.stored if base else None,
+                )
+        except (models.ModelError, TrainError) as error:
+            raise TrainError(
+                f"no adapter can be written for {source}: {str(error).rstrip('.')}. {fix}"
+            ) from error
+        with naming(path):
+            _save_tokenizer_for_transformers(model, config, draft)
+    if problem := _base_problem(base, name, model):
+        logger.warning(f"peft cannot load the adapter as it stands: {problem}")
 
 
-def _base_problem(base: str | None, config: models.ModelConfig) -> str | None:
+def _base_problem(base: Pretrained | None, name: str, model: Pretrained) -> str | None:
     if base is None:
-        return "the run started from random weights. Convert it to hf instead."
-    if not Path(base).exists():
-        return None
-    if not _is_for_transformers(Path(base)):
-        return f"convert {base} to hf, and name that as base_model_name_or_path in adapter_config.json."
-    if (rows := models.read_config(base).vocab_size) != config.vocab_size:
-        return f"it has {rows:,} tokens, and the run added more. Convert the run to hf instead."
+        return f"its base, {name}, is no longer there. Say where it is with --base, which also checks it."
+    folder, tokenizer = base.stored.folder, model.find_tokenizer()
+    if folder is None or folder.is_native or folder.base:
+        return f"convert {name} to hf, and name the result with --base."
+    rows = model.config().vocab_size or 0
+    if rows > max(base.config().vocab_size or 0, tokenizer.vocab_size if tokenizer else 0):
+        return f"it has more rows than tokens, so first call resize_token_embeddings({rows}) on its base."
     return None
-
-
-def _is_for_transformers(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and b"megalith_format" not in (
-        folder / "config.json"
-    ).read_bytes()
 
 
 def _warn_unless_tokenizer(model: Pretrained) -> None:

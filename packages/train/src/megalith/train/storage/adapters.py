@@ -14,20 +14,24 @@ _RECORD, _WEIGHTS = "lora.json", "lora.safetensors"
 _FORMAT_VERSION = 1
 
 
+def resolved(source: str) -> str:
+    """Returns a local model's absolute path, or a hub name as it is."""
+    path = Path(source).expanduser()
+    return str(path.resolve()) if path.exists() else source
+
+
 @dataclass(frozen=True)
 class Adapter:
     config: LoraConfig
     base: str | None
     """The run's `init_from`."""
     weights: LazyWeights
-    """The factors, and the heads that were trained in full."""
+    """The factors, and the heads and embeddings that were trained in full."""
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], weights: LazyWeights, frozen: Collection[str]) -> "Adapter":
         """`settings` are a run's, as plain data."""
-        base = settings["init_from"]
-        if base and (path := Path(base).expanduser()).exists():
-            base = str(path.resolve())
+        base = settings["init_from"] and resolved(settings["init_from"])
         trained = {name: tensor for name, tensor in weights.tensors.items() if name not in frozen}
         return cls(LoraConfig(**settings["lora"]), base, LazyWeights(trained))
 

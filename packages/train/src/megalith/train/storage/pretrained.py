@@ -1,8 +1,10 @@
 """Opens a model wherever it is: in a run folder, or in Hugging Face's, NeMo's or Megatron-LM's files."""
 
 import logging
-from functools import cached_property
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
@@ -11,10 +13,14 @@ from megalith.tokenize import Tokenizer, TokenizerError, changed_ids, load_token
 from megalith.train.errors import TrainError
 from megalith.train.settings.lora import LoraConfig
 from megalith.train.storage.adapters import Adapter
-from megalith.train.storage.checkpoints import checkpoint_folders, find_checkpoint
+from megalith.train.storage.checkpoints import Checkpoint, checkpoint_folders, checksum, find_checkpoint
 from megalith.train.storage.exports import EXPORT, ExportRecord, export_step, has_export
 from megalith.train.storage.prompts import PromptFormat
+from megalith.train.storage.snapshot import Snapshot
 from megalith.train.storage.stored_tokenizers import stored_prompts, stored_tokenizer, with_start_id
+
+if TYPE_CHECKING:
+    from megalith.parallel import Peers
 
 logger = logging.getLogger("megalith.train")
 
@@ -22,6 +28,9 @@ SEQUEL = "megalith"
 """The run folder inside a foreign model's, for scripts that load from and save to one place."""
 
 _USUAL_SPARE_ROWS = 1024
+_ATTEMPTS = 100
+"""To open a live run between two of its clean-ups."""
+_VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.txt", "vocab.json")
 _FOREIGN_MARKS = (
     "latest_checkpointed_iteration.txt",
     "config.json",
@@ -42,21 +51,15 @@ def holds_weights_only(path: Path) -> bool:
 class Pretrained:
     """A run folder stands for its export or, where the run has gone further, for its newest checkpoint.
 
+    A run's files stay readable as they were when it was opened, even if the run goes on and deletes them.
     `hparams` replaces the settings in a NeMo or Megatron-LM checkpoint, and `tokenizer` the model's own.
     """
 
     def __init__(
         self, source: str | Path, hparams: str | Path | None = None, *, tokenizer: str | Path | None = None
     ) -> None:
-        path = Path(source).expanduser()
-        is_exported = has_export(path)
-        self._checkpoint, self._location = None, str(path / EXPORT if is_exported else source)
-        newest = find_checkpoint(path)
-        if newest and (not is_exported or export_step(path) < newest.progress.step):
-            self._checkpoint, self._location = newest, str(newest.path)
-        is_untrained = self._checkpoint is None or self._checkpoint.progress.updates == 0
-        if is_untrained and not is_exported and (path / "metrics.jsonl").exists():
-            raise TrainError(f"the run in {path} has saved no checkpoint or model yet; let it train further.")
+        self._source = source
+        self._location, self._checkpoint, self._snapshot = _open_run(source)
         if self._checkpoint and hparams:
             raise TrainError(
                 f"{source} records its own settings, and has no use for {hparams}; leave that out."
@@ -73,15 +76,30 @@ class Pretrained:
             learnt = own.fingerprint if isinstance(own, Tokenizer) else self.identity().get("tokenizer")
             self._given_tokenizer = load_tokenizer(tokenizer).as_recorded(learnt)
 
+    @property
+    def location(self) -> str:
+        """The source or, for a run folder, the export or the checkpoint that stands for it."""
+        return self._location
+
+    def agree(self, ranks: "Peers") -> None:
+        """Makes all ranks read the same step of a live run. All must call this, before they ask for the weights."""
+        for _ in range(_ATTEMPTS):
+            if ranks.size == 1 or len(set(ranks.gather(self._version()))) == 1:
+                return
+            self._location, self._checkpoint, self._snapshot = _open_run(self._source)
+            vars(self).pop("stored", None)
+        raise TrainError(
+            f"the ranks find different weights in {self._source}. The nodes must share that folder; if they do, name "
+            "one of its checkpoints."
+        )
+
     def config(self) -> models.ModelConfig:
         """Where the tokenizer is known, a padded vocabulary has its true size, and a T5 its start token."""
-        if self._checkpoint:
-            return TypeAdapter(models.ModelConfig).validate_python(self._checkpoint.config["model"])
-        config = self._stored.config
+        config = self.stored.config
         if self._foreign and (tokenizer := self.find_tokenizer()):
-            if self._stored.is_padded_from(tokenizer.vocab_size):
+            if self.stored.is_padded_from(tokenizer.vocab_size):
                 config = config.model_copy(update={"vocab_size": tokenizer.vocab_size})
-            config = with_start_id(config, self._stored, tokenizer)
+            config = with_start_id(config, self.stored, tokenizer)
         return config
 
     def is_padded(self) -> bool:
@@ -93,23 +111,24 @@ class Pretrained:
 
         `config` is that of the model that they are for, which decides how much of a padded vocabulary stays.
         """
-        if self._checkpoint:
-            from megalith.train.storage.tensors import read_checkpoint_weights
+        with self._reading():
+            return self.stored.weights(config or (self.config() if self.stored.most_padding else None))
 
-            saved, lora = read_checkpoint_weights(self._checkpoint.path), self._checkpoint.config.get("lora")
-            return models.merge_adapters(saved, LoraConfig(**lora).scale) if lora else saved
-        return self._stored.weights(config or (self.config() if self._stored.most_padding else None))
+    def left_out(self, weights: models.LazyWeights) -> str:
+        """Lists the source's weights that these, which were made from its `weights`, do not carry on."""
+        return ", ".join(self.stored.left_out(weights))
 
     def adapter(self) -> Adapter | None:
         """What was trained, if this is a LoRA run's checkpoint or export."""
-        if self._checkpoint is None:
-            return Adapter.read(Path(self._location).expanduser())
-        if not self._checkpoint.config.get("lora"):
-            return None
-        from megalith.train.storage.tensors import frozen_names, read_checkpoint_weights
+        with self._reading():
+            if self._checkpoint is None:
+                return Adapter.read(self._folder)
+            if not self._checkpoint.config.get("lora"):
+                return None
+            from megalith.train.storage.tensors import frozen_names, read_checkpoint_weights
 
-        path = self._checkpoint.path
-        return Adapter.of(self._checkpoint.config, read_checkpoint_weights(path), frozen_names(path))
+            saved = read_checkpoint_weights(self._folder, verify=False)  # `weights` does that.
+            return Adapter.of(self._checkpoint.config, saved, frozen_names(self._folder))
 
     def records_settings(self) -> bool:
         """False for bare weights."""
@@ -117,7 +136,7 @@ class Pretrained:
 
     def identity(self) -> dict[str, str | None]:
         """What the run that made it recorded, as `Task.identity` gives it; empty for any other model."""
-        record = self._checkpoint or ExportRecord.read(Path(self._location).expanduser())
+        record = self._checkpoint or ExportRecord.read(self._folder)
         return record.identity if record else {}
 
     def other_ids(self, tokenizer: Tokenizer, *, sentinels_may_move: bool = False) -> str | None:
@@ -134,7 +153,7 @@ class Pretrained:
         )
 
     def _fits(self, tokenizer: Tokenizer) -> bool:
-        return 0 <= (self._stored.config.vocab_size or 0) - tokenizer.vocab_size <= _USUAL_SPARE_ROWS
+        return 0 <= (self.stored.config.vocab_size or 0) - tokenizer.vocab_size <= _USUAL_SPARE_ROWS
 
     def tokenizer(self) -> Tokenizer:
         if isinstance(self._tokenizer, TokenizerError):
@@ -156,7 +175,8 @@ class Pretrained:
         """None for a model that does not record how its inputs were built."""
         if self._foreign:
             return stored_prompts(self._foreign, self.find_tokenizer())
-        return PromptFormat.read(Path(self._location))
+        with self._reading():
+            return PromptFormat.read(self._folder)
 
     def save_text_handling(self, folder: Path) -> None:
         """Writes the tokenizer and the prompt format, where the model has them."""
@@ -165,13 +185,43 @@ class Pretrained:
                 part.save(folder)
 
     @cached_property
-    def _stored(self) -> models.StoredModel:
-        return models.open_model(self._location, hparams=self._hparams)
+    def stored(self) -> models.StoredModel:
+        """The model as its files have it. An adapter has a row for each token of its own tokenizer, as in peft."""
+        if self._checkpoint and self._snapshot:
+            config = TypeAdapter(models.ModelConfig).validate_python(self._checkpoint.config["model"])
+            return models.StoredModel.of(
+                config, partial(_checkpoint_weights, self._checkpoint, self._snapshot)
+            )
+        if self._snapshot:
+            with self._reading():
+                export = models.open_model(self._folder, hparams=self._hparams)
+            return models.StoredModel.of(export.config, partial(_export_weights, export, self._snapshot))
+        model = models.open_model(self._location, hparams=self._hparams)
+        if model.folder and model.folder.base and _has_vocabulary(model):
+            with suppress(TokenizerError):  # Whoever needs the tokenizer is told what is wrong with it.
+                if (size := load_tokenizer(self._location).vocab_size) > (model.config.vocab_size or 0):
+                    return model.with_vocabulary(size)
+        return model
+
+    @property
+    def _folder(self) -> Path:
+        """Where its files are read."""
+        return self._snapshot.path if self._snapshot else Path(self._location).expanduser()
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return self._snapshot.reading() if self._snapshot else nullcontext()
+
+    def _version(self) -> str | None:
+        """Tells the steps of a run apart. An export's record is replaced after its weights, so it cannot."""
+        if self._checkpoint:
+            return str(self._checkpoint.checksums)
+        weights = self._folder / "model.safetensors"
+        return checksum(weights) if self._snapshot and weights.exists() else None
 
     @property
     def _foreign(self) -> models.StoredModel | None:
         """The model, if it is in NeMo's or Megatron-LM's files."""
-        return self._stored if not self._checkpoint and self._stored.origin else None
+        return self.stored if not self._snapshot and self.stored.origin else None
 
     @property
     def _tokenizer(self) -> Tokenizer | TokenizerError:
@@ -181,11 +231,14 @@ class Pretrained:
     def _own_tokenizer(self) -> Tokenizer | TokenizerError:
         try:
             if self._foreign:
-                return stored_tokenizer(self._foreign, Path(self._location).expanduser())
-            return load_tokenizer(self._location)
+                return stored_tokenizer(self._foreign, self._folder)
+            folder = None if self._snapshot else self.stored.folder
+            if folder and folder.base and not _has_vocabulary(self.stored):
+                return Pretrained(folder.base)._own_tokenizer
+            return load_tokenizer(self._folder if self._snapshot else self._location)
         except TokenizerError as error:
-            base = None if self._checkpoint or self._foreign else models.adapter_base(self._location)
-            return Pretrained(base)._own_tokenizer if base else error
+            # A new error has no traceback, which would keep this object and its files.
+            return TokenizerError(self._snapshot.renamed(str(error)) if self._snapshot else str(error))
 
     def statement(self, config: models.ModelConfig, *, with_tokenizer: bool = True) -> str | None:
         """What a model of this config takes from NeMo's or Megatron-LM's files; None for any others."""
@@ -200,3 +253,49 @@ class Pretrained:
             + "optimizer state, learning-rate schedule and data position"
             + (f" ({stored.progress})." if stored.progress else ".")
         )
+
+
+def _open_run(source: str | Path) -> tuple[str, Checkpoint | None, Snapshot | None]:
+    """Returns where the model is, its record if that is a checkpoint, and a snapshot if a run has written it."""
+    path = Path(source).expanduser()
+    for _ in range(_ATTEMPTS):
+        with suppress(FileNotFoundError):
+            listed = checkpoint_folders(path)
+            is_exported, newest = has_export(path), find_checkpoint(path)
+            if newest and is_exported and export_step(path) >= newest.progress.step:
+                newest = None
+            folder = newest.path if newest else path / EXPORT if is_exported else path
+            is_ours = newest or is_exported or ExportRecord.read(folder)
+            if not newest and not all(one.exists() for one in listed):
+                continue  # The checkpoint that stood for the run has given way to a newer one.
+            if (
+                not (newest and newest.progress.updates)
+                and not is_exported
+                and (path / "metrics.jsonl").exists()
+            ):
+                if checkpoint_folders(path) != listed:
+                    continue
+                raise TrainError(
+                    f"the run in {path} has saved no checkpoint or model yet; let it train further."
+                )
+            return (str(folder), newest, Snapshot(folder)) if is_ours else (str(source), None, None)
+    raise TrainError(
+        f"the run in {path} is still training, and deletes its checkpoints faster than they can be opened; raise "
+        "`checkpoint.keep` or `checkpoint.every`."
+    )
+
+
+def _checkpoint_weights(checkpoint: Checkpoint, snapshot: Snapshot) -> models.LazyWeights:
+    from megalith.train.storage.tensors import read_checkpoint_weights
+
+    with snapshot.reading():
+        saved, lora = snapshot.holding(read_checkpoint_weights(snapshot.path)), checkpoint.config.get("lora")
+    return models.merge_adapters(saved, LoraConfig(**lora).scale) if lora else saved
+
+
+def _export_weights(export: models.StoredModel, snapshot: Snapshot) -> models.LazyWeights:
+    return snapshot.holding(export.weights())
+
+
+def _has_vocabulary(model: models.StoredModel) -> bool:
+    return model.folder is not None and any(map(model.folder.find, _VOCABULARY_FILES))

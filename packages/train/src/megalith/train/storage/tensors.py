@@ -24,9 +24,7 @@ def frozen_names(folder: Path) -> set[str]:
 
 def read_checkpoint_weights(folder: Path, *, verify: bool = True) -> LazyWeights:
     if verify and (damage := Checkpoint.read(folder).damage()):
-        raise TrainError(
-            f"the checkpoint {folder} is damaged: {damage}. Name an earlier one of {folder.parent}."
-        )
+        raise TrainError(f"the checkpoint {folder} is damaged: {damage}. Name an earlier one of its run.")
     saved = SavedTensors(folder, WEIGHTS)
     return LazyWeights(
         {name: LazyTensor(saved.shape(name), partial(saved.__getitem__, name)) for name in saved}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megalith import models
 from megalith.models import HeadConfig, LazyTensor, LazyWeights, ModelConfig
+from megalith.parallel import Peers
 from megalith.train.errors import TrainError, raise_all
 from megalith.train.extend.task import Task
 from megalith.train.settings.fields import flatten
@@ -50,7 +51,7 @@ _UNSHAPED = (
     *("rotary_scaling.kind", "rotary_scaling.factor", "rotary_scaling.original_positions"),
 )
 # A pretrained encoder may come without these, or with ones that this run does not use.
-_OPTIONAL_WEIGHTS = {"bert": ("token_head.", "sentence_head.", "head."), "gpt": ("head.",)}
+_OPTIONAL_WEIGHTS = {"bert": ("token_head.", "sentence_head.", "pooler.", "head."), "gpt": ("head.",)}
 _NEW_ROW_SPREAD = 0.1
 
 
@@ -90,6 +91,11 @@ def check_start(config: RunConfig, model: ModelConfig, task: Task) -> dict[str, 
         logger.warning(
             f"{config.init_from} lacks these weights for this task, so they start at random: {', '.join(fresh)}."
         )
+    used = LazyWeights({name: tensor for name, tensor in weights.tensors.items() if name in random})
+    if unused := source.left_out(used):
+        logger.info(
+            f"The run does not use these weights of {config.init_from}, and will not export them: {unused}."
+        )
     if adjusted:
         logger.warning(f"The run's model is not quite that of {config.init_from}: {'; '.join(adjusted)}.")
     if statement := source.statement(model, with_tokenizer=config.tokenizer is None):
@@ -97,10 +103,23 @@ def check_start(config: RunConfig, model: ModelConfig, task: Task) -> dict[str, 
     return {field: value for field, value in own.items() if field.endswith(FREE_MODEL_FIELDS)}
 
 
-def starting_weights(config: RunConfig, model: ModelConfig, task: Task) -> Mapping[str, Tensor]:
-    """Those that `init_from` has for this model."""
-    random = models.initial_weights(model, seed=config.seed)
-    return _pretrained_weights(pretrained(config), model, task, random.tensors)
+def starting_weights(
+    config: RunConfig, model: ModelConfig, task: Task, ranks: Peers | None = None
+) -> Mapping[str, Tensor]:
+    """Those that `init_from` has for this model. All of `ranks` must call this, and get those of the same step."""
+    source, random = pretrained(config), models.initial_weights(model, seed=config.seed)
+    if ranks:
+        source.agree(ranks)
+    return _pretrained_weights(source, model, task, random.tensors)
+
+
+def has_new_tokens(config: RunConfig, model: ModelConfig, task: Task) -> bool:
+    """Whether the run has tokens that `init_from` has not learnt. They may lie in spare rows of its table."""
+    source = pretrained(config)
+    if (model.vocab_size or 0) > (source.config().vocab_size or 0):
+        return True
+    learnt = source.find_tokenizer()
+    return bool(learnt and task.tokenizer and task.tokenizer.vocab_size > learnt.vocab_size)
 
 
 def _is_adjustment(field: str, before: Any, now: Any) -> bool:
@@ -172,18 +191,12 @@ def _for_head(
     tensors: dict[str, LazyTensor], head: HeadConfig, own: HeadConfig | None
 ) -> dict[str, LazyTensor]:
     """A pretrained pooler is taken over, and an earlier task's head as far as it means the same."""
-    pooler = "sentence_head.layers.0." if own is None else "head.pooler."
-    has_pooler = head.pooler == (own.pooler if own else "tanh") and (
-        own or "sentence_head.layers.0.weight" in tensors
-    )
-    taken = {
-        f"head.pooler.{name.removeprefix(pooler)}": tensor
-        for name, tensor in tensors.items()
-        if has_pooler and name.startswith(pooler) and len(set(tensors[f"{pooler}weight"].shape)) == 1
-    }
-    is_same = own is not None and (own.kind, own.labels) == (head.kind, head.labels)
-    dropped = ("token_head.", "sentence_head.", "head.pooler." if is_same else "head.")
-    return {name: tensor for name, tensor in tensors.items() if not name.startswith(dropped)} | taken
+    dropped = ["token_head.", "sentence_head.", "pooler."]
+    if own and own.pooler != head.pooler:
+        dropped.append("head.pooler.")
+    if own and (own.kind, own.labels) != (head.kind, head.labels):
+        dropped.append("head.output.")
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(tuple(dropped))}
 
 
 def _grown(random: LazyTensor, moves: Mapping[int, int], known: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _LAYERS = {
     "mlp_in": ("mlp.up", "mlp.gate", "mlp.shared.up", "mlp.shared.gate"),
     "mlp_out": ("mlp.down", "mlp.shared.down"),
 }
-_PRETRAINED_PARTS = ("embedding", "type_embedding", "encoder", "decoder", "token_head")
+_PRETRAINED_PARTS = ("embedding", "type_embedding", "encoder", "decoder", "token_head", "pooler")
 
 
 class Lora(Transform):

@@ -1,0 +1,105 @@
+"""A view of a checkpoint or an export that stays whole while a live run deletes or replaces its files."""
+
+import errno
+import os
+import resource
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megalith.models import LazyTensor, LazyWeights
+from megalith.train.errors import TrainError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Snapshot:
+    """A temporary folder of links to the files as they are now. It lasts as long as this object.
+
+    On Linux each link leads to an open descriptor, which keeps a deleted file readable. So nothing is copied, the run
+    folder may be read-only, and a killed reader pins no disk space. Raises FileNotFoundError if the files have gone.
+    """
+
+    def __init__(self, source: Path) -> None:
+        self._source, self.path = source, Path(tempfile.mkdtemp(prefix="megalith-"))
+        self._descriptors: list[int] = []
+        weakref.finalize(self, _release, os.getpid(), self.path, self._descriptors)
+        identity = source.stat().st_ino
+        for entry in source.iterdir():
+            if entry.name == "frozen" and entry.is_dir():
+                (self.path / entry.name).mkdir()
+                for file in entry.iterdir():
+                    self._hold(file)
+            elif not entry.name.startswith(".") or entry.name == ".metadata":  # The others are drafts.
+                self._hold(entry)
+        if source.stat().st_ino != identity:
+            raise FileNotFoundError(errno.ENOENT, "It was replaced while it was opened", str(source))
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Within this, an error names the folder that the user knows, and says if that has been deleted."""
+        try:
+            yield
+        except Exception as error:
+            if not (getattr(error, "is_user_error", False) or isinstance(error, OSError)):
+                raise
+            if not self._source.exists():  # Some network file systems do not keep an open file.
+                raise TrainError(
+                    f"{self._source} was deleted while it was read, since its run is still training. Try again, or "
+                    "keep more checkpoints with `checkpoint.keep`."
+                ) from error
+            error.args = tuple(self.renamed(one) if isinstance(one, str) else one for one in error.args)
+            raise
+
+    def renamed(self, message: str) -> str:
+        return message.replace(str(self.path), str(self._source))
+
+    def holding(self, weights: LazyWeights) -> LazyWeights:
+        """Returns the same weights, which keep this snapshot for as long as they can be read."""
+        return LazyWeights(
+            {name: LazyTensor(one.shape, partial(self._read, one)) for name, one in weights.tensors.items()}
+        )
+
+    def _read(self, tensor: LazyTensor) -> "Tensor":
+        with self.reading():
+            return tensor.read()
+
+    def _hold(self, file: Path) -> None:
+        link = self.path / file.relative_to(self._source)
+        try:
+            if not file.is_file():
+                link.symlink_to(file.absolute())
+            elif (table := Path(f"/proc/{os.getpid()}/fd")).is_dir():
+                self._descriptors.append(_open(file))
+                link.symlink_to(table / str(self._descriptors[-1]))
+            else:
+                link.hardlink_to(file)
+        except FileNotFoundError:
+            raise
+        except OSError:  # It cannot be held, so it is read where it is.
+            link.symlink_to(file.absolute())
+
+
+def _open(file: Path) -> int:
+    """A checkpoint has a file for each rank, which may be more than a process can open by default."""
+    descriptor = os.open(file, os.O_RDONLY)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if descriptor > soft // 2 > 0:
+        if soft == hard:  # The rest of the program needs descriptors too.
+            os.close(descriptor)
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft, hard) if hard > 0 else 2 * soft, hard))
+    return descriptor
+
+
+def _release(owner: int, folder: Path, descriptors: list[int]) -> None:
+    if os.getpid() == owner:  # A forked loader process must leave the folder to its parent.
+        shutil.rmtree(folder, ignore_errors=True)
+    for descriptor in descriptors:
+        os.close(descriptor)
