@@ -66,10 +66,15 @@ def save_peft_adapter(
     updates, adapted = _their_factors(config, whole, factors)
     full = {name: tensor for name, tensor in own.items() if name not in factors}
     in_full = _their_tensors(config, whole, full)
-    # Peft loads these into the base, as it does after a resize, and so tied tables stay tied.
-    tables = _their_tensors(
-        config, whole, {name: full[name] for name in full if BY_VOCABULARY.fullmatch(name)}
-    )
+    # Peft loads these into the base, as it does after a resize, and so tied tables stay tied. T5's own head must be
+    # a module to save, since transformers ties it to the embeddings when it resizes them.
+    in_base = [name for name in full if BY_VOCABULARY.fullmatch(name)]
+    in_base = [name for name in in_base if (config.family, name) != ("t5", "token_head.weight")]
+    tables = _their_tensors(config, whole, {name: full[name] for name in in_base})
+    if (
+        "embed_out.weight" in tables
+    ):  # Transformers has renamed GPT-NeoX's head, and peft skips the name it lacks.
+        in_full["lm_head.weight"] = tables["lm_head.weight"] = tables["embed_out.weight"]
 
     frozen = merge_adapters(LazyWeights(whole | factors), -alpha / rank)
     fingerprint = Fingerprint.of(config, frozen, replaced=in_full)
