@@ -79,9 +79,9 @@ def _token_ids(model: Pretrained, config: models.ModelConfig) -> dict[str, int |
     """Transformers' GPT classifiers read the last token that is not the padding's, and take no batch without one."""
     tokenizer = model.find_tokenizer()
     ids = {role: getattr(tokenizer, f"{role}_id", None) for role in ("bos", "eos", "eod", "pad")}
-    if not (isinstance(config, models.GptConfig) and config.head):
+    if config.has_encoder or not getattr(config, "head", None):
         return ids
-    choices = (ids["pad"], ids["eos"], ids["eod"], *config.end_ids)
+    choices = (ids["pad"], ids["eos"], ids["eod"], *getattr(config, "end_ids", ()))
     ids["pad"] = next((choice for choice in choices if choice is not None), None)
     if tokenizer and tokenizer.template([-1])[-1] == ids["pad"]:
         ids["pad"] = None

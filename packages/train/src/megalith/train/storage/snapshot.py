@@ -5,10 +5,10 @@ import os
 import resource
 import shutil
 import tempfile
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,7 +29,8 @@ class Snapshot:
     def __init__(self, source: Path) -> None:
         self._source, self.path = source, Path(tempfile.mkdtemp(prefix="megalith-"))
         self._descriptors: list[int] = []
-        weakref.finalize(self, _release, os.getpid(), self.path, self._descriptors)
+        # Unlike weakref's, this finalizer also runs when a rank ends, and never in a forked loader process.
+        Finalize(self, _release, (self.path, self._descriptors), exitpriority=0)
         identity = source.stat().st_ino
         for entry in source.iterdir():
             if entry.name == "frozen" and entry.is_dir():
@@ -98,8 +99,7 @@ def _open(file: Path) -> int:
     return descriptor
 
 
-def _release(owner: int, folder: Path, descriptors: list[int]) -> None:
-    if os.getpid() == owner:  # A forked loader process must leave the folder to its parent.
-        shutil.rmtree(folder, ignore_errors=True)
+def _release(folder: Path, descriptors: list[int]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
     for descriptor in descriptors:
         os.close(descriptor)
