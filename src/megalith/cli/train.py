@@ -14,7 +14,7 @@ from megalith.cli.settings import settings_command
     help="Train each combination of overrides like optimizer.lr=1e-3,3e-3 in a folder inside run_dir; print a table.",
 )
 def command(settings: tuple[str, ...], multirun: bool) -> None:
-    """Train a model, or resume one. Prints the final loss and scores as one JSON object."""
+    """Train a model, or resume one. Prints the exported model's loss and scores as one JSON object."""
     # Hydra's short form is not declared, since click would then look for it inside every word with one dash.
     if multirun or "-m" in settings:
         _sweep([word for word in settings if word != "-m"])
@@ -37,7 +37,8 @@ def _train(settings: tuple[str, ...]) -> None:
     from megalith.parallel import is_first_process
 
     if is_first_process():
-        results = {k: v for k, v in latest.items() if k in ("step", "loss") or k.startswith(("val", "test"))}
+        shown = ("step", "last_step", "loss")
+        results = {k: v for k, v in latest.items() if k in shown or k.startswith(("val", "test"))}
         click.echo(json.dumps(results))
     if "signal" in latest:
         raise SystemExit(128 + latest["signal"])

@@ -34,8 +34,9 @@ def train(
     callbacks: "Sequence[Callback]" = (),
     owns_process: bool = False,
 ) -> dict[str, Any]:
-    """Runs what `megalith train` would, and returns the last value of everything that was logged.
+    """Runs what `megalith train` would, and returns what was logged for the model that it exports.
 
+    If that model is the best checkpoint's, `step` and the scores are its own, and `last_step` is where training ended.
     One device runs in this process, as does a rank that torchrun started. For more it starts local ranks,
     so a script must call this under `if __name__ == "__main__"`. After SIGTERM or Ctrl-C it saves, and
     returns with the signal's number under `signal`.

@@ -65,8 +65,8 @@ class TrainError(ValueError):
         """The native fields that the problems name, whichever dialect the message is in."""
         return list(dict.fromkeys(key for problem in self.problems for key in problem.keys))
 
-    def spelled(self, spellings: Mapping[str, str]) -> "TrainError":
-        return TrainError(*(problem.spelled(spellings) for problem in self.problems))
+    def spelled(self, spellings: Mapping[str, str]) -> Self:
+        return type(self)(*(problem.spelled(spellings) for problem in self.problems))
 
     def __str__(self) -> str:
         heading = [f"{len(self.problems)} problems in the settings:"] * (len(self.problems) > 1)

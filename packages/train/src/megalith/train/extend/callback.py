@@ -78,7 +78,7 @@ class Callback(Plugin):
         """Once it is complete. Training waits for that if any callback defines this."""
 
     def on_end(self, run: Run, latest: Row) -> None:
-        """When the run has finished, and not when it pauses."""
+        """When the run has finished, and not when it pauses. `latest` is what `train` returns."""
 
     def close(self) -> None:
         """However the process's part in the run ends."""

@@ -57,7 +57,7 @@ def _run_anew(config: RunConfig, devices: Devices, damaged: tuple[Path, ...], gi
 
 
 def run_rank(job: Job, owns_process: bool = True) -> Row:
-    """Returns the last value of everything that was logged."""
+    """Returns the run's result, as `train` does."""
     config, devices = job.config, job.devices
     joining = join_world(
         devices.kind,
@@ -105,7 +105,7 @@ def _train(job: Job, world: World, owns_process: bool) -> Row:
     world.barrier()  # Every rank has read its weights, so the folder may change.
     with ExitStack() as stack:
         has_steps = job.timeline.last_step > job.progress.step
-        if world.rank == 0 and (archive := stack.enter_context(claim(job.config, job.resumed, has_steps))):
+        if world.rank == 0 and (archive := stack.enter_context(claim(job.config, job.resumed, job.damaged, has_steps))):
             notes.append(f"What an earlier run left is now in {archive}.")
         world.barrier()
         callbacks = Callbacks(job, world, engine.model.module)

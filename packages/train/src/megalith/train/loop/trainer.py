@@ -21,6 +21,7 @@ from megalith.train.loop.signals import StopRequest
 from megalith.train.optim.schedule import learning_rate, role_schedules
 from megalith.train.preflight.job import Job
 from megalith.train.settings.optimization import ScheduleConfig
+from megalith.train.storage.checkpoints import Checkpoint
 from megalith.train.storage.store import Store
 
 _MOST_SKIPS_IN_A_ROW = 50
@@ -33,6 +34,9 @@ class Trainer:
         self._config, self._progress = job.config, job.progress
         self._evaluator, self._store = Evaluator(job, engine, world), store
         self._latest: Row = dict(job.resumed.metrics) if job.resumed else {}
+        if job.resumed and not job.evaluations["validation"] and job.timeline.last_step > job.progress.step:
+            # No later validation will replace these scores, which are not those of the final model.
+            self._latest = {name: value for name, value in self._latest.items() if not name.startswith("val")}
         self._saved_updates = job.resumed.progress.updates if job.resumed else None
         self._role_schedules = role_schedules(job.config.schedule, job.config.optimizer)
         self._started = time.monotonic()
@@ -41,7 +45,7 @@ class Trainer:
         )
 
     def run(self) -> Row:
-        """Returns the last value of everything that was logged."""
+        """Returns the values of the exported step or, after a pause, the last that were logged."""
         job, progress, callbacks = self._job, self._progress, self._callbacks
         if not job.resumed:
             self._start()
@@ -75,7 +79,8 @@ class Trainer:
                 if progress.is_stopped:
                     callbacks.note(f"A callback has ended the run after step {progress.step}.")
                     break
-            self._export()  # While a signal still cannot cut it short.
+            exported = self._export()  # While a signal still cannot cut it short.
+        self._report(exported)
         self._log_evaluation(self._evaluator.evaluate("test"))
         callbacks.call("on_end", dict(self._latest))
         return self._latest
@@ -267,7 +272,8 @@ class Trainer:
             how = f"The newest checkpoint that may be sound is {sound.path}. Resume"
         raise TrainError(f"{problem}. No model is exported. {how} with {' or '.join(fixes)}.")
 
-    def _export(self) -> None:
+    def _export(self) -> Checkpoint | None:
+        """Leaves the exported weights in the engine. Returns their checkpoint, if checkpoints are on."""
         if self._progress.updates == 0:
             self._give_up("every step was skipped, so nothing was trained")
         if skipped := self._progress.step - self._progress.updates:
@@ -280,6 +286,17 @@ class Trainer:
             self._callbacks.note(
                 f"Files of model/ that may be yours, and that the new model replaces, are now in {archive}."
             )
+        return final
+
+    def _report(self, exported: Checkpoint | None) -> None:
+        """Makes the run's result describe the exported model, which may be that of an earlier step."""
+        step = self._progress.step
+        is_earlier = exported is not None and exported.progress.step != step
+        if exported and is_earlier:
+            self._latest = exported.metrics | {"last_step": step}
+        if is_earlier or "val_loss" not in self._latest:
+            # That step may have had no validation, or other data. This also renews the prediction files.
+            self._latest |= self._evaluator.evaluate("validation")
 
     def _log_evaluation(self, metrics: dict[str, float]) -> Row:
         if metrics:

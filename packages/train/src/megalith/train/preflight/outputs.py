@@ -1,24 +1,120 @@
 """Whether a run can write where its settings say, and harm nothing there."""
 
 import importlib.util
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from megalith.train.errors import TrainError
+from megalith.train.errors import Problem, TrainError, raise_all
 from megalith.train.settings.fields import flatten
 from megalith.train.settings.run import RunConfig
-from megalith.train.storage.outputs import check_output
-from megalith.train.storage.run_folder import METRICS, RUN_FILES
+from megalith.train.storage.checkpoints import Checkpoint, checkpoint_name
+from megalith.train.storage.exports import EXPORT
+from megalith.train.storage.outputs import OutputKind, check_output, check_writable
+from megalith.train.storage.run_folder import LOCK, METRICS, RUN_FILES, is_in
+
+_WIDE_NUMBER = 10 / 3  # No logged value makes a checkpoint's name much longer than this one does.
 
 
-def check_logging(config: RunConfig) -> None:
+class _Output(NamedTuple):
+    setting: str
+    """What a message calls it."""
+    path: Path
+    kind: OutputKind
+
+
+def check_run_outputs(config: RunConfig, resumed: Checkpoint | None) -> None:
+    """Raises for every output that cannot be written. Tasks check their prediction files, whose names they choose."""
+    folder, problems = Path(config.run_dir), list[Problem]()
+    outputs = [_Output("`run_dir`", folder, "folder"), *_in_run_folder(config), *_named_by_user(config)]
+    is_fresh = not (resumed and is_in(folder, resumed))
+    set_aside = [folder / name for name in RUN_FILES if is_fresh and os.path.exists(folder / name)]  # noqa: PTH110
+    refused: list[Path] = []
+    for setting, path, kind in outputs:
+        if any(_lies_in(path, place) for place in refused):
+            continue  # It has the same obstacle.
+        # A fresh start moves an earlier run's files away, so they are no obstacle.
+        is_cleared = any(_lies_in(path, place) for place in set_aside)
+        try:
+            check_writable(folder / ".new" / path.name if is_cleared else path, setting, kind)
+        except TrainError as error:
+            refused.append(path)
+            problems += error.problems
+    raise_all(problems)
+    _check_log(config)
+    _check_apart([*outputs, *_prediction_folders(config)])
+    _check_start_is_safe(config)
+
+
+def check_cache_folder(config: RunConfig) -> None:
+    """One that exists may be read-only, if it has the indices already."""
+    folder = getattr(config.data, "cache_dir", None)
+    if folder and not os.path.isdir(path := Path(folder).expanduser()):  # noqa: PTH112  Never raises.
+        check_writable(path, "`data.cache_dir`", "folder")
+
+
+def _in_run_folder(config: RunConfig) -> Iterator[_Output]:
+    folder, checkpoint, log = Path(config.run_dir), config.checkpoint, config.log
+    yield _Output("the lock of `run_dir`", folder / LOCK, "log")
+    yield _Output("the metrics file of `run_dir`", folder / METRICS, "log")
+    yield _Output("the model folder of `run_dir`", folder / EXPORT, "folder")
+    if checkpoint.enabled:
+        yield _Output("the checkpoint folder of `run_dir`", folder / "checkpoints", "folder")
+        values = dict.fromkeys(["step", *re.findall(r"\w+", checkpoint.name)], _WIDE_NUMBER)
+        name = checkpoint_name(checkpoint.name, values)
+        yield _Output("a folder named by `checkpoint.name`", folder / "checkpoints" / name, "folder")
+    if checkpoint.save_nemo != "never":
+        archive = folder / "checkpoints" / f"{checkpoint.nemo_name}.nemo"
+        yield _Output("the archive named by `checkpoint.nemo_name`", archive, "file")
+    if log.tensorboard and not log.tensorboard_dir:
+        yield _Output("the folder of `log.tensorboard`", folder / "tensorboard", "folder")
+    if log.profile_steps:
+        yield _Output("the folder of `log.profile_steps`", folder / "profile", "folder")
+    if log.wandb:
+        yield _Output("the folder of `log.wandb`", folder / "wandb", "folder")
+
+
+def _named_by_user(config: RunConfig) -> Iterator[_Output]:
+    log = config.log
+    if log.file:
+        yield _Output("`log.file`", Path(log.file), "log")
+    if log.tensorboard and log.tensorboard_dir:
+        yield _Output("`log.tensorboard_dir`", Path(log.tensorboard_dir), "folder")
+    if config.checkpoint.nemo_path:
+        yield _Output("`checkpoint.nemo_path`", Path(config.checkpoint.nemo_path).expanduser(), "file")
+
+
+def _prediction_folders(config: RunConfig) -> Iterator[_Output]:
+    values = flatten(config.data.model_dump(), "data.")
+    for field in ("data.validation.predictions_prefix", "data.test.predictions_prefix"):
+        if values.get(field):
+            yield _Output(f"the folder of `{field}`", Path(f"{values[field]}_").parent, "folder")
+
+
+def _lies_in(path: Path, place: Path) -> bool:
+    return Path(os.path.abspath(path)).is_relative_to(os.path.abspath(place))  # noqa: PTH100  Keeps links.
+
+
+def _check_apart(outputs: list[_Output]) -> None:
+    """Each can be written by itself, but no file may take the place of another output, or of its folder."""
+    for file, other in itertools.permutations(outputs, 2):
+        if file.kind != "folder" and _lies_in(other.path, file.path):
+            raise TrainError(
+                f"{file.setting} is the file {file.path}, and {other.setting} is {other.path}. Give each a place "
+                "of its own."
+            )
+
+
+def _check_log(config: RunConfig) -> None:
     if config.log.file:
         texts = [value for value in flatten(config.data.model_dump()).values() if isinstance(value, list)]
         inputs = [config.init_hparams, *(name for names in texts for name in names if isinstance(name, str))]
         path = Path(config.log.file)
-        check_output(path, inputs, partial(_is_log, path), "`log.file`")
+        check_output(path, inputs, partial(_is_log, path), "`log.file`", "log")
     if config.log.wandb and not importlib.util.find_spec("wandb"):
         raise TrainError("`log.wandb` needs the wandb package: run `pip install wandb`.")
 
@@ -28,13 +124,8 @@ def _is_log(path: Path, head: bytes) -> bool:
     return path.suffix in (".log", ".out") or bool(re.search(rb"(?m)^[\d-]{10} [\d:]{8} step ", head))
 
 
-def check_run_folder(config: RunConfig) -> None:
+def _check_start_is_safe(config: RunConfig) -> None:
     folder = Path(config.run_dir).absolute()
-    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not os.path.isdir(existing):  # noqa: PTH112  Never raises.
-        raise TrainError(f"`run_dir` is {config.run_dir}, but {existing} is not a folder; choose another.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise TrainError(f"`run_dir` is {config.run_dir}, but {existing} is read-only; choose another.")
     if config.init_from and not (folder / METRICS).exists():
         source = Path(config.init_from).expanduser().resolve()
         if any(source.is_relative_to((folder / name).resolve()) for name in RUN_FILES):

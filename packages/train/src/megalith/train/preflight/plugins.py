@@ -80,7 +80,7 @@ def make_plugins(config: RunConfig, given: Given) -> tuple[RunConfig, Plugins]:
 def _exporting_best(config: RunConfig) -> RunConfig:
     """A run that stops early has gone past its best weights. Only settings that say so get the last ones."""
     checkpoint = config.checkpoint
-    if "export_best" in checkpoint.model_fields_set:
+    if checkpoint.export_best is not None:
         return config
     if not (checkpoint.enabled and checkpoint.keep):
         raise TrainError(

@@ -1,6 +1,7 @@
 """Everything that can be known about a run before its training samples are ordered."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from megalith.train.preflight.fitting import model_problems, task_problems
 from megalith.train.preflight.hardware import Devices, choose_devices, choose_dtype
 from megalith.train.preflight.layouts import check_layout, data_ranks, fewest_ranks
 from megalith.train.preflight.metrics import Metric, monitored_direction, name_metrics
-from megalith.train.preflight.outputs import check_logging, check_run_folder
+from megalith.train.preflight.outputs import check_run_outputs
 from megalith.train.preflight.plugins import Given, Plugins, make_plugins
 from megalith.train.preflight.timeline import BatchSizes, Timeline, plan_timeline
 from megalith.train.settings.run import RunConfig
@@ -103,11 +104,13 @@ def review_run(
     any_dtype, wanted = config.precision.dtype == "auto", config
     config, devices, sizes = _settle_hardware(config, devices, runs_here, problems)
     wanted = with_values(wanted, "batch", micro_size=config.batch.micro_size)
-    for check in (check_logging, check_run_folder) if check_outputs else ():
-        with problems.noting():
-            check(config)
     with problems.noting():
         resumed, damaged = _sound_checkpoint(config, damaged)
+    can_write = False
+    with problems.noting():
+        if check_outputs:
+            check_run_outputs(config, resumed)
+            can_write = True
     seed_all(config.seed)
     with problems.noting():
         config, plugins = make_plugins(config, given)
@@ -137,7 +140,7 @@ def review_run(
         _check_lora(config, blueprint, is_resumed=resumed is not None)
     config = config.model_copy(update={"model": spec.config})
     with problems.noting():
-        if check_outputs:
+        if can_write:
             check_archives(config, built_in)
     evaluations: dict[Part, Sequence[Evaluation]] = {part: [] for part in get_args(Part)}
     metrics: dict[Part, dict[str, Metric]] = {part: {} for part in evaluations}
@@ -289,7 +292,7 @@ def _sound_checkpoint(
 ) -> tuple[Checkpoint | None, tuple[Path, ...]]:
     """The one to resume, as far as its small files tell, and those passed over. The ranks check the tensors."""
     folder, settings = Path(config.run_dir), config.checkpoint
-    if settings.resume != "never":
+    if settings.resume != "never" and os.path.isdir(folder):  # noqa: PTH112  Never raises.
         for path in set(checkpoint_folders(folder)) - {
             readable.path for readable in list_checkpoints(folder)
         }:

@@ -129,8 +129,8 @@ class CheckpointConfig(Section):
     """False resumes the weights, the step and the data position, but starts the optimizer and its schedule anew."""
     load_schedule: bool = False
     """On a resume, keep the checkpoint's schedule and peak rate, whatever the settings now say."""
-    export_best: bool = False
-    """Test and export the best checkpoint's weights, and not the last step's."""
+    export_best: bool | None = None
+    """Test and export the best checkpoint's weights, and not the last step's; null does so with duration.patience."""
     nemo_path: str | None = Field(None, pattern=r"\.nemo$")
     """Also write the final model to this .nemo file, replacing one that Megalith wrote."""
     save_nemo: Literal["never", "at_end", "always"] = "never"

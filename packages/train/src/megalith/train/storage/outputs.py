@@ -3,16 +3,20 @@
 import fnmatch
 import os
 import tarfile
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 from megalith.train.errors import TrainError
 from megalith.train.storage.atomic import replacing
 
 IsEarlier = Callable[[bytes], bool]
 """Whether a file that starts so is an earlier output of the same kind."""
+
+OutputKind = Literal["file", "log", "folder"]
+"""A file is replaced as a whole, a log is appended to, and a folder gets files."""
 
 _HEAD_BYTES = 1 << 20
 _MODEL_AND_DATA_FILES = (
@@ -49,10 +53,49 @@ _MARKS = (
 )
 
 
+def check_writable(path: Path, setting: str, kind: OutputKind = "file") -> None:
+    """Raises unless an output can be written there. It tries that out, and leaves nothing behind."""
+    try:
+        obstacle = _obstacle(path.absolute(), kind)
+    except (OSError, ValueError) as error:
+        obstacle = getattr(error, "strerror", None) or str(error)
+    if obstacle:
+        raise TrainError(f"{setting} is {path}, where no file can be written: {obstacle}. Choose another.")
+
+
+def _obstacle(path: Path, kind: OutputKind) -> str | None:
+    if kind != "folder" and path.exists():
+        if path.is_dir():
+            return "that is a folder"
+        if kind == "log" or _is_stream(path):
+            return None if os.access(path, os.W_OK) else "it is read-only"
+    if kind != "folder" and path.is_symlink():
+        path = Path(os.path.realpath(path))
+    folders = (path, *path.parents) if kind == "folder" else path.parents
+    existing = next(folder for folder in folders if folder.is_symlink() or folder.exists())
+    if not existing.is_dir():
+        return f"{existing} is not a folder"
+    # Permissions do not tell of a read-only mount, a full quota or the names that a file system takes.
+    try:
+        probe = tempfile.TemporaryDirectory(".probe", ".", existing, ignore_cleanup_errors=True)
+    except OSError as error:
+        return f"{existing} takes no new file ({error.strerror})"
+    with probe:
+        for name in path.relative_to(existing).parts:
+            Path(probe.name, name).mkdir(exist_ok=True)
+    return None
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether this is a pipe or a device, such as /dev/null, which is written to and not replaced."""
+    return path.exists() and (not path.is_file() or path.parent == Path("/dev"))
+
+
 def check_output(
-    path: Path, inputs: Iterable[str | Path | None], is_earlier: IsEarlier, setting: str
+    path: Path, inputs: Iterable[str | Path | None], is_earlier: IsEarlier, setting: str, kind: OutputKind = "file"
 ) -> None:
-    """Raises unless writing there loses nothing. `setting` is what the user calls this output."""
+    """Raises unless a file can be written there, and loses nothing. `setting` is what the user calls this output."""
+    check_writable(path, setting, kind)
     refuse_inputs(path, inputs, setting)
     if not path.is_file() or not path.stat().st_size:
         return
@@ -91,8 +134,7 @@ def open_output(name: str, inputs: Iterable[str | Path | None], is_earlier: IsEa
     """The file of a command's --output, which appears only when it is complete."""
     path = Path(name).expanduser()
     check_output(path, inputs, is_earlier, "--output")
-    # A pipe or a device, such as /dev/null, is written to and not replaced. A folder fails here, before the work.
-    if path.exists() and (not path.is_file() or path.parent == Path("/dev")):
+    if _is_stream(path):
         with path.open("ab") as file:
             yield file
         return

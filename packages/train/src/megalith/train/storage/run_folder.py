@@ -24,24 +24,29 @@ from megalith.train.storage.resolved_config import write_config, written_configs
 
 METRICS = "metrics.jsonl"
 WANDB_ID = "wandb_id"
-_LOCK = ".lock"
+LOCK = ".lock"
 RUN_FILES = (METRICS, "checkpoints", EXPORT, "tensorboard", "profile", WANDB_ID)
+
+
+class FolderInUseError(TrainError):
+    """Another process has the run folder."""
 
 
 def checkpoint_to_resume(
     folder: Path, resume: str, wanted: str | None, damaged: Collection[Path] = ()
 ) -> Checkpoint | None:
     """Only reads. `resume` and `wanted` are the settings `resume` and `resume_from`. None means a fresh start."""
-    if _holds_foreign_run(folder):
+    exists = os.path.isdir(folder)  # noqa: PTH112  Never raises, even for a name that is too long.
+    if exists and _holds_foreign_run(folder):
         raise TrainError(
             f"{folder} holds NeMo or Megatron-LM checkpoints, which are never written over; choose another "
             "`run_dir`. To start from the weights of one, name it in `init_from`."
         )
     if wanted is None and resume == "never":
         return None
-    newest = find_checkpoint(folder, damaged)
+    newest = find_checkpoint(folder, damaged) if exists else None
     if wanted is None:
-        if newest is None and checkpoint_folders(folder):
+        if newest is None and exists and checkpoint_folders(folder):
             raise TrainError(
                 f"every checkpoint in {folder} is damaged; restore one, or choose another `run_dir`."
             )
@@ -73,7 +78,7 @@ def _holds_foreign_run(folder: Path) -> bool:
 def refuse_if_in_use(config: RunConfig) -> None:
     """So that a second run need not load its model, on devices that may be taken, before `claim` refuses it."""
     folder = Path(config.run_dir)
-    with suppress(OSError), (folder / _LOCK).open("r+") as lock:
+    with suppress(OSError), (folder / LOCK).open("r+") as lock:
         _lock(lock, folder, os.F_TEST)
 
 
@@ -82,18 +87,23 @@ def _lock(lock: IO[str], folder: Path, command: int) -> None:
         # Unlike flock, this is not inherited by loader processes, so it ends with the run.
         os.lockf(lock.fileno(), command, 0)
     except (BlockingIOError, PermissionError):
-        raise TrainError(f"another run is using {folder}; stop it, or choose another `run_dir`.") from None
+        raise FolderInUseError(f"another run is using {folder}; stop it, or choose another `run_dir`.") from None
     except OSError:
         pass  # Some cluster file systems have no locks.
 
 
 @contextmanager
-def claim(config: RunConfig, resumed: Checkpoint | None, has_steps: bool) -> Iterator[Path | None]:
+def claim(config: RunConfig, resumed: Checkpoint | None, damaged: Collection[Path], has_steps: bool) -> Iterator[Path | None]:
     """Locks and readies the folder; one rank calls this. Yields where an earlier run's files went, if any."""
     folder = Path(config.run_dir)
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _LOCK).open("w") as lock:
+    with (folder / LOCK).open("w") as lock:
         _lock(lock, folder, os.F_TLOCK)
+        if not resumed and checkpoint_to_resume(folder, config.checkpoint.resume, None, damaged):
+            raise FolderInUseError(
+                f"another run has trained in {folder} while this one was starting. The same command resumes that "
+                "run; or choose another `run_dir`."
+            )
         for place, ending in itertools.product((folder, folder / "checkpoints"), ("partial", "deleted")):
             for leftover in filter(Path.is_dir, place.glob(f".*.{ending}")):
                 shutil.rmtree(leftover, ignore_errors=True)

@@ -1,6 +1,8 @@
 """What a sweep's folder remembers of its members, and their table."""
 
+import fcntl
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -9,6 +11,7 @@ from megalith.train.preflight.tables import table
 from megalith.train.storage import files
 
 RECORD = "sweep.json"
+_LOCK = ".sweep.lock"
 _VERSION = 1
 _ABSENT = "-"
 
@@ -23,7 +26,7 @@ class Outcome:
     """The value of each swept key."""
     status: Status = "waiting"
     results: dict[str, float | None] = field(default_factory=dict)
-    """The last step, loss and scores; with `checkpoint.export_best`, the best step and its scores."""
+    """The step, loss and scores of the exported model or, if there is none yet, the last that were logged."""
     problem: str | None = None
     settings_digest: str = ""
 
@@ -41,9 +44,13 @@ def read_outcomes(folder: Path) -> dict[str, Outcome]:
         ) from error
 
 
-def write_outcomes(folder: Path, outcomes: dict[str, Outcome]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    files.write_json(folder / RECORD, _VERSION, {"members": {k: asdict(v) for k, v in outcomes.items()}})
+def write_outcome(folder: Path, name: str, outcome: Outcome) -> None:
+    """Changes one member's entry. Other sweeps may be recording theirs in the same folder."""
+    with (folder / _LOCK).open("w") as lock:
+        with suppress(OSError):  # Some cluster file systems have no locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        outcomes = read_outcomes(folder) | {name: outcome}
+        files.write_json(folder / RECORD, _VERSION, {"members": {k: asdict(v) for k, v in outcomes.items()}})
 
 
 @dataclass

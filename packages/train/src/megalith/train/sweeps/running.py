@@ -7,10 +7,13 @@ import logging
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from megalith.train.api import train
 from megalith.train.errors import TrainError, is_user_error
@@ -19,9 +22,11 @@ from megalith.train.settings.fields import flatten
 from megalith.train.settings.run import RunConfig
 from megalith.train.storage.exports import export_step
 from megalith.train.storage.files import json_safe
-from megalith.train.storage.run_folder import METRICS, refuse_if_in_use
+from megalith.train.storage.outputs import check_writable
+from megalith.train.storage.resolved_config import find_config
+from megalith.train.storage.run_folder import METRICS, FolderInUseError
 from megalith.train.sweeps.combinations import Member, combinations
-from megalith.train.sweeps.record import Outcome, Sweep, read_outcomes, write_outcomes
+from megalith.train.sweeps.record import RECORD, Outcome, Sweep, read_outcomes, write_outcome
 
 logger = logging.getLogger("megalith.train")
 
@@ -43,17 +48,21 @@ def sweep(settings: Arguments, *, owns_process: bool = False) -> Sweep:
     folder, loaded = _load_all(members)
     first = next(iter(loaded.values())).config
     _refuse_launcher(first)
-    known = read_outcomes(folder)
+    try:
+        check_writable(folder / RECORD, "the sweep's record in `run_dir`")
+    except TrainError as error:
+        raise error.spelled(next(iter(loaded.values())).spellings) from None
     result = Sweep(folder, {member.name: Outcome(member.choices) for member in members})
     for number, member in enumerate(members, 1):
         own = _within_time(loaded[member.name], began)
         if own is None:
             break
         logger.info(f"Run {number} of {len(members)}: {' '.join(map('='.join, member.choices.items()))}")
-        outcome, result.signal = _run_member(member, own, known.get(member.name), owns_process)
-        result.outcomes[member.name] = known[member.name] = outcome
+        earlier = read_outcomes(folder).get(member.name)
+        outcome, result.signal = _run_member(member, own, earlier, owns_process)
+        result.outcomes[member.name] = outcome
         if folder.exists():  # Settings that never get to train leave nothing behind.
-            write_outcomes(folder, known)
+            write_outcome(folder, member.name, outcome)
         if result.signal:
             break
     problems = [one.problem for one in result.outcomes.values() if one.problem]
@@ -114,18 +123,17 @@ def _run_member(
 ) -> tuple[Outcome, int | None]:
     """Also returns any signal that stopped it."""
     config, folder = settings.config, Path(settings.config.run_dir)
-    values = {k: v for k, v in flatten(config.model_dump(mode="json")).items() if k not in _NOT_SHAPING}
-    digest = hashlib.blake2b(json.dumps(values).encode(), digest_size=8).hexdigest()
     # Any other member resumes, which notices changed data too.
     final = ("diverged",) if config.checkpoint.enabled else ("diverged", "finished")
     goes_on = folder.exists() and config.checkpoint.resume != "never"
-    if goes_on and earlier and earlier.settings_digest == digest and earlier.status in final:
+    if goes_on and earlier and earlier.status in final and _has_same_settings(earlier, config):
         logger.info(f"It has {earlier.status} before. To run it again, delete {folder}.")
         return earlier, None
-    refuse_if_in_use(config)  # Another sweep is at work here.
-    outcome, before = Outcome(member.choices, settings_digest=digest), _last_change(folder)
+    outcome, before = Outcome(member.choices, settings_digest=_digest(config)), _last_change(folder)
     try:
         latest = train(settings, owns_process=owns_process)
+    except FolderInUseError:
+        raise  # Another sweep is training this member, and will record its outcome.
     except (ValueError, RuntimeError, ArithmeticError) as error:
         details = error if is_user_error(error) else "".join(traceback.format_exception(error))
         logger.warning(f"{member.name} has stopped: {details}")
@@ -143,8 +151,27 @@ def _run_member(
     return outcome, latest.get("signal")
 
 
+def _digest(config: RunConfig, without: Collection[str] = ()) -> str:
+    values = flatten(config.model_dump(mode="json"))
+    values["checkpoint.export_best"] = bool(config.checkpoint.export_best)  # As earlier releases had it.
+    kept = {field: value for field, value in values.items() if field not in (*_NOT_SHAPING, *without)}
+    return hashlib.blake2b(json.dumps(kept).encode(), digest_size=8).hexdigest()
+
+
+def _has_same_settings(earlier: Outcome, config: RunConfig) -> bool:
+    """A field that the member's resolved config lacks is from a later release, and counts only if it is set."""
+    newer: list[str] = []
+    with suppress(OSError, AttributeError, yaml.YAMLError):
+        stored = flatten(yaml.safe_load(find_config(Path(config.run_dir)).read_bytes()))
+        known = [f"{field}." for field in (*stored, *flatten(config.model_dump(exclude_defaults=True)))]
+        newer = [f for f in flatten(config.model_dump()) if not any(k.startswith(f"{f}.") for k in known)]
+    return earlier.settings_digest in (_digest(config), _digest(config, without=newer))
+
+
 def _last_change(folder: Path) -> int | None:
-    return (folder / METRICS).stat().st_mtime_ns if (folder / METRICS).exists() else None
+    with suppress(OSError):
+        return (folder / METRICS).stat().st_mtime_ns
+    return None
 
 
 def _rows(folder: Path) -> Iterator[dict[str, Any]]:
@@ -171,13 +198,6 @@ def _ranked(result: Sweep, loaded: Mapping[str, Settings]) -> Sweep:
         name for name in (config.checkpoint.monitor, "val_loss", "loss") if name in logged and name != "step"
     )
     higher_is_better = "loss" not in monitor and _is_maximised(config)
-    for name in (name for name in scored if loaded[name].config.checkpoint.export_best):
-        # Such a run's model is that of its best validation, and not of its last.
-        rows = [
-            row for row in _rows(result.folder / name) if row.get(monitor) is not None and "val_loss" in row
-        ]
-        best = (max if higher_is_better else min)(rows, key=lambda row: row[monitor], default={})
-        result.outcomes[name].results |= best
     return replace(result, monitor=monitor, higher_is_better=higher_is_better)
 
 

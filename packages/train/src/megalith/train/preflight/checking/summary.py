@@ -13,6 +13,7 @@ from megalith.train.preflight.checking.fit import check_fit
 from megalith.train.preflight.checking.remote import Cards, review_anywhere
 from megalith.train.preflight.job import Job
 from megalith.train.preflight.layouts import data_ranks
+from megalith.train.preflight.outputs import check_cache_folder
 from megalith.train.preflight.plugins import Given
 from megalith.train.preflight.review import Review, with_values
 from megalith.train.preflight.tables import table
@@ -33,6 +34,7 @@ def summarise(settings: Settings, cards: Cards, build_indices: bool, given: Give
     with tempfile.TemporaryDirectory() as scratch:
         has_indices = isinstance(config.data, IndexedData)
         if has_indices and not build_indices:  # Counting some samples takes the indices of one pass.
+            check_cache_folder(config)
             config = with_values(config, "data", cache_dir=scratch)
         review = review_anywhere(config, cards, given)
         is_estimated = review.devices.kind == "cuda" and "data" not in config.plugins

@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from megalith.train.errors import Problem, TrainError, did_you_mean
 from megalith.train.settings.data import IndexedData
+from megalith.train.settings.dialects.native_defaults import with_defaults
 from megalith.train.settings.fields import flatten, native_fields, nest
 from megalith.train.settings.run import RunConfig
 
@@ -70,7 +71,11 @@ def to_yaml(config: RunConfig, *, short: bool = False) -> str:
         changed = flatten(config.model_dump(mode="json", exclude_defaults=True))
         # A pretrained model supplies the defaults of its own section, so none of those can be left out.
         always = ("version", "model.family", "data.kind", *(["model."] if config.init_from else []))
-        values = nest({k: v for k, v in flatten(values).items() if k in changed or k.startswith(always)})
+        flat = flatten(values)
+        kept = {k: v for k, v in flat.items() if k in changed or k.startswith(always)}
+        # Nor can a field that a short command would fill in otherwise.
+        filled = with_defaults(kept)
+        values = nest({k: v for k, v in flat.items() if k in kept or filled.get(k, v) != v})
     return dump_yaml(values)
 
 

@@ -20,7 +20,7 @@ from megalith.train.settings.dialects.native_defaults import with_defaults
 from megalith.train.settings.dialects.nemo import hdf5, heads, pretraining, t5_pairs, tuning
 from megalith.train.settings.dialects.option import UNSET, Dialect, Translation
 from megalith.train.settings.dialects.yaml_file import read_overrides, read_yaml
-from megalith.train.settings.fields import holds_text, native_fields
+from megalith.train.settings.fields import flatten, holds_text, native_fields
 from megalith.train.settings.run import RunConfig
 from megalith.train.settings.scoring import MetricConfig
 from megalith.train.settings.versions import upgrade
@@ -132,9 +132,8 @@ def _load(arguments: Arguments, needs_data: bool, values: Mapping[str, Any] = {}
     overridden = {word.lstrip("+").removeprefix(_NATIVE).partition("=")[0] for word in words[1:]}
     try:
         translation.values = _with_home(upgrade(translation.values, overridden))
-        if dialect and stored.began_in_first_release(
-            resumed := stored.resumed_checkpoint(translation.values)
-        ):
+        resumed = stored.resumed_checkpoint(translation.values)
+        if dialect and stored.began_in_first_release(resumed):
             assert resumed is not None
             translation.values = stored.as_first_read(
                 translation.values, resumed, {k.removeprefix(_NATIVE) for k in given if k.startswith(_NATIVE)}
@@ -145,7 +144,10 @@ def _load(arguments: Arguments, needs_data: bool, values: Mapping[str, Any] = {}
         if problems := problems + translation.problems:
             raise_all([*problems, *_bad_values(translation.values)])
         complete = stored.with_pretrained_model(stored.with_saved_schedule(translation.values))
-        config = validate({**complete, **dialect.for_model(complete)} if dialect else with_defaults(complete))
+        if dialect:
+            config = validate({**complete, **dialect.for_model(complete)})
+        else:
+            config = validate(with_defaults(complete, flatten(resumed.config) if resumed else {}))
         check_counts(config)
         if config.plugins and config.plugin_path is None:
             config = config.model_copy(update={"plugin_path": str(folder.resolve())})
@@ -172,7 +174,8 @@ def _with_home(values: dict[str, Any]) -> dict[str, Any]:
     """No shell expands the ~ in a file. A folder that really has that name, as earlier runs made, is kept."""
     outputs = {field: Path(values[field]) for field in _OUTPUTS if str(values.get(field)).startswith("~/")}
     return values | {
-        f: str(path.absolute() if path.exists() else path.expanduser()) for f, path in outputs.items()
+        f: str(path.absolute() if os.path.exists(path) else path.expanduser())  # noqa: PTH110  Never raises.
+        for f, path in outputs.items()
     }
 
 
