@@ -9,6 +9,7 @@ from megalith.parallel import CheckpointError
 from megalith.train import Predictor, TrainError, train
 from megalith.train.storage.checkpoints import Checkpoint, checkpoint_name
 from megalith.train.storage.tensors import read_checkpoint_weights
+from tests.support import megalith
 from tests.train.runs import Run, assert_same_run
 
 
@@ -28,17 +29,41 @@ def test_which_checkpoints_stay(run, settings, kept):
     assert result.checkpoints == [f"step={step}" for step in kept]
 
 
-def test_the_best_checkpoint_is_exported_and_tested(run):
-    result = run(
-        "gpt", "validation.every=1", "checkpoint.mode=max", "checkpoint.keep=1", "checkpoint.export_best=true"
-    )
+@pytest.mark.parametrize("precision", [[], ["precision.dtype=bf16", "precision.half_weights=true"]])
+def test_the_best_checkpoint_is_exported_tested_and_reported(configs, tmp_path, precision):
+    best = ("validation.every=1", "checkpoint.mode=max", "checkpoint.keep=1", "checkpoint.export_best=true")
+    command = ("train", configs["gpt"], *precision, f"run_dir={tmp_path}/run", *best)
+    reported, result = json.loads(megalith(*command).stdout), Run(tmp_path / "run")
     losses = result.column("val_loss")
-    best = losses.index(max(losses)) + 1
-    assert best < 4
+    step = losses.index(max(losses)) + 1
     torch.testing.assert_close(
-        result.weights, read_checkpoint_weights(result.folder / f"checkpoints/step={best}")
+        result.weights, read_checkpoint_weights(result.folder / f"checkpoints/step={step}")
     )
-    assert result.column("test_loss") != run("gpt").column("test_loss")
+    # A run that ends at that step has the same model as its last.
+    short = megalith(
+        "train", configs["gpt"], *precision, f"run_dir={tmp_path}/short", f"duration.steps={step}"
+    )
+    assert step < 4 and reported == json.loads(short.stdout) | {"last_step": 4}
+    assert json.loads(megalith(*command).stdout) == reported
+
+
+def test_the_result_and_the_predictions_are_the_exported_models(configs, tmp_path):
+    def result(name, *settings):
+        prefix = f"data.validation.predictions_prefix={tmp_path}/{name}"
+        latest = train([configs["pairs"], f"run_dir={tmp_path}/{name}", prefix, *settings])
+        (predictions,) = tmp_path.glob(f"{name}_*")
+        return latest["step"], latest["val_loss"], predictions.read_text()
+
+    # The first step is exported, though it was not validated.
+    first = (
+        "checkpoint.every=1",
+        "checkpoint.monitor=step",
+        "checkpoint.mode=min",
+        "checkpoint.export_best=true",
+    )
+    assert result("best", *first) == result("short", "duration.steps=1")
+    unscored = ("duration.steps=2", "validation.batches=0")
+    assert "val_loss" not in train([configs["pairs"], f"run_dir={tmp_path}/short", *unscored])
 
 
 def test_names_follow_lightnings_templates():
@@ -125,7 +150,7 @@ def test_metadata_never_runs_code(run, tmp_path):
 
 def test_a_newer_format_is_refused(run):
     (record,) = run("gpt", name="run").folder.glob("checkpoints/*/checkpoint.json")
-    record.write_text(json.dumps({"format_version": 3}))
+    record.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(TrainError, match="newer Megalith"):
         run("gpt", name="run")
 

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from megalith.indexed_data import IndexedDataset
-from megalith.train import Decoding, Predictor, TrainError, check, load_settings, train
+from megalith.train import Decoding, Predictor, TrainError, check, load_settings, migrate, train
 from megalith.train.preflight.job import prepare_job
+from megalith.train.settings.dialects.settings import load_settings_with
+from megalith.train.settings.fields import flatten
 from megalith.train.storage.tensors import read_checkpoint_weights
 from tests.support import ROOT, hub, megalith, shared
 from tests.train.runs import VOCAB
@@ -51,6 +53,23 @@ def test_the_start_is_exported_when_training_only_harms(run, baseline):
     torch.testing.assert_close(result.weights, base.weights)
 
 
+@pytest.mark.parametrize("data", ["data.prefixes=x", "data.kind=chat data.train.files=x lora.rank=8"])
+def test_giving_a_setting_its_usual_value_changes_no_other(baseline, tmp_path, data):
+    short = [f"init_from={baseline('gpt').folder}/model", f"run_dir={tmp_path}/run", *data.split()]
+    config = load_settings([*short, "duration.patience=2"]).config
+    usual = flatten(config.model_dump(mode="json", include={"optimizer", "schedule", "batch", "checkpoint"}))
+    assert (usual["schedule.kind"], usual["schedule.warmup_fraction"]) == ("cosine", 0.03)
+    # A warm-up of 0 asks for none, and a micro-batch that is given is each rank's own.
+    for field in usual.keys() - {"schedule.warmup", "batch.micro_size"}:
+        given = load_settings_with([*short, "duration.patience=2"], {field: usual[field]})
+        assert given.config == config, field
+
+    # The short form of a config leaves out only what comes back by itself.
+    plain = [*short, "schedule.kind=constant", "schedule.warmup=0", "batch.shared=false"]
+    (tmp_path / "run.yaml").write_text(migrate(plain))
+    assert load_settings(tmp_path / "run.yaml").config == load_settings(plain).config
+
+
 def test_a_nemo_file_whose_mode_is_left_over_is_refused():
     files = [
         f"model.data.{part}_ds.{side}_file_name=x"
@@ -89,7 +108,7 @@ def test_targets_that_cannot_be_spelt_stop_the_run_until_their_characters_are_ad
         and "cannot spell < { }" in message
         and "add_characters=true" in message
     )
-    settings += ("data.add_characters=true", "duration.steps=60")
+    settings += ("data.add_characters=true", "duration.steps=60", "schedule.kind=constant")
     run("pairs", *settings, "duration.pause_every=30", name="run")
     assert run("pairs", *settings, name="run").column("validation_exact_string_match") == [1]
 

@@ -272,4 +272,4 @@ def test_a_resume_refuses_another_tokenizer(paused, command, tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join([*rest, last, last_but_one]) + "\n")
     result = command(f"tokenizer.vocab_file={tmp_path}/vocab.txt")
     assert (result.exit_code, paused.steps_with("loss")) == (2, [1, 2, 3])
-    assert "the tokenizer gives other ids" in result.stderr
+    assert "tokenizer.vocab_file was" in result.stderr and "the tokenizer gives other ids" in result.stderr

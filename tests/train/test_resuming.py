@@ -1,6 +1,7 @@
 """A resume goes on as the user meant, or stops before it has changed anything."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,11 +9,12 @@ import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from megalith.indexed_data import IndexedDataset, IndexedDatasetWriter
-from megalith.train import Predictor, convert, load_settings
+from megalith.train import Predictor, TrainError, check, convert, load_settings, train
 from megalith.train.preflight.job import prepare_job
 from megalith.train.storage.tensors import read_checkpoint_weights
-from tests.support import FIXTURES
-from tests.train.runs import Run, assert_same_run, contents
+from tests.support import FIXTURES, megalith
+from tests.train.conftest import WORDS
+from tests.train.runs import VOCAB, Run, assert_same_run, contents
 
 PAUSED = "duration.pause_every=2"
 
@@ -97,13 +99,78 @@ def test_data_is_known_by_its_content_and_not_by_its_name_or_size(
 
 def test_other_targets_and_other_shards_are_other_data(copy_of, refusal, corpus, tmp_path):
     folder = copy_of("pairs", PAUSED).folder
-    assert "is not what the run trained on" in refusal("pairs", f"data.train.targets={corpus}/train.src")
+    message = refusal("pairs", f"data.train.targets={corpus}/train.src")
+    assert "train.src in data.train.targets is not what the run trained on" in message
     shutil.rmtree(folder)
     copy_of("hdf5", PAUSED)
     (tmp_path / "shards").mkdir()
     for old, new in ("01", "10"):
         shutil.copy(FIXTURES / f"hdf5/training_{old}.hdf5", tmp_path / f"shards/training_{new}.hdf5")
-    assert "is not what the run trained on" in refusal("hdf5", f"data.path={tmp_path}/shards")
+    assert "in data.path is not what the run trained on" in refusal("hdf5", f"data.path={tmp_path}/shards")
+
+
+def test_one_changed_token_of_a_large_dataset_is_noticed(run, refusal, tmp_path):
+    with IndexedDatasetWriter(tmp_path / "large", dtype=np.uint16) as writer:
+        writer.add_documents(np.arange(2_000_000) % 70, [20_000] * 100, [1] * 100)
+    settings = (f"data.prefixes={tmp_path}/large", "data.split=1", PAUSED)
+    run("gpt", *settings, name="run")
+    digest = IndexedDataset(tmp_path / "large").digest
+    with (tmp_path / "large.bin").open("r+b") as file:
+        file.seek(100_000)
+        file.write(b"\x01")
+    assert IndexedDataset(tmp_path / "large").digest == digest
+    assert "in data.prefixes is not what the run trained on" in refusal("gpt", *settings)
+
+
+def test_a_refusal_names_the_setting_or_the_file_that_changed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    a, b, c = WORDS[:3]
+    rows, template = (
+        f"prompt,response,other\n{a} {b} {c},{b},{a}\n{c} {b},{a},{c}\n",
+        "{{ m.content }} [SEP] ",
+    )
+    Path("rows.csv").write_text(rows)
+    Path("chat.jinja").write_text(template := f"{{% for m in messages %}}{template}{{% endfor %}}")
+    settings = (
+        "model.family=gpt model.num_layers=1 model.hidden_size=8 model.num_heads=2 data.kind=chat run_dir=run "
+        f"tokenizer.source={VOCAB} data.train.files=rows.csv data.chat_template=chat.jinja log.tensorboard=false "
+        "duration.steps=2 duration.pause_every=1 precision.dtype=fp32"
+    ).split()
+    train(settings)
+
+    def reason(*changes):
+        with pytest.raises(TrainError, match="cannot resume") as refused:
+            check([*settings, *changes])
+        return str(refused.value).partition("step=1: ")[2].partition(", so its place")[0]
+
+    assert reason("data.max_length=4") == "data.max_length was None and is 4"
+    assert reason("data.answers_only=false") == "data.answers_only was True and is False"
+    assert reason("data.columns.response=other") == "data.columns.response was None and is other"
+    Path("chat.jinja").write_text(template.replace("[SEP] ", "[SEP] [CLS] "))
+    assert reason() == "chat.jinja in data.chat_template is not what the run began with"
+    Path("chat.jinja").write_text(template)
+    Path("rows.csv").write_text(rows.replace(c, a))
+    assert reason() == "rows.csv in data.train.files is not what the run trained on"
+
+
+def test_a_refusal_names_the_tokenizers_flag(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(VOCAB, "vocab.txt")
+    tokenizer = ["--tokenizer-type", "BertWordPieceLowerCase", "--vocab-file", "vocab.txt"]
+    text = FIXTURES / "text/corpus.jsonl"
+    megalith("preprocess", "--input", text, "--output-prefix", "recorded", "--append-eod", *tokenizer)
+    flags = (
+        "--num-layers 1 --hidden-size 8 --num-attention-heads 2 --seq-length 8 --micro-batch-size 2 --lr 0.1 "
+        "--train-iters 2 --exit-interval 1 --split 1 --data-path recorded_text_document --save run --load run"
+    ).split()
+    train([*flags, *tokenizer])
+    with pytest.raises(
+        TrainError, match="--tokenizer-type was BertWordPieceLowerCase and is BertWordPieceCase"
+    ):
+        check([*flags, "--tokenizer-type", "BertWordPieceCase", *tokenizer[2:]])
+    Path("vocab.txt").write_text(VOCAB.read_text().replace(f"\n{WORDS[0]}\n", "\nzzz\n"))
+    with pytest.raises(TrainError, match=r"vocab\.txt in --vocab-file is not what the run began with"):
+        check([*flags, *tokenizer])
 
 
 def test_new_data_begins_at_its_start_once_and_counts_its_own_epochs(copy_of, run, configs, corpus):
@@ -190,7 +257,7 @@ def test_scores_on_other_validation_data_are_not_compared(run, refusal, corpus):
     best = ("checkpoint.export_best=true", "checkpoint.mode=max")  # So that step 4 would win.
     other = (f"data.validation.sources={corpus}/train.src", f"data.validation.targets={corpus}/train.tgt")
     run("pairs", *best, name="run")
-    assert "the validation data is new" in refusal("pairs", *best, *other)
+    assert "train.src in data.validation.sources is not what" in refusal("pairs", *best, *other)
     result = run("pairs", *best, *other, "duration.steps=12", name="run")
     assert result.column("val_loss")[0] > result.column("val_loss")[1]
     torch.testing.assert_close(result.weights, read_checkpoint_weights(result.folder / "checkpoints/step=12"))

@@ -3,10 +3,12 @@
 import json
 import os
 import signal
+from unittest.mock import patch
 
 import pytest
 
 from megalith.train import TrainError, report, sweep
+from megalith.train.loop import rank
 from megalith.train.sweeps.combinations import combinations
 from tests.support import megalith
 from tests.train.runs import Run, assert_same_run, before_step, contents
@@ -92,10 +94,43 @@ def test_a_score_ranks_the_members_the_way_it_goes(configs, tmp_path):
 
 
 def test_a_member_counts_with_the_model_that_it_exports(configs, tmp_path):
-    settings = ("checkpoint.export_best=true", "validation.every=1", "optimizer.lr=1,3")
-    for name, outcome in sweep([configs["gpt"], f"run_dir={tmp_path}", *settings]).outcomes.items():
-        losses = Run(tmp_path / name).column("val_loss")
-        assert outcome.results["val_loss"] == min(losses) < losses[-1]
+    settings = (
+        "validation.every=1",
+        "optimizer.lr=1",
+        "duration.patience=2",
+        "checkpoint.export_best=null,false",
+    )
+    result = sweep([configs["gpt"], f"run_dir={tmp_path}", *settings])
+    best, last = result.outcomes.values()
+    losses = Run(result.best).column("val_loss")
+    assert result.best.name == "checkpoint.export_best=null"
+    assert best.results["val_loss"] == min(losses) < losses[-1] == last.results["val_loss"]
+    assert best.results["step"] == losses.index(min(losses)) + 1 < last.results["step"]
+
+
+def test_two_sweeps_share_a_folder(configs, tmp_path):
+    def start(seeds):
+        return sweep([configs["gpt"], f"run_dir={tmp_path}", "duration.steps=1", f"seed=choice({seeds})"])
+
+    def recorded():
+        members = json.loads((tmp_path / "sweep.json").read_text())["members"]
+        return {name: outcome["status"] for name, outcome in members.items()}
+
+    with before_step(1, lambda: start(2)):
+        start(1)
+    assert recorded() == {"seed=1": "finished", "seed=2": "finished"}
+
+    # The other sweep trains a member after this one has found its folder empty.
+    engine = rank.Engine
+
+    def overtaken(*arguments):
+        with patch.object(rank, "Engine", engine):
+            start(3)
+        return engine(*arguments)
+
+    with patch.object(rank, "Engine", overtaken), pytest.raises(TrainError, match="another run has trained"):
+        start(3)
+    assert recorded()["seed=3"] == "finished" and not (tmp_path / "seed=3/run_0").exists()
 
 
 @pytest.mark.parametrize(
@@ -107,6 +142,7 @@ def test_a_member_counts_with_the_model_that_it_exports(configs, tmp_path):
         ("seed=range(99999999999)", "the limit is"),
         ("seed=1,2 hardware.nodes=2", "on one machine"),
         ("seed=1,2 data.prefixes=nowhere", "nowhere"),
+        ("seed=1,2 run_dir=/dev/null/sweep", "/dev/null is not a folder"),
     ],
 )
 def test_mistakes_are_named_before_any_member_trains(configs, tmp_path, words, message):

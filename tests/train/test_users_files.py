@@ -1,13 +1,16 @@
 """No command destroys what a user made."""
 
 import io
+import re
 import shutil
+import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 import torch
 
-from megalith.train import load_settings, report
+from megalith.train import check, load_settings, report
 from tests.support import FIXTURES, megalith
 from tests.train.runs import contents
 
@@ -87,6 +90,50 @@ def test_a_runs_own_outputs_spare_its_inputs_and_other_models(baseline, refusal,
     assert "also an input" in refusal("pairs", f"log.file={corpus}/dev.tgt")
     shutil.copytree(baseline("gpt").folder / "model", tmp_path / "run/model")
     assert "where the run keeps its own files" in refusal("gpt", f"init_from={tmp_path}/run/model")
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "obstacle"),
+    [
+        ("gpt", "run_dir=file/run", "file is not a folder"),
+        ("gpt", "run_dir=new/LONG/run", "name too long"),
+        ("gpt", "run_dir=LONG", "name too long"),
+        ("gpt", "run_dir=dangling", "dangling is not a folder"),
+        ("gpt", "log.file=.", "that is a folder"),
+        ("gpt", "log.file=/proc/megalith.log", "/proc takes no new file"),
+        ("gpt", "log.file=run/metrics.jsonl", "a place of its own"),
+        ("gpt", "log.file=run/model", "a place of its own"),
+        ("gpt", "log.tensorboard_dir=file log.tensorboard=true", "file is not a folder"),
+        ("gpt", "checkpoint.nemo_path=LONG.nemo", "name too long"),
+        ("gpt", "checkpoint.nemo_name=LONG checkpoint.save_nemo=at_end", "name too long"),
+        ("gpt", "checkpoint.name=LONG", "name too long"),
+        ("gpt", "data.cache_dir=file/indices", "cannot be kept here|file is not a folder"),
+        ("pairs", "data.validation.predictions_prefix=file/p", "file is not a folder"),
+        ("pairs", f"data.validation.predictions_prefix={'p' * 230}", "name too long"),
+    ],
+)
+def test_an_output_that_cannot_be_written_is_refused_first(
+    configs, tmp_path, monkeypatch, kind, setting, obstacle
+):
+    if "/proc" in setting and sys.platform != "linux":
+        pytest.skip("there is no /proc")
+    monkeypatch.chdir(tmp_path)
+    Path("file").touch()
+    Path("dangling").symlink_to("nowhere")
+    for command in ("check", "train"):
+        result = megalith(command, configs[kind], "run_dir=run", *setting.replace("LONG", "x" * 300).split())
+        assert result.exit_code == 2 and setting.partition("=")[0] in result.stderr
+        assert re.search(obstacle, result.stderr)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["dangling", "file"]
+
+
+@pytest.mark.parametrize("name", ["model", "profile", "tensorboard"])
+def test_a_file_in_the_place_of_a_runs_folder_stops_only_a_resume(copy_of, refusal, configs, name):
+    folder = copy_of("gpt", "duration.pause_every=2").folder
+    (folder / name).touch()
+    logs = ("log.tensorboard=true", "log.profile_steps=[3,3]")
+    assert f"{name} is not a folder" in refusal("gpt", *logs)
+    check([configs["gpt"], f"run_dir={folder}", *logs, "checkpoint.resume=never"])  # That moves it away.
 
 
 @pytest.mark.parametrize("place", ["run/model", "run/checkpoints/step=4", "downloaded"])

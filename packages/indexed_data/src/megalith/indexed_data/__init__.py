@@ -16,6 +16,7 @@ from megalith.indexed_data.samples.combine import (
 )
 from megalith.indexed_data.samples.gpt import GptSamples
 from megalith.indexed_data.samples.pairs import PairSamples, pair_batch
+from megalith.indexed_data.samples.phases import BlendPhase, BlendPlan
 from megalith.indexed_data.samples.recutting import whole_documents
 from megalith.indexed_data.samples.sampler import Sampler
 from megalith.indexed_data.samples.source import SampleSource
@@ -46,6 +47,8 @@ from megalith.indexed_data.tools import inspect_dataset, merge_datasets, tokeniz
 __all__ = [
     "BertSamples",
     "Blend",
+    "BlendPhase",
+    "BlendPlan",
     "Column",
     "Concatenation",
     "DataError",

@@ -9,7 +9,7 @@ from megalith.train.inference.conversion import convert
 from megalith.train.settings.dialects.lookup import explain, migrate, options_page
 from megalith.train.settings.dialects.settings import Settings, load_settings
 from megalith.train.settings.run import RunConfig
-from megalith.train.storage.checkpoints import DataFile
+from megalith.train.storage.data_files import DataFile
 from megalith.train.storage.outputs import open_output
 from megalith.train.sweeps.record import Sweep
 from megalith.train.sweeps.running import sweep

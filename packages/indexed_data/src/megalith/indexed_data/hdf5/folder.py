@@ -109,10 +109,10 @@ class Hdf5Samples(Dataset):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def digest(self) -> str:
-        """Tells these rows from others, wherever they lie: each shard's size and its first rows."""
+    def digest(self, tokens: int = _DIGEST_TOKENS) -> str:
+        """Tells these rows from others, wherever they lie: each shard's size, and its first rows of so many tokens."""
         digest = hashlib.sha256(str(self.shard_sizes).encode())
-        rows = max(1, _DIGEST_TOKENS // (self.seq_length * len(self.paths)))
+        rows = max(1, tokens // (self.seq_length * len(self.paths)))
         for shard in self.paths:
             for column in read_columns(shard, rows).values():
                 digest.update(column.astype(np.int64).tobytes())

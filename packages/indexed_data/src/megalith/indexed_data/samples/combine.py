@@ -10,7 +10,7 @@ import numpy as np
 
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.files import StrPath
-from megalith.indexed_data.indexed.cache import cached
+from megalith.indexed_data.indexed.cache import CachedArrays, cached
 from megalith.indexed_data.samples.source import (
     NO_LABEL,
     Batch,
@@ -29,17 +29,17 @@ class _Combination(Dataset):
 
     def __init__(self, sources: Sequence[SampleSource], length: int) -> None:
         self._sources, self._length = list(sources), length
-        self.pad_id: int = getattr(sources[0], "pad_id", 0)
+        self.pad_id: int = next((source.pad_id for source in sources if hasattr(source, "pad_id")), 0)
 
     @abc.abstractmethod
-    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The source of each sample, and its index there."""
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The source of each sample, among those whose weight is not 0, and its index there."""
 
     def __len__(self) -> int:
         return self._length
 
     def batch(self, indices: np.ndarray) -> Batch:
-        owners, items = self._locate(checked_indices(indices, len(self)))
+        owners, items = self.locate(checked_indices(indices, len(self)))
         present = np.unique(owners).tolist() or [0]
         parts = [self._sources[owner].batch(items[owners == owner].astype(np.int64)) for owner in present]
         if len(parts) == 1:
@@ -63,10 +63,10 @@ class Concatenation(_Combination):
         fits = len(lengths) == len(sources) and all(0 <= n <= available[i] for i, n in enumerate(lengths))
         if not sources or not fits:
             raise DataError(f"Cannot take {lengths} samples from sources that have {available}.")
-        self._starts = np.cumsum([0, *lengths])
+        self.lengths, self._starts = lengths, np.cumsum([0, *lengths])
         super().__init__(sources, sum(lengths))
 
-    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         owners = np.searchsorted(self._starts, indices, side="right") - 1
         return owners, indices - self._starts[owners]
 
@@ -74,6 +74,21 @@ class Concatenation(_Combination):
 def blend_requests(weights: Sequence[float], num_samples: int) -> list[int]:
     """How many samples to ask of each corpus for a blend of `num_samples`, with Megatron's margin."""
     return [math.ceil(num_samples * share * 1.005) for share in normalised(weights, "blend's weights")]
+
+
+def blend_order(shares: Sequence[float], length: int, cache_dir: StrPath | None) -> CachedArrays:
+    """For each slot of a blend: its source, in "owners", and how many earlier slots that source has, in "items"."""
+
+    def build() -> list[np.ndarray]:
+        from megalith.indexed_data.kernels.indices import fill_blend
+
+        owners = np.empty(length, np.min_scalar_type(len(shares)))
+        items = np.empty(length, np.uint32 if length < 2**32 else np.int64)
+        fill_blend(np.array(shares), owners, items)
+        return [owners, items]
+
+    key = {"weights": shares, "length": length}
+    return cached(build, ["owners", "items"], label="blend", key=key, cache_dir=cache_dir, beside=None)
 
 
 class Blend(_Combination):
@@ -94,21 +109,9 @@ class Blend(_Combination):
         sources, shares = _with_weight(sources, weights, "blend's weights")
         super().__init__(sources, length)
         self._sizes = np.array([len(source) for source in sources])
+        self._order = blend_order(shares, length, cache_dir)
 
-        def build() -> list[np.ndarray]:
-            from megalith.indexed_data.kernels.indices import fill_blend
-
-            owners = np.empty(length, np.min_scalar_type(len(shares)))
-            items = np.empty(length, np.uint32 if length < 2**32 else np.int64)
-            fill_blend(np.array(shares), owners, items)
-            return [owners, items]
-
-        key = {"weights": shares, "length": length}
-        self._order = cached(
-            build, ["owners", "items"], label="blend", key=key, cache_dir=cache_dir, beside=None
-        )
-
-    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         owners = self._order["owners"][indices]
         return owners, self._order["items"][indices] % self._sizes[owners]
 
@@ -128,6 +131,7 @@ class Mixture(_Combination):
     """
 
     def __init__(self, sources: Sequence[SampleSource], probabilities: Sequence[float], *, seed: int) -> None:
+        self.lengths, self.probabilities = [len(source) for source in sources], list(probabilities)
         sources, shares = _with_weight(sources, probabilities, "sampling probabilities")
         sizes = [len(source) for source in sources]
         size, share = max(zip(sizes, shares, strict=True), key=lambda pair: pair[0] / pair[1])
@@ -139,7 +143,7 @@ class Mixture(_Combination):
         self._owners, self._items = _mix(sizes, shares, np.random.RandomState(seed % 2**32))
         super().__init__(sources, len(self._owners))
 
-    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._owners[indices], self._items[indices]
 
 

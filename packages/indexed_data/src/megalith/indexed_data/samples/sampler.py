@@ -56,8 +56,11 @@ class Sampler:
         epoch, offset = divmod(self._skip_remainder(position, size), self.length)
         stop = min(offset + size, self.length)
         places = np.arange(offset, stop, dtype=np.int64)
-        indices = places if self.kind == "single" else self._shuffle(places, epoch)
-        return indices, self._skip_remainder(epoch * self.length + stop, size)
+        return self.at(places, epoch), self._skip_remainder(epoch * self.length + stop, size)
+
+    def at(self, places: np.ndarray, epoch: int = 0) -> np.ndarray:
+        """The indices at these int64 offsets of an epoch."""
+        return places if self.kind == "single" else self._shuffle(places, epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass, counting from 0."""

@@ -3,14 +3,18 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from megalith.indexed_data import Sampler
+from megalith.indexed_data import Concatenation, Mixture, Sampler
+from megalith.train.extend.mixtures import UnseenFirst, recorded_mixtures
 from megalith.train.settings.rows import EpochData
 from megalith.train.settings.run import RunConfig
-from megalith.train.storage.checkpoints import Checkpoint, DataFile
+from megalith.train.storage.checkpoints import Checkpoint
+from megalith.train.storage.data_files import DataFile
+from megalith.train.storage.progress import MixtureRecord, Progress
 
 EpochRule = Literal["stream", "drop_last", "keep_last"]
 
@@ -41,6 +45,8 @@ class Portion(NamedTuple):
     """Of the samples that are drawn from the split."""
     documents: int | None = None
     tokens: int | None = None
+    drawn: int | None = None
+    """How many samples the run takes from it, where that does not follow from the share."""
 
 
 class TrainingData(ABC):
@@ -49,7 +55,7 @@ class TrainingData(ABC):
     epoch_rule: EpochRule
     """stream: batches run on across epochs. Otherwise, what becomes of an epoch's last, short batch."""
     files: Sequence[DataFile]
-    """A resume is refused if their digests have changed."""
+    """A resume is refused if their digests have changed, unless the data `goes_on_from` its checkpoint."""
 
     @abstractmethod
     def epoch_length(self) -> int:
@@ -62,6 +68,13 @@ class TrainingData(ABC):
     @abstractmethod
     def order_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Of some dotted fields, those that decide which sample a position stands for, as far as they do."""
+
+    def goes_on_from(self, earlier: Checkpoint) -> bool:
+        """Whether each file keeps a position of its own, so that a resume may add, remove or reweigh some."""
+        return False
+
+    def settle(self, progress: Progress, earlier: Checkpoint | None, total_samples: int) -> None:  # noqa: B027
+        """Is told where the run starts and ends, before `samples` and `portions`. It may add to `progress`."""
 
     def portions(self) -> list[Portion]:
         return [Portion(", ".join(file.name for file in self.files), self.epoch_length(), 1.0)]
@@ -83,6 +96,8 @@ class Rows(TrainingData):
 
     Without `files`, a resume notices only a change in their number. With `shard_sizes`, only so many are used,
     and shuffling keeps to one shard at a time. `shaped_by` are further fields that decide what a row is.
+    After `data.restart`, a file's unseen rows come first, if it is the only one, or a part of a `Mixture` or a
+    `Concatenation` that has a part for each of `files`.
     """
 
     def __init__(
@@ -96,6 +111,7 @@ class Rows(TrainingData):
     ) -> None:
         assert isinstance(config.data, EpochData)
         self._source, self._shaped_by = source, shaped_by
+        self._is_sharded, self._mixtures = shard_sizes is not None, list[MixtureRecord]()
         length = len(source) if shard_sizes is None else sum(shard_sizes)
         self._sampler = Sampler(
             length,
@@ -111,7 +127,29 @@ class Rows(TrainingData):
         return self._sampler.length
 
     def samples(self, requests: Sequence[int]) -> tuple[Samples, Order]:
+        earlier = {file.digest for mixture in self._mixtures[:-1] for file in mixture.files}
+        if any(file.digest in earlier for file in self.files):
+            return self._source, UnseenFirst(self._sampler, self._mixtures)
         return self._source, self._sampler
+
+    def settle(self, progress: Progress, earlier: Checkpoint | None, total_samples: int) -> None:
+        source, sampler = self._source, self._sampler
+        lengths = source.lengths if isinstance(source, Mixture | Concatenation) else [len(source)]
+        if self._is_sharded or len(lengths) != len(self.files):  # No row can be traced to its file.
+            progress.mixtures = []
+            return
+        probabilities = source.probabilities if isinstance(source, Mixture) else None
+        present = MixtureRecord(
+            list(self.files), lengths, probabilities, sampler.seed, sampler.kind == "cyclic"
+        )
+        mixtures = recorded_mixtures(earlier, present) if earlier else []
+        if earlier and mixtures and progress.data_position < earlier.progress.data_position:  # A restart.
+            mixtures = [
+                *mixtures[:-1],
+                replace(mixtures[-1], position=earlier.progress.data_position),
+                present,
+            ]
+        progress.mixtures = self._mixtures = [*mixtures[:-1], present]
 
     def order_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         fields = ["data.shuffle", *["seed"] * settings["data.shuffle"], *self._shaped_by]

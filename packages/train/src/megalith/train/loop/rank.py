@@ -105,7 +105,9 @@ def _train(job: Job, world: World, owns_process: bool) -> Row:
     world.barrier()  # Every rank has read its weights, so the folder may change.
     with ExitStack() as stack:
         has_steps = job.timeline.last_step > job.progress.step
-        if world.rank == 0 and (archive := stack.enter_context(claim(job.config, job.resumed, job.damaged, has_steps))):
+        if world.rank == 0 and (
+            archive := stack.enter_context(claim(job.config, job.resumed, job.damaged, has_steps))
+        ):
             notes.append(f"What an earlier run left is now in {archive}.")
         world.barrier()
         callbacks = Callbacks(job, world, engine.model.module)

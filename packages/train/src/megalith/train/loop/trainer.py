@@ -225,7 +225,7 @@ class Trainer:
         return pause
 
     def _saves_on_validation(self) -> bool:
-        return self._config.checkpoint.on_validation or self._config.checkpoint.export_best
+        return self._config.checkpoint.on_validation or bool(self._config.checkpoint.export_best)
 
     def _save(self, metrics: Row) -> None:
         path = self._store.save(self._engine.state(), self._progress, metrics, self._callbacks.states())

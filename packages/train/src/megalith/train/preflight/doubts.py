@@ -1,19 +1,20 @@
 """Settings that work as they are written, and are unlikely to be meant."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from megalith.train.extend.data import TrainingData
+from megalith.train.extend.data import Portion
 from megalith.train.preflight.timeline import Timeline
 from megalith.train.settings.run import RunConfig
 
 _MOST_EPOCHS = 100  # BERT made 40 passes over its text, and large models make a few at most.
 
 
-def epoch_doubts(config: RunConfig, data: TrainingData, timeline: Timeline) -> Iterator[str]:
-    portion = max(data.portions(), key=lambda portion: portion.share / max(1, portion.samples))
-    if (epochs := portion.share * timeline.total_samples / max(1, portion.samples)) > _MOST_EPOCHS:
+def epoch_doubts(config: RunConfig, portions: Sequence[Portion]) -> Iterator[str]:
+    present = (one for one in portions if one.share)
+    epochs, name = max(((one.drawn or 0) / max(1, one.samples), one.name) for one in present)
+    if epochs > _MOST_EPOCHS:
         yield (
-            f"The run makes {epochs:,.0f} epochs of {portion.name}, which the model will learn by heart; "
+            f"The run makes {epochs:,.0f} epochs of {name}, which the model will learn by heart; "
             f"check the data, or lower `{config.duration.limit_field}`."
         )
 

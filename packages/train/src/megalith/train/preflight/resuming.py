@@ -3,42 +3,49 @@
 import copy
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 from megalith.parallel import CheckpointError
+from megalith.tokenize import TokenizerError
 from megalith.train.errors import TrainError
 from megalith.train.extend.data import TrainingData
 from megalith.train.extend.task import Task
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.starting import FREE_MODEL_FIELDS
 from megalith.train.optim.schedule import learning_rate
+from megalith.train.preflight.changes import FETCHING, TRAINING_FILES, Changes
 from megalith.train.preflight.timeline import Timeline
-from megalith.train.settings.fields import flatten
 from megalith.train.settings.optimizers import AdafactorConfig
 from megalith.train.settings.run import RunConfig
-from megalith.train.settings.versions import upgrade
 from megalith.train.storage.checkpoints import Checkpoint
 from megalith.train.storage.exports import export_step
 from megalith.train.storage.progress import Progress
 from megalith.train.storage.run_folder import is_in
 from megalith.train.storage.tensors import read_checkpoint_weights
+from megalith.train.tasks.text import find_tokenizer
 
 logger = logging.getLogger("megalith.train")
 
-# Sections whose later fields only the user sets.
-_NEVER_FILLED_IN = ("model.", "lora.", "optimizer.", "schedule.", "batch.")
 _SMALLEST_JUMP = 0.1
-_KINDS = ("data.kind", "optimizer.kind")
 _LIMITS = ("duration.steps", "duration.epochs", "duration.samples")
 # These say where the data is and how it is read, not what it is.
 _READING_FIELDS = (
-    *("data.workers", "data.mmap", "data.warmup", "data.cache_dir", "data.format", "data.restart"),
-    *("data.trust_tokenizer", "data.prefixes", "data.path", "data.train.sources", "data.train.targets"),
-    *("data.validation_prefixes", "data.test_prefixes", "data.train.files", "data.validation.targets"),
+    *FETCHING,
+    *TRAINING_FILES,
+    *("data.validation_prefixes", "data.test_prefixes", "data.validation.targets"),
     *("data.columns", "data.header"),
 )
+_VALIDATION_FILES = (
+    "data.validation_prefixes",
+    "data.validation.files",
+    "data.validation.sources",
+    "data.validation.targets",
+)
+# A task fills these in from its data.
+_FROM_DATA = ("model.head", "model.decoder_start_id")
 _SHAPING = (
     "seed",
     "model.",
@@ -54,37 +61,67 @@ _NAMING = (*_SHAPING, "precision.", "validation.batches", "validation.fraction",
 _NOT_NAMING = (
     *_READING_FIELDS,
     "data.test",
-    "data.validation.files",
-    "data.validation.sources",
-    "data.validation.targets",
+    *_VALIDATION_FILES,
     "data.validation.micro_batch_size",
     "data.validation.predictions_prefix",
 )
 
 
-def check_same_model(config: RunConfig, task: Task, blueprint: Blueprint, checkpoint: Checkpoint) -> None:
-    changes = _changes(config, checkpoint)
-    if (other := changes.pop("optimizer.kind", None)) and config.checkpoint.load_optimizer:
+def check_same_model(changes: Changes, task: Task, blueprint: Blueprint) -> None:
+    config, checkpoint = changes.config, changes.checkpoint
+    if (other := changes.fields.get("optimizer.kind")) and config.checkpoint.load_optimizer:
         raise TrainError(
             f"cannot resume from {checkpoint.path}: {other}, which cannot use the saved state. Restore that; or add "
             f"`checkpoint.load_optimizer`=false once, to go on with a new optimizer and schedule; or "
             f"{config.new_run_advice}."
         )
-    fatal = [
-        text
-        for field, text in changes.items()
-        if field.startswith(("model.", "lora", *_KINDS)) and not field.endswith(FREE_MODEL_FIELDS)
+    if kind := changes.among("data.kind"):
+        _refuse(changes, kind)
+    fixed = [
+        field
+        for field in changes.fields
+        if field.startswith(("model.", "lora")) and not field.endswith(FREE_MODEL_FIELDS)
     ]
+    fatal = [changes.fields[field] for field in fixed]
+    if any(field.startswith(_FROM_DATA) for field in fixed):
+        files = changes.in_files(*TRAINING_FILES) or changes.among(*TRAINING_FILES)
+        fatal = [*changes.among("data.head."), *changes.in_reading(), *files, *fatal]
     if len({task.identity().get("tokenizer"), checkpoint.identity.get("tokenizer")} - {None}) > 1:
-        fatal.append("the tokenizer gives other ids")
+        causes = changes.in_tokenizer() if _names_other_tokenizer(changes) else changes.in_reading()
+        fatal = [*causes, "the tokenizer gives other ids", *fatal]
     if config.checkpoint.load_optimizer and _gains_momentum(config, checkpoint):
-        fatal.append(f"{changes['optimizer.beta1']}, but no running mean was saved")
-    if "data" in config.plugins and not fatal:
-        fatal += _other_shapes(blueprint, checkpoint)[:1]
+        fatal.append(f"{changes.fields['optimizer.beta1']}, but no running mean was saved")
+    if "data" in config.plugins and not fatal and (shapes := _other_shapes(blueprint, checkpoint)):
+        fatal += [*changes.in_reading(), shapes[0]]
     if fatal:
-        raise TrainError(
-            f"cannot resume from {checkpoint.path}: {', '.join(fatal)}. Restore that, or {config.new_run_advice}."
+        _refuse(changes, fatal)
+
+
+def check_same_tokenizer(changes: Changes) -> None:
+    """For a task that could not be opened, as happens when its data was made with the run's own tokenizer."""
+    if "data" not in changes.config.plugins and _names_other_tokenizer(changes):
+        _refuse(changes, [*changes.in_tokenizer(), "the tokenizer gives other ids"])
+
+
+def _names_other_tokenizer(changes: Changes) -> bool:
+    saved = changes.checkpoint.identity.get("tokenizer")
+    with suppress(TokenizerError):
+        named = (
+            find_tokenizer(changes.config, changes.checkpoint) if saved and changes.config.tokenizer else None
         )
+        return named is not None and named.fingerprint != saved
+    return False
+
+
+def _refuse(changes: Changes, reasons: Sequence[str]) -> NoReturn:
+    raise TrainError(
+        f"cannot resume from {changes.checkpoint.path}: {_joined(reasons)}. Restore that, or "
+        f"{changes.config.new_run_advice}."
+    )
+
+
+def _joined(reasons: Sequence[str]) -> str:
+    return ", ".join(dict.fromkeys(reasons))
 
 
 def _gains_momentum(config: RunConfig, checkpoint: Checkpoint) -> bool:
@@ -121,24 +158,35 @@ def check_same_start(config: RunConfig, checkpoint: Checkpoint) -> None:
         )
 
 
-def resumed_progress(config: RunConfig, data: TrainingData, checkpoint: Checkpoint) -> Progress:
-    """Refuses data in which the checkpoint's position means nothing, unless the run is to begin that data anew."""
-    changes, progress = _changes(config, checkpoint), copy.deepcopy(checkpoint.progress)
-    other_data = _other_data(config, data, checkpoint, changes)
-    if other_data and not config.data.restart:
+def resumed_progress(changes: Changes, data: TrainingData) -> Progress:
+    """Refuses data in which the checkpoint's position means nothing, unless the run is to restart its data."""
+    config, checkpoint = changes.config, changes.checkpoint
+    progress, other_files = copy.deepcopy(checkpoint.progress), changes.in_training_data(data.files)
+    before, now = (data.order_settings(c) for c in (changes.now | changes.before, changes.now))
+    obstacles = [changes.fields[f] for f in now if f in changes.fields and before.get(f) != now[f]]
+    new_blend = []
+    if data.goes_on_from(checkpoint):
+        new_blend = changes.among(*["data.prefixes"] * bool(other_files), "data.weights")
+    else:
+        obstacles = other_files + obstacles
+    if obstacles and not config.data.restart:
         raise TrainError(
-            f"cannot resume from {checkpoint.path}: {', '.join(other_data)}, so its place in the data means nothing. "
+            f"cannot resume from {checkpoint.path}: {_joined(obstacles)}, so its place in the data means nothing. "
             f"Restore that, or add `data.restart`=true to go on from the start of the new data, or "
             f"{config.new_run_advice}."
         )
-    if other_data:
-        logger.info(f"The run goes on from the start of its data, since {', '.join(other_data)}.")
+    if obstacles:
+        logger.info(f"The run goes on from the start of its data, since {_joined(obstacles)}.")
+    elif new_blend:
+        logger.warning(
+            f"Since the checkpoint, {_joined(new_blend)}. Each dataset goes on from its own position."
+        )
+    other_data = obstacles or new_blend
+    if other_data and config.data.restart:
         progress.data_position, progress.sample_requests = 0, []
+        progress.data_origin = progress.consumed_samples
 
-    if any(
-        field.startswith((*_LIMITS, "callbacks", "duration.patience", "duration.min_delta"))
-        for field in changes
-    ):
+    if changes.among(*_LIMITS, "callbacks", "duration.patience", "duration.min_delta"):
         progress.is_stopped = False
 
     progress.began_in_first_release |= checkpoint.config["version"] == 1
@@ -146,19 +194,17 @@ def resumed_progress(config: RunConfig, data: TrainingData, checkpoint: Checkpoi
         progress.optimizer_origin = progress.updates
 
     # A restart happens once: when the same settings run again after a crash, the schedule carries on.
-    requests = ("schedule.", "optimizer.lr", "optimizer.roles.", *_LIMITS)
-    restarts = config.schedule.restart and (
-        other_data or any(field.startswith(requests) for field in changes)
-    )
+    requests = changes.among("schedule.", "optimizer.lr", "optimizer.roles.", *_LIMITS)
+    restarts = config.schedule.restart and (other_data or requests)
     if restarts or not config.checkpoint.load_optimizer:
         in_steps = config.schedule.unit == "steps"
         progress.schedule_origin = progress.updates if in_steps else progress.updated_samples
     return progress
 
 
-def stays_finished(config: RunConfig, data: TrainingData, checkpoint: Checkpoint) -> bool:
+def stays_finished(changes: Changes, data: TrainingData) -> bool:
     """Whether the first release finished this run on data whose epochs are longer now that all of it is read."""
-    folder = Path(config.run_dir)
+    checkpoint, folder = changes.checkpoint, Path(changes.config.run_dir)
     if not (
         checkpoint.is_from_first_release and is_in(folder, checkpoint) and data.departs_from_first_release()
     ):
@@ -166,13 +212,12 @@ def stays_finished(config: RunConfig, data: TrainingData, checkpoint: Checkpoint
     logger.info(
         "The release that saved the checkpoint drew other samples from this data, so some text may come again."
     )
-    is_extended = any(field.startswith(_LIMITS) for field in _changes(config, checkpoint))
-    return not is_extended and export_step(folder) >= checkpoint.progress.step
+    return not changes.among(*_LIMITS) and export_step(folder) >= checkpoint.progress.step
 
 
 def check_changes(
-    config: RunConfig,
-    checkpoint: Checkpoint,
+    changes: Changes,
+    data: TrainingData,
     progress: Progress,
     timeline: Timeline,
     validation: str | None,
@@ -182,41 +227,44 @@ def check_changes(
 
     `validation` is as in a checkpoint. With `any_dtype`, the number format was the machine's choice and not the user's.
     """
-    changes, folder = _changes(config, checkpoint), Path(config.run_dir)
+    config, checkpoint, folder = changes.config, changes.checkpoint, Path(changes.config.run_dir)
     has_restarted_data = progress.data_position != checkpoint.progress.data_position
     if timeline.last_step > progress.step:
-        notable = [
-            text
-            for field, text in changes.items()
-            if field.startswith(_SHAPING) and not field.startswith(_READING_FIELDS)
-        ]
+        notable = changes.among(*_SHAPING, but=(*_READING_FIELDS, "data.weights"))
         if notable and not has_restarted_data:
             logger.warning(
                 f"Since the checkpoint, {', '.join(notable)}. "
                 "The run goes on from the same step and data position."
             )
-        if any(field.startswith(("schedule.", *_LIMITS)) for field in changes):
+        if changes.among("schedule.", *_LIMITS):
             _note_jump(config, checkpoint, progress, timeline)
         return
     ignored = (*_NOT_NAMING, *["precision.dtype"] * any_dtype)
-    reasons = [
-        text for field, text in changes.items() if field.startswith(_NAMING) and not field.startswith(ignored)
-    ]
-    if has_restarted_data:
-        reasons.append("the data is new")
+    reasons = [*changes.among(*_NAMING, but=ignored), *changes.in_training_data(data.files)]
     if len({checkpoint.validation, validation} - {None}) > 1:
-        reasons.append("the validation data is new")
+        reasons += _other_validation(changes, is_explained=bool(reasons))
     if timeline.is_overshot:
-        reasons += [text for field, text in changes.items() if field.startswith("duration.")]
+        reasons += changes.among("duration.")
     step = progress.step
     if is_in(folder, checkpoint) and (exported := export_step(folder)) > step:
-        step, reasons = exported, [*reasons, f"these settings end at step {step:,}"]
+        step, reasons = exported, [*reasons, f"`{config.duration.limit_field}` ends it at step {step:,}"]
     if reasons:
         raise TrainError(
             f"the run in {checkpoint.path.parent.parent} has reached step {step:,}, so nothing would be trained, but "
-            f"{', '.join(reasons)}. To train further, raise `{config.duration.limit_field}`; "
+            f"{_joined(reasons)}. To train further, raise `{config.duration.limit_field}`; "
             f"{config.new_run_advice}."
         )
+
+
+def _other_validation(changes: Changes, is_explained: bool) -> list[str]:
+    """`is_explained` says that the message already has a setting which may be the cause."""
+    causes = changes.in_files(*_VALIDATION_FILES, verb="was validated on") or changes.among(
+        *_VALIDATION_FILES
+    )
+    if not causes and (is_explained or changes.in_reading()):
+        return changes.in_reading()
+    causes = causes or [f"the content of `{f}` has changed" for f in _VALIDATION_FILES if changes.now.get(f)]
+    return ["the validation data is new" + f" ({_joined(causes)})" * bool(causes)]
 
 
 def _note_jump(config: RunConfig, checkpoint: Checkpoint, progress: Progress, timeline: Timeline) -> None:
@@ -238,48 +286,3 @@ def _note_jump(config: RunConfig, checkpoint: Checkpoint, progress: Progress, ti
         logger.warning(
             f"With this schedule and length, the rate jumps from {before:.3g} to {now:.3g} at the resume."
         )
-
-
-def _other_data(
-    config: RunConfig, data: TrainingData, checkpoint: Checkpoint, changes: Mapping[str, str]
-) -> list[str]:
-    if len(data.files) != len(checkpoint.data):
-        names = (", ".join(file.name for file in files) for files in (checkpoint.data, data.files))
-        return ["the training data was {} and is {}".format(*names)]
-    found = [
-        f"{new.name} ({new.size}) is not what the run trained on ({old.name}, {old.size})"
-        for old, new in zip(checkpoint.data, data.files, strict=True)
-        if (old.digest != new.digest if old.digest else old.size != new.size)
-    ]
-    before, now = (
-        data.order_settings(flatten(c)) for c in (checkpoint.config, config.model_dump(mode="json"))
-    )
-    return found + [changes[field] for field in now if field in changes and before.get(field) != now[field]]
-
-
-def _changes(config: RunConfig, checkpoint: Checkpoint) -> dict[str, str]:
-    """A field that the checkpoint lacks is newer than it, and had its default, unless its whole section was null."""
-    first: dict[str, Any] = {
-        "optimizer.kind": "adamw",
-        "callbacks": [],
-    }  # As it was before there was a choice.
-    before, now = first | upgrade(flatten(checkpoint.config)), flatten(config.model_dump(mode="json"))
-    for field in _KINDS:  # A class may move to another module.
-        if before[field].partition(":")[2] == now[field].partition(":")[2] != "":
-            before[field] = now[field]
-    usual = flatten(config.model_dump(mode="json", exclude_defaults=True))
-    grown = [
-        field
-        for field in now
-        if field not in before
-        and (_lies_in_null(field, before) or (field in usual and field.startswith(_NEVER_FILLED_IN)))
-    ]
-    return {
-        field: f"`{field}` was {before.get(field)} and is {now.get(field)}"
-        for field in (*before, *grown)
-        if before.get(field) != now.get(field)
-    }
-
-
-def _lies_in_null(field: str, values: Mapping[str, Any]) -> bool:
-    return values.get(field.rpartition(".")[0], 0) is None

@@ -18,6 +18,7 @@ from megalith.train.model.blueprint import Blueprint, is_built_in
 from megalith.train.model.specs.starting import check_start
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.preflight import resuming
+from megalith.train.preflight.changes import Changes, input_checksums
 from megalith.train.preflight.doubts import epoch_doubts, schedule_doubts
 from megalith.train.preflight.fast_paths import check_fast_paths, choose_compile
 from megalith.train.preflight.fitting import model_problems, task_problems
@@ -26,7 +27,7 @@ from megalith.train.preflight.layouts import check_layout, data_ranks, fewest_ra
 from megalith.train.preflight.metrics import Metric, monitored_direction, name_metrics
 from megalith.train.preflight.outputs import check_run_outputs
 from megalith.train.preflight.plugins import Given, Plugins, make_plugins
-from megalith.train.preflight.timeline import BatchSizes, Timeline, plan_timeline
+from megalith.train.preflight.timeline import BatchSizes, Timeline, drawn_portions, plan_timeline
 from megalith.train.settings.run import RunConfig
 from megalith.train.storage.archives import check_archives
 from megalith.train.storage.checkpoints import Checkpoint, checkpoint_folders, list_checkpoints
@@ -66,7 +67,8 @@ class Review:
     """Where the run starts."""
     trained_tokens: dict[str, int]
     pretrained_settings: dict[str, Any]
-    """These two are for its checkpoints."""
+    inputs: dict[str, list[str]]
+    """These three are for its checkpoints."""
     doubts: list[str]
     """Settings that work, and are unlikely to be meant."""
 
@@ -118,7 +120,11 @@ def review_run(
             resuming.check_same_start(config, resumed)
             config = config.model_copy(update={"init_from": resumed.config["init_from"]})
         opened = _open(plugins.task, config, resumed)
+    inputs = input_checksums(config)
     if opened is None:
+        with problems.noting():
+            if resumed:
+                resuming.check_same_tokenizer(Changes(config, resumed, inputs))
         with problems.noting():
             if (
                 config.model and "data" not in config.plugins
@@ -155,16 +161,17 @@ def review_run(
         with problems.noting():
             pretrained_settings = check_start(config, spec.config, task)
     with problems.noting():
-        if resumed:
-            resuming.check_same_model(config, task, blueprint, resumed)
+        changes = resumed and Changes(config, resumed, inputs)
+        if changes:
+            resuming.check_same_model(changes, task, blueprint)
         trained_tokens = data.trained_tokens(resumed)
-        progress = resuming.resumed_progress(config, data, resumed) if resumed else Progress()
+        progress = resuming.resumed_progress(changes, data) if changes else Progress()
         timeline = plan_timeline(config, sizes, data, progress)
-        if resumed and (progress.is_stopped or resuming.stays_finished(config, data, resumed)):
+        if changes and (progress.is_stopped or resuming.stays_finished(changes, data)):
             timeline = replace(timeline, last_step=progress.step, total_samples=progress.consumed_samples)
-        if resumed and check_outputs:
+        if changes and check_outputs:
             resuming.check_changes(
-                config, resumed, progress, timeline, validation_digest(evaluations), any_dtype
+                changes, data, progress, timeline, validation_digest(evaluations), any_dtype
             )
     with problems.noting():
         data.check()
@@ -176,9 +183,10 @@ def review_run(
     if data.epoch_rule == "stream" and shortfall > 0:
         # Asking for more samples in one go would reshuffle those that the run has already seen.
         progress.sample_requests.append(shortfall)
+    data.settle(progress, resumed, timeline.total_samples)
     doubts = [
         *schedule_doubts(config, timeline, progress.schedule_origin),
-        *epoch_doubts(config, data, timeline),
+        *epoch_doubts(config, drawn_portions(data, timeline, progress)),
         *["`lora.rank` freezes the model, whose weights are random; set `init_from`."]
         * bool(config.lora and not config.init_from),
     ]
@@ -204,6 +212,7 @@ def review_run(
         progress,
         trained_tokens,
         pretrained_settings,
+        inputs,
         doubts,
     )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from megalith.train.errors import TrainError
-from megalith.train.extend.data import TrainingData
+from megalith.train.extend.data import Portion, TrainingData
 from megalith.train.settings.optimization import BatchConfig
 from megalith.train.settings.run import RunConfig, ValidationConfig
 from megalith.train.storage.progress import Progress
@@ -144,6 +144,16 @@ def plan_timeline(config: RunConfig, sizes: BatchSizes, data: TrainingData, prog
     in_steps = config.schedule.unit == "steps"
     schedule_length = (duration.steps or last_step) if in_steps else (duration.samples or total_samples)
     return Timeline(sizes, last_step, total_samples, schedule_length, epochs, is_overshot)
+
+
+def drawn_portions(data: TrainingData, timeline: Timeline, progress: Progress) -> list[Portion]:
+    """Each with the samples that the run draws of it. Those before a restart count only if the data knows of them."""
+    # Earlier releases recorded no origin.
+    origin = max(progress.data_origin, progress.consumed_samples - progress.data_position)
+    count = timeline.total_samples - origin
+    return [
+        one._replace(drawn=round(one.share * count)) if one.drawn is None else one for one in data.portions()
+    ]
 
 
 def position_after(data: TrainingData, sizes: BatchSizes, start: Progress, step: int) -> tuple[int, int]:

@@ -72,6 +72,8 @@ class IndexedData(AnyData):
     """Datasets of its own for the test."""
     test_weights: list[NonNegativeFloat] | None = None
     """Their shares of the samples."""
+    allow_overlap: bool = False
+    """Validate or test on text that the run trains on. Such scores say nothing about new text, so that is refused."""
     mock: bool = False
     """Train on made-up documents that count upward, in place of any dataset: for trying settings and speed."""
     seq_length: PositiveInt

@@ -11,25 +11,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from megalith.train.storage.data_files import DataFile
 from megalith.train.storage.files import DamagedError, read_json, write_json
 from megalith.train.storage.progress import Progress
 
-FORMAT_VERSION = 2
-"""One with no folder of frozen weights is written as version 1, which every release reads."""
+FORMAT_VERSION = 3
+"""Each is written as the lowest version that reads it right: 2 added frozen weights, and 3 phases of the data."""
 RECORD = "checkpoint.json"
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(\d{0,2}(?:\.\d{1,2})?[dfeg]))?\}")
-
-
-@dataclass(frozen=True)
-class DataFile:
-    """A training dataset, folder of shards or pair of files, as a checkpoint records it."""
-
-    name: str
-    size: str
-    """In words."""
-    digest: str | None
-    """Any text that changes with its content. Only the first release recorded none."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +43,8 @@ class Checkpoint:
     """A digest of the validation data, if there was any."""
     callbacks: dict[str, Any] = field(default_factory=dict)
     """The state of each that has any, by its name."""
+    inputs: dict[str, list[str]] = field(default_factory=dict)
+    """For each setting that names files, their checksums. A refused resume tells by them which file has changed."""
 
     @property
     def is_from_first_release(self) -> bool:
@@ -72,7 +64,7 @@ class Checkpoint:
 
     def write_record(self, folder: Path) -> None:
         content = {name: value for name, value in asdict(self).items() if name != "path"}
-        version = FORMAT_VERSION if any("/" in name for name in self.checksums) else 1
+        version = 3 if self.progress.has_phases else 2 if any("/" in name for name in self.checksums) else 1
         write_json(folder / RECORD, version, {**content, "own_checksum": _content_checksum(content)})
 
     def is_as_saved(self) -> bool:

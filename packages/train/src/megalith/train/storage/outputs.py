@@ -92,7 +92,11 @@ def _is_stream(path: Path) -> bool:
 
 
 def check_output(
-    path: Path, inputs: Iterable[str | Path | None], is_earlier: IsEarlier, setting: str, kind: OutputKind = "file"
+    path: Path,
+    inputs: Iterable[str | Path | None],
+    is_earlier: IsEarlier,
+    setting: str,
+    kind: OutputKind = "file",
 ) -> None:
     """Raises unless a file can be written there, and loses nothing. `setting` is what the user calls this output."""
     check_writable(path, setting, kind)

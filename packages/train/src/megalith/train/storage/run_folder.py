@@ -87,13 +87,17 @@ def _lock(lock: IO[str], folder: Path, command: int) -> None:
         # Unlike flock, this is not inherited by loader processes, so it ends with the run.
         os.lockf(lock.fileno(), command, 0)
     except (BlockingIOError, PermissionError):
-        raise FolderInUseError(f"another run is using {folder}; stop it, or choose another `run_dir`.") from None
+        raise FolderInUseError(
+            f"another run is using {folder}; stop it, or choose another `run_dir`."
+        ) from None
     except OSError:
         pass  # Some cluster file systems have no locks.
 
 
 @contextmanager
-def claim(config: RunConfig, resumed: Checkpoint | None, damaged: Collection[Path], has_steps: bool) -> Iterator[Path | None]:
+def claim(
+    config: RunConfig, resumed: Checkpoint | None, damaged: Collection[Path], has_steps: bool
+) -> Iterator[Path | None]:
     """Locks and readies the folder; one rank calls this. Yields where an earlier run's files went, if any."""
     folder = Path(config.run_dir)
     folder.mkdir(parents=True, exist_ok=True)

@@ -71,6 +71,7 @@ class Store:
             job.pretrained_settings,
             validation_digest(job.evaluations),
             callbacks,
+            job.inputs,
         )
         # These never change, so the writer needs no copy of them.
         frozen = {key: state[key] for name in job.frozen if (key := WEIGHTS + name) in state}

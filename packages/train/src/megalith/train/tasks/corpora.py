@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from megalith.indexed_data import IndexedDataset
@@ -10,10 +10,12 @@ from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer
 from megalith.train.errors import Problems, TrainError
 from megalith.train.settings.data import IndexedData
+from megalith.train.storage.data_files import DataFile, bound_of, bounded_checksum
 
 logger = logging.getLogger("megalith.train")
 
 _TELLING_TOKENS = 1 << 20  # So much text reaches far into the vocabulary that made it.
+_CHECKED_BYTES = 1 << 30  # Of all training datasets together, which takes about a second.
 
 
 def open_datasets(
@@ -47,6 +49,19 @@ def compare(dataset: IndexedDataset, tokenizer: Tokenizer, model: ModelConfig, i
                 f"{tokenizer.vocab_size:,} tokens, so another probably made it. Name that as `tokenizer.source`, "
                 "or add `data.trust_tokenizer`=true if `megalith data inspect --tokenizer` shows sound text."
             )
+
+
+def data_files(datasets: Sequence[IndexedDataset], earlier: Iterable[DataFile]) -> list[DataFile]:
+    """What a checkpoint records of them. A dataset among the `earlier` ones is read as it was then."""
+    bounds = {file.digest: bound_of(file.checksum) for file in earlier if file.checksum}
+    files = []
+    for dataset in datasets:
+        digest = dataset.digest
+        checksum = bounded_checksum(
+            f"{dataset.prefix}.bin", bounds.get(digest, _CHECKED_BYTES // len(datasets))
+        )
+        files.append(DataFile(shown(dataset), f"{dataset.num_tokens:,} tokens", digest, checksum))
+    return files
 
 
 def shown(dataset: IndexedDataset) -> str:

@@ -9,8 +9,10 @@ from megalith.train.extend.spec import ModelSpec
 from megalith.train.extend.task import Task
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.settings.data import Hdf5Data
-from megalith.train.storage.checkpoints import DataFile
+from megalith.train.storage.data_files import DataFile
 from megalith.train.tasks import text
+
+_CHECKED_TOKENS = 1 << 24  # So many take about a second to read.
 
 
 class Hdf5Task(Task):
@@ -52,7 +54,14 @@ class Hdf5Task(Task):
         return Rows(
             samples,
             self.config,
-            [DataFile(self._data.path, f"{len(samples):,} rows", samples.digest())],
+            [
+                DataFile(
+                    self._data.path,
+                    f"{len(samples):,} rows",
+                    samples.digest(),
+                    samples.digest(_CHECKED_TOKENS),
+                )
+            ],
             shard_sizes=[stop - start for start, stop in itertools.pairwise(ends) if stop > start],
             shaped_by=["data.max_rows"],
         )

@@ -1,15 +1,22 @@
-"""Pretraining BERT, GPT or T5 on indexed datasets: splits, blends and segments."""
+"""Pretraining BERT, GPT or T5 on indexed datasets: their splits, blends and samples."""
 
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Any, get_args
+from functools import cached_property, partial
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from megalith import indexed_data
-from megalith.indexed_data import Concatenation, GptSamples, IndexedDataset, Sampler, SampleSource, Vocabulary
+from megalith.indexed_data import (
+    BlendPlan,
+    Concatenation,
+    GptSamples,
+    IndexedDataset,
+    SampleSource,
+    Vocabulary,
+)
 from megalith.models import BertConfig, GptConfig, T5Config
 from megalith.train.errors import Problems, TrainError
 from megalith.train.extend.data import Order, Portion, TrainingData, digest_of
@@ -18,14 +25,18 @@ from megalith.train.extend.spec import ModelSpec
 from megalith.train.extend.task import Task
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.settings.data import IndexedData
+from megalith.train.settings.fields import flatten
 from megalith.train.settings.run import RunConfig
-from megalith.train.storage.checkpoints import Checkpoint, DataFile
+from megalith.train.storage.checkpoints import Checkpoint
+from megalith.train.storage.data_files import recorded_count
+from megalith.train.storage.progress import Progress
 from megalith.train.storage.prompts import PromptFormat
 from megalith.train.tasks import corpora, text
+from megalith.train.tasks.blending import BlendHistory, recorded_blends
 from megalith.train.tasks.mock import mock_dataset
+from megalith.train.tasks.overlap import check_held_out
 
 _PARTS = ("training", "validation", "test")
-_SEGMENT_SEED_STRIDE = 1_000_003  # Upstream's indices also draw from seed + 1, so neighbours will not do.
 
 
 class PretrainingTask(Task):
@@ -60,7 +71,7 @@ class _Corpora(TrainingData):
     prompts: PromptFormat | None = None
 
     def __init__(self, config: RunConfig, data: IndexedData, resumed: Checkpoint | None) -> None:
-        self._config, self._data = config, data
+        self._config, self._data, self._resumed = config, data, resumed
         problems, lists = Problems(), {part: data.corpora(part) for part in _PARTS}
         own = {part: corpora.open_datasets(data, *lists[part], problems) for part in _PARTS}
         with problems.noting():
@@ -75,13 +86,15 @@ class _Corpora(TrainingData):
             self.tokenizer = tokenizer = text.open_tokenizer(
                 config, resumed, [dataset.tokenizer_record for dataset in named]
             )
+            sizes = {recorded_count(file) for file in resumed.data} if resumed else set()
             for dataset in named:
+                # What a resumed run has already accepted is not doubted again.
+                is_known = resumed is not None and (
+                    dataset not in own["training"] or dataset.num_tokens in sizes
+                )
                 with problems.noting():
                     corpora.compare(
-                        dataset,
-                        tokenizer,
-                        text.named_model(config),
-                        data.trust_tokenizer or bool(resumed and not data.restart),
+                        dataset, tokenizer, text.named_model(config), data.trust_tokenizer or is_known
                     )
             self.model = text.with_vocabulary(config, tokenizer)
         problems.raise_any()
@@ -92,8 +105,11 @@ class _Corpora(TrainingData):
         if not data.mock and (both := next(filter(self._has_share, sorted(self._apart)), None)):
             raise TrainError(f"the {both} has datasets of its own, so give it a weight of 0 in `data.split`.")
         self._split = "1,0,0" if data.mock else data.split
-        self.files = [DataFile(corpora.shown(d), f"{d.num_tokens:,} tokens", d.digest) for d in self._stored]
-        self._digests = {part: [dataset.digest for dataset in own[part] or self._stored] for part in _PARTS}
+        self._earlier_blends = recorded_blends(resumed) if resumed else []
+        self.files = corpora.data_files(
+            self._stored, (f for blend in self._earlier_blends for f in blend.files)
+        )
+        self._as_stored = {part: own[part] or self._stored for part in _PARTS}
         if isinstance(self.model, GptConfig):
             own = {
                 part: [indexed_data.whole_documents(one, data.cache_dir) for one in own[part]] for part in own
@@ -120,8 +136,28 @@ class _Corpora(TrainingData):
             "data.split": [
                 self._tokens_before(d, settings["data.split"], "validation") for d in self._datasets
             ],
-            "data.weights": len(self._datasets) > 1 and list(filter(None, settings["data.weights"] or ())),
         }
+
+    def goes_on_from(self, earlier: Checkpoint) -> bool:
+        """Not if no dataset is left, or one was written over. Either is more likely a slip than a new blend."""
+        known = BlendHistory(self.files, self._earlier_blends).drawn_from()
+        names = {file.name for file in earlier.data}
+        new = [file for number, file in enumerate(self.files) if number not in known]
+        return len(new) < len(self.files) and not any(file.name in names for file in new)
+
+    def settle(self, progress: Progress, earlier: Checkpoint | None, total_samples: int) -> None:
+        now = self.order_settings(flatten(self._config.model_dump()))
+        has_same_samples = earlier is not None and self.order_settings(flatten(earlier.config)) == now
+        history = BlendHistory(self.files, self._earlier_blends if has_same_samples else [])
+        history.go_on(self._weights["training"], progress.consumed_samples, total_samples)
+        progress.blends, self._history = history.records, history
+        self._plan = BlendPlan(
+            history.phases(total_samples),
+            seed=self._config.seed,
+            order=self._data.order,
+            cache_dir=self._data.cache_dir,
+        )
+        self._order = _InOrder(progress.consumed_samples - progress.data_position - history.records[0].start)
 
     def departs_from_first_release(self) -> bool:
         if isinstance(self.model, GptConfig):
@@ -136,13 +172,12 @@ class _Corpora(TrainingData):
             if earlier and any(old.digest is None and old.size == file.size for old in earlier.data):
                 trained[digest] = self._tokens_before(stored, earlier.config["data"]["split"], "validation")
             for part in filter(self._is_scored, get_args(Part)):
-                if part not in self._apart and self._tokens_before(dataset, split, part) < trained.get(
-                    digest, 0
-                ):
+                is_exempt = part in self._apart or self._data.allow_overlap
+                if not is_exempt and self._tokens_before(dataset, split, part) < trained.get(digest, 0):
                     raise TrainError(
                         f"`data.split` ({split}) would score, as {part} data, text of {file.name} that this run has "
-                        f"trained on: its first {trained[digest] / dataset.num_tokens:.0%}. Give training that much, "
-                        f"or {self._config.new_run_advice}."
+                        f"trained on: its first {trained[digest] / dataset.num_tokens:.0%}. Give training that much; "
+                        f"or add `data.allow_overlap`=true if that is meant; or {self._config.new_run_advice}."
                     )
             trained[digest] = max(trained.get(digest, 0), self._tokens_before(dataset, split, "validation"))
         return trained
@@ -159,7 +194,12 @@ class _Corpora(TrainingData):
         self._training_lengths  # noqa: B018
 
     def portions(self) -> list[Portion]:
-        return self._portions("training", self._training_lengths, self._weights["training"])
+        portions = self._portions("training", self._training_lengths, self._weights["training"])
+        if len(self._history.records) == 1:
+            return portions
+        counts = self._plan.counts()
+        portions += [Portion(file.name, 0, 0) for file in self._history.files[len(portions) :]]
+        return [portion._replace(drawn=counts.get(number, 0)) for number, portion in enumerate(portions)]
 
     def evaluation_portions(self, part: Part, evaluation: Evaluation) -> list[Portion]:
         lengths = [len(self._samples(dataset, part, None)) for dataset in self._of[part]]
@@ -172,19 +212,14 @@ class _Corpora(TrainingData):
         return text.evidence([dataset.tokenizer_record for dataset in self._datasets])
 
     def samples(self, requests: Sequence[int]) -> tuple[SampleSource, Order]:
-        seeds = [self._config.seed + number * _SEGMENT_SEED_STRIDE for number in range(len(requests))]
-        segments = [
-            self._blend("training", request, seed) for request, seed in zip(requests, seeds, strict=True)
-        ]
-        samplers = [
-            Sampler(len(segment), kind=self._data.order, seed=seed, drop_last=False)
-            for segment, seed in zip(segments, seeds, strict=True)
-        ]
-        return Concatenation(segments), _SegmentedOrder(samplers, requests)
+        makers = [partial(self._samples, dataset, "training") for dataset in self._datasets]
+        return self._plan.samples(dict(enumerate(makers))), self._order
 
     def evaluations(self, part: Part) -> list[Evaluation]:
         if not self._is_scored(part):
             return []
+        if part in self._apart:
+            check_held_out(self._data, part, self._as_stored[part], self._stored, self._resumed)
         batch = self._config.batch
         assert batch.global_size is not None
         source: SampleSource = Concatenation(
@@ -195,10 +230,10 @@ class _Corpora(TrainingData):
         )
         if len(self._of[part]) > 1 and count <= len(source) - batch.global_size:
             # A sample of the data keeps the blend's weights.
-            source = self._blend(part, count, self._config.seed)
+            source = self._blend(part, count)
         places = [
-            (digest, self._range(dataset, part))
-            for digest, dataset in zip(self._digests[part], self._of[part], strict=True)
+            (stored.digest, self._range(dataset, part))
+            for stored, dataset in zip(self._as_stored[part], self._of[part], strict=True)
         ]
         digest = digest_of(
             places,
@@ -206,7 +241,17 @@ class _Corpora(TrainingData):
             self._masked_share(part),
             *["tokens"] * (not self._data.whole_words),
         )
+        if isinstance(source, indexed_data.Blend) and not self._was_scored_as(digest):
+            weights = self._weights[part]
+            digest = digest_of(digest, [f"{weight / sum(weights):.6g}" for weight in weights])
         return [Evaluation(source, indices=np.arange(count), digest=digest)]
+
+    def _was_scored_as(self, digest: str) -> bool:
+        """Earlier releases left a blend's weights out of its digest. That stays, until the weights change."""
+        earlier, field = self._resumed, "validation_weights" if "validation" in self._apart else "weights"
+        if earlier is None or earlier.validation != digest:
+            return False
+        return bool(earlier.config["data"].get(field) == getattr(self._data, field))
 
     def _is_scored(self, part: Part) -> bool:
         return 0 not in self._config.validation.limits(part) and (
@@ -256,12 +301,10 @@ class _Corpora(TrainingData):
             portions.append(Portion(corpora.shown(dataset), length, weight / sum(weights), documents, tokens))
         return portions
 
-    def _blend(self, part: str, request: int, seed: int) -> SampleSource:
+    def _blend(self, part: str, request: int) -> SampleSource:
         datasets, weights = self._of[part], self._weights[part]
-        if len(datasets) == 1:
-            return self._samples(datasets[0], part, request, seed)
         requests = indexed_data.blend_requests(weights, request)
-        sources = [self._samples(d, part, n, seed) for d, n in zip(datasets, requests, strict=True)]
+        sources = [self._samples(d, part, n) for d, n in zip(datasets, requests, strict=True)]
         return indexed_data.Blend(sources, weights, sum(requests), cache_dir=self._data.cache_dir)
 
     def _range(self, dataset: IndexedDataset, part: str) -> range:
@@ -338,18 +381,11 @@ class _Corpora(TrainingData):
         )
 
 
-class _SegmentedOrder:
-    """The first `requests[i]` samples of each segment in turn, as indices into their concatenation."""
+class _InOrder(NamedTuple):
+    """The samples of a plan follow each other as they are."""
 
-    def __init__(self, samplers: Sequence[Sampler], requests: Sequence[int]) -> None:
-        starts = itertools.accumulate(requests, initial=0)
-        offsets = itertools.accumulate((sampler.length for sampler in samplers), initial=0)
-        self._segments = list(zip(samplers, requests, starts, offsets, strict=False))
+    origin: int
+    """The sample at position 0. It is not the first if the data has been restarted."""
 
     def take(self, position: int, size: int) -> tuple[np.ndarray, int]:
-        pieces = []
-        for sampler, request, start, offset in self._segments:
-            first, stop = max(position - start, 0), min(position + size - start, request)
-            if first < stop:
-                pieces.append(offset + sampler.take(first, stop - first)[0])
-        return np.concatenate(pieces), position + size
+        return self.origin + np.arange(position, position + size), position + size

@@ -51,12 +51,17 @@ def describe_batch(config: RunConfig, step: int, rows: int | None, gpus: int | N
 def step_indices(job: Job, step: int) -> np.ndarray:
     start, sizes = job.progress, job.timeline.sizes
     advance = partial(position_after, job.data, sizes)
-    if step <= start.step:
-        if advance(Progress(), start.step) != (start.consumed_samples, start.data_position):
-            raise TrainError(
-                f"the batch size or the data changed before step {start.step:,}, so these settings do not tell "
-                f"what step {step:,} saw. Give those that the run began with, and an unused `run_dir`."
-            )
-        start = Progress()
-    consumed, position = advance(start, step - 1)
+    if step > start.step:
+        consumed, position = advance(start, step - 1)
+        return job.order.take(position, sizes.at(consumed))[0]
+    (consumed, position), reached = advance(Progress(), step - 1), advance(Progress(), start.step)
+    is_known = reached == (start.consumed_samples, start.data_position)
+    if start.blends:  # A blend keeps its earlier phases, even those from before a restart.
+        is_known = reached[0] == start.consumed_samples and consumed >= start.blends[0].start
+        position -= start.consumed_samples - start.data_position
+    if not is_known:
+        raise TrainError(
+            f"the batch size or the data changed before step {start.step:,}, so these settings do not tell "
+            f"what step {step:,} saw. Give those that the run began with, and an unused `run_dir`."
+        )
     return job.order.take(position, sizes.at(consumed))[0]

@@ -17,6 +17,7 @@ from megalith.train.preflight.outputs import check_cache_folder
 from megalith.train.preflight.plugins import Given
 from megalith.train.preflight.review import Review, with_values
 from megalith.train.preflight.tables import table
+from megalith.train.preflight.timeline import drawn_portions
 from megalith.train.settings.chat import ChatData
 from megalith.train.settings.data import IndexedData
 from megalith.train.settings.dialects.settings import Settings
@@ -131,15 +132,17 @@ def _data(review: Review) -> Iterator[str]:
     def count(number: int | None) -> str:
         return "-" if number is None else f"{number:,}"
 
-    def row(part: str, portion: Portion, drawn: int) -> list[str]:
-        used = portion.share * drawn
+    def row(part: str, portion: Portion, drawn: int = 0) -> list[str]:
+        used = portion.share * drawn if portion.drawn is None else portion.drawn
         epochs = f"{used / portion.samples:,.2f}" if portion.samples else "-"
-        sizes = map(count, (portion.documents, portion.tokens, portion.samples))
+        is_removed = not (portion.share or portion.samples)
+        sizes = map(count, (portion.documents, portion.tokens, None if is_removed else portion.samples))
         return [part, portion.name, *sizes, f"{portion.share:.1%}", f"{used:,.0f}", epochs]
 
     task = review.task
     rows = [["Split", "Corpus", "Documents", "Tokens", "Samples", "Share", "Drawn", "Epochs"]]
-    rows += [row("training", portion, review.timeline.total_samples) for portion in review.data.portions()]
+    training = drawn_portions(review.data, review.timeline, review.progress)
+    rows += [row("training", portion) for portion in training]
     for part, sets in review.evaluations.items():
         drawn = sum(len(evaluation.indices) for evaluation in sets)
         rows += (
@@ -148,6 +151,11 @@ def _data(review: Review) -> Iterator[str]:
     columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
     yield from table(list(zip(*columns, strict=True)), left=2)
     yield "Samples are those of one pass. Drawn and epochs count the whole run, or one evaluation."
+    if len(review.progress.blends) > 1:
+        yield "The shares are the present ones, and drawn counts the run's earlier blends too."
+    uncounted = review.progress.blends[0].start if review.progress.blends else review.progress.data_origin
+    if uncounted:
+        yield f"They leave out the {uncounted:,} samples from before the data was restarted."
 
 
 def _curve(review: Review) -> Iterator[str]:

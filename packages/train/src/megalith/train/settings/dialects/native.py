@@ -70,7 +70,13 @@ def to_yaml(config: RunConfig, *, short: bool = False) -> str:
     if short:
         changed = flatten(config.model_dump(mode="json", exclude_defaults=True))
         # A pretrained model supplies the defaults of its own section, so none of those can be left out.
-        always = ("version", "model.family", "data.kind", *(["model."] if config.init_from else []))
+        always = (
+            "version",
+            "model.family",
+            "data.kind",
+            "lora.rank",
+            *(["model."] if config.init_from else []),
+        )
         flat = flatten(values)
         kept = {k: v for k, v in flat.items() if k in changed or k.startswith(always)}
         # Nor can a field that a short command would fill in otherwise.

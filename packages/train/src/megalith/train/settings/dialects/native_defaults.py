@@ -44,7 +44,9 @@ def with_defaults(values: Mapping[str, Any], resumed: Mapping[str, Any] = {}) ->
     filled = {field: value for field, value in defaults.items() if field not in taken}
     if "batch.micro_size" in filled:
         # So that more devices give the same result.
-        filled |= _unless_begun_without({"batch.shared": True}, resumed if "batch.accumulation" in given else {})
+        filled |= _unless_begun_without(
+            {"batch.shared": True}, resumed if "batch.accumulation" in given else {}
+        )
     return filled | dict(values)
 
 

@@ -162,7 +162,7 @@ OPTIONS = [
     ),
     *unbuilt(
         "phase-transition-iterations",
-        "Pause with --exit-interval, and resume on new data with megalith.data.restart=true.",
+        "Pause with --exit-interval, and resume with the next --data-path; each dataset goes on from its position.",
     ),
     *unbuilt(
         "fim-data fim-rate",
