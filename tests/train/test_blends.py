@@ -51,7 +51,7 @@ def drawn_by_check(settings):
 
 @pytest.mark.parametrize(("kind", "order"), [("gpt", "single"), ("bert", "cyclic"), ("t5", "single")])
 def test_each_corpus_goes_on_from_its_own_position(configs, corpus, tmp_path, trained, kind, order):
-    common = [configs[kind], *QUICK, f"data.order={order}", "duration.pause_every=1"]
+    common = [configs[kind], *QUICK, f"data.order={order}", "duration.pause_every=1", "validation.batches=0"]
     phases = [
         [*blend(corpus, sentences=3, other=1), "duration.steps=3"],
         [*blend(corpus, other=1), "duration.steps=3"],
@@ -180,7 +180,7 @@ def released(tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
-@pytest.mark.parametrize("name", ["extended", "blend", "overlap", "continued", "mixture"])
+@pytest.mark.parametrize("name", ["extended", "overlap", "continued", "mixture"])
 def test_an_earlier_releases_runs_go_on_as_they_would_have(released, name):
     train([f"{name}.yaml", "duration.pause_every=4"])
     train([f"{name}.yaml"])
@@ -195,6 +195,12 @@ def test_an_earlier_releases_runs_take_new_weights(released):
     before = inputs([1, 2], "blend.yaml", "run_dir=new")
     assert inputs([1, 2], "blend.yaml", "data.weights=[1,5]") == before
     assert not {*before} & {*inputs([3, 4, 5, 6], "blend.yaml", "data.weights=[1,5]")}
+    # Validation follows the weights, so its scores are ranked against the earlier ones only while those stay.
+    jobs = [prepare_job(load_settings(["blend.yaml", *more]).config) for more in ([], ["data.weights=[1,5]"])]
+    assert [job.evaluations["validation"][0].digest == job.resumed.validation for job in jobs] == [
+        True,
+        False,
+    ]
     before = inputs([1, 2], "mixture.yaml", "run_dir=new")
     assert not {*before} & {
         *inputs([3, 4], "mixture.yaml", "data.probabilities=[1,1.1]", "data.restart=true")

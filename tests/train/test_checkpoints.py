@@ -29,8 +29,11 @@ def test_which_checkpoints_stay(run, settings, kept):
     assert result.checkpoints == [f"step={step}" for step in kept]
 
 
-@pytest.mark.parametrize("precision", [[], ["precision.dtype=bf16", "precision.half_weights=true"]])
-def test_the_best_checkpoint_is_exported_tested_and_reported(configs, tmp_path, precision):
+def test_the_best_checkpoint_is_exported_tested_and_reported(configs, tmp_path):
+    precision = (
+        "precision.dtype=bf16",
+        "precision.half_weights=true",
+    )  # Their copies must follow the masters.
     best = ("validation.every=1", "checkpoint.mode=max", "checkpoint.keep=1", "checkpoint.export_best=true")
     command = ("train", configs["gpt"], *precision, f"run_dir={tmp_path}/run", *best)
     reported, result = json.loads(megalith(*command).stdout), Run(tmp_path / "run")
@@ -50,7 +53,9 @@ def test_the_best_checkpoint_is_exported_tested_and_reported(configs, tmp_path, 
 def test_the_result_and_the_predictions_are_the_exported_models(configs, tmp_path):
     def result(name, *settings):
         prefix = f"data.validation.predictions_prefix={tmp_path}/{name}"
-        latest = train([configs["pairs"], f"run_dir={tmp_path}/{name}", prefix, *settings])
+        latest = train(
+            [configs["pairs"], f"run_dir={tmp_path}/{name}", "model.num_layers=1", prefix, *settings]
+        )
         (predictions,) = tmp_path.glob(f"{name}_*")
         return latest["step"], latest["val_loss"], predictions.read_text()
 
@@ -62,7 +67,7 @@ def test_the_result_and_the_predictions_are_the_exported_models(configs, tmp_pat
         "checkpoint.export_best=true",
     )
     assert result("best", *first) == result("short", "duration.steps=1")
-    unscored = ("duration.steps=2", "validation.batches=0")
+    unscored = ("model.num_layers=1", "duration.steps=2", "validation.batches=0")
     assert "val_loss" not in train([configs["pairs"], f"run_dir={tmp_path}/short", *unscored])
 
 

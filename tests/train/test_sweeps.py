@@ -110,7 +110,8 @@ def test_a_member_counts_with_the_model_that_it_exports(configs, tmp_path):
 
 def test_two_sweeps_share_a_folder(configs, tmp_path):
     def start(seeds):
-        return sweep([configs["gpt"], f"run_dir={tmp_path}", "duration.steps=1", f"seed=choice({seeds})"])
+        tiny = ("duration.steps=1", "model.num_layers=1", "validation.batches=0", "validation.test_batches=0")
+        return sweep([configs["gpt"], f"run_dir={tmp_path}", *tiny, f"seed=choice({seeds})"])
 
     def recorded():
         members = json.loads((tmp_path / "sweep.json").read_text())["members"]

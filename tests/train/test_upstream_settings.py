@@ -91,7 +91,7 @@ SMALL_YAML = (
         ("005", "--data-path {}/sentences"),
         ("006", "--data-path {}/sentences"),
         ("012", "--data-path {}/documents"),
-        ("043", "model.data.data_prefix={{train:[{0}/documents],validation:[1,{0}/other,2,{0}/documents]}}"),
+        ("043", "model.data.data_prefix={{train:[{0}/documents],validation:[1,{0}/other,2,{0}/sentences]}}"),
         ("044", "model.data.data_prefix=[{}/sentences] model.data.seq_length_dec=16"),
         ("052", "training.model.data.data_prefix=[${{data_dir}}/sentences] data_dir={}"),
     ],
