@@ -19,6 +19,8 @@ def test_fifty_steps_follow_gpt2_under_torchs_adamw(run, configs, tmp_path):
         "duration.steps=50",
         "optimizer.lr=3e-3",
         "optimizer.decay_all=1",
+        "schedule.kind=constant",
+        "schedule.warmup=0",
     )
     samples = prepare_job(load_settings([configs["gpt"], *settings]).config).samples
 
