@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from megalith.parallel.arguments import tensors_in
 from megalith.parallel.torch_internals import view_base
 
 
@@ -22,9 +23,14 @@ class Recomputation:
         module.forward = self._call
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.on and torch.is_grad_enabled():
+        if not (self.on and torch.is_grad_enabled()):
+            return self._forward(*args, **kwargs)
+        if any(isinstance(argument, Tensor) for argument in args):
             return checkpoint(self._forward, *args, use_reentrant=False, **kwargs)
-        return self._forward(*args, **kwargs)
+        # Torch replays the generators of only those GPUs that it finds among the positional arguments. Without
+        # one there, dropout would draw other masks in the backward pass.
+        markers = [tensor.new_empty(0) for tensor in tensors_in((args, kwargs))]
+        return checkpoint(lambda *_: self._forward(*args, **kwargs), *markers, use_reentrant=False)
 
 
 def offload_saved_tensors(*, activations: bool = True, weights: bool = False) -> saved_tensors_hooks:

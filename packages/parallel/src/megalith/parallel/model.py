@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from torch.distributed.tensor import Shard as Along
 from torch.linalg import vector_norm
 
 from megalith.parallel.accumulation import accumulate_directly
+from megalith.parallel.arguments import keeping_arguments
 from megalith.parallel.checkpoint import Shard
 from megalith.parallel.experts import dispatch_rows
 from megalith.parallel.placement import Placement, Plan, apply_plan, cut_parameters, set_parameter
@@ -35,6 +36,7 @@ _NORM_ROW = 4096
 class ParallelModel:
     """Changes `model` in place; it is then called as before. Every rank must call each method.
 
+    The model and its blocks get their caller's own arguments, neither copied nor moved to another device.
     Gradients are summed over the data and context axes, not averaged. Parameters without `requires_grad` are frozen.
     Parameter names are the same on every layout.
 
@@ -110,6 +112,7 @@ class ParallelModel:
                 units[module] = (expert_copies,)
                 for name in self._names_in(module):
                     self._all[name].split(0, expert_axis)
+        dealt_out = set(units)
         units |= dict.fromkeys((*blocks, model), dense)
 
         self._placements = {name: place for name, place in self._all.items() if keep is None or name in keep}
@@ -130,7 +133,7 @@ class ParallelModel:
                 parameter.requires_grad for parameter in model.parameters()
             ):
                 model.register_forward_hook(_with_gradients)
-            self._wrap(units, policy)
+            self._wrap(units, dealt_out, policy)
         if weight_dtype not in (None, reduce_dtype) and sharding in ("none", "optimizer"):
             accumulate_directly(self._units)
         _move(model, world.device)
@@ -274,7 +277,12 @@ class ParallelModel:
         held = self._world.pipeline.gather(set(self._placements))
         return {name: tuple(stage for stage, names in enumerate(held) if name in names) for name in self._all}
 
-    def _wrap(self, units: Mapping[nn.Module, tuple[Axis, ...]], policy: MixedPrecisionPolicy) -> None:
+    def _wrap(
+        self,
+        units: Mapping[nn.Module, tuple[Axis, ...]],
+        experts: Collection[nn.Module],
+        policy: MixedPrecisionPolicy,
+    ) -> None:
         meshes = {axes: self._world.mesh(*axes) for axes in units.values()}
         claimed: set[str] = set()
         for module, axes in units.items():
@@ -283,19 +291,16 @@ class ParallelModel:
             if not names and module is not self._model:
                 continue  # It belongs to another pipeline rank.
             if self._sharding == "none":
-                unit: Any = replicate(module, mesh=meshes[axes], mp_policy=policy)
+                wrap: Any = replicate
             else:
                 reshards = self._sharding == "full" and module is not self._model
                 cut = partial(_sharded_dimension, axes[-1].size)
                 for name in names:
                     self._placements[name].split(cut(self._model.get_parameter(name)).dim, axes[-1])
-                unit = fully_shard(
-                    module,
-                    mesh=meshes[axes],
-                    mp_policy=policy,
-                    reshard_after_forward=reshards,
-                    shard_placement_fn=cut,
-                )
+                wrap = partial(fully_shard, reshard_after_forward=reshards, shard_placement_fn=cut)
+            # Experts take only tensors, and their hooks run inside a block that may be compiled.
+            with nullcontext() if module in experts else keeping_arguments(module):
+                unit = wrap(module, mesh=meshes[axes], mp_policy=policy)
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             if self._find_unused:

@@ -37,7 +37,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], nest: Any) -> Any:
 
 
 def make_root(unit: Any) -> None:
-    """Otherwise the first unit to run takes itself for it."""
+    """Initialises FSDP2's root module. Without this, FSDP2 treats the first block that runs as the root."""
     unit._get_fsdp_state()._lazy_init()
 
 
