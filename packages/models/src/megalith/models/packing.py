@@ -23,8 +23,13 @@ class Packing(NamedTuple):
     @classmethod
     def of(cls, tokens: Tensor, lengths: Tensor | None = None) -> "Packing":
         """The packing of [batch, length] tokens, all of them real unless lengths are given."""
-        batch, length = tokens.shape
-        return cls.from_lengths(tokens.new_full((batch,), length) if lengths is None else lengths, length)
+        if lengths is not None:
+            return cls.from_lengths(lengths, tokens.shape[1])
+        # Without a wait for the device, since decoding asks for this at every token.
+        return cls(
+            tokens.new_ones(tokens.shape, dtype=torch.bool),
+            torch.arange(tokens.numel(), device=tokens.device),
+        )
 
     def is_full(self) -> bool:
         # Not a property, which older compilers cannot trace on a named tuple.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
@@ -15,6 +15,10 @@ def tensors_in(nest: Any) -> list[Tensor]:
 
 def map_tensors(change: Callable[[Tensor], Tensor], nest: Any) -> Any:
     return tree_map_only(Tensor, change, nest)
+
+
+def map_leaves(change: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    return tree_map(change, nest, is_leaf=is_leaf)
 
 
 def share_contents(module: nn.Module, owner: nn.Module) -> None:

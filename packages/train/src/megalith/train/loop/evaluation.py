@@ -3,12 +3,11 @@
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from megalith.models import generate
 from megalith.parallel import Axis, World
@@ -16,8 +15,8 @@ from megalith.train.errors import TrainError
 from megalith.train.extend.evaluation import Evaluation, Part
 from megalith.train.loop.engine import Engine
 from megalith.train.loop.loader import RankBatch, load_batches
+from megalith.train.model.moving import HOST, move_to
 from megalith.train.preflight.job import Job
-from megalith.train.torch_internals import map_tensors
 
 FP16_OVERFLOW = (
     "the model's activations overflow in fp16, as Google's T5 checkpoints often do, and no loss scale can help; "
@@ -52,7 +51,7 @@ class Evaluator:
         with closing(self._batches(evaluation)) as batches, staged.whole() as model:
             for batch in batches:
                 for number, inputs in enumerate(batch.micro_batches):
-                    result = map_tensors(Tensor.cpu, function(model, staged.to_device(inputs)))
+                    result = move_to(HOST, function(model, staged.to_device(inputs)))
                     found.append([result] * (number < len(batch.micro_batches) - batch.fillers))
         turns = zip(*self._world.data.gather(found), strict=True)
         return [result for share in itertools.chain(*turns) for result in share]
@@ -68,16 +67,21 @@ class Evaluator:
         max_new_tokens: int,
         batch_size: int,
     ) -> list[list[int]]:
-        """Replicas take turns at batches of similar length."""
+        """Replicas take turns at batches of similar length, unless their blocks communicate."""
         if self._job.spec.config is None:
             raise TrainError(
                 f"{self._job.spec.name} is none of Megalith's own, so decode with `outputs` instead."
             )
-        # Fully sharded replicas gather each block together, so they cannot decode at their own pace.
-        replicas = Axis() if self._job.config.parallel.sharding == "full" else self._world.data
+        # Replicas that gather each block together, or exchange rows for experts, cannot decode at their own pace.
+        layout = self._job.config.parallel
+        in_lockstep = layout.sharding == "full" or layout.expert > 1
+        replicas = Axis() if in_lockstep else self._world.data
         by_length = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
         decoded: dict[int, list[int]] = {}
-        with self._engine.model.whole() as model:
+        with (
+            self._engine.model.whole() as model,
+            _sharing_logits(model, self._world.replicas) if in_lockstep else nullcontext(),
+        ):
             for start in range(replicas.rank * batch_size, len(prompts), replicas.size * batch_size):
                 rows = by_length[start : start + batch_size]
                 outputs = generate(
@@ -120,7 +124,7 @@ class Evaluator:
                 yield batch
 
         def keep(_: object, __: object, output: Any) -> None:
-            outputs.append(map_tensors(Tensor.cpu, output))
+            outputs.append(move_to(HOST, output))
 
         self._engine.seed(_NO_STEP)
         module = dict(self._engine.model.module.named_modules()).get(name) or torch.nn.Identity()
@@ -144,3 +148,12 @@ class Evaluator:
         indices, size = evaluation.indices, evaluation.global_size
         batches = np.split(indices, range(size, len(indices), size))[:most]
         return load_batches(self._job, self._world, evaluation.source, batches, evaluation.micro_size)
+
+
+def _sharing_logits(model: Any, ranks: Axis) -> AbstractContextManager[object]:
+    """Gives all the ranks the first one's logits, so that they choose the same tokens and stop together.
+
+    A GPU adds experts' outputs in varying order. A rank that a rounding error made stop early would hang the others.
+    """
+    head = getattr(model, "token_head", torch.nn.Identity())  # `generate` explains why a model has none.
+    return head.register_forward_hook(lambda _, __, logits: ranks.broadcast(logits.contiguous(), 0))

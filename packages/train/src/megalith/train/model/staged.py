@@ -15,11 +15,11 @@ from megalith.train.extend.spec import Stages
 from megalith.train.extend.transform import Site, Transform
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.graphs import GraphedPasses
+from megalith.train.model.moving import move_to
 from megalith.train.model.transforms import in_order
 from megalith.train.model.transforms.precision import DTYPES, residual_dtype, weight_dtype
 from megalith.train.preflight.layouts import shard_limit, stage_blocks
 from megalith.train.settings.run import RunConfig
-from megalith.train.torch_internals import map_tensors
 
 Inputs = Mapping[str, Any]
 
@@ -83,7 +83,7 @@ class StagedModel:
             return self._run_pipeline(micro_batches, factors, fillers)
 
     def to_device(self, inputs: Inputs) -> Inputs:
-        return map_tensors(lambda tensor: tensor.to(self._world.device, non_blocking=True), inputs)
+        return move_to(self._world.device, inputs)
 
     def _run_pipeline(
         self, micro_batches: Sequence[Inputs], factors: Inputs | None, fillers: int = 0

@@ -44,6 +44,7 @@ class Kernels(Transform):
         )
         if (dtype := weight_dtype(precision)) and precision.fp32_residual:
             _keep_residual_in_fp32(model, dtype)
+        self._planner = model.planner
         self._stacks = model.stacks() if site.config.parallel.pipeline > 1 else []
         for stack in model.stacks() if site.config.parallel.context > 1 else ():
             stack.selects_early = False
@@ -76,13 +77,18 @@ class Kernels(Transform):
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """A pipeline's ranks pass each other's blocks by, so every block must keep all its rows."""
+        """A pipeline's ranks pass each other's blocks by, so every block must keep all its rows.
+
+        The blocks run uncompiled here, where FlexAttention would score every pair of a batch's tokens.
+        """
+        flex, self._planner.flex = self._planner.flex, "never"
         early = [stack for stack in self._stacks if stack.selects_early]
         try:
             for stack in early:
                 stack.selects_early = False
             yield
         finally:
+            self._planner.flex = flex
             for stack in early:
                 stack.selects_early = True
 
