@@ -208,7 +208,11 @@ def alone_as(rank: int, job: Job) -> Iterator[World]:
         )
         world.ranks_per_node = devices.per_node
         stack.enter_context(
-            mock.patch.object(Axis, "gather", lambda axis, own: [own] if axis.size == 1 else held)
+            mock.patch.object(
+                Axis,
+                "gather",
+                lambda axis, own: held if axis is world.pipeline and axis.size > 1 else [own] * axis.size,
+            )
         )
         yield world
 

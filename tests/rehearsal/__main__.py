@@ -1,4 +1,4 @@
-"""python -m tests.rehearsal LIBRARY CONFIGS OUTPUT [CASE...] steps the cases on a fake GPU."""
+"""python -m tests.rehearsal LIBRARY CONFIGS OUTPUT CASE... runs those cases on a fake GPU."""
 
 import ctypes
 import sys

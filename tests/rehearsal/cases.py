@@ -1,6 +1,8 @@
-"""Each family and layout, as one rank of a job on GPUs. A new CUDA path needs a case here."""
+"""Each family and layout as one rank of a job on GPUs, and each command on one GPU. A new CUDA path needs a case."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from tests.train.runs import VOCAB
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,19 @@ class Case:
     rank: int = 0
     waits: int = 1
     """The most times that the host may wait for the device in a step of two micro-batches."""
+    decodes: bool = False
+    """Whether it also writes some tokens, as a validation with a metric does."""
+
+
+@dataclass(frozen=True)
+class Commands:
+    """A run of `megalith train`, and then other commands on its folder."""
+
+    settings: str
+    then: tuple[str, ...] = ()
+    """Each without its MODEL."""
+    logs: str = "val_loss"
+    """A value that the run must have logged."""
 
 
 # Heads as wide as flash attention needs, and a vocabulary that is no multiple of a GPU's tiles.
@@ -41,20 +56,112 @@ CASES = {
         rank=3,
     ),
     "gpt-tensor": Case("gpt", "2 tensor=2 model.gated=true"),
-    "gpt-combined": Case("gpt", f"8 {SEQUENCE} pipeline=2 sharding=full {HALF}", rank=7),
+    "gpt-combined": Case("gpt", f"8 {SEQUENCE} pipeline=2 sharding=full {HALF}", rank=7, decodes=True),
     # Muon asks whether the step is skipped, which fused AdamW decides on the device.
     "gpt-compiled": Case("gpt", f"1 {COMPILED} memory.recompute=selective optimizer.kind=muon", waits=1 + 1),
     "bert": Case("bert", f"2 {HALF} precision.fp32_residual=true memory.recompute=full", rank=1),
     "bert-sequence": Case("bert", f"4 {SEQUENCE} sharding=optimizer {HALF}", rank=3),
     "bert-interleaved": Case("bert", "2 pipeline=2 virtual_stages=2 model.num_layers=4"),
     "t5": Case("t5", "4 tensor=2 sharding=full model.positions=relative model.max_positions=512"),
-    "t5-pipeline": Case("pairs", f"2 pipeline=2 {HALF} memory.recompute=selective", rank=1),
+    "t5-pipeline": Case("pairs", f"2 pipeline=2 {HALF} memory.recompute=selective", rank=1, decodes=True),
     "experts": Case("moe", "2 tensor=2 model.moe.router=expert_choice"),
     "experts-half": Case("moe", f"1 {HALF} memory.offload=true"),
     # The one layer of experts must learn, for each micro-batch, how many rows it sends and gets.
     "experts-dealt-out": Case("moe", f"4 expert=2 sharding=optimizer {HALF} {BY_BIAS}", waits=1 + 2),
 }
+MORE_CASES = {
+    **{
+        f"{name}-decoding": replace(case, decodes=True)
+        for name, case in CASES.items()
+        # Experts that are dealt out need real counts of rows, so ranks on a CPU check their decoding.
+        if case.kind != "bert" and not case.decodes and "expert=" not in case.layout
+    },
+    "muon-sharded": Case("moe", "4 tensor=2 sharding=full optimizer.kind=muon", waits=1 + 1),
+    "lamb": Case("gpt", f"2 sharding=optimizer {HALF} optimizer.kind=lamb", rank=1, waits=1 + 1),
+    "adafactor": Case("t5", "2 tensor=2 optimizer.kind=adafactor", waits=1 + 1),
+    "rmsnorm": Case("gpt", "2 model.norm=rmsnorm model.qk_norm=true model.positions=alibi", decodes=True),
+    "residual-network": Case("moe", "2 model.moe.residual_network=true model.norm=rmsnorm", decodes=True),
+}
 LARGE = {
     "llama": Case("llama3-8b-32k", "batch.global_size=16"),
     "mixtral": Case("mixtral-8x7b", "batch.global_size=128", waits=1 + 8 * 4),  # 8 layers, 4 micro-batches.
+}
+
+ON_ONE_GPU = (
+    "hardware.accelerator=gpu hardware.compile=false batch.micro_size=4 duration.steps=1 optimizer.lr=0.01 "
+    "validation.sanity_batches=0 checkpoint.background=false log.tensorboard=false log.progress=false"
+)
+TINY = (
+    "model.num_layers=1 model.hidden_size=16 model.num_heads=2 "
+    f"tokenizer.type=BertWordPieceLowerCase tokenizer.vocab_file={VOCAB}"
+)
+
+
+def _tuning(family, kind, file, more=""):
+    files = f"data.train.files={{folder}}/{file} data.validation.files={{folder}}/{file}"
+    return f"{TINY} model.family={family} data.kind={kind} {files} {more}"
+
+
+# A cache that is lost shows by the third token.
+_PAIRS = "data.validation.metric.name=chrf data.train.max_source_length=16 data.train.max_target_length=3"
+_CHAT = "data.validation.metric.name=chrf data.validation.max_new_tokens=3"
+_PREDICT = "predict --max-new-tokens 2 --text the --text the,a"
+
+COMMANDS = {
+    "pairs": Commands(
+        _tuning("t5", "pairs", "pairs.jsonl", f"{_PAIRS} {HALF} model.positions=relative"),
+        ("test --input {folder}/pairs.jsonl --dtype bf16", f"{_PREDICT} --beams 2"),
+        "validation_chrf",
+    ),
+    "chat": Commands(
+        _tuning("gpt", "chat", "chats.jsonl", f"{_CHAT} parallel.sharding=full"),
+        (
+            "test --input {folder}/chats.jsonl --metric chrf --max-new-tokens 2",
+            f"{_PREDICT} --chat --temperature 1 --top-p 0.9",
+        ),
+        "validation_chrf",
+    ),
+    "classification": Commands(
+        _tuning("bert", "classification", "dev.classes.csv", HALF),
+        ("test --input {folder}/dev.classes.csv --dtype bf16", "predict --input {folder}/dev.classes.csv"),
+        "validation_accuracy",
+    ),
+    "plug-in": Commands(
+        "data.kind=tests.rehearsal.plugin:Regression parallel.sharding=full memory.recompute=full",
+        logs="validation_error",
+    ),
+}
+MORE_COMMANDS = {
+    "base": Commands(_tuning("gpt", "chat", "chats.jsonl", "optimizer.kind=muon")),  # For the LoRA below.
+    "masks": Commands(
+        f"{TINY} model.family=bert data.prefixes={{corpus}}/sentences data.seq_length=24 "
+        "data.split=8,2,0 validation.batches=1",
+        ("predict --text [MASK] --text the,[MASK]",),
+    ),
+    "text": Commands(
+        f"{TINY} model.family=gpt model.num_layers=2 model.moe.num_experts=2 data.prefixes={{corpus}}/documents "
+        "data.seq_length=24 data.split=8,2,0 validation.batches=1 checkpoint.export_best=true "
+        "checkpoint.background=true",
+        (
+            "test --input {folder}/texts.jsonl --dtype fp16",
+            "test --input {folder}/texts.jsonl --metric last_word --dtype bf16",
+            f"{_PREDICT} --beams 2",
+        ),
+    ),
+    "tagging": Commands(
+        _tuning("bert", "tagging", "dev.tags.conll", "precision.dtype=fp16"),
+        ("test --input {folder}/dev.tags.conll --dtype fp16", "predict --text the,a"),
+        "validation_f1",
+    ),
+    "spans": Commands(
+        _tuning("bert", "spans", "dev.spans.json", "parallel.sharding=optimizer"),
+        ("test --input {folder}/dev.spans.json --dtype bf16", "predict --text the --context the,a"),
+        "validation_f1",
+    ),
+    "lora": Commands(
+        "init_from={folder}/../base/run data.kind=chat data.train.files={folder}/chats.jsonl "
+        f"data.validation.files={{folder}}/chats.jsonl {_CHAT} {HALF} lora.rank=2 lora.dropout=0.1",
+        (f"{_PREDICT} --chat",),
+        "validation_chrf",
+    ),
 }

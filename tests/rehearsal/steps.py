@@ -9,15 +9,18 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from benchmarks.dry_run import JOBS, alone_as, even_load, large_job
-from megalith.parallel import ParallelModel, accumulation
+from megalith.parallel import Axis, ParallelModel, accumulation
 from megalith.train import load_settings
 from megalith.train.loop.engine import Engine
+from megalith.train.loop.evaluation import Evaluator
 from megalith.train.loop.loader import load_training
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.job import prepare_job
-from tests.rehearsal.cases import CASES, COMMON, LARGE
+from tests.rehearsal.cases import CASES, COMMANDS, COMMON, LARGE, MORE_CASES, MORE_COMMANDS
+from tests.rehearsal.commands import rehearse_commands
 from tests.rehearsal.fake_gpu import FakeGpu, install
 from tests.train.runs import layout
 
@@ -47,33 +50,57 @@ def rehearse(case, configs):
         seen = {"waits": [*gpu.waits], "calls": [*gpu.calls], "precisions": sorted(gpu.precisions)}
         if not config.hardware.compile:
             engine.losses([batch])
+        if case.decodes:
+            seen["decoded"] = _decode(Evaluator(job, engine, world), world, gpu)
     return seen
 
 
+def _decode(evaluator, world, gpu):
+    """Returns the tokens for a batch of this rank's. Its two prompts differ in length."""
+    gpu.reading, prompts = 1, [[5, 6, 7]] * (2 * world.data.size - 1) + [[5]]
+    absent = dict.fromkeys(range(len(prompts)))
+    with patch.object(Axis, "gather", lambda _, own: [absent, own]):
+        decoded = evaluator.generate(prompts, eos_id=None, max_new_tokens=3, batch_size=2)
+    return [ids for ids in decoded if ids][:2]
+
+
 def _refusals():
-    """That the rehearsal can fail."""
+    """Makes each mistake that the fake GPU should notice, which shows that the rehearsal can fail."""
+    errors = []
     with FakeGpu() as gpu:
-        torch.distributed.init_process_group(
-            "fake", store=torch.distributed.HashStore(), rank=0, world_size=2
-        )
-        try:
-            torch.ones(2, device="cuda").sum().item()
-            torch.ones(2).to("cuda").tolist()
-            torch.distributed.all_reduce(torch.ones(1))
-        except AssertionError as error:
-            return {"waits": gpu.waits, "error": str(error)}
-        finally:
-            torch.distributed.destroy_process_group()
-    return None
+        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
+        ones = torch.ones(2, 2, device="cuda")
+        ones.sum().item()
+        torch.ones(2).to("cuda").tolist()
+        for mistake in (
+            lambda: dist.all_reduce(torch.ones(1)),
+            lambda: dist.all_reduce(ones[:, 0]),
+            lambda: ones.normal_(generator=torch.Generator()),
+            lambda: ones @ ones.half(),
+            lambda: ones + torch.ones(2),
+            ones.numpy,
+        ):
+            try:
+                mistake()
+                errors.append(None)
+            except (AssertionError, RuntimeError, TypeError) as error:
+                errors.append(str(error))
+        dist.destroy_process_group()
+    return {"waits": gpu.waits, "errors": errors}
 
 
 def main(configs, output, *names):
     install()
     accumulation.SMALLEST_EXPERT = 0  # The cases' experts stand for large ones.
     results = {"mistakes": _refusals()}
-    for name in names or CASES:
+    cases, commands = CASES | MORE_CASES | LARGE, COMMANDS | MORE_COMMANDS
+    for name in names:
         try:
-            results[name] = rehearse((CASES | LARGE)[name], configs)
+            results[name] = (
+                rehearse(cases[name], configs)
+                if name in cases
+                else rehearse_commands(commands[name], Path(output).with_name(name), configs)
+            )
         except Exception:
             results[name] = {"error": traceback.format_exc()}
     Path(output).write_text(json.dumps(results))

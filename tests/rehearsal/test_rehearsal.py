@@ -12,7 +12,16 @@ import pytest
 import torch
 
 from megalith.train.preflight.toolchain import find_compiler
-from tests.rehearsal.cases import CASES, HIDDEN, LARGE, VOCABULARY
+from tests.rehearsal.cases import (
+    CASES,
+    COMMANDS,
+    HIDDEN,
+    LARGE,
+    MORE_CASES,
+    MORE_COMMANDS,
+    VOCABULARY,
+    Commands,
+)
 from tests.support import ROOT
 from tests.train.conftest import configs, corpus  # noqa: F401
 
@@ -41,9 +50,18 @@ def rehearsed(cases, library, configs, tmp_path):  # noqa: F811
     seen = json.loads((tmp_path / "seen.json").read_text())
 
     assert seen["mistakes"]["waits"] == ["item", "copy to cuda", "copy to cpu"]
-    assert "got a host tensor" in seen["mistakes"]["error"]
+    reasons = "host tensor", "gaps", "host generator", "several types", "device", "numpy"
+    for reason, error in zip(reasons, seen["mistakes"]["errors"], strict=True):
+        assert reason in error
+    failures = [f"{name}: {seen[name]['error']}" for name in cases if "error" in seen[name]]
+    assert not failures, "\n".join(failures)
     for name, case in cases.items():
-        assert "error" not in seen[name], f"{name}: {seen[name]['error']}"
+        if isinstance(case, Commands):
+            assert case.logs in seen[name]["logged"], name
+            # A command that had stayed on the CPU would prove nothing.
+            assert all({"mm", "addmm"} & set(operators) for operators in seen[name]["commands"]), name
+            continue
+        assert seen[name].get("decoded") == ([[1, 1, 1]] * 2 if case.decodes else None), name
         assert 0 < len(seen[name]["waits"]) <= case.waits, f"{name} waits for {seen[name]['waits']}"
         assert seen[name]["precisions"] == ["high" if "tf32=true" in case.layout else "highest"], name
     return seen
@@ -57,12 +75,19 @@ def test_the_shipped_llama_and_mixtral_at_their_size(library, configs, tmp_path)
     assert queries == [[32768, 4, 128]] * 32 * 2
 
 
-def test_every_family_and_layout_on_a_fake_gpu(library, configs, tmp_path):  # noqa: F811
+@pytest.mark.slow
+def test_the_other_optimizers_heads_and_decoding_layouts(library, configs, tmp_path):  # noqa: F811
+    rehearsed(MORE_CASES | MORE_COMMANDS, library, configs, tmp_path)
+
+
+def test_every_family_layout_and_command_on_a_fake_gpu(library, configs, tmp_path):  # noqa: F811
     """One test, so that one worker pays for the process."""
-    seen = rehearsed(CASES, library, configs, tmp_path)
+    seen = rehearsed(CASES | COMMANDS, library, configs, tmp_path)
     operators = {name: [operator for operator, _ in seen[name]["calls"]] for name in CASES}
     assert all("_flash_attention_forward" in operators[name] for name in ("bert", "gpt-documents", "t5"))
     assert_dropout_is_recomputed_from_the_default_generator(operators["gpt-compiled"])
+    assert "baddbmm" in operators["gpt-compiled"], "Muon skipped its update"
+    assert_dropout_is_recomputed_from_the_same_state(seen["plug-in"]["commands"][0])
     assert_sums_overlap_weight_gradients(operators["gpt-tensor"], "all_reduce_")
     assert_sums_overlap_weight_gradients(operators["bert-sequence"], "reduce_scatter_tensor")
     assert_matrices_get_no_pass_of_their_own(seen["gpt"]["calls"])
@@ -73,6 +98,14 @@ def test_every_family_and_layout_on_a_fake_gpu(library, configs, tmp_path):  # n
 def assert_dropout_is_recomputed_from_the_default_generator(operators):
     assert {"run_and_save_rng_state", "run_with_rng_state"} <= set(operators)
     assert "graphsafe_run_with_rng_state" not in operators
+
+
+def assert_dropout_is_recomputed_from_the_same_state(operators):
+    """Two blocks run forward. In the backward pass, the GPU's generator is set before each runs again."""
+    order = [name for name in operators if name in ("native_dropout", "set_rng_state")]
+    draws = [place for place, name in enumerate(order) if name == "native_dropout"]
+    assert len(draws) == 2 + 2
+    assert all(order[place - 1] == "set_rng_state" for place in draws[2:])
 
 
 def assert_sums_overlap_weight_gradients(operators, collective):
