@@ -17,7 +17,7 @@ from wheel_needs import ROOT
 
 # FlexAttention takes long to compile.
 TEST_PARTS = {"tests": "not flex", "tests-flex": "flex"}
-# Each smoke case holds a context on the GPU.
+# Each smoke case holds a context on the GPU for each of its ranks.
 MOST_JOBS = 16
 
 
@@ -55,7 +55,7 @@ def parse_options() -> argparse.Namespace:
     smoke = parser.add_argument_group("the smoke part")
     smoke.add_argument("--cases", nargs="+", default=[], help="only these")
     smoke.add_argument("--jobs", type=int, default=min(cores, MOST_JOBS), help="cases at a time")
-    smoke.add_argument("--deadline", type=float, default=170, help="seconds (default: %(default)s)")
+    smoke.add_argument("--deadline", type=float, default=450, help="seconds (default: %(default)s)")
     options = parser.parse_args()
     if options.jobs < 1 or not options.deadline > 0:
         parser.error("--jobs and --deadline must be above 0")

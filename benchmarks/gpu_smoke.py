@@ -15,6 +15,8 @@ from wheel_needs import ROOT
 
 # A case that compiles may take all the time there is.
 _EAGER_SECONDS = 90
+# Ranks start after their case's own process, and may have to take turns on one GPU.
+_EAGER_RANKS_SECONDS = 180
 _ONE_CORE_EACH = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
@@ -54,7 +56,8 @@ def run_smoke(
             elif entries[name]["compiles"]:
                 compiled.append(Case(name, _pytest(entries[name]["test"], Path(scratch, name))))
             else:
-                eager.append(Case(name, _pytest(entries[name]["test"], Path(scratch, name)), _EAGER_SECONDS))
+                limit = _EAGER_RANKS_SECONDS if entries[name]["ranks"] > 1 else _EAGER_SECONDS
+                eager.append(Case(name, _pytest(entries[name]["test"], Path(scratch, name)), limit))
         # Compiling takes longest and so starts first, but never on every core.
         first = jobs * 3 // 4
         cases = [*compiled[:first], *eager, *compiled[first:]]

@@ -1,4 +1,4 @@
-"""What `make gpu-check` rests on: the runner of its cases, and the choice of wheels for an offline host."""
+"""What `make gpu-check` rests on: the runner of its cases, ranks that share a GPU, and an offline host's wheels."""
 
 import os
 import signal
@@ -6,9 +6,16 @@ import sys
 import time
 import zipfile
 from functools import partial
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
 
 from benchmarks.isolated import Case, run_cases
 from benchmarks.wheel_needs import Requirement, allows, choose_wheels, newest_here
+from megalith.parallel import join_world
+from tests.gpu.ranks import on_hosts
+from tests.gpu.smoke_cases import CASES, obstacle
 
 HANG = "import signal, time; signal.signal(signal.SIGUSR1, signal.SIG_IGN); time.sleep(60)"
 
@@ -38,6 +45,22 @@ def test_the_deadline_ends_the_running_cases_and_starts_no_other(tmp_path):
     results = run_cases(cases, 2, began + 0.5, tmp_path, os.environ)
     assert {r.name: r.outcome for r in results} == {"a": "timed out", "b": "timed out", "c": "not run"}
     assert time.monotonic() - began < 10
+
+
+def join_on_one_card():
+    """Gloo stands in for NCCL, whose own test for a shared card is of the host's id and the card's."""
+    torch.cuda.device_count, torch.cuda.set_device = lambda: 1, lambda _: None
+    torch.cuda.get_device_properties = lambda _: SimpleNamespace(uuid="the only one")
+    join = dist.init_process_group
+    dist.init_process_group = lambda _, **options: join("gloo", **options)
+    with join_world("cuda") as world:
+        world.barrier = lambda: world.side_channel.gather(None)
+        return str(world.device), world.idle_gpus, world.everyone.gather(os.environ["NCCL_HOSTID"])
+
+
+def test_one_gpu_serves_every_case_with_several_ranks():
+    assert on_hosts(join_on_one_card, 2) == [("cuda:0", 0, ["host0", "host1"])] * 2
+    assert not any(obstacle(name, [(9, 0)], has_apex=True) for name in CASES)
 
 
 def test_wheels_stand_in_only_for_what_the_host_lacks_or_has_too_old(tmp_path):

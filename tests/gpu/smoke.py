@@ -2,22 +2,25 @@
 
 import faulthandler
 import json
-import os
 import signal
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+import yaml
 
 from megalith.models.experts import StackedLinear
 from megalith.parallel import PeerError
-from megalith.train import Decoding, Predictor, doctor, train
+from megalith.train import Decoding, Predictor, doctor, evaluate, train
 from tests.gpu import test_training
+from tests.gpu.ranks import must_share, on_hosts, train_as_a_task, train_on, with_one_visible_gpu
 from tests.gpu.smoke_cases import BF16, CASES, FP16, ON_CPU
-from tests.nodes import a_task_for_each_gpu, on_two_nodes
+from tests.nodes import on_two_nodes
 from tests.train.conftest import WORDS, configs, corpus  # noqa: F401
-from tests.train.runs import CALM_ADAM, Run, before_step
+from tests.train.labelled import write_lines
+from tests.train.runs import CALM_ADAM, Run
 
 # Shows where a case was when its time ran out.
 faulthandler.register(signal.SIGUSR1, sys.__stderr__, chain=True)
@@ -45,7 +48,8 @@ class Trial:
         return Run(self._folder / name)
 
     def on_device(self, name="device", more=""):
-        return self.on_cpu(name, f"{self.device_settings()} {more}")
+        train_on(self.case.ranks, self.settings(name, f"{self.device_settings()} {more}"))
+        return Run(self._folder / name)
 
     def settings(self, name, more, kind=None):
         kind = kind or self.case.kind
@@ -53,7 +57,7 @@ class Trial:
         return [self._configs[kind], f"run_dir={self._folder / name}", *settings.split()]
 
     def device_settings(self):
-        device = f"hardware.accelerator={'cpu' if ON_CPU else 'gpu'} hardware.devices={self.case.ranks}"
+        device = f"hardware.accelerator={'cpu' if ON_CPU else 'gpu'}"
         scale = "precision.initial_scale=256" if "initial_scale" not in self.case.fast else ""
         return f"{device} {scale} {self.case.fast}"
 
@@ -80,8 +84,22 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def trial(name, configs, tmp_path):  # noqa: F811
-    return Trial(CASES[name], configs, tmp_path)
+def chat_config(configs, corpus):  # noqa: F811
+    """A GPT that learns the pairs as chats, and whose validation writes the answers."""
+    config, data = yaml.safe_load(configs["gpt"].read_text()), {"kind": "chat"}
+    for part, name in (("train", "train"), ("validation", "dev")):
+        sides = ((corpus / f"{name}.{side}").read_text().splitlines() for side in ("src", "tgt"))
+        rows = [{"prompt": source, "response": target} for source, target in zip(*sides, strict=True)]
+        data[part] = {"files": str(write_lines(corpus / f"{name}.jsonl", rows))}
+    data["validation"] |= {"metric": {"name": "exact_string_match"}, "max_new_tokens": 6}
+    config["model"]["max_positions"] = 128
+    (corpus / "chat.yaml").write_text(yaml.safe_dump(config | {"data": data}))
+    return corpus / "chat.yaml"
+
+
+@pytest.fixture
+def trial(name, configs, chat_config, tmp_path):  # noqa: F811
+    return Trial(CASES[name], configs | {"chat": chat_config}, tmp_path)
 
 
 def test_trains_like_the_cpu(trial):
@@ -135,6 +153,16 @@ def test_predicts_like_the_cpu(trial):
             assert_mostly_equal(*(predictor.predict(inputs, decoding) for predictor in predictors), 0.9)
 
 
+def test_scores_like_the_cpu(trial, corpus):  # noqa: F811
+    """What `megalith test` does: the loss, and decoding."""
+    folder, ranks = trial.on_cpu(more="model.tie_embeddings=false").folder, trial.case.ranks
+    score = partial(evaluate, folder, [corpus / "train.jsonl"], metric="chrf", max_new_tokens=6, batch_size=8)
+    on_device = partial(score, device="cpu" if ON_CPU else "cuda", devices=ranks)
+    got, wanted = on_hosts(on_device, ranks)[0] if must_share(ranks) else on_device(), score(device="cpu")
+    assert got["loss"] == pytest.approx(wanted["loss"], rel=EXACT[0])
+    assert wanted["chrf"] > 0 and got["chrf"] == pytest.approx(wanted["chrf"], rel=0.1)
+
+
 def test_drops_keys_like_the_reference(trial, monkeypatch):
     test_training.test_flex_with_dropout_equals_its_reference(monkeypatch)
 
@@ -162,24 +190,16 @@ def test_gives_idle_experts_no_gradient(trial):
         assert (layer.weight.grad.cpu() == owners.bincount(minlength=4)[:, None, None]).all()
 
 
-def train_as_a_node(node, settings, is_lost):
-    if not ON_CPU:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible[node]
-    with before_step(2 if node and is_lost else None, lambda: signal.raise_signal(signal.SIGKILL)):
-        return train(settings)["step"]
-
-
 def test_trains_with_one_visible_gpu_for_each_rank(trial, tmp_path):
     settings = trial.settings("device", trial.device_settings())
-    assert on_two_nodes(train_as_a_node, settings, False, variables=a_task_for_each_gpu) == [4, 4]
+    assert on_two_nodes(train_as_a_task, settings, False, variables=with_one_visible_gpu) == [4, 4]
     trial.assert_close(Run(tmp_path / "device"), trial.on_cpu())
 
 
 def test_ends_soon_after_a_rank_is_lost(trial):
     """The case's own deadline is far below NCCL's timeout."""
     settings = trial.settings("device", trial.device_settings())
-    left, lost = on_two_nodes(train_as_a_node, settings, True, variables=a_task_for_each_gpu)
+    left, lost = on_two_nodes(train_as_a_task, settings, True, variables=with_one_visible_gpu)
     assert lost == -signal.SIGKILL and (left == 2 or isinstance(left, PeerError))
 
 

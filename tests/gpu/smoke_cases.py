@@ -15,7 +15,7 @@ ON_CPU = os.environ.get("MEGALITH_TEST_DEVICE") == "cpu"
 @dataclass(frozen=True)
 class Case:
     kind: str
-    """One of the `configs` fixture's, unless the test chooses."""
+    """One of the `configs` fixture's or "chat", unless the test chooses."""
     fast: str = ""
     """Settings that must not change the result. Without them, a case is eager, in fp32 and on one GPU."""
     shared: str = ""
@@ -23,6 +23,7 @@ class Case:
     test: str = "trains_like_the_cpu"
     """Its judge in smoke.py."""
     ranks: int = 1
+    """They share one GPU if there are too few."""
 
 
 BF16, FP16, HALF_WEIGHTS = "precision.dtype=bf16", "precision.dtype=fp16", "precision.half_weights=true"
@@ -36,6 +37,7 @@ DROPOUT = "model.hidden_dropout=0.1 model.attention_dropout=0.1"
 FAINT_DROPOUT = "model.attention_dropout=1e-9"
 # Evaluation has graphs of its own, which only some cases wait for.
 UNSCORED = "validation.batches=0"
+DECODES = "decodes_like_the_cpu"
 
 CASES = {
     # The slowest to compile come first.
@@ -62,6 +64,9 @@ CASES = {
     "compiled-ranks": Case(
         "gpt", f"{COMPILED} {BF16} parallel.tensor=2 parallel.sequence=true", UNSCORED, ranks=2
     ),
+    "compiled-ranks-sharded": Case(
+        "gpt", f"{COMPILED} {BF16} {HALF_WEIGHTS} parallel.sharding=full", UNSCORED, ranks=2
+    ),
     # In half precision, BERT, document masks and cross-attention take variable-length flash attention.
     "bert-fp32": Case("bert"),
     "bert-tf32": Case("bert", "precision.tf32=true"),
@@ -73,8 +78,10 @@ CASES = {
     "gpt-documents": Case("gpt", f"{FP16} {HALF_WEIGHTS}", f"{DOCUMENTS} {MODERN}"),
     "fp16-overflow": Case("bert", OVERFLOWING),
     "t5-bf16": Case("t5", BF16, RELATIVE),
-    "decoding-fp32": Case("pairs", "", RELATIVE, "decodes_like_the_cpu"),
-    "decoding-bf16": Case("pairs", BF16, "", "decodes_like_the_cpu"),
+    "decoding-fp32": Case("pairs", "", RELATIVE, DECODES),
+    "decoding-bf16": Case("pairs", BF16, "", DECODES),
+    "decoding-t5-half-weights": Case("pairs", f"{BF16} {HALF_WEIGHTS}", RELATIVE, DECODES),
+    "decoding-chat-sharded": Case("chat", "parallel.sharding=full", MODERN, DECODES),
     "experts-fp32": Case("moe", "", "model.moe.router=expert_choice model.moe.residual_network=true"),
     "experts-bf16": Case("moe", BF16, "model.moe.top_k=2 model.moe.capacity_factor=1"),
     "experts-idle": Case("", BF16, test="gives_idle_experts_no_gradient"),
@@ -88,6 +95,7 @@ CASES = {
     "recompute-and-offload": Case("bert", BF16, DROPOUT, "saves_memory_with_the_same_dropout"),
     "sharding-one-rank": Case("gpt", f"{BF16} {HALF_WEIGHTS} parallel.sharding=full", test="resumes"),
     "predict": Case("", test="predicts_like_the_cpu"),
+    "test": Case("chat", test="scores_like_the_cpu"),
     "profiler": Case("gpt", BF16, test="profiles"),
     "apex-layernorm": Case("bert", f"{FP16} hardware.kernels=apex"),
     "apex-rmsnorm": Case("gpt", f"{BF16} hardware.kernels=apex", MODERN),
@@ -97,6 +105,18 @@ CASES = {
     "ranks-tensor": Case("bert", f"{BF16} parallel.tensor=2 parallel.sequence=true", ranks=2),
     "ranks-pipeline": Case("t5", "parallel.pipeline=2 parallel.virtual_stages=2", RELATIVE, ranks=2),
     "ranks-experts": Case("moe", f"{BF16} parallel.expert=2 parallel.sharding=gradients", ranks=2),
+    "ranks-context": Case("gpt", "parallel.context=2", MODERN, ranks=2),
+    "ranks-muon": Case("gpt", "parallel.sharding=full", "optimizer.kind=muon", ranks=2),
+    "ranks-decoding-t5": Case("pairs", "", RELATIVE, DECODES, ranks=2),
+    "ranks-decoding-chat": Case("chat", "", "", DECODES, ranks=2),
+    "ranks-decoding-experts": Case(
+        "chat", "parallel.expert=2", "model.moe.num_experts=4 model.moe.top_k=3", DECODES, ranks=2
+    ),
+    "ranks-decoding-split": Case("pairs", "parallel.tensor=2 parallel.pipeline=2", "", DECODES, ranks=4),
+    "ranks-test": Case("chat", test="scores_like_the_cpu", ranks=2),
+    "ranks-pipeline-half-weights": Case(
+        "bert", f"{BF16} {HALF_WEIGHTS} parallel.pipeline=2 parallel.sharding=optimizer", ranks=4
+    ),
     "ranks-resume": Case("gpt", f"{BF16} {HALF_WEIGHTS} parallel.sharding=full", test="resumes", ranks=2),
     "ranks-combined": Case(
         "gpt", "parallel.tensor=2 parallel.pipeline=2 parallel.sharding=optimizer", ranks=8
@@ -111,8 +131,8 @@ def obstacle(name: str, gpus: list[tuple[int, int]], has_apex: bool) -> str | No
     if ON_CPU:
         needs_cuda = is_flex or any(word in case.fast for word in (GRAPHS, "=cudnn", "=apex", "tf32"))
         return "needs CUDA" if needs_cuda else None
-    if len(gpus) < case.ranks:
-        return f"needs {case.ranks} GPUs, and this machine has {len(gpus)}"
+    if not gpus:
+        return "needs a GPU"
     if (is_flex or BF16 in case.fast or "tf32" in case.fast) and gpus[0] < (8, 0):
         return "needs an Ampere GPU or a later one"
     return "Apex is not installed" if "=apex" in case.fast and not has_apex else None
@@ -128,6 +148,7 @@ def describe() -> dict[str, dict[str, object]]:
         name: {
             "test": f"tests/gpu/smoke.py::test_{case.test}[{name}]",
             "compiles": COMPILED in case.fast,
+            "ranks": case.ranks,
             "obstacle": obstacle(name, gpus, has_apex()),
         }
         for name, case in CASES.items()

@@ -1,6 +1,7 @@
 """What the ranks find out about each other before they use a device together."""
 
 import math
+import os
 import socket
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,7 +27,9 @@ class _Member(NamedTuple):
 def call_roll(ranks: Peers, local_rank: int, device: torch.device, gpu_indices: Sequence[int]) -> Census:
     """Raises on every rank if some have no GPU, or share one. `gpu_indices` are those that this rank could use."""
     own = _gpu_id(device.index) if device.type == "cuda" else None
-    member = _Member(socket.gethostname(), local_rank, own, [*map(_gpu_id, gpu_indices)])
+    # NCCL tells hosts apart by this variable too, and lets ranks that differ in it share a GPU.
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    member = _Member(host, local_rank, own, [*map(_gpu_id, gpu_indices)])
     return ranks.decide(member, lambda members: [_count(members)] * ranks.size)
 
 
