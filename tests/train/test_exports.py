@@ -81,3 +81,9 @@ def test_transformers_runs_a_gpt_classifier_on_a_batch(tmp_path):
     peer = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "hf")
     last = model.hidden_states(tokens, lengths)[[0, 1], lengths - 1]
     torch.testing.assert_close(peer(tokens, attention_mask=tokens != pad).logits, model.head.output(last))
+
+
+def test_a_run_that_drops_the_sentence_head_keeps_its_pooler(run, baseline):
+    base = baseline("bert")
+    result = run("bert", f"init_from={base.folder}", "model.sentence_head_layers=0", "duration.steps=1")
+    assert result.weights["pooler.weight"].equal(base.weights["sentence_head.layers.0.weight"])

@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from megalith.models import ModelError, load_model
 from megalith.parallel import join_world
-from megalith.train import Predictor
+from megalith.train import Predictor, evaluate, train
 from megalith.train.storage import pretrained
 from megalith.train.storage.pretrained import Pretrained
 from tests.ranks import on_ranks
@@ -91,3 +92,32 @@ def test_load_model_names_a_call_that_loads_a_run(baseline):
         with pytest.raises(ModelError, match=r"of a Megalith run.*megalith\.train\.Predictor\(.*\)\.model"):
             load_model(source)
         torch.testing.assert_close(Predictor(source).model.state_dict(), run.weights)
+
+
+def lagging(function, *arguments):
+    """Runs on a rank. The second one opens the run only when that has gone a step further than the first saw."""
+    with patch.object(Pretrained, "agree", agree_after_a_step):
+        return function(*arguments)
+
+
+def agree_after_a_step(model, ranks, agree=Pretrained.agree):
+    if ranks.gather(None) and ranks.rank == 1:
+        advance(Path(model._source), 2)
+        model.__init__(model._source)
+    agree(model, ranks)
+
+
+def launch_lagging(function, ranks, *arguments, **options):
+    return on_ranks(lagging, ranks, function, *arguments, **options)
+
+
+@pytest.mark.parametrize("command", ["test", "train"])
+def test_a_commands_ranks_read_the_same_step(live, baseline, configs, corpus, tmp_path, command):
+    def outcome(source, devices):
+        if command == "test":
+            return evaluate(source, corpus / "other", devices=devices)["loss"]
+        settings = [f"init_from={source}", f"run_dir={tmp_path}/on{devices}", f"hardware.devices={devices}"]
+        return train([configs["gpt"], *settings, "duration.steps=1", "validation.batches=0"])["loss"]
+
+    with patch("megalith.train.preflight.hardware.launch", launch_lagging):
+        assert outcome(live, 2) == pytest.approx(outcome(live / "checkpoints/step=2", 1), rel=1e-5)

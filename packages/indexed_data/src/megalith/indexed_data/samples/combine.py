@@ -48,7 +48,7 @@ class _Combination(Dataset):
         batch = {}
         for name in parts[0]:
             widest = max(part[name].shape[1:] for part in parts)
-            batch[name] = np.full((len(owners), *widest), fills.get(name, 0), np.int64)
+            batch[name] = np.full((len(owners), *widest), fills.get(name, 0), parts[0][name].dtype)
             for owner, part in zip(present, parts, strict=True):
                 batch[name][owners == owner, *map(slice, part[name].shape[1:])] = part[name]
         return batch

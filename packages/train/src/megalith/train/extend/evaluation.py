@@ -21,7 +21,7 @@ class Runner(Protocol):
         """`function(model, inputs)` for each prepared micro-batch, in the samples' order, on the host."""
 
     def watched(self) -> list[Any]:
-        """What the evaluation's `watches` module gave for each micro-batch, in the samples' order, on the host."""
+        """What the evaluation kept of its `watches` module's output for each micro-batch, in the samples' order."""
 
     def generate(
         self,
@@ -65,6 +65,10 @@ class Evaluation:
         self.source, self.name, self._chosen = source, name, indices
         self.micro_size, self.global_size = micro_size, global_size
         self.digest = digest or digest_of(name, len(source))
+
+    def keep(self, output: Any) -> Any:
+        """Returns what `score` needs of the watched module's output for one micro-batch, which is on the host."""
+        return output
 
     def score(self, runner: Runner) -> Mapping[str, float]:
         """Every rank calls it, with dropout and gradients off."""

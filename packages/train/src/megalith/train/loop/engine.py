@@ -60,7 +60,9 @@ class Engine:
         self.parameters_on_rank = sum(shard.tensor.numel() for shard in shards.values())
         if not job.resumed:
             known = (
-                starting_weights(config, spec.config, job.task) if config.init_from and spec.config else {}
+                starting_weights(config, spec.config, job.task, world.side_channel)
+                if config.init_from and spec.config
+                else {}
             )
             parallel.load(blueprint.initial_weights(known))
         else:

@@ -124,7 +124,7 @@ class Evaluator:
                 yield batch
 
         def keep(_: object, __: object, output: Any) -> None:
-            outputs.append(move_to(HOST, output))
+            outputs.append(evaluation.keep(move_to(HOST, output)))
 
         self._engine.seed(_NO_STEP)
         module = dict(self._engine.model.module.named_modules()).get(name) or torch.nn.Identity()

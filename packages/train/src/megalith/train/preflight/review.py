@@ -15,7 +15,7 @@ from megalith.train.extend.spec import ModelSpec
 from megalith.train.extend.task import Task
 from megalith.train.loop.loss_scale import initial_loss_scale
 from megalith.train.model.blueprint import Blueprint, is_built_in
-from megalith.train.model.specs.starting import check_start
+from megalith.train.model.specs.starting import check_start, with_new_tokens_trained
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.preflight import resuming
 from megalith.train.preflight.changes import Changes, input_checksums
@@ -108,18 +108,16 @@ def review_run(
     wanted = with_values(wanted, "batch", micro_size=config.batch.micro_size)
     with problems.noting():
         resumed, damaged = _sound_checkpoint(config, damaged)
-    can_write = False
     with problems.noting():
         if check_outputs:
             check_run_outputs(config, resumed)
-            can_write = True
     seed_all(config.seed)
     with problems.noting():
         config, plugins = make_plugins(config, given)
         if resumed:
             resuming.check_same_start(config, resumed)
             config = config.model_copy(update={"init_from": resumed.config["init_from"]})
-        opened = _open(plugins.task, config, resumed)
+        config, opened = _open(plugins.task, config, resumed)
     inputs = input_checksums(config)
     if opened is None:
         with problems.noting():
@@ -146,7 +144,7 @@ def review_run(
         _check_lora(config, blueprint, is_resumed=resumed is not None)
     config = config.model_copy(update={"model": spec.config})
     with problems.noting():
-        if can_write:
+        if check_outputs:
             check_archives(config, built_in)
     evaluations: dict[Part, Sequence[Evaluation]] = {part: [] for part in get_args(Part)}
     metrics: dict[Part, dict[str, Metric]] = {part: {} for part in evaluations}
@@ -242,11 +240,17 @@ def _settle_hardware(
     return config, devices, sizes
 
 
-def _open(task: Task, config: RunConfig, resumed: Checkpoint | None) -> tuple[Blueprint, TrainingData]:
+def _open(
+    task: Task, config: RunConfig, resumed: Checkpoint | None
+) -> tuple[RunConfig, tuple[Blueprint, TrainingData]]:
     task.config, task.resumed = config, resumed
     task.open()
     spec = _expect(task.model(), ModelSpec, task, "model")
-    return Blueprint(spec, config), _expect(task.training_data(), TrainingData, task, "training_data")
+    config = with_new_tokens_trained(config, spec.config, task)
+    return config, (
+        Blueprint(spec, config),
+        _expect(task.training_data(), TrainingData, task, "training_data"),
+    )
 
 
 def _check_lora(config: RunConfig, blueprint: Blueprint, *, is_resumed: bool) -> None:

@@ -33,6 +33,8 @@ class LoraConfig(Section):
     """How the first factor starts: uniform, as in peft; Xavier's normal; or normal with a deviation of 0.2."""
     targets: _Targets = Field(["attention", "mlp"])
     """The matrices to adapt: attention is attention_qkv and attention_output, and mlp is mlp_in and mlp_out."""
+    embeddings: bool | None = None
+    """Train the embeddings and the output head in full; null does so if the run has tokens that init_from lacks."""
 
     @property
     def scale(self) -> float:

@@ -191,7 +191,7 @@ class LogConfig(Section):
 class RunConfig(Section):
     """Everything that shapes a run. `config.yaml` in a run folder is this, resolved."""
 
-    version: Literal[2] = 2
+    version: Literal[3] = 3
     """The version of this format."""
     run_dir: str = "runs/default"
     """The run folder: config, metrics, checkpoints and the final model."""

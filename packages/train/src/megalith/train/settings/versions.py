@@ -5,7 +5,7 @@ from typing import Any
 
 from megalith.train.errors import TrainError
 
-VERSION = 2
+VERSION = 3
 
 _FRAMING = {
     "max_source_length": 512,
@@ -22,11 +22,17 @@ _FIRST_DEFAULTS = {
     "data.mmap": True,
     **{f"data.{part}.{name}": value for part in ("validation", "test") for name, value in _FRAMING.items()},
 }
+# Version 2 wrote this limit, which cut a chat's decoded answers short, into every run's config.yaml.
+_SECOND_DEFAULTS = {f"data.{part}.max_new_tokens": 128 for part in ("validation", "test")}
 
 
 def is_first_resolved(values: Mapping[str, Any]) -> bool:
     """Whether version 1 wrote these dotted fields, all of them, for a run."""
-    return values.get("version") == 1 and "checkpoint.nemo_name" in values and "log.profile_ranks" in values
+    return values.get("version") == 1 and _is_resolved(values)
+
+
+def _is_resolved(values: Mapping[str, Any]) -> bool:
+    return "checkpoint.nemo_name" in values and "log.profile_ranks" in values
 
 
 def upgrade(values: Mapping[str, Any], overridden: Collection[str] = ()) -> dict[str, Any]:
@@ -34,6 +40,9 @@ def upgrade(values: Mapping[str, Any], overridden: Collection[str] = ()) -> dict
     version = values.get("version", VERSION)
     if isinstance(version, int) and version > VERSION:
         raise TrainError(f"these settings are in format version {version}; upgrade Megalith to read them")
-    stale = _FIRST_DEFAULTS if is_first_resolved(values) else {}
+    is_earlier = version in (1, 2)
+    stale = (
+        (_FIRST_DEFAULTS if version == 1 else _SECOND_DEFAULTS) if is_earlier and _is_resolved(values) else {}
+    )
     kept = {k: v for k, v in values.items() if k in overridden or k not in stale or stale[k] != v}
-    return kept | ({"version": VERSION} if version == 1 else {})
+    return kept | ({"version": VERSION} if is_earlier else {})

@@ -1,7 +1,6 @@
 """The .nemo archives that a run is asked to write. One rank writes them, from what is already on disk."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -31,9 +30,6 @@ def check_archives(config: RunConfig, is_built_in: bool) -> None:
         )
     if checkpoint.nemo_path:
         path = Path(checkpoint.nemo_path).expanduser().absolute()
-        folder = next(parent for parent in path.parents if os.path.exists(parent))  # noqa: PTH110  Never raises.
-        if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)) or path.is_dir():
-            raise TrainError(f"`checkpoint.nemo_path` is {path}, where no file can be written; change it.")
         refuse_inputs(path, [config.init_from], "`checkpoint.nemo_path`")
         if is_foreign_archive(path):
             raise TrainError(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pydantic import TypeAdapter
 
 from megalith import models
-from megalith.tokenize import Tokenizer, TokenizerError, changed_ids, load_tokenizer
+from megalith.tokenize import Tokenizer, TokenizerError, TokenizerHubError, changed_ids, load_tokenizer
 from megalith.train.errors import TrainError
 from megalith.train.settings.lora import LoraConfig
 from megalith.train.storage.adapters import Adapter
@@ -237,6 +237,10 @@ class Pretrained:
                 return Pretrained(folder.base)._own_tokenizer
             return load_tokenizer(self._folder if self._snapshot else self._location)
         except TokenizerError as error:
+            from huggingface_hub import constants
+
+            if isinstance(error, TokenizerHubError) and not constants.HF_HUB_OFFLINE:
+                raise  # The model may well have a tokenizer, so nothing may go on as if it had none.
             # A new error has no traceback, which would keep this object and its files.
             return TokenizerError(self._snapshot.renamed(str(error)) if self._snapshot else str(error))
 

@@ -20,7 +20,7 @@ from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.settings.chat import ChatData, ChatFormat, ScoredChats
 from megalith.train.settings.run import RunConfig
 from megalith.train.settings.scoring import MetricConfig
-from megalith.train.storage.checkpoints import DataFile
+from megalith.train.storage.data_files import DataFile
 from megalith.train.storage.prompts import PromptFormat, end_ids
 from megalith.train.tasks import text
 from megalith.train.tasks.chat_encoding import ChatReader, ChatSet, Checks

@@ -7,11 +7,12 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from megalith.indexed_data import RecordWriter
+from megalith.indexed_data import Concatenation, RecordWriter
 from megalith.models import HeadConfig, task_head
 from megalith.train.errors import Problems
 from megalith.train.extend.data import Portion, Rows, TrainingData, digest_of
@@ -25,7 +26,7 @@ from megalith.train.heads.survey import SeenLabel, Survey, seen_labels
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.reading.streaming import cached, chunks
 from megalith.train.settings.labelled import HeadChoice, LabelledData, LabelledFiles, ScoredLabelledFiles
-from megalith.train.storage.checkpoints import DataFile
+from megalith.train.storage.data_files import DataFile
 from megalith.train.tasks import text
 from megalith.train.tasks.predicted import Predicted
 from megalith.train.tasks.prediction_files import predictions_file
@@ -107,20 +108,24 @@ class LabelledTask(Task):
             type(model),
             getattr(model, "token_types", 0),
         )
-        files = [path for paths in _sets(data.train) for path in paths]
-        records = cached(self._write_rows, files, data.cache_dir, tokenizer, *shaping)
-        self._rows, facts, names = StoredRows(records, kind), records.facts, ", ".join(data.train.files)
-        self._first_place, total = facts["first_place"], sum(survey.rows for survey in self.surveys)
-        self._notes = [self._note_long(names, facts["long"], facts["examples"])]
-        if facts["examples"] < total:
-            self._notes.append(describe_unlabelled(names, total - facts["examples"], total))
+        sets = [
+            cached(partial(self._write_rows, *paths), paths, data.cache_dir, tokenizer, *shaping)
+            for paths in _sets(data.train)
+        ]
+        self._rows = Concatenation([StoredRows(records, kind) for records in sets])
+        self._first_place, names = sets[0].facts["first_place"], ", ".join(data.train.files)
+        long, count = (sum(records.facts[key] for records in sets) for key in ("long", "examples"))
+        self._notes = [self._note_long(names, long, count)]
+        if count < (total := sum(survey.rows for survey in self.surveys)):
+            self._notes.append(describe_unlabelled(names, total - count, total))
             logger.warning(self._notes[-1])
-        log_notes(facts["notes"])
+        for records in sets:
+            log_notes(records.facts["notes"])
 
-    def _write_rows(self, writer: RecordWriter) -> dict[str, Any]:
+    def _write_rows(self, file: str, targets: str | None, writer: RecordWriter) -> dict[str, Any]:
         notes: Notes = {}
         count, long, first_place = 0, 0, None
-        examples = (one for paths in _sets(self._data.train) for one in self.labelling.open(*paths).rows)
+        examples = self.labelling.open(file, targets).rows
         for chunk in filter(None, map(self.labelling.with_labels, chunks(examples, lambda one: one.texts))):
             rows = self.training_rows(chunk)
             for ids, types, labels in map(rows.record, range(len(rows))):
@@ -129,7 +134,7 @@ class LabelledTask(Task):
                 add_note(notes, note, place, times)
             count, long, first_place = count + len(chunk), long + rows.long, first_place or chunk[0].place
         if not count:
-            raise no_examples(", ".join(self._data.train.files), 1)
+            raise no_examples(file, 1)
         return {"examples": count, "long": long, "first_place": first_place, "notes": notes}
 
     def model(self) -> ModelSpec:

@@ -12,7 +12,7 @@ from megalith.train.errors import TrainError
 from megalith.train.reading.streaming import cached, chunks
 from megalith.train.reading.targets import MOST_LOST, refuse_lossy, refuse_markers
 from megalith.train.settings.pairs import PairData
-from megalith.train.storage.checkpoints import DataFile
+from megalith.train.storage.data_files import DataFile
 from megalith.train.tasks.pair_reading import PairReading
 
 _CHARACTERS_SHOWN = 20

@@ -50,7 +50,7 @@ class Predicted(Evaluation):
         outputs = runner.watched()
 
         def judge() -> dict[str, float]:
-            by_row = self.rows.by_row([self.keep(output) for output in outputs], self.indices)
+            by_row = self.rows.by_row(outputs, self.indices)
             predictions = self._labelling.predictions(self._examples, self.rows, by_row)
             scores = self.judge.score(predictions)
             if self._file:

@@ -144,5 +144,6 @@ def _run_rank(
     from megalith.parallel import join_world
 
     with join_world(devices.kind, timeout_seconds=_RANKS_WAIT_SECONDS) as world:
+        model.source.agree(world.side_channel)
         running = _running(model, world.device, hardware, progress if world.rank == 0 else None)
         return trial.run(replace(running, ranks=world.everyone))

@@ -113,7 +113,18 @@ def starting_weights(
     return _pretrained_weights(source, model, task, random.tensors)
 
 
-def has_new_tokens(config: RunConfig, model: ModelConfig, task: Task) -> bool:
+def with_new_tokens_trained(config: RunConfig, model: ModelConfig | None, task: Task) -> RunConfig:
+    """Fills in `lora.embeddings`. A resumed run goes on as it began, since `init_from` may be gone."""
+    if config.lora is None or config.lora.embeddings is not None:
+        return config
+    if task.resumed:
+        trains = (task.resumed.config.get("lora") or {}).get("embeddings")
+    else:
+        trains = bool(model and config.init_from and _has_new_tokens(config, model, task)) or None
+    return config.model_copy(update={"lora": config.lora.model_copy(update={"embeddings": trains})})
+
+
+def _has_new_tokens(config: RunConfig, model: ModelConfig, task: Task) -> bool:
     """Whether the run has tokens that `init_from` has not learnt. They may lie in spare rows of its table."""
     source = pretrained(config)
     if (model.vocab_size or 0) > (source.config().vocab_size or 0):

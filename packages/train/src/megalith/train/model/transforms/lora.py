@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from megalith.models import ADAPTER_FACTORS, Dropout, merge_adapters
+from megalith.models import ADAPTER_FACTORS, BY_VOCABULARY, Dropout, merge_adapters
 from megalith.parallel import Exchange, Row, SharedDropout, Style
 from megalith.train.errors import TrainError
 from megalith.train.extend.transform import Transform
@@ -31,7 +31,7 @@ class Lora(Transform):
 
     def change(self, model: Any) -> None:
         for name, parameter in model.named_parameters():
-            if stays_frozen(name):
+            if stays_frozen(name) and not (self._config.embeddings and BY_VOCABULARY.fullmatch(name)):
                 parameter.requires_grad_(False)
         targets, names = tuple(self._config.targets), [name for name, _ in model.named_modules()]
         layers = [layer for target, own in _LAYERS.items() if target.startswith(targets) for layer in own]

@@ -20,6 +20,7 @@ OWN_LOGS = "The run logs its own rows, to metrics.jsonl and to TensorBoard or We
 OWN_MEMORY = "Memory and garbage collection are left to PyTorch and Python."
 OWN_RECOVERY = "A run saves on SIGTERM, ends when a rank fails, and resumes when it is started again."
 NO_FP8 = "There is no FP8 or FP4; train in bf16."
+ONLY_MEMORY = "It only saves memory by lowering precision, which the run does not do."
 ONLY_FP8 = "It only configures FP8 or FP4."
 SAME_PAIRS = "It only renumbers the channels that turn together, and all start from the same distribution."
 SCALING_CANCELS = "It cancels out, and fused attention already keeps its softmax in fp32."
@@ -43,8 +44,8 @@ BALANCING = {f"{scope}aux_loss": dict[str, Any]() for scope in ("", "seq_", "glo
 MEGATRON_EXPERTS = {"model.moe.every": 1, "model.moe.top_k": 2, "model.moe.balance_weight": 0}
 PRECISIONS = {
     **dict.fromkeys(("32", "32-true", "fp32"), "fp32"),
-    **dict.fromkeys(("16", "16-mixed", "fp16"), "fp16"),
-    **dict.fromkeys(("bf16", "bf16-mixed"), "bf16"),
+    **dict.fromkeys(("16", "16-mixed", "16-true", "fp16"), "fp16"),
+    **dict.fromkeys(("bf16", "bf16-mixed", "bf16-true"), "bf16"),
 }
 # An index tells its own format, and `megalith preprocess` writes mmap whichever is asked for.
 FORMATS = {"infer": "infer", "mmap": "mmap", "lazy": "infer", "cached": "infer"}

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from megalith.models import BertConfig
 from megalith.train.errors import TrainError
 from megalith.train.settings.fields import flatten
 from megalith.train.settings.run import RunConfig
@@ -59,7 +60,13 @@ def with_pretrained_model(values: dict[str, Any]) -> dict[str, Any]:
         )
         raise TrainError(f"say what the {pretrained.family} is to learn: set `data.kind` to {kinds}.")
     own = pretrained.model_dump()
-    if values.get("data.kind", "indexed") in ("indexed", "hdf5", "chat"):  # These predict tokens.
+    predicts_tokens = values.get("data.kind", "indexed") in ("indexed", "hdf5", "chat")
+    if isinstance(pretrained, BertConfig):  # A pooler that the run has no head for is carried to its export.
+        has_head = not predicts_tokens or values.get(
+            "model.sentence_head_layers", own["sentence_head_layers"]
+        )
+        own["pooler"] = bool(pretrained.pooler_name) and not has_head
+    if predicts_tokens:
         own |= {"head": None} if own.get("head") else {}
         own |= {"token_head_layers": 1} if own.get("token_head_layers") == 0 else {}
     return {**flatten(own, "model."), **values}

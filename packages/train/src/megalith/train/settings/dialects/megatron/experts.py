@@ -181,5 +181,5 @@ OPTIONS = [
     """,
         "Experts always run as grouped matrix products, after one all-to-all.",
     ),
-    *unbuilt("moe-dispatch-fwd-dtype moe-combine-bwd-dtype", rules.NO_FP8, "bf16"),
+    *idle("moe-dispatch-fwd-dtype moe-combine-bwd-dtype", rules.ONLY_MEMORY),
 ]

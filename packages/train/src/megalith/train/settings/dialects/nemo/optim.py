@@ -177,7 +177,7 @@ OPTIONS = under(
             ],
         ),
         chooses("grad_sync_dtype", "precision.reduce_dtype", rules.PRECISIONS),
-        *refused("dtype", "The optimizer's state is fp32; remove it.", ("fp32", 32)),
+        *no_effect("dtype with_scaled_states", rules.ONLY_MEMORY),
         *refused("amsgrad", "It is not built; set it to false."),
         *refused("adam_w_mode grad_averaging", "It is always on; set it to true.", (True,)),
         *no_effect(

@@ -145,7 +145,7 @@ _TRAINER = [
     *refused(
         "min_epochs min_steps callbacks plugins", "Lightning is not used; docs/extending.md shows callbacks."
     ),
-    *refused("amp_level", "Use trainer.precision.", ("O0", "O1")),
+    *no_effect("amp_level", "trainer.precision sets the type of the products; master weights stay in fp32."),
     *no_effect(
         """
         deterministic inference_mode profiler detect_anomaly barebones sync_batchnorm reload_dataloaders_every_n_epochs

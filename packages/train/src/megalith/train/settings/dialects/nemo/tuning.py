@@ -27,6 +27,7 @@ from megalith.train.settings.dialects.option import (
 
 _TRAIN = "model.data.train_ds"
 _CALLBACK = "exp_manager.checkpoint_callback_params"
+_LORA_SCHEMES = ("lora", "qlora")
 _LORA = "model.peft.lora_tuning"
 _MODULES = {
     "attention_qkv": ["attention_qkv"],
@@ -123,9 +124,11 @@ def _scored(part: str) -> list[Option]:
 def _scheme(value: Any, _: Given) -> dict[str, Any]:
     if str(value).lower() == "none":
         return {}
-    if value != "lora":
+    if value not in _LORA_SCHEMES:
         raise ValueError("only LoRA is built; add model.peft.peft_scheme=lora to the command")
-    return {"lora.rank": 32, "lora.alpha": 32, "lora.targets": ["attention_qkv"], "lora.init": "xavier"}
+    lora = {"lora.rank": 32, "lora.alpha": 32, "lora.targets": ["attention_qkv"], "lora.init": "xavier"}
+    note = "qlora runs as lora: its 4-bit base weights only save memory."
+    return lora | ({NOTE: note} if value == "qlora" else {})
 
 
 def _dropout(_: Any, given: Given) -> dict[str, Any]:
@@ -142,13 +145,18 @@ def _targets(modules: Any) -> list[str]:
 
 
 _PEFT = [
-    sets("peft_scheme", "lora.rank", _scheme, "lora, or none to train every weight."),
+    sets(
+        "peft_scheme",
+        "lora.rank",
+        _scheme,
+        "lora, qlora (not quantised here), or none to train every weight.",
+    ),
     *refused(
         "restore_from_path restore_from_ckpt.* restore_from_ckpt_name",
         "NeMo's adapter files cannot be read; merge the adapter there first.",
     ),
     *when(
-        lambda given: given.get("model.peft.peft_scheme") == "lora",
+        lambda given: given.get("model.peft.peft_scheme") in _LORA_SCHEMES,
         "It is read only with the lora scheme.",
         under(
             "lora_tuning",
