@@ -151,10 +151,26 @@ def test_a_base_model_gets_a_plain_format(tmp_path):
         ("{{ messages.pop() }}", "unsafe"),
         ("{{ 'a' * 10 ** 9 }}", "too large"),
         ("{% for i in range(10 ** 8) %}{% endfor %}", "too long"),
+        ("{% for m in messages %}" * 15 + "{% endfor %}" * 15, "too long"),
+        (
+            "{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(40) }}",
+            "too long",
+        ),
+        (
+            "{% set n = namespace(s='a') %}{% for i in range(40) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "too large",
+        ),
+        (
+            "{% set n = namespace(s=9) %}{% for i in range(40) %}{% set n.s = n.s * n.s %}{% endfor %}",
+            "too large",
+        ),
+        ("{% for m in messages %}" * 25 + "{% endfor %}" * 25, "nested too deeply"),
+        ("{{ " + "(" * 400 + "1" + ")" * 400 + " }}", "nested too deeply"),
         ("{{ raise_exception('Roles must alternate') }}", "refuses these messages: Roles must alternate"),
         ("\n{% for m in messages %}", "not valid Jinja, at its line 2"),
     ],
 )
-def test_a_bad_template_gets_a_message(tmp_path, template, message):
+def test_a_bad_template_gets_a_message(tmp_path, monkeypatch, template, message):
+    monkeypatch.setattr("megalith.tokenize.chat.sandbox._BASE_STEPS", 1 << 12)
     with pytest.raises(TokenizerError, match=message):
         Chat(load_tokenizer(write_folder(tmp_path, template))).text(MESSAGES)

@@ -9,7 +9,8 @@ import pytest
 import torch
 import transformers
 
-from megalith.tokenize import load_tokenizer
+from megalith.eval import Scorer, score_file
+from megalith.tokenize import Chat, load_tokenizer
 from megalith.train import convert, train
 from megalith.train.settings.chat import ChatColumns, ChatFormat
 from megalith.train.tasks.chat_encoding import ChatReader
@@ -259,6 +260,30 @@ def test_check_shows_the_rows_and_what_is_trained(folder, tmp_path):
         ({"messages": "hello"}, "", "line 2: 'hello' is no conversation"),
         ({"text": "a"}, "", "line 2: there is no key 'messages'"),
         ({"messages": [user("<s>" * 10), answer("a")]}, "", "is full of the tokenizer's special tokens"),
+        (
+            {"messages": CHATS[1], "choices": ["x", "y"]},
+            "",
+            "line 2: the column 'choices' seems to hold the choices",
+        ),
+        ({"messages": CHATS[1], "Context": "xyz"}, "", "add data.columns.ignore=[Context]"),
+        ({"messages": CHATS[1], "label": False}, "", "a mark that the answer is bad"),
+        ({"messages": CHATS[1], "weight": 0.5}, "", "seems to hold the row's weight"),
+        ({"messages": [user("a"), answer("b") | {"weight": 0.5}]}, "", "message 2 has the weight 0.5"),
+        (
+            {"messages": [user("a"), answer("") | {"tool_calls": [{"name": "f"}]}]},
+            "",
+            "line 2: The chat template leaves out a tool call",
+        ),
+        (
+            {"messages": [user("a"), answer("") | {"tool_calls": "f()"}]},
+            "",
+            "has a tool call that cannot be read",
+        ),
+        (
+            {"messages": json.loads("[" * 99 + "]" * 99)},
+            "",
+            "line 2: lists and objects are nested over 64 deep",
+        ),
         ({}, "data.columns.prompt=q", "needs the column(s) 'q' and 'response', and has 'messages'"),
         ({}, "data.max_length=129", "data.max_length (129) is above model.max_positions (128)"),
         ({}, "data.prompt_template='{a} {b}.'", "must end with the answer's column"),
@@ -273,6 +298,56 @@ def test_bad_input_is_named(folder, tmp_path, row, override, message):
     )
     assert result.exit_code == 2 and message in result.stderr, result.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_an_answer_is_scored_whole_and_without_its_reasoning(folder, tmp_path):
+    """The template's markers are new to the model, and the answer is longer than a plain text's default."""
+    (tmp_path / "own.jinja").write_text(TURNS.replace("<|", "<|im_"))
+    reply = "".join(map(chr, range(33, 127))).replace("<", "") + "".join(map(chr, range(0x3B1, 0x3C9)))
+    file = write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "response": f"<think>hm</think>{reply}"}])
+    own = [f"data.{part}.files={file}" for part in ("train", "validation")] + [
+        f"data.chat_template={tmp_path}/own.jinja"
+    ]
+    own += ["model.max_positions=256", "duration.steps=60", "optimizer.lr=0.04", "optimizer.epsilon=1e-8"]
+    own += [
+        "data.validation.metric.name=exact_string_match",
+        "validation.every=60",
+        "checkpoint.enabled=false",
+    ]
+    refusal = megalith("train", *settings(folder, tmp_path / "run", *own))
+    assert refusal.exit_code == 2 and "writes <|im_end|> in every answer" in refusal.stderr
+    as_text = megalith(
+        "check", *settings(folder, tmp_path / "run", *own, "data.add_special_tokens=false")
+    ).stdout
+    assert "<|im_end|></s>⟧" in as_text
+
+    run = tune(folder, tmp_path / "run", *own, "data.add_special_tokens=true")
+    assert run.rows[-1]["validation_exact_string_match"] == 1
+    assert len(load_tokenizer(run.folder / "model").encode(reply)) > 128
+    test = ("test", run.folder, "--input", file, "--metric", "exact_string_match", "--json")
+    assert json.loads(megalith(*test).stdout)["exact_string_match"] == 1
+    assert "had not ended after 9 tokens" in megalith(*test, "--max-new-tokens", 9).stderr
+    megalith("predict", run.folder, "--chat", "--input", file, "--output", tmp_path / "p.jsonl")
+    assert json.loads((tmp_path / "p.jsonl").read_text()) == {
+        "input": [user("q")],
+        "pred": reply,
+        "reasoning": "hm",
+    }
+    assert (
+        score_file(tmp_path / "p.jsonl", file, scorer=Scorer("exact_string_match"))["exact_string_match"] == 1
+    )
+
+
+def test_a_large_file_is_tokenized_once_into_the_cache(folder, tuned, tmp_path, monkeypatch):
+    monkeypatch.setattr("megalith.indexed_data.indexed.records._SMALLEST_CACHED", 1)
+    own = ("validation.at_start=true", "batch.global_size=4", f"data.cache_dir={tmp_path}/cache")
+    tune(folder, tmp_path / "run", *own, "duration.pause_every=2")
+    assert len([*tmp_path.glob("cache/*/values.bin")]) == 2
+    with patch("megalith.tokenize.Chat.examples", side_effect=Chat.examples, autospec=True) as rendered:
+        assert_same_run(tune(folder, tmp_path / "run", *own), tuned)
+    assert all(call.args[1][0]["content"] == "?" for call in rendered.call_args_list), (
+        "only probes are rendered"
+    )
 
 
 @pytest.mark.slow

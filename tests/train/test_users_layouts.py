@@ -83,11 +83,9 @@ def test_no_parallel_recompute_or_offload_key_is_refused():
     )
     fates = {o.key: o.fate for dialect in DIALECTS for o in dialect.options if about_layout.search(o.key)}
     assert len(fates) > 40
-    # These ask for other weights or number formats, and Megatron itself refuses the last.
+    # These ask for other weights, and Megatron itself refuses the last.
     assert [key for key, fate in fates.items() if fate == "refused"] == [
         "--data-parallel-random-init",
-        "--megatron-fsdp-main-*",
-        "--megatron-fsdp-grad-comm-dtype",
         "--model-parallel-size",
     ]
 

@@ -33,11 +33,14 @@ def is_no_label(mark: str, counts: Mapping[str, int]) -> bool | None:
 def joined_labels(labels: Collection[str]) -> str | None:
     """Returns a label that seems to be several in one cell, such as joy|anger or 8,20; or None.
 
-    Its parts must be labels by themselves, or recur in other lists. So a class may be called Sci/Tech.
+    Its parts must be numbers, labels by themselves, or in other lists too. So a class may be called Sci/Tech.
     """
     numbers = [found for label in labels if (found := _DECIMAL_COMMA.fullmatch(label))]
-    # No list has a class twice, or one with a leading zero or a sign.
-    if any(one[1] == one[2] or re.match("0.", one[2]) or one[0][0] in "+-" for one in numbers):
+    # No list has a class twice, or one with a leading zero or a sign; and some rows would have only one class.
+    are_decimals = len(numbers) == len(labels) or any(
+        one[1] == one[2] or re.match("0.", one[2]) or one[0][0] in "+-" for one in numbers
+    )
+    if are_decimals:
         return None
     for separator in _SEPARATORS:
         lists = {
@@ -45,10 +48,9 @@ def joined_labels(labels: Collection[str]) -> str | None:
         }
         uses = Counter(part for parts in lists.values() for part in set(parts))
         for label, parts in lists.items():
-            if separator in _LIST_SEPARATORS and not _DECIMAL_COMMA.fullmatch(label):
+            is_joined = all(part in labels for part in parts)
+            if separator in _LIST_SEPARATORS:
                 is_joined = any(part in labels for part in parts) or all(uses[part] > 1 for part in parts)
-            else:
-                is_joined = (any if separator == "," else all)(part in labels for part in parts)
-            if is_joined and all(parts):
+            if all(parts) and (is_joined or (separator != "/" and all(map(str.isdecimal, parts)))):
                 return label
     return None

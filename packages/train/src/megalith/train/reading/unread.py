@@ -54,7 +54,7 @@ class UnreadColumns:
             CHOICES,
             _WEIGHTS,
             _MEDIA,
-            *[_LETTERED_CHOICES] * (set("abc") <= {*plain.values()}),
+            *[_LETTERED_CHOICES] * (set("ABC") <= plain.keys()),
         ]
         self._meanings = {
             key: meaning

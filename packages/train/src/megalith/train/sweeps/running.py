@@ -20,6 +20,7 @@ from megalith.train.errors import TrainError, is_user_error
 from megalith.train.settings.dialects.settings import Arguments, Settings, load_settings_with
 from megalith.train.settings.fields import flatten
 from megalith.train.settings.run import RunConfig
+from megalith.train.settings.versions import upgrade
 from megalith.train.storage.exports import export_step
 from megalith.train.storage.files import json_safe
 from megalith.train.storage.outputs import check_writable
@@ -151,8 +152,8 @@ def _run_member(
     return outcome, latest.get("signal")
 
 
-def _digest(config: RunConfig, without: Collection[str] = ()) -> str:
-    values = flatten(config.model_dump(mode="json"))
+def _digest(config: RunConfig, without: Collection[str] = (), instead: Mapping[str, Any] = {}) -> str:
+    values = flatten(config.model_dump(mode="json")) | dict(instead)
     values["checkpoint.export_best"] = bool(config.checkpoint.export_best)  # As earlier releases had it.
     kept = {field: value for field, value in values.items() if field not in (*_NOT_SHAPING, *without)}
     return hashlib.blake2b(json.dumps(kept).encode(), digest_size=8).hexdigest()
@@ -160,12 +161,15 @@ def _digest(config: RunConfig, without: Collection[str] = ()) -> str:
 
 def _has_same_settings(earlier: Outcome, config: RunConfig) -> bool:
     """A field that the member's resolved config lacks is from a later release, and counts only if it is set."""
-    newer: list[str] = []
+    newer, outdated = list[str](), dict[str, Any]()
     with suppress(OSError, AttributeError, yaml.YAMLError):
         stored = flatten(yaml.safe_load(find_config(Path(config.run_dir)).read_bytes()))
-        known = [f"{field}." for field in (*stored, *flatten(config.model_dump(exclude_defaults=True)))]
+        given = [f"{field}." for field in flatten(config.model_dump(exclude_defaults=True))]
+        known = given + [f"{field}." for field in stored]
         newer = [f for f in flatten(config.model_dump()) if not any(k.startswith(f"{f}.") for k in known)]
-    return earlier.settings_digest in (_digest(config), _digest(config, without=newer))
+        current = upgrade(stored)  # The format's version, and the defaults that have changed, are no choices.
+        outdated = {f: old for f, old in stored.items() if current.get(f) != old and f"{f}." not in given}
+    return earlier.settings_digest in (_digest(config), _digest(config, newer, outdated))
 
 
 def _last_change(folder: Path) -> int | None:
