@@ -6,7 +6,7 @@ from typing import Any
 
 def rows_of_object(document: dict[str, Any], has_columns: Callable[[list[str]], bool]) -> list[Any] | None:
     """Returns the table's rows, or None if the object is no table. `has_columns` knows a row by its keys."""
-    if has_columns(list(document)):
+    if document and has_columns(list(document)):
         # By default pandas writes each column as an object, keyed by the index.
         index = next(iter(document.values()))
         if all(isinstance(cells, dict) and cells.keys() == index.keys() for cells in document.values()):

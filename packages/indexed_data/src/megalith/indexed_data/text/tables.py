@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -26,6 +27,7 @@ _SUFFIX = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|pq)(\.(gz|zstd?|bz2|xz))
 _OTHER_SUFFIXES = {"ndjson": "jsonl", "pq": "parquet"}
 # The start or the end of a record, so that a line torn at either end is still known for JSON.
 _JSON_LINE = re.compile(r"""\s*(\[\s*)?\{\s*(["']|$)|.*"\s*\}\s*$""")
+_READ_AGAIN_BYTES = 1 << 20
 _PARQUET_BYTES, _PARQUET_ROWS = 1 << 20, 128  # Read at once.
 
 
@@ -61,6 +63,14 @@ def column_names(file: StrPath, columns: Sequence[Column], *, every_row: bool = 
     JSON has no header, so its names are the keys of the first row, or with `every_row` those of any row.
     """
     path = Path(file).expanduser()
+    if (
+        every_row
+        and table_format(path) == "jsonl"
+        and path.is_file()
+        and path.stat().st_size > _READ_AGAIN_BYTES
+    ):
+        status = path.stat()
+        return list(_all_keys(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns))
     with open_bytes(file) as stream:
         kind, lines = _kind_and_lines(path, stream, columns)
         if kind == "parquet":
@@ -69,6 +79,13 @@ def column_names(file: StrPath, columns: Sequence[Column], *, every_row: bool = 
         if kind in ("json", "jsonl"):
             return json_keys(path, lines, columns, every_row)
         return header_names(path, lines, columns)
+
+
+@lru_cache(maxsize=64)
+def _all_keys(path: Path, *status: int) -> list[str]:
+    """Reads a large file of JSON Lines once, however many readers ask for its keys."""
+    with open_bytes(path) as stream:
+        return json_keys(path, numbered_lines(stream, str(path)), [], every_row=True)
 
 
 def class_names(file: StrPath, column: Column) -> list[str]:

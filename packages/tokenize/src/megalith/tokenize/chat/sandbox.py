@@ -100,12 +100,18 @@ class _Metering(NodeTransformer):
         if isinstance(node, nodes.For):
             node.iter = _filtered(node.iter, "charged_items")
         elif isinstance(node, nodes.Output):
-            node.nodes = [_filtered(child, "charged") for child in node.nodes]
+            node.nodes = [child if _is_cheap(child) else _filtered(child, "charged") for child in node.nodes]
         elif isinstance(node, nodes.CallBlock):  # Jinja needs a bare call there.
             node.call = node.call.node  # type: ignore[assignment]
         elif isinstance(node, nodes.Call | nodes.Filter | nodes.Concat | nodes.Add | nodes.Mod | nodes.Mul):
             return _filtered(node, "charged")
         return node
+
+
+def _is_cheap(node: nodes.Node) -> bool:
+    """Returns whether printing the node needs no charge, since it is a short text or has been charged already."""
+    is_short = isinstance(node, nodes.TemplateData) and len(node.data) < _ITEMS_PER_STEP
+    return is_short or (isinstance(node, nodes.Filter) and node.name == "charged")
 
 
 def _filtered(node: nodes.Node, name: str) -> nodes.Filter:

@@ -7,6 +7,8 @@ from typing import Any
 
 from megalith.train.errors import Problem, TrainError
 
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0*")
+
 
 def text_of(value: Any, place: str, role: str) -> str:
     """Returns the cell's text. A number is spelt out, and a missing value is empty."""
@@ -20,7 +22,8 @@ def text_of(value: Any, place: str, role: str) -> str:
 def label_name(value: Any) -> str:
     """Returns a label in one spelling for all formats. In a column with a gap, pandas writes 1 as 1.0."""
     text = "" if value is None or value != value else str(value).strip()
-    return re.sub(r"^(-?[0-9]+)\.0*$", r"\1", unicodedata.normalize("NFC", text))
+    whole = "." in text and _WHOLE_NUMBER.fullmatch(text)
+    return whole[1] if whole else unicodedata.normalize("NFC", text)
 
 
 def is_false(value: Any) -> bool:
