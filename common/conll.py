@@ -2,9 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .errors import FormatError
+
+CONLL_NAME = re.compile(
+    r"\.(conll\w*|bio|iob2?|bmes|bioes|annotated)(\.txt)?(\.(gz|zst|bz2|xz))?$", re.IGNORECASE
+)
 
 _COMMENT = re.compile(r"# ([^\t]*[=:][^\t]+|newdoc|newpar|id [^\t]+\t?.*)")
 _HEADER = re.compile(r"(word|token)s?\s+(\S+\s+)*(tag|label|ner)s?", re.IGNORECASE)
@@ -44,6 +48,16 @@ def conll_sentences(
                 words.append([cells[place] for place in places])
         if words:
             yield first, [list(column) for column in zip(*words, strict=True)]
+
+
+def has_tagged_words(lines: Iterable[str], is_tag: Callable[[str], bool]) -> bool:
+    """Tells the first lines of a CoNLL file from lines of text, lines of tags, and a table of whole sentences."""
+    try:
+        sentences = [cells for _, cells in conll_sentences(lines, (None, None))]
+    except FormatError:
+        return False
+    words, tags = ([cell for cells in sentences for cell in cells[side]] for side in (0, 1))
+    return bool(tags) and all(map(is_tag, tags)) and not all(map(is_tag, words))
 
 
 def _is_no_word(number: int, line: str) -> bool:

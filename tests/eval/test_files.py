@@ -234,3 +234,27 @@ def test_bad_files_get_one_message(run, arguments, content, message):
     result = run(arguments, {arguments.split()[0]: content, "dev.json": DATASET})
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("references", "metric", "expected"),
+    [
+        ([{"target": " a "}, {"target": "b\n"}], "exact_string_match", 2),
+        ([{"answer": "<think>c</think>a"}, {"answer": "b"}], "exact_string_match", 2),
+        ([{"t": {"de": "a"}}, {"t": {"de": "b"}}], "exact_string_match --label-field t.de", 2),
+        ([{"completion": "a", "label": "1"}] * 2, "exact_string_match", "choose one with --label-field"),
+        ([{"gold_label": "a", "answer": "x"}] * 2, "accuracy", "choose one with --label-field"),
+        ([{"label": "a", "score": "1"}, {"label": "b", "score": "2"}], "accuracy", 2),
+        ([{"label": "B."}, {"label": "b"}], "accuracy", "is also spelt 'B.'"),
+        ([{"label": "A."}, {"label": "1"}], "accuracy --class-labels a,b", 2),
+        ([{"label": "a"}, {"label": "a|b"}], "accuracy", "seems to be several labels"),
+    ],
+)
+def test_references_mean_what_they_do_to_test(run, references, metric, expected):
+    files = {"p.jsonl": [{"pred": "a"}, {"pred": "b"}], "r.jsonl": references}
+    result = run(f"p.jsonl --references r.jsonl --json --metric {metric}", files)
+    if isinstance(expected, str):
+        assert result.exit_code == 2 and expected in result.stderr
+    else:
+        scores = json.loads(result.stdout)
+        assert (scores[metric.split()[0]], scores["total"]) == (1, expected)

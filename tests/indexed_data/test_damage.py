@@ -118,14 +118,16 @@ def test_a_damaged_archive_never_gives_other_documents(folder, content):
         ("a\n" + "b" * 101, "lines"),
         ("\n" + "b\n" * 60, "paragraphs"),
         ("a\n" + "b" * 101, None),
-        (f'["{"a" * 60}",\n"{"b" * 60}"]', "json"),
+        (f'[{{"id": "{"a" * 60}",\n"text": "{"b" * 60}"}}]', "json"),
     ],
 )
 def test_the_limit_on_lines_and_documents(tmp_path, monkeypatch, content, input_format):
     for module in ("corpus", "opening", "json_tables"):
         monkeypatch.setattr(f"megalith.indexed_data.text.{module}.LONGEST_LINE", 100)
     (path := tmp_path / "text").write_text(content)
-    with pytest.raises(DataError, match="line 2: a line, a document or a JSON array may have 100 characters"):
+    with pytest.raises(
+        DataError, match="line 2: a line, a document or a JSON object may have 100 characters"
+    ):
         list(read_documents(path, input_format=input_format) if input_format else read_lines(path))
 
 

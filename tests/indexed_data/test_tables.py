@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import tracemalloc
+from unittest.mock import patch
 
 import pyarrow
 import pytest
@@ -12,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from megalith.indexed_data import (
+from megalith.indexed_data import (, read_table
     Column,
     DataError,
     IndexedDataset,
@@ -188,3 +189,24 @@ def test_only_a_few_documents_are_held_at_once(saved, name):
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
+
+
+@given(
+    rows=st.lists(
+        st.fixed_dictionaries(
+            {"text": st.text(max_size=30), "n": st.none() | st.floats(allow_nan=False, allow_infinity=False)}
+        ),
+        max_size=8,
+    ),
+    indent=st.sampled_from([None, 1]),
+)
+def test_an_array_is_streamed_however_long_it_and_its_lines_are(tmp_path_factory, rows, indent):
+    file = tmp_path_factory.getbasetemp() / "array.json"
+    file.write_text(json.dumps(rows, indent=indent))
+    with (
+        patch("megalith.indexed_data.text.opening._HEAD_CHARACTERS", 7),
+        patch("megalith.indexed_data.text.json_tables._CHARACTERS_AT_ONCE", 1),
+        patch("megalith.indexed_data.text.json_tables.LONGEST_LINE", 500),
+    ):
+        found = [row.values for row in read_table(file, [Column(["text"], ""), Column(["n"], "")])]
+    assert found == [[*row.values()] for row in rows]

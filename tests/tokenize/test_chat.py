@@ -164,6 +164,7 @@ def test_a_base_model_gets_a_plain_format(tmp_path):
             "{% set n = namespace(s=9) %}{% for i in range(40) %}{% set n.s = n.s * n.s %}{% endfor %}",
             "too large",
         ),
+        ("{{ 'x' | center(10 ** 9) }}{{ 'x'.ljust(10 ** 9) }}", "too large"),
         ("{% for m in messages %}" * 25 + "{% endfor %}" * 25, "nested too deeply"),
         ("{{ " + "(" * 400 + "1" + ")" * 400 + " }}", "nested too deeply"),
         ("{{ raise_exception('Roles must alternate') }}", "refuses these messages: Roles must alternate"),

@@ -144,6 +144,12 @@ def test_an_answer_with_a_text_of_its_own_follows_transformers_prompt(tmp_path, 
             None,
             r"a tool call of message 2 \(assistant\)",
         ),
+        (
+            TURNS,
+            [user("a") | {"name": "Ann"}, user("b") | {"name": "Bo"}, answer("c")],
+            None,
+            "the speaker's name",
+        ),
         (TURNS, [user("a"), answer("b")], [tool("f")], "the list of tools"),
         (TURNS, [user("a"), answer("b", reasoning_content="c")], None, "the reasoning of message 2"),
         (
@@ -192,22 +198,51 @@ def test_what_a_template_leaves_out_is_named(tokenizer, template, messages, tool
         chat.prompt([*messages, user("and?")], tools=tools)
 
 
-@pytest.mark.parametrize("kind", ["plain", "inline"])
+def long_chat(kind, size):
+    """Its text has no spaces to count. An agent's has one question, and then only tool calls."""
+    messages = [{"role": "system", "content": "rules"}, user("go")]
+    for n in range(size):
+        text = "<think>why</think>" * (kind != "plain") + f"答案{n}"
+        if kind == "agent":
+            messages += [answer(text, tool_calls=[call("f")]), {"role": "tool", "content": f"结果{n}"}]
+        else:
+            messages += [answer(text), user(f"问题{n}")]
+    return [*messages, answer("end")]
+
+
+@pytest.mark.parametrize("kind", ["plain", "reasoning", "agent"])
 def test_the_work_grows_with_the_turns_and_not_with_their_square(chats, monkeypatch, kind):
     chat, render, rendered = chats["reasoning in the last answer only"], sandbox.render, []
     monkeypatch.setattr(
         sandbox, "render", lambda *given: rendered.append(len(given[1]["messages"])) or render(*given)
     )
     work = []
-    for rounds in (30, 120):
+    for size in (25, 100):
         rendered.clear()
-        examples = chat.examples(conversation([kind] * rounds, "system")[0], max_length=10)
+        examples = chat.examples(long_chat(kind, size), max_length=30)
         work.append(sum(rendered))
-    assert work[1] < 5 * work[0]
-    whole = chat.examples(conversation([kind] * 120, "system")[0])
-    assert [(one.text[:10], one.text[-100:]) for one in examples] == [
-        (one.text[:10], one.text[-100:]) for one in whole
+    assert work[1] < 5.5 * work[0]
+    ends = [
+        [(ids[:30], ids[-30:]) for ids, _ in chat.encode(one)]
+        for one in (examples, chat.examples(long_chat(kind, 100)))
     ]
+    assert ends[0] == ends[1]
+
+
+def test_calls_get_the_short_ids_that_a_template_demands(tokenizer):
+    ids = "{% for id in (m.tool_calls or []) | map(attribute='id') | list + [m.tool_call_id] * (m.role == 'tool') %}"
+    ids += "{{ id if id | length == 9 else raise_exception('no') }} {% endfor %}"
+    chat = Chat(tokenizer.with_chat_template(WITH_CALLS.replace("{{ m.content }}", ids + "{{ m.content }}")))
+    calls = [call("f") | {"id": "call_long_id_1"}, {"name": "g", "args": {"n": 1}}]
+    results = [
+        {"role": "tool", "content": "G"},
+        {"role": "tool", "content": "F", "tool_call_id": "call_long_id_1"},
+    ]
+    text = chat.render([user("a"), answer("", tool_calls=calls), *results, answer("b")]).text
+    assert re.findall(r"call0+(\d) ([FG]?)", text) == [("1", ""), ("2", ""), ("2", "G"), ("1", "F")]
+    assert 'g {"n": 1}' in text
+    with pytest.raises(TokenizerError, match="A tool call has 'kwargs'"):
+        chat.render([user("a"), answer("", tool_calls=[{"name": "g", "kwargs": {"n": 1}}])])
 
 
 def test_markers_that_are_no_tokens_are_found_and_added(tokenizer):

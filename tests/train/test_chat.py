@@ -11,10 +11,11 @@ import transformers
 
 from megalith.eval import Scorer, score_file
 from megalith.tokenize import Chat, load_tokenizer
-from megalith.train import convert, train
+from megalith.train import TrainError, convert, train
 from megalith.train.settings.chat import ChatColumns, ChatFormat
 from megalith.train.tasks.chat_encoding import ChatReader
 from megalith.train.tasks.chat_files import ChatTable
+from tests.formats import write_csv
 from tests.ranks import on_ranks
 from tests.support import hub, megalith, shared
 from tests.tokenize.test_chat import TURNS, write_folder
@@ -180,6 +181,7 @@ def examples(folder, file, length=100, template=TURNS, **form):
         ({"prompt": [user("a\n\nb")], "completion": [answer("c")]}, {}),
         ({"instruction": "a", "input": "b", "output": "c"}, {}),
         ({"q": "a\n\nb", "r": "c", "messages": []}, {"prompt": "q", "response": "r"}),
+        ({"messages": [user("a\n\nb")], "answer": "c"}, {}),
         ({"talk": [user("a\n\nb"), answer("c")]}, {"messages": "talk"}),
     ],
 )
@@ -190,6 +192,27 @@ def test_the_usual_forms_of_a_row(folder, tmp_path, row, columns):
         expected,
         f"<|start|>system\ns<|end|>\n{expected}",
     ]
+
+
+def test_text_that_looks_like_messages_or_a_column_stays_text(folder, tmp_path):
+    answers = [
+        '[{"name": "A", "role": "user"}]',
+        json.dumps([answer("b")]),
+        "[{'role': 'assistant', 'n': [1, 2, ...]}]",
+    ]
+    rows = [{"prompt": "category", "input": "cat", "response": text} for text in answers]
+    for file, kept in (
+        (write_rows(tmp_path / "rows.jsonl", rows), answers),
+        (write_csv(tmp_path / "rows.csv", rows[::2]), answers[::2]),
+    ):
+        assert examples(folder, file, template=BARE) == [f"category\n\ncat{text.upper()}*" for text in kept]
+    leaking = write_rows(
+        tmp_path / "leak.jsonl", [{"instruction": "a", "output": "b", "prompt": "Q: a A: b"}]
+    )
+    with pytest.raises(
+        TrainError, match=r"ends with the answer.* --column prompt=instruction --column ignore=prompt"
+    ):
+        examples(folder, leaking)
 
 
 def test_prompts_need_no_answer(tmp_path):

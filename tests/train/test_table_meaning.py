@@ -47,6 +47,13 @@ def scores(*command):
         ([0, 1, 2, -1], [], "Add data.labels=[0,1,2] to leave those rows out"),
         ([0, 1, 2, -1], ["data.labels=[0,1,2]"], "1 of the 4 rows of"),
         ([0, 1, 2] * 9 + [-1], ["data.labels=[-1,0,1,2]"], "4 labels"),
+        ([-1, 0, 1] * 3, ["data.labels=[bad,fair,good]"], "the label '-1' is none of the model's"),
+        ([-1, 1] * 3, ["data.labels=[bad,good]"], "the label '-1' is none of the model's"),
+        ([0, 1] * 12 + ["NA"], [], "1 of the 25 rows of"),
+        (["EU", "SA"] * 12 + ["NA"], [], "3 labels"),
+        (["1", "7", "5,5", *(f"{n},{n + 1}" for n in range(12))], [], "seems to be several labels"),
+        (["[joy, fear]", "[joy]"], [], "seems to be several labels"),
+        (["喜", "怒", "喜、怒"], [], "seems to be several labels"),
         ([0.5, 1, 2.5, 4, -1], [], "line 6: the label is -1 and no other is below 0"),
         ([0.5, 1, 2.5, 4, -1], ["data.regression=true"], "labels from -1 to 4"),
         ([["joy"], ["fear"]], [], "2 labels: fear (1), joy (1)"),
@@ -85,6 +92,11 @@ def test_a_column_that_changes_the_meaning_is_read_or_refused(tmp_path, more, ov
     assert expected in outcome(
         write_lines(tmp_path / "rows.jsonl", labelled("xy", **more)), "classification", *overrides
     )
+
+
+def test_a_named_minus_one_is_a_class(tmp_path):
+    rows = [{"text": A, "label": number, "label_text": name} for number, name in ((1, "good"), (-1, "bad"))]
+    assert "2 labels: bad (1), good (1)" in outcome(write_lines(tmp_path / "rows.jsonl", rows))
 
 
 def test_numbers_from_several_files_stay_fractions(tmp_path):
@@ -133,7 +145,9 @@ def test_stored_class_names_are_learnt_and_eval_agrees_with_test(tmp_path):
         (
             write_csv(
                 tmp_path / "setfit.csv",
-                relabelled(lambda n: {"label": 2 - n if n >= 0 else n, "label_text": names[n]}),
+                relabelled(
+                    lambda n: {"label": 2 - n if n >= 0 else n, "label_text": [*names, "unlabeled"][n]}
+                ),
             ),
             [],
             [],
@@ -181,10 +195,9 @@ def test_eval_reads_the_files_that_a_tagger_is_tested_on(tmp_path, tags, score):
     expected, options = json.loads(tested.stdout), shlex.split(tested.stderr.partition("tested.jsonl ")[2])
     assert expected["f1"] > 0 and expected.get("entities") == (12 if score == "entity_f1" else None)
     assert scores("eval", tmp_path / "tested.jsonl", *options)[score] == pytest.approx(expected["f1"])
-    unnamed = [conll.rename(tmp_path / "dev.txt")] if score == "entity_f1" else []
-    for file in (*(unnamed or [conll]), parquet, table):
-        source = parquet if unnamed else file
-        megalith("predict", f"{parquet}.run", "--input", source, "--output", tmp_path / "p.jsonl")
+    unnamed = conll.rename(tmp_path / "dev.txt") if score == "entity_f1" else conll
+    for file in (unnamed, parquet, table):
+        megalith("predict", f"{parquet}.run", "--input", file, "--output", tmp_path / "p.jsonl")
         assert scores("eval", tmp_path / "p.jsonl", "--references", file, *options)[score] == pytest.approx(
             expected["f1"]
         ), file
@@ -220,3 +233,32 @@ def test_a_t5_learns_the_stored_names_of_its_classes(tmp_path):
     )
     lengths = ["data.train.max_source_length=8", "data.train.max_target_length=8"]
     assert f"⟦{B} [SEP]⟧" in outcome(file, "pairs", "model.family=t5", *lengths)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "keys"),
+    [("t5", "pairs", ("source", "target")), ("gpt", "chat", ("prompt", "response"))],
+)
+def test_lossy_targets_are_found_anywhere_in_a_file(tmp_path, monkeypatch, family, kind, keys):
+    monkeypatch.setattr("megalith.train.tasks.pair_texts._SAMPLE_PAIRS", 11)
+    monkeypatch.setattr("megalith.train.tasks.chat_encoding._SAMPLE_ROWS", 11)
+    rows = [dict(zip(keys, (B, A.title() if n > 11 and n % 2 else A), strict=True)) for n in range(40)]
+    lengths = ["data.train.max_source_length=8", "data.train.max_target_length=8"] * (kind == "pairs")
+    assert "cannot spell capitals" in outcome(
+        write_lines(tmp_path / "rows.jsonl", rows), kind, f"model.family={family}", *lengths
+    )
+
+
+def test_a_t5_reads_the_columns_that_it_was_trained_on(tmp_path):
+    file = write_csv(tmp_path / "rows.csv", [{"source": "web", "text": C, "article": A, "target": B}] * 8)
+    own = [
+        "model.family=t5",
+        "data.columns.source=article",
+        "data.train.max_source_length=8",
+        "data.train.max_target_length=4",
+    ]
+    assert megalith("train", *arguments(file, "pairs", *own)).exit_code == 0
+    megalith("test", f"{file}.run", "--input", file, "--predictions", tmp_path / "tested.jsonl")
+    megalith("predict", f"{file}.run", "--input", file, "--output", tmp_path / "p.jsonl")
+    assert {row["input"] for name in ("tested", "p") for row in read_lines(tmp_path / f"{name}.jsonl")} == {A}
+    assert "half a character" in megalith("predict", f"{file}.run", "--text", "a\udcf0").stderr

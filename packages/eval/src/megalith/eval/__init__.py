@@ -5,7 +5,7 @@
 
 from megalith.eval._entities import find_entities, is_entity_tag
 from megalith.eval._errors import EvalError
-from megalith.eval._labels import NO_LABELS, is_no_label, joined_labels
+from megalith.eval._labels import NO_LABELS, is_no_label, joined_labels, names_a_class
 from megalith.eval._score_file import score_file
 from megalith.eval._scorer import METRICS, Scorer
 from megalith.eval._write import write_predictions, write_rows
@@ -19,6 +19,7 @@ __all__ = [
     "is_entity_tag",
     "is_no_label",
     "joined_labels",
+    "names_a_class",
     "score_file",
     "write_predictions",
     "write_rows",

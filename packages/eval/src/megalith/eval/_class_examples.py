@@ -27,10 +27,16 @@ def class_examples(examples: list[Example], source: Source, declared: Collection
             "class, list all classes in --class-labels"
         )
     predicted = {text.strip() for _, own in examples for text in own if text}
+    spellings = dict[str, str]()
+    for label in () if declared else counts:
+        twin = spellings.setdefault(label.casefold().rstrip("."), label)
+        if twin != label and read_number(label) is None and not {twin, label} <= predicted:
+            raise EvalError(
+                f"{source.name}: the label {quote(label)} is also spelt {quote(twin)}; list all classes in "
+                "--class-labels: with one of the two they count as one, and with both as two"
+            )
     for mark in (mark for mark in NO_LABELS if mark in counts and mark not in declared):
-        verdict = (
-            True if declared or source.class_names else mark not in predicted and is_no_label(mark, counts)
-        )
+        verdict = mark not in predicted and is_no_label(mark, counts, len(declared or source.class_names))
         if verdict is None:
             raise EvalError(
                 f"{source.name}: {counts[mark]:,} rows have the label {mark}, which may be a class or say that a row "

@@ -100,7 +100,7 @@ class Classification(Metric[ClassOutcome]):
         if label is None:
             raise EvalError(f"the label {quote(text)} is not an integer; {self._names_fix}")
         if self._declared is not None and label not in self._declared:
-            label = self._other_spellings.get(_loosely(text), label)
+            label = self._other_spellings.get(_loosely(text.strip().rstrip(".")), label)
         if self._declared is not None and label not in self._declared:
             setting = "class_labels" if self._strings else "num_classes"
             raise EvalError(

@@ -15,7 +15,7 @@ USUAL_NAMES = {
 }
 # A file of references may also be one that `megalith test` reads.
 CHAT_NAMES = ("messages", "conversations", "conversation", "response", "completion", "output")
-_DATASET_TEXTS = (*CHAT_NAMES, "tgt", "answer_text")
+_DATASET_TEXTS = (*CHAT_NAMES, "target", "tgt", "answer_text")
 _DATASET_LABELS = ("tags", "ner_tags", "ner", "gold_label", "is_duplicate", "quality", "score")
 # Other names serve only to pair rows. They need not be unique, and a counter may merely number its own file.
 _ID_NAME = re.compile(r".*(?<!val)id|(.*_)?(key|idx)")
@@ -30,6 +30,7 @@ class DatasetFields(dict[str, str]):
 
     def __init__(self, named: Mapping[str, str], are_texts: bool) -> None:
         super().__init__(named)
+        self.are_texts = are_texts
         self.more_labels = _DATASET_TEXTS if are_texts else _DATASET_LABELS
 
 
@@ -75,8 +76,12 @@ def candidates(role: str, keys: Iterable[str], named: Mapping[str, str]) -> list
             return found
     usual = USUAL_NAMES[role]
     found = keys_called(usual[0], keys) or [key for key in keys if plain(key) in usual]
-    for name in named.more_labels if role == "label" and isinstance(named, DatasetFields) else ():
-        found = found or keys_called(name, keys)
+    if role == "label" and isinstance(named, DatasetFields):
+        # `megalith test` would take the first of these, so beside another label the user must choose.
+        own = next((some for name in named.more_labels if (some := keys_called(name, keys))), [])
+        competes = named.are_texts or plain(found[0] if found else "") not in ("label", "labels")
+        if not found or (competes and "score" not in own):
+            found = list(dict.fromkeys([*found, *own]))
     return found
 
 

@@ -101,6 +101,8 @@ def score_file(
         paired, answers, empty_rows or (None if metric.reads_text else "skip")
     )
     judges: list[Judge[Any]] = [metric.outcome] * len(systems)
+    if reference_path is not None and metric.reads_text:
+        examples = _as_tested(examples, answers, scorer.name == "exact_string_match")
     if isinstance(metric, Classification):
         examples = class_examples(list(examples), answers, metric.declared_classes)
     elif answers.class_names and (metric.reads_text or metric.reads_tags):
@@ -134,6 +136,22 @@ def score_file(
     if worst:
         report["worst"] = mistakes
     return report
+
+
+def _as_tested(examples: Iterable[Example], answers: Source, is_exact: bool) -> Iterator[Example]:
+    """As in `megalith test`, a blank input with a blank target is no example, and a target's outer spaces are free."""
+    for row, own in examples:
+        if (
+            answers.kind == "text"
+            and isinstance(row.input, str)
+            and not (row.input + row.references[0]).strip()
+        ):
+            continue
+        if is_exact:
+            row = row._replace(
+                references=list(dict.fromkeys([*row.references, *map(str.strip, row.references)]))
+            )
+        yield row, own
 
 
 def _check_fields_are_used(fields: Mapping[str, str], sources: list[Source]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from megalith.eval._answer_cells import answers_in
 from megalith.eval._chats import last_answer, messages_in, without_reasoning
-from megalith.eval._common.conll import conll_sentences
+from megalith.eval._common.conll import CONLL_NAME, conll_sentences, has_tagged_words
 from megalith.eval._common.errors import FormatError
 from megalith.eval._content import Content, table_rows
 from megalith.eval._entities import is_entity_tag, join_tags, split_tags
@@ -15,6 +15,7 @@ from megalith.eval._errors import EvalError, quote, quote_some
 from megalith.eval._fields import (
     CHAT_NAMES,
     USUAL_NAMES,
+    DatasetFields,
     Place,
     Records,
     candidates,
@@ -25,6 +26,7 @@ from megalith.eval._fields import (
     plain,
 )
 from megalith.eval._json_files import read_json
+from megalith.eval._labels import names_a_class
 from megalith.eval._lines import display_name, read_lines
 from megalith.eval._numbers import read_number
 from megalith.eval._parquet_files import read_parquet
@@ -33,7 +35,6 @@ from megalith.eval._table_files import is_table_header, read_table
 FORMATS = ("json", "jsonl", "csv", "tsv", "parquet", "conll", "text")
 
 _SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
-_CONLL_NAME = re.compile(r"\.(conllu?|bio|iob2?|bmes|bioes|annotated)(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
 _CLASS_NAME_FIELDS = ("label_text", "label_name")
 _LINES_TO_JUDGE = 50
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([{"]|$))')
@@ -68,7 +69,7 @@ Example = tuple[Row, tuple[str | None, ...]]
 
 def _records(path: str, kind: str | None, named: Mapping[str, str], takes_tags: bool) -> tuple[str, Records]:
     name = display_name(path)
-    if kind is None and _CONLL_NAME.search(path):
+    if kind is None and CONLL_NAME.search(path):
         kind = "conll"
     is_guessed = kind is None
     if kind is None and (suffix := _SUFFIX.search(path)):
@@ -86,7 +87,10 @@ def _records(path: str, kind: str | None, named: Mapping[str, str], takes_tags: 
     lines = chain(head, rest)
     if is_guessed and takes_tags and kind in (None, "tsv") and not _JSON_START.match(head[-1]):
         more = list(islice(rest, _LINES_TO_JUDGE))
-        kind, lines = "conll" if _is_conll([*head, *more]) else kind, chain(head, more, rest)
+        kind, lines = (
+            "conll" if has_tagged_words([*head, *more], is_entity_tag) else kind,
+            chain(head, more, rest),
+        )
 
     if kind == "conll":
         return kind, Records(_sentences(lines, name, named), {"text": "tags", "input": "input"})
@@ -100,16 +104,6 @@ def _records(path: str, kind: str | None, named: Mapping[str, str], takes_tags: 
         return kind, read_table(lines, name, kind, named)
     texts = ((number, {"text": line.rstrip("\r\n")}) for number, line in enumerate(lines, 1))
     return kind, Records(texts, {"text": "text"})
-
-
-def _is_conll(lines: Sequence[str]) -> bool:
-    """Tells lines of a word and its tag from lines of tags, and from a table's rows of whole sentences."""
-    try:
-        sentences = [cells for _, cells in conll_sentences(lines, (None, None))]
-    except FormatError:
-        return False
-    words, tags = ([cell for cells in sentences for cell in cells[side]] for side in (0, 1))
-    return bool(tags) and all(map(is_entity_tag, tags)) and not all(map(is_entity_tag, words))
 
 
 def _sentences(lines: Iterable[str], name: str, named: Mapping[str, str]) -> Iterator[tuple[Place, Any]]:
@@ -188,7 +182,7 @@ class Source:
         takes_tags: bool = False,
     ) -> None:
         self._takes_scores = takes_scores
-        self._takes_tags = takes_tags
+        self._takes_tags, self._is_dataset = takes_tags, isinstance(named, DatasetFields)
         self.name = display_name(path)
         self.kind, (items, fixed_keys, class_names) = _records(path, kind, named, takes_tags)
         if "." in named.get("label", "") and fixed_keys is None:
@@ -290,7 +284,9 @@ class Source:
                     label = record[label_key]
                     if is_chat and (messages := messages_in(label)):
                         label = last_answer(messages)
-                    elif is_chat and isinstance(label, str):
+                    elif isinstance(label, str) and (
+                        is_chat or (self._is_dataset and label.startswith("<think>"))
+                    ):
                         label = without_reasoning(label)
                     elif self._takes_tags and isinstance(label, str):
                         label = split_tags(label)
@@ -298,8 +294,9 @@ class Source:
                         label = answers_in(label)
                     references = _references(label, label_key)
                     for name in filter(None, map(record.get, _CLASS_NAME_FIELDS)):
-                        if isinstance(label, str) and label.strip().isdecimal():
-                            self.class_names.setdefault(label.strip(), str(name).strip())
+                        number, name = str(label).strip(), str(name).strip()
+                        if number.lstrip("-").isdecimal() and names_a_class(number, name):
+                            self.class_names.setdefault(number, name)
                 if id_key is not None:
                     row_id = _text(record[id_key], id_key).strip()
                     if row_id in seen:

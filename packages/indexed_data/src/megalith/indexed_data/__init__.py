@@ -25,7 +25,7 @@ from megalith.indexed_data.samples.splits import split_ranges
 from megalith.indexed_data.samples.vocabulary import Vocabulary
 from megalith.indexed_data.text.cells import read_cell
 from megalith.indexed_data.text.columns import Column
-from megalith.indexed_data.text.conll import read_conll
+from megalith.indexed_data.text.conll import is_conll, read_conll
 from megalith.indexed_data.text.corpus import read_documents
 from megalith.indexed_data.text.lines import read_lines, read_pairs, read_text, stream_lines, stream_pairs
 from megalith.indexed_data.text.markers import MarkerTally
@@ -73,6 +73,7 @@ __all__ = [
     "column_names",
     "find_files",
     "inspect_dataset",
+    "is_conll",
     "merge_datasets",
     "pair_batch",
     "preprocess",

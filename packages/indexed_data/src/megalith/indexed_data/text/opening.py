@@ -65,12 +65,20 @@ def open_bytes(path: StrPath) -> Iterator[BinaryIO]:
         yield file
 
 
-def numbered_lines(file: BinaryIO, name: str, newline: str = "") -> Lines:
-    """Lines end at LF, CRLF or CR, or only at `newline` if it is given. The file may be closed afterwards."""
+def numbered_lines(file: BinaryIO, name: str, newline: str = "", *, splits_arrays: bool = False) -> Lines:
+    """Lines end at LF, CRLF or CR, or only at `newline` if it is given. The file may be closed afterwards.
+
+    With `splits_arrays`, the long lines of a file that starts with "[" come in pieces, which have the same number.
+    """
     number = 0
     try:
         stream: Any = xopen(file, "rb", threads=0)
-        with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), newline=newline) as text:
+        head = stream.peek(4)
+        with io.TextIOWrapper(stream, encoding := json.detect_encoding(head), newline=newline) as text:
+            if splits_arrays and head[:64].decode(encoding, "ignore").lstrip().startswith("["):
+                for piece in iter(lambda: text.readline(_HEAD_CHARACTERS), ""):
+                    yield number + 1, piece
+                    number += piece.endswith(("\n", "\r"))
             for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
                 if len(line) > LONGEST_LINE:
                     raise too_long(name, number)
@@ -103,6 +111,6 @@ def look_ahead(lines: Lines) -> tuple[list[str], Lines]:
 
 def too_long(name: str, line: int) -> DataError:
     return DataError(
-        f"{name}, line {line}: a line, a document or a JSON array may have {LONGEST_LINE:,} characters at most. "
-        "Split it, or save the file with one document or example a line, as `jq -c '.[]'` does for an array."
+        f"{name}, line {line}: a line, a document or a JSON object may have {LONGEST_LINE:,} characters at most. "
+        "Split it, or save the file with one document or example a line."
     )

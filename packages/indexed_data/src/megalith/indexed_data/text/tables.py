@@ -45,8 +45,9 @@ def table_format(file: StrPath) -> str | None:
 
 
 def read_table(file: StrPath, columns: Sequence[Column], *, header: bool = True) -> Iterator[TableRow]:
-    """Streams some columns of a CSV, TSV, JSON, JSON Lines or Parquet file. Only a JSON array is read whole.
+    """Streams some columns of a CSV, TSV, JSON, JSON Lines or Parquet file.
 
+    Only a table that is one JSON object is read whole.
     The name tells the kind, or else the first lines do. A title above the header, and empty rows, are left out.
     Without a `header`, the columns of a CSV or TSV file have only their numbers.
     """
@@ -97,8 +98,9 @@ def class_names(file: StrPath, column: Column) -> list[str]:
 
 
 def _kind_and_lines(path: Path, stream: BinaryIO, columns: Sequence[Column]) -> tuple[str, Lines]:
-    lines = numbered_lines(stream, str(path))
-    if kind := table_format(path):
+    kind = table_format(path)
+    lines = numbered_lines(stream, str(path), splits_arrays=kind in ("json", "jsonl"))
+    if kind:
         return kind, lines
     head, lines = look_ahead(lines)
     return format_of_lines(head, columns) or "csv", lines

@@ -113,7 +113,7 @@ class Chat:
     def prompt(self, messages: Messages | str, *, tools: Tools = None) -> list[int]:
         """Returns the ids after which a model writes its next answer. A lone string is a user's message."""
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return self.encode([self._show(Conversation(self._tracer(messages, tools)).prompt(), [])])[0].ids
+        return self.encode([self._show(self._conversation(messages, tools).prompt(), [])])[0].ids
 
     def examples(
         self, messages: Messages, *, tools: Tools = None, max_length: int | None = None
@@ -129,7 +129,7 @@ class Chat:
             for turn, message in enumerate(messages)
             if message.get("role") == "assistant" and message.get("weight", 1) != 0
         ]
-        texts = Conversation(self._tracer(messages, tools), max_length).texts(wanted)
+        texts = self._conversation(messages, tools, max_length).texts(wanted)
         return [self._show(text, list(answers.values())) for text, answers in texts]
 
     def render(self, messages: Messages, *, tools: Tools = None) -> RenderedChat:
@@ -212,10 +212,12 @@ class Chat:
         spelt = [tokenizer.decode(ids, skip_special=False) for ids in others] + [tokenizer.decode(closing)]
         return [text.strip() for text in spelt]
 
-    def _tracer(self, messages: Messages, tools: Tools) -> Tracer:
-        standard = [standard_message(message) for message in messages], tools and [*map(standard_tool, tools)]
-        messages, tools = map_texts(self._hide, standard)
-        return Tracer(self._tool_template if tools else self._template, messages, tools or None)
+    def _conversation(self, messages: Messages, tools: Tools, max_length: int | None = None) -> Conversation:
+        standard = [standard_message(message) for message in messages]
+        described = [standard_tool(tool) for tool in tools] if tools else None
+        template = self._tool_template if tools else self._template
+        tracer = Tracer(template, *map_texts(self._hide, (standard, described)))
+        return Conversation(tracer, self._tokenizer.encode_batch, max_length)
 
     def _turn_end(self, text: str, located: Located, end: int) -> int:
         """Returns the token after the end of the turn whose answer ends before the character `end`."""

@@ -6,9 +6,9 @@ the tools only beside the last question. Such an answer gets a text of its own, 
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from megalith.tokenize.chat.messages import split_reasoning
 from megalith.tokenize.chat.sandbox import Span
@@ -16,14 +16,21 @@ from megalith.tokenize.chat.template import shared_length
 from megalith.tokenize.chat.tracing import TOOLS, Trace, Tracer
 from megalith.tokenize.errors import TokenizerError
 
+_FEW_TURNS = 8
+
+Encode = Callable[[Iterable[str]], Sequence[Sequence[int]]]
 Answers = dict[int, Span]
 """Where each answer stands in a text, by its turn."""
 
 
 class Conversation:
-    """`max_length` is the most tokens that the caller will keep of a text, from its two ends."""
+    """`max_length` is the most tokens that the caller will keep of a text, from its two ends.
 
-    def __init__(self, tracer: Tracer, max_length: int | None = None) -> None:
+    `encode` gives the ids of texts, by which that is measured.
+    """
+
+    def __init__(self, tracer: Tracer, encode: Encode, max_length: int | None = None) -> None:
+        self._encode = encode
         self._tracer, self._max_length = tracer, max_length or math.inf
         self._roles = [message.get("role") for message in tracer.messages]
         self._printed: set[int] = set()
@@ -96,29 +103,41 @@ class Conversation:
 
         Those would be cut anyway, and rendering them for each answer would take quadratic time.
         """
-        if room == math.inf:
+        rounds, steps = self._rounds, self._steps
+        if room == math.inf or turn < _FEW_TURNS:
             return range(turn + 1)
-        tokens, questions = self._fewest_tokens, self._questions
-        head = bisect_right(questions, bisect_left(tokens, room), min(1, len(questions)))
-        tail = bisect_right(questions, bisect_left(tokens, tokens[turn] - room) - 1) - 1
-        if head >= tail:
-            return range(turn + 1)
-        return [*range(questions[head]), *range(questions[tail], turn + 1)]
+        tokens = self._fewest_tokens
+        head_end, tail_start = bisect_left(tokens, room), bisect_left(tokens, tokens[turn] - room) - 1
+        head = _first_after(rounds, max(head_end, rounds[0] if rounds else 0), turn + 1)
+        question = _last_before(rounds, tail_start)
+        turns = [*range(head), question] if question > head else list(range(question + 1))
+        # Within a long round, the tool calls far from its question are left out too.
+        first = _first_after(steps, max(question, head_end), turn + 1)
+        last = _last_before(steps, tail_start)
+        if first >= last:
+            first = last = question + 1
+        return [*turns, *range(question + 1, first), *range(last, turn + 1)]
 
     @cached_property
     def _fewest_tokens(self) -> list[int]:
-        """For each turn, a lower bound on the tokens before it: one for each message, and one for each word."""
+        """For each turn, a lower bound on the tokens before it. A text may lose one to a merge at either end."""
         texts = (split_reasoning(str(message["content"]))[1] for message in self._tracer.messages)
-        return list(accumulate((1 + len(text.split()) for text in texts), initial=0))
+        return list(accumulate((max(1, len(ids) - 2) for ids in self._encode(texts)), initial=0))
 
     @cached_property
-    def _questions(self) -> list[int]:
-        """The turns at which a round begins."""
-        roles = self._roles
+    def _rounds(self) -> list[int]:
+        """The turns at which the user begins to speak."""
         return [
             turn
-            for turn, role in enumerate(roles)
-            if role == "user" and (turn == 0 or roles[turn - 1] != "user")
+            for turn, (before, role) in enumerate(pairwise([None, *self._roles]))
+            if role == "user" != before
+        ]
+
+    @cached_property
+    def _steps(self) -> list[int]:
+        """The assistant's turns that follow a tool's result."""
+        return [
+            turn for turn, pair in enumerate(pairwise([None, *self._roles])) if pair == ("tool", "assistant")
         ]
 
     def _check_printed(self, stop: int) -> None:
@@ -142,3 +161,14 @@ class Conversation:
             f"The chat template leaves out {'a' if kind == 'tool call' else 'the'} {kind} of message {turn + 1} "
             f"({self._roles[turn]}), or a part of it, so the model would never see that."
         )
+
+
+def _first_after(turns: Sequence[int], turn: int, default: int) -> int:
+    place = bisect_right(turns, turn)
+    return turns[place] if place < len(turns) else default
+
+
+def _last_before(turns: Sequence[int], turn: int) -> int:
+    """Returns the last of the turns that is not after that one, or 0."""
+    place = bisect_right(turns, turn)
+    return turns[place - 1] if place else 0

@@ -5,13 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from megalith.tokenize.errors import TokenizerError
+
 Message = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning", "thought")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 THINK, END_THINK = "<think>", "</think>"
+_SHORT_ID = 9
+_CALL_KEYS = ("id", "call_id", "index", "type", "function", "name", *_ARGUMENT_KEYS)
 
 
 def standard_message(message: Mapping[str, Any]) -> Message:
@@ -34,7 +39,13 @@ def standard_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _standard_call(call: Mapping[str, Any]) -> dict[str, Any]:
     function = call.get("function") or call
-    arguments: Any = next((function[key] for key in ("arguments", "parameters") if function.get(key)), {})
+    unknown = [key for key, value in (*call.items(), *function.items()) if value and key not in _CALL_KEYS]
+    if unknown or sum(bool(function.get(key)) for key in _ARGUMENT_KEYS) > 1:
+        raise TokenizerError(
+            f"A tool call has {repr(unknown[0]) if unknown else 'two sets of arguments'}, which would not reach the "
+            "model. It may have a name, arguments and an id."
+        )
+    arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
     if isinstance(arguments, str):
         # A code interpreter's argument is plain text, and stays so.
         with suppress(ValueError, RecursionError):
@@ -43,9 +54,28 @@ def _standard_call(call: Mapping[str, Any]) -> dict[str, Any]:
             arguments = parsed if isinstance(parsed, dict) else arguments
     return {
         **({"id": call["id"]} if call.get("id") else {}),
-        "type": call.get("type") or "function",
+        "type": "function",
         "function": {"name": function.get("name"), "arguments": arguments},
     }
+
+
+def with_short_call_ids(messages: Sequence[Message]) -> list[Message]:
+    """Numbers each call that has no id of nine characters, and gives each result the id of its call."""
+    found, unanswered, count = [], list[tuple[str | None, str]](), 0
+    for message in messages:
+        if "tool_calls" in message:
+            calls, unanswered = [], []
+            for call in message["tool_calls"]:
+                count += 1
+                short = call["id"] if len(str(call.get("id"))) == _SHORT_ID else f"call{count:05}"
+                calls.append(call | {"id": short})
+                unanswered.append((call.get("id"), short))
+            message = message | {"tool_calls": calls}
+        elif message.get("role") == "tool" and unanswered:
+            own = next((n for n, (old, _) in enumerate(unanswered) if old == message.get("tool_call_id")), 0)
+            message = message | {"tool_call_id": unanswered.pop(own)[1]}
+        found.append(message)
+    return found
 
 
 def split_reasoning(text: str) -> tuple[str, str]:

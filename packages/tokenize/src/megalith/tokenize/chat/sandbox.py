@@ -1,6 +1,7 @@
 """Renders a chat template as transformers does. It comes with a model, so it runs in jinja2's sandbox."""
 
 import json
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
@@ -24,6 +25,8 @@ _GENERATION_TAG = "\ufdd0\ufdd1\ufdd0"
 
 _BASE_STEPS = 1 << 20
 _ITEMS_PER_STEP = 256
+_MOST_SECONDS_PER_STEP = 1e-5
+_PADDINGS = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice")
 _BUDGET = "step budget"  # No template can spell this name.
 
 
@@ -46,7 +49,12 @@ def render(template: str, variables: Mapping[str, Any], now: datetime) -> tuple[
 @lru_cache(maxsize=16)
 def compiled(template: str) -> jinja2.Template:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-    sandbox.filters |= {"tojson": _to_json, "charged": _charged, "charged_items": _charged_items}
+    sandbox.filters |= {
+        "tojson": _to_json,
+        "charged": _charged,
+        "charged_items": _charged_items,
+        "charged_width": _charged_width,
+    }
     sandbox.globals |= {"raise_exception": _refuse, "range": range}
     try:
         return sandbox.from_string(_Metering().visit(sandbox.parse(template)).set_environment(sandbox))
@@ -68,10 +76,13 @@ class _Budget:
     def __init__(self, messages: Sequence[Mapping[str, Any]]) -> None:
         characters = sum(len(message.get("content") or "") for message in messages)
         self._left = _BASE_STEPS + 16 * len(messages) * (len(messages) + characters // _ITEMS_PER_STEP)
+        self._deadline, self._charges = time.thread_time() + self._left * _MOST_SECONDS_PER_STEP, 0
 
     def charge(self, items: int) -> None:
         self._left -= 1 + items // _ITEMS_PER_STEP
-        if self._left < 0:
+        self._charges += 1
+        # The clock catches steps that are slow by themselves, such as searches in a long list.
+        if self._left < 0 or (self._charges % 64 == 0 and time.thread_time() > self._deadline):
             raise OverflowError("its loops are too long, or it builds a value that is too large")
 
 
@@ -82,6 +93,13 @@ def _charged(context: Context, value: Any) -> Any:
     else:
         context.parent[_BUDGET].charge(len(value) if isinstance(value, str | list | tuple) else 0)
     return value
+
+
+@jinja2.pass_context
+def _charged_width(context: Context, width: Any) -> Any:
+    """Charges a padding before it is built."""
+    context.parent[_BUDGET].charge(abs(width) if isinstance(width, int) else 0)
+    return width
 
 
 @jinja2.pass_context
@@ -104,8 +122,16 @@ class _Metering(NodeTransformer):
         elif isinstance(node, nodes.CallBlock):  # Jinja needs a bare call there.
             node.call = node.call.node  # type: ignore[assignment]
         elif isinstance(node, nodes.Call | nodes.Filter | nodes.Concat | nodes.Add | nodes.Mod | nodes.Mul):
+            if isinstance(node, nodes.Call | nodes.Filter) and _name_of(node) in _PADDINGS:
+                node.args = [_filtered(argument, "charged_width") for argument in node.args]
+                for keyword in node.kwargs:
+                    keyword.value = _filtered(keyword.value, "charged_width")
             return _filtered(node, "charged")
         return node
+
+
+def _name_of(node: nodes.Call | nodes.Filter) -> str | None:
+    return node.name if isinstance(node, nodes.Filter) else getattr(node.node, "attr", None)
 
 
 def _is_cheap(node: nodes.Node) -> bool:

@@ -41,6 +41,7 @@ class CallForm(NamedTuple):
     """The text from the start of the answer to the function's name."""
     closing: str = ""
     """The last marker after the arguments."""
+    needs_short_ids: bool = False
 
 
 class Template:
@@ -67,6 +68,10 @@ class Template:
                 message[self._reasoning_key] = message.pop(REASONING)
             elif END_THINK in self.markers:
                 message["content"] = f"{THINK}\n{message.pop(REASONING)}\n{END_THINK}\n\n{message['content']}"
+        if self.opening.rstrip().endswith(THINK) and str(message["content"]).startswith(THINK):
+            # The prompt opens the reasoning, so an answer's must start as that does.
+            lead = self.opening[self.opening.rindex(THINK) :]
+            message["content"] = lead + message["content"].removeprefix(THINK).lstrip("\n")
         if "tool_calls" in message:
             message = _with_calls_as(self.calls, message)
         return message
@@ -114,7 +119,7 @@ class Template:
     @cached_property
     def calls(self) -> CallForm:
         function = {"name": _FIRST, "arguments": {"key": _SECOND}}
-        message = {
+        message: Message = {
             "role": "assistant",
             "content": "",
             "tool_calls": [{"id": _CALL_ID, "type": "function", "function": function}],
@@ -124,8 +129,11 @@ class Template:
             # A template that prints an object without tojson gives Python's spelling, which escapes the stand-in.
             if _SECOND in rest:
                 markers = MARKER.findall(rest.partition(_SECOND)[2])
+                message["tool_calls"][0]["id"] *= 2
                 return form._replace(
-                    opening=self._after_prompt(before), closing=markers[-1] if markers else ""
+                    needs_short_ids=not self._try([_QUESTION, _with_calls_as(form, message)]),
+                    opening=self._after_prompt(before),
+                    closing=markers[-1] if markers else "",
                 )
         return CallForm()
 

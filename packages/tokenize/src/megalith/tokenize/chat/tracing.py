@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from megalith.tokenize.base import literal_splitter
-from megalith.tokenize.chat.messages import REASONING, Message, Tools, map_texts
+from megalith.tokenize.chat.messages import REASONING, Message, Tools, map_texts, with_short_call_ids
 from megalith.tokenize.chat.sandbox import INVISIBLE, Span
 from megalith.tokenize.chat.template import Template, shared_length
 
@@ -21,7 +21,7 @@ TOOLS = -1
 # A template's tojson may escape the two noncharacters.
 _MARK = re.compile(r"(?:\ufdd3|\\ufdd3)([0-9]{1,9})(?:\ufdd4|\\ufdd4)")
 
-Kind = Literal["text", "reasoning", "tool call", "list of tools"]
+Kind = Literal["text", "reasoning", "speaker's name", "tool call", "list of tools"]
 
 
 class Mark(NamedTuple):
@@ -50,7 +50,14 @@ class Tracer:
     """Holds one conversation, whose messages are in the standard form."""
 
     def __init__(self, template: Template, messages: Sequence[Message], tools: Tools) -> None:
+        if any("tool_calls" in message for message in messages) and template.calls.needs_short_ids:
+            messages = with_short_call_ids(messages)
         self.template, self.messages = template, messages
+        speakers = {
+            (message.get("role"), str(message["name"])) for message in messages if message.get("name")
+        }
+        # A name matters only where it tells the speakers of one role apart.
+        self._names_matter = sum(role == "user" for role, _ in speakers) > 1
         self.marks: list[Mark] = []
         self.numbers: dict[int, range] = {}
         """The numbers of each turn's marks."""
@@ -125,6 +132,8 @@ class Tracer:
         for key, kind in ((REASONING, "reasoning"), ("content", "text")):
             if isinstance(message.get(key), str):
                 marked[key] = self._marked_text(turn, kind, message[key])  # type: ignore[arg-type]
+        if self._names_matter and message.get("role") == "user" and message.get("name"):
+            marked["name"] = self._marked_word(turn, "speaker's name", str(message["name"]))
         if "tool_calls" in message:
             mark = partial(self._marked_word, turn, "tool call")
             marked["tool_calls"] = [

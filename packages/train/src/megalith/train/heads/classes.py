@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from megalith.eval import NO_LABELS, Scorer
+from megalith.eval import NO_LABELS, Scorer, is_no_label, names_a_class
 from megalith.indexed_data import Column, column_names, read_cell, read_lines, read_table, table_format
 from megalith.train.errors import TrainError
 from megalith.train.heads.examples import Example, Examples, LabelNumbers, stored_names
@@ -33,7 +33,7 @@ _LABEL = ("label", "labels", "gold_label", "is_duplicate", "Quality", "score")
 _LABEL_NAME = ("label_text", "label_name")
 _SECOND_TEXT = (
     r"text_pair|text_?[b12]|sentence_?[12ab]|question_?[12]?|#2_string|premise|hypothesis|context|passage|query|claim"
-    r"|evidence|aspect"
+    r"|evidence|aspect|target"
 )
 _CLASS_METRICS = ("accuracy", "f1", "binary_f1", "matthews_corr_coef", "average_precision")
 _CORRELATIONS = ("pearson_corr_coef", "spearman_corr_coef")
@@ -87,7 +87,7 @@ class Classes(Labelling):
             number, name = map(label_name, row.values)
             if not number.lstrip("-").isdecimal():
                 return {}
-            if name and number not in NO_LABELS and names.setdefault(number, name) != name:
+            if names_a_class(number, name) and names.setdefault(number, name) != name:
                 option = ignore_option(self.reading.is_training).format(name=found)
                 raise TrainError(
                     f"{file}, {row.place}: {found!r} calls the class {number} {name[:60]!r}, but an earlier row calls "
@@ -98,9 +98,12 @@ class Classes(Labelling):
     def labels_of(self, example: Example) -> Iterable[str]:
         return [example.label]
 
-    def with_labels(self, examples: Iterable[Example]) -> list[Example]:
-        marks = set(NO_LABELS).difference(self.head.labels) if self.head.labels else set()
-        return [example for example in examples if example.label not in marks]
+    def no_labels(self, counts: Mapping[str, int], class_names: Mapping[str, str]) -> set[str]:
+        classes = len(self.head.labels)
+        marks = {
+            mark for mark in NO_LABELS if mark in counts and mark not in (*self.head.labels, *class_names)
+        }
+        return {mark for mark in marks if classes and (class_names or is_no_label(mark, counts, classes))}
 
     def encode(self, examples: Sequence[Example]) -> TokenRows:
         is_number, learnt = self.head.kind == "regression", self.reading.learnt

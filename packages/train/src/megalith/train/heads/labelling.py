@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -78,14 +79,16 @@ class Labelling(ABC):
         """Returns what `predictions` needs of one batch's logits. That is kept for a whole file."""
         return logits
 
-    def with_labels(self, examples: Iterable[Example]) -> list[Example]:
-        """Returns the examples, without those whose label says that they have none."""
-        return list(examples)
+    def no_labels(self, counts: Mapping[str, int], class_names: Mapping[str, str]) -> set[str]:
+        """Returns those of a file's labels that say that a row has none. `counts` says how often each occurs."""
+        return set()
 
     def read(self, file: str, targets: str | None = None, *, labelled: bool = True) -> list[Example]:
         """Returns all examples of a file. `targets` is a file that has the labels, line for line."""
         every = list(self.open(file, targets, labelled=labelled).rows)
-        examples = self.with_labels(every) if labelled else every
+        counts = Counter(label for one in every for label in self.labels_of(one)) if labelled else {}
+        marks = self.no_labels(counts, every[0].class_names) if counts else set()
+        examples = [one for one in every if one.label not in marks] if marks else every
         if labelled and not examples:
             raise no_examples(file, len(every))
         if len(examples) < len(every):
@@ -157,7 +160,7 @@ def no_examples(file: str, unlabelled: int) -> TrainError:
 
 
 def describe_unlabelled(file: str, count: int, total: int) -> str:
-    return f"{count:,} of the {total:,} rows of {file} are left out, since a label of -1 or - says that they have none."
+    return f"{count:,} of the {total:,} rows of {file} are left out, since a label such as -1 says that they have none."
 
 
 def listed_counts(counts: Mapping[str, int], most: int = 12) -> str:

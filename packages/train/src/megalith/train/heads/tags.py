@@ -12,6 +12,7 @@ from megalith.eval import Scorer, find_entities, is_entity_tag
 from megalith.indexed_data import (
     Column,
     column_names,
+    is_conll,
     read_cell,
     read_conll,
     read_lines,
@@ -28,7 +29,6 @@ from megalith.train.settings.scoring import MetricConfig
 logger = logging.getLogger("megalith.train")
 
 _USUAL = {"tokens": ("tokens", "words", "text", "sentence"), "tags": ("tags", "ner_tags", "labels", "ner")}
-_CONLL_NAME = re.compile(r"conll|\.(bio|iob2?|annotated)\b", re.IGNORECASE)
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
 _PUNCTUATION = r"!-/:-@\[-`{-~\xa1\xab\xbb\xbf\u2010-\u2027\u3001-\u3011\uff01-\uff0f\uff1a-\uff1f"
 # A sign, or a character of a script without spaces, stands alone.
@@ -58,7 +58,7 @@ class Tags(Labelling):
                 return Examples(file, self.examples_of(inputs), columns)
             rows = ((place, [_listed(cell, place) for cell in row.values()]) for place, row in table)
             names = stored_names(file, columns.get("tags"))
-        elif labelled or _CONLL_NAME.search(file) or table_format(file) or self.reading.columns:
+        elif labelled or table_format(file) or self.reading.columns or is_conll(file, self._is_tag):
             numbers = [self._conll_column(role, file) for role in roles]
             rows, form = ((f"{file}, {row.place}", row.values) for row in read_conll(file, numbers)), "CoNLL"
             columns = dict(self.reading.columns)
@@ -69,6 +69,9 @@ class Tags(Labelling):
 
     def labels_of(self, example: Example) -> Iterable[str]:
         return example.label
+
+    def _is_tag(self, text: str) -> bool:
+        return is_entity_tag(text) or text in self.head.labels
 
     def _is_table(self, file: str, roles: Sequence[str]) -> bool:
         if table_format(file) != "tsv":

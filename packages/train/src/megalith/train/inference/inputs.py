@@ -31,14 +31,14 @@ def inputs_in(
         from megalith.train.tasks.pair_reading import PairReading
 
         reading = PairReading.for_file(stored, file)
-        if reading.source_template:
+        if reading.source_template or (reading.source and reading.has_sources(file)):
             return [source for (source,) in reading.table(file, ["source"])]
     return read_inputs(file, Column(_USUAL, "--column"))
 
 
 def _chats(file: str, model: OpenedModel, columns: Mapping[str, str]) -> Sequence[Any]:
-    from megalith.train.settings.chat import ChatColumns, ChatFormat
-    from megalith.train.tasks.chat_files import ChatTable
+    from megalith.train.settings.chat import ChatFormat
+    from megalith.train.tasks.chat_files import ChatTable, columns_like_training
 
     if unknown := sorted(columns.keys() - {"messages", "prompt", "context", "ignore"}):
         raise TrainError(
@@ -46,5 +46,7 @@ def _chats(file: str, model: OpenedModel, columns: Mapping[str, str]) -> Sequenc
         )
     if not (table_format(file) or columns):
         return read_lines(file)
-    given = ChatColumns.from_options(columns, ChatFormat.of(model.source.identity()).columns.ignore)
+    given = columns_like_training(
+        file, ChatFormat.of(model.source.identity()).columns, columns, needs_answers=False
+    )
     return list(ChatTable(file, given, needs_answers=False).prompts())

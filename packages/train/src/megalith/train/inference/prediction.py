@@ -1,6 +1,7 @@
 """Predictions of a trained model of any family, with any head."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,12 +17,14 @@ from megalith.train.heads.labelling import Labelling
 from megalith.train.inference.inputs import inputs_in
 from megalith.train.inference.opening import OpenedModel, choose_device
 from megalith.train.inference.running import Running
+from megalith.train.reading.cells import texts_in
 from megalith.train.settings.chat import ChatFormat
 from megalith.train.storage.prompts import PromptFormat, end_ids
 
 logger = logging.getLogger("megalith.train")
 
 _BATCH_SIZE = 32
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,11 @@ class Predictor:
         `progress` is told how many are done, and the total.
         """
         texts = [texts] if isinstance(texts, str) else texts
+        for number, text in enumerate(texts, 1):
+            if any(map(_HALF_CHARACTER.search, texts_in(list(text) if isinstance(text, tuple) else text))):
+                raise TrainError(
+                    f"input {number} has half a character, or bytes that are not UTF-8. Type it again."
+                )
         head, is_bert = self._opened.head, isinstance(self.model, models.Bert)
         if no_answer_threshold is not None and not (head and head.kind == "spans"):
             raise TrainError(

@@ -31,6 +31,17 @@ def is_false(value: Any) -> bool:
     return label_name(value).casefold() in ("0", "false", "no")
 
 
+def contains(text: str, part: str) -> bool:
+    """Returns whether the text has that part, and not only as a piece of a longer word."""
+    place = text.find(part)
+    while place >= 0:
+        edges = text[max(0, place - 1) : place + 1], text[place + len(part) - 1 : place + len(part) + 1]
+        if not any(len(edge) == 2 and edge.isascii() and edge.isalnum() for edge in edges):
+            return True
+        place = text.find(part, place + 1)
+    return False
+
+
 def texts_in(value: Any) -> Iterator[str]:
     """Yields each text and number in nested lists and objects, without the white space around it."""
     if isinstance(value, list | dict):

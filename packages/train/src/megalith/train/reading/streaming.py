@@ -1,10 +1,11 @@
 """Tokenizes a file of any size in little memory: in small chunks, and into a cache on disk."""
 
 import hashlib
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import megalith.indexed_data
 import megalith.tokenize
@@ -17,6 +18,7 @@ _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE = 1 << 18, 1024
 _MOST_CHARACTERS_PER_TOKEN = 64
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def chunks(items: Iterable[T], texts_of: Callable[[T], Iterable[str]]) -> Iterator[list[T]]:
@@ -30,6 +32,25 @@ def chunks(items: Iterable[T], texts_of: Callable[[T], Iterable[str]]) -> Iterat
             chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+class Reservoir(Generic[T]):
+    """A seeded random sample of a stream, or all of it if it is short."""
+
+    def __init__(self, size: int) -> None:
+        self.items: list[T] = []
+        self._size, self._seen, self._random = size, 0, random.Random(0)
+
+    def watch(self, rows: Iterable[R], items_of: Callable[[R], Iterable[T]]) -> Iterator[R]:
+        """Yields the rows, and samples their items on the way."""
+        for row in rows:
+            for item in items_of(row):
+                self._seen += 1
+                if len(self.items) < self._size:
+                    self.items.append(item)
+                elif (place := int(self._random.random() * self._seen)) < self._size:
+                    self.items[place] = item
+            yield row
 
 
 def within_reach(text: str, max_length: int) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from megalith.indexed_data import Column, read_cell
 from megalith.train.errors import TrainError
-from megalith.train.reading.cells import is_false, label_name, texts_in
+from megalith.train.reading.cells import contains, is_false, label_name, texts_in
 
 
 class Meaning(NamedTuple):
@@ -21,7 +21,7 @@ class Meaning(NamedTuple):
 
 
 CHOICES = Meaning(
-    r"choices|options|endings|mc[12]_targets|(option|choice|ending|sol|answer|distractor)_?[0-9a-e]|op[a-e]",
+    r"(answer_)?choices|options|endings|mc[12]_targets|(option|choice|ending|sol|ans|answer|distractor)_?[0-9a-e]|op[a-e]",
     "the choices of a multiple-choice question",
     "Write the choices into the question, and the right one's text as its answer",
 )
@@ -54,7 +54,7 @@ class UnreadColumns:
             CHOICES,
             _WEIGHTS,
             _MEDIA,
-            *[_LETTERED_CHOICES] * (set("ABC") <= plain.keys()),
+            *[_LETTERED_CHOICES] * (set("AB") <= plain.keys() or set("abcd") <= plain.keys()),
         ]
         self._meanings = {
             key: meaning
@@ -74,9 +74,11 @@ class UnreadColumns:
                 matters = label_name(cell) not in ("", "1")
             elif meaning.only_when_false:
                 matters = is_false(cell)
+            elif meaning.holds != CHOICES.holds and label_name(cell).lstrip("-").isdecimal():
+                matters = False  # It is an id or a class.
             else:
                 matters = not all(
-                    any(part in text for text in texts) for part in texts_in(read_cell(cell, place))
+                    any(contains(text, part) for text in texts) for part in texts_in(read_cell(cell, place))
                 )
             if matters:
                 raise TrainError(

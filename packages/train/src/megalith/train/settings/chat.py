@@ -34,12 +34,6 @@ class ChatColumns(IgnoredColumns):
     context: str | None = None
     """The column of texts that follow the question, after a blank line; null is `input`, `context` or `passage`."""
 
-    @classmethod
-    def from_options(cls, columns: Mapping[str, str], ignored: list[str] | None = None) -> Self:
-        """Returns the columns that --column names by role. Those that training `ignored` stay so."""
-        ignore = [*(ignored or ()), *filter(None, columns.get("ignore", "").split(","))]
-        return cls(**{**columns, "ignore": ignore or None})
-
 
 class ChatFiles(Section):
     files: Strings

@@ -30,6 +30,8 @@ from megalith.train.tasks.showing import marked
 
 logger = logging.getLogger("megalith.train")
 
+_FIRST_LIMIT = 128  # Stored validation digests have this for the default of max_new_tokens.
+
 
 class _Chats(Rows):
     def __init__(self, sets: list[ChatSet], config: RunConfig, data: ChatData) -> None:
@@ -225,7 +227,7 @@ class ChatTask(Task):
         choice: dict[str, Any] = {
             "micro_size": files.micro_batch_size or config.batch.micro_size,
             "global_size": global_size,
-            "digest": digest_of(chats.digest, scorer and (scorer.name, files.max_new_tokens)),
+            "digest": digest_of(chats.digest, scorer and (scorer.name, files.max_new_tokens or _FIRST_LIMIT)),
         }
         label = name if files.names or len(files.files) > 1 else None
         if scorer is None:

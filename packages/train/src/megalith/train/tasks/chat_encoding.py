@@ -2,8 +2,10 @@
 
 import hashlib
 import itertools
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from megalith.indexed_data import Records, RecordWriter
 from megalith.tokenize import (
+    REASONING_KEYS,
     Answer,
     Chat,
     EncodedChat,
@@ -21,11 +24,11 @@ from megalith.tokenize import (
     with_plain_chat,
 )
 from megalith.train.errors import TrainError
-from megalith.train.reading.streaming import cached, chunks, within_reach
+from megalith.train.reading.streaming import Reservoir, cached, chunks, within_reach
 from megalith.train.reading.targets import refuse_lossy, refuse_markers
-from megalith.train.settings.chat import ChatColumns, ChatFormat
+from megalith.train.settings.chat import ChatFormat
 from megalith.train.tasks.chat_examples import EncodedRow, Example, Examples, both_ends
-from megalith.train.tasks.chat_files import ChatTable, Conversation
+from megalith.train.tasks.chat_files import ChatTable, Conversation, columns_like_training
 from megalith.train.tasks.chat_prompt_template import PromptTemplate
 
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1024, 1 << 22
@@ -90,17 +93,15 @@ class ChatReader:
 
     @classmethod
     def like_training(
-        cls, tokenizer: Tokenizer, identity: Mapping[str, str | None], columns: Mapping[str, str] = {}
+        cls, tokenizer: Tokenizer, identity: Mapping[str, str | None], file: str, columns: Mapping[str, str]
     ) -> "ChatReader":
-        """Returns the reader for a model with that `Task.identity`. `columns` are those of --column."""
+        """Returns the reader of a file for a model with that `Task.identity`. `columns` are those of --column."""
         form = ChatFormat.of(identity)
-        given = ChatColumns.from_options(columns, form.columns.ignore)
-        if columns.keys() - {"ignore"}:
-            form = ChatFormat(columns=given, **form.model_dump(include={"cut", "allow_special"}))
-        return cls(
-            tokenizer,
-            form.model_copy(update={"columns": form.columns.model_copy(update={"ignore": given.ignore})}),
-        )
+        if form.prompt_template is not None and not columns.keys() - {"ignore"}:
+            return cls(tokenizer, form)
+        kept = {"cut", "allow_special", "answers_only"}
+        chosen = columns_like_training(file, form.columns, columns)
+        return cls(tokenizer, ChatFormat(columns=chosen, **form.model_dump(include=kept)))
 
     @property
     def end_id(self) -> int | None:
@@ -135,7 +136,10 @@ class ChatReader:
         def build(writer: RecordWriter) -> dict[str, Any]:
             if self.chat:
                 table = ChatTable(file, self._form.columns, is_training=checks is not None)
-                columns, rows = list(table.names.values()), self._encode(table, self.chat, max_length)
+                columns, rows = (
+                    list(table.names.values()),
+                    self._encode(table, self.chat, max_length, decodes),
+                )
             else:
                 columns, rows = self._template.columns, self._template.rows(file, max_length, reserved)
             sample, size = list[EncodedRow](), 0
@@ -146,7 +150,11 @@ class ChatReader:
                 raise TrainError(f"{file} has no rows. Give a file with examples.")
             if checks:
                 self._check(file, sample, checks)
-            facts = self._write(itertools.chain(sample, rows), writer, max_length, decodes, reserved)
+            answers = Reservoir[str](_SAMPLE_ROWS)
+            rows = answers.watch(itertools.chain(sample, rows), lambda row: row.answers)
+            facts = self._write(rows, writer, max_length, decodes, reserved)
+            if checks and checks.lossy_answers and facts["rows"] > len(sample):
+                self._check_answers(file, answers.items)
             return facts | {"columns": columns}
 
         settings = (
@@ -166,8 +174,11 @@ class ChatReader:
                 self.tokenizer, texts, file, "The template adds its own, so they can usually be removed. "
             )
         if checks.lossy_answers:
-            answers = [text.strip() for row in sample for text in row.answers]
-            refuse_lossy(self.tokenizer, answers, file, "answers", bool(self._form.allow_special))
+            self._check_answers(file, [text for row in sample for text in row.answers])
+
+    def _check_answers(self, file: str, answers: Sequence[str]) -> None:
+        starts = [text[: _SAMPLE_CHARACTERS // _SAMPLE_ROWS].strip() for text in answers]
+        refuse_lossy(self.tokenizer, starts, file, "answers", bool(self._form.allow_special))
 
     def _write(
         self, rows: Iterator[EncodedRow], writer: RecordWriter, max_length: int, decodes: bool, reserved: int
@@ -191,7 +202,9 @@ class ChatReader:
                 counts["trained_tokens"] += int(np.count_nonzero(example.is_trained[1:]))
             if decodes:
                 ids, (*_, (start, end)) = row.examples[-1]
-                prompt = np.array(ids[: max(1, start)])
+                # The template's prompt may go on beyond a past answer's header, as where it opens the reasoning.
+                goes_on = row.prompt and self.tokenizer.decode(row.prompt[start:], skip_special=False).strip()
+                prompt = np.array(row.prompt if goes_on else ids[: max(1, start)])
                 room = max_length - (reserved or min(end - start, max_length // 2))
                 is_cut |= len(prompt) > room
                 # A tool call has no text of its own, so it is compared as the template writes it.
@@ -212,7 +225,7 @@ class ChatReader:
             counts["cut_rows"] += is_cut
         return {**counts, "digest": digest.hexdigest()[:32], "questions": questions}
 
-    def _encode(self, table: ChatTable, chat: Chat, max_length: int) -> Iterator[EncodedRow]:
+    def _encode(self, table: ChatTable, chat: Chat, max_length: int, decodes: bool) -> Iterator[EncodedRow]:
         rendered = ((one, _rendered(chat, one, max_length)) for one in table.conversations())
         for chunk in chunks(rendered, lambda row: (one.text for one in row[1])):
             texts = (text for _, own in chunk for text in own)
@@ -221,14 +234,18 @@ class ChatReader:
                 for some in chunks(texts, lambda one: [one.text])
                 for one in chat.encode(some)
             )
-            for (where, messages, _), own in chunk:
-                answers = [one for one in messages if one["role"] == "assistant" and one.get("weight", 1)]
+            for (where, messages, tools), own in chunk:
+                turns = [
+                    n for n, one in enumerate(messages) if one["role"] == "assistant" and one.get("weight", 1)
+                ]
+                answers = [messages[turn] for turn in turns]
                 yield EncodedRow(
                     where,
                     list(itertools.islice(encoded, len(own))),
                     [message["content"] for message in messages],
-                    [answer["content"] for answer in answers if answer["content"]],
+                    [text for answer in answers for text in _written(answer)],
                     None if "tool_calls" in answers[-1] else answers[-1]["content"],
+                    prompt=_prompt(chat, messages[: turns[-1]], tools) if decodes else None,
                 )
 
     def _ended(self, example: EncodedChat) -> EncodedChat:
@@ -239,6 +256,21 @@ class ChatReader:
         return EncodedChat(
             [*example.ids[:end], self.tokenizer.eos_id], [*example.answers[:-1], (start, end + 1)]
         )
+
+
+def _prompt(chat: Chat, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None) -> list[int] | None:
+    """Returns the ids that `predict` would answer, or None if the template gives it no such prompt."""
+    with suppress(TokenizerError):
+        return chat.prompt(messages, tools=tools)
+    return None
+
+
+def _written(answer: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the texts that the model learns to write for an answer."""
+    yield from filter(None, map(answer.get, ("content", *REASONING_KEYS)))
+    yield from (
+        json.dumps(call.get("function", call), ensure_ascii=False) for call in answer.get("tool_calls", ())
+    )
 
 
 def _rendered(chat: Chat, conversation: Conversation, max_length: int) -> list[RenderedChat]:

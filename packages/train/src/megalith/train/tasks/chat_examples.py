@@ -26,6 +26,8 @@ class EncodedRow(NamedTuple):
     reference: str | None
     """The last answer, or None if that is a tool call."""
     is_cut: bool = False
+    prompt: list[int] | None = None
+    """The ids with which the chat template asks for the last answer, if that is to be decoded."""
 
 
 class Example(NamedTuple):

@@ -1,13 +1,13 @@
 """Reads a table's rows as conversations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from megalith.indexed_data import Column, DataError, class_names, column_names, read_table
+from megalith.indexed_data import Column, DataError, class_names, column_names, read_table, table_format
 from megalith.tokenize import REASONING_KEYS
 from megalith.train.errors import TrainError
-from megalith.train.reading.cells import label_name, texts_in
+from megalith.train.reading.cells import contains, label_name, texts_in
 from megalith.train.reading.unread import Meaning, UnreadColumns, ignore_option
 from megalith.train.settings.chat import ChatColumns
 from megalith.train.tasks.chat_messages import (
@@ -33,9 +33,20 @@ _BESIDE_A_PROMPT = {
     "reasoning": REASONING_KEYS,
 }
 _MEANINGS = [
-    Meaning("system(_prompt|_message)?", "a system message", "Make it the conversation's first message"),
     Meaning(
-        "history|context|passage|documents", "text that the answer depends on", "Write it into the messages"
+        "system(_prompt|_message|_instruction)?",
+        "a system message",
+        "Make it the conversation's first message",
+    ),
+    Meaning(
+        r"(\w+_)?history|contexts?|passages?|documents?|article|paragraph|schema",
+        "text that the answer depends on",
+        "Write it into the messages",
+    ),
+    Meaning(
+        r"reasoning(_content)?|thinking|thoughts?|(\w+_)?cot|chain_of_thought",
+        "the reasoning",
+        "Put it before the answer, between <think> and </think>",
     ),
     Meaning("tool_calls|function_call", "tool calls", "Put them in the assistant's message"),
     Meaning("chat_template_kwargs", "settings for the template", "Set them in the template itself"),
@@ -52,11 +63,22 @@ class Conversation(NamedTuple):
     tools: list[Any] | None
 
 
-def is_chat_file(file: str) -> bool:
-    """Returns whether it is a table with the usual columns of conversations."""
+def is_chat_file(file: str, given: ChatColumns | None = None, *, needs_answers: bool = True) -> bool:
+    """Returns whether it is a table with the usual columns of conversations, or with those that are given."""
     with suppress(DataError, TrainError):
-        return bool(_needed_columns(file, ChatColumns(), needs_answers=True, every_row=False))
+        return bool(_needed_columns(file, given or ChatColumns(), needs_answers, every_row=False))
     return False
+
+
+def columns_like_training(
+    file: str, learnt: ChatColumns, options: Mapping[str, str], *, needs_answers: bool = True
+) -> ChatColumns:
+    """Returns the columns that --column names by role; or else training's, unless the file has only the usual ones."""
+    ignored = [*(learnt.ignore or ()), *filter(None, options.get("ignore", "").split(","))] or None
+    named = {role: name for role, name in options.items() if role != "ignore"}
+    has_learnt, has_usual = (is_chat_file(file, one, needs_answers=needs_answers) for one in (learnt, None))
+    chosen = ChatColumns(**named) if named or (has_usual and not has_learnt) else learnt
+    return chosen.model_copy(update={"ignore": ignored})
 
 
 class ChatTable:
@@ -66,11 +88,14 @@ class ChatTable:
         self, file: str, given: ChatColumns, *, needs_answers: bool = True, is_training: bool = False
     ) -> None:
         self._file, ignored = file, given.ignore or []
+        self._is_delimited = table_format(file) in ("csv", "tsv")
         names, keys = _needed_columns(file, given, needs_answers, every_row=True)
         self._columns = {role: Column([name], f"`data.columns.{role}`") for role, name in names.items()}
         optional: dict[str, Sequence[str]] = dict(_OPTIONAL)
         if "prompt" in names:
             optional |= _BESIDE_A_PROMPT | ({"context": [given.context]} if given.context else {})
+        elif needs_answers:  # It answers a conversation that ends in a question.
+            optional |= {"response": _USUAL["response"]}
         for role, usual in optional.items():
             taken = {*names.values(), *(Column([name], "").find(keys) for name in ignored)}
             column = Column(usual, f"`data.columns.{role}`")
@@ -78,6 +103,9 @@ class ChatTable:
                 names[role], self._columns[role] = name, Column([name], column.option, optional=True)
             elif role == "context" and given.context:
                 self._columns[role] = column  # Reading it says which columns there are.
+        is_formatted = not given.prompt and names.get("prompt", "").casefold() == "prompt"
+        self._instruction = Column(["instruction", "question"], "").find(keys) if is_formatted else None
+        self._is_training = is_training
         self.names = names
         """The file's own name for each column that is read, by its role."""
         option = "`data.columns.context`={name}" if is_training else "--column context={name}"
@@ -118,12 +146,15 @@ class ChatTable:
     def _conversation(self, where: str, cells: dict[str, Any]) -> Conversation:
         if "messages" in cells:
             messages = messages_in(cells["messages"], where, cells.get("mask"))
+            if cells.get("response") not in (None, "") and messages and messages[-1]["role"] != "assistant":
+                messages += self._response(where, cells)
         else:
             messages = (
                 history_in(cells.get("history"), where)
                 + self._prompt(where, cells)
                 + self._response(where, cells)
             )
+            self._refuse_leak(where, messages)
         system = content_in(cells.get("system"), where)
         own = [message for message in messages if message["role"] in ("system", "developer")]
         if system.strip() and not own:
@@ -136,21 +167,34 @@ class ChatTable:
             self._unread.check(where, cells, list(texts_in(messages)))
         return Conversation(where, messages, tools or None)
 
+    def _refuse_leak(self, where: str, messages: Sequence[Message]) -> None:
+        """Beside `instruction`, a column named `prompt` often holds the whole example, already formatted."""
+        answer = messages[-1]["content"].strip()
+        if self._instruction and answer and messages[-2]["content"].rstrip().endswith(answer):
+            setting = "`data.columns.{}`={}" if self._is_training else "--column {}={}"
+            raise TrainError(
+                f"{where}: the column {self.names['prompt']!r} ends with the answer, so the model would only copy it. "
+                f"Add {setting.format('prompt', self._instruction)} {setting.format('ignore', self.names['prompt'])}."
+            )
+
     def _prompt(self, where: str, cells: dict[str, Any]) -> list[Message]:
         """Alpaca and Dolly keep the text that an instruction is about in a column of its own."""
         turns, context = (
-            turns_in(cells["prompt"], "user", where),
+            turns_in(cells["prompt"], "user", where, self._is_delimited),
             content_in(cells.get("context"), where).strip(),
         )
         is_bare = self.names["prompt"].casefold() in ("instruction", "question")
-        if context and (is_bare or context not in turns[-1]["content"]):
+        if context and (is_bare or not contains(turns[-1]["content"], context)):
             turns[-1]["content"] += f"\n\n{context}"
         return turns
 
     def _response(self, where: str, cells: dict[str, Any]) -> list[Message]:
         cell = cells.get("response")
         turns = turns_in(
-            self._answer_names.get(label_name(cell), cell) if self._answer_names else cell, "assistant", where
+            self._answer_names.get(label_name(cell), cell) if self._answer_names else cell,
+            "assistant",
+            where,
+            self._is_delimited,
         )
         reasoning = content_in(cells.get("reasoning"), where).strip()
         if reasoning and reasoning not in turns[-1]["content"]:

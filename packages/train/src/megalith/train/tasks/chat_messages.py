@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from megalith.indexed_data import read_cell
+from megalith.indexed_data import DataError, read_cell
 from megalith.tokenize import REASONING_KEYS, split_reasoning
 from megalith.train.errors import TrainError
 from megalith.train.reading.cells import is_false, label_name, text_of
@@ -26,6 +27,16 @@ _ROLES = {
 }
 _KNOWN_ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
 _WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")
+_UNREAD_KEYS = (
+    "tools",
+    "functions",
+    "function_calls",
+    "refusal",
+    "attachments",
+    "images",
+    "audio",
+    "documents",
+)
 _FORM = 'a list such as [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
 
@@ -39,17 +50,26 @@ def messages_in(cell: Any, where: str, mask: Any = None) -> list[Message]:
     return [_message(turn, masked, f"{where}: message {number}") for number, turn in enumerate(turns, 1)]
 
 
-def turns_in(cell: Any, role: str, where: str) -> list[Message]:
-    """Returns a prompt or a response as messages. It is a text, or messages already."""
-    if isinstance(cell, list) or (isinstance(cell, str) and "role" in cell[:200]):
-        turns = read_cell(cell, where)
-        if (
-            turns
-            and isinstance(turns, list)
-            and all(isinstance(one, dict) and "role" in one for one in turns)
-        ):
-            return messages_in(turns, where)
+def turns_in(cell: Any, role: str, where: str, may_be_spelt: bool) -> list[Message]:
+    """Returns a prompt or a response as messages. It is a text, or messages already.
+
+    With `may_be_spelt`, the file has no lists, so a text that spells messages in that role's name stands for them.
+    """
+    turns = cell
+    if may_be_spelt and isinstance(cell, str) and cell.startswith("[") and role in cell:
+        with suppress(DataError):
+            turns = read_cell(cell, where)
+    if turns and isinstance(turns, list) and all(_is_message(turn, turns is cell) for turn in turns):
+        return messages_in(turns, where)
     return [{"role": role, "content": content_in(cell, where)}]
+
+
+def _is_message(turn: Any, is_surely_no_text: bool) -> bool:
+    if not isinstance(turn, dict) or "role" not in turn:
+        return False
+    return is_surely_no_text or (
+        turn["role"] in _KNOWN_ROLES and bool({"content", "tool_calls"} & turn.keys())
+    )
 
 
 def history_in(cell: Any, where: str) -> list[Message]:
@@ -106,6 +126,11 @@ def _message(turn: dict[str, Any], masked: Sequence[str], where: str) -> Message
         )
     if not ({"content", "value", "tool_calls", "function_call"} & fields.keys()):
         raise TrainError(f"{where} has no content. Fill it in, or remove the row.")
+    if unread := [key for key in _UNREAD_KEYS if fields.get(key)]:
+        raise TrainError(
+            f"{where} has {unread[0]!r}, which would not reach the model. Give tools in the row's 'tools', calls in "
+            "'tool_calls', and anything else in the content."
+        )
     content = fields.pop("content", fields.pop("value", None))
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
     if speaker in ("function_call", "tool_call") and not calls:

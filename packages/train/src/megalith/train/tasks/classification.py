@@ -38,12 +38,14 @@ class ClassificationTask(LabelledTask):
         ):
             return "regression", ()
         if stored := stored_order(self.surveys):  # Then -1 is surely none of the classes.
-            counts = Counter({name: count for name, count in counts.items() if name not in NO_LABELS})
+            counts = Counter(
+                {name: count for name, count in counts.items() if name in stored or name not in NO_LABELS}
+            )
         if earlier and self.keeps(
             earlier, "classification", [seen for seen in self.labels if seen.name in counts]
         ):
             return "classification", earlier.labels
-        if stored and counts.keys() <= set(stored):
+        if len(stored) > 1 and counts.keys() <= set(stored):
             return "classification", stored
         self._refuse_several(counts)
         numbers = [number for name in counts if (number := number_in(name)) is not None]

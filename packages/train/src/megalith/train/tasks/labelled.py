@@ -109,8 +109,8 @@ class LabelledTask(Task):
             getattr(model, "token_types", 0),
         )
         sets = [
-            cached(partial(self._write_rows, *paths), paths, data.cache_dir, tokenizer, *shaping)
-            for paths in _sets(data.train)
+            cached(partial(self._write_rows, survey, paths[1]), paths, data.cache_dir, tokenizer, *shaping)
+            for survey, paths in zip(self.surveys, _sets(data.train), strict=True)
         ]
         self._rows = Concatenation([StoredRows(records, kind) for records in sets])
         self._first_place, names = sets[0].facts["first_place"], ", ".join(data.train.files)
@@ -122,11 +122,13 @@ class LabelledTask(Task):
         for records in sets:
             log_notes(records.facts["notes"])
 
-    def _write_rows(self, file: str, targets: str | None, writer: RecordWriter) -> dict[str, Any]:
+    def _write_rows(self, survey: Survey, targets: str | None, writer: RecordWriter) -> dict[str, Any]:
         notes: Notes = {}
         count, long, first_place = 0, 0, None
-        examples = self.labelling.open(file, targets).rows
-        for chunk in filter(None, map(self.labelling.with_labels, chunks(examples, lambda one: one.texts))):
+        counts = {label: times for label, (times, _) in survey.labels.items()}
+        marks = self.labelling.no_labels(counts, survey.class_names)
+        examples = (one for one in self.labelling.open(survey.file, targets).rows if one.label not in marks)
+        for chunk in chunks(examples, lambda one: one.texts):
             rows = self.training_rows(chunk)
             for ids, types, labels in map(rows.record, range(len(rows))):
                 writer.add(ids, types, labels.view(np.int32))
@@ -134,7 +136,7 @@ class LabelledTask(Task):
                 add_note(notes, note, place, times)
             count, long, first_place = count + len(chunk), long + rows.long, first_place or chunk[0].place
         if not count:
-            raise no_examples(file, 1)
+            raise no_examples(survey.file, 1)
         return {"examples": count, "long": long, "first_place": first_place, "notes": notes}
 
     def model(self) -> ModelSpec:

@@ -62,15 +62,14 @@ class PairReading:
 
     @classmethod
     def for_file(cls, stored: str | None, file: str) -> Self:
-        """What training did, unless the file is no table, or has sources ready."""
+        """Returns training's reading, unless the file is no table, or lacks its columns and has sources ready."""
         if stored is None or not table_format(file):
             return cls(is_training=False)
         values = json.loads(stored)
         if values.pop("version") > _FORMAT_VERSION:
             raise TrainError("a later release of Megalith trained this model; upgrade to read it.")
-        return (
-            cls(ignore=values.get("ignore"), is_training=False) if cls()._has_sources(file) else cls(**values)
-        )
+        learnt, usual = cls(**values), cls(ignore=values.get("ignore"), is_training=False)
+        return usual if not learnt.has_sources(file) and usual.has_sources(file) else learnt
 
     def read(self, source_file: str, target_file: str | None) -> Iterator[Sequence[str]]:
         """Yields each source with its target. With no target file, the source file is a table of both."""
@@ -118,9 +117,11 @@ class PairReading:
                 "best in one table."
             )
 
-    def _has_sources(self, file: str) -> bool:
-        (column,) = self._columns("source")
-        return column.find(column_names(file, [column])) is not None
+    def has_sources(self, file: str) -> bool:
+        """Returns whether the table has the source's columns by name. Almost any table has numbered ones."""
+        columns = self._columns("source")
+        keys = column_names(file, columns)
+        return all(not column.is_numbered and column.find(keys) is not None for column in columns)
 
     def _columns(self, side: str) -> list[Column]:
         option = f"`data.columns.{side}`" if self.is_training else f"--column {side}=NAME with"

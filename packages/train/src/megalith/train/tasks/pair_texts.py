@@ -9,7 +9,7 @@ from typing import Any, Self
 from megalith.indexed_data import RecordWriter
 from megalith.tokenize import Tokenizer, find_unspellable, spacing_like, with_characters
 from megalith.train.errors import TrainError
-from megalith.train.reading.streaming import cached, chunks
+from megalith.train.reading.streaming import Reservoir, cached, chunks
 from megalith.train.reading.targets import MOST_LOST, refuse_lossy, refuse_markers
 from megalith.train.settings.pairs import PairData
 from megalith.train.storage.data_files import DataFile
@@ -76,7 +76,7 @@ class PairSurvey:
     def of(cls, source_file: str, target_file: str | None, data: PairData, tokenizer: Tokenizer) -> Self:
         reading, allow_special = PairReading.of(data), bool(data.allow_special)
 
-        def build(_: RecordWriter) -> dict[str, Any]:
+        def build(writer: RecordWriter) -> dict[str, Any]:
             digest, characters, line_count, count, affected = hashlib.sha256(), Counter[str](), 0, 0, 0
             for chunk in chunks(_stripped(source_file, target_file, reading), lambda pair: pair):
                 pairs = [pair for pair in chunk if any(pair)]
@@ -92,17 +92,17 @@ class PairSurvey:
                 )
             if not count:
                 raise _all_blank(source_file, target_file)
-            # The digest has all targets after all sources, and the sample's spacing needs the count.
-            sample, step = [], count // _SAMPLE_PAIRS + 1
-            for number, pair in enumerate(filled_pairs(source_file, target_file, reading)):
-                digest.update(_lines(pair[1:]))
-                if number % step == 0:
-                    sample.append([text[:_SAMPLE_CHARACTERS].strip() for text in pair])
+            # The digest has all targets after all sources, so it takes a second pass.
+            sample = Reservoir[tuple[str, str]](_SAMPLE_PAIRS)
+            for _, target in sample.watch(
+                filled_pairs(source_file, target_file, reading), lambda pair: [pair]
+            ):
+                digest.update(_lines([target]))
             return {
                 "line_count": line_count,
                 "pairs": count,
                 "digest": digest.hexdigest()[:32],
-                "sample": sample,
+                "sample": [[text[:_SAMPLE_CHARACTERS].strip() for text in pair] for pair in sample.items],
                 "unspellable": [character for character, _ in characters.most_common()],
                 "unspellable_targets": affected,
             }

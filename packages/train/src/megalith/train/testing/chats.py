@@ -31,13 +31,15 @@ class ChatTrial(Trial):
             raise TrainError(
                 f"--max-new-tokens ({request.max_new_tokens}) leaves a prompt no room in {length} tokens; lower it."
             )
-        self._reader = reader = ChatReader.like_training(
-            model.tokenizer, model.source.identity(), request.columns
-        )
-        self._sets = [
-            reader.read(file, length, decodes=decodes, max_new_tokens=request.max_new_tokens)
+        readers = [
+            ChatReader.like_training(model.tokenizer, model.source.identity(), file, request.columns)
             for file in files
         ]
+        self._sets = [
+            reader.read(file, length, decodes=decodes, max_new_tokens=request.max_new_tokens)
+            for reader, file in zip(readers, files, strict=True)
+        ]
+        self._reader = reader = readers[0]
         self._most = request.max_new_tokens or max(one.answer_length(length) for one in self._sets)
         self._scoring = TextScoring(request) if decodes else None
         for one in self._sets:
