@@ -13,13 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from megalith.indexed_data import (, read_table
+from megalith.indexed_data import (
     Column,
     DataError,
     IndexedDataset,
     preprocess,
     read_documents,
     read_inputs,
+    read_table,
     read_texts,
 )
 
@@ -209,4 +210,4 @@ def test_an_array_is_streamed_however_long_it_and_its_lines_are(tmp_path_factory
         patch("megalith.indexed_data.text.json_tables.LONGEST_LINE", 500),
     ):
         found = [row.values for row in read_table(file, [Column(["text"], ""), Column(["n"], "")])]
-    assert found == [[*row.values()] for row in rows]
+    assert found == [[row["text"], row["n"]] for row in rows]

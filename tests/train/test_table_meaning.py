@@ -94,6 +94,17 @@ def test_a_column_that_changes_the_meaning_is_read_or_refused(tmp_path, more, ov
     )
 
 
+def test_a_second_text_in_a_table_with_no_header_is_not_lost(tmp_path):
+    (file := tmp_path / "rows.csv").write_text(f"{A},{B},0.5\n{B},{C},1\n")
+    assert "line 1: the column '1' seems to hold a text" in outcome(
+        file, "classification", "data.header=false"
+    )
+    assert f"{A} [SEP] {B}" in outcome(
+        file, "classification", "data.header=false", "data.columns.text_pair=1"
+    )
+    assert f"{A} [SEP] →" in outcome(file, "classification", "data.header=false", "data.columns.ignore=[1]")
+
+
 def test_a_named_minus_one_is_a_class(tmp_path):
     rows = [{"text": A, "label": number, "label_text": name} for number, name in ((1, "good"), (-1, "bad"))]
     assert "2 labels: bad (1), good (1)" in outcome(write_lines(tmp_path / "rows.jsonl", rows))

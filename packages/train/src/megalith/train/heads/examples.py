@@ -115,13 +115,18 @@ class Reading:
         refused if it has something in another column with one of these `meanings`. Without a header, the needed
         roles stand in their order, and the last of several at the row's end.
         """
+        option = ignore_option(self.is_training)
         expected = {*self.columns, *(self.learnt.columns if self.learnt else ())}
         needed = [role for role in usual if role not in optional or role in expected]
         if not self.has_header:
             places = [*map(str, range(len(needed) - 1)), "-1" if len(needed) > 1 else "0"]
             names = {role: self.columns.get(role, place) for role, place in zip(needed, places, strict=True)}
             columns = {role: Column([name], self.option(f"columns.{role}")) for role, name in names.items()}
-            return names, _rows(file, columns, None)
+            # A column between the first and the last is most likely a second text, unless the user chose the first.
+            is_open = meanings and len(needed) == 2 and needed[0] not in self.columns
+            between = [meaning._replace(names="1") for meaning in meanings]
+            unread = UnreadColumns(["1"] * bool(is_open), between, names.values(), self.ignored, option)
+            return names, _rows(file, columns, unread, header=False)
         columns = {role: self.column(role, names) for role, names in usual.items()}
         keys = column_names(file, [columns[role] for role in needed], every_row=True)
         usable = [key for key in keys if key not in self.ignored]
@@ -145,18 +150,17 @@ class Reading:
         }
         for role, key in found.items() if self.ignored else ():
             wanted[role] = replace(wanted[role], names=[key])
-        unread = UnreadColumns(keys, meanings, found.values(), self.ignored, ignore_option(self.is_training))
+        unread = UnreadColumns(keys, meanings, found.values(), self.ignored, option)
         return {role: self.columns.get(role, key) for role, key in found.items()}, _rows(file, wanted, unread)
 
 
 def _rows(
-    file: str, columns: Mapping[str, Column], unread: UnreadColumns | None
+    file: str, columns: Mapping[str, Column], unread: UnreadColumns, header: bool = True
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """`unread` is None for a table with no header."""
-    every = {**columns, **(unread.columns if unread else {})}
-    for row in read_table(file, list(every.values()), header=unread is not None):
+    every = {**columns, **unread.columns}
+    for row in read_table(file, list(every.values()), header=header):
         place, cells = f"{file}, {row.place}", dict(zip(every, row.values, strict=True))
-        if unread and unread.columns:
+        if unread.columns:
             own = {role: cells[role] for role in columns}
             unread.check(place, cells, list(texts_in(own)))
             cells = own

@@ -47,15 +47,11 @@ class UnreadColumns:
         ignored: Collection[str],
         option: str,
     ) -> None:
-        known = {Column([name], "").find(keys) for name in (*read, *ignored)}
+        known = {*read, *(Column([name], "").find(keys) for name in ignored)}
         plain = {key: "_".join(key.casefold().split()) for key in keys if key not in known}
-        meanings = [
-            *meanings,
-            CHOICES,
-            _WEIGHTS,
-            _MEDIA,
-            *[_LETTERED_CHOICES] * (set("AB") <= plain.keys() or set("abcd") <= plain.keys()),
-        ]
+        letters = "".join(sorted(key for key in plain if len(key) == 1 and key.isalpha()))
+        are_lettered = letters in ("AB", "ABC", "ABCD", "ABCDE", "abcd", "abcde")
+        meanings = [*meanings, CHOICES, _WEIGHTS, _MEDIA, *[_LETTERED_CHOICES] * are_lettered]
         self._meanings = {
             key: meaning
             for key in plain
