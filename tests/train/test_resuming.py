@@ -263,6 +263,23 @@ def test_scores_on_other_validation_data_are_not_compared(run, refusal, corpus):
     torch.testing.assert_close(result.weights, read_checkpoint_weights(result.folder / "checkpoints/step=12"))
 
 
+@pytest.mark.parametrize("monitor", ["val_loss", "loss"])
+def test_the_best_checkpoint_on_earlier_validation_data_stays(run, monitor):
+    settings = (
+        "validation.every=1",
+        "checkpoint.on_validation=true",
+        "checkpoint.keep=1",
+        "checkpoint.mode=max",
+    )
+    first = run("gpt", *settings, "duration.steps=3", name="run")
+    losses = first.column("val_loss")
+    best = f"step={losses.index(max(losses)) + 1}"
+    assert first.checkpoints == [best, "step=3"]
+    other = ("data.split=80,20,0", f"checkpoint.monitor={monitor}", "duration.steps=6")
+    earlier = [name for name in run("gpt", *settings, *other, name="run").checkpoints if name <= "step=3"]
+    assert earlier == ([best] if monitor == "val_loss" else [best, "step=3"])
+
+
 def test_a_run_folder_under_the_home_folder(configs, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
