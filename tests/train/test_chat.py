@@ -361,6 +361,21 @@ def test_an_answer_is_scored_whole_and_without_its_reasoning(folder, tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_keeps_the_token_that_ends_a_turn(folder, tmp_path):
+    (tmp_path / "own.jinja").write_text(TURNS.replace("<|", "<|im_"))
+    own = (f"data.chat_template={tmp_path}/own.jinja", "data.add_special_tokens=true", "lora.rank=2")
+    run = tune(folder, tmp_path / "run", *own, "duration.steps=1", "data.validation=null")
+    ends = [257, load_tokenizer(run.folder / "model").token_to_id("<|im_end|>")]
+    assert (
+        f"eos_token_id={ends}" in megalith("convert", run.folder, tmp_path / "adapter", "--to", "peft").stderr
+    )
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "adapter").eos_token_id == ends
+    convert(tmp_path / "adapter", tmp_path / "merged", to="hf")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert merged.generation_config.eos_token_id == ends
+
+
 def test_a_large_file_is_tokenized_once_into_the_cache(folder, tuned, tmp_path, monkeypatch):
     monkeypatch.setattr("megalith.indexed_data.indexed.records._SMALLEST_CACHED", 1)
     own = ("validation.at_start=true", "batch.global_size=4", f"data.cache_dir={tmp_path}/cache")

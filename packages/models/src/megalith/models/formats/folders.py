@@ -21,7 +21,7 @@ from .hf import as_transformers, config_from_hf, weights_from_hf, with_model_typ
 from .hf.architecture import Settings
 from .hub import hub_file, where_hub_files_are
 from .other_kinds import other_kind
-from .peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FILE, HEAD_FILE
+from .peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FILE, GENERATION_FILE, HEAD_FILE
 from .peft.fingerprint import Fingerprint
 from .peft.merging import with_adapter
 from .spans import Span
@@ -37,7 +37,6 @@ VERSION = 1
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _PICKLED_WEIGHTS_FILE = "pytorch_model.bin"
-_GENERATION_FILE = "generation_config.json"
 _FIRST_BERT_CONFIG = "bert_config.json"
 _SENTENCE_MODULES = "modules.json"
 _MOST_ADAPTERS = 8
@@ -144,6 +143,7 @@ class ModelFolder:
                 error if depth else ValueError(f"its base_model_name_or_path is {named}, and {error}")
             ) from None
         self._base_model = base
+        self.find(GENERATION_FILE)  # Fetched, so that `_all_settings` finds it.
         if path := self.find(BASE_FILE):
             self._fingerprint = Fingerprint.from_json(_read_json(path))
         if base.folder and not base.folder.is_native:
@@ -210,7 +210,7 @@ class ModelFolder:
 
     def _all_settings(self) -> Settings:
         """Where the generation file has them, transformers starts and ends with its tokens, not the config's."""
-        path = self.find(_GENERATION_FILE, download=False)
+        path = self.find(GENERATION_FILE, download=False)
         generation = _read_json(path) if path else {}
         keys = ("eos_token_id", "decoder_start_token_id")
         return {**self.settings, **{key: generation[key] for key in keys if generation.get(key) is not None}}
@@ -220,7 +220,7 @@ class ModelFolder:
         """Empty for a config alone."""
         if not (self.is_native or self._weight_files(downloads=[False])):
             # The weights are fetched last, so that a cache that has them has all that the hub had.
-            for name in (_GENERATION_FILE, _SENTENCE_MODULES):
+            for name in (GENERATION_FILE, _SENTENCE_MODULES):
                 self.find(name)
         return tracked(
             {name: one for path in self._weight_files() for name, one in _read_tensors(path).items()}

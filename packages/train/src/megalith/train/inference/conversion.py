@@ -13,6 +13,7 @@ from megalith.train.storage.atomic import replacing
 from megalith.train.storage.destinations import check_destination
 from megalith.train.storage.exports import naming, write_record
 from megalith.train.storage.pretrained import Pretrained
+from megalith.train.storage.prompts import end_ids
 
 logger = logging.getLogger("megalith.train")
 
@@ -126,6 +127,7 @@ def _write_adapter(
                     alpha=adapter.config.alpha,
                     dropout=adapter.config.dropout,
                     base_model=base.stored if base else None,
+                    token_ids=_token_ids(model, config),
                 )
         except (models.ModelError, TrainError) as error:
             raise TrainError(
@@ -135,6 +137,19 @@ def _write_adapter(
             _save_tokenizer_for_transformers(model, config, draft)
     if problem := _base_problem(base, name, model):
         logger.warning(f"peft cannot load the adapter as it stands: {problem}")
+    if config.has_decoder and not getattr(config, "head", None):
+        _warn_unless_base_stops(base, model)
+
+
+def _warn_unless_base_stops(base: Pretrained | None, model: Pretrained) -> None:
+    config, tokenizer = model.config(), model.find_tokenizer()
+    own = getattr(config, "end_ids", ())
+    if set(own) - set(getattr(base and base.config(), "end_ids", ())):
+        ends = list(dict.fromkeys(end_ids(config, tokenizer) if tokenizer else own))
+        logger.warning(
+            "peft ends a generation only at the base's end tokens, and this model has others. Pass "
+            f"eos_token_id={ends} to generate(); the adapter's generation_config.json has them."
+        )
 
 
 def _base_problem(base: Pretrained | None, name: str, model: Pretrained) -> str | None:

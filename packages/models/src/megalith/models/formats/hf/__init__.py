@@ -116,7 +116,15 @@ def save_hf_model(
         raise ModelError(problem)
     target, tensors = _writer(config), tracked(as_lazy(weights))
     check_weights(config, LazyWeights(tensors))
-    given = token_ids or {}
+    exported, ids = target.export(config, tensors), token_settings(config, token_ids or {})
+    write_folder(
+        {**target.to_settings(config), **ids, **target.fixed_settings}, LazyWeights(exported), folder
+    )
+    warn_if_left_out(tensors, exported, f"transformers' {target.name}")
+
+
+def token_settings(config: ModelConfig, given: Mapping[str, int | None]) -> dict[str, Any]:
+    """Returns transformers' keys for the special tokens. `eos_token_id` has every token that ends a generation."""
     ids: dict[str, Any] = {f"{role}_token_id": given.get(role) for role in ("bos", "eos", "pad")}
     if hasattr(config, "end_ids"):
         ends = [
@@ -125,11 +133,7 @@ def save_hf_model(
             if end is not None
         ]
         ids["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
-    exported = target.export(config, tensors)
-    write_folder(
-        {**target.to_settings(config), **ids, **target.fixed_settings}, LazyWeights(exported), folder
-    )
-    warn_if_left_out(tensors, exported, f"transformers' {target.name}")
+    return ids
 
 
 def as_transformers(config: ModelConfig, weights: LazyWeights) -> tuple[Settings, Tensors]:

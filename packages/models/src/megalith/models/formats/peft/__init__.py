@@ -12,7 +12,7 @@ from ...errors import ModelError
 from ...lazy import LazyWeights, Tensors, as_lazy
 from ...tensor_files import write_safetensors
 from ..accounting import made_from, tracked, warn_if_left_out
-from ..hf import _writer, hf_problem
+from ..hf import _writer, hf_problem, token_settings
 from ..hf.heads import head_settings
 from ..stored import BY_VOCABULARY, StoredModel
 from .fingerprint import Fingerprint
@@ -26,6 +26,8 @@ HEAD_FILE = "head_config.json"
 """Ours: what transformers' config would say of a task's head, for which an adapter has no place."""
 BASE_FILE = "base_fingerprint.json"
 """Ours: the `Fingerprint` of the model that the adapter was trained on."""
+GENERATION_FILE = "generation_config.json"
+"""Transformers' own, for the tokens that start and end a generation. Peft takes those of the base."""
 
 PREFIX = "base_model.model."
 TASKS = {
@@ -48,12 +50,13 @@ def save_peft_adapter(
     alpha: float,
     dropout: float = 0.0,
     base_model: StoredModel | None = None,
+    token_ids: Mapping[str, int | None] | None = None,
 ) -> None:
     """Writes adapter_model.safetensors and adapter_config.json, with a fingerprint of the base.
 
     `weights` are the merged model's. `trained` has the factors, and any tensors that were trained in full. Fused
     projections become several, which repeat their first factor. `base_model` is `base`, opened: if it is not the
-    model that the adapter was trained on, this raises and writes nothing.
+    model that the adapter was trained on, this raises and writes nothing. `token_ids` is as for `save_hf_model`.
     """
     if problem := hf_problem(config):
         raise ModelError(problem)
@@ -110,6 +113,10 @@ def save_peft_adapter(
     files = {ADAPTER_CONFIG: settings, BASE_FILE: fingerprint.to_json()}
     if head and head.kind != "spans":
         files[HEAD_FILE] = {"format_version": 1, **head_settings(head)}
+    if config.has_decoder and not head:
+        start = {"decoder_start_token_id": getattr(config, "decoder_start_id", None)}
+        ids = token_settings(config, token_ids or {}) | start
+        files[GENERATION_FILE] = {key: value for key, value in ids.items() if value is not None}
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     warn_if_left_out(own, tensors, f"An adapter for transformers' {target.name}")
