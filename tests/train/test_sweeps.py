@@ -108,6 +108,15 @@ def test_a_member_counts_with_the_model_that_it_exports(configs, tmp_path):
     assert best.results["step"] == losses.index(min(losses)) + 1 < last.results["step"]
 
 
+def test_a_refused_rerun_leaves_the_record_as_it_was(configs, tmp_path):
+    command = [configs["gpt"], f"run_dir={tmp_path}", "duration.steps=1", "seed=choice(1)"]
+    sweep(command)
+    record = (tmp_path / "sweep.json").read_text()
+    with pytest.raises(TrainError, match="nothing would be trained"):
+        sweep([*command, "optimizer.lr=0.5"])
+    assert (tmp_path / "sweep.json").read_text() == record and '"finished"' in record
+
+
 def test_two_sweeps_share_a_folder(configs, tmp_path):
     def start(seeds):
         tiny = ("duration.steps=1", "model.num_layers=1", "validation.batches=0", "validation.test_batches=0")

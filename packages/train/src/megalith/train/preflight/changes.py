@@ -63,6 +63,8 @@ class Changes:
         for field in _KINDS:  # A class may move to another module.
             if before[field].partition(":")[2] == now[field].partition(":")[2] != "":
                 before[field] = now[field]
+        if now.get("lora.embeddings") is False and "lora.rank" in before:  # A stored null froze them too.
+            before["lora.embeddings"] = bool(before.get("lora.embeddings"))
         usual = flatten(config.model_dump(mode="json", exclude_defaults=True))
         grown = [
             field

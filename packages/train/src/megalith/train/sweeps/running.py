@@ -13,8 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from megalith.train.api import train
 from megalith.train.errors import TrainError, is_user_error
 from megalith.train.settings.dialects.settings import Arguments, Settings, load_settings_with
@@ -24,9 +22,9 @@ from megalith.train.settings.versions import upgrade
 from megalith.train.storage.exports import export_step
 from megalith.train.storage.files import json_safe
 from megalith.train.storage.outputs import check_writable
-from megalith.train.storage.resolved_config import find_config
 from megalith.train.storage.run_folder import METRICS, FolderInUseError
 from megalith.train.sweeps.combinations import Member, combinations
+from megalith.train.sweeps.former_defaults import FORMER_DEFAULTS, kept_defaults, stored_settings
 from megalith.train.sweeps.record import RECORD, Outcome, Sweep, read_outcomes, write_outcome
 
 logger = logging.getLogger("megalith.train")
@@ -62,7 +60,10 @@ def sweep(settings: Arguments, *, owns_process: bool = False) -> Sweep:
         earlier = read_outcomes(folder).get(member.name)
         outcome, result.signal = _run_member(member, own, earlier, owns_process)
         result.outcomes[member.name] = outcome
-        if folder.exists():  # Settings that never get to train leave nothing behind.
+        # Settings that never get to train leave nothing behind, and what the member had reached stays on record.
+        if outcome.problem and not outcome.results and earlier and earlier.results:
+            logger.warning(f"{member.name} keeps its earlier result in {folder / RECORD}, but is not ranked.")
+        elif folder.exists():
             write_outcome(folder, member.name, outcome)
         if result.signal:
             break
@@ -74,11 +75,12 @@ def sweep(settings: Arguments, *, owns_process: bool = False) -> Sweep:
 
 def _load_all(members: list[Member]) -> tuple[Path, dict[str, Settings]]:
     """So that a slip in the last value is named before the first one has trained."""
-    folder, loaded = None, {}
+    folder, as_new, loaded = None, {}, {}
     for member in members:
         try:
             # The sweep's folder may hold a run of its own, whose model is not the members'.
-            shared = load_settings_with(member.words, {"checkpoint.resume": "never"}).config
+            as_new[member.name] = load_settings_with(member.words, {"checkpoint.resume": "never"})
+            shared = as_new[member.name].config
             folder = folder or Path(shared.run_dir)
             loaded[member.name] = load_settings_with(member.words, _own_places(shared, folder, member.name))
         except TrainError as error:
@@ -86,6 +88,15 @@ def _load_all(members: list[Member]) -> tuple[Path, dict[str, Settings]]:
                 *(p._replace(text=f"with {member.name}, {p.text}") for p in error.problems)
             ) from None
     assert folder is not None
+    if all(settings.config.checkpoint.resume == "never" for settings in loaded.values()):
+        return folder, loaded
+    kept = kept_defaults(folder, members, as_new)
+    for member in (member for member in members if kept[member.name]):
+        places = _own_places(as_new[member.name].config, folder, member.name)
+        loaded[member.name] = load_settings_with(member.words, places | kept[member.name])
+    if taken := dict.fromkeys(f"`{f}` is {value}" for own in kept.values() for f, value in own.items()):
+        note = f"As in the members that {folder} already has, {', '.join(taken)}."
+        logger.info(loaded[members[0].name].respell(note))
     return folder, loaded
 
 
@@ -162,9 +173,9 @@ def _digest(config: RunConfig, without: Collection[str] = (), instead: Mapping[s
 def _has_same_settings(earlier: Outcome, config: RunConfig) -> bool:
     """A field that the member's resolved config lacks is from a later release, and counts only if it is set."""
     newer, outdated = list[str](), dict[str, Any]()
-    with suppress(OSError, AttributeError, yaml.YAMLError):
-        stored = flatten(yaml.safe_load(find_config(Path(config.run_dir)).read_bytes()))
-        given = [f"{field}." for field in flatten(config.model_dump(exclude_defaults=True))]
+    if stored := stored_settings(Path(config.run_dir)):
+        chosen = flatten(config.model_dump(exclude_defaults=True)).items()
+        given = [f"{field}." for field, value in chosen if (field, value) not in FORMER_DEFAULTS.items()]
         known = given + [f"{field}." for field in stored]
         newer = [f for f in flatten(config.model_dump()) if not any(k.startswith(f"{f}.") for k in known)]
         current = upgrade(stored)  # The format's version, and the defaults that have changed, are no choices.

@@ -79,6 +79,8 @@ class Settings:
     """The foreign program that the settings are taken to be for."""
     notes: Sequence[str] = ()
     """What the user should know of how they were read."""
+    given: frozenset[str] = frozenset()
+    """The native fields that were set, and not left to Megalith's defaults."""
 
     def respell(self, message: str) -> str:
         """Rewrites the native fields that a message has in backticks."""
@@ -157,7 +159,14 @@ def _load(arguments: Arguments, needs_data: bool, values: Mapping[str, Any] = {}
         raise error.spelled(translation.spellings) from None
     version = f", as of version {dialect.version(given)}" if dialect and dialect.version else ""
     read_as = dialect.title + version if dialect else None
-    return Settings(config, translation.spellings, translation.without_effect, read_as, translation.notes)
+    return Settings(
+        config,
+        translation.spellings,
+        translation.without_effect,
+        read_as,
+        translation.notes,
+        frozenset(translation.values),
+    )
 
 
 @functools.cache
