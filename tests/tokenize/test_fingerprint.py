@@ -19,6 +19,7 @@ def test_loading_and_additions_make_no_difference(type, tmp_path):
     if type != "JiebaBPETokenizer":  # Its one file does not say that Jieba comes first.
         twins.append(load_tokenizer(tmp_path / next(iter(CLASSIC_FILES[type].values()))))
     assert {twin.fingerprint for twin in twins} == {trained(type).fingerprint}
+    assert {twin.behaviour for twin in twins} == {trained(type).behaviour}
 
 
 def test_vocabulary_casing_merges_and_jieba_make_a_difference(tmp_path):
@@ -38,7 +39,9 @@ def test_t5_is_the_same_from_either_engine():
     name = hub("google-t5/t5-small")
     pieces = build_tokenizer("SentencePieceTokenizer", model=hf_hub_download(name, "spiece.model"))
     assert pieces.fingerprint == load_tokenizer(name).fingerprint
+    assert pieces.behaviour == load_tokenizer(name).behaviour
 
 
 def test_fingerprints_that_users_have_stored_stay_valid():
     assert load_tokenizer(VOCAB).fingerprint == "eca22324950f28b82e19d8bd01c39a58"
+    assert load_tokenizer(VOCAB).behaviour == "1-9c1dfcccb5d58b82d85c8d456cad327a"

@@ -27,9 +27,8 @@ def _load_tokenizer(source: str, data: str) -> "Tokenizer":
 def _as_recorded(tokenizer: "Tokenizer", data: str) -> "Tokenizer":
     from megalith.indexed_data import tokenizer_records
 
-    return tokenizer.as_recorded(
-        next((record.fingerprint for record in tokenizer_records(data) if record), None)
-    )
+    record = next(filter(None, tokenizer_records(data)), None)
+    return tokenizer.as_recorded(record.fingerprint, record.behaviour) if record else tokenizer
 
 
 @click.group(context_settings={"show_default": True})
@@ -84,11 +83,13 @@ def verify(path: str, vocab_size: int | None, tokenizer: str | None) -> None:
 
     if tokenizer and vocab_size:
         raise click.UsageError("Give --vocab-size or --tokenizer, not both.")
-    fingerprint = None
+    fingerprint = behaviour = None
     if tokenizer:
         loaded = _load_tokenizer(tokenizer, path)
-        vocab_size, fingerprint = loaded.vocab_size, loaded.fingerprint
-    count = verify_dataset(path, vocab_size=vocab_size, tokenizer_fingerprint=fingerprint)
+        vocab_size, fingerprint, behaviour = loaded.vocab_size, loaded.fingerprint, loaded.behaviour
+    count = verify_dataset(
+        path, vocab_size=vocab_size, tokenizer_fingerprint=fingerprint, tokenizer_behaviour=behaviour
+    )
     ids = (
         f", all below {vocab_size:,}."
         if vocab_size
@@ -154,7 +155,7 @@ def to_hdf5(
     from megalith import indexed_data
 
     dataset, tokenizer = indexed_data.IndexedDataset(prefix), _as_recorded(tokenizer, prefix)
-    dataset.check_tokenizer(tokenizer.fingerprint)
+    dataset.check_tokenizer(tokenizer.fingerprint, tokenizer.behaviour)
     vocabulary = indexed_data.Vocabulary(
         size=tokenizer.vocab_size,
         pad_id=0,  # The format's padding, whatever the tokenizer's.

@@ -137,7 +137,12 @@ def command(
         tokenize.split_sentences, language=language or "en", keep_whitespace=keep_newlines
     )
     record = indexed_data.TokenizerRecord(
-        tokenizer.fingerprint, tokenizer.algorithm, tokenizer.vocab_size, _tokenizer_source(), append_eod
+        tokenizer.fingerprint,
+        tokenizer.algorithm,
+        tokenizer.vocab_size,
+        _tokenizer_source(),
+        append_eod,
+        tokenizer.behaviour,
     )
     with show_progress("Preprocessing", "bytes", progress_interval) as progress:
         written = indexed_data.preprocess(

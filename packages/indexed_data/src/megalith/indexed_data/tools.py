@@ -112,16 +112,20 @@ def inspect_dataset(path: StrPath, *, samples: int = 0, vocab_size: int | None =
 
 
 def verify_dataset(
-    path: StrPath, *, vocab_size: int | None = None, tokenizer_fingerprint: str | None = None
+    path: StrPath,
+    *,
+    vocab_size: int | None = None,
+    tokenizer_fingerprint: str | None = None,
+    tokenizer_behaviour: str | None = None,
 ) -> int:
     """Reads all of an indexed dataset or HDF5 shards, and returns the number of tokens.
 
     Raises DataError at the first fault. Without `vocab_size`, ids need only not be negative.
-    `tokenizer_fingerprint` must be the one in the dataset's record, if it has a record.
+    `tokenizer_fingerprint` and `tokenizer_behaviour` must be those in the dataset's record, if it has them.
     """
     data = _open(path, vocab_size)
     if tokenizer_fingerprint:
-        data.check_tokenizer(tokenizer_fingerprint)
+        data.check_tokenizer(tokenizer_fingerprint, tokenizer_behaviour)
     if isinstance(data, Hdf5Samples):
         return sum(int(batch["lengths"].sum()) for batch in _batches(data))
     check_ids(data, range(data.num_tokens), vocab_size, limit=None)
@@ -158,13 +162,15 @@ def _common_record(datasets: list[IndexedDataset]) -> TokenizerRecord | None:
     known = [(dataset.prefix, record) for dataset in datasets if (record := dataset.tokenizer_record)]
     if not known:
         return None
-    first_prefix, first = known[0]
+    first_prefix, first = max(known, key=lambda one: one[1].behaviour is not None)
     for prefix, record in known:
-        if record.fingerprint != first.fingerprint:
+        if other := record.difference(first.fingerprint, first.behaviour):
             raise DataError(
-                f"{first_prefix} ({first.description}) and {prefix} ({record.description}) were made with "
+                f"{first_prefix} ({first.description}) and {prefix} ({other}) were made with "
                 "different tokenizers, so their ids mean different things. Preprocess both with one."
             )
+    if not all(record.behaviour for _, record in known):
+        first = dataclasses.replace(first, behaviour=None)  # So a run checks the merged ids themselves.
     for dataset in datasets:
         if not dataset.tokenizer_record:
             # Merging says that it shares the others' ids, as far as can be seen.

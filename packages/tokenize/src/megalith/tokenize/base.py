@@ -51,6 +51,15 @@ _CONTINUES_WORD = re.compile(r"(?![\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff])[^\W
 _ADDITION = re.compile(rf"{SENTINEL.pattern}|<(pad|cls|sep|mask|bos|eos)>")
 # Stored fingerprints depend on this text, so it must never change.
 PROBE = "The Café's 1,234.5 naïve tokens (aren't they?) 我们今天在北京学习中文"
+# Likewise for stored behaviour digests: other texts need another version. None begins or ends with white space, where
+# SentencePiece and the files that are converted from it disagree.
+_BEHAVIOUR_VERSION = 1
+_GAPS = ("", " ", "  ", "    ", "\t", " \t", "\n", "\n\n", " \n ", "\r\n")
+_WORDS = (
+    *("the", "McCoy", "ÉTÉ", "0", "12", "1234567", "3.14", ".", "?!", "...", "--", "'s", "'LL", "_(/", "$"),
+    *("Привет", "中文", "ひらがな", "한국어", "مرحبا", "हिन्दी", "ไทย", "²", "“", "😀"),
+)
+RULE_PROBES = [" ".join(left + gap + right for right in _WORDS) for left in _WORDS for gap in _GAPS]
 
 
 class Tokenizer(ABC):
@@ -167,22 +176,45 @@ class Tokenizer(ABC):
         content = json.dumps([tokens, self.encode_batch(probes, allow_special=True), *cuts])
         return hashlib.sha256(content.encode()).hexdigest()[:32]
 
-    def as_recorded(self, fingerprint: str | None) -> "Tokenizer":
-        """The tokenizer to use with data or a model that recorded this fingerprint.
+    @cached_property
+    def behaviour(self) -> str:
+        """A digest of the ids of words, digits, punctuation and scripts, with each kind of white space between them.
+
+        It tells apart tokenizers that have the same `fingerprint`, but split some texts otherwise.
+        """
+        digest = hashlib.sha256(json.dumps(self.encode_batch(RULE_PROBES, allow_special=True)).encode())
+        return f"{_BEHAVIOUR_VERSION}-{digest.hexdigest()[:32]}"
+
+    def as_recorded(
+        self, fingerprint: str | None, behaviour: str | None = None, samples: Iterable[Sequence[int]] = ()
+    ) -> "Tokenizer":
+        """The tokenizer to use with data or a model that recorded this fingerprint and behaviour.
 
         That is this one, unless an earlier release read the same Hugging Face folder otherwise, and made the record.
+        Those releases recorded no behaviour. Without one, it is the latest of their readings that could have given
+        `samples`, which are whole sequences of the data.
         """
-        if not self._earlier_readings or fingerprint in (None, self.fingerprint):
+        if not self._earlier_readings or fingerprint is None:
             return self
-        for read in self._earlier_readings:
+        if fingerprint == self.fingerprint and behaviour == self.behaviour:
+            return self
+        readings = []
+        for read in (*self._earlier_readings, lambda: self):
             with suppress(TokenizerError, TypeError):  # Then that release made nothing from it.
-                if (earlier := read()).fingerprint == fingerprint:
-                    logger.info(
-                        "The tokenizer is read as an earlier release read it, since its ids are stored."
-                    )
-                    earlier._chat_templates = self._chat_templates
-                    return earlier
-        return self
+                if (one := read()).fingerprint == fingerprint and behaviour in (None, one.behaviour):
+                    readings.append(one)
+        if len({one.behaviour for one in readings}) > 1:
+            samples = list(samples)
+            readings = [one for one in readings if one.could_give(samples)] or readings
+        if not readings or (fingerprint, readings[0].behaviour) == (self.fingerprint, self.behaviour):
+            return self
+        logger.info("The tokenizer is read as an earlier release read it, since its ids are stored.")
+        readings[0]._chat_templates = self._chat_templates
+        return readings[0]
+
+    def could_give(self, sequences: Iterable[Sequence[int]]) -> bool:
+        """False if one of these is known to be the ids of no text. Only a tokenizer that loses nothing can tell."""
+        return True
 
     def template(self, ids: Iterable[int]) -> list[int]:
         """One sequence with what its model expects around it, such as BERT's [CLS] and [SEP]."""

@@ -3,14 +3,22 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import tokenizers
 
-from megalith.tokenize.base import SENTINEL, Roles, Tokenizer, guess_roles, literal_splitter, sentinel
+from megalith.tokenize.base import (
+    RULE_PROBES,
+    SENTINEL,
+    Roles,
+    Tokenizer,
+    guess_roles,
+    literal_splitter,
+    sentinel,
+)
 from megalith.tokenize.bulk import EngineEncoder, GigatokenEncoder, suits_gigatoken
 from megalith.tokenize.errors import TokenizerError
 from megalith.tokenize.framing import FIRST, SECOND, Frame, Located
@@ -58,6 +66,21 @@ class PipelineTokenizer(Tokenizer):
         specials = self._specials()
         engine.add_special_tokens([token for token in [*present, *additions] if token not in specials])
         super().__init__(max(engine.get_vocab().values(), default=-1) + 1, roles, around)
+
+    def could_give(self, sequences: Iterable[Sequence[int]]) -> bool:
+        if not self._is_lossless:
+            return True
+        # An added token may take the spaces beside it, so only the ids before the first one are compared.
+        added = self._engine.get_added_tokens_decoder()
+        stretches = [list(itertools.takewhile(lambda i: i not in added, map(int, ids))) for ids in sequences]
+        return self.encode_batch(map(self.decode, stretches)) == stretches
+
+    @cached_property
+    def _is_lossless(self) -> bool:
+        """Whether decoding gives back the text that was encoded."""
+        if self._kind == "jieba" or not isinstance(self._engine.decoder, tokenizers.decoders.ByteLevel):
+            return False
+        return list(map(self.decode, self.encode_batch(RULE_PROBES))) == RULE_PROBES
 
     def _encode(self, texts: list[str], allow_special: bool) -> list[list[int]]:
         with _needing_unknown():

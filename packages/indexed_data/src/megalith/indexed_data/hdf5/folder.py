@@ -118,12 +118,12 @@ class Hdf5Samples(Dataset):
                 digest.update(column.astype(np.int64).tobytes())
         return digest.hexdigest()[:32]
 
-    def check_tokenizer(self, fingerprint: str) -> None:
-        """Raises DataError if a shard is known to come from a tokenizer with another fingerprint."""
+    def check_tokenizer(self, fingerprint: str, behaviour: str | None = None) -> None:
+        """Raises DataError if a shard is known to come from a tokenizer with another fingerprint or behaviour."""
         for shard, record in zip(self.paths, self.tokenizer_records, strict=True):
-            if record and record.fingerprint != fingerprint:
+            if record and (other := record.difference(fingerprint, behaviour)):
                 raise DataError(
-                    f"{shard} was made with another tokenizer: {record.description}. Name that as `--tokenizer`, "
+                    f"{shard} was made with another tokenizer: {other}. Name that as `--tokenizer`, "
                     "or make the shards again."
                 )
 

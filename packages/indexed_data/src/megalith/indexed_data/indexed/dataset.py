@@ -134,12 +134,12 @@ class IndexedDataset:
         """The tokenizer that made the data. None if that was not recorded, or the data has changed since."""
         return read_record(self.prefix, self._stamp)
 
-    def check_tokenizer(self, fingerprint: str) -> None:
-        """Raises DataError if the data is known to come from a tokenizer with another fingerprint."""
+    def check_tokenizer(self, fingerprint: str, behaviour: str | None = None) -> None:
+        """Raises DataError if the data is known to come from a tokenizer with another fingerprint or behaviour."""
         record = self.tokenizer_record
-        if record and record.fingerprint != fingerprint:
+        if record and (other := record.difference(fingerprint, behaviour)):
             raise DataError(
-                f"{self.prefix} was made with another tokenizer: {record.description}. Name that as `--tokenizer`, or "
+                f"{self.prefix} was made with another tokenizer: {other}. Name that as `--tokenizer`, or "
                 f"preprocess the text again. If the two do share their ids, delete {record_path(self.prefix)}."
             )
 

@@ -21,13 +21,28 @@ _STAMP_WINDOWS, _STAMP_WINDOW_BYTES = 16, 1 << 16
 
 @dataclasses.dataclass(frozen=True)
 class TokenizerRecord:
-    """Datasets with equal fingerprints share their ids. `append_eod` is None if only some documents end so."""
+    """Datasets with equal fingerprints share their ids, unless their `behaviour` differs. Earlier releases had none.
+
+    `append_eod` is None if only some documents end so.
+    """
 
     fingerprint: str
     kind: str
     vocab_size: int
     source: str
     append_eod: bool | None
+    behaviour: str | None = None
+
+    def difference(self, fingerprint: str, behaviour: str | None) -> str | None:
+        """Describes the recorded tokenizer, if it is known to give other ids than the one with these digests."""
+        if fingerprint != self.fingerprint:
+            return self.description
+        if len({behaviour, self.behaviour} - {None}) > 1:
+            return (
+                f"{self.description}, which has the same vocabulary but splits some texts otherwise (a model or a "
+                "dataset from an earlier release keeps the rules by which that release read a tokenizer)"
+            )
+        return None
 
     @property
     def description(self) -> str:
@@ -92,9 +107,10 @@ def _record_in(content: object) -> TokenizerRecord | None:
                 "vocab_size": int(vocab_size),
                 "source": str(source),
                 "append_eod": bool() | None as append_eod,
+                **others,
             },
-        } if version == _VERSION:
-            return TokenizerRecord(fingerprint, kind, vocab_size, source, append_eod)
+        } if version == _VERSION and isinstance(behaviour := others.get("behaviour"), str | None):
+            return TokenizerRecord(fingerprint, kind, vocab_size, source, append_eod, behaviour)
     return None
 
 

@@ -72,9 +72,12 @@ class Pretrained:
         self._hparams = hparams
         self._given_tokenizer = None
         if tokenizer:
-            own = self._own_tokenizer
-            learnt = own.fingerprint if isinstance(own, Tokenizer) else self.identity().get("tokenizer")
-            self._given_tokenizer = load_tokenizer(tokenizer).as_recorded(learnt)
+            own, given, learnt = self._own_tokenizer, load_tokenizer(tokenizer), self.identity()
+            self._given_tokenizer = (
+                given.as_recorded(own.fingerprint, own.behaviour)
+                if isinstance(own, Tokenizer)
+                else given.as_recorded(learnt.get("tokenizer"), learnt.get("tokenizer_behaviour"))
+            )
 
     @property
     def location(self) -> str:

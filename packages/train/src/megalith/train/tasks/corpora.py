@@ -5,6 +5,8 @@ import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from megalith.indexed_data import IndexedDataset
 from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer
@@ -15,6 +17,7 @@ from megalith.train.storage.data_files import DataFile, bound_of, bounded_checks
 logger = logging.getLogger("megalith.train")
 
 _TELLING_TOKENS = 1 << 20  # So much text reaches far into the vocabulary that made it.
+_SAMPLED_SEQUENCES, _SAMPLED_TOKENS = 1 << 12, 1 << 18  # So many tokens take under a second to encode again.
 _CHECKED_BYTES = 1 << 30  # Of all training datasets together, which takes about a second.
 
 
@@ -35,10 +38,37 @@ def shares(datasets: Sequence[IndexedDataset], weights: Sequence[float] | None) 
     return [float(dataset.num_tokens) for dataset in datasets] if len(datasets) > 1 else [1.0]
 
 
-def compare(dataset: IndexedDataset, tokenizer: Tokenizer, model: ModelConfig, is_trusted: bool) -> None:
+def unverified_samples(datasets: Sequence[IndexedDataset]) -> dict[IndexedDataset, list[list[int]]]:
+    """Returns some whole sequences of each dataset whose record, like an earlier release's, has no behaviour."""
+    unverified = [one for one in datasets if one.tokenizer_record and not one.tokenizer_record.behaviour]
+    samples = {}
+    for dataset in unverified:
+        chosen = np.random.default_rng(0).choice(
+            len(dataset), min(len(dataset), _SAMPLED_SEQUENCES), replace=False
+        )
+        chosen = chosen[dataset.lengths[chosen] <= _SAMPLED_TOKENS]
+        count = np.cumsum(dataset.lengths[chosen]).searchsorted(_SAMPLED_TOKENS // len(unverified)) + 1
+        samples[dataset] = [dataset[sequence].tolist() for sequence in chosen[:count]]
+    return samples
+
+
+def compare(
+    dataset: IndexedDataset,
+    tokenizer: Tokenizer,
+    model: ModelConfig,
+    is_trusted: bool,
+    samples: Sequence[list[int]],
+) -> None:
+    """`samples` are the dataset's, if `unverified_samples` has any."""
     record = dataset.tokenizer_record
     if record:
-        dataset.check_tokenizer(tokenizer.fingerprint)
+        dataset.check_tokenizer(tokenizer.fingerprint, tokenizer.behaviour)
+        if samples and not is_trusted and not tokenizer.could_give(samples):
+            raise TrainError(
+                f"{shown(dataset)} has ids that the run's tokenizer does not give for their text. It was made with "
+                f"{record.description}, which an earlier release may have read by other rules. Preprocess the text "
+                "again, or add `data.trust_tokenizer`=true to train on these ids."
+            )
         if not model.has_encoder and record.append_eod is False:
             logger.warning(f"{shown(dataset)} was made without --append-eod, so nothing parts its documents.")
     elif dataset.num_tokens >= _TELLING_TOKENS and not is_trusted:

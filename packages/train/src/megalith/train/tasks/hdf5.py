@@ -35,9 +35,11 @@ class Hdf5Task(Task):
             max_predictions=data.max_predictions,
             token_types=dict(model)["token_types"] or 2,
         )
-        self._record = next(filter(None, self._samples.tokenizer_records), None)
+        self._record = max(
+            filter(None, self._samples.tokenizer_records), key=lambda one: bool(one.behaviour), default=None
+        )
         if expected := self.tokenizer or self._record:
-            self._samples.check_tokenizer(expected.fingerprint)
+            self._samples.check_tokenizer(expected.fingerprint, expected.behaviour)
         self.sample_length = self._samples.seq_length
         if self.sample_length > (model.position_limit or self.sample_length):
             raise TrainError(
@@ -68,7 +70,11 @@ class Hdf5Task(Task):
 
     def identity(self) -> dict[str, str | None]:
         if self._record:  # Only `to-hdf5` writes one.
-            return {"tokenizer": self._record.fingerprint, "sentence_task": "order"}
+            return {
+                "tokenizer": self._record.fingerprint,
+                "tokenizer_behaviour": self._record.behaviour,
+                "sentence_task": "order",
+            }
         return super().identity() | {"sentence_task": "next"}
 
     def tokenizer_evidence(self) -> str:

@@ -1,6 +1,6 @@
 """Refuses a validation or test dataset that the run also trains on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from megalith.train.errors import TrainError
 from megalith.train.settings.data import IndexedData
 from megalith.train.settings.run import ValidationConfig
 from megalith.train.storage.checkpoints import Checkpoint
+from megalith.train.tasks.containment import contained_share
 from megalith.train.tasks.corpora import shown
 
 _WINDOWS, _WINDOW_TOKENS = 16, 1 << 12
@@ -18,10 +19,13 @@ def check_held_out(
     data: IndexedData,
     part: str,
     scored: Sequence[IndexedDataset],
-    training: Sequence[IndexedDataset],
+    training: Mapping[IndexedDataset, int],
     resumed: Checkpoint | None,
 ) -> None:
-    """`scored` are the part's own datasets. An overlap that the resumed run already had is accepted."""
+    """`scored` are the part's own datasets, and `training` has each training dataset's number of training tokens.
+
+    An overlap that the resumed run already had is accepted.
+    """
     if data.allow_overlap:
         return
     field, trained = f"{part}_prefixes", resumed.trained_tokens if resumed else {}
@@ -31,14 +35,19 @@ def check_held_out(
         and 0 not in ValidationConfig(**resumed.config["validation"]).limits(part)
     )
     sizes = [dataset.num_tokens for dataset in training]
+    unchecked = {one: end for one, end in training.items() if not (was_scored and one.digest in trained)}
     for dataset in scored:
         tokens = dataset.num_tokens
         candidates = (other for other, size in zip(training, sizes, strict=True) if size == tokens)
         twin = next((other for other in candidates if _have_same_tokens(dataset, other)), None)
         was_trained = dataset.digest in trained or (twin is not None and twin.digest in trained)
-        if (twin is None and not was_trained) or (was_scored and was_trained):
+        if was_scored and was_trained:
             continue
-        if twin is None:
+        if twin is None and not was_trained:
+            if data.mock or not unchecked or not (share := contained_share(dataset, unchecked)):
+                continue
+            how = f"is contained in `data.prefixes` ({share:.0%} of its sampled documents are there)"
+        elif twin is None:
             how = "has been trained on earlier in this run"
         elif twin.prefix == dataset.prefix:
             how = "is in `data.prefixes` too"

@@ -83,8 +83,12 @@ class _Corpora(TrainingData):
         with problems.noting():
             text.check_length(text.named_model(config), data.seq_length, "data.seq_length")
         with problems.noting():
+            samples = corpora.unverified_samples(named)
             self.tokenizer = tokenizer = text.open_tokenizer(
-                config, resumed, [dataset.tokenizer_record for dataset in named]
+                config,
+                resumed,
+                [dataset.tokenizer_record for dataset in named],
+                itertools.chain(*samples.values()),
             )
             sizes = {recorded_count(file) for file in resumed.data} if resumed else set()
             for dataset in named:
@@ -94,7 +98,11 @@ class _Corpora(TrainingData):
                 )
                 with problems.noting():
                     corpora.compare(
-                        dataset, tokenizer, text.named_model(config), data.trust_tokenizer or is_known
+                        dataset,
+                        tokenizer,
+                        text.named_model(config),
+                        data.trust_tokenizer or is_known,
+                        samples.get(dataset, ()),
                     )
             self.model = text.with_vocabulary(config, tokenizer)
         problems.raise_any()
@@ -219,7 +227,11 @@ class _Corpora(TrainingData):
         if not self._is_scored(part):
             return []
         if part in self._apart:
-            check_held_out(self._data, part, self._as_stored[part], self._stored, self._resumed)
+            training = {
+                stored: self._tokens_before(dataset, self._split, "validation")
+                for stored, dataset in zip(self._stored, self._datasets, strict=True)
+            }
+            check_held_out(self._data, part, self._as_stored[part], training, self._resumed)
         batch = self._config.batch
         assert batch.global_size is not None
         source: SampleSource = Concatenation(

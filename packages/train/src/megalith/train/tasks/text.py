@@ -24,10 +24,13 @@ def pretrained(config: RunConfig) -> Pretrained:
 
 
 def open_tokenizer(
-    config: RunConfig, resumed: Checkpoint | None = None, records: Iterable[TokenizerRecord | None] = ()
+    config: RunConfig,
+    resumed: Checkpoint | None = None,
+    records: Iterable[TokenizerRecord | None] = (),
+    samples: Iterable[Sequence[int]] = (),
 ) -> Tokenizer:
     """The one that the settings name, or that the resumed checkpoint or `init_from` has."""
-    if tokenizer := find_tokenizer(config, resumed, records):
+    if tokenizer := find_tokenizer(config, resumed, records, samples):
         return tokenizer
     if config.init_from is None:
         raise TrainError("there is no tokenizer: set `tokenizer.type` or `tokenizer.source`.")
@@ -35,23 +38,29 @@ def open_tokenizer(
 
 
 def find_tokenizer(
-    config: RunConfig, resumed: Checkpoint | None, records: Iterable[TokenizerRecord | None] = ()
+    config: RunConfig,
+    resumed: Checkpoint | None,
+    records: Iterable[TokenizerRecord | None] = (),
+    samples: Iterable[Sequence[int]] = (),
 ) -> Tokenizer | None:
     """The checkpoint's, unless the settings name one with other ids; else theirs; else the pretrained model's.
 
-    `records` are those of the data.
+    `records` are those of the data, and `samples` are sequences of it, as for `Tokenizer.as_recorded`.
     """
-    recorded = (record.fingerprint for record in records if record)
     saved = _saved_tokenizer(resumed) if resumed else None
+
+    def as_recorded(tokenizer: Tokenizer) -> Tokenizer:
+        # An earlier release's record goes first, so that any data which was made otherwise is refused.
+        made = saved or min(filter(None, records), key=lambda record: bool(record.behaviour), default=None)
+        return tokenizer.as_recorded(made.fingerprint, made.behaviour, samples) if made else tokenizer
+
     if config.tokenizer is None:
         if resumed or not config.init_from:
             return saved
         own = pretrained(config).find_tokenizer()
-        return own and own.as_recorded(next(recorded, None))
+        return own and as_recorded(own)
     try:
-        named = _named_tokenizer(config.tokenizer).as_recorded(
-            saved.fingerprint if saved else next(recorded, None)
-        )
+        named = as_recorded(_named_tokenizer(config.tokenizer))
     except TokenizerError:
         if (
             saved
