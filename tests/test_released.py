@@ -10,6 +10,7 @@ import torch
 from megalith.indexed_data import IndexedDataset, verify_dataset
 from megalith.tokenize import load_tokenizer
 from megalith.train import load_settings
+from megalith.train.storage.checkpoints import list_checkpoints
 from megalith.train.storage.pretrained import Pretrained
 from tests.support import FIXTURES, megalith
 from tests.train.runs import Run
@@ -141,6 +142,8 @@ def test_tuned_models_score_as_they_did_and_their_runs_resume(expected, name):
     run = Run(Path("runs", name))
     for column in ("loss", "val_loss"):
         assert run.column(column) == pytest.approx(then[column], rel=1e-4), column
+    # Otherwise the earlier checkpoint would no longer compete for the best.
+    assert len({checkpoint.validation for checkpoint in list_checkpoints(run.folder)}) == 1
     assert not [*run.folder.glob("run_*"), *run.folder.glob("config.resolved.yaml")]
 
 

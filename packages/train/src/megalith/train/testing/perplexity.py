@@ -125,7 +125,7 @@ def indexed_prefix(file: str) -> str | None:
 
 
 def _indexed_documents(dataset: IndexedDataset, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, str]]:
-    dataset.check_tokenizer(tokenizer.fingerprint)
+    dataset.check_tokenizer(tokenizer.fingerprint, tokenizer.behaviour)
     for first, stop in zip(dataset.document_index, dataset.document_index[1:], strict=False):
         tokens = dataset.token_range(range(first, stop))
         ids = np.array(dataset.read(tokens.start, tokens.stop), np.int32)
