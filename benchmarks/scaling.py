@@ -51,6 +51,8 @@ JOBS = {
         }.items()
     },
     "check, pairs": ("MB", 4, "check pairs.yaml"),
+    "check, chats": ("MB", 4, "check chats.yaml"),
+    "check, classes": ("MB", 4, "check classes.yaml"),
     "data verify": ("MB", 4, "data verify corpus_text_document --vocab-size 1000"),
     "check --build-indices": ("MB", 4, "check settings.yaml --build-indices"),
     "train": ("steps", 200, "train settings.yaml duration.steps={size}"),
@@ -104,6 +106,17 @@ def write_other_kinds(folder: Path) -> None:
     pairs = {"train": {"files": "corpus.csv"}, "columns": {"source": "text", "target": "text"}}
     settings = SETTINGS | {"model": SETTINGS["model"] | {"family": "t5", "max_positions": 512}, "data": pairs}
     (folder / "pairs.yaml").write_text(yaml.safe_dump(settings))
+    labelled = ({"prompt": row["text"], "response": row["text"].split()[0]} for row in rows)
+    (folder / "labelled.jsonl").write_text("".join(json.dumps(row) + "\n" for row in labelled))
+    for name, family, data in (
+        ("chats", "gpt", {"kind": "chat"}),
+        ("classes", "bert", {"kind": "classification", "columns": {"text": "prompt", "label": "response"}}),
+    ):
+        own = {
+            "model": settings["model"] | {"family": family},
+            "data": data | {"train": {"files": "labelled.jsonl"}},
+        }
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(SETTINGS | own))
 
 
 def measure(folder: Path, command: str) -> tuple[float, float, float]:
@@ -122,6 +135,7 @@ def measure(folder: Path, command: str) -> tuple[float, float, float]:
 @click.command(help=__doc__)
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch  # So that every file is tokenized anew.
         folders = {scale: Path(scratch, str(scale)) for scale in (1, 10)}
         for scale, folder in folders.items():
             write_inputs(folder, scale)
