@@ -26,15 +26,15 @@ from torch.utils._pytree import tree_leaves
 from megalith.indexed_data import IndexedDatasetWriter
 from megalith.parallel import Axis, World, join_world
 from megalith.train import load_settings
-from megalith.train.loop.engine import Engine
-from megalith.train.loop.loader import load_training
+from megalith.train.engine.engine import Engine
+from megalith.train.engine.loader import load_training
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.job import Job, prepare_job
 from megalith.train.preflight.layouts import stage_blocks
-from megalith.train.preflight.planning.memory import rank_memory
-from megalith.train.preflight.planning.search import own_placement, workload
-from megalith.train.preflight.planning.speed import rank_traffic
+from megalith.train.tools.plan.memory import rank_memory
+from megalith.train.tools.plan.search import own_placement, workload
+from megalith.train.tools.plan.speed import rank_traffic
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 GPT, RANKS, PER_NODE = "gpt-6.7b", 512, 8

@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.dry_run import Meter, alone_as, large_job
 from megalith.models import GptConfig, build_model, prepare_batch
-from megalith.train.loop.engine import Engine
-from megalith.train.loop.loader import load_training
+from megalith.train.engine.engine import Engine
+from megalith.train.engine.loader import load_training
 
 SIZES = {
     "num_layers": 4,

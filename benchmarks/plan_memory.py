@@ -19,11 +19,11 @@ import yaml
 from megalith.indexed_data import IndexedDatasetWriter
 from megalith.parallel import World, join_world, launch
 from megalith.train import load_settings
-from megalith.train.loop.engine import Engine
-from megalith.train.loop.loader import load_training
+from megalith.train.engine.engine import Engine
+from megalith.train.engine.loader import load_training
 from megalith.train.preflight.job import Job, prepare_job
-from megalith.train.preflight.planning.memory import rank_memory
-from megalith.train.preflight.planning.search import own_placement, workload
+from megalith.train.tools.plan.memory import rank_memory
+from megalith.train.tools.plan.search import own_placement, workload
 
 VOCABULARY = 4000
 M_MMAP_THRESHOLD = -3

@@ -23,7 +23,7 @@ import yaml
 from megalith.indexed_data import IndexedDatasetWriter
 from megalith.parallel import RankError, launch
 from megalith.train import load_settings
-from megalith.train.loop.rank import run_rank
+from megalith.train.engine.rank import run_rank
 from megalith.train.preflight.job import prepare_job
 
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"word{number}" for number in range(96))]

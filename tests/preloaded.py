@@ -8,7 +8,7 @@ import pytest  # noqa: F401
 import torch.distributed.pipelining
 import torch.utils.tensorboard  # noqa: F401
 
-import megalith.train.loop.rank  # noqa: F401
+import megalith.train.engine.rank  # noqa: F401
 
 numba.njit(lambda: 0)()
 if sys.platform == "linux":

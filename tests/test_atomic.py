@@ -1,21 +1,19 @@
-"""Each package's one way to replace a file."""
+"""The one way to replace a file."""
 
 import errno
-import importlib
 import signal
 
 import pytest
 
-MODULES = ("eval._atomic", "indexed_data.files", "models.atomic", "tokenize.atomic", "train.storage.atomic")
+from megalith.eval._common.atomic import replacing
 
 
 def fill_the_disk():
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-@pytest.mark.parametrize("module", MODULES)
-def test_a_write_is_whole_or_leaves_no_trace(module, tmp_path):
-    replacing, path = importlib.import_module(f"megalith.{module}").replacing, tmp_path / "file"
+def test_a_write_is_whole_or_leaves_no_trace(tmp_path):
+    path = tmp_path / "file"
     path.write_text("old")
     path.chmod(0o640)
     with pytest.raises(OSError, match="No space") as full, replacing(path) as draft:

@@ -10,8 +10,8 @@ import torch
 from megalith.indexed_data import IndexedDataset, verify_dataset
 from megalith.tokenize import load_tokenizer
 from megalith.train import load_settings
-from megalith.train.storage.checkpoints import list_checkpoints
-from megalith.train.storage.pretrained import Pretrained
+from megalith.train.checkpoint.checkpoints import list_checkpoints
+from megalith.train.checkpoint.pretrained import Pretrained
 from tests.support import FIXTURES, megalith
 from tests.train.runs import Run
 

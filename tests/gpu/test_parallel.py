@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megalith.train.loop.engine import Engine
+from megalith.train.engine.engine import Engine
 from tests.train.conftest import baseline, configs, corpus, run  # noqa: F401
 from tests.train.probes import bytes_held, probe, take_step
 from tests.train.runs import CALM_ADAM, DROPOUT, assert_same_run

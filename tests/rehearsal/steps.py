@@ -14,9 +14,9 @@ import torch.distributed as dist
 from benchmarks.dry_run import JOBS, alone_as, even_load, large_job
 from megalith.parallel import Axis, ParallelModel, accumulation
 from megalith.train import load_settings
-from megalith.train.loop.engine import Engine
-from megalith.train.loop.evaluation import Evaluator
-from megalith.train.loop.loader import load_training
+from megalith.train.engine.engine import Engine
+from megalith.train.engine.evaluation import Evaluator
+from megalith.train.engine.loader import load_training
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.job import prepare_job
 from tests.rehearsal.cases import CASES, COMMANDS, COMMON, LARGE, MORE_CASES, MORE_COMMANDS

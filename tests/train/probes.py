@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from megalith.parallel import ParallelModel, join_world
 from megalith.train import load_settings
-from megalith.train.loop.engine import Engine
-from megalith.train.loop.loader import load_training
+from megalith.train.engine.engine import Engine
+from megalith.train.engine.loader import load_training
 from megalith.train.preflight.job import prepare_job
 from tests.ranks import on_ranks
 from tests.train.runs import layout

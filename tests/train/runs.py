@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megalith.train.loop.engine import Engine
+from megalith.train.engine.engine import Engine
 from tests.support import FIXTURES
 
 VOCAB = FIXTURES / "text" / "wordpiece_vocab.txt"

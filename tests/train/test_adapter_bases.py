@@ -8,7 +8,7 @@ import torch
 
 from megalith import models
 from megalith.train import TrainError, convert
-from megalith.train.storage.pretrained import Pretrained
+from megalith.train.checkpoint.pretrained import Pretrained
 from tests.support import megalith
 from tests.train.runs import VOCAB
 

@@ -11,7 +11,7 @@ import pytest
 
 from megalith.indexed_data import IndexedDataset, IndexedDatasetWriter
 from megalith.train import TrainError, check, load_settings, show_batch, train
-from megalith.train.loop import loader
+from megalith.train.engine import loader
 from megalith.train.preflight.job import prepare_job
 from tests.support import FIXTURES, megalith
 from tests.train.conftest import WORDS

@@ -12,9 +12,9 @@ import transformers
 from megalith.eval import Scorer, score_file
 from megalith.tokenize import Chat, load_tokenizer
 from megalith.train import TrainError, convert, train
-from megalith.train.settings.chat import ChatColumns, ChatFormat
-from megalith.train.tasks.chat_encoding import ChatReader
-from megalith.train.tasks.chat_files import ChatTable
+from megalith.train.tasks.chat.encoding import ChatReader
+from megalith.train.tasks.chat.settings import ChatColumns, ChatFormat
+from megalith.train.tasks.chat.tables import ChatTable
 from tests.formats import write_csv
 from tests.ranks import on_ranks
 from tests.support import hub, megalith, shared

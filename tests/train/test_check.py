@@ -8,9 +8,9 @@ import pytest
 
 from megalith.indexed_data import IndexedDataset, IndexedDatasetWriter
 from megalith.train import TrainError, check, load_settings, show_batch
-from megalith.train.loop import trainer as trainer_module
-from megalith.train.preflight.checking.batches import step_indices
+from megalith.train.engine import trainer as trainer_module
 from megalith.train.preflight.job import prepare_job
+from megalith.train.tools.check.batches import step_indices
 from tests.support import FIXTURES, megalith
 from tests.train.runs import VOCAB
 

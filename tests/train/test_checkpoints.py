@@ -7,8 +7,8 @@ import torch
 
 from megalith.parallel import CheckpointError
 from megalith.train import Predictor, TrainError, train
-from megalith.train.storage.checkpoints import Checkpoint, checkpoint_name
-from megalith.train.storage.tensors import read_checkpoint_weights
+from megalith.train.checkpoint.checkpoints import Checkpoint, checkpoint_name
+from megalith.train.checkpoint.tensors import read_checkpoint_weights
 from tests.support import megalith
 from tests.train.runs import Run, assert_same_run
 

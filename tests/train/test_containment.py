@@ -7,7 +7,7 @@ import pytest
 
 from megalith.indexed_data import IndexedDataset, IndexedDatasetWriter, merge_datasets
 from megalith.train import TrainError, check
-from megalith.train.tasks.containment import contained_share
+from megalith.train.tasks.pretraining.containment import contained_share
 
 
 def write(prefix, documents):
@@ -35,8 +35,8 @@ def test_copies_are_counted_in_any_order_and_dataset(tmp_path, lengths, copies, 
 
 
 def test_little_of_a_large_corpus_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("megalith.train.tasks.containment._MOST_READS", 50)
-    monkeypatch.setattr("megalith.train.tasks.containment._DOCUMENTS_AT_ONCE", 999)
+    monkeypatch.setattr("megalith.train.tasks.pretraining.containment._MOST_READS", 50)
+    monkeypatch.setattr("megalith.train.tasks.pretraining.containment._DOCUMENTS_AT_ONCE", 999)
     documents = made_up(8000, 0)  # Each length is too common to look up alone.
     corpus = write(tmp_path / "corpus", documents)
     for own, expected in ((documents[5000:5200], 1), (made_up(200, 1), None)):

@@ -81,7 +81,7 @@ def test_onednn_is_chosen_only_where_mkl_holds_back(name, is_recent, expected):
 
 def test_a_run_on_onednn_is_the_plain_run(configs, baseline, tmp_path, monkeypatch):
     expected, settings = baseline("bert", CALM_ADAM), (CALM_ADAM, "memory.recompute=full")
-    monkeypatch.setattr("megalith.train.loop.cpu_tuning.onednn_is_faster", lambda: True)
+    monkeypatch.setattr("megalith.train.engine.cpu_tuning.onednn_is_faster", lambda: True)
     monkeypatch.setattr(
         "megalith.models.cross_entropy.CPU_CHUNK_ROWS", 4
     )  # So that later chunks add to the first.
@@ -96,7 +96,7 @@ def test_a_run_on_onednn_is_the_plain_run(configs, baseline, tmp_path, monkeypat
 
 MANY_SHAPES = """
 import torch
-from megalith.train.loop.cpu_tuning import tune_cpu
+from megalith.train.engine.cpu_tuning import tune_cpu
 from megalith.train.torch_internals import onednn_linear
 
 tune_cpu(torch.nn.Identity())

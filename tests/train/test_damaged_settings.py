@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megalith.train import TrainError, load_settings
-from megalith.train.settings.fields import flatten
+from megalith.train.config.fields import flatten
 from tests.damage import damaged
 from tests.support import ROOT
 

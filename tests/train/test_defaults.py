@@ -8,10 +8,10 @@ import torch
 
 from megalith.indexed_data import IndexedDataset
 from megalith.train import Decoding, Predictor, TrainError, check, load_settings, migrate, train
+from megalith.train.checkpoint.tensors import read_checkpoint_weights
+from megalith.train.config.fields import flatten
+from megalith.train.dialects.settings import load_settings_with
 from megalith.train.preflight.job import prepare_job
-from megalith.train.settings.dialects.settings import load_settings_with
-from megalith.train.settings.fields import flatten
-from megalith.train.storage.tensors import read_checkpoint_weights
 from tests.support import ROOT, hub, megalith, shared
 from tests.train.runs import VOCAB
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from megalith.train import TrainError, explain, load_settings, migrate, options_page, train
-from megalith.train.settings.dialects.settings import DIALECTS
-from megalith.train.settings.fields import flatten, native_fields
+from megalith.train.config.fields import flatten, native_fields
+from megalith.train.dialects.settings import DIALECTS
 from tests.support import FIXTURES, ROOT, hub, megalith, shared
 from tests.train.runs import VOCAB, Run, assert_same_run, scores_of
 
@@ -89,7 +89,7 @@ def test_a_users_file_trains_on_two_ranks(nemo, name):
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_key_of_a_users_file_is_explained(name):
-    from megalith.train.settings.dialects.yaml_file import read_unresolved
+    from megalith.train.dialects.yaml_file import read_unresolved
 
     for key in read_unresolved(shared(f"seeds/{name}.yaml")):
         assert "Fate: " in explain(key), key

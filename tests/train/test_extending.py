@@ -14,8 +14,8 @@ import torch
 import megalith.train as package
 from megalith.models import initial_weights, load_model
 from megalith.train import TrainError, check, load_settings, train
+from megalith.train.checkpoint.tensors import read_checkpoint_weights
 from megalith.train.preflight.job import prepare_job
-from megalith.train.storage.tensors import read_checkpoint_weights
 from tests.ranks import on_ranks
 from tests.support import ROOT, megalith
 from tests.train import plugins
@@ -202,7 +202,7 @@ def test_train_leaves_its_callers_process_as_it_was(configs, tmp_path, monkeypat
         return generators, torch._dynamo.config.recompile_limit, list(sys.path)
 
     tuned, before = [], state()
-    monkeypatch.setattr("megalith.train.loop.rank.tune_cpu", lambda _: tuned.append(True))
+    monkeypatch.setattr("megalith.train.engine.rank.tune_cpu", lambda _: tuned.append(True))
     compiled = ("hardware.compile=true", "hardware.compile_backend=eager")
     run_in(tmp_path / "called", *REGRESSION, "data.noisy=true", "data.rows=16", *compiled)
     assert state() == before and not tuned

@@ -13,15 +13,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megalith.models import build_model, flex, prepare_batch
 from megalith.train import TrainError, load_settings, train
-from megalith.train.loop import peaks
-from megalith.train.loop.engine import Engine
+from megalith.train.config.run import HardwareConfig
+from megalith.train.engine import peaks
+from megalith.train.engine.engine import Engine
 from megalith.train.model.specs import flops
 from megalith.train.model.transforms.apex import has_apex
 from megalith.train.preflight.fast_paths import choose_compile
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.job import prepare_job
 from megalith.train.preflight.review import review_run
-from megalith.train.settings.run import HardwareConfig
 from tests.models.kernels import stand_in_for_a_gpu
 from tests.ranks import on_ranks
 from tests.support import megalith

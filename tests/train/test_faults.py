@@ -19,9 +19,9 @@ import torch
 from megalith.parallel import launch
 from megalith.train import TrainError, train
 from megalith.train.callbacks import events, loggers
-from megalith.train.loop.engine import Engine
-from megalith.train.storage.checkpoints import Checkpoint
-from megalith.train.storage.tensors import read_checkpoint_weights
+from megalith.train.checkpoint.checkpoints import Checkpoint
+from megalith.train.checkpoint.tensors import read_checkpoint_weights
+from megalith.train.engine.engine import Engine
 from tests.support import megalith
 from tests.train.runs import VOCAB, Run, assert_same_run, before_step
 

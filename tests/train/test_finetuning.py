@@ -8,7 +8,7 @@ import torch
 
 from megalith.models import load_model, save_model
 from megalith.train import Decoding, Predictor, TrainError, load_settings
-from megalith.train.storage.pretrained import Pretrained
+from megalith.train.checkpoint.pretrained import Pretrained
 from tests.support import ROOT, hub, megalith
 from tests.train.runs import assert_same_run
 

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megalith.train.loop.loss_scale import initial_loss_scale, update_loss_scale
+from megalith.train.config.fields import nest
+from megalith.train.config.optimization import BatchConfig, PrecisionConfig, ScheduleConfig
+from megalith.train.dialects.megatron.programs import PROGRAMS
+from megalith.train.dialects.nemo.pretraining import GPT
+from megalith.train.engine.loss_scale import initial_loss_scale, update_loss_scale
 from megalith.train.optim.schedule import learning_rate
 from megalith.train.preflight.timeline import BatchSizes
-from megalith.train.settings.dialects.megatron.programs import PROGRAMS
-from megalith.train.settings.dialects.nemo.pretraining import GPT
-from megalith.train.settings.fields import nest
-from megalith.train.settings.optimization import BatchConfig, PrecisionConfig, ScheduleConfig
 from tests.support import golden
 
 

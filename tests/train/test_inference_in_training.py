@@ -9,9 +9,9 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from megalith import models
-from megalith.train.loop.engine import Engine
-from megalith.train.loop.evaluation import Evaluator
-from megalith.train.loop.loader import load_training
+from megalith.train.engine.engine import Engine
+from megalith.train.engine.evaluation import Evaluator
+from megalith.train.engine.loader import load_training
 from megalith.train.model.moving import move_to
 from tests.train.probes import probe
 

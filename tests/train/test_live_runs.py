@@ -11,8 +11,8 @@ import torch
 from megalith.models import ModelError, load_model
 from megalith.parallel import join_world
 from megalith.train import Predictor, evaluate, train
-from megalith.train.storage import pretrained
-from megalith.train.storage.pretrained import Pretrained
+from megalith.train.checkpoint import pretrained
+from megalith.train.checkpoint.pretrained import Pretrained
 from tests.ranks import on_ranks
 
 EVERY_STEP = ("gpt", "checkpoint.every=1", "checkpoint.keep=-1", "lora.rank=2")

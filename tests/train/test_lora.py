@@ -9,11 +9,11 @@ import transformers
 from megalith import models
 from megalith.parallel import SavedTensors
 from megalith.train import TrainError, convert
+from megalith.train.checkpoint.pretrained import Pretrained
+from megalith.train.config.lora import LoraConfig
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.model.transforms.lora import AdaptedLinear, Lora
-from megalith.train.settings.lora import LoraConfig
-from megalith.train.storage.pretrained import Pretrained
 from tests.train.runs import CALM_ADAM, assert_other_losses, assert_same_run, before_step, layout
 
 peft = pytest.importorskip("peft")

@@ -3,7 +3,7 @@
 import pytest
 
 from megalith.train import load_settings
-from megalith.train.settings.dialects.nemo import tuning
+from megalith.train.dialects.nemo import tuning
 from tests.support import ROOT
 
 FLAGS = (

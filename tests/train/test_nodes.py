@@ -13,12 +13,12 @@ import torch.distributed as dist
 
 from megalith.parallel import ClusterError, PeerError, SavedTensors, join_world, side_channel
 from megalith.train import TrainError, doctor, load_settings, train
-from megalith.train.loop import agreement
-from megalith.train.loop.rank import run_rank
-from megalith.train.preflight.diagnosis import examination
+from megalith.train.checkpoint import store
+from megalith.train.engine import agreement
+from megalith.train.engine.rank import run_rank
 from megalith.train.preflight.hardware import choose_devices
 from megalith.train.preflight.job import prepare_job
-from megalith.train.storage import store
+from megalith.train.tools.doctor import examination
 from tests.nodes import a_task_for_each_gpu, on_two_nodes
 from tests.support import megalith
 from tests.train.runs import CALM_ADAM, Run, assert_same_run, before_step, contents, layout

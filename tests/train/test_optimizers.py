@@ -10,10 +10,10 @@ from torch import nn
 
 from megalith.parallel import SavedTensors, Shard, join_world
 from megalith.train import TrainedParameter, load_settings
-from megalith.train.extend.parts import Parts
+from megalith.train.interfaces.parts import Parts
 from megalith.train.optim import OPTIMIZERS
-from megalith.train.preflight.planning.memory import fullest_rank
-from megalith.train.preflight.planning.search import own_placement, workload
+from megalith.train.tools.plan.memory import fullest_rank
+from megalith.train.tools.plan.search import own_placement, workload
 from tests.ranks import on_ranks
 from tests.train.runs import CALM_ADAM, assert_other_losses, assert_same_run, layout
 
@@ -222,7 +222,7 @@ def test_our_fused_projections_are_split(run, kind):
 
 def _double_whole_matrices(most_copies):
     """Three ranks have a third each of some matrices, or none of their rows, and copies of others."""
-    with join_world("cpu") as world, patch("megalith.train.extend.parts._MOST_COPIES", most_copies):
+    with join_world("cpu") as world, patch("megalith.train.interfaces.parts._MOST_COPIES", most_copies):
         wholes = {
             f"{kind} {n}": torch.arange(8.0).view(2, 4) + n for kind in ("cut", "copied") for n in range(3)
         }

@@ -6,13 +6,13 @@ import pytest
 
 from benchmarks.dry_run import CASES, SPLIT, large_job, metered_step
 from megalith.train import load_settings, plan
+from megalith.train.dialects.settings import load_settings_without_data
 from megalith.train.preflight.job import prepare_job
 from megalith.train.preflight.layouts import check_layout
-from megalith.train.preflight.planning.activations import scores
-from megalith.train.preflight.planning.listing import USABLE_SHARE
-from megalith.train.preflight.planning.memory import fullest_rank
-from megalith.train.preflight.planning.search import is_possible, own_placement, workload
-from megalith.train.settings.dialects.settings import load_settings_without_data
+from megalith.train.tools.plan.activations import scores
+from megalith.train.tools.plan.listing import USABLE_SHARE
+from megalith.train.tools.plan.memory import fullest_rank
+from megalith.train.tools.plan.search import is_possible, own_placement, workload
 from tests.support import ROOT, megalith
 
 LARGE = ROOT / "configs" / "gpt-6.7b.yaml"

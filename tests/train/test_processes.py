@@ -12,7 +12,7 @@ from torch.distributed import run as torchrun
 
 from megalith.parallel import PeerError, launch
 from megalith.train import TrainError, load_settings, train
-from megalith.train.loop.rank import run_rank
+from megalith.train.engine.rank import run_rank
 from megalith.train.preflight.job import prepare_job
 from tests.support import ROOT, megalith
 from tests.train.runs import CALM_ADAM, Run, assert_same_run, before_step
@@ -49,7 +49,7 @@ def run_rank_until_killed(job):
 
 
 def test_a_dead_rank_ends_the_job_and_is_named(configs, tmp_path, monkeypatch):
-    monkeypatch.setattr("megalith.train.loop.rank.run_rank", run_rank_until_killed)
+    monkeypatch.setattr("megalith.train.engine.rank.run_rank", run_rank_until_killed)
     result = megalith("train", configs["gpt"], f"run_dir={tmp_path}", "hardware.devices=2")
     assert result.exit_code == 1
     assert "Error: rank 1 was killed" in result.stderr

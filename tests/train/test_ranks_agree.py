@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from megalith.parallel import ParallelModel, SavedTensors
 from megalith.train import train
-from megalith.train.loop.engine import Engine
+from megalith.train.engine.engine import Engine
 from tests.ranks import on_ranks
 from tests.train.probes import probe, take_step
 from tests.train.runs import DROPOUT, Run, layout

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from megalith.train import TrainError, load_settings
+from megalith.train.config.optimization import ScheduleConfig
 from megalith.train.optim.schedule import learning_rate, role_schedules
-from megalith.train.settings.optimization import ScheduleConfig
 from tests.train.runs import assert_other_losses
 
 ROLES = {

@@ -7,8 +7,8 @@ from array import array
 
 import pytest
 
-from megalith.train.curves.charts import condense
-from megalith.train.curves.history import History, Series
+from megalith.train.tools.report.charts import condense
+from megalith.train.tools.report.history import History, Series
 from tests.support import megalith
 
 

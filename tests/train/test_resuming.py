@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 from megalith.indexed_data import IndexedDataset, IndexedDatasetWriter
 from megalith.train import Predictor, TrainError, check, convert, load_settings, train
+from megalith.train.checkpoint.tensors import read_checkpoint_weights
 from megalith.train.preflight.job import prepare_job
-from megalith.train.storage.tensors import read_checkpoint_weights
 from tests.support import FIXTURES, megalith
 from tests.train.conftest import WORDS
 from tests.train.runs import VOCAB, Run, assert_same_run, contents

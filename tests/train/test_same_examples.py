@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from megalith.models import BertConfig
 from megalith.tokenize import Chat, load_tokenizer
-from megalith.train.heads.examples import Reading
-from megalith.train.heads.kinds import LABELLINGS
-from megalith.train.settings.chat import ChatFormat
-from megalith.train.tasks.chat_encoding import ChatReader
+from megalith.train.tasks.chat.encoding import ChatReader
+from megalith.train.tasks.chat.settings import ChatFormat
+from megalith.train.tasks.labelled.examples import Reading
+from megalith.train.tasks.labelled.kinds import LABELLINGS
 from tests.formats import every_format
 from tests.tokenize.test_chat import write_folder
 from tests.tokenize.test_chat_parts import TEMPLATES, answer, call, tool, user

@@ -8,8 +8,8 @@ from unittest.mock import patch
 import pytest
 
 from megalith.train import TrainError, report, sweep
-from megalith.train.loop import rank
-from megalith.train.sweeps.combinations import combinations
+from megalith.train.engine import rank
+from megalith.train.tools.sweeps.combinations import combinations
 from tests.support import megalith
 from tests.train.runs import Run, assert_same_run, before_step, contents
 

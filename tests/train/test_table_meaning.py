@@ -251,8 +251,8 @@ def test_a_t5_learns_the_stored_names_of_its_classes(tmp_path):
     [("t5", "pairs", ("source", "target")), ("gpt", "chat", ("prompt", "response"))],
 )
 def test_lossy_targets_are_found_anywhere_in_a_file(tmp_path, monkeypatch, family, kind, keys):
-    monkeypatch.setattr("megalith.train.tasks.pair_texts._SAMPLE_PAIRS", 11)
-    monkeypatch.setattr("megalith.train.tasks.chat_encoding._SAMPLE_ROWS", 11)
+    monkeypatch.setattr("megalith.train.tasks.pairs.texts._SAMPLE_PAIRS", 11)
+    monkeypatch.setattr("megalith.train.tasks.chat.encoding._SAMPLE_ROWS", 11)
     rows = [dict(zip(keys, (B, A.title() if n > 11 and n % 2 else A), strict=True)) for n in range(40)]
     lengths = ["data.train.max_source_length=8", "data.train.max_target_length=8"] * (kind == "pairs")
     assert "cannot spell capitals" in outcome(

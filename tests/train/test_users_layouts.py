@@ -7,8 +7,8 @@ from unittest.mock import patch
 import pytest
 
 from megalith.train import load_settings, train
-from megalith.train.settings.dialects.settings import DIALECTS
-from megalith.train.settings.fields import flatten
+from megalith.train.config.fields import flatten
+from megalith.train.dialects.settings import DIALECTS
 from tests.ranks import on_ranks
 from tests.support import FIXTURES, megalith, shared
 from tests.train.runs import Run

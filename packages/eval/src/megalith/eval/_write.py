@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from megalith.eval._atomic import replacing
+from megalith.eval._common.atomic import replacing
 from megalith.eval._errors import EvalError
 
 

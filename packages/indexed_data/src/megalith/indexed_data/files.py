@@ -1,43 +1,5 @@
-"""Writes that are complete or absent. Each package has this helper, since none may import another."""
+"""The type of a file's name."""
 
 import os
-import signal
-import sys
-import tempfile
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 StrPath = str | os.PathLike[str]
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a hidden name for a file or a folder, which becomes `path` if the block succeeds.
-
-    It takes the permissions of what it replaces. A folder that has content is never replaced: that raises OSError.
-    """
-    hidden = f".{path.name[:40]}."
-    try:
-        with ExitStack() as stack:
-            is_main = threading.current_thread() is threading.main_thread()
-            if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # Which would leave the draft.
-                signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-                stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            mode = path.stat().st_mode if path.exists() else None
-            draft = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(".partial", hidden, path.parent)), "new"
-            )
-            yield draft
-            for written in filter(Path.is_file, (draft, *draft.rglob("*"))):
-                with written.open("rb") as file:
-                    os.fsync(file.fileno())
-            if mode is not None:
-                draft.chmod(mode)
-            draft.replace(path)
-    except OSError as error:
-        if error.filename is None or hidden in str(error.filename):  # A failed write names no file.
-            raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-        raise

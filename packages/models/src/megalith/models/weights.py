@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .atomic import replacing
+from ._common.atomic import replacing
 from .build import Device, Model, build_model
 from .config import ModelConfig
 from .errors import ModelError

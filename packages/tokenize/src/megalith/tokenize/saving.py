@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from megalith.tokenize.atomic import replacing
+from megalith.tokenize._common.atomic import replacing
 
 FORCED_TIDYING = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 

@@ -4,30 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from megalith.train.api import check, doctor, evaluate, plan, report, show_batch, train
+from megalith.train.checkpoint.data_files import DataFile
+from megalith.train.checkpoint.outputs import open_output
+from megalith.train.config.run import RunConfig
+from megalith.train.dialects.lookup import explain, migrate, options_page
+from megalith.train.dialects.settings import Settings, load_settings
 from megalith.train.errors import Problem, TrainError
 from megalith.train.inference.conversion import convert
-from megalith.train.settings.dialects.lookup import explain, migrate, options_page
-from megalith.train.settings.dialects.settings import Settings, load_settings
-from megalith.train.settings.run import RunConfig
-from megalith.train.storage.data_files import DataFile
-from megalith.train.storage.outputs import open_output
-from megalith.train.sweeps.record import Sweep
-from megalith.train.sweeps.running import sweep
+from megalith.train.tools.sweeps.record import Sweep
+from megalith.train.tools.sweeps.running import sweep
 
 if TYPE_CHECKING:
-    from megalith.train.extend.callback import Callback, Run
-    from megalith.train.extend.data import Order, Portion, Rows, Samples, TrainingData
-    from megalith.train.extend.evaluation import Evaluation, Runner
-    from megalith.train.extend.optimizer import Optimizer, TrainedParameter
-    from megalith.train.extend.parts import Parts
-    from megalith.train.extend.plugin import Plugin
-    from megalith.train.extend.simple import SimpleTask
-    from megalith.train.extend.spec import Layout, ModelSpec, Prepared, Stages
-    from megalith.train.extend.task import Task
-    from megalith.train.extend.transform import Site, Transform
     from megalith.train.inference.prediction import Decoding, Predictor
+    from megalith.train.interfaces.callback import Callback, Run
+    from megalith.train.interfaces.data import Order, Portion, Rows, Samples, TrainingData
+    from megalith.train.interfaces.evaluation import Evaluation, Runner
+    from megalith.train.interfaces.optimizer import Optimizer, TrainedParameter
+    from megalith.train.interfaces.parts import Parts
+    from megalith.train.interfaces.plugin import Plugin
+    from megalith.train.interfaces.simple import SimpleTask
+    from megalith.train.interfaces.spec import Layout, ModelSpec, Prepared, Stages
+    from megalith.train.interfaces.task import Task
+    from megalith.train.interfaces.transform import Site, Transform
     from megalith.train.model.specs.transformer import TransformerSpec
-    from megalith.train.tasks.text import open_tokenizer
+    from megalith.train.tasks.shared.text import open_tokenizer
 
 __all__ = [
     "Callback",
@@ -79,19 +79,19 @@ __all__ = [
 
 # Reading settings should not wait for torch.
 _NEEDS_TORCH = {
-    "extend.callback": ("Callback", "Run"),
-    "extend.data": ("Order", "Portion", "Rows", "Samples", "TrainingData"),
-    "extend.evaluation": ("Evaluation", "Runner"),
-    "extend.optimizer": ("Optimizer", "TrainedParameter"),
-    "extend.parts": ("Parts",),
-    "extend.plugin": ("Plugin",),
-    "extend.simple": ("SimpleTask",),
-    "extend.spec": ("Layout", "ModelSpec", "Prepared", "Stages"),
-    "extend.task": ("Task",),
-    "extend.transform": ("Site", "Transform"),
+    "interfaces.callback": ("Callback", "Run"),
+    "interfaces.data": ("Order", "Portion", "Rows", "Samples", "TrainingData"),
+    "interfaces.evaluation": ("Evaluation", "Runner"),
+    "interfaces.optimizer": ("Optimizer", "TrainedParameter"),
+    "interfaces.parts": ("Parts",),
+    "interfaces.plugin": ("Plugin",),
+    "interfaces.simple": ("SimpleTask",),
+    "interfaces.spec": ("Layout", "ModelSpec", "Prepared", "Stages"),
+    "interfaces.task": ("Task",),
+    "interfaces.transform": ("Site", "Transform"),
     "inference.prediction": ("Decoding", "Predictor"),
     "model.specs.transformer": ("TransformerSpec",),
-    "tasks.text": ("open_tokenizer",),
+    "tasks.shared.text": ("open_tokenizer",),
 }
 
 if not TYPE_CHECKING:

@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megalith.indexed_data import DataError
-from megalith.train.errors import TrainError
-from megalith.train.settings.dialects.settings import (
+from megalith.train.dialects.settings import (
     Arguments,
     Settings,
     load_settings,
     load_settings_with,
     load_settings_without_data,
 )
+from megalith.train.errors import TrainError
 
 if TYPE_CHECKING:
-    from megalith.train.extend.callback import Callback
-    from megalith.train.extend.optimizer import Optimizer
-    from megalith.train.extend.task import Task
-    from megalith.train.preflight.diagnosis.report import Diagnosis
+    from megalith.train.interfaces.callback import Callback
+    from megalith.train.interfaces.optimizer import Optimizer
+    from megalith.train.interfaces.task import Task
     from megalith.train.preflight.plugins import Given
+    from megalith.train.tools.doctor.report import Diagnosis
 
 logger = logging.getLogger("megalith.train")
 
@@ -46,9 +46,9 @@ def train(
     `owns_process` does it tune this process's memory and products, which speeds a CPU up and cannot be undone.
     """
     settings, given = _with_objects(settings, task, optimizer, callbacks)
-    from megalith.train.loop.rank import run_job
+    from megalith.train.checkpoint.run_folder import refuse_if_in_use
+    from megalith.train.engine.rank import run_job
     from megalith.train.preflight.job import prepare_job
-    from megalith.train.storage.run_folder import refuse_if_in_use
 
     with _in_users_dialect(settings), _with_plugins(settings):
         refuse_if_in_use(settings.config)
@@ -97,8 +97,8 @@ def evaluate(
         if count is not None and count < 1:
             raise TrainError(f"{name} is {count}; give 1 or more.")
     from megalith.train.inference.opening import OpenedModel
-    from megalith.train.testing.evaluating import Hardware, run_test
-    from megalith.train.testing.trial import Request
+    from megalith.train.inference.testing import Hardware, run_test
+    from megalith.train.inference.trial import Request
 
     request = Request(
         references=tuple(_names(references)),
@@ -132,8 +132,8 @@ def check(
     Given `gpus` or `gpu_memory`, a run that cannot fit is one. A card has this machine's GiB, or else 80.
     """
     settings, given = _with_objects(settings, task, optimizer, callbacks)
-    from megalith.train.preflight.checking.remote import Cards
-    from megalith.train.preflight.checking.summary import summarise
+    from megalith.train.tools.check.remote import Cards
+    from megalith.train.tools.check.summary import summarise
 
     with _in_users_dialect(settings), _with_plugins(settings):
         return summarise(settings, Cards(gpus, gpu_memory, gpus_per_node), build_indices, given)
@@ -144,7 +144,7 @@ def show_batch(
 ) -> str:
     """The samples that a step trains on, or the first `rows` of them, as text. Steps count from 1."""
     settings = _loaded(settings)
-    from megalith.train.preflight.checking.batches import describe_batch
+    from megalith.train.tools.check.batches import describe_batch
 
     with _in_users_dialect(settings):
         return describe_batch(settings.config, step, rows, gpus)
@@ -154,7 +154,7 @@ def plan(settings: Settings | Arguments, gpus: int, *, gpu_memory: float = 80, g
     """The layouts that fit so many GPUs of `gpu_memory` GiB, best first. The data need not exist yet."""
     if not isinstance(settings, Settings):
         settings = load_settings_without_data(settings)
-    from megalith.train.preflight.planning.listing import list_layouts
+    from megalith.train.tools.plan.listing import list_layouts
 
     with _in_users_dialect(settings):
         return list_layouts(settings, gpus, gpu_memory, gpus_per_node)
@@ -167,7 +167,7 @@ def doctor(
 
     `devices` and `nodes` are as in `hardware`. The ranks have `timeout` seconds to meet. They must share `folder`.
     """
-    from megalith.train.preflight.diagnosis.report import diagnose
+    from megalith.train.tools.doctor.report import diagnose
 
     return diagnose(Path(folder).expanduser() if folder else None, devices, nodes, timeout)
 
@@ -176,7 +176,7 @@ def report(runs: str | Path | Sequence[str | Path]) -> str:
     """One self-contained HTML page with the curves and the settings of these run folders."""
     if not runs:
         raise TrainError("there is nothing to report on; name at least one run folder.")
-    from megalith.train.curves.page import render
+    from megalith.train.tools.report.page import render
 
     return render([Path(run).expanduser() for run in ([runs] if isinstance(runs, str | Path) else runs)])
 
@@ -212,8 +212,8 @@ def _with_objects(
 
 @contextmanager
 def _with_plugins(settings: Settings) -> Iterator[None]:
-    from megalith.train.extend.importing import importable
-    from megalith.train.extend.randomness import keeping_random_state
+    from megalith.train.interfaces.importing import importable
+    from megalith.train.interfaces.randomness import keeping_random_state
 
     with keeping_random_state(), importable(settings.config):
         yield

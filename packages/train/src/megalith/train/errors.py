@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
-from megalith.train.settings.fields import native_fields
+from megalith.train.config.fields import native_fields
 
 # What the data library calls a setting, and the native field that gives it.
 _LIBRARY_NAMES = {

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath, replacing
+from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.hdf5.shard import (
     SCHEMA,
     Columns,

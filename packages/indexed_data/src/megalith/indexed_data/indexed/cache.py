@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath, replacing
+from megalith.indexed_data.files import StrPath
 
 logger = logging.getLogger(__name__)
 

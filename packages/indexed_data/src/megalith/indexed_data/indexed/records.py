@@ -21,8 +21,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath, replacing
+from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.cache import user_cache
 
 _VERSION = 1

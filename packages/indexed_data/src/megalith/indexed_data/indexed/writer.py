@@ -11,8 +11,9 @@ from typing import IO, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath, replacing
+from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.layout import DTYPES, MMAP_HEADER, MMAP_MAGIC, VERSION
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord, record_path, write_record
 

@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import yaml
 
-from ..atomic import replacing
+from .._common.atomic import replacing
 from ..config import BertConfig, GptConfig, ModelConfig, T5Config
 from ..errors import ModelError
 from ..lazy import LazyWeights, Tensors, as_lazy

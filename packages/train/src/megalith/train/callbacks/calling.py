@@ -15,7 +15,7 @@ from megalith.train.callbacks.patience import EarlyStopping
 from megalith.train.callbacks.profile import Profiler
 from megalith.train.callbacks.terminal import Terminal
 from megalith.train.errors import TrainError
-from megalith.train.extend.callback import Callback, Row, Run
+from megalith.train.interfaces.callback import Callback, Row, Run
 from megalith.train.preflight.job import Job
 
 

@@ -7,11 +7,11 @@ from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 
+from megalith.train.checkpoint.files import json_safe, write_text
+from megalith.train.checkpoint.run_folder import METRICS, WANDB_ID
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
-from megalith.train.extend.callback import Callback, Row, Run
-from megalith.train.settings.run import RunConfig
-from megalith.train.storage.files import json_safe, write_text
-from megalith.train.storage.run_folder import METRICS, WANDB_ID
+from megalith.train.interfaces.callback import Callback, Row, Run
 
 
 def loggers(config: RunConfig) -> list[Callback]:

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from megalith.train.extend.callback import Callback, Row, Run
-from megalith.train.extend.evaluation import Direction
+from megalith.train.interfaces.callback import Callback, Row, Run
+from megalith.train.interfaces.evaluation import Direction
 
 
 class EarlyStopping(Callback):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from megalith.train.extend.callback import Callback, Row, Run
+from megalith.train.interfaces.callback import Callback, Row, Run
 
 logger = logging.getLogger("megalith.train")
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from megalith.train.extend.callback import Callback, Row, Run
+from megalith.train.interfaces.callback import Callback, Row, Run
 
 _SECONDS_BETWEEN_PLAIN_LINES = 10
 _STEPS_TO_AVERAGE = 200

@@ -6,14 +6,14 @@ from typing import Literal, get_args
 
 from megalith import models
 from megalith.tokenize import TokenizerError, save_none_for_transformers
+from megalith.train._common.atomic import replacing
+from megalith.train.checkpoint.adapters import resolved
+from megalith.train.checkpoint.archives import write_nemo
+from megalith.train.checkpoint.destinations import check_destination
+from megalith.train.checkpoint.exports import naming, write_record
+from megalith.train.checkpoint.pretrained import Pretrained
+from megalith.train.checkpoint.prompts import end_ids
 from megalith.train.errors import TrainError
-from megalith.train.storage.adapters import resolved
-from megalith.train.storage.archives import write_nemo
-from megalith.train.storage.atomic import replacing
-from megalith.train.storage.destinations import check_destination
-from megalith.train.storage.exports import naming, write_record
-from megalith.train.storage.pretrained import Pretrained
-from megalith.train.storage.prompts import end_ids
 
 logger = logging.getLogger("megalith.train")
 

@@ -28,7 +28,7 @@ def inputs_in(
         column = Column(list(columns.values())[-1:] or (_USUAL if header else ["0"]), "--column")
         return read_texts(file, [column], header=not column.is_numbered if header is None else header)[0]
     if stored := model.source.identity().get("pair_reading"):
-        from megalith.train.tasks.pair_reading import PairReading
+        from megalith.train.tasks.pairs.reading import PairReading
 
         reading = PairReading.for_file(stored, file)
         if reading.source_template or (reading.source and reading.has_sources(file)):
@@ -37,8 +37,8 @@ def inputs_in(
 
 
 def _chats(file: str, model: OpenedModel, columns: Mapping[str, str]) -> Sequence[Any]:
-    from megalith.train.settings.chat import ChatFormat
-    from megalith.train.tasks.chat_files import ChatTable, columns_like_training
+    from megalith.train.tasks.chat.settings import ChatFormat
+    from megalith.train.tasks.chat.tables import ChatTable, columns_like_training
 
     if unknown := sorted(columns.keys() - {"messages", "prompt", "context", "ignore"}):
         raise TrainError(

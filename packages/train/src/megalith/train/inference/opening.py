@@ -10,13 +10,13 @@ import torch
 
 from megalith import models
 from megalith.tokenize import Tokenizer, TokenizerError
+from megalith.train.checkpoint.pretrained import Pretrained
+from megalith.train.checkpoint.prompts import PromptFormat
 from megalith.train.errors import TrainError
-from megalith.train.heads.examples import Reading
-from megalith.train.heads.kinds import LABELLINGS
-from megalith.train.heads.labelling import Labelling
-from megalith.train.settings.chat import ChatFormat
-from megalith.train.storage.pretrained import Pretrained
-from megalith.train.storage.prompts import PromptFormat
+from megalith.train.tasks.chat.settings import ChatFormat
+from megalith.train.tasks.labelled.examples import Reading
+from megalith.train.tasks.labelled.kinds import LABELLINGS
+from megalith.train.tasks.labelled.labelling import Labelling
 
 _LONGEST_TARGET = 512  # For a T5 that records none. Google's were trained on so many tokens.
 

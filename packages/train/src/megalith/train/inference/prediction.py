@@ -11,15 +11,15 @@ import torch
 
 from megalith import models
 from megalith.tokenize import Answer, Chat, TokenizerError
+from megalith.train.checkpoint.prompts import PromptFormat, end_ids
 from megalith.train.errors import TrainError
-from megalith.train.heads.examples import Example
-from megalith.train.heads.labelling import Labelling
 from megalith.train.inference.inputs import inputs_in
 from megalith.train.inference.opening import OpenedModel, choose_device
 from megalith.train.inference.running import Running
-from megalith.train.reading.cells import texts_in
-from megalith.train.settings.chat import ChatFormat
-from megalith.train.storage.prompts import PromptFormat, end_ids
+from megalith.train.tasks.chat.settings import ChatFormat
+from megalith.train.tasks.labelled.examples import Example
+from megalith.train.tasks.labelled.labelling import Labelling
+from megalith.train.tasks.shared.cells import texts_in
 
 logger = logging.getLogger("megalith.train")
 

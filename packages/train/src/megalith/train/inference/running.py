@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megalith.models import prepare_batch
-from megalith.train.heads.rows import TokenRows
+from megalith.train.tasks.labelled.rows import TokenRows
 
 if TYPE_CHECKING:
     from megalith.parallel import Axis

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from megalith import models
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
-from megalith.train.extend.randomness import keeping_random_state, seed_all
-from megalith.train.extend.spec import Layout, ModelSpec, Role
-from megalith.train.extend.transform import Transform
+from megalith.train.interfaces.randomness import keeping_random_state, seed_all
+from megalith.train.interfaces.spec import Layout, ModelSpec, Role
+from megalith.train.interfaces.transform import Transform
 from megalith.train.model.transforms.lora import Lora, stays_frozen
-from megalith.train.settings.run import RunConfig
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from megalith.parallel import ParallelModel, Pipeline, World
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
-from megalith.train.extend.spec import Stages
-from megalith.train.extend.transform import Site, Transform
+from megalith.train.interfaces.spec import Stages
+from megalith.train.interfaces.transform import Site, Transform
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.graphs import GraphedPasses
 from megalith.train.model.moving import move_to
 from megalith.train.model.transforms import in_order
 from megalith.train.model.transforms.precision import DTYPES, residual_dtype, weight_dtype
 from megalith.train.preflight.layouts import shard_limit, stage_blocks
-from megalith.train.settings.run import RunConfig
 
 Inputs = Mapping[str, Any]
 

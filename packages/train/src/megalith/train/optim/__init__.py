@@ -1,6 +1,6 @@
 """The built-in optimizers, by their `optimizer.kind` and `hardware.kernels`."""
 
-from megalith.train.extend.optimizer import Optimizer
+from megalith.train.interfaces.optimizer import Optimizer
 from megalith.train.optim.adafactor import Adafactor
 from megalith.train.optim.adamw import AdamW
 from megalith.train.optim.apex import ApexAdamW

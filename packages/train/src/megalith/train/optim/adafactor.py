@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from megalith.parallel import Shard
-from megalith.train.extend.optimizer import Optimizer, TrainedParameter
+from megalith.train.config.optimizers import AdafactorConfig
+from megalith.train.interfaces.optimizer import Optimizer, TrainedParameter
 from megalith.train.optim.sizes import factors_length
-from megalith.train.settings.optimizers import AdafactorConfig
 
 
 class Adafactor(Optimizer):

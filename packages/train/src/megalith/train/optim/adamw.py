@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from megalith.train.extend.optimizer import Optimizer, TrainedParameter
-from megalith.train.settings.optimizers import AdamMoments, AdamWConfig
+from megalith.train.config.optimizers import AdamMoments, AdamWConfig
+from megalith.train.interfaces.optimizer import Optimizer, TrainedParameter
 
 
 class AdamW(Optimizer):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megalith.train.extend.optimizer import TrainedParameter
+from megalith.train.config.optimizers import AdamMoments
+from megalith.train.interfaces.optimizer import TrainedParameter
 from megalith.train.optim.adamw import AdamW
-from megalith.train.settings.optimizers import AdamMoments
 
 
 class ApexAdamW(AdamW):

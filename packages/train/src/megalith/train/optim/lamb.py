@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from megalith.train.extend.optimizer import Optimizer, TrainedParameter
-from megalith.train.settings.optimizers import LambConfig
+from megalith.train.config.optimizers import LambConfig
+from megalith.train.interfaces.optimizer import Optimizer, TrainedParameter
 
 
 class Lamb(Optimizer):

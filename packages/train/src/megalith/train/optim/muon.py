@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megalith.train.extend.optimizer import Optimizer, TrainedParameter
+from megalith.train.config.optimizers import MuonConfig
+from megalith.train.interfaces.optimizer import Optimizer, TrainedParameter
 from megalith.train.optim.adamw import AdamW
-from megalith.train.settings.optimizers import MuonConfig
 
 _COEFFICIENTS = {
     "simple": [(3.4445, -4.7750, 2.0315)],

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from megalith.train.settings.optimization import ScheduleConfig
-from megalith.train.settings.optimizers import BuiltInOptimizer, OptimizerConfig
+from megalith.train.config.optimization import ScheduleConfig
+from megalith.train.config.optimizers import BuiltInOptimizer, OptimizerConfig
 
 # From the share of the decay that has passed to the share of the way from the floor to the peak.
 _DECAYS: dict[str, Callable[[float], float]] = {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from megalith.train.settings.optimizers import AdafactorConfig, MuonConfig, OptimizerConfig
+from megalith.train.config.optimizers import AdafactorConfig, MuonConfig, OptimizerConfig
 
 
 def state_size(config: OptimizerConfig, role: str, shape: Sequence[int]) -> int:

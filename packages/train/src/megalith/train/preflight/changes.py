@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from megalith.train.settings.fields import flatten
-from megalith.train.settings.run import RunConfig
-from megalith.train.settings.versions import upgrade
-from megalith.train.storage.checkpoints import Checkpoint
-from megalith.train.storage.data_files import DataFile, bounded_checksum
+from megalith.train.checkpoint.checkpoints import Checkpoint
+from megalith.train.checkpoint.data_files import DataFile, bounded_checksum
+from megalith.train.config.fields import flatten
+from megalith.train.config.run import RunConfig
+from megalith.train.migrations.config import upgrade
 
 _KINDS = ("data.kind", "optimizer.kind")
 TRAINING_FILES = (

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from megalith.train.extend.data import Portion
+from megalith.train.config.run import RunConfig
+from megalith.train.interfaces.data import Portion
 from megalith.train.preflight.timeline import Timeline
-from megalith.train.settings.run import RunConfig
 
 _MOST_EPOCHS = 100  # BERT made 40 passes over its text, and large models make a few at most.
 

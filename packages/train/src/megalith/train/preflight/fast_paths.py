@@ -2,12 +2,12 @@
 
 import logging
 
+from megalith.train.config.run import HardwareConfig, RunConfig
 from megalith.train.errors import TrainError, raise_all
 from megalith.train.model.specs.kernels import allows_flex
 from megalith.train.model.transforms.apex import HOW_TO_INSTALL, has_apex
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.toolchain import missing_tool
-from megalith.train.settings.run import HardwareConfig, RunConfig
 
 logger = logging.getLogger("megalith.train")
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from megalith.train.extend.data import Rows, TrainingData
-from megalith.train.extend.task import Task
+from megalith.train.config.rows import EpochData
+from megalith.train.config.run import RunConfig
+from megalith.train.interfaces.data import Rows, TrainingData
+from megalith.train.interfaces.task import Task
 from megalith.train.model.blueprint import Blueprint
-from megalith.train.settings.rows import EpochData
-from megalith.train.settings.run import RunConfig
 
 _FILLED_BY_TASKS = {"vocab_size", "decoder_start_id", "end_ids", "head"}
 _ROW_KEYS = {

@@ -10,9 +10,9 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from megalith.parallel import Node, launch, launcher_ranks, this_node
+from megalith.train.config.optimization import PrecisionConfig
+from megalith.train.config.run import HardwareConfig
 from megalith.train.errors import TrainError
-from megalith.train.settings.optimization import PrecisionConfig
-from megalith.train.settings.run import HardwareConfig
 
 logger = logging.getLogger("megalith.train")
 

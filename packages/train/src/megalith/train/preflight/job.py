@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
-from megalith.train.extend.data import Order, Samples
+from megalith.train.interfaces.data import Order, Samples
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.plugins import Given
 from megalith.train.preflight.review import Review, review_run
-from megalith.train.settings.run import RunConfig
 
 
 @dataclass(frozen=True)

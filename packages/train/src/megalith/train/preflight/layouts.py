@@ -4,11 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from megalith.train.config.layout import ParallelConfig
+from megalith.train.config.optimization import BatchConfig
 from megalith.train.errors import TrainError
-from megalith.train.extend.spec import Layout
+from megalith.train.interfaces.spec import Layout
 from megalith.train.model.blueprint import Blueprint
-from megalith.train.settings.layout import ParallelConfig
-from megalith.train.settings.optimization import BatchConfig
 
 _SIZES = ("tensor", "pipeline", "virtual_stages", "expert", "context")
 

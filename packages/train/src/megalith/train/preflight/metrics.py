@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple, get_args
 
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
-from megalith.train.extend.evaluation import Direction, Evaluation, Part
-from megalith.train.extend.spec import ModelSpec
-from megalith.train.settings.run import RunConfig
+from megalith.train.interfaces.evaluation import Direction, Evaluation, Part
+from megalith.train.interfaces.spec import ModelSpec
 
 _LOSS_PREFIX = {"validation": "val", "test": "test"}
 _OF_TRAINING: dict[str, Direction] = {"loss": "min", "step": "max"}

@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from megalith.train.checkpoint.checkpoints import Checkpoint, checkpoint_name
+from megalith.train.checkpoint.exports import EXPORT
+from megalith.train.checkpoint.outputs import OutputKind, check_output, check_writable
+from megalith.train.checkpoint.run_folder import LOCK, METRICS, RUN_FILES, is_in
+from megalith.train.config.fields import flatten
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import Problem, TrainError, raise_all
-from megalith.train.settings.fields import flatten
-from megalith.train.settings.run import RunConfig
-from megalith.train.storage.checkpoints import Checkpoint, checkpoint_name
-from megalith.train.storage.exports import EXPORT
-from megalith.train.storage.outputs import OutputKind, check_output, check_writable
-from megalith.train.storage.run_folder import LOCK, METRICS, RUN_FILES, is_in
 
 _WIDE_NUMBER = 10 / 3  # No logged value makes a checkpoint's name much longer than this one does.
 

@@ -4,14 +4,14 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import Problems, TrainError
-from megalith.train.extend.callback import Callback
-from megalith.train.extend.importing import checked_options, find_class
-from megalith.train.extend.optimizer import Optimizer
-from megalith.train.extend.plugin import Plugin, kind_of
-from megalith.train.extend.task import Task
+from megalith.train.interfaces.callback import Callback
+from megalith.train.interfaces.importing import checked_options, find_class
+from megalith.train.interfaces.optimizer import Optimizer
+from megalith.train.interfaces.plugin import Plugin, kind_of
+from megalith.train.interfaces.task import Task
 from megalith.train.optim import APEX_OPTIMIZERS, OPTIMIZERS
-from megalith.train.settings.run import RunConfig
 from megalith.train.tasks import TASKS
 
 P = TypeVar("P", bound=Plugin)

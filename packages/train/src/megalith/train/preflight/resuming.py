@@ -10,22 +10,22 @@ from typing import NoReturn
 
 from megalith.parallel import CheckpointError
 from megalith.tokenize import TokenizerError
+from megalith.train.checkpoint.checkpoints import Checkpoint
+from megalith.train.checkpoint.exports import export_step
+from megalith.train.checkpoint.progress import Progress
+from megalith.train.checkpoint.run_folder import is_in
+from megalith.train.checkpoint.tensors import read_checkpoint_weights
+from megalith.train.config.optimizers import AdafactorConfig
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
-from megalith.train.extend.data import TrainingData
-from megalith.train.extend.task import Task
+from megalith.train.interfaces.data import TrainingData
+from megalith.train.interfaces.task import Task
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.starting import FREE_MODEL_FIELDS
 from megalith.train.optim.schedule import learning_rate
 from megalith.train.preflight.changes import FETCHING, TRAINING_FILES, Changes
 from megalith.train.preflight.timeline import Timeline
-from megalith.train.settings.optimizers import AdafactorConfig
-from megalith.train.settings.run import RunConfig
-from megalith.train.storage.checkpoints import Checkpoint
-from megalith.train.storage.exports import export_step
-from megalith.train.storage.progress import Progress
-from megalith.train.storage.run_folder import is_in
-from megalith.train.storage.tensors import read_checkpoint_weights
-from megalith.train.tasks.text import find_tokenizer
+from megalith.train.tasks.shared.text import find_tokenizer
 
 logger = logging.getLogger("megalith.train")
 

@@ -7,13 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from megalith.train.checkpoint.archives import check_archives
+from megalith.train.checkpoint.checkpoints import Checkpoint, checkpoint_folders, list_checkpoints
+from megalith.train.checkpoint.progress import Progress
+from megalith.train.checkpoint.run_folder import checkpoint_to_resume
+from megalith.train.config.run import RunConfig
+from megalith.train.engine.loss_scale import initial_loss_scale
 from megalith.train.errors import Problems, TrainError, raise_all
-from megalith.train.extend.data import TrainingData
-from megalith.train.extend.evaluation import Direction, Evaluation, Part
-from megalith.train.extend.randomness import keeping_random_state, seed_all
-from megalith.train.extend.spec import ModelSpec
-from megalith.train.extend.task import Task
-from megalith.train.loop.loss_scale import initial_loss_scale
+from megalith.train.interfaces.data import TrainingData
+from megalith.train.interfaces.evaluation import Direction, Evaluation, Part
+from megalith.train.interfaces.randomness import keeping_random_state, seed_all
+from megalith.train.interfaces.spec import ModelSpec
+from megalith.train.interfaces.task import Task
 from megalith.train.model.blueprint import Blueprint, is_built_in
 from megalith.train.model.specs.starting import check_start, with_new_tokens_trained
 from megalith.train.model.specs.transformer import TransformerSpec
@@ -28,12 +33,7 @@ from megalith.train.preflight.metrics import Metric, monitored_direction, name_m
 from megalith.train.preflight.outputs import check_run_outputs
 from megalith.train.preflight.plugins import Given, Plugins, make_plugins
 from megalith.train.preflight.timeline import BatchSizes, Timeline, drawn_portions, plan_timeline
-from megalith.train.settings.run import RunConfig
-from megalith.train.storage.archives import check_archives
-from megalith.train.storage.checkpoints import Checkpoint, checkpoint_folders, list_checkpoints
-from megalith.train.storage.progress import Progress
-from megalith.train.storage.run_folder import checkpoint_to_resume
-from megalith.train.tasks.text import pretrained
+from megalith.train.tasks.shared.text import pretrained
 
 logger = logging.getLogger("megalith.train")
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+from megalith.train.checkpoint.progress import Progress
+from megalith.train.config.optimization import BatchConfig
+from megalith.train.config.run import RunConfig, ValidationConfig
 from megalith.train.errors import TrainError
-from megalith.train.extend.data import Portion, TrainingData
-from megalith.train.settings.optimization import BatchConfig
-from megalith.train.settings.run import RunConfig, ValidationConfig
-from megalith.train.storage.progress import Progress
+from megalith.train.interfaces.data import Portion, TrainingData
 
 
 @dataclass(frozen=True)

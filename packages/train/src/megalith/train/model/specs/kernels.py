@@ -10,10 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megalith.parallel import VocabularyShard
 from megalith.train import torch_internals
-from megalith.train.extend.transform import Site, Transform
+from megalith.train.config.run import HardwareConfig
+from megalith.train.interfaces.transform import Site, Transform
 from megalith.train.model.specs.tensor_plan import vocabulary_head
 from megalith.train.model.transforms.precision import weight_dtype
-from megalith.train.settings.run import HardwareConfig
 
 # Any other would run FlexAttention's reference, which scores every pair of tokens.
 _FLEX_BACKEND = "inductor"

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from megalith.models import Model, T5Config
-from megalith.train.extend.spec import Stages
+from megalith.train.interfaces.spec import Stages
 
 
 class TransformerStages(Stages):

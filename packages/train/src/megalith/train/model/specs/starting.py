@@ -10,12 +10,12 @@ from torch import Tensor
 from megalith import models
 from megalith.models import HeadConfig, LazyTensor, LazyWeights, ModelConfig
 from megalith.parallel import Peers
+from megalith.train.checkpoint.pretrained import Pretrained
+from megalith.train.config.fields import flatten
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError, raise_all
-from megalith.train.extend.task import Task
-from megalith.train.settings.fields import flatten
-from megalith.train.settings.run import RunConfig
-from megalith.train.storage.pretrained import Pretrained
-from megalith.train.tasks.text import pretrained
+from megalith.train.interfaces.task import Task
+from megalith.train.tasks.shared.text import pretrained
 
 logger = logging.getLogger("megalith.train")
 

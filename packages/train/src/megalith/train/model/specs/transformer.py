@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from megalith import models
 from megalith.models import FLEX_HEAD_WIDTHS, Model, ModelConfig, MoeConfig
-from megalith.train.extend.spec import Layout, ModelSpec, Prepared
-from megalith.train.extend.transform import Transform
+from megalith.train.config.layout import ParallelConfig
+from megalith.train.config.run import RunConfig
+from megalith.train.interfaces.spec import Layout, ModelSpec, Prepared
+from megalith.train.interfaces.transform import Transform
 from megalith.train.model.specs.context_plan import context_plan
 from megalith.train.model.specs.flops import WORK, step_flops, token_counts
 from megalith.train.model.specs.kernels import Kernels
 from megalith.train.model.specs.stages import TransformerStages
 from megalith.train.model.specs.tensor_plan import tensor_plan, vocabulary_head
 from megalith.train.model.transforms.lora import Lora, is_adapted
-from megalith.train.settings.layout import ParallelConfig
-from megalith.train.settings.run import RunConfig
 
 
 class TransformerSpec(ModelSpec):

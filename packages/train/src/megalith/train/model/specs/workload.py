@@ -7,11 +7,11 @@ from fnmatch import filter as matching
 from typing import Literal, NamedTuple
 
 from megalith.models import BertConfig, GptConfig, ModelConfig, MoeConfig, T5Config
+from megalith.train.config.run import RunConfig
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.tensor_plan import tensor_plan
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.optim.sizes import state_size
-from megalith.train.settings.run import RunConfig
 
 Counted = Literal["weights", "gradients", "state"]
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from megalith.train.extend.spec import ModelSpec
-from megalith.train.extend.transform import Transform
+from megalith.train.config.run import RunConfig
+from megalith.train.interfaces.spec import ModelSpec
+from megalith.train.interfaces.transform import Transform
 from megalith.train.model.transforms.apex import ApexNorms
 from megalith.train.model.transforms.compiling import Compile
 from megalith.train.model.transforms.precision import Precision
 from megalith.train.model.transforms.recompute import Recompute
-from megalith.train.settings.run import RunConfig
 
 
 def in_order(config: RunConfig, spec: ModelSpec, own: Sequence[Transform]) -> list[Transform]:

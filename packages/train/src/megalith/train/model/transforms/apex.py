@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megalith.train.extend.transform import Site, Transform
+from megalith.train.interfaces.transform import Site, Transform
 
 HOW_TO_INSTALL = (
     "Clone https://github.com/NVIDIA/apex and run, inside it, "

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from megalith.train import torch_internals
-from megalith.train.extend.transform import Site, Transform
+from megalith.train.interfaces.transform import Site, Transform
 
 # Blocks share their code, and so one budget of graphs: for each kind of block, mask and mode.
 _VARIANTS = 64

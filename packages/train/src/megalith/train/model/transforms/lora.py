@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 from megalith.models import ADAPTER_FACTORS, BY_VOCABULARY, Dropout, merge_adapters
 from megalith.parallel import Exchange, Row, SharedDropout, Style
+from megalith.train.config.lora import LoraConfig
 from megalith.train.errors import TrainError
-from megalith.train.extend.transform import Transform
-from megalith.train.settings.lora import LoraConfig
+from megalith.train.interfaces.transform import Transform
 
 # Within a block. Routed experts are stacked, and no linear layers.
 _LAYERS = {

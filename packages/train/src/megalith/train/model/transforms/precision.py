@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from megalith.train.extend.transform import Site, Transform
-from megalith.train.settings.optimization import PrecisionConfig
+from megalith.train.config.optimization import PrecisionConfig
+from megalith.train.interfaces.transform import Site, Transform
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from megalith.parallel import Recomputation, offload_saved_tensors
-from megalith.train.extend.transform import Site, Transform
-from megalith.train.settings.layout import MemoryConfig
+from megalith.train.config.layout import MemoryConfig
+from megalith.train.interfaces.transform import Site, Transform
 
 
 class Recompute(Transform):

@@ -1,0 +1,105 @@
+"""Translations and advice that NeMo's keys and Megatron's flags share."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from megalith.models import MEGATRON_ACTIVATIONS
+from megalith.train.dialects.option import Rule
+
+FUSED_BY_TORCH = "Kernels are chosen and fused by PyTorch's attention and compiler."
+BLOCKWISE_REDUCTION = "Gradients are always reduced block by block, while backward runs."
+TRUE_VOCABULARY = "The vocabulary is stored at its true size, and padded only inside the loss."
+SAME_INITIALISATION = "Initial weights depend on the seed alone, wherever they are made."
+TOGETHER = "PyTorch's distributed engine orders and overlaps the transfers."
+OWN_STAGES = "Layers are dealt out evenly over the stages, and no layout changes the result."
+OWN_CHECKPOINTS = (
+    "Checkpoints are PyTorch distributed checkpoints: whole, checksummed, and written by all ranks."
+)
+OWN_LOGS = "The run logs its own rows, to metrics.jsonl and to TensorBoard or Weights & Biases."
+OWN_MEMORY = "Memory and garbage collection are left to PyTorch and Python."
+OWN_RECOVERY = "A run saves on SIGTERM, ends when a rank fails, and resumes when it is started again."
+NO_FP8 = "There is no FP8 or FP4; train in bf16."
+ONLY_MEMORY = "It only saves memory by lowering precision, which the run does not do."
+ONLY_FP8 = "It only configures FP8 or FP4."
+SAME_PAIRS = "It only renumbers the channels that turn together, and all start from the same distribution."
+SCALING_CANCELS = "It cancels out, and fused attention already keeps its softmax in fp32."
+
+# Megatron's names for an activation: ours, and whether it is gated.
+ACTIVATIONS = {
+    **MEGATRON_ACTIVATIONS,
+    "relu": ("relu", False),
+    **{f"fast-{name}": meaning for name, meaning in MEGATRON_ACTIVATIONS.items() if name.endswith("glu")},
+}
+POSITIONS = {
+    "learned_absolute": "learned",
+    "rope": "rotary",
+    "relative": "relative",
+    "alibi": "alibi",
+    "none": "none",
+}
+BALANCING = {f"{scope}aux_loss": dict[str, Any]() for scope in ("", "seq_", "global_")} | {
+    "none": {"model.moe.balance_weight": 0}
+}
+MEGATRON_EXPERTS = {"model.moe.every": 1, "model.moe.top_k": 2, "model.moe.balance_weight": 0}
+PRECISIONS = {
+    **dict.fromkeys(("32", "32-true", "fp32"), "fp32"),
+    **dict.fromkeys(("16", "16-mixed", "16-true", "fp16"), "fp16"),
+    **dict.fromkeys(("bf16", "bf16-mixed", "bf16-true"), "bf16"),
+}
+# An index tells its own format, and `megalith preprocess` writes mmap whichever is asked for.
+FORMATS = {"infer": "infer", "mmap": "mmap", "lazy": "infer", "cached": "infer"}
+
+
+def blend(part: str = "") -> Rule:
+    """One prefix, several prefixes, or weights and prefixes in turn. `part` is "validation_", "test_" or none."""
+
+    def rule(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
+        entries = value if isinstance(value, list) else [value]
+        if len(entries) == 1 or not any(map(_is_number, entries)):
+            return {f"data.{part}prefixes": entries}
+        if len(entries) % 2 or not all(map(_is_number, entries[::2])):
+            raise ValueError("give one dataset, or a weight before each dataset")
+        return {f"data.{part}weights": [*map(float, entries[::2])], f"data.{part}prefixes": entries[1::2]}
+
+    return rule
+
+
+def split(value: Any) -> str:
+    """Commas, slashes, spaces and stray quotes all part the weights."""
+    return ",".join(
+        re.findall(r"[^\s,/'\"\[\]]+", " ".join(map(str, value)) if isinstance(value, list) else str(value))
+    )
+
+
+def window(value: Any) -> int | None:
+    """Upstream counts the tokens to the left and to the right."""
+    left, right = map(int, split(value).strip("()").split(","))
+    if right > 0:
+        raise ValueError("a window reaches no later token; make its second number 0")
+    return left + 1 if left >= 0 else None
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        float(value)
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
+def limit(value: Any) -> Any:
+    """Lightning writes "no limit" as -1."""
+    return None if value == -1 else value
+
+
+def negate(value: Any) -> bool:
+    """For a key that says the opposite of its field."""
+    return not truth(value)
+
+
+def truth(value: Any) -> bool:
+    """Refuses text such as "no", which Python would take as true."""
+    if value not in (True, False):
+        raise ValueError("use true or false")
+    return bool(value)

@@ -1,0 +1,159 @@
+"""Validation and test passes: each evaluation's losses, and whatever else it asks of the model."""
+
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from megalith.models import generate
+from megalith.parallel import Axis, World
+from megalith.train.engine.engine import Engine
+from megalith.train.engine.loader import RankBatch, load_batches
+from megalith.train.errors import TrainError
+from megalith.train.interfaces.evaluation import Evaluation, Part
+from megalith.train.model.moving import HOST, move_to
+from megalith.train.preflight.job import Job
+
+FP16_OVERFLOW = (
+    "the model's activations overflow in fp16, as Google's T5 checkpoints often do, and no loss scale can help; "
+    "change `precision.dtype` to bf16, or to 32 bits."
+)
+_NO_STEP = 2**32 - 1  # Seeds every evaluation alike, for a model that draws even then.
+
+T = TypeVar("T")
+
+
+class Evaluator:
+    """The evaluations' Runner. Every rank must call each method, and gets the same values."""
+
+    def __init__(self, job: Job, engine: Engine, world: World) -> None:
+        self._job, self._engine, self._world = job, engine, world
+        self._watched: list[Any] = []
+
+    def try_out(self, batches: int) -> None:
+        """Runs the start of each validation set, so that what would fail later fails now."""
+        for evaluation in self._job.evaluations["validation"] if batches else ():
+            losses = self._losses(evaluation, batches)
+            if self._job.config.precision.dtype == "fp16" and not math.isfinite(sum(losses.values())):
+                raise TrainError(FP16_OVERFLOW)
+
+    def evaluate(self, part: Part) -> dict[str, float]:
+        """Under the names that are logged."""
+        results = [self._results(evaluation) for evaluation in self._job.evaluations[part]]
+        return {name: metric.value(results) for name, metric in self._job.metrics[part].items()}
+
+    def outputs(self, evaluation: Evaluation, function: Callable[[Any, Mapping[str, Any]], T]) -> list[T]:
+        staged, found = self._engine.model, []
+        with closing(self._batches(evaluation)) as batches, staged.whole() as model:
+            for batch in batches:
+                for number, inputs in enumerate(batch.micro_batches):
+                    result = move_to(HOST, function(model, staged.to_device(inputs)))
+                    found.append([result] * (number < len(batch.micro_batches) - batch.fillers))
+        turns = zip(*self._world.data.gather(found), strict=True)
+        return [result for share in itertools.chain(*turns) for result in share]
+
+    def watched(self) -> list[Any]:
+        return self._watched
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        *,
+        eos_id: int | Sequence[int] | None,
+        max_new_tokens: int,
+        batch_size: int,
+    ) -> list[list[int]]:
+        """Replicas take turns at batches of similar length, unless their blocks communicate."""
+        if self._job.spec.config is None:
+            raise TrainError(
+                f"{self._job.spec.name} is none of Megalith's own, so decode with `outputs` instead."
+            )
+        # Replicas that gather each block together, or exchange rows for experts, cannot decode at their own pace.
+        layout = self._job.config.parallel
+        in_lockstep = layout.sharding == "full" or layout.expert > 1
+        replicas = Axis() if in_lockstep else self._world.data
+        by_length = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
+        decoded: dict[int, list[int]] = {}
+        with (
+            self._engine.model.whole() as model,
+            _sharing_logits(model, self._world.replicas) if in_lockstep else nullcontext(),
+        ):
+            for start in range(replicas.rank * batch_size, len(prompts), replicas.size * batch_size):
+                rows = by_length[start : start + batch_size]
+                outputs = generate(
+                    model, [prompts[row] for row in rows], eos_id=eos_id, max_new_tokens=max_new_tokens
+                )
+                decoded.update(zip(rows, outputs, strict=True))
+        everyone = {row: ids for share in replicas.gather(decoded) for row, ids in share.items()}
+        return [everyone[row] for row in range(len(prompts))]
+
+    def once(self, function: Callable[[], T]) -> T:
+        own: Any = function() if self._world.rank == 0 else None
+        return self._world.everyone.gather(own)[0]
+
+    @torch.no_grad()
+    def _results(self, evaluation: Evaluation) -> dict[str, float]:
+        regularisers = self._job.spec.regularisers
+        found = (
+            self._watch(evaluation, evaluation.watches) if evaluation.watches else self._losses(evaluation)
+        )
+        losses = {name: value for name, value in found.items() if name not in regularisers}
+        scores = evaluation.score(self)
+        self._watched = []
+        if scores.keys() != evaluation.metrics.keys():
+            raise TrainError(
+                f"an evaluation scores {[*scores]}, but its `metrics` are {[*evaluation.metrics]}."
+            )
+        return {
+            "loss": sum(losses.values()),
+            **losses,
+            **{name: float(value) for name, value in scores.items()},
+        }
+
+    def _watch(self, evaluation: Evaluation, name: str) -> dict[str, float]:
+        """The losses. On the way, the one pipeline stage that runs this module keeps its outputs."""
+        world, outputs, are_real = self._world, [], []
+
+        def noting(batches: Iterator[RankBatch]) -> Iterator[RankBatch]:
+            for batch in batches:
+                are_real.extend([True] * (len(batch.micro_batches) - batch.fillers) + [False] * batch.fillers)
+                yield batch
+
+        def keep(_: object, __: object, output: Any) -> None:
+            outputs.append(evaluation.keep(move_to(HOST, output)))
+
+        self._engine.seed(_NO_STEP)
+        module = dict(self._engine.model.module.named_modules()).get(name) or torch.nn.Identity()
+        with module.register_forward_hook(keep), closing(self._batches(evaluation)) as batches:
+            losses = self._engine.losses(noting(batches))
+        has_share = len(outputs) == len(are_real) and world.tensor.rank == 0
+        own = {world.data.rank: list(zip(outputs, are_real, strict=True))} if has_share else {}
+        shares = {rank: share for one in world.everyone.gather(own) for rank, share in one.items()}
+        if len(shares) < world.data.size:
+            raise TrainError(f"an evaluation watches {name}, which is no module that each pass runs once.")
+        turns = zip(*(shares[rank] for rank in sorted(shares)), strict=True)
+        self._watched = [output for output, is_real in itertools.chain(*turns) if is_real]
+        return losses
+
+    def _losses(self, evaluation: Evaluation, most: int | None = None) -> dict[str, float]:
+        self._engine.seed(_NO_STEP)
+        with closing(self._batches(evaluation, most)) as batches:
+            return self._engine.losses(batches)
+
+    def _batches(self, evaluation: Evaluation, most: int | None = None) -> Generator[RankBatch]:
+        indices, size = evaluation.indices, evaluation.global_size
+        batches = np.split(indices, range(size, len(indices), size))[:most]
+        return load_batches(self._job, self._world, evaluation.source, batches, evaluation.micro_size)
+
+
+def _sharing_logits(model: Any, ranks: Axis) -> AbstractContextManager[object]:
+    """Gives all the ranks the first one's logits, so that they choose the same tokens and stop together.
+
+    A GPU adds experts' outputs in varying order. A rank that a rounding error made stop early would hang the others.
+    """
+    head = getattr(model, "token_head", torch.nn.Identity())  # `generate` explains why a model has none.
+    return head.register_forward_hook(lambda _, __, logits: ranks.broadcast(logits.contiguous(), 0))

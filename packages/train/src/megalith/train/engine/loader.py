@@ -1,0 +1,152 @@
+"""Builds each rank's micro-batches in the background."""
+
+import sys
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from megalith.parallel import World
+from megalith.train.config.run import RunConfig
+from megalith.train.engine.signals import ignore_stop_signals
+from megalith.train.errors import TrainError, is_user_error
+from megalith.train.interfaces.data import Samples
+from megalith.train.interfaces.importing import blame
+from megalith.train.interfaces.simple import DatasetItems
+from megalith.train.interfaces.spec import ModelSpec
+from megalith.train.preflight.job import Job
+from megalith.train.torch_internals import map_tensors
+
+_BATCHES_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class RankBatch:
+    """One rank's share of a global batch."""
+
+    fillers: int
+    """How many of the last micro-batches are there only so that every rank has equally many."""
+    micro_batches: list[Mapping[str, Any]] = field(default_factory=list)
+    """The model's inputs, on the host."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """How many terms each loss has in them."""
+    work: Counter[str] = field(default_factory=Counter)
+    """The spec's, and `samples`."""
+
+
+class _Piece(NamedTuple):
+    batch: Any
+    samples: int
+    """0 for a filler."""
+
+
+def load_training(job: Job, world: World, batches: Iterable[np.ndarray]) -> Generator[RankBatch]:
+    config = job.config
+    return load_batches(
+        job,
+        world,
+        job.samples,
+        batches,
+        config.batch.micro_size,
+        config.data.workers,
+        config.hardware.cuda_graphs,
+    )
+
+
+def load_batches(
+    job: Job,
+    world: World,
+    source: Samples,
+    batches: Iterable[np.ndarray],
+    micro_size: int,
+    workers: int = 0,
+    fixed_shapes: bool = False,
+) -> Generator[RankBatch]:
+    """This rank's share of each global batch of sample indices, in order. Close it when leaving early."""
+    shares = _Shares(source, micro_size, world, job.config)
+    pieces: Iterator[list[_Piece] | Exception] = map(shares.__getitem__, batches)
+    if workers:
+        loader = DataLoader(
+            shares,
+            batch_size=None,
+            sampler=batches,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            worker_init_fn=ignore_stop_signals,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+            generator=torch.Generator(),  # Otherwise it draws from the one that dropout uses.
+        )
+        pieces = iter(loader)
+
+    def prepare_next() -> RankBatch | None:
+        share = next(pieces, None)
+        if isinstance(share, Exception):
+            raise share
+        return (
+            None
+            if share is None
+            else _prepare(share, job.spec, fixed_shapes, pin=world.device.type == "cuda")
+        )
+
+    try:
+        if isinstance(source, DatasetItems) and not workers:
+            yield from iter(prepare_next, None)
+            return
+        # A new thread starts on GPU 0, where pinning memory would make a context for every rank.
+        use_own_gpu = partial(torch.cuda.set_device, world.device) if world.device.type == "cuda" else None
+        with ThreadPoolExecutor(1, "loader", use_own_gpu) as thread:
+            ahead = deque(thread.submit(prepare_next) for _ in range(_BATCHES_AHEAD))
+            while (batch := ahead.popleft().result()) is not None:
+                ahead.append(thread.submit(prepare_next))
+                yield batch
+    finally:
+        pieces = iter(())  # Ends the loader processes now, even if a traceback keeps this frame alive.
+
+
+class _Shares(Dataset[list[_Piece] | Exception]):
+    """The ranks take turns at a global batch's micro-batches."""
+
+    def __init__(self, source: Samples, micro_size: int, world: World, config: RunConfig) -> None:
+        self._source, self._micro_size, self._config = source, micro_size, config
+        self._rank, self._ranks = world.data.rank, world.data.size
+
+    def __getitem__(self, indices: np.ndarray) -> list[_Piece] | Exception:
+        """A user's error is returned, since a loader process would wrap it in a traceback."""
+        per_rank = -(-len(indices) // (self._micro_size * self._ranks))
+        pieces = np.array_split(indices, per_rank * self._ranks)
+        try:
+            return [
+                _Piece(self._source.batch(piece if len(piece) else pieces[0]), len(piece))
+                for piece in pieces[self._rank :: self._ranks]
+            ]
+        except Exception as error:
+            if is_user_error(blamed := blame(error, self._config)):
+                return blamed
+            raise
+
+
+def _unchanged(share: object) -> object:
+    return share
+
+
+def _prepare(share: list[_Piece], spec: ModelSpec, fixed_shapes: bool, *, pin: bool) -> RankBatch:
+    batch = RankBatch(sum(not piece.samples for piece in share))
+    for piece in share:
+        inputs, counts, work = (spec.prepare_fixed if fixed_shapes else spec.prepare)(piece.batch)
+        if counts.keys() != set(spec.losses) or work.keys() != set(spec.work):
+            raise TrainError(
+                f"{spec.name} prepares counts of {[*counts]} and work of {[*work]}, but declares the losses "
+                f"{[*spec.losses]} and the work {[*spec.work]}."
+            )
+        batch.micro_batches.append(map_tensors(Tensor.pin_memory, inputs) if pin else inputs)
+        if piece.samples:
+            batch.counts.update(counts)
+            batch.work.update(work, samples=piece.samples)
+    return batch

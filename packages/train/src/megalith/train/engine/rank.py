@@ -1,0 +1,144 @@
+"""One rank's life: joining the others, taking the run folder, training, and saying why it could not."""
+
+import errno
+import logging
+import pickle
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from megalith.parallel import World, join_world
+from megalith.train.callbacks.calling import Callbacks
+from megalith.train.checkpoint.run_folder import claim
+from megalith.train.checkpoint.store import Store
+from megalith.train.checkpoint.tensors import damage_among
+from megalith.train.config.run import RunConfig
+from megalith.train.engine.agreement import check_shared_folder, other_checkpoint, shared_facts
+from megalith.train.engine.cpu_tuning import tune_cpu
+from megalith.train.engine.engine import Engine
+from megalith.train.engine.trainer import Trainer
+from megalith.train.errors import TrainError
+from megalith.train.interfaces.callback import Row
+from megalith.train.interfaces.importing import importable
+from megalith.train.interfaces.randomness import keeping_random_state
+from megalith.train.preflight.hardware import Devices
+from megalith.train.preflight.job import Job, prepare_job
+from megalith.train.preflight.layouts import shard_limit
+from megalith.train.preflight.plugins import Given
+
+logger = logging.getLogger("megalith.train")
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def run_job(job: Job, owns_process: bool) -> Row:
+    """On each rank that is this process's to run or to start."""
+    devices = job.devices
+    if not devices.starts_ranks:
+        return run_rank(job, owns_process)
+    if not (job.config.plugins or job.given.callbacks):
+        return devices.run(run_rank, job)
+    try:
+        pickle.dumps(job.given)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise TrainError(
+            f"the objects given to `train` cannot be sent to its {devices.ranks} ranks ({error}); define their classes "
+            "at the top of a module, and open files in `open` or `on_start`."
+        ) from None
+    return devices.run(_run_anew, job.config, devices, job.damaged, job.given)
+
+
+def _run_anew(config: RunConfig, devices: Devices, damaged: tuple[Path, ...], given: Given) -> Row:
+    """A plug-in may hold what cannot be sent, so each rank makes its own."""
+    with importable(config):
+        return run_rank(_prepare_quietly(config, devices, damaged, given))
+
+
+def run_rank(job: Job, owns_process: bool = True) -> Row:
+    """Returns the run's result, as `train` does."""
+    config, devices = job.config, job.devices
+    joining = join_world(
+        devices.kind,
+        tensor=config.parallel.tensor,
+        pipeline=config.parallel.pipeline,
+        context=config.parallel.context,
+        gpu_indices=devices.gpu_indices,
+        timeout_seconds=config.hardware.timeout_minutes * 60,
+        alike=shared_facts(job),
+    )
+    try:
+        with joining as world, keeping_random_state(world.device):
+            return _train(job, world, owns_process)
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise TrainError(
+                f"cannot write {error.filename or f'the logs of {config.run_dir}'} ({error.strerror}). Free some "
+                "space; the run's checkpoints are intact, and a resume goes on from the newest."
+            ) from error
+        raise
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise TrainError(
+                "out of memory. None of these changes the result: a lower `batch.micro_size`, `memory.recompute`=full, "
+                "`parallel.sharding`=optimizer, or a higher `parallel.tensor`. `megalith plan` lists what fits."
+            ) from error
+        raise
+
+
+def _train(job: Job, world: World, owns_process: bool) -> Row:
+    notes, ranks = [*_waste(job, world)], world.side_channel
+    if world.size > 1:
+        check_shared_folder(Path(job.config.run_dir), ranks)
+    if other_checkpoint(job, ranks):  # A node may have looked before an earlier attempt's last save was done.
+        job = _prepare_again(job)
+        if difference := other_checkpoint(job, ranks):
+            raise TrainError(
+                f"{difference}. The nodes must share the folder that holds it; if they do, start the job again."
+            )
+    # The ranks share the reading of the checkpoint, which is why this is not among the job's own checks.
+    while job.resumed and (damage := damage_among(job.resumed, ranks)):
+        notes.append(f"Warning: the checkpoint {job.resumed.path} is damaged: {damage}.")
+        job = _prepare_again(job, job.resumed.path)
+    engine = Engine(job, world)
+    world.barrier()  # Every rank has read its weights, so the folder may change.
+    with ExitStack() as stack:
+        has_steps = job.timeline.last_step > job.progress.step
+        if world.rank == 0 and (
+            archive := stack.enter_context(claim(job.config, job.resumed, job.damaged, has_steps))
+        ):
+            notes.append(f"What an earlier run left is now in {archive}.")
+        world.barrier()
+        callbacks = Callbacks(job, world, engine.model.module)
+        for note in (*notes, job.describe()):
+            callbacks.note(note)
+        stack.enter_context(callbacks)
+        if owns_process and world.device.type == "cpu":
+            tune_cpu(engine.model.module)
+        return Trainer(job, world, engine, stack.enter_context(Store(job, world)), callbacks).run()
+
+
+def _waste(job: Job, world: World) -> Iterator[str]:
+    if world.idle_gpus:
+        yield (
+            f"Warning: {world.idle_gpus} of the {world.idle_gpus + world.size} GPUs that this job sees stay idle. To "
+            "use them all, leave the number of devices unset, or have the launcher start a rank for each."
+        )
+    if shard_limit(job.config.parallel, world.ranks_per_node) == 1 < world.replicas.size:
+        yield (
+            "Warning: sharding within nodes splits nothing here. It needs equally many consecutive ranks on every "
+            "node, enough for two replicas; srun takes --ntasks-per-node."
+        )
+
+
+def _prepare_again(job: Job, *damaged: Path) -> Job:
+    return _prepare_quietly(job.config, job.devices, job.damaged + damaged, job.given)
+
+
+def _prepare_quietly(config: RunConfig, devices: Devices, damaged: tuple[Path, ...], given: Given) -> Job:
+    logger.disabled = True  # Every rank would repeat the warnings that have been given already.
+    try:
+        return prepare_job(config, devices, damaged, given)
+    finally:
+        logger.disabled = False

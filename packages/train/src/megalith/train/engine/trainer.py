@@ -1,0 +1,310 @@
+"""The one training loop."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any, NoReturn
+
+import numpy as np
+
+from megalith.parallel import World, load_shards
+from megalith.train.callbacks.calling import Callbacks
+from megalith.train.checkpoint.checkpoints import Checkpoint
+from megalith.train.checkpoint.store import Store
+from megalith.train.config.optimization import ScheduleConfig
+from megalith.train.engine.engine import Engine, StepResult
+from megalith.train.engine.evaluation import FP16_OVERFLOW, Evaluator
+from megalith.train.engine.loader import RankBatch, load_training
+from megalith.train.engine.loss_scale import run_scaled
+from megalith.train.engine.peaks import peak_flops
+from megalith.train.engine.signals import StopRequest
+from megalith.train.errors import TrainError
+from megalith.train.interfaces.callback import Row
+from megalith.train.optim.schedule import learning_rate, role_schedules
+from megalith.train.preflight.job import Job
+
+_MOST_SKIPS_IN_A_ROW = 50
+_MOST_SKIPS_AT_THE_END = 10
+
+
+class Trainer:
+    def __init__(self, job: Job, world: World, engine: Engine, store: Store, callbacks: Callbacks) -> None:
+        self._job, self._world, self._engine, self._callbacks = job, world, engine, callbacks
+        self._config, self._progress = job.config, job.progress
+        self._evaluator, self._store = Evaluator(job, engine, world), store
+        self._latest: Row = dict(job.resumed.metrics) if job.resumed else {}
+        if job.resumed and not job.evaluations["validation"] and job.timeline.last_step > job.progress.step:
+            # No later validation will replace these scores, which are not those of the final model.
+            self._latest = {name: value for name, value in self._latest.items() if not name.startswith("val")}
+        self._saved_updates = job.resumed.progress.updates if job.resumed else None
+        self._role_schedules = role_schedules(job.config.schedule, job.config.optimizer)
+        self._started = time.monotonic()
+        self._peak_flops = (
+            None if job.config.precision.dtype == "fp32" else peak_flops(world.device, world.size)
+        )
+
+    def run(self) -> Row:
+        """Returns the values of the exported step or, after a pause, the last that were logged."""
+        job, progress, callbacks = self._job, self._progress, self._callbacks
+        if not job.resumed:
+            self._start()
+        else:
+            self._end_short_epoch()
+        loader = load_training(job, self._world, (indices for indices, _ in self._batches_ahead()))
+        logging_seconds = 0.0
+        with closing(loader), StopRequest() as request:
+            for batch_indices, next_position in self._batches_ahead():
+                lr = self._learning_rate(self._config.schedule, self._config.optimizer.lr)
+                callbacks.call("before_step")
+                began = time.perf_counter()
+                batch = next(loader)
+                waited = time.perf_counter() - began
+                stops = request.signal is not None or self._is_out_of_time()
+                result, loss_scale = self._step(batch, lr, stops)
+                # A step's time includes the logging of the one before it.
+                seconds = time.perf_counter() - began + logging_seconds
+                began = time.perf_counter()
+                validates = job.timeline.validates(
+                    self._config.validation, progress.step + 1, progress.data_position, next_position
+                )
+                self._advance(result, len(batch_indices), next_position)
+                row = self._row(result, lr, loss_scale, len(batch_indices), seconds, waited)
+                self._log_step(row, result)
+                logging_seconds = time.perf_counter() - began
+                if self._after_step(row, result, validates):
+                    self._store.wait()
+                    callbacks.note(f"Paused after step {progress.step}. {self._how_to_resume()}")
+                    return self._latest | ({"signal": request.signal} if request.signal else {})
+                if progress.is_stopped:
+                    callbacks.note(f"A callback has ended the run after step {progress.step}.")
+                    break
+            exported = self._export()  # While a signal still cannot cut it short.
+        self._report(exported)
+        self._log_evaluation(self._evaluator.evaluate("test"))
+        callbacks.call("on_end", dict(self._latest))
+        return self._latest
+
+    def _start(self) -> None:
+        config = self._config
+        self._evaluator.try_out(config.validation.sanity_batches)
+        metrics = (
+            self._log_evaluation(self._evaluator.evaluate("validation")) if config.validation.at_start else {}
+        )
+        if metrics and config.checkpoint.enabled and config.checkpoint.keep and self._saves_on_validation():
+            self._save({"step": 0, "consumed_samples": 0, **metrics})  # Training may never do better.
+
+    def _end_short_epoch(self) -> None:
+        """After a resume at a larger batch size, the rows that an epoch has left may make no batch."""
+        progress, timeline, validation = self._progress, self._job.timeline, self._config.validation
+        batch = next(self._batches_ahead(), None)
+        if batch is None or timeline.epochs is None or validation.every:
+            return
+        (indices, after), before, length = batch, progress.data_position, timeline.epochs.length
+        progress.data_position = max(before, (after - len(indices)) // length * length)
+        assert self._job.resumed is not None
+        is_scored = "val_loss" in self._job.resumed.metrics
+        if timeline.validates(validation, progress.step, before, progress.data_position) and not is_scored:
+            self._log_evaluation(self._evaluator.evaluate("validation"))
+
+    def _batches_ahead(self) -> Iterator[tuple[np.ndarray, int]]:
+        """Each remaining step's sample indices, and the data position after it."""
+        order, timeline, progress = self._job.order, self._job.timeline, self._progress
+
+        def walk(step: int, consumed: int, position: int) -> Iterator[tuple[np.ndarray, int]]:
+            for _ in range(step, timeline.last_step):
+                indices, position = order.take(position, timeline.sizes.at(consumed))
+                consumed += len(indices)
+                yield indices, position
+
+        return walk(progress.step, progress.consumed_samples, progress.data_position)
+
+    def _step(self, batch: RankBatch, lr: float, stops: bool) -> tuple[StepResult, float]:
+        """Also returns the loss scale that it took."""
+        progress = self._progress
+        rates = {role: self._learning_rate(*own) for role, own in self._role_schedules.items()}
+        return run_scaled(
+            lambda scale: self._engine.step(batch, progress.step, lr, scale, stops, rates),
+            progress.loss_scale,
+            self._config.precision,
+        )
+
+    def _learning_rate(self, schedule: ScheduleConfig, peak: float) -> float:
+        progress = self._progress
+        elapsed = progress.updates if schedule.unit == "steps" else progress.updated_samples
+        length = self._job.timeline.schedule_length
+        return learning_rate(schedule, peak, length, elapsed, progress.schedule_origin)
+
+    def _advance(self, result: StepResult, samples: int, next_position: int) -> None:
+        progress = self._progress
+        progress.step += 1
+        progress.consumed_samples += samples
+        progress.data_position = next_position
+        if not result.skipped:
+            progress.updates += 1
+            progress.updated_samples += samples
+        progress.skips_in_a_row = progress.skips_in_a_row + 1 if result.skipped else 0
+
+    def _row(
+        self, result: StepResult, lr: float, loss_scale: float, samples: int, seconds: float, waited: float
+    ) -> Row:
+        job, progress = self._job, self._progress
+        padded, real = job.task.tokens(result.work)
+        row: dict[str, Any] = {
+            "step": progress.step,
+            "loss": result.loss,
+            "lr": lr,
+            "grad_norm": result.grad_norm,
+            "consumed_samples": progress.consumed_samples,
+            "tokens_per_second": padded / seconds,
+            "real_tokens_per_second": real / seconds,
+            "parameters_on_rank": self._engine.parameters_on_rank,
+            "skipped": result.skipped,
+            **result.losses,
+            **result.statistics,
+        }
+        if self._peak_flops and (flops := job.spec.flops(result.work)):
+            row["mfu"] = flops / seconds / self._peak_flops
+        if job.timeline.epochs:
+            row["epoch"] = (progress.data_position - samples) // job.timeline.epochs.length
+        if progress.loss_scale:
+            row["loss_scale"] = loss_scale
+        if job.config.log.batch_size or job.timeline.sizes.varies:
+            row["batch_size"] = samples
+        if job.config.log.timers:
+            row |= {"step_seconds": seconds, "data_wait_seconds": waited}
+        return row
+
+    def _log_step(self, row: Row, result: StepResult) -> None:
+        self._callbacks.show("on_step", row)
+        self._hear_callbacks()
+        self._latest |= row
+        step = self._progress.step
+        if step == 1 or self._is_last() or result.skipped or step % self._config.log.every == 0:
+            self._callbacks.call("on_row", dict(row))
+
+    def _hear_callbacks(self) -> bool:
+        """Notes a wish to stop, and returns any to pause."""
+        stops, pauses = self._callbacks.wishes()
+        self._progress.is_stopped = stops and self._progress.step < self._job.timeline.last_step
+        return pauses
+
+    def _is_last(self) -> bool:
+        return self._progress.is_stopped or self._progress.step == self._job.timeline.last_step
+
+    def _after_step(self, row: Row, result: StepResult, validates: bool) -> bool:
+        """Validates and saves, as each is due. Returns whether to pause."""
+        config, progress, step = self._config, self._progress, self._progress.step
+        if not result.skipped:
+            self._store.confirm()
+        self._stop_if_hopeless(result, self._is_last())
+
+        metrics = (
+            self._log_evaluation(self._evaluator.evaluate("validation"))
+            if validates or self._is_last()
+            else {}
+        )
+        is_asked = self._hear_callbacks()
+        is_last = self._is_last()
+        if (
+            is_last
+            and not config.checkpoint.export_best
+            and not math.isfinite(metrics.get("val_loss", result.loss))
+        ):
+            self._give_up("the last weights give a loss that is not finite")
+        pause = not is_last and (
+            is_asked or result.someone_stops or _divides(config.duration.pause_every, step)
+        )
+        save_due = _divides(config.checkpoint.every, step) or (validates and self._saves_on_validation())
+        is_stuck = progress.skips_in_a_row > 1 and progress.updates == self._saved_updates
+        if config.checkpoint.enabled and ((save_due and not is_stuck) or is_last or pause):
+            self._save(row | metrics)
+        if (is_last or pause) and not result.skipped:
+            self._store.confirm()  # No later step will.
+        self._store.wait(block=False)
+        return pause
+
+    def _saves_on_validation(self) -> bool:
+        return self._config.checkpoint.on_validation or bool(self._config.checkpoint.export_best)
+
+    def _save(self, metrics: Row) -> None:
+        path = self._store.save(self._engine.state(), self._progress, metrics, self._callbacks.states())
+        self._saved_updates = self._progress.updates
+        if self._callbacks.await_checkpoints:
+            self._store.wait()
+            self._callbacks.call("on_checkpoint", path)
+
+    def _is_out_of_time(self) -> bool:
+        minutes = self._config.duration.pause_after_minutes
+        return minutes is not None and time.monotonic() - self._started > 60 * minutes
+
+    def _how_to_resume(self) -> str:
+        checkpoint = self._config.checkpoint
+        if not checkpoint.enabled:
+            return "Checkpoints are off, so nothing was saved."
+        if checkpoint.resume == "never" and checkpoint.resume_from is None:
+            return "To resume, add megalith.checkpoint.resume=auto to the same command."
+        return "The same command resumes."
+
+    def _stop_if_hopeless(self, result: StepResult, is_last: bool) -> None:
+        progress, precision = self._progress, self._config.precision
+        skips, is_untrained = progress.skips_in_a_row, progress.updates == 0
+        is_stuck = skips >= (_MOST_SKIPS_AT_THE_END if is_last else _MOST_SKIPS_IN_A_ROW)
+        if precision.dtype == "fp16" and not math.isfinite(result.loss) and is_untrained:
+            self._store.give_up(progress)
+            raise TrainError(FP16_OVERFLOW)
+        if is_last and is_untrained:
+            self._give_up("every step was skipped, as its gradients were not finite, so nothing was trained")
+        if is_stuck:
+            self._give_up(f"the gradients were not finite in {skips} steps in a row")
+
+    def _give_up(self, problem: str) -> NoReturn:
+        sound, precision = self._store.give_up(self._progress), self._config.precision
+        fixes = ["a lower `optimizer.lr`", "a longer `schedule.warmup`"] if self._progress.updates else []
+        if precision.dtype == "fp16":
+            fixes.append(
+                f"a lower loss scale (`precision.{'fixed' if precision.fixed_scale else 'min'}_scale`)"
+            )
+        smaller = "a smaller `model.init_std`" if self._config.model else "smaller initial weights or inputs"
+        fixes.append(smaller if precision.dtype == "fp32" else "a wider `precision.dtype`")
+        how = "Start again, in another `run_dir`,"
+        if sound and sound.progress.step:
+            how = f"The newest checkpoint that may be sound is {sound.path}. Resume"
+        raise TrainError(f"{problem}. No model is exported. {how} with {' or '.join(fixes)}.")
+
+    def _export(self) -> Checkpoint | None:
+        """Leaves the exported weights in the engine. Returns their checkpoint, if checkpoints are on."""
+        if self._progress.updates == 0:
+            self._give_up("every step was skipped, so nothing was trained")
+        if skipped := self._progress.step - self._progress.updates:
+            self._callbacks.note(f"Steps skipped for gradients that were not finite: {skipped:,}.")
+        final = self._store.final_checkpoint()
+        if final and final.progress.step != self._progress.step:
+            load_shards(self._engine.weights(), final.path)
+            self._callbacks.note(f"Using the best checkpoint, of step {final.progress.step}.")
+        if archive := self._store.export(final, self._engine.weights(), self._progress.step):
+            self._callbacks.note(
+                f"Files of model/ that may be yours, and that the new model replaces, are now in {archive}."
+            )
+        return final
+
+    def _report(self, exported: Checkpoint | None) -> None:
+        """Makes the run's result describe the exported model, which may be that of an earlier step."""
+        step = self._progress.step
+        is_earlier = exported is not None and exported.progress.step != step
+        if exported and is_earlier:
+            self._latest = exported.metrics | {"last_step": step}
+        if is_earlier or "val_loss" not in self._latest:
+            # That step may have had no validation, or other data. This also renews the prediction files.
+            self._latest |= self._evaluator.evaluate("validation")
+
+    def _log_evaluation(self, metrics: dict[str, float]) -> Row:
+        if metrics:
+            self._callbacks.show("on_evaluation", metrics)
+            self._latest |= metrics
+            self._callbacks.call("on_row", {"step": self._progress.step, **metrics})
+        return metrics
+
+
+def _divides(interval: int | None, step: int) -> bool:
+    return interval is not None and step % interval == 0

@@ -1,0 +1,1 @@
+"""Chat and instruction tuning of a GPT."""

@@ -1,0 +1,148 @@
+"""Settings for chat and instruction tuning."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from megalith.train.config.rows import IgnoredColumns, Strings, TableData
+from megalith.train.config.scoring import MetricConfig, ScoredSets
+from megalith.train.config.section import Section
+
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "chat": {
+        "batch.micro_size": 4,
+        "duration.epochs": 1,
+        "optimizer.lr": 5e-5,
+        "schedule.kind": "cosine",
+        "schedule.warmup_fraction": 0.03,
+    }
+}
+"""By kind, the native fields that a run gets unless it sets them."""
+
+PLACEHOLDER = re.compile(r"\{([\w. -]+)\}")
+
+
+class ChatColumns(IgnoredColumns):
+    messages: str | None = None
+    """The column of whole conversations; null is `messages` or `conversations`."""
+    prompt: str | None = None
+    """The column of questions; null is `prompt`, `instruction`, `question` or `input`."""
+    response: str | None = None
+    """The column of answers; null is `response`, `completion`, `output` or `answer`."""
+    context: str | None = None
+    """The column of texts that follow the question, after a blank line; null is `input`, `context` or `passage`."""
+
+
+class ChatFiles(Section):
+    files: Strings
+    """CSV, TSV, JSON, JSON Lines or Parquet tables."""
+
+
+class ScoredChats(ScoredSets, ChatFiles):
+    """Each file is scored by itself."""
+
+    max_length: PositiveInt | None = None
+    """Longer examples are cut to this many tokens; null is as in training."""
+    global_batch_size: PositiveInt | None = None
+    """Rows in a batch, for the limit on batches and for drop_last; null is the training size."""
+    shuffle: bool = False
+    """When the number of batches is limited, score a fixed random choice of rows and not the first ones."""
+    drop_last: bool = False
+    """Skip the rows that do not fill the last batch."""
+    metric: MetricConfig | None = None
+    max_new_tokens: PositiveInt | None = None
+    """With a metric, decoding stops after this many tokens; null is max_length, or the file's longest answer."""
+
+
+class ChatFormat(Section):
+    """How a row becomes tokens. It is kept with the model."""
+
+    usual_length: ClassVar[int] = 2048
+
+    columns: ChatColumns = ChatColumns()
+    max_length: int | None = Field(None, ge=4)
+    """Longer examples are cut to this many tokens; null is the model's limit, and 2,048 at most."""
+    cut: Literal["right", "left"] = "right"
+    """Which end of an over-long text is lost."""
+    answers_only: bool = True
+    """Take the loss on the answers only. False trains on every token."""
+    allow_special: bool | None = None
+    """Read spellings such as </s> in the data as special tokens. Null: they are text, and files full of them stop."""
+    prompt_template: str | None = None
+    """In place of a chat template, a text with columns in braces that ends with the answer's: "Q: {q} A: {a}"."""
+    cut_columns: Strings | None = None
+    """The columns of prompt_template that share an over-long example's loss; null is its longest but the answer."""
+    add_bos: bool = False
+    """With prompt_template, put the start token first."""
+    add_eos: bool = True
+    """With prompt_template, put EOS after the answer, and train it."""
+    sep_id: NonNegativeInt | None = None
+    """With prompt_template, the id of a token to put before the answer."""
+
+    @classmethod
+    def of(cls, identity: Mapping[str, str | None]) -> Self:
+        """Returns the format of a model with that `Task.identity`, which need not come from a chat run."""
+        return cls.model_validate_json(identity.get("chat_format") or "{}")
+
+    @model_validator(mode="after")
+    def _one_format(self) -> Self:
+        columns, template = self.columns, self.prompt_template
+        if columns.messages and (columns.prompt or columns.response or columns.context):
+            raise ValueError(
+                "give `data.columns.messages`, or `data.columns.prompt` and its response, not both"
+            )
+        if template is None:
+            self.refuse_changed(
+                "data", ("cut_columns", "add_bos", "add_eos", "sep_id"), "needs `data.prompt_template`"
+            )
+            return self
+        if columns != ChatColumns():
+            raise ValueError("`data.prompt_template` names its own columns; remove data.columns")
+        found = list(PLACEHOLDER.finditer(template))
+        if not found or found[-1].end() < len(template):
+            raise ValueError(
+                '`data.prompt_template` must end with the answer\'s column, as "{input} {output}" does'
+            )
+        if unknown := set(self.cut_columns or ()) - {one[1] for one in found}:
+            raise ValueError(f"`data.cut_columns` has {min(unknown)}, which is not in `data.prompt_template`")
+        return self
+
+
+class ChatData(ChatFormat, TableData):
+    """Chat and instruction tuning of a GPT."""
+
+    kind: Literal["chat"] = "chat"
+    drop_last: bool = False
+    """Skip the rows that do not fill an epoch's last batch."""
+    train: ChatFiles
+    validation: ScoredChats | None = None
+    test: ScoredChats | None = None
+    chat_template: str | None = None
+    """A Jinja file, in place of the tokenizer's own chat template. The model keeps it."""
+    add_special_tokens: bool | Strings | None = None
+    """Tokens to add to the tokenizer and the model: a list, or true for the template's markers that it lacks."""
+    allow_lossy_targets: bool = False
+    """Train on answers that the tokenizer cannot give back as they are, such as capitals in an uncased one."""
+    pack: bool = False
+    """Make each training sample several examples that fill max_length. None attends to another."""
+    probabilities: list[NonNegativeFloat] | None = None
+    """Mix the training files in these proportions instead."""
+
+    @model_validator(mode="after")
+    def _lists_agree(self) -> Self:
+        if self.prompt_template is not None:
+            self.refuse_changed(
+                "data", ("chat_template",), "and `data.prompt_template` are both set; keep one"
+            )
+        shares = self.probabilities
+        if shares is not None and (len(shares) != len(self.train.files) or not any(shares)):
+            raise ValueError("`data.probabilities` needs a number for each training file, not all of them 0")
+        for part, files in (("validation", self.validation), ("test", self.test)):
+            if files:
+                files.check_sets(part, "files", has_metric=files.metric is not None)
+            if files and not (files.metric or files.metrics):
+                unused = ("max_new_tokens", "predictions_prefix")
+                files.refuse_changed(f"data.{part}", unused, f"needs `data.{part}.metric.name`")
+        return self

@@ -1,0 +1,1 @@
+"""Pretraining BERT on HDF5 shards."""

@@ -1,0 +1,1 @@
+"""What classification, tagging and question answering share."""

@@ -1,0 +1,1 @@
+"""Fine-tuning T5 on pairs of texts."""

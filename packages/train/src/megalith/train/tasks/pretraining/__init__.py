@@ -1,0 +1,1 @@
+"""Pretraining BERT, GPT or T5 on indexed datasets."""

@@ -1,1 +1,0 @@
-"""`megalith test`: runs a model on data, and scores it."""

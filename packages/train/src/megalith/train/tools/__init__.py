@@ -1,0 +1,1 @@
+"""The commands that look at a run: check, plan, doctor, report and sweeps."""

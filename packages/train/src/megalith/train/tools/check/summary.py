@@ -1,0 +1,195 @@
+"""A reviewed run in words and tables."""
+
+import tempfile
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+
+from megalith import models
+from megalith.train.config.data import IndexedData
+from megalith.train.dialects.settings import Settings
+from megalith.train.errors import TrainError
+from megalith.train.interfaces.data import Portion
+from megalith.train.optim.schedule import learning_rate
+from megalith.train.preflight.job import Job
+from megalith.train.preflight.layouts import data_ranks
+from megalith.train.preflight.outputs import check_cache_folder
+from megalith.train.preflight.plugins import Given
+from megalith.train.preflight.review import Review, with_values
+from megalith.train.preflight.tables import table
+from megalith.train.preflight.timeline import drawn_portions
+from megalith.train.tasks.chat.settings import ChatData
+from megalith.train.tasks.labelled.settings import LabelledData
+from megalith.train.tasks.pairs.settings import PairData
+from megalith.train.tasks.shared.showing import printable
+from megalith.train.tools.check.fit import check_fit
+from megalith.train.tools.check.remote import Cards, review_anywhere
+
+_BARS = "▁▂▃▄▅▆▇█"
+_CURVE_WIDTH = 60
+_TEXT_WIDTH = 100
+
+
+def summarise(settings: Settings, cards: Cards, build_indices: bool, given: Given) -> str:
+    config = settings.config
+    with tempfile.TemporaryDirectory() as scratch:
+        has_indices = isinstance(config.data, IndexedData)
+        if has_indices and not build_indices:  # Counting some samples takes the indices of one pass.
+            check_cache_folder(config)
+            config = with_values(config, "data", cache_dir=scratch)
+        review = review_anywhere(config, cards, given)
+        is_estimated = review.devices.kind == "cuda" and "data" not in config.plugins
+        memory, doubts = check_fit(review, cards) if is_estimated else (None, [])
+        if cards.memory and "data" in config.plugins:
+            raise TrainError("only the built-in tasks' memory can be estimated; leave out --gpu-memory.")
+        if cards.memory and not memory:
+            raise TrainError("--gpu-memory needs --gpus too, since this run would be on the CPU.")
+        sections = {
+            "Run": _run(review, memory, settings.read_as),
+            "Data": _data(review),
+            "Examples": map(printable, review.task.describe()),
+            "Learning rate": _curve(review),
+            "No effect here": _without_effect(settings),
+        }
+        blocks = [
+            f"{title}\n{textwrap.indent(text, '  ')}"
+            for title, lines in sections.items()
+            if (text := "\n".join(lines))
+        ]
+    verdict = "No problems found."
+    if doubts := [f"  - {settings.respell(doubt)}" for doubt in (*doubts, *review.doubts, *settings.notes)]:
+        verdict = "\n".join(["The run can start, but these settings are unlikely to be meant:", *doubts])
+    if build_indices:
+        Job.of(review)
+        blocks.append("The sample indices are built." if has_indices else "This data needs no indices.")
+    return "\n\n".join([*blocks, verdict])
+
+
+def _run(review: Review, memory: str | None, read_as: str | None) -> list[str]:
+    config, timeline, tokenizer = review.config, review.timeline, review.task.tokenizer
+    model, layout, sizes = config.model, config.parallel, timeline.sizes
+    replicas = data_ranks(layout, review.devices.ranks)
+    splits = review.describe_splits()
+    start = f"resumes after step {review.progress.step:,}" if review.resumed else "starts at step 0"
+    if config.init_from and not review.resumed:
+        start += f", from {config.init_from}"
+    tokens = f"{timeline.total_samples * review.task.sample_length:,}"
+    every = config.validation.every
+    interval = f"{every:,} step(s)" if every else f"{config.validation.every_epochs:g} epoch(s)"
+    ids = "none" + (
+        f"; the data's ids are compared with a vocabulary of {model.vocab_size:,}" if model else ""
+    )
+    if tokenizer:
+        ids = (
+            f"{tokenizer.algorithm} with {tokenizer.vocab_size:,} tokens; {review.task.tokenizer_evidence()}"
+        )
+    trained = f", {review.trained_count:,} of them trained" * (review.trained_count < review.parameter_count)
+    plugins = ", ".join(section.kind for section in config.plugins.values())
+    rows = [
+        *([("Read as", read_as)] if read_as else []),
+        ("Model", f"{review.spec.name} with {review.parameter_count:,} parameters{trained}"),
+        *([("Plug-ins", plugins)] if plugins else []),
+        *([("Tokenizer", ids)] if tokenizer or model else []),
+        (
+            "Devices",
+            f"{review.devices.describe()}{splits}, data parallel {replicas}; {config.precision.dtype}",
+        ),
+        *([("Memory", memory)] if memory else []),
+        (
+            "Batch",
+            f"{sizes.final:,} samples: {config.batch.micro_size:,} a micro-batch x "
+            f"{sizes.final // (config.batch.micro_size * replicas):,} accumulated x {replicas:,} data parallel"
+            + (f", ramping up from {sizes.at(0):,}" if sizes.varies else ""),
+        ),
+        (
+            "Length",
+            f"{timeline.last_step:,} steps, {timeline.total_samples:,} samples"
+            + f", {'at most ' * isinstance(config.data, PairData | LabelledData | ChatData)}{tokens} tokens"
+            * (review.task.sample_length > 1),
+        ),
+        (
+            "Validation",
+            f"every {interval}, and at the end" if review.evaluations["validation"] else "none",
+        ),
+        ("Folder", f"{config.run_dir}; {start}"),
+        *_exports(review),
+    ]
+    return table(rows, left=2)
+
+
+def _exports(review: Review) -> Iterator[tuple[str, str]]:
+    """Where `convert` can take the model."""
+    if (model := review.spec.config) is None:
+        return
+    problem = models.hf_problem(model)
+    lacking = review.task.tokenizer and review.task.tokenizer.transformers_problem()
+    without = f", without its tokenizer. {lacking}" if lacking else ""
+    yield "To Hugging Face", f"no: {problem}" if problem else f"as {models.hf_class(model)}{without}"
+    yield "To NeMo", f"no: {problem}" if (problem := models.nemo_problem(model)) else "yes"
+
+
+def _data(review: Review) -> Iterator[str]:
+    def count(number: int | None) -> str:
+        return "-" if number is None else f"{number:,}"
+
+    def row(part: str, portion: Portion, drawn: int = 0) -> list[str]:
+        used = portion.share * drawn if portion.drawn is None else portion.drawn
+        epochs = f"{used / portion.samples:,.2f}" if portion.samples else "-"
+        is_removed = not (portion.share or portion.samples)
+        sizes = map(count, (portion.documents, portion.tokens, None if is_removed else portion.samples))
+        return [part, portion.name, *sizes, f"{portion.share:.1%}", f"{used:,.0f}", epochs]
+
+    task = review.task
+    rows = [["Split", "Corpus", "Documents", "Tokens", "Samples", "Share", "Drawn", "Epochs"]]
+    training = drawn_portions(review.data, review.timeline, review.progress)
+    rows += [row("training", portion) for portion in training]
+    for part, sets in review.evaluations.items():
+        drawn = sum(len(evaluation.indices) for evaluation in sets)
+        rows += (
+            [row(part, portion, drawn) for portion in task.evaluation_portions(part, sets)] if sets else []
+        )
+    columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
+    yield from table(list(zip(*columns, strict=True)), left=2)
+    yield "Samples are those of one pass. Drawn and epochs count the whole run, or one evaluation."
+    if len(review.progress.blends) > 1:
+        yield "The shares are the present ones, and drawn counts the run's earlier blends too."
+    uncounted = review.progress.blends[0].start if review.progress.blends else review.progress.data_origin
+    if uncounted:
+        yield f"They leave out the {uncounted:,} samples from before the data was restarted."
+
+
+def _curve(review: Review) -> Iterator[str]:
+    config, timeline, progress = review.config, review.timeline, review.progress
+    steps = range(progress.step + 1, timeline.last_step + 1)
+    if not steps:
+        yield "The run has no steps left."
+        return
+
+    def rate(step: int) -> float:
+        """If no step is skipped from now on."""
+        elapsed = progress.updates + step - steps.start
+        if config.schedule.unit == "samples":
+            elapsed = progress.updated_samples
+            if step > steps.start:
+                elapsed += timeline.sizes.walk(progress.step, progress.consumed_samples, step - 1, None)[1]
+                elapsed -= progress.consumed_samples
+        peak, length = config.optimizer.lr, timeline.schedule_length
+        return learning_rate(config.schedule, peak, length, elapsed, progress.schedule_origin)
+
+    def spread(count: int) -> list[int]:
+        return sorted({steps[(len(steps) - 1) * place // (count - 1)] for place in range(count)})
+
+    yield f"{config.schedule.kind}, with a peak of {config.optimizer.lr:g}"
+    heights = (rate(step) / (config.optimizer.lr or 1) for step in spread(_CURVE_WIDTH))
+    yield "".join(_BARS[round(height * (len(_BARS) - 1))] for height in heights)
+    marks = spread(6)
+    yield from table([["step", *(f"{s:,}" for s in marks)], ["rate", *(f"{rate(s):.2e}" for s in marks)]])
+
+
+def _without_effect(settings: Settings) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for key, reason in settings.without_effect.items():
+        by_reason[reason].append(key)
+    for reason, keys in by_reason.items():
+        yield from textwrap.wrap(", ".join(keys), _TEXT_WIDTH, break_on_hyphens=False, break_long_words=False)
+        yield f"    {reason}"

@@ -1,0 +1,150 @@
+"""Tries the layouts of a run on some GPUs, and keeps the quickest that fits for each way to split the model."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from megalith.indexed_data import DataError, Hdf5Samples
+from megalith.tokenize import TokenizerError
+from megalith.train.config.data import Hdf5Data, IndexedData, PluginData
+from megalith.train.config.layout import MemoryConfig, ParallelConfig
+from megalith.train.config.run import RunConfig
+from megalith.train.errors import TrainError
+from megalith.train.model.specs.kernels import allows_flex
+from megalith.train.model.specs.workload import Workload, usual_vocabulary
+from megalith.train.preflight.layouts import data_ranks, layout_problems, possible_layouts
+from megalith.train.preflight.timeline import BatchSizes
+from megalith.train.tasks.pairs.settings import PairData
+from megalith.train.tasks.shared.text import check_length, named_model, open_tokenizer
+from megalith.train.tools.plan.memory import Memory, fullest_rank
+from megalith.train.tools.plan.placement import Placement
+from megalith.train.tools.plan.speed import step_seconds
+
+logger = logging.getLogger("megalith.train")
+
+_MICRO_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
+_LONG = 8192  # Shorter sequences are not worth sharing among ranks.
+_VIRTUAL_STAGES = (1, 2, 4)
+
+
+class Candidate(NamedTuple):
+    place: Placement
+    memory: Memory
+    seconds: float
+
+    @classmethod
+    def of(cls, place: Placement) -> "Candidate":
+        return cls(place, fullest_rank(place), step_seconds(place))
+
+
+def workload(config: RunConfig) -> Workload:
+    """Where the tokenizer or the data cannot be opened, it warns and assumes the usual."""
+    if isinstance(data := config.data, PluginData):
+        raise TrainError(f"`data.kind` is {data.kind}, and only the built-in tasks' memory can be estimated.")
+    model = named_model(config)
+    if model.vocab_size is None:
+        try:
+            size = open_tokenizer(config).vocab_size
+        except (TrainError, TokenizerError, OSError):
+            size = usual_vocabulary(model)
+            logger.warning(
+                f"No tokenizer could be opened, so {size:,} tokens are assumed; set `model.vocab_size`."
+            )
+        model = model.model_copy(update={"vocab_size": size})
+    if isinstance(data, IndexedData):
+        check_length(model, data.seq_length, "data.seq_length")
+        return Workload(model, data.seq_length, data.decoder_length, data.mask_probability, config)
+    if isinstance(data, PairData):
+        return Workload(model, data.train.max_source_length, data.train.max_target_length, 0, config)
+    if not isinstance(data, Hdf5Data):
+        usual = data.usual_length
+        return Workload(model, data.max_length or min(usual, model.max_positions or usual), 0, 0, config)
+    try:
+        length = Hdf5Samples(data.path, vocab_size=None).seq_length
+    except DataError:
+        length = model.max_positions
+        logger.warning(f"`data.path` could not be read, so rows of {length:,} tokens are assumed.")
+    return Workload(model, length, 0, data.max_predictions / length if data.max_predictions else 0.15, config)
+
+
+def own_placement(
+    config: RunConfig, work: Workload, ranks: int, ranks_per_node: int, on_gpu: bool = True
+) -> Placement:
+    """The settings' layout as it stands, which may be an impossible one."""
+    replicas = max(1, data_ranks(config.parallel, ranks))
+    batch = config.batch.on(replicas)
+    batch = batch.model_copy(update={"global_size": BatchSizes.of(batch, replicas).final, "accumulation": 1})
+    precision = config.precision
+    if precision.dtype == "auto":
+        precision = precision.model_copy(update={"dtype": "bf16"})
+    flex = allows_flex(config.hardware)
+    return Placement(
+        work, config.parallel, config.memory, batch, precision, ranks, ranks_per_node, on_gpu, flex
+    )
+
+
+def is_possible(place: Placement) -> bool:
+    return not any(layout_problems(place.work.blueprint, place.parallel, place.batch, place.ranks))
+
+
+def fitting_layouts(own: Placement, room: float) -> list[Candidate]:
+    """Best first. Only what leaves the result alone differs from `own`."""
+    found = [best for split in _splits(own) if (best := _best_of(split, room))]
+    return sorted(found, key=_merit)
+
+
+def leanest_layout(own: Placement) -> Candidate | None:
+    """None if no layout can run on so many ranks."""
+    lean = (
+        replace(split, parallel=split.parallel.model_copy(update={"sharding": sharding}), memory=memory)
+        for split in _splits(own)
+        for sharding in (["optimizer", "full"] if split.replicas > 1 else ["none"])
+        for memory in [MemoryConfig(recompute="full")]
+    )
+    return min(map(Candidate.of, lean), key=lambda candidate: candidate.memory.total, default=None)
+
+
+def _merit(candidate: Candidate) -> tuple[float, float]:
+    return round(candidate.seconds, 6), candidate.memory.total
+
+
+def _splits(own: Placement) -> Iterator[Placement]:
+    """Every possible tensor, context, pipeline and expert size, with micro-batches of one."""
+    single = own.batch.model_copy(update={"micro_size": 1})
+    for layout in possible_layouts(
+        own.work.blueprint, ParallelConfig(), single, own.ranks, own.work.length >= _LONG
+    ):
+        if own.ranks_per_node % layout.tensor == 0:  # Between nodes it is too slow to consider.
+            yield replace(
+                own, parallel=layout.model_copy(update={"sequence": layout.tensor > 1}), batch=single
+            )
+
+
+def _best_of(split: Placement, room: float) -> Candidate | None:
+    shardings: list[dict[str, object]] = [{}]
+    if split.replicas > 1:
+        has_nodes = 1 < split.ranks_per_node // split.parallel.tensor < split.replicas
+        scopes = (False, True) if has_nodes and split.parallel.expert == 1 else (False,)
+        shardings += [
+            {"sharding": sharding, "shard_within_node": within}
+            for sharding, within in itertools.product(("optimizer", "gradients", "full"), scopes)
+        ]
+    virtual = _VIRTUAL_STAGES if split.parallel.pipeline > 1 else (1,)
+    memories = [MemoryConfig(recompute=kind) for kind in ("none", "selective", "full")]
+    batches = [split.batch.model_copy(update={"micro_size": size}) for size in _MICRO_SIZES]
+    fitting = []
+    for stages, sharding in itertools.product(virtual, shardings):
+        layout = split.parallel.model_copy(update={"virtual_stages": stages, **sharding})
+        tries = list(memories)
+        for batch in batches:
+            if not is_possible(place := replace(split, parallel=layout, batch=batch)):
+                break
+            # More recomputation is only slower, and a larger micro-batch needs no less of it.
+            while tries and (needed := fullest_rank(place := replace(place, memory=tries[0]))).total > room:
+                del tries[0]
+            if not tries:
+                break
+            fitting.append(Candidate(place, needed, step_seconds(place)))
+    return min(fitting, key=_merit, default=None)

@@ -1,0 +1,133 @@
+"""What a step communicates, and a rough time for it, which serves only to put layouts in order."""
+
+from typing import NamedTuple
+
+from megalith.train.tools.plan.placement import Placement
+
+# Round figures for a node of recent data-centre GPUs. Only their ratios matter.
+_FLOPS = 400e12
+_BYTES_PER_SECOND_IN_NODE = 200e9
+_BYTES_PER_SECOND_BETWEEN_NODES = 25e9
+_SECONDS_PER_BLOCK_PASS = 1e-3  # For launching its kernels, however little they have to do.
+_EXPOSED_SHARE = 0.5  # Of data-parallel traffic, which partly overlaps the passes.
+
+
+class Traffic(NamedTuple):
+    """The bytes that the busiest rank sends in one step, along each axis, with ring collectives."""
+
+    tensor: float
+    context: float
+    pipeline: float
+    expert: float
+    data: float
+
+
+def bubble(place: Placement) -> float:
+    """The share of a step that a pipeline rank spends waiting for the pipeline to fill and drain."""
+    ranks, per_rank, count = place.parallel.pipeline, place.parallel.virtual_stages, place.micro_batches
+    # With fewer micro-batches than ranks, a rank also waits for each one to come round again.
+    return 1 - per_rank * count / (per_rank * max(count, ranks) + min(count, ranks) - 1)
+
+
+def traffic(place: Placement) -> Traffic:
+    ranks = range(place.parallel.pipeline)
+    return max((rank_traffic(place, rank) for rank in {*ranks[:2], ranks[-1]}), key=sum)
+
+
+def rank_traffic(place: Placement, pipeline_rank: int) -> Traffic:
+    work, layout, stages = place.work, place.parallel, place.stages(pipeline_rank)
+    last_block = place.all_stages[-1][-1]
+    row = place.micro_batches * place.samples * work.model.hidden_size
+    summed = routed = traded = 0.0
+    for stage in stages:
+        redone = len(place.recomputed(stage, pipeline_rank)) / len(stage) * (place.memory.recompute == "full")
+        for block, count in work.kinds(stage):
+            # Each branch sums its output going forward, and its input's gradient going back.
+            passes, cross = count * (2 + redone), work.is_cross_attending(block)
+            summed += passes * (2 + cross) * work.tokens(block) + count * cross * work.length
+            traded += passes * work.tokens(block)
+            routed += (
+                passes * 2 * work.tokens(block) * work.experts_per_token(block) * bool(work.experts(block))
+            )
+        summed += work.length * (stage.start == 0) + work.predicted * (stage[-1] == last_block)
+    edges = [edge for stage in stages for edge in (stage.start, stage.stop) if edge <= last_block]
+    passed = (
+        row * place.residual_bytes * sum(work.received_rows(edge, place.sequence_ranks) for edge in edges)
+    )
+    if layout.pipeline > 1 and work.model.tie_embeddings and pipeline_rank in (0, layout.pipeline - 1):
+        passed += (
+            4 * (work.model.vocab_size or 0) * work.model.hidden_size / layout.tensor / place.shard_ranks
+        )
+    # Queries, keys, values and attention's result, in units of hidden_size.
+    heads = 2 * (work.model.num_heads + work.model.kv_heads) * work.model.head_width / work.model.hidden_size
+    return Traffic(
+        row * place.compute_bytes * summed * 2 * _ring(layout.tensor),
+        row * place.compute_bytes * traded * heads / layout.tensor * _ring(layout.context),
+        passed,
+        row * place.compute_bytes * routed * _ring(layout.expert),
+        sum(_data_traffic(place, pipeline_rank)),
+    )
+
+
+def _data_traffic(place: Placement, pipeline_rank: int) -> tuple[float, float]:
+    """Among the ranks that share out a copy of the weights, and between the copies."""
+    sharding, passes = place.parallel.sharding, place.micro_batches
+    parameters = place.parameters(place.stages(pipeline_rank))
+    reductions = passes if sharding in ("gradients", "full") else 1
+    gathers = 2 * passes if sharding == "full" else 1
+    elsewhere = sum(parameters) - place.owned(parameters)
+    sharing = elsewhere * (gathers * place.weight_bytes + reductions * place.reduce_bytes)
+    dense, expert = (place.owned(parameters._replace(**{other: 0})) for other in ("expert", "dense"))
+    copies = place.replicas // place.shard_ranks
+    if place.parallel.expert > 1:
+        expert_copies = place.replicas // place.parallel.expert if sharding == "none" else 1
+    else:
+        expert_copies = copies
+    return sharing, 2 * reductions * place.reduce_bytes * (
+        dense * _ring(copies) + expert * _ring(expert_copies)
+    )
+
+
+def _ring(ranks: int) -> float:
+    return (ranks - 1) / ranks
+
+
+def step_seconds(place: Placement) -> float:
+    layout, sent = place.parallel, traffic(place)
+
+    def seconds(size: float, span: int) -> float:
+        """`span` is how many neighbouring ranks hold the whole group."""
+        is_local = span <= place.ranks_per_node and (
+            place.ranks_per_node % span == 0 or place.ranks == place.ranks_per_node
+        )
+        return size / (_BYTES_PER_SECOND_IN_NODE if is_local else _BYTES_PER_SECOND_BETWEEN_NODES)
+
+    slowest = max(_pass_seconds(place, rank) for rank in {0, layout.pipeline - 1})
+    busy = place.micro_batches * slowest + seconds(sent.tensor, layout.tensor)
+    busy += seconds(sent.context, layout.tensor * layout.context)
+    busy += seconds(sent.expert, layout.tensor * layout.expert) + seconds(sent.pipeline, place.ranks)
+    sharing, between_copies = _data_traffic(place, 0)
+    data = seconds(sharing, layout.tensor * place.shard_ranks)
+    data += seconds(between_copies, layout.tensor * place.replicas)
+    return busy / (1 - bubble(place)) + _EXPOSED_SHARE * data
+
+
+def _pass_seconds(place: Placement, pipeline_rank: int) -> float:
+    """One micro-batch forward and back through a rank's stages."""
+    work, model, tensor = place.work, place.work.model, place.parallel.tensor
+    per_product = 2 * place.samples / _FLOPS
+    total = 0.0
+    for stage in place.stages(pipeline_rank):
+        redone = len(place.recomputed(stage, pipeline_rank)) / len(stage)
+        for block, count in work.kinds(stage):
+            dense, expert = work.parameters((range(block, block + 1),), tensor, True)
+            moe, tokens = work.experts(block), work.tokens(block)
+            linear = tokens * (
+                dense + (expert * work.experts_per_token(block) / moe.num_experts if moe else 0)
+            )
+            attention = 2 * tokens * min(tokens, work.reach) * model.num_heads * model.head_width / tensor
+            again = redone * (attention + linear * (place.memory.recompute == "full"))
+            total += count * (per_product * (3 * (linear + attention) + again) + _SECONDS_PER_BLOCK_PASS)
+        if stage is place.all_stages[-1]:
+            total += per_product * 3 * work.predicted * (model.vocab_size or 0) * model.hidden_size / tensor
+    return total
