@@ -21,7 +21,8 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         with ExitStack() as stack:
             is_main = threading.current_thread() is threading.main_thread()
-            if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # Which would leave the draft.
+            # SIGTERM's default action would end the process without removing the draft.
+            if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
                 signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
                 stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,6 +44,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _sync(path: Path) -> None:
+    """Waits until a file or a folder is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megalith.eval import Scorer
-from megalith.eval._normalize import rouge_tokens
+from megalith.eval.metrics.normalization import rouge_tokens
 
 PREDICTIONS = ["The old keeper lit the lamp at dusk.", "Seventeen hinges had rusted", None, "a gull"]
 LABELS = [

@@ -144,7 +144,7 @@ def test_classes_and_numbers_are_scored_without_torch():
 def test_the_module_reports_mistakes_by_itself():
     result = python("-m", "megalith.eval", "-", stdin='{"pred": ')
     assert result.returncode == 2
-    assert result.stderr.startswith("Error: standard input, line 1: not valid JSON")
+    assert result.stderr.startswith("Error: standard input, line 1: this is not a complete JSON object")
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

@@ -43,14 +43,18 @@ def test_damage_is_named_or_stays_in_its_row(tmp_path_factory, name, data):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("p.jsonl", "x" * 200_001, "line 1: a line may have 200,000 characters"),
-        ("p.jsonl", FILES["p.jsonl"] + "x" * 200_001, "line 10: a line may have 200,000 characters"),
+        ("p.jsonl", "x" * 200_001, "line 1: a line, a document or a JSON object may have 200,000 characters"),
+        (
+            "p.jsonl",
+            FILES["p.jsonl"] + "x" * 200_001,
+            "line 10: a line, a document or a JSON object may have 200,000 characters",
+        ),
         ("p.json", "[" * 100_000, "nested too deeply"),
     ],
     ids=["first line", "later line", "nesting"],
 )
 def test_limits(run, monkeypatch, name, content, message):
-    monkeypatch.setattr("megalith.eval._lines.LONGEST_LINE", 200_000)
+    monkeypatch.setattr("megalith.eval._common.text_files.LONGEST_LINE", 200_000)
     result = run(name, {name: content})
     assert result.exit_code == 2
     assert message in result.stderr

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from megalith.eval import score_file
+from megalith.eval import Scorer, score_file, write_rows
+from tests.indexed_data.test_tables import TEXTS, WAYS
 
 ONE = '{"pred": "x", "label": "x"}\n'
 TWO = ONE + '{"pred": "y\u2028y", "label": ["z"]}\n'
@@ -46,6 +47,8 @@ SINGLE_FILES = [
     ("p.tsv", 'pred\tlabel\n"x\t"x\ny"\tz\n'),
     ("p.tsv", 'pred\tlabel\n"x\ty"\t"x\ty"\ny\t"z\nz"\n'),
     ("p.tsv", "pred;label\nx;x\ny;z\n"),
+    ("p.jsonl", '{"pred": "x\\ufffd", "label": "x\\ud83d"}\n{"pred": "y", "label": "z"}'),
+    ("p.json", '{"model": "m", "predictions": [{"pred": "x", "label": "x"}, {"pred": "y", "label": "z"}]}'),
 ]
 
 
@@ -55,7 +58,7 @@ def test_files_with_both_columns(report, name, content):
     assert (by_name["exact_string_match"], by_name["total"]) == (0.5, 2)
 
 
-@pytest.mark.parametrize("text", [TWO, "pred,label\nx,x\ny,z\n"])
+@pytest.mark.parametrize("text", [TWO, "pred, label\nx, x\ny, z\n", 'pred\tlabel\n"x\t"x\ny"\tz\n'])
 def test_standard_input(report, text):
     assert report("-", stdin=text)["exact_match"] == 50
 
@@ -71,7 +74,9 @@ def test_standard_input(report, text):
             '{"2": [{"text": "y"}], "1": [{"text": "", "probability": 1e-3}, {"text": "x", "probability": 0.9}]}',
         ),
         ("p.csv", "id,pred,label\n2,y,y\n1,x,unused\n"),
+        ("p.csv", "Predictions, second run\nid,pred\n2,y\n1,x\n"),
         ("p.txt", "x\ny\n\n"),
+        ("p.txt", "x\ry\r"),
     ],
 )
 def test_predictions_against_a_dataset(report, name, content):
@@ -175,17 +180,34 @@ def test_run_glues_results_against_a_parquet_file(report):
     assert (result["accuracy"], result["total"]) == (0.75, 4)
 
 
-def test_json_lines_are_streamed(tmp_path):
-    path = tmp_path / "p.jsonl"
-    path.write_text(
-        "".join(json.dumps({"pred": f"{i} {'x' * 900}", "label": f"{i}"}) + "\n" for i in range(2000))
-    )
+@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.tsv"])
+def test_one_file_is_streamed(tmp_path, name):
+    rows = [{"pred": f"{i} {'x' * 9000}", "label": f"{i}"} for i in range(300)]
+    texts = {
+        "p.jsonl": "\n".join(map(json.dumps, rows)),
+        "p.json": json.dumps(rows, indent=1),
+        "p.tsv": "\n".join(map("\t".join, [rows[0], *map(dict.values, rows)])),
+    }
+    (path := tmp_path / name).write_text(texts[name])
     tracemalloc.start()
     try:
-        assert score_file(path, worst=3)["total"] == 2000
+        assert score_file(path, worst=3)["total"] == len(rows)
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", WAYS)
+def test_every_table_that_training_reads_is_read_alike(tmp_path, name):
+    content = WAYS[name]
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    write_rows(tmp_path / "p.jsonl", [{"pred": text} for text in TEXTS])
+    # A bare list of texts has no field to name.
+    fields = {} if name == "texts.json" else {"label": "text"}
+    scores = score_file(
+        tmp_path / "p.jsonl", tmp_path / name, scorer=Scorer("exact_string_match"), fields=fields
+    )
+    assert (scores["exact_string_match"], scores["total"]) == (1, len(TEXTS))
 
 
 @pytest.mark.parametrize(
@@ -193,14 +215,18 @@ def test_json_lines_are_streamed(tmp_path):
     [
         ("p.jsonl", "", "p.jsonl is empty"),
         ("p.jsonl", "\n\n", "p.jsonl has no rows"),
-        ("p.jsonl", ONE + '\n{"pred": "x', "p.jsonl, line 3: not valid JSON"),
-        ("p.jsonl", '{"pred": "x"\n' + ONE, "p.jsonl, line 1: not valid JSON"),
-        pytest.param("p.jsonl", ONE + "[" * 100_000, "line 2: not valid JSON (nested", id="nested"),
+        ("p.jsonl", ONE + '\n{"pred": "x', "p.jsonl, line 3: this is not a complete JSON object"),
+        (
+            "p.jsonl",
+            '{"pred": "x"\n' + ONE,
+            "p.jsonl, line 1: this is not a complete JSON object (Expecting ',' delimiter: column 13",
+        ),
+        pytest.param("p.jsonl", ONE + "[" * 100_000, "line 2: this JSON is nested", id="nested"),
         ("p.jsonl", ONE + "[1]", "line 2: expected an object"),
         ("p.jsonl", ONE + '{"pred": "x"}', "line 2: no field 'label'"),
         ("p.jsonl", ONE + '{"pred": ["x"], "label": "x"}', "line 2: 'pred' is ['x']"),
         ("p.jsonl", ONE + '{"pred": "x", "label": null}', "line 2: 'label' is null"),
-        ("p.jsonl", ONE.encode() + b'{"pred": "\xe9"}', "line 2: byte 0xe9 is not UTF-8"),
+        ("p.jsonl", ONE.encode() + b'{"pred": "\xe9"}', "line 2: the byte 0xe9 is not UTF-8"),
         ("p.jsonl", ONE + "\0", "line 2: a zero byte"),
         ("p.parquet", ONE, "not a whole Parquet file"),
         ("p.csv", "pred,label\nx,['a' 'b' ... 'y' 'z']", "line 2: NumPy shortened a list"),
@@ -223,11 +249,11 @@ def test_json_lines_are_streamed(tmp_path):
         ("p.txt", "x\n", "--references FILE"),
         ("p.txt --references dev.json", "x\n", "dev.json has 2 rows but p.txt has 1"),
         ("p.txt --references dev.json", "x\ny\n\nz\n", "p.txt has 4 rows but dev.json has 2, so line 3"),
-        ("p.txt --references absent.txt", "x\n", "absent.txt: No such file"),
-        ("p.txt --references .", "x\n", ".: Is a directory"),
-        ("p.json --references dev.json", '{"1": "x",\n"1": "y"}', "line 1 column 2 and line 2 column 1"),
+        ("p.txt --references absent.txt", "x\n", "absent.txt cannot be read (No such file"),
+        ("p.txt --references .", "x\n", ". cannot be read (Is a directory"),
+        ("p.json --references dev.json", '{"1": "x",\n"1": "y"}', "p.json: the id or key '1' occurs twice"),
         ("p.json --references dev.json", '{"8": "x"}', "no id in common"),
-        ("p.json", '{"data": [{"paragraphs": [{}]}]}', "article 1: not in SQuAD's form"),
+        ("p.json", '{"data": [{"paragraphs": [{}]}]}', "article 1: this is not in SQuAD's form"),
     ],
 )
 def test_bad_files_get_one_message(run, arguments, content, message):
@@ -241,6 +267,19 @@ def test_bad_files_get_one_message(run, arguments, content, message):
     [
         ([{"target": " a "}, {"target": "b\n"}], "exact_string_match", 2),
         ([{"answer": "<think>c</think>a"}, {"answer": "b"}], "exact_string_match", 2),
+        (
+            [
+                {
+                    "messages": [
+                        {"role": "assistant", "content": text},
+                        {"from": "gpt", "value": "c", "train": False},
+                    ]
+                }
+                for text in "ab"
+            ],
+            "exact_string_match",
+            2,
+        ),
         ([{"t": {"de": "a"}}, {"t": {"de": "b"}}], "exact_string_match --label-field t.de", 2),
         ([{"completion": "a", "label": "1"}] * 2, "exact_string_match", "choose one with --label-field"),
         ([{"gold_label": "a", "answer": "x"}] * 2, "accuracy", "choose one with --label-field"),

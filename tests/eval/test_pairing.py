@@ -25,31 +25,73 @@ def files(own, other, order=(2, 0, 1)):
     }
 
 
+def chat(*texts):
+    roles = ("system", "user", "assistant")
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False) if text]
+
+
+def outcome(result):
+    return result["exact_match"], result["total"], result["stderr"]
+
+
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
 @pytest.mark.parametrize(
     ("own", "other"),
     [
         ({"id": ["007", "008", "010"]}, {"ID": [7.0, 8, "10"]}),
         ({"id": ["1.1", "1.10", "1"]}, {"id": ["1.1", "1.10", "1"]}),
-        ({"id": ["A-x", "B-x", "C-x"]}, {"questionId": ["a-x", "b-x", "c-x"]}),
-        ({"qid": [5, 9, 2]}, {"example_id": [5, 9, 2]}),
+        ({"question_id": ["A-x", "B-x", "C-x"]}, {"Question ID": ["a-x", "b-x", "c-x"]}),
         ({"idx": [0, 1, 2]}, {"idx": [0, 1, 2]}),
-        ({"index": [0, 1, 2]}, {"index": [0, 1, 2]}),
-        ({"file": ["a.wav", "b.wav", "c.wav"]}, {"audio": ["a.wav", "b.wav", "c.wav"]}),
-        ({"doc_id": [1, 1, 2], "turn_id": [1, 2, 1]}, {"doc_id": [1, 1, 2], "turn_id": [1, 2, 1]}),
+        ({"id": [0, 1, 2], "input": QUESTIONS}, {"id": [0, 1, 2], "input": ["x", "y", "z"]}),
         ({"question": QUESTIONS}, {"input": QUESTIONS}),
+        ({"source": ["wiki", "news", "wiki"], "premise": QUESTIONS}, {"input": QUESTIONS}),
         ({"question": QUESTIONS}, {"prompt": [text.lower().replace("?", " ? ") for text in QUESTIONS]}),
-        ({"question": QUESTIONS}, {"input": [f"question: {text} context: none" for text in QUESTIONS]}),
-        ({"input": [f"{text} Be brief." for text in QUESTIONS]}, {"input": QUESTIONS}),
+        ({"tokens": [str(text.split()) for text in QUESTIONS]}, {"input": QUESTIONS}),
         ({"input": [[{"content": text}] for text in QUESTIONS]},) * 2,
-        ({"input": ["Why?", "Who?", "Why?"], "context": ["a", "a", "b"]},) * 2,
-        ({"id": ["a", "b", "c"], "input": QUESTIONS}, {"id": ["x", "y", "z"], "input": QUESTIONS}),
-        ({}, {"label": ANSWERS}),
+        ({"prompt": QUESTIONS}, {"input": [chat("", text) for text in QUESTIONS]}),
     ],
 )
-def test_rows_are_paired_by_what_they_share(report, own, other, order):
-    result = report(BOTH, files(own, other, order))
-    assert (result["exact_match"], result["total"], result["stderr"]) == (100, 3, "")
+def test_rows_are_paired_by_ids_or_equal_inputs(report, own, other, order):
+    assert outcome(report(BOTH, files(own, other, order))) == (100, 3, "")
+
+
+def test_a_chat_is_paired_by_its_prompt(report):
+    both = files({}, {"input": [chat("Be brief.", text) for text in QUESTIONS]})
+    both["r.jsonl"] = [
+        {"messages": chat("Be brief.", *texts)} for texts in zip(QUESTIONS, ANSWERS, strict=True)
+    ]
+    assert outcome(report(BOTH, both)) == (100, 3, "")
+
+
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [
+        ({"qid": [5, 9, 2]}, {"example_id": [5, 9, 2]}),
+        ({"index": [2, 0, 1]}, {"index": [2, 0, 1]}),
+        ({"file": ["a.wav", "b.wav", "c.wav"]}, {"audio": ["a.wav", "b.wav", "c.wav"]}),
+        ({"doc_id": [1, 1, 2], "turn_id": [1, 2, 1]},) * 2,
+        ({}, {"label": ANSWERS}),
+        ({}, {"id": ["q1", "q2", "q3"]}),
+        ({"review": QUESTIONS}, {"input": QUESTIONS}),
+        ({"review": QUESTIONS}, {"input": [f"classify: {text}" for text in QUESTIONS]}),
+        ({"question": QUESTIONS}, {"full_text": [f"Q: {text} A:" for text in QUESTIONS]}),
+        ({"question": QUESTIONS}, {"input": [f"question: {text} context: none" for text in QUESTIONS]}),
+        ({"input": [f"{text} Be brief." for text in QUESTIONS]}, {"input": QUESTIONS}),
+        ({"prompt": QUESTIONS}, {"input": [chat("Be brief.", text) for text in QUESTIONS]}),
+        ({"input": ["Why?", "Who?", "Why?"]},) * 2,
+        ({"input": ["Fog", "fog", "FOG"]},) * 2,
+        ({"input": ["Why?"] * 3, "context": ["a", "b", "c"]},) * 2,
+        (
+            {"premise": ["p", "q", "p"], "second": ["q", "p", "p"]},
+            {"input": ["p", "q", "p"], "input_pair": ["q", "p", "p"]},
+        ),
+    ],
+)
+def test_anything_else_that_the_files_share_must_be_in_the_same_order(run, report, own, other):
+    assert outcome(report(BOTH, files(own, other, range(3)))) == (100, 3, "")
+    shuffled = run(BOTH, files(own, other))
+    assert (shuffled.exit_code, shuffled.stdout) == (2, "")
+    assert "--pair-by order" in shuffled.stderr
 
 
 @pytest.mark.parametrize(
@@ -58,67 +100,113 @@ def test_rows_are_paired_by_what_they_share(report, own, other, order):
         ({"id": ["x", "k", "b"]}, {}),
         ({"": [2, 17, 0]}, {"": [0, 1, 2]}),
         ({"id": [1, 2, 3]}, {"index": [0, 1, 2]}),
-        ({"rank": [1, 2, 3]}, {"rank": [3, 1, 2]}),
         ({"source": ["wiki"] * 3}, {"input": QUESTIONS}),
         ({"input": ["Why?"] * 3},) * 2,
-        ({"input": ["Why?", "Who?", "Why?"]},) * 2,
-        ({"input": QUESTIONS}, {"input": ["What hides the caf<unk>?", *QUESTIONS[1:]]}),
-        ({"id": [1, 2, 3], "input": QUESTIONS}, {"id": [0, 1, 2], "input": QUESTIONS}),
+        ({"idx": [2, 0, 1], "review": QUESTIONS}, {"input": QUESTIONS}),
     ],
 )
 def test_the_order_holds_where_nothing_speaks_against_it(report, own, other):
-    result = report(BOTH, files(own, other, range(3)))
-    assert (result["exact_match"], result["total"], result["stderr"]) == (100, 3, "")
-
-
-def test_ids_that_only_number_the_predictions_give_way_to_inputs(report):
-    both = files({"id": [0, 1, 2], "input": QUESTIONS}, {"id": [1, 2, 0], "input": QUESTIONS})
-    assert report(BOTH, both)["exact_match"] == 100
+    assert outcome(report(BOTH, files(own, other, range(3)))) == (100, 3, "")
 
 
 def test_either_file_may_have_more_rows(report):
     both = files({"input": QUESTIONS}, {"input": QUESTIONS}, (2, 0))
     fewer = report(BOTH, both)
     assert (fewer["exact_match"], fewer["missing"]) == (pytest.approx(200 / 3), 1)
-    both = files({"input": QUESTIONS}, {"input": QUESTIONS}, (2, 0, 1, 2))
+    both = files({"input": QUESTIONS}, {"input": QUESTIONS})
     more = report(BOTH, both | {"r.jsonl": both["r.jsonl"][1:]})
     assert (more["exact_match"], more["total"]) == (100, 2)
-    assert "2 predictions have no reference" in more["stderr"]
+    assert "1 predictions have no reference" in more["stderr"]
 
 
 def test_a_comparison_is_paired_by_input(report):
-    rows = [{"input": "Why?", "pred": answer, "label": answer} for answer in ANSWERS]
+    rows = [
+        {"input": text, "pred": answer, "label": answer}
+        for text, answer in zip(QUESTIONS, ANSWERS, strict=True)
+    ]
     result = report("a.jsonl --compare b.jsonl", {"a.jsonl": rows, "b.jsonl": rows[::-1]})
     assert result["comparison"]["scores"]["f1"] == 100
 
 
+PROMPTS = [f"Answer this: {text}" for text in QUESTIONS]
+SAME_ID = "the same id, but the inputs of different examples"
+
+
 @pytest.mark.parametrize(
-    ("own", "other", "order", "message", "right"),
+    ("own", "other", "order", "message", "fix"),
     [
-        ({}, {"id": ["q1", "q2", "q3"]}, (2, 0, 1), "numbers the rows in another order", "id"),
-        ({"": [2, 0, 1]}, {"": [0, 1, 2]}, (0, 1, 2), "numbers the rows in another order", "order"),
-        ({"id": [1, 2, 3]}, {"id": [0, 1, 2]}, (0, 1, 2), "run from 0 to 2", "order"),
-        ({"id": [2, 40, 0]}, {"id": [0, 1, 2]}, (0, 1, 2), "run from 0 to 2", "order"),
-        ({"qid": ["a", "b", "c"]}, {"qid": ["x", "y", "z"]}, (0, 1, 2), "no id in common", "order"),
-        ({"input": QUESTIONS}, {"input": ["x", "y", "z"]}, (0, 1, 2), "no input in common", "order"),
+        ({"": [2, 0, 1]}, {"": [0, 1, 2]}, (0, 1, 2), "numbers the rows in another order", "--pair-by order"),
+        ({"id": [1, 2, 3]}, {"id": [0, 1, 2]}, (0, 1, 2), "ids that the other lacks", "--pair-by order"),
+        ({"id": [2, 40, 0]}, {"id": [0, 1, 2]}, (0, 1, 2), "ids that the other lacks", "--pair-by order"),
+        ({"qid": ["a", "b", "c"]}, {"qid": ["x", "y", "z"]}, (0, 1, 2), "no id in common", "--pair-by order"),
+        (
+            {"id": ["a", "b", "c"], "input": QUESTIONS},
+            {"id": ["x", "y", "z"], "input": QUESTIONS},
+            (2, 0, 1),
+            "no id in common",
+            "--pair-by input",
+        ),
         (
             {"id": ["a", "b", "c"], "input": QUESTIONS},
             {"id": ["b", "a", "c"], "input": QUESTIONS},
             (2, 0, 1),
-            "the same id, but the inputs of different examples",
-            "input",
+            SAME_ID,
+            "--pair-by input",
+        ),
+        (
+            {"id": ["a", "b", "c"], "input": QUESTIONS},
+            {"id": ["a", "b", "c"], "input": QUESTIONS[::-1]},
+            (2, 0, 1),
+            SAME_ID,
+            "--pair-by id",
+        ),
+        (
+            {"id": [0, 1, 2], "input": QUESTIONS},
+            {"id": [1, 2, 0], "input": PROMPTS},
+            (2, 0, 1),
+            "another order",
+            None,
+        ),
+        ({"id": [5, 9, 2]}, {"qid": [5, 9, 2]}, (2, 0, 1), "another order", "--id-field qid"),
+        ({"review": QUESTIONS}, {"input": QUESTIONS}, (2, 0, 1), "another order", "--input-field review"),
+        (
+            {"input": QUESTIONS},
+            {"input": ["What hides the caf<unk>?", *QUESTIONS[1:]]},
+            (0, 1, 2),
+            "have no partner",
+            "--pair-by order",
         ),
         (*({"input": ["Why?", "Why?", "Who?"]},) * 2, (2, 1, 0), "which belong together", None),
-        ({"input": QUESTIONS}, {"input": ["Who?", *QUESTIONS[1:]]}, (2, 0, 1), "have no partner", None),
+        (
+            *({"input": ["Why?", "Why?", "Who?"], "context": ["a", "b", "a"]},) * 2,
+            (1, 0, 2),
+            "another order",
+            None,
+        ),
+        (
+            {"question": ["Why?", "Why?", "Who?"], "context": ["fog", "sea", "fog"]},
+            {"input": ["Why? fog", "Why? sea", "Who? fog"]},
+            (1, 0, 2),
+            "have no partner",
+            None,
+        ),
     ],
 )
-def test_what_only_the_user_knows_is_asked(run, report, own, other, order, message, right):
+def test_what_only_the_user_knows_is_asked(run, report, own, other, order, message, fix):
     result = run(BOTH, files(own, other, order))
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
-    assert f"--pair-by {right or 'order'}" in result.stderr
-    if right:
-        assert report(f"{BOTH} --pair-by {right}")["exact_match"] == 100
+    assert "--pair-by" in result.stderr
+    if fix:
+        assert (fix if "--pair-by" in fix else fix.split()[0]) in result.stderr
+        assert report(f"{BOTH} {fix}")["exact_match"] == 100
+
+
+@pytest.mark.parametrize("field", ["id", "input"])
+def test_a_pairing_that_the_files_do_not_allow_is_refused(run, field):
+    result = run(f"{BOTH} --pair-by {field}", files({field: QUESTIONS}, {}))
+    assert result.exit_code == 2
+    assert f"--{field}-field" in result.stderr
 
 
 def test_classes_in_another_order_are_noticed(run):

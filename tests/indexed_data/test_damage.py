@@ -122,8 +122,8 @@ def test_a_damaged_archive_never_gives_other_documents(folder, content):
     ],
 )
 def test_the_limit_on_lines_and_documents(tmp_path, monkeypatch, content, input_format):
-    for module in ("corpus", "opening", "json_tables"):
-        monkeypatch.setattr(f"megalith.indexed_data.text.{module}.LONGEST_LINE", 100)
+    for module in ("reading.corpus", "_common.text_files", "_common.json_files"):
+        monkeypatch.setattr(f"megalith.indexed_data.{module}.LONGEST_LINE", 100)
     (path := tmp_path / "text").write_text(content)
     with pytest.raises(
         DataError, match="line 2: a line, a document or a JSON object may have 100 characters"

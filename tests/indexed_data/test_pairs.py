@@ -50,6 +50,11 @@ def test_a_pair_of_blank_lines_keeps_its_place(tmp_path):
     assert read_pairs(tmp_path / "src", tmp_path / "tgt") == (["", "b", " "], ["a", "", ""])
 
 
+def test_carriage_returns_end_the_lines_of_a_file_without_line_feeds(tmp_path):
+    (tmp_path / "src").write_bytes(b"a\r\rb\r")
+    assert read_lines(tmp_path / "src") == ["a", "", "b"]
+
+
 def test_a_dash_is_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"a\rb\n\nc")))
     assert read_lines("-") == ["a\rb", "", "c"]
@@ -62,7 +67,6 @@ def test_a_dash_is_standard_input(monkeypatch):
         (b"a\n", b"a\n\n", "tgt has no partner from line 2. Remove the blank lines"),
         (b"a\nb\n", b"\xef\xbb\xbfa\ncaf\xe9\n", "tgt, line 2: the byte 0xe9"),
         (b"abc\0\n", b"a\n", "src, line 1: a zero byte"),
-        (b"a\rb\r", b"a\rb\r", "carriage returns alone"),
         (b"", b"", "are empty"),
         (b"a\n", None, "tgt cannot be read"),
     ],

@@ -205,9 +205,9 @@ def test_an_array_is_streamed_however_long_it_and_its_lines_are(tmp_path_factory
     file = tmp_path_factory.getbasetemp() / "array.json"
     file.write_text(json.dumps(rows, indent=indent))
     with (
-        patch("megalith.indexed_data.text.opening._HEAD_CHARACTERS", 7),
-        patch("megalith.indexed_data.text.json_tables._CHARACTERS_AT_ONCE", 1),
-        patch("megalith.indexed_data.text.json_tables.LONGEST_LINE", 500),
+        patch("megalith.indexed_data._common.text_files._HEAD_CHARACTERS", 7),
+        patch("megalith.indexed_data._common.json_files._CHARACTERS_AT_ONCE", 1),
+        patch("megalith.indexed_data._common.json_files.LONGEST_LINE", 500),
     ):
         found = [row.values for row in read_table(file, [Column(["text"], ""), Column(["n"], "")])]
     assert found == [[row["text"], row["n"]] for row in rows]

@@ -3,12 +3,12 @@
 `megalith.eval.torch_metrics` has `torchmetrics.Metric` classes; it is not imported here since it needs torch.
 """
 
-from megalith.eval._entities import find_entities, is_entity_tag
-from megalith.eval._errors import EvalError
-from megalith.eval._labels import NO_LABELS, is_no_label, joined_labels, names_a_class
-from megalith.eval._score_file import score_file
-from megalith.eval._scorer import METRICS, Scorer
-from megalith.eval._write import write_predictions, write_rows
+from megalith.eval.errors import EvalError
+from megalith.eval.files.writing import write_predictions, write_rows
+from megalith.eval.metrics.entities import find_entities, is_entity_tag
+from megalith.eval.metrics.labels import NO_LABELS, is_no_label, joined_labels, names_a_class
+from megalith.eval.report.scoring import score_file
+from megalith.eval.scorer import METRICS, Scorer
 
 __all__ = [
     "METRICS",

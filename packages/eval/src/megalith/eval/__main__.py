@@ -1,3 +1,5 @@
+"""Runs the command as `python -m megalith.eval`."""
+
 import logging
 
 from megalith.eval.cli import command

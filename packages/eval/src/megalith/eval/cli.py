@@ -9,27 +9,31 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from megalith.eval._classification import AVERAGES
-from megalith.eval._empty_rows import EMPTY_ROWS
-from megalith.eval._errors import EvalError, printable
-from megalith.eval._fields import USUAL_NAMES
-from megalith.eval._normalize import NORMALIZERS
-from megalith.eval._pairing import PAIR_BY
-from megalith.eval._render import render
-from megalith.eval._score_file import DEFAULT_RESAMPLES, score_file
-from megalith.eval._scorer import METRICS, SETTINGS, Scorer
-from megalith.eval._source import FORMATS
-from megalith.eval._text_metrics import SQUAD_VERSIONS
+from megalith.eval._common.errors import printable
+from megalith.eval.errors import EvalError
+from megalith.eval.examples.empty_rows import EMPTY_ROWS
+from megalith.eval.examples.pairing import PAIR_BY
+from megalith.eval.files.fields import USUAL_NAMES
+from megalith.eval.files.records import FORMATS
+from megalith.eval.metrics.classification import AVERAGES
+from megalith.eval.metrics.normalization import NORMALIZERS
+from megalith.eval.metrics.squad import SQUAD_VERSIONS
+from megalith.eval.report.rendering import render
+from megalith.eval.report.scoring import DEFAULT_RESAMPLES, score_file
+from megalith.eval.scorer import METRICS, SETTINGS, Scorer
 
 _METRIC_OPTIONS = tuple(dict.fromkeys(setting for settings in SETTINGS.values() for setting in settings))
-_FILE = click.Path(allow_dash=True, readable=False)  # The library words its own messages about files.
+_FILE = click.Path(allow_dash=True, readable=False)  # The library checks the files itself.
 
 
-class _Mistake(click.ClickException):
+class _UserError(click.ClickException):
+    """A user's mistake, which click prints without a traceback."""
+
     exit_code = 2
 
 
 def _flag(setting: str) -> str:
+    """Returns the command-line flag for a Python argument's name."""
     return "--" + setting.replace("_", "-")
 
 
@@ -70,19 +74,19 @@ def _split_labels(_context: click.Context, _option: click.Parameter, text: str |
 @click.option("--class-labels", metavar="A,B,...", callback=_split_labels, help="Classification: the labels.")
 @click.option("--labels-are-strings", is_flag=True, help="Classification: labels are names, not integers.")
 @click.option("--positive-class", metavar="LABEL", help="binary_f1: the class to score; 1 by default.")
-@click.option("--format", type=click.Choice(FORMATS), help="Of the predictions, if detection gets it wrong.")
-@click.option("--references-format", type=click.Choice(FORMATS), help="Likewise for the references.")
+@click.option("--format", type=click.Choice(FORMATS), help="The format of the predictions.")
+@click.option("--references-format", type=click.Choice(FORMATS), help="The format of the references.")
 @click.option("--pred-field", metavar="NAME", help="The field or column with the prediction.")
 @click.option("--label-field", metavar="NAME", help="The field or column with the references.")
 @click.option("--id-field", metavar="NAME", help="The field or column that pairs rows of two files.")
 @click.option("--input-field", metavar="NAME", help="The field or column with an example's input.")
 @click.option(
-    "--pair-by", type=click.Choice(PAIR_BY), help="What pairs two files' rows, if they leave it open."
+    "--pair-by", type=click.Choice(PAIR_BY), help="How to pair the rows of two files, if that is unclear."
 )
 @click.option(
     "--empty-rows",
     type=click.Choice(EMPTY_ROWS),
-    help="Whether rows with no prediction and no label are examples, if the file leaves it open.",
+    help="Whether rows with no prediction and no label are examples, if that is unclear.",
 )
 @click.option("--worst", type=click.IntRange(1), metavar="N", help="Show the N worst examples.")
 @click.option("--per-example", type=_FILE, metavar="FILE", help="Write every example's scores as JSON Lines.")
@@ -111,14 +115,14 @@ def command(context: click.Context, metric: str, as_json: bool, **options: Any) 
     for setting in _METRIC_OPTIONS:
         if setting in given and setting not in SETTINGS[metric]:
             users = ", ".join(name for name in METRICS if setting in SETTINGS[name])
-            raise _Mistake(f"{_flag(setting)} has no meaning for --metric {metric}; it is for {users}")
+            raise _UserError(f"{_flag(setting)} has no meaning for --metric {metric}; it is for {users}")
     for option, needs in (
         ("seed", ("bootstrap", "compare")),
         ("references_format", ("references",)),
         ("pair_by", ("references", "compare")),
     ):
         if option in given and given.isdisjoint(needs):
-            raise _Mistake(f"{_flag(option)} has no effect without {' or '.join(map(_flag, needs))}")
+            raise _UserError(f"{_flag(option)} has no effect without {' or '.join(map(_flag, needs))}")
 
     settings = {setting: options.pop(setting) for setting in _METRIC_OPTIONS}
     fields = {role: name for role in USUAL_NAMES if (name := options.pop(f"{role}_field")) is not None}
@@ -132,19 +136,19 @@ def command(context: click.Context, metric: str, as_json: bool, **options: Any) 
             _as_flag,
             f" {error}",
         )
-        raise _Mistake(message[1:]) from error
+        raise _UserError(message[1:]) from error
     except OSError as error:
-        # Reading words its own messages, so this is about the only file that is written.
+        # Errors in reading are EvalErrors, so this one is about the only file that is written.
         output = printable(str(options["per_example"]))
-        raise _Mistake(f"--per-example {output} cannot be written: {error.strerror}") from error
+        raise _UserError(f"--per-example {output} cannot be written: {error.strerror}") from error
     try:
         click.echo(json.dumps(report, indent=2) if as_json else render(report, scorer.keys))
     except BrokenPipeError:
         raise  # click ends quietly when a reader such as `head` has left.
     except OSError as error:
         with suppress(OSError):
-            sys.stdout.close()  # Or Python would try the buffer again as it exits, and fail with status 120.
-        raise _Mistake(f"standard output cannot be written: {error.strerror}") from error
+            sys.stdout.close()  # Otherwise Python tries the buffer again as it exits, and fail with status 120.
+        raise _UserError(f"standard output cannot be written: {error.strerror}") from error
 
 
 def _as_flag(match: re.Match[str]) -> str:

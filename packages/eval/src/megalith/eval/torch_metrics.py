@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from megalith.eval._errors import EvalError
-from megalith.eval._scorer import Scorer
+from megalith.eval.errors import EvalError
+from megalith.eval.scorer import Scorer
 
 if find_spec("torchmetrics") is None:
     raise EvalError(
@@ -24,6 +24,8 @@ __all__ = ["ExactStringMatch", "SquadExactMatch", "SquadF1"]
 
 
 class _MeanScore(Metric):
+    """Averages one of a scorer's scores over all the examples that it is given."""
+
     is_differentiable = False
     higher_is_better = True
     full_state_update = False
@@ -39,6 +41,7 @@ class _MeanScore(Metric):
         self.add_state(self._sum_and_count, torch.zeros(2, dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, predictions: Any, labels: Any) -> None:
+        """Adds a batch of predictions and their labels."""
         predictions, labels = (
             [given] if isinstance(given, Mapping) else given for given in (predictions, labels)
         )
@@ -52,7 +55,7 @@ class _MeanScore(Metric):
         setattr(self, self._sum_and_count, state + batch)
 
     def compute(self) -> torch.Tensor:
-        """The mean over all examples of all ranks; 0 if there were none."""
+        """Returns the mean over all examples of all ranks, or 0 if there were none."""
         total, count = getattr(self, self._sum_and_count)
         return total / count.clamp(min=1)
 
@@ -60,7 +63,7 @@ class _MeanScore(Metric):
 def _paired_by_id(
     predictions: Sequence[Any], labels: Sequence[Any]
 ) -> tuple[list[str | None], list[list[str]]]:
-    """A question without a prediction scores 0."""
+    """Returns the texts of torchmetrics' SQuAD dicts. A question without a prediction gets None, and scores 0."""
     try:
         by_id = {prediction["id"]: prediction["prediction_text"] for prediction in predictions}
         return [by_id.get(label["id"]) for label in labels], [

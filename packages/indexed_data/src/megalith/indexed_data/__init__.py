@@ -1,11 +1,29 @@
 """Megatron's .bin/.idx and NVIDIA's HDF5 datasets, and the samples drawn from them."""
 
+from megalith.indexed_data._common.columns import Column
+from megalith.indexed_data._common.table_formats import table_format
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.hdf5.folder import Hdf5Samples, shard_records, write_hdf5
 from megalith.indexed_data.indexed.dataset import IndexedDataset
 from megalith.indexed_data.indexed.records import Records, RecordWriter, cached_records
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord
 from megalith.indexed_data.indexed.writer import IndexedDatasetWriter
+from megalith.indexed_data.paths import find_files
+from megalith.indexed_data.preprocessing.markers import MarkerTally
+from megalith.indexed_data.preprocessing.preprocess import preprocess
+from megalith.indexed_data.reading.annotated import is_conll, read_conll, read_squad
+from megalith.indexed_data.reading.corpus import read_documents
+from megalith.indexed_data.reading.lines import read_lines, read_pairs, read_text, stream_lines, stream_pairs
+from megalith.indexed_data.reading.tables import (
+    TableRow,
+    class_names,
+    column_names,
+    read_cell,
+    read_inputs,
+    read_table,
+    read_texts,
+    stream_inputs,
+)
 from megalith.indexed_data.samples.bert import BertSamples
 from megalith.indexed_data.samples.combine import (
     Blend,
@@ -23,25 +41,6 @@ from megalith.indexed_data.samples.source import SampleSource
 from megalith.indexed_data.samples.span_corruption import SpanCorruptionSamples
 from megalith.indexed_data.samples.splits import split_ranges
 from megalith.indexed_data.samples.vocabulary import Vocabulary
-from megalith.indexed_data.text.cells import read_cell
-from megalith.indexed_data.text.columns import Column
-from megalith.indexed_data.text.conll import is_conll, read_conll
-from megalith.indexed_data.text.corpus import read_documents
-from megalith.indexed_data.text.lines import read_lines, read_pairs, read_text, stream_lines, stream_pairs
-from megalith.indexed_data.text.markers import MarkerTally
-from megalith.indexed_data.text.opening import find_files
-from megalith.indexed_data.text.preprocess import preprocess
-from megalith.indexed_data.text.squad import read_squad
-from megalith.indexed_data.text.tables import (
-    TableRow,
-    class_names,
-    column_names,
-    read_inputs,
-    read_table,
-    read_texts,
-    stream_inputs,
-    table_format,
-)
 from megalith.indexed_data.tools import inspect_dataset, merge_datasets, tokenizer_records, verify_dataset
 
 __all__ = [

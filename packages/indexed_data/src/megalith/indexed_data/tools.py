@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.hdf5.folder import Hdf5Samples, shard_records
 from megalith.indexed_data.indexed.dataset import IndexedDataset
 from megalith.indexed_data.indexed.token_ids import check_ids, windows
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord
 from megalith.indexed_data.indexed.writer import IndexedDatasetWriter
+from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.source import NO_LABEL, Batch
 
 logger = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ def _open(path: StrPath, vocab_size: int | None) -> IndexedDataset | Hdf5Samples
 
 
 def _names_shards(path: Path) -> bool:
+    """Returns whether a path is an HDF5 shard or a folder of them, and not the prefix of an indexed dataset."""
     import h5py
 
     is_folder_of_shards = path.is_dir() and not any(path.glob("*.idx"))
@@ -38,12 +39,13 @@ def _names_shards(path: Path) -> bool:
 
 
 def tokenizer_records(path: StrPath) -> Iterable[TokenizerRecord | None]:
-    """That of an indexed dataset, or of each HDF5 shard."""
+    """Returns the tokenizer record of an indexed dataset, or that of each HDF5 shard."""
     path = Path(path).expanduser()
     return shard_records(path) if _names_shards(path) else [IndexedDataset(path).tokenizer_record]
 
 
 def _batches(shards: Hdf5Samples, limit: int | None = None) -> Iterator[Batch]:
+    """Yields the shards' rows in batches: all of them, or those of the first `limit` tokens."""
     rows = len(shards) if limit is None else min(len(shards), limit // shards.seq_length)
     step = max(1, _TOKENS_AT_ONCE // shards.seq_length)
     for first in range(0, rows, step):
@@ -51,7 +53,7 @@ def _batches(shards: Hdf5Samples, limit: int | None = None) -> Iterator[Batch]:
 
 
 def _unmasked_text(batch: Batch) -> np.ndarray:
-    """The ids that could be predicted: without [CLS], [SEP] and padding, and with masking undone."""
+    """Returns the ids that could be predicted: without [CLS], [SEP] and padding, and with masking undone."""
     ids, lengths = np.where(batch["labels"] == NO_LABEL, batch["tokens"], batch["labels"]), batch["lengths"]
     separators = ids[np.arange(len(ids)), lengths - 1]
     places = np.arange(ids.shape[1])
@@ -59,6 +61,7 @@ def _unmasked_text(batch: Batch) -> np.ndarray:
 
 
 def _token_statistics(chunks: Iterable[np.ndarray]) -> dict[str, Any]:
+    """Returns the number of tokens and of different ids, the largest id, and the unigram entropy."""
     counter: collections.Counter[int] = collections.Counter()
     for chunk in chunks:
         ids, counts = np.unique(chunk, return_counts=True)
@@ -73,7 +76,7 @@ def _token_statistics(chunks: Iterable[np.ndarray]) -> dict[str, Any]:
 
 
 def inspect_dataset(path: StrPath, *, samples: int = 0, vocab_size: int | None = None) -> dict[str, Any]:
-    """Facts about an indexed dataset or HDF5 shards, ready for JSON, with the ids of the first `samples`.
+    """Returns facts about an indexed dataset or HDF5 shards as plain data, with the ids of the first `samples`.
 
     The token statistics cover all of a small dataset and a bounded part of a large one.
     `unigram_entropy` is in nats: the loss of a model that knows only how common each token is.
@@ -159,6 +162,7 @@ def merge_datasets(prefixes: Sequence[StrPath], output_prefix: StrPath) -> Index
 
 
 def _common_record(datasets: list[IndexedDataset]) -> TokenizerRecord | None:
+    """Returns the tokenizer record for the merged datasets, and raises if they come from different tokenizers."""
     known = [(dataset.prefix, record) for dataset in datasets if (record := dataset.tokenizer_record)]
     if not known:
         return None
@@ -170,10 +174,10 @@ def _common_record(datasets: list[IndexedDataset]) -> TokenizerRecord | None:
                 "different tokenizers, so their ids mean different things. Preprocess both with one."
             )
     if not all(record.behaviour for _, record in known):
-        first = dataclasses.replace(first, behaviour=None)  # So a run checks the merged ids themselves.
+        first = dataclasses.replace(first, behaviour=None)  # A run then checks the ids themselves.
     for dataset in datasets:
         if not dataset.tokenizer_record:
-            # Merging says that it shares the others' ids, as far as can be seen.
+            # By merging it, the user says that it has the others' tokenizer. Its ids must at least fit.
             check_ids(dataset, range(dataset.num_tokens), first.vocab_size, limit=None)
     if len({record.append_eod for _, record in known} - {None}) > 1:
         logger.warning("Only some of these datasets end their documents with an end-of-document token.")

@@ -9,7 +9,6 @@ import numpy as np
 
 from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.hdf5.shard import (
     SCHEMA,
     Columns,
@@ -19,8 +18,9 @@ from megalith.indexed_data.hdf5.shard import (
     to_batch,
     write_columns,
 )
-from megalith.indexed_data.indexed.token_ids import STARTUP_TOKENS, first_outside, unknown_id
+from megalith.indexed_data.indexed.token_ids import STARTUP_TOKENS, first_invalid_id, invalid_id_error
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord
+from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.source import (
     Batch,
     Dataset,
@@ -35,7 +35,7 @@ _DIGEST_TOKENS = 1 << 20
 
 
 class _RecentShards:
-    """The two shards last used, since a batch may straddle a pair. It is pickled empty."""
+    """Keeps the two shards that were last used in memory, since a batch may span two. It is pickled empty."""
 
     def __init__(self) -> None:
         self._loaded: dict[Path, Columns] = {}
@@ -45,6 +45,7 @@ class _RecentShards:
         return _RecentShards, ()
 
     def rows(self, wanted: dict[Path, np.ndarray]) -> dict[Path, Columns]:
+        """Returns the wanted rows of each shard, and loads the shards that are not in memory."""
         found = {}
         with self._lock:
             # Those in memory go first, so that none is dropped just before it is needed.
@@ -59,7 +60,7 @@ class _RecentShards:
 
 
 class Hdf5Samples(Dataset):
-    """The rows of a shard, or of every visible file in a folder by name, with the keys of `BertSamples`.
+    """The BERT samples in one shard, or in every visible file of a folder in the order of their names.
 
     Shards are loaded whole, two at most, so give `shard_sizes` to the `Sampler`. `vocab_size`,
     `token_types` and `max_length` are the model's limits, and data beyond them is an error.
@@ -111,7 +112,7 @@ class Hdf5Samples(Dataset):
         return int(self._starts[-1])
 
     def digest(self, tokens: int = _DIGEST_TOKENS) -> str:
-        """Tells these rows from others, wherever they lie: each shard's size, and its first rows of so many tokens."""
+        """Returns a digest of each shard's size and first rows, about `tokens` in all. A copy has the same one."""
         digest = hashlib.sha256(str(self.shard_sizes).encode())
         rows = max(1, tokens // (self.seq_length * len(self.paths)))
         for shard in self.paths:
@@ -129,6 +130,7 @@ class Hdf5Samples(Dataset):
                 )
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """Returns these rows, with the keys of a batch of `BertSamples`."""
         indices = checked_indices(indices, len(self))
         owners = np.searchsorted(self._starts, indices, side="right") - 1
         places = {self.paths[owner]: owners == owner for owner in np.unique(owners)}
@@ -143,13 +145,13 @@ class Hdf5Samples(Dataset):
         return batch
 
     def _decode(self, path: Path, rows: np.ndarray, columns: Columns) -> Batch:
-        """Checks these rows of a shard, and gives them as a batch."""
+        """Checks these rows of a shard, and returns them as a batch."""
         columns = {name: column.astype(np.int64) for name, column in columns.items()}
         for name in ("input_ids", "masked_lm_ids"):
-            if (found := first_outside(columns[name], self._vocab_size)) is not None:
+            if (found := first_invalid_id(columns[name], self._vocab_size)) is not None:
                 row, position = divmod(found, columns[name].shape[1])
                 place = f"{path}: {name} at row {rows[row]}, position {position}"
-                raise unknown_id(place, columns[name][row, position], self._vocab_size)
+                raise invalid_id_error(place, columns[name][row, position], self._vocab_size)
 
         def refuse(wrong: np.ndarray, problem: str, fix: str = "Make the shard again.") -> None:
             if wrong.any():
@@ -171,7 +173,7 @@ class Hdf5Samples(Dataset):
 
 
 def shard_records(path: StrPath) -> Iterator[TokenizerRecord | None]:
-    """Each shard's tokenizer record. A shard is opened only when its record is asked for, and no rows are read."""
+    """Yields each shard's tokenizer record. A shard is opened only when its turn comes, and no rows are read."""
     for shard in _find_shards(Path(path).expanduser().absolute()):
         yield read_header(shard).tokenizer_record
 

@@ -1,4 +1,4 @@
-"""One shard in NVIDIA's HDF5 format for BERT: its schema, and its rows as batches."""
+"""Reads and writes one shard in NVIDIA's HDF5 format for BERT, and converts its rows to batches and back."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ LONGEST_ROW = 1 << 20
 MOST_TOKENS = 1 << 32
 _RECORD_ATTRIBUTE = "megalith"
 
-# name -> (shape, in Rows, sequence Length and Predictions; the type that we write)
+# Each column's shape and the type that we write. R counts rows, L the tokens of a row, and P its predictions.
 SCHEMA = {
     "input_ids": ("RL", np.int32),
     "input_mask": ("RL", np.int8),
@@ -31,6 +31,7 @@ SCHEMA = {
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    """Opens a shard for reading, and turns h5py's errors into one that names the file."""
     import h5py
 
     if not h5py.is_hdf5(path):
@@ -51,13 +52,15 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 class Header(NamedTuple):
+    """What is known of a shard without reading its rows."""
+
     rows: int
     seq_length: int
     tokenizer_record: TokenizerRecord | None
 
 
 def read_header(path: Path) -> Header:
-    """Checks a shard's schema, and its counts before anything is allocated for them."""
+    """Returns a shard's header, after checking its schema and its sizes, so that nothing huge is allocated."""
     sizes: dict[str, int] = {}
     with _opened(path) as file:
         if missing := [name for name in SCHEMA if name not in file or not hasattr(file[name], "shape")]:
@@ -93,7 +96,7 @@ def read_header(path: Path) -> Header:
 
 
 def _is_written(column: Any) -> bool:
-    """HDF5 would give zeros for the rest, however much the header claims."""
+    """Returns whether all of a column is stored. HDF5 would give zeros for any part that is not."""
     if column.is_virtual:
         sources = column.virtual_sources()
         for source in sources:
@@ -106,7 +109,7 @@ def _is_written(column: Any) -> bool:
 
 
 def _check_source(shard: Path, file_name: str, name: str) -> None:
-    """Looks where HDF5 does for the file behind a virtual dataset."""
+    """Raises unless the file behind a virtual dataset is complete, and is where HDF5 looks for it."""
     places = (
         [shard]
         if file_name == "."
@@ -122,12 +125,13 @@ def _check_source(shard: Path, file_name: str, name: str) -> None:
 
 
 def read_columns(path: Path, num_rows: int | None = None) -> Columns:
-    """The first rows of a shard; by default all."""
+    """Returns the first `num_rows` rows of a shard, or by default all of them."""
     with _opened(path) as file:
         return {name: file[name][:num_rows] for name in SCHEMA}
 
 
 def write_columns(path: Path, columns: Columns, record: TokenizerRecord | None) -> None:
+    """Writes a shard, with the tokenizer's record if there is one."""
     import h5py
 
     # From this version of the format on, all its structure has checksums; gzip's cover the rest.
@@ -139,6 +143,7 @@ def write_columns(path: Path, columns: Columns, record: TokenizerRecord | None) 
 
 
 def to_batch(columns: Columns, max_predictions: int | None) -> Batch:
+    """Returns a shard's rows as a batch, with `labels` in place of the lists of masked positions and ids."""
     positions = columns["masked_lm_positions"]
     listed = np.logical_and.accumulate(positions != 0, axis=1)  # [CLS] is never predicted: 0 ends the list.
     if max_predictions is not None:
@@ -155,6 +160,7 @@ def to_batch(columns: Columns, max_predictions: int | None) -> Batch:
 
 
 def from_batch(batch: Batch, max_predictions: int) -> Columns:
+    """Returns a batch as a shard's columns, and raises if a row has more labels than a shard can hold."""
     predicted = batch["labels"] != NO_LABEL
     counts = predicted.sum(axis=1)
     if counts.max() > max_predictions or predicted[:, 0].any():

@@ -13,7 +13,7 @@ import numpy as np
 
 from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
+from megalith.indexed_data.paths import StrPath
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def cached(
     cache_dir: StrPath | None,
     beside: Path | None,
 ) -> CachedArrays:
-    """The arrays that `build` returns, from the cache if they are there.
+    """Returns the arrays that `build` returns, from the cache if they are there. `key` must decide them.
 
     Without a `cache_dir` they are kept in the folder `beside`, or failing that in the user's cache.
     Processes may build at the same time: the first to finish wins, and the others use its files.
@@ -76,6 +76,7 @@ def cached(
 
 
 def user_cache(name: str) -> Path:
+    """Returns the folder of that name in the user's cache."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "megalith" / name
 
 
@@ -90,6 +91,7 @@ def _load(entry: Path, names: Sequence[str]) -> CachedArrays:
 
 
 def _remove_if_damaged(entry: Path, names: Sequence[str]) -> None:
+    """Deletes a cache entry that exists but cannot be loaded."""
     # An entry appears whole, so one that exists and still fails to load is not another process at work.
     if entry.exists():
         try:
@@ -100,6 +102,7 @@ def _remove_if_damaged(entry: Path, names: Sequence[str]) -> None:
 
 
 def _store(entry: Path, arrays: Arrays, description: str) -> None:
+    """Writes a cache entry in one step, unless another process has just written it."""
     try:
         with replacing(entry) as temporary:
             temporary.mkdir()

@@ -11,10 +11,16 @@ from typing import Any
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.cache import CachedArrays
-from megalith.indexed_data.indexed.index_file import REMAKE, check_index, find_prefix, map_file, read_index
+from megalith.indexed_data.indexed.index_file import (
+    REMAKE_ADVICE,
+    check_index,
+    find_prefix,
+    map_file,
+    read_index,
+)
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord, read_record, record_path, stamp_of
+from megalith.indexed_data.paths import StrPath
 
 CUT_ARRAYS = ("lengths", "offsets", "document_index")
 _FORMAT_OF_IMPL = {"infer": None, "mmap": "mmap", "lazy": "lazy", "cached": "lazy"}
@@ -48,13 +54,14 @@ class IndexedDataset:
             state = "is truncated" if self._size < expected else "does not belong to its index"
             raise DataError(
                 f"{self.prefix}.bin {state}: it has {self._size:,} bytes, "
-                f"and the index describes {expected:,}. {REMAKE}"
+                f"and the index describes {expected:,}. {REMAKE_ADVICE}"
             )
         if warmup:
             for offset in range(0, self._size, 1 << 24):
                 os.pread(self._descriptor, 1 << 24, offset)
 
     def _open(self, cuts: CachedArrays | None) -> None:
+        """Opens and maps both files. `cuts` replaces the index's own sequences, as for `recut`."""
         self._index, self._cuts = read_index(Path(f"{self.prefix}.idx")), cuts
         if cuts is not None:
             arrays: dict[str, Any] = {name: cuts[name] for name in CUT_ARRAYS}
@@ -80,13 +87,13 @@ class IndexedDataset:
             raise self._changed()
 
     def recut(self, cuts: CachedArrays) -> "IndexedDataset":
-        """The same tokens under other `lengths`, `offsets` (in tokens) and `document_index`."""
+        """Returns a view of the same tokens with other `lengths`, `offsets` (in tokens) and `document_index`."""
         view = IndexedDataset.__new__(IndexedDataset)
         view.__setstate__(self.__getstate__() | {"cuts": cuts})
         return view
 
     def check_unchanged(self) -> None:
-        """Raises DataError if a file was written over, where reading its mapping would kill the process."""
+        """Raises DataError if a file was overwritten, since reading its mapping could then kill the process."""
         if (status := self._sizes_and_times()) != self._status:
             if stamp_of(self._descriptors) != self._stamp:
                 raise self._changed()
@@ -96,6 +103,7 @@ class IndexedDataset:
         return [(status.st_size, status.st_mtime_ns) for status in map(os.fstat, self._descriptors)]
 
     def _changed(self) -> DataError:
+        """Returns the error for a dataset that changed while it was in use."""
         return DataError(
             f"{self.prefix}.bin or its .idx was truncated or changed while it was in use. Restore both files, "
             "and start again."
@@ -110,15 +118,17 @@ class IndexedDataset:
 
     @property
     def num_documents(self) -> int:
+        """Returns the number of documents."""
         return len(self.document_index) - 1
 
     @property
     def num_tokens(self) -> int:
+        """Returns the number of tokens in all sequences."""
         return self.token_range(range(len(self))).stop
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A digest of the lengths and the document boundaries, which are what shapes sample indices."""
+        """Returns a digest of the lengths and the document boundaries, on which sample indices depend."""
         digest = hashlib.sha256(str(len(self)).encode())
         digest.update(self.lengths.view(np.uint8).data)
         digest.update(self.document_index.view(np.uint8).data)
@@ -126,12 +136,12 @@ class IndexedDataset:
 
     @property
     def digest(self) -> str:
-        """Tells this content from other, wherever it lies: all of the index, and stretches of the tokens."""
+        """Returns a digest of the whole index and of samples of the tokens. A copy has the same one."""
         return hashlib.sha256((self.fingerprint + self._stamp).encode()).hexdigest()[:32]
 
     @functools.cached_property
     def tokenizer_record(self) -> TokenizerRecord | None:
-        """The tokenizer that made the data. None if that was not recorded, or the data has changed since."""
+        """Returns the record of the tokenizer that made the data, or None if it is absent or outdated."""
         return read_record(self.prefix, self._stamp)
 
     def check_tokenizer(self, fingerprint: str, behaviour: str | None = None) -> None:
@@ -144,19 +154,19 @@ class IndexedDataset:
             )
 
     def starts(self, sequences: int | np.ndarray) -> np.ndarray:
-        """How many tokens precede each of these sequences."""
+        """Returns how many tokens precede each of these sequences."""
         return self._index.offsets[sequences] // self._index.offsets_per_token
 
     def ends(self, sequences: int | np.ndarray) -> np.ndarray:
-        """How many tokens there are up to the end of each of these sequences."""
+        """Returns how many tokens there are up to the end of each of these sequences."""
         return self.starts(sequences) + self.lengths[sequences]
 
     def token_range(self, sequences: range) -> range:
-        """The tokens that consecutive sequences cover."""
+        """Returns the positions of the tokens that consecutive sequences cover."""
         return range(self.starts(sequences[0]), self.ends(sequences[-1])) if sequences else range(0)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Tokens `start` to `stop` of all the sequences laid end to end."""
+        """Returns the tokens from `start` to `stop`, counted over all sequences laid end to end."""
         first, last = start * self.dtype.itemsize, stop * self.dtype.itemsize
         if self._bytes is not None:
             return self._bytes[first:last].view(self.dtype)

@@ -9,7 +9,6 @@ from typing import NoReturn
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.layout import (
     DTYPES,
     LEGACY_HEADER,
@@ -18,8 +17,9 @@ from megalith.indexed_data.indexed.layout import (
     MMAP_MAGIC,
     VERSION,
 )
+from megalith.indexed_data.paths import StrPath
 
-REMAKE = "Copy the .bin and the .idx again, or run `megalith preprocess` again."
+REMAKE_ADVICE = "Copy the .bin and the .idx again, or run `megalith preprocess` again."
 _CHUNK = 1 << 16
 
 
@@ -36,19 +36,22 @@ class Index:
 
 
 def find_prefix(given: StrPath) -> Path:
-    """The prefix of an existing pair of files. The name of either file is taken for its prefix."""
+    """Returns the prefix of an existing dataset. The name of either of its files is taken for that prefix."""
     prefix = Path(given).expanduser()
     if prefix.suffix in (".bin", ".idx") and not Path(f"{prefix}.idx").exists():
         prefix = prefix.with_suffix("")
     missing = [suffix for suffix in (".bin", ".idx") if not Path(f"{prefix}{suffix}").is_file()]
     if len(missing) == 1:
-        raise DataError(f"{prefix}{missing[0]} is missing, and a dataset needs both its files. {REMAKE}")
+        raise DataError(
+            f"{prefix}{missing[0]} is missing, and a dataset needs both its files. {REMAKE_ADVICE}"
+        )
     if missing:
         raise DataError(f"There is no dataset at {prefix} (no {prefix}.bin and .idx). {_suggest(prefix)}")
     return prefix
 
 
 def _suggest(prefix: Path) -> str:
+    """Returns advice for a prefix that names no dataset, with any similar prefixes in its folder."""
     folder, name = (prefix, "") if prefix.is_dir() else (prefix.parent, prefix.name)
     present = sorted(path.stem for path in folder.glob("*.idx"))
     near = [stem for stem in present if stem.startswith(name)] or difflib.get_close_matches(name, present)
@@ -58,7 +61,7 @@ def _suggest(prefix: Path) -> str:
 
 
 def map_file(path: Path) -> np.ndarray:
-    """A read-only view of a file's bytes."""
+    """Returns a read-only view of a file's bytes."""
     if path.stat().st_size == 0:  # An empty file cannot be mapped.
         return np.frombuffer(b"", np.uint8)
     return np.asarray(np.memmap(path, mode="r"))
@@ -69,41 +72,46 @@ def read_index(path: Path) -> Index:
     raw = map_file(path)
     start = raw[:64].tobytes()
     if start.startswith(MMAP_MAGIC):
-        dtype, (count, entries) = _header(path, raw, MMAP_HEADER)
+        dtype, (count, entries) = _read_header(path, raw, MMAP_HEADER)
         columns = [("<i4", count), ("<i8", count), ("<i8", entries)]
-        lengths, offsets, documents = _arrays(path, raw, MMAP_HEADER.size, columns, optional_bytes=count)
+        lengths, offsets, documents = _read_arrays(path, raw, MMAP_HEADER.size, columns, optional_bytes=count)
         return Index("mmap", dtype, lengths, offsets, dtype.itemsize, documents)
     if start.startswith(LEGACY_MAGIC):
-        dtype, (_, count, num_sizes, entries) = _header(path, raw, LEGACY_HEADER)
+        dtype, (_, count, num_sizes, entries) = _read_header(path, raw, LEGACY_HEADER)
         columns = [("<i8", size) for size in (count + 1, count + 1, num_sizes, entries)]
-        _, offsets, sizes, documents = _arrays(path, raw, LEGACY_HEADER.size, columns)
+        _, offsets, sizes, documents = _read_arrays(path, raw, LEGACY_HEADER.size, columns)
         if num_sizes != count:
             raise DataError(f"{path} holds items of several dimensions. Only token sequences can be read.")
         return Index("lazy", dtype, sizes.astype(np.int32), offsets[:-1], 1, documents)
     if start.startswith(b"version https://git-lfs"):
         raise DataError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    raise DataError(f"{path} is not a Megatron index: it starts with {start[:9]!r}. {REMAKE}")
+    raise DataError(f"{path} is not a Megatron index: it starts with {start[:9]!r}. {REMAKE_ADVICE}")
 
 
-def _header(path: Path, raw: np.ndarray, header: struct.Struct) -> tuple[np.dtype, list[int]]:
+def _read_header(path: Path, raw: np.ndarray, header: struct.Struct) -> tuple[np.dtype, list[int]]:
+    """Checks an index's header, and returns the tokens' dtype and the header's counts."""
     if len(raw) < header.size:
-        raise DataError(f"{path} is truncated: its {len(raw)} bytes end inside the header. {REMAKE}")
+        raise DataError(f"{path} is truncated: its {len(raw)} bytes end inside the header. {REMAKE_ADVICE}")
     _, version, code, *counts = header.unpack(raw[: header.size].tobytes())
     if version != VERSION:
-        raise DataError(f"{path} has format version {version}; only {VERSION} can be read. {REMAKE}")
+        raise DataError(f"{path} has format version {version}; only {VERSION} can be read. {REMAKE_ADVICE}")
     if code not in DTYPES:
-        raise DataError(f"{path} has dtype code {code}, which is no type of token ids. {REMAKE}")
+        raise DataError(f"{path} has dtype code {code}, which is no type of token ids. {REMAKE_ADVICE}")
     return DTYPES[code], counts
 
 
-def _arrays(
+def _read_arrays(
     path: Path, raw: np.ndarray, start: int, columns: list[tuple[str, int]], optional_bytes: int = 0
 ) -> list[np.ndarray]:
+    """Returns views of the arrays that follow the header, given the dtype and the length of each.
+
+    The file may have `optional_bytes` more, as a multimodal dataset's index does.
+    """
     expected = start + sum(np.dtype(dtype).itemsize * count for dtype, count in columns)
     if len(raw) not in (expected, expected + optional_bytes):
         state = "truncated" if len(raw) < expected else "damaged"
         raise DataError(
-            f"{path} is {state}: it has {len(raw):,} bytes, and its header calls for {expected:,}. {REMAKE}"
+            f"{path} is {state}: it has {len(raw):,} bytes, and its header calls for {expected:,}. {REMAKE_ADVICE}"
         )
     arrays = []
     for dtype, count in columns:
@@ -116,7 +124,7 @@ def check_index(path: Path, index: Index) -> None:
     """Checks that the sequences lie back to back and that the documents cover them in order."""
 
     def refuse(problem: str) -> NoReturn:
-        raise DataError(f"{path} is damaged: {problem}. {REMAKE}")
+        raise DataError(f"{path} is damaged: {problem}. {REMAKE_ADVICE}")
 
     position = 0
     for first in range(0, len(index.lengths), _CHUNK):

@@ -23,8 +23,8 @@ import numpy as np
 
 from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.cache import user_cache
+from megalith.indexed_data.paths import StrPath
 
 _VERSION = 1
 _SMALLEST_CACHED = 1 << 22  # Bytes of input. Less is tokenized in a second or two, and stays in memory.
@@ -34,7 +34,7 @@ _VALUES, _OFFSETS, _FACTS = "values.bin", "offsets.bin", "facts.json"
 
 
 class RecordWriter:
-    """A record is some rows of int32. It is stored as their number, their lengths and their values."""
+    """Writes records, each a few int32 arrays. A record is stored as their number, their lengths and their values."""
 
     def __init__(self, values: BinaryIO, offsets: BinaryIO) -> None:
         self._values, self._offsets, self._end = values, offsets, 0
@@ -42,6 +42,7 @@ class RecordWriter:
         offsets.write(bytes(8))
 
     def add(self, *rows: np.ndarray) -> None:
+        """Appends one record, which consists of these arrays."""
         self._end += self._values.write(array.array("i", [len(rows), *map(len, rows)]))
         for row in rows:
             self._end += self._values.write(row.astype(np.int32, copy=False).tobytes())
@@ -50,7 +51,10 @@ class RecordWriter:
 
 
 class Records:
-    """Numbered records, and `facts` about them as plain data. Pickling cached ones sends their path."""
+    """The records that a `RecordWriter` wrote, by number, and `facts` about them as plain data.
+
+    Pickling records that are in the cache sends only their path.
+    """
 
     def __init__(self, source: Path | tuple[bytes, bytes, str]) -> None:
         self._source = source
@@ -91,6 +95,7 @@ class Records:
         return np.frombuffer(self._read(1, 8 * int(first), 8 * count), np.int64)
 
     def _read(self, part: int, start: int, size: int) -> bytes:
+        """Returns some bytes of the values, which are part 0, or of the offsets, which are part 1."""
         source = self._parts[part]
         return source[start : start + size] if isinstance(source, bytes) else os.pread(source, size, start)
 
@@ -134,7 +139,7 @@ def cached_records(
 
 
 def _load(entry: Path) -> Records | None:
-    """Returns None if the entry is absent or damaged."""
+    """Returns an entry's records and marks it as used, or returns None if it is absent or damaged."""
     try:
         records = Records(entry)
     except (OSError, ValueError):
@@ -145,6 +150,7 @@ def _load(entry: Path) -> Records | None:
 
 
 def _store(entry: Path, build: Callable[[RecordWriter], Mapping[str, Any]]) -> None:
+    """Builds a cache entry, which appears only once it is complete."""
     shutil.rmtree(entry, ignore_errors=True)
     try:
         with replacing(entry) as draft:
@@ -173,6 +179,7 @@ def _content_digest(path: Path) -> str:
 
 @lru_cache(maxsize=64)
 def _digest(path: Path, *status: int) -> str:
+    """Returns the SHA-256 of a file, which is read again only if its `status` has changed."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

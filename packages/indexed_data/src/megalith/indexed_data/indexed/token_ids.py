@@ -12,14 +12,15 @@ STARTUP_TOKENS = 1 << 22  # How many ids a source checks when it is made.
 _WINDOW = 1 << 16
 
 
-def first_outside(ids: np.ndarray, size: int | None) -> int | None:
-    """The flat position of the first id that is negative or not below `size`."""
+def first_invalid_id(ids: np.ndarray, size: int | None) -> int | None:
+    """Returns the flat position of the first id that is negative or not below `size`, or None."""
     if not ids.size or (ids.min() >= 0 and (size is None or int(ids.max()) < size)):
         return None
     return int(np.argmax(ids < 0 if size is None else (ids < 0) | (ids >= size)))
 
 
-def unknown_id(place: str, token: int, vocab_size: int | None) -> DataError:
+def invalid_id_error(place: str, token: int, vocab_size: int | None) -> DataError:
+    """Returns the error for a token id outside the vocabulary. `place` says where it stands."""
     if token < 0:
         return DataError(f"{place} has the negative token id {token}. The data is damaged; make it again.")
     return DataError(
@@ -29,7 +30,7 @@ def unknown_id(place: str, token: int, vocab_size: int | None) -> DataError:
 
 
 def windows(tokens: range, limit: int | None) -> Iterator[tuple[int, int]]:
-    """Short (start, stop) stretches that cover `tokens`, or about `limit` of them, evenly spread."""
+    """Yields short (start, stop) ranges that cover `tokens`, or about `limit` of them, evenly spread."""
     starts = tokens[::_WINDOW]
     stride = 1 if limit is None else max(1, -(-len(tokens) // limit))
     for start in starts[::stride]:
@@ -37,24 +38,24 @@ def windows(tokens: range, limit: int | None) -> Iterator[tuple[int, int]]:
 
 
 def check_ids(dataset: IndexedDataset, tokens: range, vocab_size: int | None, limit: int | None) -> None:
-    """Checks a stretch of a dataset: all of it, or about `limit` ids."""
+    """Raises if a range of tokens has an id outside the vocabulary. With a `limit`, about so many are read."""
     for start, stop in windows(tokens, limit):
         ids = dataset.read(start, stop)
-        if (offset := first_outside(ids, vocab_size)) is not None:
+        if (offset := first_invalid_id(ids, vocab_size)) is not None:
             sequence = bisect.bisect_right(
                 range(len(dataset)), start + offset, key=lambda i: int(dataset.ends(i))
             )
             position = start + offset - dataset.starts(sequence)
             place = f"{dataset.prefix}.bin: sequence {sequence}, position {position}"
-            raise unknown_id(place, int(ids[offset]), vocab_size)
+            raise invalid_id_error(place, int(ids[offset]), vocab_size)
 
 
 def gather(dataset: IndexedDataset, starts: np.ndarray, stops: np.ndarray, vocab_size: int) -> np.ndarray:
-    """Stretches of a dataset, checked and joined into one int64 array."""
+    """Returns these ranges of a dataset's tokens, checked and joined into one int64 array."""
     stretches = list(zip(starts.tolist(), stops.tolist(), strict=True))
     pieces = [dataset.read(start, stop) for start, stop in stretches]
     ids = np.concatenate(pieces, dtype=np.int64) if pieces else np.zeros(0, np.int64)
-    if first_outside(ids, vocab_size) is not None:
+    if first_invalid_id(ids, vocab_size) is not None:
         for start, stop in stretches:
             check_ids(dataset, range(start, stop), vocab_size, limit=None)
     return ids

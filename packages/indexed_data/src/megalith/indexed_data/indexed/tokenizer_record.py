@@ -1,4 +1,4 @@
-"""The note beside a dataset that says which tokenizer made it."""
+"""Reads and writes the file beside a dataset that says which tokenizer made it."""
 
 import dataclasses
 import hashlib
@@ -21,9 +21,11 @@ _STAMP_WINDOWS, _STAMP_WINDOW_BYTES = 16, 1 << 16
 
 @dataclasses.dataclass(frozen=True)
 class TokenizerRecord:
-    """Datasets with equal fingerprints share their ids, unless their `behaviour` differs. Earlier releases had none.
+    """Identifies the tokenizer that made a dataset.
 
-    `append_eod` is None if only some documents end so.
+    `fingerprint` is a digest of its vocabulary and of the ids of a few texts. `behaviour` is one of the ids of many
+    more texts, which older datasets lack. Two datasets share their ids unless either differs. `append_eod` says
+    whether documents end in an end-of-document token, and is None if only some do.
     """
 
     fingerprint: str
@@ -46,15 +48,18 @@ class TokenizerRecord:
 
     @property
     def description(self) -> str:
+        """Returns the tokenizer's kind, size and source, in words for a message."""
         return f"{self.kind} with {self.vocab_size:,} tokens, from {self.source}"
 
 
 def record_path(prefix: Path) -> Path:
+    """Returns the path of the record that belongs to a dataset."""
     # Not <prefix>.json, which is often the name of the corpus itself.
     return Path(f"{prefix}.megalith.json")
 
 
 def write_record(prefix: Path, record: TokenizerRecord) -> None:
+    """Writes a dataset's record, with a stamp by which later changes to the dataset are noticed."""
     with Path(f"{prefix}.idx").open("rb") as index, Path(f"{prefix}.bin").open("rb") as tokens:
         stamp = stamp_of([index.fileno(), tokens.fileno()])
     content = {"version": _VERSION, "tokenizer": dataclasses.asdict(record), "stamp": stamp}
@@ -63,7 +68,7 @@ def write_record(prefix: Path, record: TokenizerRecord) -> None:
 
 
 def read_record(prefix: Path, stamp: str) -> TokenizerRecord | None:
-    """None if there is no record, or none that describes files with this stamp."""
+    """Returns a dataset's record, or None if it has none, or none that describes files with this stamp."""
     path = record_path(prefix)
     try:
         with path.open("rb") as file:
@@ -86,11 +91,12 @@ def read_record(prefix: Path, stamp: str) -> TokenizerRecord | None:
 
 
 def format_record(record: TokenizerRecord) -> str:
-    """For a file that holds its own record."""
+    """Returns the record as JSON, for a file that holds its own record, as an HDF5 shard does."""
     return json.dumps({"version": _VERSION, "tokenizer": dataclasses.asdict(record)})
 
 
 def parse_record(text: Any) -> TokenizerRecord | None:
+    """Returns the record in a text from `format_record`, or None if the text holds none."""
     try:
         return _record_in(json.loads(text))
     except (TypeError, ValueError, RecursionError):
@@ -98,6 +104,7 @@ def parse_record(text: Any) -> TokenizerRecord | None:
 
 
 def _record_in(content: object) -> TokenizerRecord | None:
+    """Returns the record in parsed JSON, or None if it is not in the current form."""
     match content:
         case {
             "version": version,
@@ -115,7 +122,7 @@ def _record_in(content: object) -> TokenizerRecord | None:
 
 
 def stamp_of(descriptors: Iterable[int]) -> str:
-    """A digest of open files' sizes and of stretches spread over them. Unlike a time, it survives copying."""
+    """Returns a digest of open files' sizes and of samples of their bytes. Unlike a time, it survives copying."""
     digest = hashlib.sha256()
     for descriptor in descriptors:
         size = os.fstat(descriptor).st_size

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.layout import DTYPES, MMAP_HEADER, MMAP_MAGIC, VERSION
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord, record_path, write_record
+from megalith.indexed_data.paths import StrPath
 
 _UINT16_BELOW = 65500  # Megatron's threshold, a little under 2**16.
 
@@ -94,6 +94,7 @@ class IndexedDatasetWriter:
         self.num_documents += counts.size
 
     def _check_ids(self, tokens: np.ndarray, ends: np.ndarray) -> None:
+        """Raises unless every id is a whole number that fits the vocabulary and the dtype."""
         if not tokens.size:
             return
         if tokens.dtype.kind not in "iu":
@@ -112,6 +113,7 @@ class IndexedDatasetWriter:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Opens the temporary files, and puts the dataset in place if the block succeeds."""
         folder = self.prefix.parent
         index_path = Path(f"{self.prefix}.idx")
         with contextlib.ExitStack() as stack:
@@ -133,6 +135,7 @@ class IndexedDatasetWriter:
             record_path(self.prefix).unlink(missing_ok=True)
 
     def _write_index(self, path: Path, spools: Iterable[IO[bytes]]) -> None:
+        """Writes the .idx file: its header, and then the arrays that were spooled to temporary files."""
         code = next(code for code, dtype in DTYPES.items() if dtype == self.dtype)
         with path.open("wb") as file:
             file.write(

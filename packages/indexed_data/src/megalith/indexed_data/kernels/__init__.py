@@ -12,7 +12,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def kernel(function: _Function) -> _Function:
-    """Compiles on first use, and runs without the GIL."""
+    """Returns a function that Numba compiles on first use, and that runs without the GIL."""
     try:
         # The machine code is kept beside the source or, if that is read-only, in the user's cache.
         return cast(_Function, numba.njit(function, nogil=True, cache=True))

@@ -7,7 +7,10 @@ from . import kernel
 
 @kernel
 def fill_blend(weights: np.ndarray, sources: np.ndarray, items: np.ndarray) -> None:
-    """Gives each slot to the source that is furthest behind its share, and numbers its items."""
+    """Gives each position of a blend to the source that is furthest behind its share.
+
+    It fills `sources` with that source's number, and `items` with how many earlier positions that source has.
+    """
     taken = np.zeros(len(weights))
     for slot in range(len(sources)):
         due = float(max(slot, 1))
@@ -30,7 +33,7 @@ def group_sentences(
     targets: np.ndarray,
     rows: np.ndarray,
 ) -> tuple[int, int]:
-    """One pass over the documents with sentences [firsts[d], stops[d]).
+    """Groups the sentences [firsts[d], stops[d]) of each document d into samples, in one pass.
 
     Fills `rows` with (first sentence, stop, target length). Returns how many rows were made and how
     many `targets` were used up: one for each document and one for each row.
@@ -52,7 +55,7 @@ def group_sentences(
 
 @kernel
 def shuffle_rows(rows: np.ndarray, seed: int) -> None:
-    """A Fisher-Yates shuffle driven by the 64-bit Mersenne Twister, which NumPy does not have."""
+    """Shuffles rows in place, by Fisher-Yates with the 64-bit Mersenne Twister, which NumPy does not have."""
     u = np.uint64
     state = np.empty(312, np.uint64)
     state[0] = seed
@@ -92,7 +95,7 @@ def swap_down(values: np.ndarray, place: int, draws: np.ndarray) -> int:
 
 @kernel
 def fill_sample_starts(lengths: np.ndarray, order: np.ndarray, seq_length: int, starts: np.ndarray) -> None:
-    """Gives every seq_length-th token of the stream as (place in `order`, offset in that sequence)."""
+    """Fills `starts` with where each sample begins: its position in `order`, and its offset in that sequence."""
     sizes = np.empty(4096, np.int64)
     sample = offset = 0
     for first in range(0, len(order), len(sizes)):

@@ -7,7 +7,7 @@ from . import kernel
 
 @kernel
 def _uniform(state: np.ndarray) -> float:
-    """The next number in [0, 1) from SplitMix64."""
+    """Returns the next number in [0, 1) from SplitMix64, and advances the state."""
     u = np.uint64
     state[0] += u(0x9E3779B97F4A7C15)
     x = state[0]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.dataset import IndexedDataset
 from megalith.indexed_data.indexed.token_ids import gather
+from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.masking import MaskedSamples
 from megalith.indexed_data.samples.source import NO_LABEL, Batch, checked_indices, require_at_least
 from megalith.indexed_data.samples.vocabulary import Vocabulary, required_id
@@ -13,7 +13,7 @@ _WORDS_CDF = np.cumsum([6 / 11, 3 / 11, 2 / 11])  # A span of n words has a chan
 
 
 class BertSamples(MaskedSamples):
-    """`[CLS] A [SEP] B [SEP]` from consecutive sentences of a document, with whole words masked.
+    """Samples of the form `[CLS] A [SEP] B [SEP]` from consecutive sentences, with whole words masked.
 
     There are at least `num_samples`, in whole passes over the documents; None means one pass.
     A batch has `tokens`, `token_types` and `labels` [B, seq_length], and `lengths` [B]. With the binary
@@ -58,6 +58,7 @@ class BertSamples(MaskedSamples):
         )
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """Returns these samples, each masked by its own random numbers."""
         from megalith.indexed_data.kernels.masking import choose_spans, cut_pairs, hide_tokens
 
         self._dataset.check_unchanged()
@@ -83,7 +84,7 @@ class BertSamples(MaskedSamples):
         return batch
 
     def _lay_out(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Tokens, types and lengths, given [B, 2] bounds of the parts A and B in the dataset."""
+        """Returns the tokens, token types and lengths, given [B, 2] bounds of the parts A and B in the dataset."""
         size_a, size_b = (stops - starts).T
         first_sep = size_a[:, None] + 1
         last_sep = first_sep + (size_b + (size_b > 0))[:, None]

@@ -1,4 +1,4 @@
-"""Sources made of other sources."""
+"""Sources that join, blend or mix the samples of other sources."""
 
 import abc
 import array
@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.cache import CachedArrays, cached
+from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.source import (
     NO_LABEL,
     Batch,
@@ -33,12 +33,13 @@ class _Combination(Dataset):
 
     @abc.abstractmethod
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The source of each sample, among those whose weight is not 0, and its index there."""
+        """Returns the source of each sample, counted among those whose weight is not 0, and its index there."""
 
     def __len__(self) -> int:
         return self._length
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """Returns these samples, padded to the widest row of any source."""
         owners, items = self.locate(checked_indices(indices, len(self)))
         present = np.unique(owners).tolist() or [0]
         parts = [self._sources[owner].batch(items[owners == owner].astype(np.int64)) for owner in present]
@@ -67,17 +68,18 @@ class Concatenation(_Combination):
         super().__init__(sources, sum(lengths))
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the source of each sample, and its index there."""
         owners = np.searchsorted(self._starts, indices, side="right") - 1
         return owners, indices - self._starts[owners]
 
 
 def blend_requests(weights: Sequence[float], num_samples: int) -> list[int]:
-    """How many samples to ask of each corpus for a blend of `num_samples`, with Megatron's margin."""
+    """Returns how many samples to ask of each corpus for a blend of `num_samples`, with Megatron's margin."""
     return [math.ceil(num_samples * share * 1.005) for share in normalised(weights, "blend's weights")]
 
 
 def blend_order(shares: Sequence[float], length: int, cache_dir: StrPath | None) -> CachedArrays:
-    """For each slot of a blend: its source, in "owners", and how many earlier slots that source has, in "items"."""
+    """Returns a blend's order: the source of each position as "owners", and its sample there as "items"."""
 
     def build() -> list[np.ndarray]:
         from megalith.indexed_data.kernels.indices import fill_blend
@@ -92,7 +94,7 @@ def blend_order(shares: Sequence[float], length: int, cache_dir: StrPath | None)
 
 
 class Blend(_Combination):
-    """Megatron's weighted interleaving: each slot goes to the source furthest behind its share.
+    """Interleaves sources by weight, as Megatron does: each position goes to the one furthest behind its share.
 
     A source of weight 0 is never touched. One that runs out starts again from its first sample.
     """
@@ -112,12 +114,13 @@ class Blend(_Combination):
         self._order = blend_order(shares, length, cache_dir)
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the source of each sample, counted among those whose weight is not 0, and its index there."""
         owners = self._order["owners"][indices]
         return owners, self._order["items"][indices] % self._sizes[owners]
 
 
 def temperature_probabilities(lengths: Sequence[int], temperature: float) -> list[float]:
-    """Chances in proportion to `length ** (1 / temperature)`: by size at 1, and more even above."""
+    """Returns probabilities in proportion to `length ** (1 / temperature)`, which are more even above 1."""
     if not temperature > 0:
         raise DataError(f"The sampling temperature is {temperature}; it must be above 0.")
     shares = normalised(lengths, "numbers of rows")
@@ -125,7 +128,7 @@ def temperature_probabilities(lengths: Sequence[int], temperature: float) -> lis
 
 
 class Mixture(_Combination):
-    """NeMo's random mixing: draws a source, then its next shuffled sample, until all have been seen.
+    """Mixes sources as NeMo does: it draws a source, and then its next shuffled sample, until all have been seen.
 
     Sources that run out early are shuffled again and repeat. A probability of 0 leaves a source out.
     """
@@ -144,12 +147,14 @@ class Mixture(_Combination):
         super().__init__(sources, len(self._owners))
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the source of each sample, counted among those whose weight is not 0, and its index there."""
         return self._owners[indices], self._items[indices]
 
 
 def _mix(
     sizes: list[int], shares: list[float], generator: np.random.RandomState
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the source and the sample for each position of one epoch of a mixture."""
     thresholds = np.cumsum(shares)[:-1].tolist()
     orders = [generator.permutation(size) for size in sizes]
     taken, unfinished = [0] * len(sizes), set(range(len(sizes)))
@@ -168,7 +173,7 @@ def _mix(
 def _with_weight(
     sources: Sequence[SampleSource], weights: Sequence[float], what: str
 ) -> tuple[list[SampleSource], list[float]]:
-    """The sources whose weight is above 0, and their shares."""
+    """Returns the sources whose weight is above 0, and their shares."""
     if len(weights) != len(sources):
         raise DataError(f"The {what} are {list(weights)}, for {len(sources)} datasets. Give one for each.")
     shares = normalised(weights, what)

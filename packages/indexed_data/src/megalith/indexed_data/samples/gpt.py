@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.cache import cached
 from megalith.indexed_data.indexed.dataset import IndexedDataset
 from megalith.indexed_data.indexed.token_ids import STARTUP_TOKENS, check_ids, gather
+from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.source import (
     NO_LABEL,
     Batch,
@@ -82,7 +82,7 @@ class GptSamples(Dataset):
 
     @staticmethod
     def count(dataset: IndexedDataset, sequences: range, *, seq_length: int, vocab_size: int) -> int:
-        """The whole samples in one epoch. It checks the data as the constructor does, but builds no index."""
+        """Returns the number of whole samples in one epoch. It checks the data, but builds no index."""
         require_at_least(1, seq_length=seq_length)
         check_split(dataset, sequences, len(dataset), "sequences")
         tokens = dataset.token_range(sequences)
@@ -93,13 +93,14 @@ class GptSamples(Dataset):
 
     @property
     def indices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """What Megatron calls doc_idx, sample_idx and shuffle_idx."""
+        """Returns the arrays that Megatron calls doc_idx, sample_idx and shuffle_idx."""
         return self._cache["doc_idx"], self._cache["sample_idx"], self._cache["shuffle_idx"]
 
     def __len__(self) -> int:
         return len(self._cache["shuffle_idx"])
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """Returns these samples. Each label is the token that follows its position."""
         self._dataset.check_unchanged()
         ids, sizes = self._read(checked_indices(indices, len(self)))
         text = pad_rows(ids, sizes, self.seq_length + 1, 0)
@@ -121,7 +122,7 @@ class GptSamples(Dataset):
         return batch
 
     def _read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The samples' ids in one flat array, and how many each has. Neighbours share a token."""
+        """Returns the samples' ids in one flat array, and how many each has. Neighbouring samples share a token."""
         order, sample_starts, shuffle = self.indices
         samples = shuffle[indices]
         first, first_offset = sample_starts[samples].astype(np.int64).T

@@ -21,7 +21,7 @@ def build_gpt_indices(
     shuffle_documents: bool,
     drop_last: bool,
 ) -> list[np.ndarray]:
-    """The order of the sequences, where each sample starts in that stream, and the order of the samples."""
+    """Returns the order of the sequences, where each sample starts in that stream, and the order of the samples."""
     epoch_tokens = int(lengths[sequences.start : sequences.stop].sum(dtype=np.int64))
     request = num_samples or 0
     epochs = -(-(request * seq_length + 1) // epoch_tokens)
@@ -48,7 +48,7 @@ def build_gpt_indices(
 
 
 def _shuffle(values: np.ndarray, generator: np.random.RandomState) -> None:
-    """`generator.shuffle(values)`, but drawing in blocks lets the processor overlap the cache misses."""
+    """Does what `generator.shuffle(values)` does, but faster, since drawing in blocks overlaps the cache misses."""
     place = len(values) - 1
     if place >= 2**32:  # NumPy draws 64 bits at a time here.
         generator.shuffle(values)

@@ -7,12 +7,12 @@ import numpy as np
 
 
 def derive_key(*parts: int | str) -> np.uint64:
-    """An unrelated 64-bit key for each list of parts."""
+    """Returns a 64-bit key for these parts, which is unrelated to that of any other parts."""
     return np.uint64(int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8]))
 
 
 def scramble(key: np.uint64, numbers: np.ndarray) -> np.ndarray:
-    """A random-looking uint64 for each number, by MurmurHash3's finaliser."""
+    """Returns a random-looking uint64 for each number, by MurmurHash3's finaliser."""
     x = numbers.astype(np.uint64) + key
     for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
         x = (x ^ (x >> np.uint64(33))) * np.uint64(factor)
@@ -20,7 +20,7 @@ def scramble(key: np.uint64, numbers: np.ndarray) -> np.ndarray:
 
 
 def shuffled(places: np.ndarray, length: int, key: np.uint64) -> np.ndarray:
-    """The entries at `places` of a random permutation of range(length), which is never built.
+    """Returns the entries at `places` of a random permutation of range(length), without building it.
 
     A Feistel network permutes a rectangle just larger than `length`. Results beyond the end go
     through it again until they fall inside, which keeps the map one to one.

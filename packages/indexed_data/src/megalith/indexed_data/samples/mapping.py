@@ -3,10 +3,10 @@
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.cache import CachedArrays, cached
 from megalith.indexed_data.indexed.dataset import IndexedDataset
 from megalith.indexed_data.indexed.token_ids import STARTUP_TOKENS, check_ids
+from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.splits import check_split
 
 LONGEST_SENTENCE = 512  # Megatron's limit, whatever the sequence length.
@@ -24,7 +24,7 @@ def sentence_mapping(
     seed: int,
     cache_dir: StrPath | None,
 ) -> CachedArrays:
-    """Checks the documents, and gives "rows": (first sentence, stop, target length) for each sample."""
+    """Checks the documents, and returns "rows", which has (first sentence, stop, target length) for each sample."""
     check_split(dataset, documents, dataset.num_documents, "documents")
     bounds = np.array(dataset.document_index[documents.start : documents.stop + 1])
     firsts, stops = _usable_documents(dataset, bounds, min_sentences)
@@ -65,6 +65,7 @@ def sentence_mapping(
 def _draw_targets(
     generator: np.random.RandomState, count: int, max_tokens: int, short_seq_prob: float
 ) -> np.ndarray:
+    """Returns target lengths: `max_tokens`, or with the probability `short_seq_prob` a random shorter one."""
     if short_seq_prob == 0:
         return np.full(count, max_tokens, np.uint32)
     one_in = np.uint32(min(1 / short_seq_prob + 0.5, 2**32 - 1))
@@ -73,7 +74,7 @@ def _draw_targets(
 
 
 def has_long_sentence(dataset: IndexedDataset, bounds: np.ndarray) -> np.ndarray:
-    """For each of these documents, whether Megatron skips it for the length of one of its sentences."""
+    """Returns for each of these documents whether Megatron skips it because a sentence is too long."""
     long_sentences = bounds[0] + np.flatnonzero(dataset.lengths[bounds[0] : bounds[-1]] > LONGEST_SENTENCE)
     found = np.zeros(len(bounds) - 1, bool)
     found[np.searchsorted(bounds[1:], long_sentences, side="right")] = True
@@ -83,7 +84,7 @@ def has_long_sentence(dataset: IndexedDataset, bounds: np.ndarray) -> np.ndarray
 def _usable_documents(
     dataset: IndexedDataset, bounds: np.ndarray, min_sentences: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first sentence and the stop of each document that gives samples."""
+    """Returns the first sentence and the stop of each document that gives samples, and raises if none does."""
     firsts, stops = bounds[:-1], bounds[1:]
     usable = stops - firsts >= min_sentences
     usable[usable] = dataset.ends(stops[usable] - 1) > dataset.starts(firsts[usable])

@@ -3,8 +3,8 @@
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.dataset import IndexedDataset
+from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.hashing import derive_key, scramble
 from megalith.indexed_data.samples.mapping import sentence_mapping
 from megalith.indexed_data.samples.recutting import short_sequences
@@ -13,7 +13,7 @@ from megalith.indexed_data.samples.vocabulary import Vocabulary
 
 
 class MaskedSamples(Dataset):
-    """The mapping from samples to sentences, and each sample's random numbers and masking budget."""
+    """The base class of BERT's and T5's samples. It groups sentences, and gives each sample its random numbers."""
 
     def __init__(
         self,
@@ -54,17 +54,17 @@ class MaskedSamples(Dataset):
 
     @property
     def mapping(self) -> np.ndarray:
-        """[samples, 3]: the first sentence, one past the last, and the target length."""
+        """Returns [samples, 3]: each sample's first sentence, one past its last, and its target length."""
         return self._cache["rows"]
 
     def __len__(self) -> int:
         return len(self.mapping)
 
     def _random_states(self, indices: np.ndarray) -> np.ndarray:
-        """uint64 [B, 1]: where the random numbers of each sample start."""
+        """Returns the first random state of each sample, as uint64 [B, 1]."""
         return scramble(self._key, indices).reshape(-1, 1)
 
     def _budgets(self, lengths: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """How many tokens may be masked in samples of these real lengths and target lengths."""
+        """Returns how many tokens may be masked in samples of these real lengths and target lengths."""
         share = self._masked_lm_prob
         return np.minimum(share * targets, np.maximum(1, np.rint(share * lengths))).astype(np.int64)

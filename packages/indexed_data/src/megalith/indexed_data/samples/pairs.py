@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.indexed.token_ids import first_outside, unknown_id
+from megalith.indexed_data.indexed.token_ids import first_invalid_id, invalid_id_error
 from megalith.indexed_data.samples.source import (
     NO_LABEL,
     Batch,
@@ -85,9 +85,9 @@ class PairSamples(Dataset):
                     sizes.append(len(row))
             lengths = np.array(sizes, dtype=np.int64)
             rows = _Rows(np.asarray(flat), np.cumsum(lengths) - lengths, lengths, num_cut)
-            if (found := first_outside(rows.ids, vocab_size)) is not None:
+            if (found := first_invalid_id(rows.ids, vocab_size)) is not None:
                 line = np.searchsorted(rows.starts, found, side="right")
-                raise unknown_id(f"{name}: {side} line {line}", rows.ids[found], vocab_size)
+                raise invalid_id_error(f"{name}: {side} line {line}", rows.ids[found], vocab_size)
             return rows
 
         self._sources = tokenise("source", sources, before, after, max_source_length)
@@ -104,6 +104,7 @@ class PairSamples(Dataset):
         return self._sources[index], self._targets[index]
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """Returns these pairs, padded to the longest source and the longest target among them."""
         pairs = [self.ids(index) for index in checked_indices(indices, len(self))]
         return pair_batch(pairs, pad_id=self.pad_id, start_id=self._start_id)
 

@@ -6,36 +6,36 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.cache import CachedArrays, cached
+from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.combine import Blend, Concatenation, blend_order, blend_requests
 from megalith.indexed_data.samples.sampler import Sampler
 from megalith.indexed_data.samples.source import Batch, Dataset, SampleSource, checked_indices
 from megalith.indexed_data.samples.splits import normalised
 
 MakeSamples = Callable[[int, int], SampleSource]
-"""Takes a number of samples and a seed, and gives at least so many of one corpus, in whole passes."""
+"""A function that takes a number of samples and a seed, and returns at least so many of one corpus, in whole passes."""
 
-_SEED_STRIDE = 1_000_003  # Upstream's indices also draw from seed + 1, so neighbours will not do.
+_SEED_STRIDE = 1_000_003  # Megatron's indices also use seed + 1, so seeds must be further apart.
 _SLOTS_AT_ONCE = 1 << 22
 # A corpus that runs out is extended by one pass, or by this share of its length, so that it never needs many indices.
 _GROWTH = 0.25
 
 
 class BlendPhase(NamedTuple):
-    """A stretch of samples that are drawn with the same weights."""
+    """A run of consecutive samples that are drawn with the same weights."""
 
     weights: Mapping[int, float]
-    """By the number of the corpus, and all above 0. Their order settles ties."""
+    """The weight of each corpus, by its number. All are above 0, and their order settles ties."""
     length: int
     request: int | None = None
     """If given, these corpora start anew, in the order that Megatron gives a run of so many samples."""
     seed_number: int = 0
-    """Tells the seeds of such starts apart. 0 is the blend's own seed."""
+    """Gives each such new start a seed of its own. 0 stands for the blend's own seed."""
 
 
 class BlendPlan:
-    """Phases, one after another. It is a function of its arguments, and a later phase never changes an earlier one.
+    """Decides the samples of consecutive phases from its arguments alone. No phase changes an earlier one.
 
     With the order "cyclic", the samples that a phase has requested are shuffled once more, as a whole.
     """
@@ -52,7 +52,7 @@ class BlendPlan:
         self._seed, self._is_cyclic, self._cache_dir = seed, order == "cyclic", cache_dir
 
     def counts(self) -> dict[int, int]:
-        """How many samples each corpus gives in all."""
+        """Returns how many samples each corpus gives over all phases."""
         totals: dict[int, int] = {}
         for phase in self._phases:
             parts = [self._shuffled_counts(phase)] if self._shuffles(phase) else []
@@ -62,8 +62,8 @@ class BlendPlan:
         return totals
 
     def samples(self, corpora: Mapping[int, MakeSamples]) -> SampleSource:
-        """All of them, in order. A phase that has a corpus which is not given here raises when it is read."""
-        streams: dict[int, _Stream] = {}
+        """Returns all phases as one source. Reading a phase raises if one of its corpora is not given here."""
+        streams: dict[int, _CorpusStream] = {}
         parts: list[SampleSource] = []
         lengths: list[int] = []
         for phase in self._phases:
@@ -73,31 +73,34 @@ class BlendPlan:
         return Concatenation(parts, lengths)
 
     def _draw(
-        self, phase: BlendPhase, corpora: Mapping[int, MakeSamples], streams: dict[int, "_Stream"]
+        self, phase: BlendPhase, corpora: Mapping[int, MakeSamples], streams: dict[int, "_CorpusStream"]
     ) -> Iterator[tuple[SampleSource | None, int]]:
         """Yields the phase's sources, with how many samples each gives, and moves the streams past those."""
         for corpus, request in zip(phase.weights, _requests(phase, phase.request or 1), strict=True):
             if corpus in corpora and (phase.request or corpus not in streams):
-                streams[corpus] = _Stream(corpora[corpus], request, self._seed_of(phase))
-        own = [streams.get(corpus) for corpus in phase.weights]
+                streams[corpus] = _CorpusStream(corpora[corpus], request, self._seed_of(phase))
+        phase_streams = [streams.get(corpus) for corpus in phase.weights]
         is_last, length = phase is self._phases[-1], phase.length
         if self._shuffles(phase):
-            source, used = self._draw_shuffled(phase, own, is_last)
+            source, used = self._draw_shuffled(phase, phase_streams, is_last)
             yield source, used
             length -= used
         if length:
-            needs = zip(own, _requests(phase, length), strict=True)
+            needs = zip(phase_streams, _requests(phase, length), strict=True)
             sources = [stream.ahead(need) if stream else None for stream, need in needs]
             yield self._blend(phase, sources, length), length
         if length and not is_last:
-            for stream, count in zip(own, self._counts(phase, length), strict=True):
+            for stream, count in zip(phase_streams, self._counts(phase, length), strict=True):
                 if stream:
                     stream.position += count
 
     def _draw_shuffled(
-        self, phase: BlendPhase, streams: Sequence["_Stream | None"], is_last: bool
+        self, phase: BlendPhase, streams: Sequence["_CorpusStream | None"], is_last: bool
     ) -> tuple[SampleSource | None, int]:
-        """What the phase takes of its shuffled request. Each stream is left with the samples that it did not take."""
+        """Returns the shuffled samples that a phase requested, and how many of them it uses.
+
+        It leaves each corpus's stream with the samples that the phase does not use.
+        """
         source = self._blend(phase, [stream.parts[0] if stream else None for stream in streams], 0)
         if source is None and len(streams) == 1:
             return None, phase.length
@@ -118,6 +121,7 @@ class BlendPlan:
         return shuffled, used
 
     def _shuffles(self, phase: BlendPhase) -> bool:
+        """Returns whether the samples that this phase requested are shuffled once more."""
         return self._is_cyclic and phase.request is not None
 
     def _seed_of(self, phase: BlendPhase) -> int:
@@ -129,6 +133,7 @@ class BlendPlan:
     def _blend(
         self, phase: BlendPhase, sources: Sequence[SampleSource | None], length: int
     ) -> SampleSource | None:
+        """Returns the phase's blend of these sources, or None if one of them is absent."""
         present = [source for source in sources if source is not None]
         if len(present) < len(sources):
             return None
@@ -138,11 +143,12 @@ class BlendPlan:
         return Blend(present, list(phase.weights.values()), size, cache_dir=self._cache_dir)
 
     def _order(self, phase: BlendPhase, length: int) -> CachedArrays:
+        """Returns the phase's `blend_order`, for at least `length` positions."""
         shares = normalised(list(phase.weights.values()), "blend's weights")
         return blend_order(shares, max(length, _requested_length(phase)), self._cache_dir)
 
     def _counts(self, phase: BlendPhase, length: int) -> list[int]:
-        """How many of the blend's first slots go to each corpus."""
+        """Returns how many of the blend's first `length` positions go to each corpus."""
         if len(phase.weights) == 1 or not length:
             return [length] * len(phase.weights)
         owners, counts = self._order(phase, length)["owners"][:length], np.zeros(len(phase.weights), np.int64)
@@ -151,13 +157,17 @@ class BlendPlan:
         return counts.tolist()
 
     def _shuffled_counts(self, phase: BlendPhase) -> list[int]:
+        """Returns how many samples each corpus gives to the shuffled part of a phase."""
         if len(phase.weights) == 1:
             return [phase.length]
         totals = self._counts(phase, _requested_length(phase))
         return (totals - np.diff(self._unseen(phase)["bounds"])).tolist()
 
     def _unseen(self, phase: BlendPhase) -> CachedArrays:
-        """The "items" of a shuffled blend that the phase does not reach, corpus by corpus, and their "bounds"."""
+        """Returns the samples of a shuffled blend that the phase does not reach.
+
+        They are in "items", corpus by corpus, and "bounds" says where each corpus's begin.
+        """
         size = _requested_length(phase)
         used = min(size, phase.length)
 
@@ -182,16 +192,17 @@ class BlendPlan:
 
 
 def _requests(phase: BlendPhase, length: int) -> list[int]:
-    """The most that each corpus can be asked for in so many slots."""
+    """Returns the most samples that each corpus can be asked for in `length` positions of the blend."""
     return [length] if len(phase.weights) == 1 else blend_requests(list(phase.weights.values()), length)
 
 
 def _requested_length(phase: BlendPhase) -> int:
+    """Returns the length of the blend that a phase requests, or 0 if it continues earlier streams."""
     return sum(_requests(phase, phase.request)) if phase.request else 0
 
 
-class _Stream:
-    """One corpus's samples without end: a first index, and then further ones with other seeds."""
+class _CorpusStream:
+    """One corpus's samples without end. When its first index runs out, it builds further ones with other seeds."""
 
     def __init__(self, make: MakeSamples, request: int, seed: int) -> None:
         self._make, self._seed = make, seed
@@ -199,7 +210,7 @@ class _Stream:
         self._made = len(self.parts[0])
 
     def ahead(self, count: int) -> SampleSource:
-        """The next samples. It does not move past them."""
+        """Returns a source of at least the next `count` samples, without moving past them."""
         while sum(map(len, self.parts)) < self.position + count:
             self._seed += _SEED_STRIDE
             self.parts.append(self._make(max(1, int(self._made * _GROWTH)), self._seed))
@@ -220,34 +231,45 @@ class _View(Dataset):
 
 
 class _Slice(_View):
+    """The samples of a source from `start` to `stop`."""
+
     def __init__(self, source: SampleSource, start: int, stop: int) -> None:
         super().__init__(source, stop - start)
         self._start = start
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """Returns these samples, counted from the slice's start."""
         return self._source.batch(self._start + checked_indices(indices, len(self)))
 
 
 class _Shuffled(_View):
+    """The samples of a source in a sampler's order."""
+
     def __init__(self, source: SampleSource, sampler: Sampler) -> None:
         super().__init__(source, len(source))
         self._sampler = sampler
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """Returns the samples at these positions of the shuffle."""
         return self._source.batch(self._sampler.at(checked_indices(indices, len(self))))
 
 
 class _Unseen(_View):
+    """The samples of one corpus that a shuffled phase did not reach."""
+
     def __init__(self, source: SampleSource, unseen: CachedArrays, number: int) -> None:
         self._unseen, (self._start, stop) = unseen, unseen["bounds"][number : number + 2].tolist()
         super().__init__(source, stop - self._start)
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """Returns these of the unseen samples."""
         items = self._unseen["items"][self._start + checked_indices(indices, len(self))]
         return self._source.batch(items.astype(np.int64) % len(self._source))  # As in `Blend`.
 
 
 class _Absent(Dataset):
+    """Takes the place of an earlier phase whose corpus is no longer given."""
+
     def __init__(self, length: int) -> None:
         self._length = length
 
@@ -255,6 +277,7 @@ class _Absent(Dataset):
         return self._length
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """Raises, since these samples cannot be read."""
         raise DataError(
             "These samples are from an earlier blend, with a dataset that is left out now. Give that dataset a "
             "weight above 0 to see them."

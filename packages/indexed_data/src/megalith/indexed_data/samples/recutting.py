@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.cache import cached
 from megalith.indexed_data.indexed.dataset import CUT_ARRAYS, IndexedDataset
+from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.mapping import LONGEST_SENTENCE, has_long_sentence
 
-# Up to these shares of the tokens, text is left out as upstream leaves it out, and the samples are upstream's.
+# Up to these shares of the tokens, text is left out as Megatron leaves it out, and the samples are Megatron's.
 _MOST_TOO_LONG, _MOST_UNPAIRED = 0.1, 0.5
 
 
 def whole_documents(dataset: IndexedDataset, cache_dir: StrPath | None = None) -> IndexedDataset:
-    """For GPT: a sequence for each document. A dataset that is so already comes back as it is."""
+    """Returns the dataset with one sequence for each document, as GPT needs. That may be `dataset` itself."""
     # Some tools end no documents, and mean each sequence as one.
     has_no_documents = dataset.num_documents == 1 and not dataset.prefix.name.endswith("_sentence")
     if has_no_documents or np.diff(dataset.document_index).max(initial=0) <= 1:
@@ -34,7 +34,7 @@ def whole_documents(dataset: IndexedDataset, cache_dir: StrPath | None = None) -
 def short_sequences(
     dataset: IndexedDataset, max_tokens: int, min_sentences: int, cache_dir: StrPath | None = None
 ) -> IndexedDataset:
-    """For BERT and T5: sequences in pieces, where samples of `max_tokens` would otherwise leave much text out.
+    """Returns the dataset with long sequences cut into pieces, if BERT's or T5's samples would lose much text.
 
     Documents keep their numbers. A dataset that loses little comes back as it is.
     """
@@ -75,6 +75,7 @@ def short_sequences(
 def _recut(
     dataset: IndexedDataset, build: Callable[[], Sequence[np.ndarray]], unit: str, cache_dir: StrPath | None
 ) -> IndexedDataset:
+    """Returns a view of the dataset with the sequences that `build` gives, which are cached under the name `unit`."""
     cuts = cached(
         build,
         CUT_ARRAYS,

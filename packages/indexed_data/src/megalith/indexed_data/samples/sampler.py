@@ -41,7 +41,7 @@ class Sampler:
             raise DataError(f"The shards hold {self._sizes.sum():,} samples, but the length is {length:,}.")
 
     def take(self, position: int, size: int) -> tuple[np.ndarray, int]:
-        """The int64 indices of the batch at `position`, and the position of the next batch.
+        """Returns the int64 indices of the batch at `position`, and the position of the next batch.
 
         A batch never spans epochs. An epoch's remainder is skipped with `drop_last`, and is a short
         batch without.
@@ -59,7 +59,7 @@ class Sampler:
         return self.at(places, epoch), self._skip_remainder(epoch * self.length + stop, size)
 
     def at(self, places: np.ndarray, epoch: int = 0) -> np.ndarray:
-        """The indices at these int64 offsets of an epoch."""
+        """Returns the sample indices at these int64 offsets of an epoch."""
         return places if self.kind == "single" else self._shuffle(places, epoch)
 
     def set_epoch(self, epoch: int) -> None:
@@ -84,10 +84,12 @@ class Sampler:
         return self.batch_size
 
     def _skip_remainder(self, position: int, size: int) -> int:
+        """Returns the start of the next epoch if `drop_last` leaves out the rest of this one, or else `position`."""
         remaining = self.length - position % self.length
         return position + remaining if self.drop_last and remaining < size else position
 
     def _shuffle(self, places: np.ndarray, epoch: int) -> np.ndarray:
+        """Returns the indices at these offsets of an epoch in which the shards, and the rows of each, are shuffled."""
         sizes = self._sizes
         order = shuffled(np.arange(len(sizes)), len(sizes), derive_key("shards", self.seed, epoch))
         ends = np.cumsum(sizes[order])

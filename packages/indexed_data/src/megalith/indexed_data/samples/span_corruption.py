@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.files import StrPath
 from megalith.indexed_data.indexed.dataset import IndexedDataset
 from megalith.indexed_data.indexed.token_ids import gather
+from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.masking import MaskedSamples
 from megalith.indexed_data.samples.source import NO_LABEL, Batch, checked_indices, pad_rows, require_at_least
 from megalith.indexed_data.samples.vocabulary import Vocabulary, check_special_ids, required_id
@@ -60,6 +60,7 @@ class SpanCorruptionSamples(MaskedSamples):
         )
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """Returns these samples, each with the spans that its own random numbers choose."""
         from megalith.indexed_data.kernels.masking import choose_spans
 
         self._dataset.check_unchanged()
@@ -100,6 +101,7 @@ class SpanCorruptionSamples(MaskedSamples):
 
 
 def _check_room(seq_length: int, masked_lm_prob: float, decoder_length: int, num_sentinels: int) -> None:
+    """Raises if a usual sample needs more sentinels or a longer decoder than there are."""
     masked = int(masked_lm_prob * (seq_length - 2))
     spans = max(1, math.ceil(masked / _TOKENS_PER_SPAN))
     need = f"Masking {masked_lm_prob:.0%} of {seq_length} tokens needs"

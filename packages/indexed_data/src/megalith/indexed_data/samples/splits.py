@@ -1,4 +1,4 @@
-"""Weights, and the train, validation and test ranges that they give."""
+"""Normalises weights, and cuts a dataset into train, validation and test ranges by them."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from megalith.indexed_data.indexed.dataset import IndexedDataset
 
 
 def normalised(weights: Sequence[float], what: str) -> list[float]:
-    """The weights divided by their sum."""
+    """Returns the weights divided by their sum. `what` names them in an error."""
     if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not any(weights):
         raise DataError(f"The {what} are {list(weights)}. None may be negative, and one must be above 0.")
     total = 0.0

@@ -34,6 +34,7 @@ class Vocabulary:
 
 
 def check_special_ids(vocab_size: int, *ids: int | None) -> None:
+    """Raises if any of these ids, other than None, is outside the vocabulary."""
     for token in ids:
         if token is not None and not 0 <= token < vocab_size:
             raise DataError(
@@ -43,6 +44,7 @@ def check_special_ids(vocab_size: int, *ids: int | None) -> None:
 
 
 def required_id(token: int | None, name: str, purpose: str) -> int:
+    """Returns a special token's id, and raises if the tokenizer lacks that token, which `purpose` needs."""
     if token is None:
         raise DataError(
             f"The tokenizer has no {name} token, which {purpose} needs. Name another as `--tokenizer`."

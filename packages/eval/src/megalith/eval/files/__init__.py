@@ -1,0 +1,1 @@
+"""Reads a file of predictions or references as rows, and writes JSON Lines."""

@@ -1,0 +1,1 @@
+"""Scores the examples of some files, and builds and prints the report."""

@@ -1,0 +1,1 @@
+"""Turns the documents of a corpus into an indexed dataset."""

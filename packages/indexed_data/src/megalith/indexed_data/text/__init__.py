@@ -1,1 +1,0 @@
-"""Reads users' corpora, tables and pairs, and turns text into datasets."""
