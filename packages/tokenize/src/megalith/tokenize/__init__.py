@@ -1,9 +1,10 @@
 """WordPiece, BPE and SentencePiece tokenizers behind one interface."""
 
+from megalith.tokenize._common.chats import split_reasoning
 from megalith.tokenize.base import Tokenizer
 from megalith.tokenize.building import TOKENIZER_TYPES, build_tokenizer
 from megalith.tokenize.chat.chat import Answer, Chat, EncodedChat, RenderedChat, with_plain_chat
-from megalith.tokenize.chat.messages import REASONING_KEYS, split_reasoning
+from megalith.tokenize.chat.messages import REASONING_KEYS
 from megalith.tokenize.comparing import changed_ids
 from megalith.tokenize.destination import check_destination
 from megalith.tokenize.digest import definition_digest

@@ -8,15 +8,13 @@ from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
+from megalith.tokenize._common.chats import END_THINK, THINK, answer_turns, split_reasoning
 from megalith.tokenize.base import Tokenizer, literal_splitter
 from megalith.tokenize.chat.examples import Conversation
 from megalith.tokenize.chat.messages import (
-    END_THINK,
-    THINK,
     Messages,
     Tools,
     map_texts,
-    split_reasoning,
     standard_message,
     standard_tool,
 )
@@ -124,12 +122,7 @@ class Chat:
         assistant's message with a `weight` of 0 counts as no answer. With `max_length`, a text may lack messages
         that lie over so many tokens from both of its ends.
         """
-        wanted = [
-            turn
-            for turn, message in enumerate(messages)
-            if message.get("role") == "assistant" and message.get("weight", 1) != 0
-        ]
-        texts = self._conversation(messages, tools, max_length).texts(wanted)
+        texts = self._conversation(messages, tools, max_length).texts(answer_turns(messages))
         return [self._show(text, list(answers.values())) for text, answers in texts]
 
     def render(self, messages: Messages, *, tools: Tools = None) -> RenderedChat:

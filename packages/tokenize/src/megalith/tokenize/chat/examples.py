@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from megalith.tokenize.chat.messages import split_reasoning
+from megalith.tokenize._common.chats import split_reasoning
 from megalith.tokenize.chat.sandbox import Span
 from megalith.tokenize.chat.template import shared_length
 from megalith.tokenize.chat.tracing import TOOLS, Trace, Tracer

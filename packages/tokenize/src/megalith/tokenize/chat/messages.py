@@ -14,7 +14,6 @@ Tools = Sequence[Mapping[str, Any]] | None
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning", "thought")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-THINK, END_THINK = "<think>", "</think>"
 _SHORT_ID = 9
 _CALL_KEYS = ("id", "call_id", "index", "type", "function", "name", *_ARGUMENT_KEYS)
 
@@ -76,14 +75,6 @@ def with_short_call_ids(messages: Sequence[Message]) -> list[Message]:
             message = message | {"tool_call_id": unanswered.pop(own)[1]}
         found.append(message)
     return found
-
-
-def split_reasoning(text: str) -> tuple[str, str]:
-    """Returns the reasoning that a text has between <think> tags, and the answer that follows it."""
-    reasoning, closed, answer = text.rpartition(END_THINK)
-    if not closed and text.lstrip().startswith(THINK):
-        reasoning, answer = text, ""
-    return reasoning.strip().removeprefix(THINK).strip(), answer.strip()
 
 
 def map_texts(change: Callable[[str], str], value: Any) -> Any:

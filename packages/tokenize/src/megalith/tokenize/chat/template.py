@@ -8,12 +8,11 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from megalith.tokenize._common.chats import END_THINK, THINK
 from megalith.tokenize.chat import sandbox
 from megalith.tokenize.chat.messages import (
-    END_THINK,
     REASONING,
     REASONING_KEYS,
-    THINK,
     Message,
     Messages,
     Tools,
