@@ -23,6 +23,7 @@ from megalith.tokenize import (
     split_reasoning,
     with_plain_chat,
 )
+from megalith.train._common.chats import answer_turns
 from megalith.train.errors import TrainError
 from megalith.train.tasks.chat.examples import EncodedRow, Example, Examples, both_ends
 from megalith.train.tasks.chat.prompt_template import PromptTemplate
@@ -235,9 +236,7 @@ class ChatReader:
                 for one in chat.encode(some)
             )
             for (where, messages, tools), own in chunk:
-                turns = [
-                    n for n, one in enumerate(messages) if one["role"] == "assistant" and one.get("weight", 1)
-                ]
+                turns = answer_turns(messages)
                 answers = [messages[turn] for turn in turns]
                 yield EncodedRow(
                     where,

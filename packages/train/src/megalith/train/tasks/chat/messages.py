@@ -7,26 +7,13 @@ from typing import Any
 
 from megalith.indexed_data import DataError, read_cell
 from megalith.tokenize import REASONING_KEYS, split_reasoning
+from megalith.train._common.chats import CALL_SPEAKERS, ROLES, WEIGHT_KEYS
 from megalith.train.errors import TrainError
 from megalith.train.tasks.shared.cells import is_false, label_name, text_of
 
 Message = dict[str, Any]
 
-# These are ShareGPT's, NeMo's and OpenAI's older names.
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "tool_call": "assistant",
-    "function": "tool",
-    "observation": "tool",
-    "tool_response": "tool",
-}
 _KNOWN_ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
-_WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")
 _UNREAD_KEYS = (
     "tools",
     "functions",
@@ -116,7 +103,7 @@ def drop_filler_arguments(messages: Sequence[Message], tools: Sequence[dict[str,
 def _message(turn: dict[str, Any], masked: Sequence[str], where: str) -> Message:
     fields = {str(key).casefold(): item for key, item in turn.items() if item is not None}
     speaker = str(fields.pop("role", None) or fields.pop("from", "")).strip().casefold()
-    role = _ROLES.get(speaker, speaker)
+    role = ROLES.get(speaker, speaker)
     if masked and role and role != "system":
         role = "user" if speaker in masked else "assistant"
     if role not in _KNOWN_ROLES:
@@ -133,7 +120,7 @@ def _message(turn: dict[str, Any], masked: Sequence[str], where: str) -> Message
         )
     content = fields.pop("content", fields.pop("value", None))
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
-    if speaker in ("function_call", "tool_call") and not calls:
+    if speaker in CALL_SPEAKERS and not calls:
         content, calls = None, content
         if isinstance(calls, str):
             fields[REASONING_KEYS[0]], calls = split_reasoning(calls)
@@ -144,7 +131,7 @@ def _message(turn: dict[str, Any], masked: Sequence[str], where: str) -> Message
         message["tool_calls"] = calls
     for key in message.keys() & REASONING_KEYS:
         message[key] = content_in(message[key], where)
-    for key in message.keys() & _WEIGHT_KEYS:
+    for key in message.keys() & WEIGHT_KEYS:
         if is_false(weight := message.pop(key)):
             message["weight"] = 0
         elif label_name(weight).casefold() not in ("1", "true", ""):

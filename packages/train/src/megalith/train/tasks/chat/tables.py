@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from megalith.indexed_data import Column, DataError, class_names, column_names, read_table, table_format
 from megalith.tokenize import REASONING_KEYS
+from megalith.train._common import usual_columns
+from megalith.train._common.chats import answer_turns
 from megalith.train.errors import TrainError
 from megalith.train.tasks.chat.messages import (
     Message,
@@ -21,9 +23,9 @@ from megalith.train.tasks.shared.cells import contains, label_name, texts_in
 from megalith.train.tasks.shared.unread import Meaning, UnreadColumns, ignore_option
 
 _USUAL = {
-    "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("prompt", "instruction", "question", "input"),
-    "response": ("response", "completion", "output", "answer"),
+    "messages": usual_columns.MESSAGES,
+    "prompt": usual_columns.PROMPT,
+    "response": usual_columns.RESPONSE,
 }
 # Any row may have these.
 _OPTIONAL = {"system": ("system", "system_prompt"), "tools": ("tools", "functions"), "mask": ("mask",)}
@@ -232,7 +234,7 @@ def _needed_columns(
 
 
 def _check_answers(messages: Sequence[Message], where: str) -> None:
-    answers = [one for one in messages if one["role"] == "assistant" and one.get("weight", 1) != 0]
+    answers = [messages[turn] for turn in answer_turns(messages)]
     if not answers:
         raise TrainError(
             f"{where}: the chat has no answer to learn. Add an assistant's message, or remove the row."

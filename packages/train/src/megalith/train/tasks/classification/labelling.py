@@ -12,6 +12,7 @@ import numpy as np
 
 from megalith.eval import NO_LABELS, Scorer, is_no_label, names_a_class
 from megalith.indexed_data import Column, column_names, read_cell, read_lines, read_table, table_format
+from megalith.train._common import usual_columns
 from megalith.train.config.scoring import MetricConfig
 from megalith.train.errors import TrainError
 from megalith.train.tasks.labelled.examples import Example, Examples, LabelNumbers, stored_names
@@ -26,11 +27,6 @@ from megalith.train.tasks.shared.cells import label_name, text_of
 from megalith.train.tasks.shared.streaming import chunks, within_reach
 from megalith.train.tasks.shared.unread import Meaning, ignore_option
 
-# After our own names come GLUE's.
-_TEXT = ("text", "sentence", "sentence1", "premise", "question1", "#1 String", "text_a", "text1", "input")
-_PAIR = ("text_pair", "sentence2", "hypothesis", "question2", "#2 String", "text_b", "text2")
-_LABEL = ("label", "labels", "gold_label", "is_duplicate", "Quality", "score")
-_LABEL_NAME = ("label_text", "label_name")
 _SECOND_TEXT = (
     r"text_pair|text_?[b12]|sentence_?[12ab]|question_?[12]?|#2_string|premise|hypothesis|context|passage|query|claim"
     r"|evidence|aspect|target"
@@ -49,9 +45,9 @@ class Classes(Labelling):
         reading = self.reading
         if not (labelled or table_format(file) or reading.columns or reading.header is not None):
             return Examples(file, self.examples_of(read_lines(file)), form="lines")
-        usual: dict[str, Sequence[str]] = {"text": _TEXT, "text_pair": _PAIR}
+        usual: dict[str, Sequence[str]] = {"text": usual_columns.TEXT, "text_pair": usual_columns.TEXT_PAIR}
         if "text" in reading.columns:
-            usual["text_pair"] = _PAIR[:1]
+            usual["text_pair"] = usual_columns.TEXT_PAIR[:1]
         elif reading.has_header and _is_qnli(file):
             usual = {"text": ["question"], "text_pair": ["sentence"]}
         if reading.learnt and "text_pair" not in {*reading.learnt.columns, *reading.columns}:
@@ -60,7 +56,7 @@ class Classes(Labelling):
         fix = f"Read it as the second text with {option}, or join it to a text that is read"
         meanings = [Meaning(_SECOND_TEXT, "a text that the label depends on", fix)]
         names, rows = reading.table(
-            file, usual | ({"label": _LABEL} if labelled else {}), ["text_pair"], meanings
+            file, usual | ({"label": usual_columns.LABEL} if labelled else {}), ["text_pair"], meanings
         )
         return Examples(file, self._examples(file, rows, names.get("label")), names)
 
@@ -79,7 +75,7 @@ class Classes(Labelling):
 
     def _class_names(self, file: str, label: str) -> dict[str, str]:
         """Returns the names of numbered classes: those in a Parquet file's schema, or in a column beside the label."""
-        columns = [Column([label], ""), Column(_LABEL_NAME, "", optional=True)]
+        columns = [Column([label], ""), Column(usual_columns.LABEL_NAME, "", optional=True)]
         if (names := stored_names(file, label)) or not self.reading.has_header or label.casefold() != "label":
             return names
         found = columns[1].find(column_names(file, columns[:1], every_row=True))
@@ -217,7 +213,7 @@ class Classes(Labelling):
 
 def _is_qnli(file: str) -> bool:
     question, sentence = Column(["question"], ""), Column(["sentence"], "")
-    keys = column_names(file, [Column(_TEXT, "")]) if table_format(file) else []
+    keys = column_names(file, [Column(usual_columns.TEXT, "")]) if table_format(file) else []
     return bool(question.find(keys) and sentence.find(keys) and not Column(["text"], "").find(keys))
 
 

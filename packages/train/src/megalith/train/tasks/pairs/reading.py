@@ -16,13 +16,14 @@ from megalith.indexed_data import (
     stream_pairs,
     table_format,
 )
+from megalith.train._common import usual_columns
 from megalith.train.errors import TrainError
 from megalith.train.tasks.pairs.settings import PairData
 from megalith.train.tasks.shared.cells import label_name, text_of
 from megalith.train.tasks.shared.unread import Meaning, UnreadColumns, ignore_option
 
 _FORMAT_VERSION = 1
-_USUAL = {"source": ("source", "src"), "target": ("target", "tgt")}
+_USUAL = {"source": usual_columns.SOURCE, "target": usual_columns.TARGET}
 _MORE_SOURCE = Meaning(
     "prefix|instruction|question|context|passage|system|history",
     "a part of the source",

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from megalith.eval import Scorer
 from megalith.indexed_data import column_names, read_squad
+from megalith.train._common import usual_columns
 from megalith.train.config.scoring import MetricConfig
 from megalith.train.errors import TrainError
 from megalith.train.tasks.labelled.examples import Example, Examples, Reading
@@ -21,8 +22,8 @@ from megalith.train.tasks.shared.cells import is_false, label_name, text_of
 from megalith.train.tasks.spans.answers import answers_in, place_of
 
 _USUAL = {"question": ["question"], "context": ["context"], "id": ["id"]}
-_ANSWERS = {
-    "answers": ["answers", "answer", "answer_text"],
+_ANSWERS: dict[str, Sequence[str]] = {
+    "answers": usual_columns.ANSWERS,
     "start": ["answer_start"],
     "impossible": ["is_impossible"],
 }

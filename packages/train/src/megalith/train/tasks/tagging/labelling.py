@@ -19,6 +19,7 @@ from megalith.indexed_data import (
     stream_pairs,
     table_format,
 )
+from megalith.train._common import usual_columns
 from megalith.train.config.scoring import MetricConfig
 from megalith.train.errors import TrainError
 from megalith.train.tasks.labelled.examples import Example, Examples, stored_names
@@ -28,7 +29,7 @@ from megalith.train.tasks.shared.cells import label_name
 
 logger = logging.getLogger("megalith.train")
 
-_USUAL = {"tokens": ("tokens", "words", "text", "sentence"), "tags": ("tags", "ner_tags", "labels", "ner")}
+_USUAL = {"tokens": usual_columns.TOKENS, "tags": usual_columns.TAGS}
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
 _PUNCTUATION = r"!-/:-@\[-`{-~\xa1\xab\xbb\xbf\u2010-\u2027\u3001-\u3011\uff01-\uff0f\uff1a-\uff1f"
 # A sign, or a character of a script without spaces, stands alone.
