@@ -13,9 +13,10 @@ from .text_files import LONGEST_LINE, Lines, Place, too_long
 IsRow = Callable[[list[str]], bool]
 
 _NOT_SPACE = re.compile(r"\S")
+_COMMA = re.compile(r"\s*,\s*(?=\S)")
 _CHARACTERS_AT_ONCE = 1 << 16
 _LONGEST_TOKEN = 16  # Such as -Infinity, or an escape that is cut in two.
-_GROWTH = 8
+_GROWTH = 8  # An incomplete value is parsed again with this many times the text.
 
 
 class InvalidJson(FormatError):
@@ -154,6 +155,11 @@ class _JsonReader:
         character = self.peek()
         while character != "]":
             yield self.value()
+            if comma := _COMMA.match(
+                self._buffer, self._position
+            ):  # Most often the next item is in the buffer.
+                self._position = comma.end()
+                continue
             character = self.peek()
             if character == ",":
                 self._position += 1
@@ -180,7 +186,8 @@ class _JsonReader:
                 break
         if parts:
             self.line_number()
-            self._buffer, self._last_line = "".join([self._buffer[self._position :], *parts]), last_line
+            rest = [self._buffer[self._position :]] if unparsed else []  # Joining one part does not copy it.
+            self._buffer, self._last_line = "".join(rest + parts), last_line
             self._position = self._known_position = 0
         return bool(parts)
 

@@ -11,12 +11,12 @@ def squad_questions(paragraphs: Any, where: str) -> Iterator[tuple[dict[str, Any
 
     `where` names the article in an error.
     """
-    if not _are_objects(paragraphs) or not all(_are_objects(one.get("qas")) for one in paragraphs):
-        raise FormatError(
-            f"{where}: this is not in SQuAD's form. Give each article a list of paragraphs, and each paragraph a "
-            "context and a list of qas."
-        )
+    advice = "Give each article a list of paragraphs, and each paragraph a context and a list of qas."
+    if not _are_objects(paragraphs):
+        raise FormatError(f"{where}: this is not in SQuAD's form. {advice}")
     for paragraph in paragraphs:
+        if not _are_objects(paragraph.get("qas")):
+            raise FormatError(f"{where}: there is no 'qas' with a list of questions. {advice}")
         for number, question in enumerate(paragraph["qas"], 1):
             yield paragraph, number, question
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.indexed_data.conftest import without_fsync  # noqa: F401 (it is used automatically)
 from tests.support import megalith
 
 

@@ -253,7 +253,7 @@ def test_every_table_that_training_reads_is_read_alike(tmp_path, name):
         ("p.txt --references .", "x\n", ". cannot be read (Is a directory"),
         ("p.json --references dev.json", '{"1": "x",\n"1": "y"}', "p.json: the id or key '1' occurs twice"),
         ("p.json --references dev.json", '{"8": "x"}', "no id in common"),
-        ("p.json", '{"data": [{"paragraphs": [{}]}]}', "article 1: this is not in SQuAD's form"),
+        ("p.json", '{"data": [{"paragraphs": [{}]}]}', "article 1: there is no 'qas'"),
     ],
 )
 def test_bad_files_get_one_message(run, arguments, content, message):

@@ -78,8 +78,13 @@ def test_a_chat_is_paired_by_its_prompt(report):
         ({"question": QUESTIONS}, {"input": [f"question: {text} context: none" for text in QUESTIONS]}),
         ({"input": [f"{text} Be brief." for text in QUESTIONS]}, {"input": QUESTIONS}),
         ({"prompt": QUESTIONS}, {"input": [chat("Be brief.", text) for text in QUESTIONS]}),
+        (
+            {"prompt": ["Go on."] * 3, "history": [str([[text, "No."]]) for text in QUESTIONS]},
+            {"input": [[*chat("", text, "No."), *chat("", "Go on.")] for text in QUESTIONS]},
+        ),
         ({"input": ["Why?", "Who?", "Why?"]},) * 2,
         ({"input": ["Fog", "fog", "FOG"]},) * 2,
+        ({"input": QUESTIONS}, {"input": ["What hides the caf<unk>?", *QUESTIONS[1:]]}),
         ({"input": ["Why?"] * 3, "context": ["a", "b", "c"]},) * 2,
         (
             {"premise": ["p", "q", "p"], "second": ["q", "p", "p"]},
@@ -171,7 +176,7 @@ SAME_ID = "the same id, but the inputs of different examples"
         ({"review": QUESTIONS}, {"input": QUESTIONS}, (2, 0, 1), "another order", "--input-field review"),
         (
             {"input": QUESTIONS},
-            {"input": ["What hides the caf<unk>?", *QUESTIONS[1:]]},
+            {"input": ["x", "y", QUESTIONS[2]]},
             (0, 1, 2),
             "have no partner",
             "--pair-by order",

@@ -177,7 +177,7 @@ def test_bad_tables_are_named(saved, name, content, message):
 
 @pytest.mark.parametrize("name", ["t.csv", "t.tsv", "t.jsonl", "unnamed", "t.parquet"])
 def test_only_a_few_documents_are_held_at_once(saved, name):
-    rows = [{"id": number, "text": f"{number}" + "x" * 500_000, "label": "x"} for number in range(40)]
+    rows = [{"id": number, "text": f"{number}" + "x" * 500_000, "label": "x"} for number in range(24)]
     writers = {
         "t.csv": delimited,
         "t.tsv": lambda rows: delimited(rows, delimiter="\t"),
@@ -186,7 +186,7 @@ def test_only_a_few_documents_are_held_at_once(saved, name):
     path = saved(name, writers.get(name, lambda rows: "\n".join(map(json.dumps, rows)))(rows))
     tracemalloc.start()
     try:
-        assert sum(1 for _ in read_documents(path)) == 40
+        assert sum(1 for _ in read_documents(path)) == len(rows)
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()

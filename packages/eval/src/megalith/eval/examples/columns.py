@@ -1,10 +1,11 @@
 """Compares the columns of two files: whether their inputs agree row by row, and whether any shows another order."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 from megalith.eval._common.cells import parse_cell, without_surrogates
 from megalith.eval._common.errors import FormatError
@@ -13,6 +14,9 @@ from megalith.eval.files.rows import SERIAL_ID, Row, RowReader
 
 # So many rows, each with a text of at least this length, are looked for inside the other rows' prompts.
 _ROWS_TO_SEARCH, _SHORTEST_SEARCHED = 5, 8
+_SHARE_TOLD_APART = 0.9
+# The start of a list of texts or objects that is written out in a cell. A prompt such as "[INST] ..." is not one.
+_SPELT_LIST = re.compile(r"""\[\s*["'{\[]""")
 
 
 class Table:
@@ -22,16 +26,23 @@ class Table:
         self.reader, self.rows = reader, rows
 
     def column(self, key: str) -> list[str]:
-        """Returns a field of every row as a text."""
+        """Returns a field of every row as one text."""
         values = (row.record.get(key) for row in self.rows)
-        return [value.strip() if isinstance(value, str) else _as_text(value) for value in values]
+        return [
+            value.strip() if _is_plain_text(value) else " ".join(_texts_in(value)).strip() for value in values
+        ]
 
     @cached_property
     def input_key(self) -> str | None:
         """Returns the input field with the most different values, or None if none tells any rows apart."""
-        counts = {key: len(set(self.column(key))) for key in self.reader.input_keys}
-        keys = [key for key, count in counts.items() if count > 1 or len(self.rows) == 1]
-        return max(keys, key=counts.__getitem__, default=None)
+        keys = [key for key in self.reader.input_keys if len(self.rows) == 1 or self._varies(key)]
+        if len(keys) > 1:
+            return max(keys, key=lambda key: len(set(self.column(key))))
+        return keys[0] if keys else None
+
+    def _varies(self, key: str) -> bool:
+        """Returns whether any two rows differ in a field."""
+        return any(row.record.get(key) != self.rows[0].record.get(key) for row in self.rows)
 
     def has_unique_inputs(self) -> bool:
         """Returns whether the rows have inputs, and no two of them differ only in case or spacing."""
@@ -39,16 +50,9 @@ class Table:
         return len({hash("".join(text.casefold().split())) for text in inputs}) == len(self.rows)
 
     def normalized(self, key: str) -> Iterator[list[str]]:
-        """Yields the texts in a field of each row, in lower case and without white space.
-
-        A list, such as one of words, gives a text for each item. A chat gives the messages of its prompt.
-        """
+        """Yields the texts in a field of each row, in lower case and without white space."""
         for row in self.rows:
-            value = row.record.get(key)
-            try:
-                texts = _texts(without_surrogates(parse_cell(value), ""))
-            except FormatError:
-                texts = [_as_text(value)]
+            texts = _texts_in(row.record.get(key))
             yield ["".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts]
 
     def where(self, position: int) -> str:
@@ -56,13 +60,21 @@ class Table:
         return self.reader.where(self.rows[position].place)
 
 
-def _as_text(value: Any) -> str:
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    return "" if value is None else str(value).strip()
+def _is_plain_text(cell: Any) -> TypeGuard[str]:
+    return isinstance(cell, str) and not _SPELT_LIST.match(cell)
 
 
-def _texts(value: Any) -> list[str]:
+def _texts_in(cell: Any) -> list[str]:
+    """Returns a cell's text. A list, such as one of words, gives one for each item, and a chat those of its prompt."""
+    if _is_plain_text(cell):
+        return [without_surrogates(cell, "")]
+    try:
+        return [without_surrogates(text, "") for text in _flatten(parse_cell(cell))]
+    except (FormatError, RecursionError):
+        return [cell] if isinstance(cell, str) else []
+
+
+def _flatten(value: Any) -> list[str]:
     """Returns the texts in a value, however they are nested."""
     if isinstance(value, str):
         return [value]
@@ -70,7 +82,7 @@ def _texts(value: Any) -> list[str]:
         return prompt_texts(messages)
     if isinstance(value, list | dict):
         return [
-            text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)
+            text for item in (value.values() if isinstance(value, dict) else value) for text in _flatten(item)
         ]
     return [] if value is None else [str(value)]
 
@@ -79,8 +91,9 @@ def inputs_agree(references: Table, predictions: Table) -> bool:
     """Returns whether rows at the same position have the same input, though one file may have it inside a prompt."""
     if len(references.rows) != len(predictions.rows):
         return False
-    keys = references.input_key, predictions.input_key
-    if keys[0] and keys[1] and references.column(keys[0]) == predictions.column(keys[1]):
+    own, other = references.input_key, predictions.input_key
+    pairs = zip(references.rows, predictions.rows, strict=True)
+    if own and other and all(a.record.get(own) == b.record.get(other) for a, b in pairs):
         return True
     return _is_built_from(predictions, references) or _is_built_from(references, predictions)
 
@@ -88,7 +101,7 @@ def inputs_agree(references: Table, predictions: Table) -> bool:
 def _is_built_from(outer: Table, inner: Table) -> bool:
     """Returns whether each input of `outer` contains some fields of the row of `inner` at the same position.
 
-    Those fields must tell as many rows apart as the inputs do. Otherwise, rows that share them could be swapped.
+    Those fields must tell nearly as many rows apart as the inputs do, since rows that share them could be swapped.
     """
     if outer.input_key is None:
         return False
@@ -103,7 +116,7 @@ def _is_built_from(outer: Table, inner: Table) -> bool:
             column.append("".join(texts))
         else:
             contained.append(column)
-    return len(set(zip(*contained, strict=True))) >= len(set(prompts))
+    return len(set(zip(*contained, strict=True))) >= _SHARE_TOLD_APART * len(set(prompts))
 
 
 def misplaced_row(left: Sequence[str], right: Sequence[str]) -> int | None:

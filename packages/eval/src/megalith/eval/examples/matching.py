@@ -108,14 +108,21 @@ def _by_ids(
     return partners
 
 
-def _by_inputs(references: Table, left_key: str, predictions: Table, right_key: str) -> Partners:
-    """Pairs rows with equal inputs, and raises if that leaves rows over in both files, or leaves a choice."""
+def _by_inputs(references: Table, left_key: str, predictions: Table, right_key: str) -> Partners | None:
+    """Pairs rows with equal inputs, and raises if that leaves rows over in both files, or leaves a choice.
+
+    Returns None if the rows are in order and only a few inputs were altered, as by a tokenizer's <unk>.
+    """
     own, other = references.column(left_key), predictions.column(right_key)
     if not _one_has_all(own, other):
         own = list(map("".join, references.normalized(left_key)))
         other = list(map("".join, predictions.normalized(right_key)))
     partners = _partners(own, other)
     if None in partners and (spare := set(range(len(other))).difference(partners)):
+        altered = [text for expected, text in zip(own, other, strict=False) if text != expected]
+        if len(own) == len(other) > 2 * len(altered) and set(own).isdisjoint(altered):
+            _check_fields(references, predictions)
+            return None
         raise EvalError(
             f"{predictions.where(min(spare))} and {references.where(partners.index(None))} have no partner with the "
             f"same input, in {quote(right_key)} and {quote(left_key)}. Check that the files are the same split, give "

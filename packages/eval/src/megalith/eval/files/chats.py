@@ -8,7 +8,7 @@ from megalith.eval.errors import EvalError
 
 Message = dict[str, Any]
 
-_FALSE = ("0", "0.0", "false", "no")
+_FALSE = {"0", "0.0", "false", "no"}
 
 
 def messages_in(cell: Any) -> list[Message] | None:
@@ -47,12 +47,13 @@ def _standard_message(message: Message) -> Message:
     fields = {key.casefold(): value for key, value in message.items() if isinstance(key, str)}
     speaker = str(fields.get("role") or fields.get("from") or "").strip().casefold()
     content = fields.get("content") or fields.get("value") or ""
-    parts = content if isinstance(content, list) else [content]
-    texts = ((part.get("text") or "") if isinstance(part, dict) else part for part in parts)
-    is_untrained = any(str(fields[key]).casefold() in _FALSE for key in WEIGHT_KEYS if key in fields)
+    if not isinstance(content, str):
+        parts = content if isinstance(content, list) else [content]
+        content = "".join(str((part.get("text") or "") if isinstance(part, dict) else part) for part in parts)
+    weights = [str(fields[key]).casefold() for key in fields if key in WEIGHT_KEYS]
     return {
         "role": ROLES.get(speaker, speaker),
-        "content": "".join(map(str, texts)),
-        "weight": 0 if is_untrained else 1,
+        "content": content,
+        "weight": int(_FALSE.isdisjoint(weights)),
         "is_call": bool(fields.get("tool_calls") or fields.get("function_call")) or speaker in CALL_SPEAKERS,
     }

@@ -19,16 +19,16 @@ USUAL_NAMES = {
 
 # A file of references may also be a dataset that `megalith test` reads, so its columns may have training's names.
 CHAT_NAMES = (*usual_columns.MESSAGES, *(name for name in usual_columns.RESPONSE if name != "answer"))
-_DATASET_LABELS = {
-    "texts": (*CHAT_NAMES, *usual_columns.TARGET, "answer_text"),
-    "classes": tuple(
-        name for name in (*usual_columns.TAGS, *usual_columns.LABEL) if name not in USUAL_NAMES["label"]
-    ),
-}
+_OTHER_ANSWERS = [name for name in usual_columns.ANSWERS if name not in USUAL_NAMES["label"]]
+_OTHER_CLASSES = [
+    name for name in (*usual_columns.TAGS, *usual_columns.LABEL) if name not in USUAL_NAMES["label"]
+]
+_DATASET_LABELS = {"texts": [*CHAT_NAMES, *usual_columns.TARGET, *_OTHER_ANSWERS], "classes": _OTHER_CLASSES}
 _INPUT_NAMES = {
     normalize_name(name)
     for name in (
         *USUAL_NAMES["input"],
+        *usual_columns.SOURCE,
         *usual_columns.TEXT,
         *usual_columns.TOKENS,
         *usual_columns.PROMPT,
