@@ -182,7 +182,7 @@ def test_run_glues_results_against_a_parquet_file(report):
 
 @pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.tsv"])
 def test_one_file_is_streamed(tmp_path, name):
-    rows = [{"pred": f"{i} {'x' * 9000}", "label": f"{i}"} for i in range(300)]
+    rows = [{"pred": f"{i} {'x' * 9000}", "label": f"{i}"} for i in range(400)]
     texts = {
         "p.jsonl": "\n".join(map(json.dumps, rows)),
         "p.json": json.dumps(rows, indent=1),

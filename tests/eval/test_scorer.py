@@ -2,9 +2,10 @@ import json
 import math
 import statistics
 import sys
+from itertools import product
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megalith.eval import METRICS, EvalError, Scorer, write_predictions
@@ -63,13 +64,12 @@ def plain_score(name, average, pairs):
     return statistics.fmean([of_class(*row, len(pairs)) for row in counts], weights)
 
 
-@pytest.mark.parametrize("average", ["micro", "macro", "weighted"])
-@pytest.mark.parametrize("name", ["accuracy", "f1", "average_precision"])
 @given(st.lists(st.tuples(st.sampled_from("0127?"), st.sampled_from("012")), min_size=1, max_size=12))
-def test_classification_agrees_with_counting(name, average, pairs):
-    scores = Scorer(name, average=average, num_classes=3).score(*zip(*pairs, strict=True))
-    assert scores[name] == pytest.approx(plain_score(name, average, pairs), abs=1e-6)
-    assert scores["unknown_predictions"] == sum(prediction in "7?" for prediction, _ in pairs)
+def test_classification_agrees_with_counting(pairs):
+    for name, average in product(["accuracy", "f1", "average_precision"], ["micro", "macro", "weighted"]):
+        scores = Scorer(name, average=average, num_classes=3).score(*zip(*pairs, strict=True))
+        assert scores[name] == pytest.approx(plain_score(name, average, pairs), abs=1e-6), (name, average)
+        assert scores["unknown_predictions"] == sum(prediction in "7?" for prediction, _ in pairs)
 
 
 def test_matthews_is_the_correlation_of_binary_labels():
@@ -122,13 +122,14 @@ BABBLE = [
 ]
 
 
-@pytest.mark.parametrize("name", METRICS)
+@example(["", "", "0.1 0.2 0.3"], "011")
 @given(
     st.lists(st.sampled_from(BABBLE), min_size=3, max_size=3), st.sampled_from(["011", "012", "122", "000"])
 )
-def test_no_prediction_can_end_a_training_run(name, predictions, labels):
-    scores = Scorer(name, **NEMO_SETTINGS).score(predictions, labels_for(name, labels))
-    assert all(map(math.isfinite, scores.values()))
+def test_no_prediction_can_end_a_training_run(predictions, labels):
+    for name in METRICS:
+        scores = Scorer(name, **NEMO_SETTINGS).score(predictions, labels_for(name, labels))
+        assert all(map(math.isfinite, scores.values())), name
 
 
 @pytest.mark.parametrize("name", ["pearson_corr_coef", "spearman_corr_coef", "matthews_corr_coef"])

@@ -176,8 +176,10 @@ def test_bad_tables_are_named(saved, name, content, message):
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.tsv", "t.jsonl", "unnamed", "t.parquet"])
-def test_only_a_few_documents_are_held_at_once(saved, name):
-    rows = [{"id": number, "text": f"{number}" + "x" * 500_000, "label": "x"} for number in range(24)]
+def test_only_a_few_documents_are_held_at_once(saved, monkeypatch, name):
+    monkeypatch.setattr("megalith.indexed_data._common.text_files._HEAD_CHARACTERS", 1 << 18)
+    monkeypatch.setattr("megalith.indexed_data._common.parquet_files._BYTES_AT_ONCE", 1 << 17)
+    rows = [{"id": number, "text": f"{number}" + "x" * 100_000, "label": "x"} for number in range(40)]
     writers = {
         "t.csv": delimited,
         "t.tsv": lambda rows: delimited(rows, delimiter="\t"),
@@ -187,7 +189,7 @@ def test_only_a_few_documents_are_held_at_once(saved, name):
     tracemalloc.start()
     try:
         assert sum(1 for _ in read_documents(path)) == len(rows)
-        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+        assert tracemalloc.get_traced_memory()[1] < 2_500_000
     finally:
         tracemalloc.stop()
 

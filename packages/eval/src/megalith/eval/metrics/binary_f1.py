@@ -35,7 +35,8 @@ class BinaryF1(Classification):
         """Returns the positive class: the one given, or else the second of two whose order is known."""
         if self._given is not None:
             return self._given
-        classes = self._classes(tally)
+        # Only the labels count here, so that no prediction can make the positive class unknown.
+        classes = self._declared or sorted({outcome.label for outcome in tally})
         if pair := binary_classes(classes, self._declared is not None):
             return pair[1]
         raise EvalError(
