@@ -12,7 +12,7 @@ import transformers
 from megalith.eval import Scorer, score_file
 from megalith.tokenize import Chat, load_tokenizer
 from megalith.train import TrainError, convert, train
-from megalith.train.tasks.chat.encoding import ChatReader
+from megalith.train.tasks.chat.reader import ChatReader
 from megalith.train.tasks.chat.settings import ChatColumns, ChatFormat
 from megalith.train.tasks.chat.tables import ChatTable
 from tests.formats import write_csv
@@ -143,13 +143,13 @@ def test_named_sets_are_decoded_and_scored_and_files_are_mixed(folder, tmp_path)
 def examples(folder, file, length=100, template=TURNS, **form):
     """Each as its text, with the trained tokens in capitals or as *."""
     tokenizer = load_tokenizer(folder / "base").with_chat_template(template)
-    found = ChatReader(tokenizer, ChatFormat(**form)).read(str(file), length).examples
+    found = ChatReader(tokenizer, ChatFormat(**form)).read(str(file), length).samples
 
     def spell(token, is_trained):
         text = tokenizer.decode([token], skip_special=False)
         return ("*" if len(text) > 1 else text.upper()) if is_trained else text
 
-    return ["".join(map(spell, *found.example(number))) for number in range(found.count)]
+    return ["".join(map(spell, *found.example(number))) for number in range(found.example_count)]
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 from megalith.models import BertConfig
 from megalith.tokenize import Chat, load_tokenizer
-from megalith.train.tasks.chat.encoding import ChatReader
+from megalith.train.tasks.chat.reader import ChatReader
 from megalith.train.tasks.chat.settings import ChatFormat
-from megalith.train.tasks.labelled.examples import Reading
-from megalith.train.tasks.labelled.kinds import LABELLINGS
+from megalith.train.tasks.classification.processor import ClassificationProcessor
+from megalith.train.tasks.labelled.input_format import InputFormat
+from megalith.train.tasks.spans.processor import SpanProcessor
+from megalith.train.tasks.tagging.processor import TaggingProcessor
 from tests.formats import every_format
 from tests.tokenize.test_chat import write_folder
 from tests.tokenize.test_chat_parts import TEMPLATES, answer, call, tool, user
@@ -74,8 +76,8 @@ def as_alpaca(system, rounds):
     }
 
 
-@settings(max_examples=15)
-@given(chats=st.lists(CHAT, min_size=2, max_size=3))
+@settings(max_examples=8)
+@given(chats=st.lists(CHAT, min_size=3, max_size=6))
 def test_a_conversation_gives_the_same_tokens(folder, tokenizer, chats):
     reader = ChatReader(tokenizer, ChatFormat())
     without_calls = [
@@ -97,11 +99,12 @@ def test_a_conversation_gives_the_same_tokens(folder, tokenizer, chats):
         sets = [reader.read(str(file), 2000) for file in files]
         for one in sets:
             texts = [
-                tokenizer.decode(one.examples.example(n).ids, skip_special=False) for n in range(len(rows))
+                tokenizer.decode(one.samples.example(n).ids, skip_special=False) for n in range(len(rows))
             ]
             assert (texts, one.digest) == (expected, sets[0].digest), one.file
 
 
+PROCESSORS = {"classification": ClassificationProcessor, "tagging": TaggingProcessor, "spans": SpanProcessor}
 LABELLED = {
     "classification": st.fixed_dictionaries(
         {"text": TEXT, "label": st.integers(0, 2)}, optional={"text_pair": TEXT}
@@ -134,6 +137,10 @@ def test_a_labelled_row_gives_the_same_example(folder, tokenizer, kind, data):
         answers = () if row.get("is_impossible") else tuple(zip(*row["answers"].values(), strict=True))
         return (row["question"], row["context"]), answers
 
-    labelling = LABELLINGS[kind](Reading(), tokenizer, BertConfig(num_layers=1, hidden_size=8, num_heads=2))
+    processor = PROCESSORS[kind](
+        InputFormat(), tokenizer, BertConfig(num_layers=1, hidden_size=8, num_heads=2)
+    )
     for file in every_format(folder, rows):
-        assert [(one.texts, one.label) for one in labelling.open(str(file)).rows] == [*map(meant, rows)], file
+        assert [(one.texts, one.label) for one in processor.open(str(file)).examples] == [
+            *map(meant, rows)
+        ], file

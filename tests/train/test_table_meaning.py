@@ -15,7 +15,8 @@ NLI = {"label": {"_type": "ClassLabel", "names": ["yes", "maybe", "no"]}}
 
 
 def arguments(file, kind="classification", *overrides):
-    return [*TINY, *SHORT, f"data.kind={kind}", f"data.train.files={file}", f"run_dir={file}.run", *overrides]
+    own = [f"data.kind={kind}", f"data.train.files={file}", f"run_dir={file}.run", "checkpoint.enabled=false"]
+    return [*TINY, *SHORT, *own, *overrides]
 
 
 def outcome(*settings):
@@ -252,7 +253,7 @@ def test_a_t5_learns_the_stored_names_of_its_classes(tmp_path):
 )
 def test_lossy_targets_are_found_anywhere_in_a_file(tmp_path, monkeypatch, family, kind, keys):
     monkeypatch.setattr("megalith.train.tasks.pairs.texts._SAMPLE_PAIRS", 11)
-    monkeypatch.setattr("megalith.train.tasks.chat.encoding._SAMPLE_ROWS", 11)
+    monkeypatch.setattr("megalith.train.tasks.chat.reader._SAMPLE_ROWS", 11)
     rows = [dict(zip(keys, (B, A.title() if n > 11 and n % 2 else A), strict=True)) for n in range(40)]
     lengths = ["data.train.max_source_length=8", "data.train.max_target_length=8"] * (kind == "pairs")
     assert "cannot spell capitals" in outcome(
@@ -272,4 +273,8 @@ def test_a_t5_reads_the_columns_that_it_was_trained_on(tmp_path):
     megalith("test", f"{file}.run", "--input", file, "--predictions", tmp_path / "tested.jsonl")
     megalith("predict", f"{file}.run", "--input", file, "--output", tmp_path / "p.jsonl")
     assert {row["input"] for name in ("tested", "p") for row in read_lines(tmp_path / f"{name}.jsonl")} == {A}
+    more = write_csv(tmp_path / "more.csv", [{"article": A, "context": C}])
+    assert "add --column ignore=context" in megalith("predict", f"{file}.run", "--input", more).stderr
+    ignoring = megalith("predict", f"{file}.run", "--input", more, "--column", "ignore=context")
+    assert json.loads(ignoring.stdout)["input"] == A
     assert "half a character" in megalith("predict", f"{file}.run", "--text", "a\udcf0").stderr

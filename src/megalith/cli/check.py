@@ -1,4 +1,4 @@
-"""`megalith check`."""
+"""`megalith check`: finds a run's mistakes, and describes the run."""
 
 from typing import Any
 

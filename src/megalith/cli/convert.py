@@ -1,4 +1,4 @@
-"""`megalith convert`."""
+"""`megalith convert`: writes a model in another format."""
 
 from typing import Any
 

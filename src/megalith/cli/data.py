@@ -1,4 +1,4 @@
-"""`megalith data`: look at, check, join and convert datasets."""
+"""`megalith data`: inspects, verifies, merges and converts datasets, and shows a run's batches."""
 
 import json
 import sys
@@ -25,6 +25,7 @@ def _load_tokenizer(source: str, data: str) -> "Tokenizer":
 
 
 def _as_recorded(tokenizer: "Tokenizer", data: str) -> "Tokenizer":
+    """Returns the tokenizer set to behave as it did when it made this dataset, if the dataset records that."""
     from megalith.indexed_data import tokenizer_records
 
     record = next(filter(None, tokenizer_records(data)), None)

@@ -1,4 +1,4 @@
-"""`megalith doctor`."""
+"""`megalith doctor`: checks the machines that a job would run on."""
 
 from pathlib import Path
 

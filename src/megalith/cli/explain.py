@@ -1,4 +1,4 @@
-"""`megalith explain`."""
+"""`megalith explain`: says what a setting does."""
 
 import click
 

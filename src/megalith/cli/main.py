@@ -10,7 +10,7 @@ import click
 
 from megalith.cli.terminal import visible
 
-# name -> (module that defines `command`, summary). Listing the summaries here keeps `--help` instant.
+# Each subcommand's module, which defines `command`, and its summary. With the summaries here, `--help` imports none.
 _COMMANDS = {
     "tokenizer": ("megalith.cli.tokenizer", "Train a tokenizer, or try one on some text."),
     "preprocess": ("megalith.cli.preprocess", "Turn text into a .bin/.idx dataset."),
@@ -29,15 +29,17 @@ _COMMANDS = {
 }
 
 
-class _Mistake(click.ClickException):
+class _UserError(click.ClickException):
+    """A user's mistake, which is printed as one message without a traceback."""
+
     exit_code = 2
 
     def format_message(self) -> str:
         return visible(self.message)
 
 
-class _StandardError(logging.Handler):
-    """Looks the stream up for each record, since a live progress line replaces it."""
+class _StderrHandler(logging.Handler):
+    """Logs to standard error, which it looks up for each record, since a live progress line replaces the stream."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,11 +51,13 @@ class _StandardError(logging.Handler):
                 return
             self._warned.add(record.getMessage())
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        with suppress(OSError):  # A run outlives its terminal.
+        with suppress(OSError):  # A run must go on after its terminal has been closed.
             click.echo(prefix + visible(record.getMessage()), err=True)
 
 
 class _LazyGroup(click.Group):
+    """Imports a subcommand only when it is run, and gives users' mistakes the exit status 2."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -73,11 +77,11 @@ class _LazyGroup(click.Group):
             raise  # click ends quietly when a reader such as `head` has left.
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
-            raise _Mistake(f"{where}{error.strerror or error}") from error
+            raise _UserError(f"{where}{error.strerror or error}") from error
         except Exception as error:
             # The libraries share no base class, so each marks its own error type.
             if getattr(error, "is_user_error", False):
-                raise _Mistake(str(error)) from error
+                raise _UserError(str(error)) from error
             raise
 
 
@@ -86,7 +90,7 @@ class _LazyGroup(click.Group):
 def main() -> None:
     """Pretrain, fine-tune and score BERT, GPT and T5, Megatron style, on plain PyTorch."""
     logger = logging.getLogger("megalith")
-    logger.handlers = [_StandardError()]
+    logger.handlers = [_StderrHandler()]
     logger.setLevel(logging.INFO)
-    # Importing torch otherwise sets off a second of full collections. Young garbage goes as soon as before.
+    # Importing torch would spend a second on full garbage collections. Young objects are collected as often as before.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)

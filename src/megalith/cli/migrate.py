@@ -1,4 +1,4 @@
-"""`megalith migrate`."""
+"""`megalith migrate`: prints NeMo or Megatron settings in the native format."""
 
 import click
 

@@ -16,25 +16,26 @@ _Command = Callable[..., Any]
 
 COUNT = click.IntRange(1, 10**15)
 _IDS = click.IntRange(0, 1 << 24)
-_OF_SOME_TYPES = ("vocab_size", "extra_ids", "eod_id", "pattern", "reserved_ids")
+_TYPE_SPECIFIC_OPTIONS = ("vocab_size", "extra_ids", "eod_id", "pattern", "reserved_ids")
 SEED = click.IntRange(-(2**63), 2**63 - 1)
 
 
 class ListCommand(click.Command):
     """Lets a repeatable option take several values after one flag, as in `--input a b c`."""
 
-    def _in_full(self, argument: str) -> str:
-        """As argparse does, takes the start of a flag for the only one that it can be."""
+    def _expand_abbreviation(self, argument: str) -> str:
+        """Returns the whole flag for an abbreviation that fits only one, as argparse does for Megatron's scripts."""
         start, equals, value = argument.partition("=")
         flags = [flag for param in self.params for flag in (*param.opts, *param.secondary_opts)]
         meant = [flag for flag in flags if flag.startswith(start) and start[2:]]
         return meant[0] + equals + value if len(meant) == 1 and start.startswith("--") else argument
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Repeats a list option's flag before each of its values, and then parses as usual."""
         list_flags = {flag for param in self.params if param.multiple for flag in param.opts}
         spread: list[str] = []
         flag = ""
-        for argument in map(self._in_full, args):
+        for argument in map(self._expand_abbreviation, args):
             if argument.startswith("-"):
                 flag = argument.partition("=")[0]
             elif flag in list_flags and spread[-1] != flag:
@@ -44,8 +45,8 @@ class ListCommand(click.Command):
 
 
 def corpus_options(command: _Command) -> _Command:
-    """Adds `inputs`, `json_keys` and `input_format`."""
-    return _add(
+    """Adds the options that name a corpus, which the command gets as `inputs`, `json_keys` and `input_format`."""
+    return _add_options(
         command,
         click.option(
             "--input",
@@ -89,10 +90,10 @@ def tokenizer_options(command: _Command) -> _Command:
         **others: Any,
     ) -> Any:
         files = {"vocab_file": vocab_file, "merge_file": merge_file, "model": model}
-        files |= {name: value for name in _OF_SOME_TYPES if (value := others.pop(name)) is not None}
+        files |= {name: value for name in _TYPE_SPECIFIC_OPTIONS if (value := others.pop(name)) is not None}
         return command(tokenizer=_tokenizer(source, tokenizer_type, tokenizer_library, files), **others)
 
-    return _add(
+    return _add_options(
         with_tokenizer,
         click.option(
             "--tokenizer",
@@ -148,6 +149,7 @@ allow_special_option = click.option(
 
 
 def _tokenizer(source: str | None, type: str | None, library: str, files: dict[str, Any]) -> "Tokenizer":
+    """Returns the tokenizer that the options name. `files` are the keywords of `build_tokenizer`."""
     from megalith import tokenize
 
     if source:
@@ -166,7 +168,7 @@ def _tokenizer(source: str | None, type: str | None, library: str, files: dict[s
     return tokenize.build_tokenizer(type, **files)
 
 
-def _add(command: _Command, *options: Callable[[_Command], _Command]) -> _Command:
+def _add_options(command: _Command, *options: Callable[[_Command], _Command]) -> _Command:
     for option in reversed(options):
         command = option(command)
     return command

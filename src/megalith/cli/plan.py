@@ -1,4 +1,4 @@
-"""`megalith plan`."""
+"""`megalith plan`: lists the parallel layouts that fit some GPUs."""
 
 from typing import Any
 

@@ -1,9 +1,10 @@
-"""`megalith predict`."""
+"""`megalith predict`: writes a trained model's prediction for each input."""
 
 import json
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import fields
 from itertools import cycle
 from typing import Any
 
@@ -11,9 +12,10 @@ import click
 
 from megalith.cli.options import COUNT, SEED
 from megalith.cli.progress import show_progress
+from megalith.cli.task_options import with_task_options
 from megalith.cli.terminal import echo_text
 
-# Rows with a label are those of a validation or a test.
+# A row that this command wrote. One with a label comes from a validation or a test, and must not be replaced.
 _OWN_ROW = re.compile(rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair)": (?!.*, "label": ).*\}\n')
 
 
@@ -39,15 +41,14 @@ _OWN_ROW = re.compile(rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair
     multiple=True,
     help="The second text, or a question's context: one, or one for each.",
 )
-@click.option(
-    "--chat", is_flag=True, help="Answer each input as a user's message, by the tokenizer's chat template."
-)
-@click.option("--no-answer-threshold", type=float, help="Spans: give no answer if that leads by more.")
+@with_task_options("predict")
 @click.option(
     "--output", metavar="FILE", default="-", help="Where the JSON lines go.  [default: standard output]"
 )
 @click.option(
-    "--tokenizer", metavar="SOURCE", help="For a model that has none, such as one trained on HDF5 shards."
+    "--tokenizer",
+    metavar="SOURCE",
+    help="The tokenizer of a model that has none, such as one trained on HDF5 shards.",
 )
 @click.option(
     "--hparams", metavar="FILE", help="The hparams.yaml of a checkpoint, in place of its own settings."
@@ -55,10 +56,14 @@ _OWN_ROW = re.compile(rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair
 @click.option(
     "--max-new-tokens",
     type=click.IntRange(1, 1 << 20),
-    help="[default: fine-tuning's length; else 2048 for a chat, 512 for a T5, 128]",
+    help="The most tokens to write.  [default: fine-tuning's length; else 2048 for a chat, 512 for a T5, 128]",
 )
-@click.option("--beams", type=click.IntRange(1, 1024), default=1, help="Above 1, beam search.")
-@click.option("--temperature", type=click.FloatRange(0), default=0.0, help="Above 0, sample.")
+@click.option(
+    "--beams", type=click.IntRange(1, 1024), default=1, help="Above 1, use beam search with this many beams."
+)
+@click.option(
+    "--temperature", type=click.FloatRange(0), default=0.0, help="Above 0, sample at this temperature."
+)
 @click.option(
     "--top-k", type=click.IntRange(0, 1 << 24), default=0, help="Sample from the likeliest K tokens."
 )
@@ -66,9 +71,9 @@ _OWN_ROW = re.compile(rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair
     "--top-p",
     type=click.FloatRange(0, 1, min_open=True),
     default=1.0,
-    help="Sample from this much probability.",
+    help="Sample from the likeliest tokens that add up to this probability.",
 )
-@click.option("--seed", type=SEED, default=0, help="For sampling.")
+@click.option("--seed", type=SEED, default=0, help="The seed for sampling.")
 @click.option(
     "--batch-size", type=COUNT, help="Rows at once.  [default: 32, or for a head what suits their length]"
 )
@@ -80,14 +85,12 @@ def command(
     header: bool | None,
     texts: tuple[str, ...],
     pairs: tuple[str, ...],
-    chat: bool,
-    no_answer_threshold: float | None,
     output: str,
     tokenizer: str | None,
     hparams: str | None,
     batch_size: int | None,
     device: str | None,
-    **decoding: Any,
+    **options: Any,
 ) -> None:
     """Answer inputs with T5, continue them or chat with GPT, fill their [MASK]s with BERT, or label them with a head.
 
@@ -96,7 +99,7 @@ def command(
     Writes one JSON line, with `input` and `pred`, for each input, in order. One that a limit cut short also
     has `truncated`, unless you set that limit. A chat's `reasoning` is kept apart from its answer.
     """
-    from megalith.train import Decoding, Predictor, open_output
+    from megalith.train import Decoding, Predictor, input_files, open_output
 
     if bool(texts) == (input_file is not None):
         raise click.UsageError("Give either --input FILE or --text TEXT.")
@@ -105,33 +108,24 @@ def command(
     if pairs and (not texts or len(pairs) not in (1, len(texts))):
         raise click.UsageError("--pair goes with --text: give one for all, or one for each.")
     columns = {role: name for role, _, name in (entry.rpartition("=") for entry in column)}
+    # The options that remain after these are the tasks' own.
+    decoding = Decoding(**{field.name: options.pop(field.name) for field in fields(Decoding)})
     sources = ["/dev/stdin" if input_file == "-" else input_file, model, tokenizer, hparams]
-    # Opened first, so that a bad path fails before the work.
+    sources += input_files("predict", options)
+    # The output is opened first, so that a bad path fails before the work.
     with nullcontext() if output == "-" else open_output(output, sources, _is_earlier_output) as file:
         predictor = Predictor(model, hparams=hparams, tokenizer=tokenizer, device=device)
         inputs: Sequence[Any] = list(zip(texts, cycle(pairs))) if pairs else texts
         if input_file is not None:
-            inputs = predictor.read(input_file, columns=columns, header=header, chat=chat)
+            inputs = predictor.read(input_file, columns=columns, header=header, **options)
         with show_progress("Predicting", "rows") as report:
-            rows = predictor.rows(
-                inputs,
-                Decoding(**decoding),
-                chat=chat,
-                no_answer_threshold=no_answer_threshold,
-                batch_size=batch_size,
-                progress=report,
-            )
-        for row in rows:
-            if texts and file is None:
-                echo_text(_plain(row))
-            else:
+            rows = predictor.rows(inputs, decoding, batch_size=batch_size, progress=report, **options)
+        if texts and file is None:
+            for line in predictor.lines(rows, **options):
+                echo_text(line)
+        else:
+            for row in rows:
                 click.echo(json.dumps(row).encode(), file)
-
-
-def _plain(row: dict[str, Any]) -> str:
-    if "tokens" in row:
-        return " ".join(f"{word}/{tag}" for word, tag in zip(row["tokens"], row["pred"], strict=True))
-    return str(row["pred"])
 
 
 def _is_earlier_output(head: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""`megalith preprocess`: text to a .bin/.idx dataset."""
+"""`megalith preprocess`: turns text into a .bin/.idx dataset."""
 
 import functools
 import logging
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def _foreign(*flags: str, reason: str, refused: bool = False, **settings: Any) -> Callable[[Any], Any]:
-    """A hidden option of Megatron's or NeMo's script, which is answered rather than unknown."""
+    """Returns a hidden option of Megatron's or NeMo's script, which gives a warning or an error with the reason."""
 
     def answer(ctx: click.Context, param: click.Parameter, value: object) -> None:
         if value and refused:
@@ -167,7 +167,7 @@ def command(
 
 
 def _tokenizer_source() -> str:
-    """The words by which the command named its tokenizer."""
+    """Returns the words by which the command named its tokenizer, which the dataset records."""
     given = click.get_current_context().params
     names = ("source", "tokenizer_type", "vocab_file", "merge_file", "model")
     return " ".join(given[name] for name in names if given[name])

@@ -13,7 +13,7 @@ Report = Callable[[int, int], None]
 
 @contextlib.contextmanager
 def show_progress(label: str, unit: Literal["bytes", "rows"], interval: float = 10.0) -> Iterator[Report]:
-    """Gives a function to call with the amount done and the total. Plain lines are `interval` s apart."""
+    """Yields a function to call with the amount done and the total. Plain lines are `interval` seconds apart."""
     if not sys.stderr.isatty():
         yield _plain_lines(label, unit, interval)
         return
@@ -29,6 +29,7 @@ def show_progress(label: str, unit: Literal["bytes", "rows"], interval: float = 
 
 
 def _plain_lines(label: str, unit: str, interval: float) -> Report:
+    """Returns a function that prints a line of progress, at most once in each interval."""
     start = last = time.monotonic()
 
     def report(done: int, total: int) -> None:

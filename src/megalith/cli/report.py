@@ -1,4 +1,4 @@
-"""`megalith report`."""
+"""`megalith report`: writes one HTML page of runs' curves."""
 
 import click
 

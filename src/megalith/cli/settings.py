@@ -1,4 +1,4 @@
-"""Commands that take SETTINGS pass every word on untouched."""
+"""What the commands that take a run's SETTINGS share."""
 
 import inspect
 from collections.abc import Callable
@@ -25,6 +25,7 @@ gpus_option = click.option(
 
 
 def card_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Adds --gpu-memory and --gpus-per-node."""
     memory = click.option(
         "--gpu-memory",
         type=click.FloatRange(0, min_open=True),
@@ -38,6 +39,7 @@ def card_options(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def settings_command(function: Callable[..., None]) -> click.Command:
+    """Makes a command that gets, as `settings`, every word that is none of its own options, untouched."""
     argument = click.argument("settings", nargs=-1, type=click.UNPROCESSED)
     decorator = click.command(
         help=f"{inspect.getdoc(function)}{_HELP}",

@@ -1,4 +1,4 @@
-"""`megalith test`."""
+"""`megalith test`: runs a model on data, and prints its scores."""
 
 import json
 import sys
@@ -8,11 +8,12 @@ import click
 
 from megalith.cli.options import ListCommand
 from megalith.cli.progress import show_progress
+from megalith.cli.task_options import with_task_options
 
 _LENGTH = click.IntRange(1, 1 << 24)
 
 
-def columns_by_role(entries: tuple[str, ...]) -> dict[str, str]:
+def _columns_by_role(entries: tuple[str, ...]) -> dict[str, str]:
     if odd := [entry for entry in entries if not all(entry.partition("="))]:
         raise click.UsageError(f"--column {odd[0]} does not say what it holds; write it like label=category.")
     return dict(entry.split("=", 1) for entry in entries)
@@ -30,25 +31,33 @@ def columns_by_role(entries: tuple[str, ...]) -> dict[str, str]:
     help="Targets or tags, line for line, if the inputs lack them.",
 )
 @click.option(
-    "--column", metavar="ROLE=NAME", multiple=True, help="Such as label=category, label=-1 or ignore=A,B."
+    "--column",
+    metavar="ROLE=NAME",
+    multiple=True,
+    help="Names a column, as in label=category, label=-1 or ignore=A,B.",
 )
 @click.option("--header/--no-header", default=None, help="Whether CSV and TSV files name their columns.")
 @click.option(
     "--metric", metavar="NAME", help="A metric of `megalith eval`; for a GPT, perplexity or last_word."
 )
-@click.option("--average", type=click.Choice(["micro", "macro", "weighted", "binary"]), help="Over classes.")
-@click.option("--positive-class", metavar="LABEL", help="For binary_f1.  [default: the second of two]")
-@click.option("--language", metavar="CODE", help="For squad.  [default: by each answer's script]")
+@click.option(
+    "--average",
+    type=click.Choice(["micro", "macro", "weighted", "binary"]),
+    help="How a metric averages over classes.",
+)
+@click.option(
+    "--positive-class", metavar="LABEL", help="The class that binary_f1 scores.  [default: the second of two]"
+)
+@click.option(
+    "--language", metavar="CODE", help="The answers' language, for squad.  [default: by each answer's script]"
+)
 @click.option("--predictions", metavar="FILE", help="Write a JSON line for each example, in order.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
 @click.option("--max-length", type=_LENGTH, help="The most tokens of an example.  [default: as in training]")
 @click.option("--max-new-tokens", type=_LENGTH, help="Where decoding stops.  [default: as in training]")
-@click.option(
-    "--window", type=_LENGTH, help="GPT: the tokens read at once.  [default: its limit, up to 2048]"
-)
 @click.option("--stride", type=_LENGTH, help="Tokens from one window's start to the next.")
-@click.option("--no-answer-threshold", type=float, help="Spans: give no answer if that leads by more.")
-@click.option("--tokenizer", metavar="SOURCE", help="For a model that has none.")
+@with_task_options("test")
+@click.option("--tokenizer", metavar="SOURCE", help="The tokenizer of a model that has none.")
 @click.option(
     "--hparams", metavar="FILE", help="The hparams.yaml of a checkpoint, in place of its own settings."
 )
@@ -73,7 +82,7 @@ def command(
     """
     from megalith.train import evaluate
 
-    columns = columns_by_role(column)
+    columns = _columns_by_role(column)
     with show_progress("Testing", "rows") as report:
         scores = evaluate(model, inputs, columns=columns, progress=report, owns_process=True, **options)
     if not _is_first_process():
@@ -89,6 +98,6 @@ def command(
 
 
 def _is_first_process() -> bool:
-    """Only a job of several ranks has paid for the import."""
+    """Returns whether this process should print. It avoids a slow import, which any job of several ranks has made."""
     parallel = sys.modules.get("megalith.parallel")
     return parallel is None or parallel.is_first_process()

@@ -1,4 +1,4 @@
-"""`megalith tokenizer`: train a tokenizer, or try one on some text."""
+"""`megalith tokenizer`: trains a tokenizer, or tries one on some text."""
 
 import json
 import re

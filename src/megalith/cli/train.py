@@ -1,4 +1,4 @@
-"""`megalith train`."""
+"""`megalith train`: trains a model, or each combination of a sweep."""
 
 import json
 

@@ -1,1 +1,1 @@
-"""What is done with a trained model."""
+"""The commands that use a trained model: `test`, `predict` and `convert`."""

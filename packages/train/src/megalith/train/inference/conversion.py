@@ -29,10 +29,11 @@ def convert(
     tokenizer: str | Path | None = None,
     base: str | Path | None = None,
 ) -> None:
-    """Runs what `megalith convert` would. The destination must be new, and appears only when it is complete.
+    """Writes a model in another format, as `megalith convert` does. The destination must be new.
 
-    Without `to`, a name that ends in .nemo gets an archive, and any other a Megalith folder. LoRA is merged,
-    except with peft. For that, `base` says where the model that the run started from is now.
+    The destination appears only when it is complete. Without `to`, a name that ends in .nemo gets an archive, and any
+    other a Megalith folder. LoRA is merged into the weights, unless `to` is "peft". Then `base` may say where the
+    model that the run started from is now.
     """
     path = Path(destination).expanduser().resolve()
     to = to or ("nemo" if path.suffix == ".nemo" else "megalith")
@@ -72,12 +73,16 @@ def _write_folder(model: Pretrained, weights: models.LazyWeights, path: Path, to
         else:
             models.save_model(config, weights, draft)
             model.save_text_handling(draft)
-            if (identity := model.identity()).keys() - {"tokenizer"}:  # The tokenizer speaks for itself.
+            if (identity := model.identity()).keys() - {"tokenizer"}:  # A saved tokenizer needs no record.
                 write_record(draft, identity)
 
 
 def _token_ids(model: Pretrained, config: models.ModelConfig) -> dict[str, int | None]:
-    """Transformers' GPT classifiers read the last token that is not the padding's, and take no batch without one."""
+    """Returns the ids of the special tokens for transformers' config, by role.
+
+    A GPT classifier there reads the last token that is not padding, and takes no batch without a padding token. So
+    such a model is given one, unless its texts end with that token.
+    """
     tokenizer = model.find_tokenizer()
     ids = {role: getattr(tokenizer, f"{role}_id", None) for role in ("bos", "eos", "eod", "pad")}
     if config.has_encoder or not getattr(config, "head", None):
@@ -96,6 +101,7 @@ def _token_ids(model: Pretrained, config: models.ModelConfig) -> dict[str, int |
 def _write_adapter(
     model: Pretrained, weights: models.LazyWeights, path: Path, source: str | Path, given: str | Path | None
 ) -> None:
+    """Writes a LoRA run's adapter for peft, and warns of whatever would keep peft from using it as it is."""
     if (adapter := model.adapter()) is None:
         raise TrainError(
             f"{source} has no adapter to write: give the folder, a checkpoint or the export of a run with LoRA, or "
@@ -142,6 +148,7 @@ def _write_adapter(
 
 
 def _warn_unless_base_stops(base: Pretrained | None, model: Pretrained) -> None:
+    """Warns if the model has end tokens that its base lacks, since peft would generate past them."""
     config, tokenizer = model.config(), model.find_tokenizer()
     own = getattr(config, "end_ids", ())
     if set(own) - set(getattr(base and base.config(), "end_ids", ())):
@@ -153,6 +160,7 @@ def _warn_unless_base_stops(base: Pretrained | None, model: Pretrained) -> None:
 
 
 def _base_problem(base: Pretrained | None, name: str, model: Pretrained) -> str | None:
+    """Returns why peft cannot load the adapter onto the base of that name, or None if it can."""
     if base is None:
         return f"its base, {name}, is no longer there. Say where it is with --base, which also checks it."
     folder, tokenizer = base.stored.folder, model.find_tokenizer()
@@ -175,7 +183,7 @@ def _warn_unless_tokenizer(model: Pretrained) -> None:
 
 
 def _save_tokenizer_for_transformers(model: Pretrained, config: models.ModelConfig, folder: Path) -> None:
-    """There, it frames a text as training did."""
+    """Writes the tokenizer so that, in transformers, it adds the same special tokens to a text as training did."""
     if not (tokenizer := model.find_tokenizer()):
         save_none_for_transformers(folder)
         return

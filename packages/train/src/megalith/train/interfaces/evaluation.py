@@ -1,4 +1,4 @@
-"""A validation or test set, and what can be asked of the model in it."""
+"""A validation or test set of a training run, and the ways in which it can run the model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar
@@ -15,13 +15,13 @@ T = TypeVar("T")
 
 
 class Runner(Protocol):
-    """Shares work out over the ranks. All must make the same calls, and all get the whole result."""
+    """Runs the model for an evaluation, on any layout. Every rank must make the same calls, and gets all results."""
 
     def outputs(self, evaluation: "Evaluation", function: Callable[[Any, Mapping[str, Any]], T]) -> list[T]:
-        """`function(model, inputs)` for each prepared micro-batch, in the samples' order, on the host."""
+        """Returns `function(model, inputs)` for each prepared micro-batch, in the samples' order, on the host."""
 
     def watched(self) -> list[Any]:
-        """What the evaluation kept of its `watches` module's output for each micro-batch, in the samples' order."""
+        """Returns what the evaluation's `keep` made of each micro-batch, in the samples' order."""
 
     def generate(
         self,
@@ -31,17 +31,18 @@ class Runner(Protocol):
         max_new_tokens: int,
         batch_size: int,
     ) -> list[list[int]]:
-        """Each prompt's greedy continuation, by one of Megalith's own models."""
+        """Returns each prompt's greedy continuation. The model must be one of Megalith's own."""
 
     def once(self, function: Callable[[], T]) -> T:
-        """Calls it on the first rank only, as the writing of a file needs."""
+        """Calls the function on the first rank only, as writing a file needs, and returns its result on every rank."""
 
 
 class Evaluation:
-    """Samples whose loss is logged as `val_loss` or `test_loss`. A subclass adds `metrics`, and `score`s them.
+    """Samples whose loss is logged as `val_loss` or `test_loss`. A subclass adds `metrics` and `score`.
 
-    A metric is logged as `<part>_<metric>`: the mean over the part's evaluations. One with a `name` also has
-    `<part>_<metric>_<name>`. `indices` and the batch sizes follow the settings, unless they are given.
+    A metric is logged as `<part>_<metric>`, which is its mean over the part's evaluations. An evaluation with a `name`
+    also logs `<part>_<metric>_<name>`. `indices` and the batch sizes follow the settings, unless they are given.
+    `digest` identifies the data and the metric. Scores under different digests are never ranked against each other.
     """
 
     metrics: Mapping[str, Direction] = {}
@@ -49,7 +50,7 @@ class Evaluation:
     indices: np.ndarray
     """The samples to evaluate, each once."""
     watches: str | None = None
-    """The name of a module whose outputs are kept from the pass that finds the loss, so that `score` needs no other."""
+    """The name of a module whose outputs are kept while the loss is computed, so that `score` needs no second pass."""
 
     def __init__(
         self,
@@ -61,8 +62,7 @@ class Evaluation:
         global_size: int = 0,
         digest: str | None = None,
     ) -> None:
-        """Scores under different `digest`s are never ranked against each other."""
-        self.source, self.name, self._chosen = source, name, indices
+        self.source, self.name, self._given_indices = source, name, indices
         self.micro_size, self.global_size = micro_size, global_size
         self.digest = digest or digest_of(name, len(source))
 
@@ -71,12 +71,12 @@ class Evaluation:
         return output
 
     def score(self, runner: Runner) -> Mapping[str, float]:
-        """Every rank calls it, with dropout and gradients off."""
+        """Returns the value of each of `metrics`. Every rank calls it, with dropout and gradients off."""
         return {}
 
     def settle(self, config: RunConfig, part: Part) -> None:
-        """Fills in, from the settings, what was not given."""
+        """Fills in the batch sizes and `indices` from the settings, where they were not given."""
         self.micro_size = self.micro_size or config.batch.micro_size
         self.global_size = self.global_size or config.batch.global_size or self.micro_size
         count = config.validation.count(part, len(self.source), self.global_size, config.validation.drop_last)
-        self.indices = np.arange(count) if self._chosen is None else self._chosen
+        self.indices = np.arange(count) if self._given_indices is None else self._given_indices

@@ -1,4 +1,4 @@
-"""What every plug-in has: typed settings, and a name by which each rank can make it anew."""
+"""The base class of plug-ins, which gives each its typed options."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ class Plugin:
     """
 
     class Options(BaseModel):
-        """A pydantic model. A plug-in with settings nests a subclass of this, under the same name."""
+        """The plug-in's options, as a pydantic model. To have any, nest a subclass of this under the same name."""
 
         model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
@@ -24,4 +24,5 @@ class Plugin:
 
 
 def kind_of(plugin: Plugin) -> str:
+    """Returns the module:Class by which settings name this plug-in."""
     return f"{type(plugin).__module__}:{type(plugin).__qualname__}"

@@ -1,4 +1,4 @@
-"""What the trainer needs from any workload."""
+"""The base class of tasks, built in or the user's own: what the trainer needs in order to train a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,12 +21,13 @@ class Task(Plugin, ABC):
     """
 
     config: RunConfig
-    """The run's settings; there from `open` on."""
+    """The run's settings. They are set before `open` is called."""
     resumed: Checkpoint | None
-    """The checkpoint that the run goes on from."""
+    """The checkpoint that the run resumes, if there is one."""
     tokenizer: Tokenizer | None = None
-    """Saved with each checkpoint and the export."""
+    """The tokenizer, if the task has one. It is saved with each checkpoint and the export."""
     prompts: PromptFormat | None = None
+    """How a text is cut and wrapped in special tokens. It is saved too, so that `predict` does the same."""
     sample_length: int = 1
     """The most tokens of one sample, for `tokens_per_second`."""
 
@@ -34,40 +35,42 @@ class Task(Plugin, ABC):
         """Opens and checks the files."""
 
     @abstractmethod
-    def model(self) -> ModelSpec: ...
+    def model(self) -> ModelSpec:
+        """Returns the spec that builds the model, prepares its batches and names its losses."""
 
     @abstractmethod
-    def training_data(self) -> TrainingData: ...
+    def training_data(self) -> TrainingData:
+        """Returns the training samples and their order."""
 
     def evaluations(self, part: Part) -> Sequence[Evaluation]:
-        """`part` is "validation" or "test". It is not asked for if the settings turn it off."""
+        """Returns the sets to evaluate for "validation" or "test". It is not called for a part that is turned off."""
         return []
 
     def tokens(self, work: Mapping[str, float]) -> tuple[float, float]:
-        """A step's tokens, with padding and without, from its `samples` and the spec's `work`."""
+        """Returns a step's tokens, with padding and without, from its `samples` and the spec's `work`."""
         padded = work.get("padded", work["samples"] * self.sample_length)
         return padded, work.get("real", padded)
 
     def identity(self) -> dict[str, str | None]:
-        """What a model that is trained here takes its ids and its labels to mean. It is kept with the model."""
+        """Returns what the trained model's ids and labels mean, such as its tokenizer. It is stored with the model."""
         return {"tokenizer": self.tokenizer.fingerprint if self.tokenizer else None}
 
     def evaluation_portions(self, part: Part, evaluations: Sequence[Evaluation]) -> list[Portion]:
-        """For `check`."""
-        drawn = sum(len(one.indices) for one in evaluations)
+        """Returns the rows that `check` prints for these evaluations in its table of data."""
+        drawn = sum(len(evaluation.indices) for evaluation in evaluations)
         return [
-            Portion(one.name or "the dataset", len(one.source), len(one.indices) / drawn)
-            for one in evaluations
+            Portion(evaluation.name or "the dataset", len(evaluation.source), len(evaluation.indices) / drawn)
+            for evaluation in evaluations
         ]
 
     def describe(self) -> Iterable[str]:
-        """For `check`: lines on what the files hold, such as their columns and one example."""
+        """Returns lines for `check` on what the files hold, such as their columns and one example."""
         return ()
 
     def describe_sample(self, sample: Mapping[str, Any]) -> Iterable[str]:
-        """For `data batch`: one row of a batch as lines. With none, the model's spec spells it."""
+        """Returns one row of a batch as lines, for `data batch`. With no lines, the model's spec decodes the row."""
         return ()
 
     def tokenizer_evidence(self) -> str:
-        """For `check`: how far the data is known to suit the tokenizer."""
+        """Returns a clause for `check` on how far the data is known to suit the tokenizer."""
         return "the data is text"

@@ -1,4 +1,4 @@
-"""The one source of the names under which evaluations are logged, and of their directions."""
+"""Names the values that evaluations log, and says for each whether lower or higher is better."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,20 +11,23 @@ from megalith.train.interfaces.evaluation import Direction, Evaluation, Part
 from megalith.train.interfaces.spec import ModelSpec
 
 _LOSS_PREFIX = {"validation": "val", "test": "test"}
-_OF_TRAINING: dict[str, Direction] = {"loss": "min", "step": "max"}
+_TRAINING_VALUES: dict[str, Direction] = {"loss": "min", "step": "max"}
 _LARGEST_EXPONENT = 20
 
 
 class Metric(NamedTuple):
-    """The mean of one value over some evaluations."""
+    """A logged value, which is the mean of one result over some evaluations."""
 
     key: str
-    """loss, a term of it, or a score."""
+    """The result's name in each evaluation: "loss", a term of the loss, or a score."""
     direction: Direction
     evaluations: list[int]
+    """The numbers of the evaluations to average."""
     is_exponential: bool = False
+    """Whether the mean's exponential is logged, as for a perplexity."""
 
     def value(self, results: Sequence[Mapping[str, float]]) -> float:
+        """Returns the value to log, from the results of all the part's evaluations."""
         mean = fmean(results[number][self.key] for number in self.evaluations)
         return math.exp(min(mean, _LARGEST_EXPONENT)) if self.is_exponential else mean
 
@@ -32,32 +35,31 @@ class Metric(NamedTuple):
 def name_metrics(
     config: RunConfig, part: Part, evaluations: Sequence[Evaluation], spec: ModelSpec
 ) -> dict[str, Metric]:
-    """In the order in which they are logged."""
-    prefix, terms = _LOSS_PREFIX[part], [name for name in spec.losses if name not in spec.regularisers]
-    everyone = list(range(len(evaluations)))
-    means = {f"{prefix}_{key}": Metric(key, "min", everyone) for key in ("loss", *terms) if evaluations}
-    own: dict[str, Metric] = {}
+    """Returns the part's metrics by their logged names, in order: the means first, and then each named set's own."""
+    prefix = _LOSS_PREFIX[part]
+    terms = [name for name in spec.losses if name not in spec.regularisers]
+    every_set = list(range(len(evaluations)))
+    means = {f"{prefix}_{key}": Metric(key, "min", every_set) for key in ("loss", *terms) if evaluations}
+    per_set: dict[str, Metric] = {}
     for number, evaluation in enumerate(evaluations):
-        _check(evaluation, {"loss", *terms}, [other.name for other in evaluations[:number]])
+        _check_evaluation(evaluation, {"loss", *terms}, [other.name for other in evaluations[:number]])
         scores: dict[str, Direction] = {"loss": "min"} if evaluation.name else {}
         for key, direction in (scores | dict(evaluation.metrics)).items():
             mean = means.setdefault(f"{part}_{key}", Metric(key, direction, []))
             if number not in mean.evaluations:
                 mean.evaluations.append(number)
             if evaluation.name:
-                own[f"{part}_{key}_{evaluation.name}"] = Metric(key, direction, [number])
+                per_set[f"{part}_{key}_{evaluation.name}"] = Metric(key, direction, [number])
     is_wanted = config.log.perplexity or config.checkpoint.monitor == "val_perplexity"
     if evaluations and is_wanted and spec.perplexity_loss:
-        means[f"{prefix}_perplexity"] = Metric(spec.perplexity_loss, "min", everyone, is_exponential=True)
-    return means | own
+        means[f"{prefix}_perplexity"] = Metric(spec.perplexity_loss, "min", every_set, is_exponential=True)
+    return means | per_set
 
 
 def monitored_direction(config: RunConfig, validation: Mapping[str, Metric]) -> Direction:
-    """Raises if the monitored value is never logged."""
-    checkpoint, known = (
-        config.checkpoint,
-        {name: one.direction for name, one in validation.items()} | _OF_TRAINING,
-    )
+    """Returns whether `checkpoint.monitor` is better when lower or higher. Raises if that value is never logged."""
+    checkpoint = config.checkpoint
+    known = {name: metric.direction for name, metric in validation.items()} | _TRAINING_VALUES
     if config.duration.patience and checkpoint.monitor not in validation:
         raise TrainError(
             f"`duration.patience` follows `checkpoint.monitor`, which is {checkpoint.monitor}; use one of "
@@ -65,7 +67,7 @@ def monitored_direction(config: RunConfig, validation: Mapping[str, Metric]) -> 
             if validation
             else "`duration.patience` counts validations, and this run has none; add validation data, or remove it."
         )
-    # A monitor stands in many files that have no validation data; there, newer is better.
+    # Many config files name a monitor and have no validation data. Their newest checkpoint counts as the best.
     if checkpoint.enabled and validation and checkpoint.monitor not in known:
         raise TrainError(
             f"`checkpoint.monitor` is {checkpoint.monitor}, which is never logged; use one of {', '.join(known)}."
@@ -73,7 +75,7 @@ def monitored_direction(config: RunConfig, validation: Mapping[str, Metric]) -> 
     return known.get(checkpoint.monitor, "min") if checkpoint.mode == "auto" else checkpoint.mode
 
 
-def _check(evaluation: Evaluation, losses: set[str], earlier_names: list[str | None]) -> None:
+def _check_evaluation(evaluation: Evaluation, losses: set[str], earlier_names: list[str | None]) -> None:
     if evaluation.name and evaluation.name in earlier_names:
         raise TrainError(f"two evaluations are called {evaluation.name}; give each a name of its own.")
     if not isinstance(evaluation.metrics, Mapping) or any(

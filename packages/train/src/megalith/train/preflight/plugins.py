@@ -1,10 +1,12 @@
 """Makes the task, the optimizer and the callbacks that a run's settings name, or takes those that Python gave."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from megalith.train.config.registry import task_class
 from megalith.train.config.run import RunConfig
+from megalith.train.config.section import PluginSection
 from megalith.train.errors import Problems, TrainError
 from megalith.train.interfaces.callback import Callback
 from megalith.train.interfaces.importing import checked_options, find_class
@@ -12,9 +14,6 @@ from megalith.train.interfaces.optimizer import Optimizer
 from megalith.train.interfaces.plugin import Plugin, kind_of
 from megalith.train.interfaces.task import Task
 from megalith.train.optim import APEX_OPTIMIZERS, OPTIMIZERS
-from megalith.train.tasks import TASKS
-
-P = TypeVar("P", bound=Plugin)
 
 
 class Given(NamedTuple):
@@ -25,7 +24,7 @@ class Given(NamedTuple):
     callbacks: Sequence[Callback] = ()
 
     def kinds(self) -> dict[str, str]:
-        """The native fields that they stand for. Raises unless each is what it should be."""
+        """Returns the `kind` fields that the task and the optimizer stand for. Raises for an object of a wrong type."""
         wanted = [
             (self.task, Task),
             (self.optimizer, Optimizer),
@@ -39,46 +38,40 @@ class Given(NamedTuple):
 
 
 class Plugins(NamedTuple):
+    """A run's task, optimizer and callbacks, whether they are built in or the user's own."""
+
     task: Task
     optimizer: Optimizer
     callbacks: list[Callback]
 
 
 def make_plugins(config: RunConfig, given: Given) -> tuple[RunConfig, Plugins]:
-    """The config comes back with every option filled in, so that a resume notices a changed default."""
-    problems, made = Problems(), dict[str, Any]()
+    """Returns the run's plug-ins, and the config with all their options, so that a resume notices a changed default."""
     if config.duration.patience:
         config = _exporting_best(config)
+    problems, made = Problems(), dict[str, Any]()
     for key, section in config.plugins.items():
-        base, passed = {"data": (Task, given.task), "optimizer": (Optimizer, given.optimizer)}.get(
-            key, (Callback, None)
-        )
         with problems.noting():
-            values = section.model_extra or {}
-            kind = type(passed) if passed is not None else find_class(key, section.kind, base, config)
-            if taken := sorted(kind.Options.model_fields.keys() & type(section).model_fields.keys()):
-                raise TrainError(
-                    f"{kind.__name__} has an option {taken[0]}, but {key}.{taken[0]} is the trainer's; rename it."
-                )
-            made[key] = _make(key, kind, values, passed)
+            made[key] = _make_plugin(key, section, config, given)
     problems.raise_any()
 
     sections = {
         key: section.model_copy(update=made[key].options.model_dump(mode="json"))
         for key, section in config.plugins.items()
     }
-    named = [key for key in sections if key.startswith("callbacks.")]
-    callbacks = [sections.pop(key) for key in named]
+    callback_keys = [key for key in sections if key.startswith("callbacks.")]
+    callback_sections = [sections.pop(key) for key in callback_keys]
     optimizers = OPTIMIZERS | (APEX_OPTIMIZERS if config.hardware.kernels == "apex" else {})
-    return config.model_copy(update={**sections, "callbacks": callbacks}), Plugins(
-        made["data"] if "data" in made else TASKS[config.data.kind](),
-        made["optimizer"] if "optimizer" in made else optimizers[config.optimizer.kind](),
-        [*(made[key] for key in named), *given.callbacks],
+    plugins = Plugins(
+        task=made["data"] if "data" in made else task_class(config.data.kind)(),
+        optimizer=made["optimizer"] if "optimizer" in made else optimizers[config.optimizer.kind](),
+        callbacks=[*(made[key] for key in callback_keys), *given.callbacks],
     )
+    return config.model_copy(update={**sections, "callbacks": callback_sections}), plugins
 
 
 def _exporting_best(config: RunConfig) -> RunConfig:
-    """A run that stops early has gone past its best weights. Only settings that say so get the last ones."""
+    """Turns `checkpoint.export_best` on unless it is set, since a run that stops early has passed its best weights."""
     checkpoint = config.checkpoint
     if checkpoint.export_best is not None:
         return config
@@ -90,9 +83,20 @@ def _exporting_best(config: RunConfig) -> RunConfig:
     return config.model_copy(update={"checkpoint": checkpoint.model_copy(update={"export_best": True})})
 
 
-def _make(section: str, kind: type[P], values: Mapping[str, Any], passed: P | None) -> P:
-    """An object that was passed is copied, so that it can serve another run. The settings override its options."""
-    options = checked_options(section, kind, (dict(passed.options) if passed else {}) | dict(values))
-    plugin = copy.copy(passed) if passed else kind(**dict(options))
+def _make_plugin(key: str, section: PluginSection, config: RunConfig, given: Given) -> Plugin:
+    """Returns the plug-in of one section of the settings.
+
+    An object that was passed for it is copied, so that it can serve another run. The settings override its options.
+    """
+    bases: dict[str, type[Plugin]] = {"data": Task, "optimizer": Optimizer}
+    passed = {"data": given.task, "optimizer": given.optimizer}.get(key)
+    cls = find_class(key, section.kind, bases.get(key, Callback), config) if passed is None else type(passed)
+    if taken := sorted(cls.Options.model_fields.keys() & type(section).model_fields.keys()):
+        raise TrainError(
+            f"{cls.__name__} has an option {taken[0]}, but {key}.{taken[0]} is the trainer's; rename it."
+        )
+    own_options = {} if passed is None else dict(passed.options)
+    options = checked_options(key, cls, own_options | (section.model_extra or {}))
+    plugin = cls(**dict(options)) if passed is None else copy.copy(passed)
     plugin.options = options
     return plugin

@@ -1,4 +1,7 @@
-"""Reads a cell as messages or tools, in the forms that people publish them."""
+"""Reads a table's cell as messages, in the forms that people publish them, and gives them transformers' form.
+
+Each function's `where` is the file and the row, for error messages.
+"""
 
 import json
 from collections.abc import Sequence
@@ -7,13 +10,29 @@ from typing import Any
 
 from megalith.indexed_data import DataError, read_cell
 from megalith.tokenize import REASONING_KEYS, split_reasoning
-from megalith.train._common.chats import CALL_SPEAKERS, ROLES, WEIGHT_KEYS
 from megalith.train.errors import TrainError
+from megalith.train.tasks.chat.tools import calls_in
 from megalith.train.tasks.shared.cells import is_false, label_name, text_of
 
 Message = dict[str, Any]
+"""A `role` and a `content`, and perhaps `tool_calls`, reasoning, or a `weight` of 0 if it is not to be trained."""
 
-_KNOWN_ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
+# These are ShareGPT's, NeMo's and OpenAI's older names.
+_ROLE_BY_SPEAKER = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "tool_call": "assistant",
+    "function": "tool",
+    "observation": "tool",
+    "tool_response": "tool",
+}
+_ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
+_CONTENT_KEYS = {"content", "value", "tool_calls", "function_call"}
+_WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")
 _UNREAD_KEYS = (
     "tools",
     "functions",
@@ -24,7 +43,7 @@ _UNREAD_KEYS = (
     "audio",
     "documents",
 )
-_FORM = 'a list such as [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
+_EXAMPLE = 'a list such as [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
 
 def messages_in(cell: Any, where: str, mask: Any = None) -> list[Message]:
@@ -32,31 +51,25 @@ def messages_in(cell: Any, where: str, mask: Any = None) -> list[Message]:
     turns = read_cell(cell, where) or []
     turns = [read_cell(turn, where) for turn in turns] if isinstance(turns, list) else [None]
     if not all(isinstance(turn, dict) for turn in turns):
-        raise TrainError(f"{where}: {str(cell)[:40]!r} is no conversation. Give {_FORM}.")
+        raise TrainError(f"{where}: {str(cell)[:40]!r} is no conversation. Give {_EXAMPLE}.")
     masked = mask.casefold().split(",") if isinstance(mask, str) and mask else []
     return [_message(turn, masked, f"{where}: message {number}") for number, turn in enumerate(turns, 1)]
 
 
-def turns_in(cell: Any, role: str, where: str, may_be_spelt: bool) -> list[Message]:
-    """Returns a prompt or a response as messages. It is a text, or messages already.
+def turns_in(cell: Any, role: str, where: str, *, is_csv: bool) -> list[Message]:
+    """Returns a prompt or a response as messages. The cell is one text in that role, or is messages already.
 
-    With `may_be_spelt`, the file has no lists, so a text that spells messages in that role's name stands for them.
+    A CSV or TSV file cannot hold lists, so there a text that spells a list of messages stands for them.
     """
-    turns = cell
-    if may_be_spelt and isinstance(cell, str) and cell.startswith("[") and role in cell:
+    if isinstance(cell, list) and cell and all(isinstance(turn, dict) and "role" in turn for turn in cell):
+        return messages_in(cell, where)
+    if is_csv and isinstance(cell, str) and cell.startswith("[") and role in cell:
+        turns = None
         with suppress(DataError):
             turns = read_cell(cell, where)
-    if turns and isinstance(turns, list) and all(_is_message(turn, turns is cell) for turn in turns):
-        return messages_in(turns, where)
+        if turns and isinstance(turns, list) and all(map(_is_surely_a_message, turns)):
+            return messages_in(turns, where)
     return [{"role": role, "content": content_in(cell, where)}]
-
-
-def _is_message(turn: Any, is_surely_no_text: bool) -> bool:
-    if not isinstance(turn, dict) or "role" not in turn:
-        return False
-    return is_surely_no_text or (
-        turn["role"] in _KNOWN_ROLES and bool({"content", "tool_calls"} & turn.keys())
-    )
 
 
 def history_in(cell: Any, where: str) -> list[Message]:
@@ -71,15 +84,8 @@ def history_in(cell: Any, where: str) -> list[Message]:
     return messages_in(turns, where)
 
 
-def tools_in(cell: Any, where: str) -> list[dict[str, Any]]:
-    tools = _objects(cell, where)
-    if tools is None:
-        raise TrainError(f"{where}: 'tools' must be a list of the tools' descriptions.")
-    return [_without_nulls(tool) for tool in tools]
-
-
 def content_in(value: Any, where: str) -> str:
-    """Returns a message's text. Parts of the type "text" are joined."""
+    """Returns a message's text. A list of parts of the type "text" is joined."""
     if isinstance(value, list) and all(
         isinstance(part, dict) and part.get("type") == "text" for part in value
     ):
@@ -87,51 +93,44 @@ def content_in(value: Any, where: str) -> str:
     return text_of(value, where, "content")
 
 
-def drop_filler_arguments(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> None:
-    """Removes each null argument that its tool does not have. A table that was once Parquet is full of them."""
-    functions = [tool.get("function", tool) for tool in tools]
-    for call in (call for message in messages for call in message.get("tool_calls", ())):
-        function = call.get("function", call)
-        arguments = function.get("arguments")
-        for known in functions if isinstance(arguments, dict) and None in arguments.values() else ():
-            if isinstance(known, dict) and known.get("name") == function["name"]:
-                schema = known.get("parameters")
-                names = schema.get("properties", {}) if isinstance(schema, dict) else {}
-                function["arguments"] = {k: v for k, v in arguments.items() if v is not None or k in names}
+def is_trained_answer(message: Message) -> bool:
+    """Returns whether the model learns to write this message."""
+    return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
+def _is_surely_a_message(turn: Any) -> bool:
+    return (
+        isinstance(turn, dict) and turn.get("role") in _ROLES and ("content" in turn or "tool_calls" in turn)
+    )
 
 
 def _message(turn: dict[str, Any], masked: Sequence[str], where: str) -> Message:
     fields = {str(key).casefold(): item for key, item in turn.items() if item is not None}
     speaker = str(fields.pop("role", None) or fields.pop("from", "")).strip().casefold()
-    role = ROLES.get(speaker, speaker)
-    if masked and role and role != "system":
-        role = "user" if speaker in masked else "assistant"
-    if role not in _KNOWN_ROLES:
-        raise TrainError(
-            f"{where} has {f'the role {speaker[:40]!r}' if speaker else 'no role'}. "
-            "Give it one of system, user, assistant and tool."
-        )
-    if not ({"content", "value", "tool_calls", "function_call"} & fields.keys()):
+    role = _role_of(speaker, masked, where)
+    if not _CONTENT_KEYS & fields.keys():
         raise TrainError(f"{where} has no content. Fill it in, or remove the row.")
     if unread := [key for key in _UNREAD_KEYS if fields.get(key)]:
         raise TrainError(
             f"{where} has {unread[0]!r}, which would not reach the model. Give tools in the row's 'tools', calls in "
             "'tool_calls', and anything else in the content."
         )
+
     content = fields.pop("content", fields.pop("value", None))
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
-    if speaker in CALL_SPEAKERS and not calls:
+    if speaker in ("function_call", "tool_call") and not calls:  # ShareGPT has the call as the content.
         content, calls = None, content
         if isinstance(calls, str):
             fields[REASONING_KEYS[0]], calls = split_reasoning(calls)
     elif role in ("tool", "ipython") and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
+
     message = {"role": role, "content": content_in(content, where), **fields}
-    if calls := _calls(calls, where):
+    if calls := calls_in(calls, where):
         message["tool_calls"] = calls
     for key in message.keys() & REASONING_KEYS:
         message[key] = content_in(message[key], where)
-    for key in message.keys() & WEIGHT_KEYS:
+    for key in message.keys() & _WEIGHT_KEYS:
         if is_false(weight := message.pop(key)):
             message["weight"] = 0
         elif label_name(weight).casefold() not in ("1", "true", ""):
@@ -139,32 +138,11 @@ def _message(turn: dict[str, Any], masked: Sequence[str], where: str) -> Message
     return message
 
 
-def _calls(cell: Any, where: str) -> list[dict[str, Any]]:
-    calls = _objects(cell, where)
-    functions = [call.get("function") or call for call in calls or ()]
-    if calls is None or not all(
-        isinstance(one, dict) and isinstance(one.get("name"), str) for one in functions
-    ):
-        raise TrainError(
-            f'{where} has a tool call that cannot be read, {str(cell)[:40]!r}. Give {{"name": ..., "arguments": ...}}.'
-        )
-    for function in functions:
-        if isinstance(arguments := read_cell(function.get("arguments"), where), dict):
-            function["arguments"] = arguments
-    return [{key: value for key, value in call.items() if value is not None} for call in calls]
-
-
-def _objects(cell: Any, where: str) -> list[dict[str, Any]] | None:
-    """Reads one object or a list of them, any of which may be spelt as text. Returns None for anything else."""
-    value = read_cell(cell, where) or []
-    items = [read_cell(item, where) for item in (value if isinstance(value, list) else [value])]
-    return items if all(isinstance(item, dict) for item in items) else None
-
-
-def _without_nulls(value: Any) -> Any:
-    """A null in a tool's description is a table's filler, unless it is a parameter's default."""
-    if isinstance(value, dict):
-        return {
-            key: _without_nulls(item) for key, item in value.items() if item is not None or key == "default"
-        }
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _role_of(speaker: str, masked: Sequence[str], where: str) -> str:
+    role = _ROLE_BY_SPEAKER.get(speaker, speaker)
+    if masked and role and role != "system":
+        role = "user" if speaker in masked else "assistant"
+    if role not in _ROLES:
+        problem = f"the role {speaker[:40]!r}" if speaker else "no role"
+        raise TrainError(f"{where} has {problem}. Give it one of system, user, assistant and tool.")
+    return role

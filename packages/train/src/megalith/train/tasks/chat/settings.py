@@ -1,4 +1,4 @@
-"""Settings for chat and instruction tuning."""
+"""The settings of chat and instruction tuning."""
 
 import re
 from collections.abc import Mapping
@@ -6,25 +6,28 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from megalith.train.config.rows import IgnoredColumns, Strings, TableData
+from megalith.models import ModelConfig
 from megalith.train.config.scoring import MetricConfig, ScoredSets
 from megalith.train.config.section import Section
+from megalith.train.config.task_settings import (
+    CONTINUED_TRAINING,
+    FileList,
+    FileWithTargets,
+    IgnoredColumns,
+    SampleShape,
+    Strings,
+    TableData,
+    check_probabilities,
+)
 
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "chat": {
-        "batch.micro_size": 4,
-        "duration.epochs": 1,
-        "optimizer.lr": 5e-5,
-        "schedule.kind": "cosine",
-        "schedule.warmup_fraction": 0.03,
-    }
-}
-"""By kind, the native fields that a run gets unless it sets them."""
-
+DEFAULT_MAX_LENGTH = 2048
 PLACEHOLDER = re.compile(r"\{([\w. -]+)\}")
+"""Matches a column's name in a prompt template."""
 
 
 class ChatColumns(IgnoredColumns):
+    """The columns of a table of conversations, or of prompts and responses."""
+
     messages: str | None = None
     """The column of whole conversations; null is `messages` or `conversations`."""
     prompt: str | None = None
@@ -35,13 +38,19 @@ class ChatColumns(IgnoredColumns):
     """The column of texts that follow the question, after a blank line; null is `input`, `context` or `passage`."""
 
 
-class ChatFiles(Section):
+class ChatFiles(FileList):
+    """Files of conversations."""
+
     files: Strings
     """CSV, TSV, JSON, JSON Lines or Parquet tables."""
 
+    def sets(self) -> list[FileWithTargets]:
+        """Returns each file with None, since a table holds its own answers."""
+        return [(file, None) for file in self.files]
+
 
 class ScoredChats(ScoredSets, ChatFiles):
-    """Each file is scored by itself."""
+    """The files of validation or the test. With a metric, each row's last answer is generated and scored too."""
 
     max_length: PositiveInt | None = None
     """Longer examples are cut to this many tokens; null is as in training."""
@@ -57,9 +66,7 @@ class ScoredChats(ScoredSets, ChatFiles):
 
 
 class ChatFormat(Section):
-    """How a row becomes tokens. It is kept with the model."""
-
-    usual_length: ClassVar[int] = 2048
+    """The settings that turn a row into tokens. They are stored with the model, for `test` and `predict`."""
 
     columns: ChatColumns = ChatColumns()
     max_length: int | None = Field(None, ge=4)
@@ -73,7 +80,7 @@ class ChatFormat(Section):
     prompt_template: str | None = None
     """In place of a chat template, a text with columns in braces that ends with the answer's: "Q: {q} A: {a}"."""
     cut_columns: Strings | None = None
-    """The columns of prompt_template that share an over-long example's loss; null is its longest but the answer."""
+    """The columns of prompt_template to shorten in an over-long example; null is its longest but the answer."""
     add_bos: bool = False
     """With prompt_template, put the start token first."""
     add_eos: bool = True
@@ -86,8 +93,13 @@ class ChatFormat(Section):
         """Returns the format of a model with that `Task.identity`, which need not come from a chat run."""
         return cls.model_validate_json(identity.get("chat_format") or "{}")
 
+    @staticmethod
+    def template_columns(template: str) -> list[str]:
+        """Returns the columns that a prompt template names, in order. The last holds the answer."""
+        return PLACEHOLDER.findall(template)
+
     @model_validator(mode="after")
-    def _one_format(self) -> Self:
+    def _check_format(self) -> Self:
         columns, template = self.columns, self.prompt_template
         if columns.messages and (columns.prompt or columns.response or columns.context):
             raise ValueError(
@@ -111,7 +123,11 @@ class ChatFormat(Section):
 
 
 class ChatData(ChatFormat, TableData):
-    """Chat and instruction tuning of a GPT."""
+    """The `data` section for chat and instruction tuning of a GPT."""
+
+    families: ClassVar[tuple[str, ...]] = ("gpt",)
+    example_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    predicts_tokens: ClassVar[bool] = True
 
     kind: Literal["chat"] = "chat"
     drop_last: bool = False
@@ -130,19 +146,35 @@ class ChatData(ChatFormat, TableData):
     probabilities: list[NonNegativeFloat] | None = None
     """Mix the training files in these proportions instead."""
 
+    @classmethod
+    def defaults(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns one epoch at a low rate."""
+        return CONTINUED_TRAINING
+
+    def sample_shape(self, model: ModelConfig) -> SampleShape:
+        """Returns the length to which examples are cut."""
+        return SampleShape(self.max_length or min(DEFAULT_MAX_LENGTH, model.max_positions))
+
     @model_validator(mode="after")
-    def _lists_agree(self) -> Self:
-        if self.prompt_template is not None:
-            self.refuse_changed(
-                "data", ("chat_template",), "and `data.prompt_template` are both set; keep one"
-            )
-        shares = self.probabilities
-        if shares is not None and (len(shares) != len(self.train.files) or not any(shares)):
-            raise ValueError("`data.probabilities` needs a number for each training file, not all of them 0")
-        for part, files in (("validation", self.validation), ("test", self.test)):
-            if files:
-                files.check_sets(part, "files", has_metric=files.metric is not None)
-            if files and not (files.metric or files.metrics):
+    def _check_file_lists(self) -> Self:
+        if self.prompt_template is not None and self.chat_template is not None:
+            raise ValueError("`data.chat_template` and `data.prompt_template` are both set; keep one")
+        check_probabilities(self.probabilities, self.train)
+        for part, files in self.file_lists():
+            if not isinstance(files, ScoredChats):
+                continue
+            files.check_sets(part, "files", has_metric=files.metric is not None)
+            if not (files.metric or files.metrics):
                 unused = ("max_new_tokens", "predictions_prefix")
                 files.refuse_changed(f"data.{part}", unused, f"needs `data.{part}.metric.name`")
         return self
+
+
+def is_chat_tuned(identity: Mapping[str, str | None]) -> bool:
+    """Returns whether the model with that `Task.identity` comes from a chat run."""
+    return "chat_format" in identity
+
+
+def max_chat_length(model: ModelConfig, identity: Mapping[str, str | None]) -> int:
+    """Returns the most tokens of a chat: the length that the model was tuned with, or else the default."""
+    return int(identity.get("max_length") or min(DEFAULT_MAX_LENGTH, model.max_positions))

@@ -1,1 +1,1 @@
-"""What classification, tagging and question answering share."""
+"""What the tasks with a head share: classification, tagging and question answering."""

@@ -1,60 +1,67 @@
-"""An evaluation that scores what a head predicts."""
+"""An evaluation during training that scores what a head predicts."""
 
+import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megalith.eval import write_rows
 from megalith.train.config.run import RunConfig
-from megalith.train.config.scoring import MetricConfig
+from megalith.train.interfaces.data import digest_of
 from megalith.train.interfaces.evaluation import Evaluation, Part, Runner
 from megalith.train.tasks.labelled.examples import Example
-from megalith.train.tasks.labelled.labelling import Labelling
+from megalith.train.tasks.labelled.processor import Processor
+from megalith.train.tasks.shared.scored_sets import ScoredSet
+
+# A global batch has this many micro-batches at least, so that those of each rank are full.
+_MIN_MICRO_BATCHES = 16
 
 
-class Predicted(Evaluation):
+class HeadEvaluation(Evaluation):
+    """Logs the loss and the head's metrics on one file. `stored_format` is the `InputFormat` as the model keeps it."""
+
     watches = "head"
 
-    def __init__(
-        self,
-        labelling: Labelling,
-        examples: Sequence[Example],
-        name: str | None = None,
-        metric: MetricConfig | None = None,
-        predictions_file: Path | None = None,
-        **choice: Any,
-    ) -> None:
-        self.rows = labelling.encode(examples)
-        super().__init__(self.rows, name, **choice)
-        self._labelling, self._examples, self._file = labelling, examples, predictions_file
-        self.judge = labelling.judge(examples, metric)
-        self.metrics = dict.fromkeys(self.judge.keys, "max")
-        self.indices = self.rows.longest_first()
+    def __init__(self, processor: Processor, scored: ScoredSet, stored_format: str) -> None:
+        self._processor = processor
+        self.examples = processor.read_labelled(scored.file, scored.targets)
+        self._predictions_file = scored.predictions_file()
+        self.rows = processor.encode(self.examples)
+        digest = digest_of(_digest(self.examples), stored_format, scored.metric)
+        super().__init__(self.rows, scored.name_if_needed, micro_size=scored.micro_size, digest=digest)
+        self._head_metrics = processor.metrics(self.examples, scored.metric)
+        self.metrics = dict.fromkeys(self._head_metrics.keys, "max")
 
     def settle(self, config: RunConfig, part: Part) -> None:
-        """A limit counts examples, so that none is scored on only some of its rows."""
+        """Chooses the rows. A limit counts examples, so that none is scored on only some of its rows."""
         super().settle(config, part)
         limits = config.validation
-        count = limits.count(part, len(self._examples), self.global_size, limits.drop_last)
-        self._examples, self.indices = self._examples[:count], self.rows.longest_first(count)
-        self.global_size = max(
-            self.global_size, 16 * self.micro_size
-        )  # So that each rank's batches are full.
+        count = limits.count(part, len(self.examples), self.global_size, limits.drop_last)
+        self.examples = self.examples[:count]
+        self.indices = self.rows.longest_first(count)
+        self.global_size = max(self.global_size, _MIN_MICRO_BATCHES * self.micro_size)
 
     def keep(self, output: Any) -> np.ndarray:
-        return self._labelling.reduce(np.asarray(output))
+        """Returns what the predictions need of one micro-batch's logits."""
+        return self._processor.reduce(np.asarray(output))
 
     def score(self, runner: Runner) -> dict[str, float]:
+        """Returns the scores, which the first rank computes from the logits of the pass that found the loss."""
         outputs = runner.watched()
+        return runner.once(lambda: self._score_outputs(outputs))
 
-        def judge() -> dict[str, float]:
-            by_row = self.rows.by_row(outputs, self.indices)
-            predictions = self._labelling.predictions(self._examples, self.rows, by_row)
-            scores = self.judge.score(predictions)
-            if self._file:
-                write_rows(self._file, predictions)
-            return {key: scores[key] for key in self.metrics}
+    def _score_outputs(self, outputs: Sequence[np.ndarray]) -> dict[str, float]:
+        by_row = self.rows.split_outputs(outputs, self.indices)
+        predictions = self._processor.predictions(self.examples, self.rows, by_row)
+        scores = self._head_metrics.score(predictions)
+        if self._predictions_file:
+            write_rows(self._predictions_file, predictions)
+        return {key: scores[key] for key in self.metrics}
 
-        return runner.once(judge)
+
+def _digest(examples: Sequence[Example]) -> str:
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(example.content())
+    return digest.hexdigest()[:32]

@@ -1,54 +1,66 @@
-"""Scores a model that has a task's head."""
+"""The base of the `test` jobs that score a model's head."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import ClassVar
 
+from megalith.models import HeadConfig
 from megalith.train.config.scoring import MetricConfig
-from megalith.train.inference.opening import OpenedModel
-from megalith.train.inference.running import Running
-from megalith.train.inference.trial import Outcome, Request, Trial
-from megalith.train.tasks.labelled.rows import log_notes
-from megalith.train.tasks.spans.labelling import abstaining_if
-
-logger = logging.getLogger("megalith.train")
-
-_OPTIONS = {
-    "classification": ("average", "positive_class"),
-    "regression": (),
-    "tagging": ("references",),
-    "spans": ("language", "stride", "no_answer_threshold"),
-}
-_USUAL_METRICS = {"classification": "f1", "spans": "squad"}
+from megalith.train.interfaces.batch_runner import BatchRunner
+from megalith.train.interfaces.offer import Match, Offer
+from megalith.train.interfaces.opened_model import OpenedModel
+from megalith.train.interfaces.test_job import TestJob, TestRequest, TestResult
+from megalith.train.tasks.labelled.examples import Example
+from megalith.train.tasks.labelled.input_format import InputFormat
+from megalith.train.tasks.labelled.processor import Processor
+from megalith.train.tasks.labelled.token_rows import log_warnings
 
 
-class HeadTrial(Trial):
-    def __init__(self, model: OpenedModel, files: Sequence[str], request: Request) -> None:
-        names = ("columns", "header", "max_length", "stride", "no_answer_threshold")
-        labelling = model.labelling(**{name: getattr(request, name) for name in names})
-        kind = labelling.head.kind
-        allowed = ("header", "metric", "predictions", "max_length", *_OPTIONS[kind])
-        request.allow(f"a {kind} model", allowed, (*labelling.roles, "ignore"))
-        self._examples = examples = [row for one in request.sets(files) for row in labelling.read(*one)]
-        if (
-            kind == "spans" and labelling.reading.learnt is None
-        ):  # Only the questions tell what it has learnt.
-            labelling = replace(
-                labelling, reading=abstaining_if(not all(one.label for one in examples), labelling.reading)
-            )
-        settings = {name: getattr(request, name) for name in ("average", "positive_class", "language")}
-        metric = None
-        if request.metric or any(settings.values()):
-            usual = "binary_f1" if request.positive_class else _USUAL_METRICS.get(kind, "")
-            metric = MetricConfig(name=request.metric or usual, **settings)
-        self._labelling, self._judge = labelling, labelling.judge(examples, metric)
-        self._rows, self.eval_options = labelling.encode(examples), self._judge.eval_options
-        if self._rows.long and labelling.loses_text:
-            logger.warning(f"{labelling.describe_long(', '.join(files), self._rows.long, len(examples))}.")
-        log_notes(self._rows.notes)
+class HeadTest(TestJob):
+    """Reads labelled files as the model's training did, and gives the head's scores and its loss."""
 
-    def run(self, running: Running) -> Outcome:
-        outputs, loss = running.head_outputs(self._rows, self._labelling.reduce)
-        predictions = self._labelling.predictions(self._examples, self._rows, outputs)
-        scores = self._judge.score(predictions) | ({"loss": loss} if self._rows.has_loss else {})
-        return Outcome(scores | {"total": len(predictions)}, predictions)
+    processor_class: ClassVar[type[Processor]]
+
+    @classmethod
+    def own_options(cls, head: HeadConfig) -> Sequence[str]:
+        """Returns the options that this head honours, beyond those that every head does."""
+        return ()
+
+    def input_format(self, model: OpenedModel, request: TestRequest) -> InputFormat:
+        """Returns training's format, with whatever the options replace."""
+        form = InputFormat.like_training(model.identity).with_columns(request.columns)
+        return form.with_options(header=request.header, max_length=request.max_length)
+
+    def adapt(self, processor: Processor, examples: Sequence[Example]) -> Processor:
+        """Returns the processor with whatever the examples decide."""
+        return processor
+
+    def metric(self, request: TestRequest) -> MetricConfig | None:
+        """Returns the metric that the options ask for beyond the head's own, if any."""
+        return MetricConfig(name=request.metric) if request.metric else None
+
+    @classmethod
+    def offer(cls, model: OpenedModel, request: TestRequest) -> Offer | None:
+        """Offers to score any model whose head the processor serves."""
+        head = model.head
+        if head is None or head.kind not in cls.processor_class.head_kinds:
+            return None
+        options = ("header", "metric", "predictions", "max_length", *cls.own_options(head))
+        return Offer(Match.MODEL, f"a {head.kind} model", options, (*cls.processor_class.roles, "ignore"))
+
+    def __init__(self, model: OpenedModel, request: TestRequest) -> None:
+        processor = self.processor_class(self.input_format(model, request), model.tokenizer, model.config)
+        self._examples = [example for files in request.sets() for example in processor.read_labelled(*files)]
+        self._processor = processor = self.adapt(processor, self._examples)
+        self._metrics = processor.metrics(self._examples, self.metric(request))
+        self.eval_options = self._metrics.eval_options
+        self._rows = processor.encode(self._examples)
+        processor.report_long(", ".join(request.files), self._rows.long_examples, len(self._examples))
+        log_warnings(self._rows.warnings)
+
+    def run(self, runner: BatchRunner) -> TestResult:
+        """Returns the head's scores, its loss where that has a meaning, and the predictions."""
+        predictions, loss = self._processor.run(runner, self._examples, self._rows)
+        scores = self._metrics.score(predictions)
+        if self._rows.has_loss:
+            scores["loss"] = loss
+        return TestResult(scores | {"total": len(predictions)}, predictions)

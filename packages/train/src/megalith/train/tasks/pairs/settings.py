@@ -1,21 +1,26 @@
-"""Settings for T5's pairs of texts."""
+"""The settings of fine-tuning T5 on pairs of texts."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import (
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from megalith.indexed_data import table_format
-from megalith.train.config.rows import IgnoredColumns, Strings, TableData
-from megalith.train.config.scoring import MetricConfig, ScoredSets, check_one_each
-from megalith.train.config.section import Section
+from megalith.models import ModelConfig
+from megalith.train.config.scoring import MetricConfig, ScoredSets, check_one_for_each_file
+from megalith.train.config.task_settings import (
+    CONTINUED_TRAINING,
+    FileList,
+    FileWithTargets,
+    IgnoredColumns,
+    SampleShape,
+    Strings,
+    TableData,
+    check_probabilities,
+)
 
 
-class _Files(Section):
+class _Files(FileList):
     """Tables, or text files in which line i of a source file goes with line i of its target file."""
 
     files: Strings | None = None
@@ -25,14 +30,16 @@ class _Files(Section):
     targets: Strings | None = None
     """Files of outputs, one for each source file."""
 
-    def sets(self) -> list[tuple[str, str | None]]:
-        """Each table with None, or each source file with its target file."""
+    def sets(self) -> list[FileWithTargets]:
+        """Returns each table with None, or each source file with its target file."""
         if self.files:
             return [(file, None) for file in self.files]
         return list(zip(self.sources or (), self.targets or (), strict=True))
 
 
 class PairColumns(IgnoredColumns):
+    """The columns of a table of pairs."""
+
     source: str | None = None
     """The tables' column of inputs; null is `source` or `src`. `a.b` reaches into the objects of a column `a`."""
     target: str | None = None
@@ -40,6 +47,8 @@ class PairColumns(IgnoredColumns):
 
 
 class PairFiles(_Files):
+    """The training files, and how their texts are cut and wrapped in special tokens."""
+
     max_source_length: PositiveInt = 512
     """Longer inputs are cut to this many tokens."""
     max_target_length: PositiveInt = 128
@@ -54,8 +63,8 @@ class PairFiles(_Files):
     """Which end of an over-long text is lost."""
 
 
-class ScoredFiles(_Files, ScoredSets):
-    """Pairs that are decoded and scored, file by file."""
+class ScoredPairs(_Files, ScoredSets):
+    """The files of validation or the test, whose targets are generated and scored."""
 
     max_source_length: PositiveInt | None = None
     """Longer inputs are cut to this many tokens; null is as in training."""
@@ -77,21 +86,24 @@ class ScoredFiles(_Files, ScoredSets):
     """Skip the rows that do not fill the last batch."""
     metric: MetricConfig = MetricConfig()
 
-    def framed_like(self, train: PairFiles) -> PairFiles:
-        """These files, with training's framing wherever they have none of their own."""
+    def with_defaults_from(self, train: PairFiles) -> PairFiles:
+        """Returns these files with training's lengths and special tokens, wherever they set none of their own."""
         return train.model_copy(
             update=self.model_dump(include=set(PairFiles.model_fields), exclude_none=True)
         )
 
 
 class PairData(TableData):
-    """T5 fine-tuning."""
+    """The `data` section for fine-tuning T5 on source and target texts."""
+
+    families: ClassVar[tuple[str, ...]] = ("t5",)
+    implied_by: ClassVar[str | None] = "train"
+    example_model: ClassVar[str] = "google-t5/t5-small"
 
     kind: Literal["pairs"] = "pairs"
-    """Source and target texts."""
     train: PairFiles
-    validation: ScoredFiles | None = None
-    test: ScoredFiles | None = None
+    validation: ScoredPairs | None = None
+    test: ScoredPairs | None = None
     columns: PairColumns = PairColumns()
     header: bool | None = None
     """Whether CSV and TSV files name their columns; null is yes, unless data.columns gives only numbers."""
@@ -112,33 +124,43 @@ class PairData(TableData):
     allow_special: bool | None = None
     """Read spellings such as </s> in the pairs as special tokens. Null: they are text, and files full of them stop."""
 
-    def all_sets(self) -> list[tuple[str, str | None]]:
-        return [one for files in (self.train, self.validation, self.test) if files for one in files.sets()]
+    @classmethod
+    def defaults(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns one epoch at a low rate for a pretrained model. A run from random weights has no defaults."""
+        has_files = any(values.get(f"data.train.{field}") is not None for field in ("files", "sources"))
+        return CONTINUED_TRAINING if values.get("init_from") and has_files else {}
+
+    def sample_shape(self, model: ModelConfig) -> SampleShape:
+        """Returns the lengths to which sources and targets are cut."""
+        return SampleShape(self.train.max_source_length, self.train.max_target_length)
 
     @model_validator(mode="after")
-    def _lists_agree(self) -> Self:
-        for part in ("train", "validation", "test"):
-            if (files := getattr(self, part)) is None:
-                continue
-            if not (bool(files.sources) == bool(files.targets) != bool(files.files)):
+    def _check_file_lists(self) -> Self:
+        for part, files in self.file_lists():
+            has_only_tables = files.files and not (files.sources or files.targets)
+            has_only_text_files = files.sources and files.targets and not files.files
+            if not (has_only_tables or has_only_text_files):
                 raise ValueError(
                     f"give either `data.{part}.files`, or both `data.{part}.sources` and `data.{part}.targets`"
                 )
-            field = "files" if files.files else "sources"
-            check_one_each(files, part, "targets", field)
-            if isinstance(files, ScoredFiles):
-                files.check_sets(part, field, files.metric != MetricConfig())
-        shares = self.probabilities
-        if shares is not None and (len(shares) != len(self.train.sets()) or not any(shares)):
-            raise ValueError("`data.probabilities` needs a number for each training file, not all of them 0")
-        if self.columns != PairColumns() and not any(
-            target is None or table_format(source) or table_format(target)
-            for source, target in self.all_sets()
-        ):
+            files_field = "files" if files.files else "sources"
+            check_one_for_each_file(files, part, "targets", files_field)
+            if isinstance(files, ScoredPairs):
+                files.check_sets(part, files_field, has_metric=files.metric != MetricConfig())
+        check_probabilities(self.probabilities, self.train)
+        return self
+
+    @model_validator(mode="after")
+    def _check_table_settings(self) -> Self:
+        sets = self.all_sets()
+        has_table = any(
+            target is None or table_format(source) or table_format(target) for source, target in sets
+        )
+        if self.columns != PairColumns() and not has_table:
             raise ValueError(
                 "`data.columns.source` and `data.columns.target` are for tables; give `data.train.files`"
             )
-        if any(target for _, target in self.all_sets()):
+        if any(target for _, target in sets):
             for_tables = ("header", "source_template", "target_template")
             self.refuse_changed("data", for_tables, "is for tables; give every set as `files`")
         for side in ("source", "target"):

@@ -1,155 +1,141 @@
-"""Reads pairs from tables or text files, and fits the tokenizer to what they hold."""
+"""Reads a set of pairs: whole if it is to be scored, and as a summary if it is to be trained on."""
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-from megalith.indexed_data import RecordWriter
-from megalith.tokenize import Tokenizer, find_unspellable, spacing_like, with_characters
+from megalith.tokenize import Tokenizer, find_unspellable
 from megalith.train.checkpoint.data_files import DataFile
 from megalith.train.errors import TrainError
-from megalith.train.tasks.pairs.reading import PairReading
+from megalith.train.tasks.pairs.pair_format import PairFormat
 from megalith.train.tasks.pairs.settings import PairData
 from megalith.train.tasks.shared.streaming import Reservoir, cached, chunks
-from megalith.train.tasks.shared.targets import MOST_LOST, refuse_lossy, refuse_markers
 
-_CHARACTERS_SHOWN = 20
-_SAMPLE_PAIRS, _SAMPLE_CHARACTERS = 4096, 2000
+# The tokenizer is checked on this many pairs, and on this much of each text.
+_SAMPLE_PAIRS = 4096
+_SAMPLE_CHARACTERS = 2000
+
+Pair = tuple[str, str]
 
 
-def filled_pairs(
-    source_file: str, target_file: str | None, reading: PairReading
-) -> Iterator[tuple[str, str]]:
+def nonblank_pairs(source_file: str, target_file: str | None, form: PairFormat) -> Iterator[Pair]:
     """Yields each pair, stripped. A line that is blank on both sides is no example."""
-    return (pair for pair in _stripped(source_file, target_file, reading) if any(pair))
+    return filter(any, _stripped_pairs(source_file, target_file, form))
 
 
 @dataclass(frozen=True)
 class PairTexts:
-    """A set that is scored, and so is held in memory. The texts are those of `filled_pairs`."""
+    """All pairs of a set that is scored, in memory. Those that are blank on both sides are left out."""
 
-    source_file: str
     target_file: str
     sources: list[str]
     targets: list[str]
     lines: list[int]
-    """Where each pair stands, from 0."""
+    """Each pair's line in the files, from 0."""
     line_count: int
 
     @classmethod
-    def read(cls, source_file: str, target_file: str | None, reading: PairReading) -> Self:
-        """With no target file, the source file is a table of both."""
-        pairs = list(_stripped(source_file, target_file, reading))
+    def read(cls, source_file: str, target_file: str | None, form: PairFormat) -> Self:
+        """Returns the pairs of two files. With no target file, the source file is a table of both."""
+        pairs = list(_stripped_pairs(source_file, target_file, form))
         lines = [line for line, pair in enumerate(pairs) if any(pair)]
         if not lines:
             raise _all_blank(source_file, target_file)
-        sources, targets = ([pairs[line][side] for line in lines] for side in (0, 1))
-        return cls(source_file, target_file or source_file, sources, targets, lines, len(pairs))
+        sources = [pairs[line][0] for line in lines]
+        targets = [pairs[line][1] for line in lines]
+        return cls(target_file or source_file, sources, targets, lines, len(pairs))
 
     def digest(self) -> str:
-        return hashlib.sha256(_lines([*self.sources, *self.targets])).hexdigest()[:32]
+        """Returns a digest of all sources, followed by all targets."""
+        return hashlib.sha256(_as_lines([*self.sources, *self.targets])).hexdigest()[:32]
 
     def targets_by_line(self) -> list[str]:
-        """For messages that give a line's number. The first target stands in for each blank pair."""
+        """Returns a target for every line, so that a message's line number is right. The first fills blank lines."""
         by_line = dict(zip(self.lines, self.targets, strict=True))
         return [by_line.get(line, self.targets[0]) for line in range(self.line_count)]
 
 
 @dataclass(frozen=True)
-class PairSurvey:
-    """What is known of a set of training pairs before they are tokenized."""
+class PairSummary:
+    """What a set of training pairs holds, found before it is tokenized and without keeping it in memory."""
 
     source_file: str
     target_file: str | None
     line_count: int
     pairs: int
+    """The number of lines that are not blank on both sides."""
     digest: str
-    sample: list[list[str]]
-    """The starts of some pairs, from all over the file."""
+    """The same as `PairTexts.digest`."""
+    sample_sources: list[str]
+    sample_targets: list[str]
+    """These two have the starts of some pairs, from all over the files."""
     unspellable: list[str]
     """The characters of the targets that the tokenizer lacks, the commonest first."""
     unspellable_targets: int
+    """The number of targets that have any of them."""
 
     @classmethod
     def of(cls, source_file: str, target_file: str | None, data: PairData, tokenizer: Tokenizer) -> Self:
-        reading, allow_special = PairReading.of(data), bool(data.allow_special)
+        """Returns the summary of two files, or of one table, from the cache if it is there."""
+        form, allow_special = PairFormat.of(data), bool(data.allow_special)
+        records = cached(
+            lambda _: _summarise(source_file, target_file, form, tokenizer, allow_special),
+            [source_file, target_file],
+            cache_dir=data.cache_dir,
+            tokenizer=tokenizer,
+            settings=("summary", form, allow_special),
+        )
+        return cls(source_file, target_file, **records.facts)
 
-        def build(writer: RecordWriter) -> dict[str, Any]:
-            digest, characters, line_count, count, affected = hashlib.sha256(), Counter[str](), 0, 0, 0
-            for chunk in chunks(_stripped(source_file, target_file, reading), lambda pair: pair):
-                pairs = [pair for pair in chunk if any(pair)]
-                digest.update(_lines(source for source, _ in pairs))
-                found = find_unspellable(
-                    tokenizer, [target for _, target in pairs], allow_special=allow_special
-                )
-                characters.update(found.characters)
-                line_count, count, affected = (
-                    line_count + len(chunk),
-                    count + len(pairs),
-                    affected + found.texts,
-                )
-            if not count:
-                raise _all_blank(source_file, target_file)
-            # The digest has all targets after all sources, so it takes a second pass.
-            sample = Reservoir[tuple[str, str]](_SAMPLE_PAIRS)
-            for _, target in sample.watch(
-                filled_pairs(source_file, target_file, reading), lambda pair: [pair]
-            ):
-                digest.update(_lines([target]))
-            return {
-                "line_count": line_count,
-                "pairs": count,
-                "digest": digest.hexdigest()[:32],
-                "sample": [[text[:_SAMPLE_CHARACTERS].strip() for text in pair] for pair in sample.items],
-                "unspellable": [character for character, _ in characters.most_common()],
-                "unspellable_targets": affected,
-            }
-
-        files = [source_file, target_file]
-        facts = cached(build, files, data.cache_dir, tokenizer, "survey", reading, allow_special).facts
-        return cls(source_file, target_file, **facts)
+    @property
+    def file_of_targets(self) -> str:
+        """Returns the file that has the targets, for messages."""
+        return self.target_file or self.source_file
 
     def as_data_file(self) -> DataFile:
+        """Returns the record by which a resumed run recognises these pairs."""
         return DataFile(self.source_file, f"{self.line_count:,} rows", self.digest)
 
 
-def fit_tokenizer(
-    tokenizer: Tokenizer, surveys: Sequence[PairSurvey], data: PairData, *, is_resumed: bool
-) -> Tokenizer:
-    """Returns a tokenizer that can write the targets as they are spelt. A resumed run keeps its ids."""
-    for survey in surveys if data.restart or not is_resumed else ():
-        target_file = survey.target_file or survey.source_file
-        sources, targets = ([pair[side] for pair in survey.sample] for side in (0, 1))
-        if data.allow_special is None:
-            refuse_markers(tokenizer, sources, survey.source_file)
-            refuse_markers(tokenizer, targets, target_file)
-        if survey.unspellable and data.add_characters and not is_resumed:
-            tokenizer = with_characters(tokenizer, survey.unspellable)
-        elif survey.unspellable_targets > MOST_LOST * survey.pairs and not data.allow_lossy_targets:
-            more = len(survey.unspellable) - _CHARACTERS_SHOWN
-            raise TrainError(
-                f"{survey.unspellable_targets:,} of the {survey.pairs:,} targets in {target_file} can never be learnt, "
-                f"since the tokenizer cannot spell {' '.join(survey.unspellable[:_CHARACTERS_SHOWN])}"
-                f"{f' and {more:,} more' if more > 0 else ''} in them. Add `data.add_characters`=true to give it and "
-                "the model those characters"
-                + (", in a new `run_dir` with this run as `init_from`." if is_resumed else ".")
-            )
-    tokenizer = spacing_like(tokenizer, [target for survey in surveys for _, target in survey.sample])
-    for survey in surveys if (data.restart or not is_resumed) and not data.allow_lossy_targets else ():
-        targets = [target for _, target in survey.sample]
-        refuse_lossy(
-            tokenizer, targets, survey.target_file or survey.source_file, "targets", bool(data.allow_special)
-        )
-    return tokenizer
+def _summarise(
+    source_file: str, target_file: str | None, form: PairFormat, tokenizer: Tokenizer, allow_special: bool
+) -> dict[str, Any]:
+    digest, unspellable = hashlib.sha256(), Counter[str]()
+    line_count = pair_count = unspellable_targets = 0
+    for chunk in chunks(_stripped_pairs(source_file, target_file, form), lambda pair: pair):
+        pairs = [pair for pair in chunk if any(pair)]
+        line_count += len(chunk)
+        pair_count += len(pairs)
+        digest.update(_as_lines(source for source, _ in pairs))
+        found = find_unspellable(tokenizer, [target for _, target in pairs], allow_special=allow_special)
+        unspellable.update(found.characters)
+        unspellable_targets += found.texts
+    if not pair_count:
+        raise _all_blank(source_file, target_file)
+
+    # The digest has all targets after all sources, so it takes a second pass.
+    sample = Reservoir[Pair](_SAMPLE_PAIRS)
+    for pair in nonblank_pairs(source_file, target_file, form):
+        digest.update(_as_lines([pair[1]]))
+        sample.add(pair)
+    return {
+        "line_count": line_count,
+        "pairs": pair_count,
+        "digest": digest.hexdigest()[:32],
+        "sample_sources": [source[:_SAMPLE_CHARACTERS].strip() for source, _ in sample.items],
+        "sample_targets": [target[:_SAMPLE_CHARACTERS].strip() for _, target in sample.items],
+        "unspellable": [character for character, _ in unspellable.most_common()],
+        "unspellable_targets": unspellable_targets,
+    }
 
 
-def _stripped(source_file: str, target_file: str | None, reading: PairReading) -> Iterator[tuple[str, str]]:
-    return ((source.strip(), target.strip()) for source, target in reading.read(source_file, target_file))
+def _stripped_pairs(source_file: str, target_file: str | None, form: PairFormat) -> Iterator[Pair]:
+    return ((source.strip(), target.strip()) for source, target in form.read_pairs(source_file, target_file))
 
 
-def _lines(texts: Iterable[str]) -> bytes:
+def _as_lines(texts: Iterable[str]) -> bytes:
     return "".join(f"{text}\n" for text in texts).encode()
 
 

@@ -1,1 +1,1 @@
-"""What the readers of chats, pairs and labelled tables share."""
+"""What several tasks need: reading tables, caching examples, validation sets, and generating text."""

@@ -1,4 +1,4 @@
-"""Reads a table's cell as a text or as a label."""
+"""Reads a table's cell as a text, a label or a number."""
 
 import re
 import unicodedata
@@ -8,10 +8,12 @@ from typing import Any
 from megalith.train.errors import Problem, TrainError
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0*")
+_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_LARGEST_NUMBER = 1e30
 
 
 def text_of(value: Any, place: str, role: str) -> str:
-    """Returns the cell's text. A number is spelt out, and a missing value is empty."""
+    """Returns the cell's text. A number becomes its digits, and a missing value is empty. Raises for a list."""
     if not isinstance(value, str | int | float | None):
         raise TrainError(
             Problem(f"{place}: the {role} is {str(value)[:40]}, which is no text. Give one text.")
@@ -20,10 +22,21 @@ def text_of(value: Any, place: str, role: str) -> str:
 
 
 def label_name(value: Any) -> str:
-    """Returns a label in one spelling for all formats. In a column with a gap, pandas writes 1 as 1.0."""
+    """Returns a label in one spelling for all file formats. A missing value or NaN is empty.
+
+    1.0 becomes 1, since pandas writes integers that way in a column with a missing value.
+    """
     text = "" if value is None or value != value else str(value).strip()
     whole = "." in text and _WHOLE_NUMBER.fullmatch(text)
     return whole[1] if whole else unicodedata.normalize("NFC", text)
+
+
+def number_in(label: str) -> float | None:
+    """Returns the number that a label spells, with a decimal point or a decimal comma, or else None."""
+    if not _NUMBER.fullmatch(label):
+        return None
+    number = float(label.replace(",", "."))
+    return number if abs(number) < _LARGEST_NUMBER else None
 
 
 def is_false(value: Any) -> bool:
@@ -33,12 +46,11 @@ def is_false(value: Any) -> bool:
 
 def contains(text: str, part: str) -> bool:
     """Returns whether the text has that part, and not only as a piece of a longer word."""
-    place = text.find(part)
-    while place >= 0:
-        edges = text[max(0, place - 1) : place + 1], text[place + len(part) - 1 : place + len(part) + 1]
-        if not any(len(edge) == 2 and edge.isascii() and edge.isalnum() for edge in edges):
+    start = text.find(part)
+    while start >= 0:
+        if not (_is_inside_word(text, start) or _is_inside_word(text, start + len(part))):
             return True
-        place = text.find(part, place + 1)
+        start = text.find(part, start + 1)
     return False
 
 
@@ -49,3 +61,9 @@ def texts_in(value: Any) -> Iterator[str]:
             yield from texts_in(item)
     elif value is not None and (text := str(value).strip()):
         yield text
+
+
+def _is_inside_word(text: str, boundary: int) -> bool:
+    """Returns whether there is an ASCII letter or digit on both sides of this position."""
+    neighbours = text[max(0, boundary - 1) : boundary + 1]
+    return len(neighbours) == 2 and neighbours.isascii() and neighbours.isalnum()

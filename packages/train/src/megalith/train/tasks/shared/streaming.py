@@ -9,16 +9,14 @@ from typing import Any, Generic, TypeVar
 
 import megalith.indexed_data
 import megalith.tokenize
-import megalith.train
 from megalith.indexed_data import Records, RecordWriter, cached_records
 from megalith.tokenize import Tokenizer, definition_digest
 
 # A tokenizer takes about 100 bytes for each character that it is given at once.
-_CHARACTERS_AT_ONCE, _ROWS_AT_ONCE = 1 << 18, 1024
-_MOST_CHARACTERS_PER_TOKEN = 64
+_CHUNK_CHARACTERS = 1 << 18
+_CHUNK_ROWS = 1024
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 
 def chunks(items: Iterable[T], texts_of: Callable[[T], Iterable[str]]) -> Iterator[list[T]]:
@@ -27,7 +25,7 @@ def chunks(items: Iterable[T], texts_of: Callable[[T], Iterable[str]]) -> Iterat
     for item in items:
         chunk.append(item)
         size += sum(map(len, texts_of(item)))
-        if size >= _CHARACTERS_AT_ONCE or len(chunk) >= _ROWS_AT_ONCE:
+        if size >= _CHUNK_CHARACTERS or len(chunk) >= _CHUNK_ROWS:
             yield chunk
             chunk, size = [], 0
     if chunk:
@@ -35,38 +33,36 @@ def chunks(items: Iterable[T], texts_of: Callable[[T], Iterable[str]]) -> Iterat
 
 
 class Reservoir(Generic[T]):
-    """A seeded random sample of a stream, or all of it if it is short."""
+    """A seeded, uniform sample of a stream, which has all of the stream if that is short."""
 
     def __init__(self, size: int) -> None:
         self.items: list[T] = []
-        self._size, self._seen, self._random = size, 0, random.Random(0)
+        self._size = size
+        self._seen = 0
+        self._random = random.Random(0)
 
-    def watch(self, rows: Iterable[R], items_of: Callable[[R], Iterable[T]]) -> Iterator[R]:
-        """Yields the rows, and samples their items on the way."""
-        for row in rows:
-            for item in items_of(row):
-                self._seen += 1
-                if len(self.items) < self._size:
-                    self.items.append(item)
-                elif (place := int(self._random.random() * self._seen)) < self._size:
-                    self.items[place] = item
-            yield row
-
-
-def within_reach(text: str, max_length: int) -> str:
-    """Returns a very long text without its middle, which no cut to `max_length` tokens keeps."""
-    reach = max(_CHARACTERS_AT_ONCE, _MOST_CHARACTERS_PER_TOKEN * max_length)
-    return text if len(text) <= 2 * reach else text[:reach] + text[-reach:]
+    def add(self, item: T) -> None:
+        """Takes the stream's next item, and keeps it with the right probability."""
+        self._seen += 1
+        if len(self.items) < self._size:
+            self.items.append(item)
+        elif (slot := int(self._random.random() * self._seen)) < self._size:
+            self.items[slot] = item
 
 
 def cached(
     build: Callable[[RecordWriter], Mapping[str, Any]],
     files: Sequence[str | None],
+    *,
     cache_dir: str | None,
     tokenizer: Tokenizer | None,
-    *settings: object,
+    settings: object,
 ) -> Records:
-    """Returns the records that `build` makes of the files. The tokenizer and `settings` must decide the rest."""
+    """Returns the records that `build` writes, with the dict that it returns as their `facts`.
+
+    Those of large files are kept on disk. The files' content, the tokenizer and the repr of `settings` are the
+    cache's key, so `build` must depend on nothing else.
+    """
 
     def key() -> object:
         return _code_digest(), tokenizer and definition_digest(tokenizer), settings
@@ -76,10 +72,11 @@ def cached(
 
 @cache
 def _code_digest() -> str:
-    """Stands for the code that makes examples, so that an upgrade never meets stale ones."""
+    """Returns a digest of the code that makes examples, so that an upgrade never meets stale ones."""
+    libraries = [Path(str(package.__file__)).parent for package in (megalith.indexed_data, megalith.tokenize)]
+    train = Path(__file__).parents[2]
     digest = hashlib.sha256()
-    for package in (megalith.indexed_data, megalith.tokenize, megalith.train):
-        folder = Path(str(package.__file__)).parent
-        for path in sorted({*folder.rglob("*.py"), *folder.glob("_common/*.py")}):
+    for folder in (*libraries, train):
+        for path in sorted({*folder.rglob("*.py"), *folder.glob("_common/**/*.py")}):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,0 +1,80 @@
+"""What a task gives `megalith test`: a job that scores a trained model on some files."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megalith.train.config.task_settings import FileWithTargets
+from megalith.train.errors import TrainError
+from megalith.train.interfaces.batch_runner import BatchRunner
+from megalith.train.interfaces.offer import Offer
+from megalith.train.interfaces.opened_model import OpenedModel
+
+
+@dataclass(frozen=True)
+class TestRequest:
+    """The files to score, and the options that depend on the job. They have the names that `evaluate` gives them."""
+
+    files: Sequence[str]
+    references: Sequence[str] | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    header: bool | None = None
+    metric: str | None = None
+    average: str | None = None
+    positive_class: str | None = None
+    language: str | None = None
+    predictions: str | None = None
+    max_length: int | None = None
+    max_new_tokens: int | None = None
+    stride: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The values that the user gave to the tasks' own `test_options`."""
+
+    def given_options(self) -> list[str]:
+        """Returns the keywords of the options that the user has set, apart from the files and their columns."""
+        common = {
+            name: value for name, value in vars(self).items() if name not in ("files", "columns", "options")
+        }
+        return [name for name, value in {**common, **self.options}.items() if value is not None]
+
+    def sets(self) -> list[FileWithTargets]:
+        """Returns each file with its file of references, or with None."""
+        if self.references and len(self.references) != len(self.files):
+            raise TrainError("--references needs one file for each file of --input.")
+        return list(itertools.zip_longest(self.files, self.references or ()))
+
+
+class TestResult(NamedTuple):
+    """The scores to print, and the rows to write to --predictions. Each row starts with its `input`."""
+
+    scores: dict[str, float]
+    predictions: Sequence[Mapping[str, Any]] = ()
+
+
+class TestJob(ABC):
+    """One way to score a model. It is made in one process, and may then be pickled and sent to the ranks."""
+
+    eval_options = ""
+    """The options with which `megalith eval` gives the same score from the predictions."""
+
+    @classmethod
+    @abstractmethod
+    def offer(cls, model: OpenedModel, request: TestRequest) -> Offer | None:
+        """Returns an offer if this job can score that model on those files. Every job is asked, so be quick."""
+
+    @abstractmethod
+    def __init__(self, model: OpenedModel, request: TestRequest) -> None:
+        """Reads and checks the files, before any weights are loaded."""
+
+    @abstractmethod
+    def run(self, runner: BatchRunner) -> TestResult:
+        """Runs the model and scores it. Every rank calls this."""
+
+
+def indexed_prefix(file: str) -> str | None:
+    """Returns the name without .bin or .idx if it names an indexed dataset, and otherwise None."""
+    prefix = file.removesuffix(".idx").removesuffix(".bin")
+    return prefix if Path(f"{prefix}.idx").expanduser().is_file() else None

@@ -1,0 +1,105 @@
+"""Reads tables of texts, or pairs of texts, with a class or a number for each."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from megalith.eval import names_a_class
+from megalith.indexed_data import Column, column_names, read_cell, read_table, table_format
+from megalith.train.errors import TrainError
+from megalith.train.tasks.labelled.examples import Example, ExampleFile
+from megalith.train.tasks.labelled.input_format import InputFormat
+from megalith.train.tasks.labelled.tables import Table, open_table, stored_class_names
+from megalith.train.tasks.shared.cells import label_name, text_of
+from megalith.train.tasks.shared.columns import column_setting, find_column, ignore_setting
+from megalith.train.tasks.shared.unread_columns import ColumnKind
+
+# The usual names of each column. After our own come GLUE's.
+_TEXT = ("text", "sentence", "sentence1", "premise", "question1", "#1 String", "text_a", "text1", "input")
+_TEXT_PAIR = ("text_pair", "sentence2", "hypothesis", "question2", "#2 String", "text_b", "text2")
+_LABEL = ("label", "labels", "gold_label", "is_duplicate", "Quality", "score")
+_LABEL_NAME = ("label_text", "label_name")
+# The names of columns that are likely to hold a text which the label depends on.
+_SECOND_TEXT = (
+    r"text_pair|text_?[b12]|sentence_?[12ab]|question_?[12]?|#2_string|premise|hypothesis|context|passage|query|claim"
+    r"|evidence|aspect|target"
+)
+
+
+def open_classified_table(file: str, form: InputFormat, labelled: bool) -> ExampleFile:
+    """Finds a table's texts and, if it is `labelled`, its labels. Rows are read as they are asked for."""
+    usual = _usual_text_columns(file, form)
+    if labelled:
+        usual["label"] = _LABEL
+    setting = column_setting("text_pair", "{name}", form.is_training)
+    fix = f"Read it as the second text with {setting}, or join it to a text that is read"
+    second_text = ColumnKind(_SECOND_TEXT, "a text that the label depends on", fix)
+    table = open_table(file, form, usual, optional=["text_pair"], unread_kinds=[second_text])
+    return ExampleFile(_read_examples(file, table, form), table.names)
+
+
+def _usual_text_columns(file: str, form: InputFormat) -> dict[str, Sequence[str]]:
+    usual: dict[str, Sequence[str]] = {"text": _TEXT, "text_pair": _TEXT_PAIR}
+    if "text" in form.columns:  # Then the table is not GLUE's, and its names are not guessed.
+        usual["text_pair"] = ["text_pair"]
+    elif form.has_header and _is_qnli(file):
+        usual = {"text": ["question"], "text_pair": ["sentence"]}
+    if form.trained and "text_pair" not in {*form.trained.columns, *form.columns}:
+        del usual["text_pair"]
+    return usual
+
+
+def _is_qnli(file: str) -> bool:
+    """Returns whether the table has the columns of GLUE's QNLI, where `sentence` is the second text."""
+    keys = column_names(file, [Column(_TEXT, "")]) if table_format(file) else []
+    has_question, has_sentence, has_text = (
+        find_column([name], keys) for name in ("question", "sentence", "text")
+    )
+    return bool(has_question and has_sentence and not has_text)
+
+
+def _read_examples(file: str, table: Table, form: InputFormat) -> Iterator[Example]:
+    label_column = table.names.get("label")
+    class_names = _class_names(file, label_column, form) if label_column else {}
+    has_rows = has_text = False
+    for place, cells in table.rows:
+        texts = tuple(text_of(cells[role], place, role) for role in ("text", "text_pair") if role in cells)
+        has_rows, has_text = True, has_text or any(map(str.strip, texts))
+        label = _label_in(cells["label"], place) if "label" in cells else None
+        yield Example(place, texts, label, None, class_names)
+    if label_column and has_rows and not has_text:
+        raise TrainError(f"{file}: every text is empty. Give {form.column_option('text')} another column.")
+
+
+def _label_in(cell: Any, place: str) -> str:
+    value = read_cell(cell, place)
+    if isinstance(value, list) and len(value) == 1:
+        (value,) = value
+    if isinstance(value, list | dict):
+        raise TrainError(
+            f"{place}: the label is {str(value)[:40]}, and multi-label classification is not built. Give each row "
+            "one label."
+        )
+    if not (label := label_name(value)):
+        raise TrainError(f"{place}: the label is empty. Fill it in, or remove the row.")
+    return label
+
+
+def _class_names(file: str, label_column: str, form: InputFormat) -> dict[str, str]:
+    """Returns the names of numbered classes: those in a Parquet file's schema, or in a column beside the label."""
+    names = stored_class_names(file, label_column)
+    if names or not form.has_header or label_column.casefold() != "label":
+        return names
+    numbers, texts = Column([label_column], ""), Column(_LABEL_NAME, "", optional=True)
+    name_column = texts.find(column_names(file, [numbers], every_row=True))
+    if not name_column or name_column in form.ignored:
+        return {}
+    for row in read_table(file, [numbers, texts]):
+        number, name = map(label_name, row.values)
+        if not number.lstrip("-").isdecimal():
+            return {}
+        if names_a_class(number, name) and names.setdefault(number, name) != name:
+            raise TrainError(
+                f"{file}, {row.place}: {name_column!r} calls the class {number} {name[:60]!r}, but an earlier row "
+                f"calls it {names[number][:60]!r}. Correct one, or add {ignore_setting(name_column, form.is_training)}."
+            )
+    return dict(sorted(names.items(), key=lambda entry: int(entry[0])))

@@ -1,0 +1,150 @@
+"""Tokenizes texts for a classification or regression head, and turns its logits into predictions."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from megalith.eval import NO_LABELS, is_no_label
+from megalith.indexed_data import read_lines, table_format
+from megalith.train.config.scoring import MetricConfig
+from megalith.train.interfaces.predict_job import Prediction
+from megalith.train.tasks.classification.data import open_classified_table
+from megalith.train.tasks.classification.metrics import MAX_LISTED_CLASSES, classification_metrics
+from megalith.train.tasks.labelled.examples import Example, ExampleFile
+from megalith.train.tasks.labelled.processor import HeadMetrics, Processor
+from megalith.train.tasks.labelled.token_rows import LabelLayout, TokenRows
+from megalith.train.tasks.shared.cells import number_in
+from megalith.train.tasks.shared.cutting import cut_to, without_middle
+from megalith.train.tasks.shared.streaming import chunks
+
+
+class ClassificationProcessor(Processor):
+    """Gives each text, or pair of texts, one row and one class or number. A long example is cut."""
+
+    head_kinds = ("classification", "regression")
+    roles = ("text", "text_pair", "label")
+
+    @property
+    def label_layout(self) -> LabelLayout:
+        """Returns one label for each row: a class's number, or a float."""
+        return LabelLayout(is_float=self.head.kind == "regression")
+
+    def open_file(self, file: str, targets: str | None, labelled: bool) -> ExampleFile:
+        """Opens a table or, if no labels are needed and nothing suggests a table, a file of lines."""
+        if labelled or table_format(file) or self.form.columns or self.form.header is not None:
+            return open_classified_table(file, self.form, labelled)
+        return ExampleFile(self.examples_of(read_lines(file)), description="lines")
+
+    def labels_of(self, example: Example) -> Iterable[str]:
+        """Returns the example's one label."""
+        return [example.label]
+
+    def unlabelled_marks(self, counts: Mapping[str, int], class_names: Mapping[str, str]) -> set[str]:
+        """Returns the labels such as -1 that are no class of the head or of the file, and mark a row as unlabelled."""
+        classes = self.head.labels
+        if not classes:
+            return set()
+        candidates = {mark for mark in NO_LABELS if mark in counts and mark not in (*classes, *class_names)}
+        return {mark for mark in candidates if class_names or is_no_label(mark, counts, len(classes))}
+
+    def encode(self, examples: Sequence[Example]) -> TokenRows:
+        """Returns one row for each example. Raises for a label that the head lacks."""
+        text_count = self._text_count(examples)
+        rows = TokenRows(self.template(text_count), self.label_layout)
+        room = self.max_length - rows.template.size
+        targets = iter(self.targets(examples))
+        for chunk in chunks(examples, lambda example: example.texts):
+            columns = [
+                self.tokenizer.encode_batch(without_middle(example.texts[number], room) for example in chunk)
+                for number in range(text_count)
+            ]
+            for texts in zip(*columns, strict=True):
+                is_long = sum(map(len, texts)) > room
+                rows.add_row(
+                    _cut_longest_first(texts, room, self.form.cut) if is_long else texts, [next(targets)]
+                )
+                rows.end_example(is_long)
+        return rows
+
+    def targets(self, examples: Sequence[Example]) -> list[float]:
+        """Returns what the head should give each example: its class's number, or its value. It is 0 with no label."""
+        target_of = self._class_number if self.head.labels else _value
+        return [0 if example.label is None else target_of(example) for example in examples]
+
+    def reduce(self, logits: np.ndarray) -> np.ndarray:
+        """Returns each row's likeliest class, its probability and, for few classes, all probabilities.
+
+        A regression's number stays as it is.
+        """
+        if not self.head.labels:
+            return logits
+        probabilities = _softmax(logits)
+        listed = [probabilities] if len(self.head.labels) <= MAX_LISTED_CLASSES else []
+        return np.column_stack([probabilities.argmax(1), probabilities.max(1), *listed])
+
+    def predictions(
+        self, examples: Sequence[Example], rows: TokenRows, outputs: Sequence[np.ndarray]
+    ) -> list[Prediction]:
+        """Returns each example's class with its probabilities, or its number."""
+        labels, predictions = self.head.labels, []
+        for example, output, target in zip(examples, outputs, self.targets(examples), strict=True):
+            row: Prediction = dict(zip(("input", "input_pair"), example.texts, strict=False))
+            if labels:
+                row |= {"pred": labels[int(output[0])], "score": float(output[1])}
+                if len(output) > 2:
+                    row["probabilities"] = output[2:].tolist()
+            else:
+                row["pred"] = float(output[0]) if math.isfinite(output[0]) else None
+            if example.label is not None:
+                row["label"] = labels[int(target)] if labels else target
+            predictions.append(row)
+        return predictions
+
+    def metrics(self, examples: Sequence[Example], metric: MetricConfig | None) -> HeadMetrics:
+        """Returns accuracy and F1 for classes, or the correlations for numbers."""
+        return classification_metrics(self.head, metric)
+
+    def _text_count(self, examples: Sequence[Example]) -> int:
+        """Returns whether the model reads one text or two. Raises for an example that has another number."""
+        if self.form.columns.get("text_pair"):
+            count = 2
+        elif self.form.trained:
+            count = 2 if "text_pair" in self.form.trained.columns else 1
+        else:
+            count = len(examples[0].texts)
+        for example in examples:
+            if len(example.texts) != count or count > 2:
+                raise example.error(
+                    f"the model reads {'one text' if count == 1 else 'a pair of texts'}; give that."
+                )
+        return count
+
+    def _class_number(self, example: Example) -> float:
+        number = self.label_index.find(example.label, example.class_names)
+        if number is None:
+            raise self.label_index.unknown_label_error(
+                example, example.label, noun="label", is_training=self.form.is_training
+            )
+        return number
+
+
+def _value(example: Example) -> float:
+    value = number_in(example.label)
+    if value is None:
+        raise example.error(f"the label {example.label[:60]!r} is no number. Correct it.")
+    return value
+
+
+def _cut_longest_first(texts: Sequence[list[int]], room: int, side: str) -> list[list[int]]:
+    """Returns one text or two in `room` tokens, as transformers cuts them: the longer first, keeping any odd token."""
+    lengths = [room]
+    if len(texts) == 2:
+        shorter = min(*map(len, texts), room // 2)
+        lengths = [room - shorter, shorter] if len(texts[0]) > len(texts[1]) else [shorter, room - shorter]
+    return [cut_to(ids, length, side) for ids, length in zip(texts, lengths, strict=True)]
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
+    return np.nan_to_num(weights / weights.sum(-1, keepdims=True), copy=False)

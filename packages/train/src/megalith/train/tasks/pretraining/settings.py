@@ -1,0 +1,128 @@
+"""The settings of pretraining on .bin/.idx datasets."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+
+from megalith.models import ModelConfig
+from megalith.train.config.registry import TASKS
+from megalith.train.config.task_settings import CONTINUED_TRAINING, SampleShape, Strings, TaskData
+
+_FIELD_PREFIXES = {"training": "", "validation": "validation_", "test": "test_"}
+# The manual describes a field by the first task that has it, so this speaks for all of them.
+_KIND_DESCRIPTION = (
+    f"The task: {', '.join(TASKS)}, or module:Class for your own. indexed pretrains on .bin/.idx."
+)
+
+
+class IndexedData(TaskData):
+    """The `data` section for pretraining on .bin/.idx datasets."""
+
+    families_by_field: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "mask_probability": ("bert", "t5"),
+        "validation_mask_probability": ("bert", "t5"),
+        "whole_words": ("bert", "t5"),
+        "short_probability": ("bert", "t5"),
+        "decoder_length": ("t5",),
+        "shuffle_documents": ("gpt",),
+        "eod_mask_loss": ("gpt",),
+        "reset_position_ids": ("gpt",),
+        "reset_attention_mask": ("gpt",),
+    }
+    predicts_tokens: ClassVar[bool] = True
+    is_tokenized: ClassVar[bool] = True
+    builds_indices: ClassVar[bool] = True
+
+    kind: Literal["indexed"] = Field("indexed", description=_KIND_DESCRIPTION)
+    prefixes: Strings | None = None
+    """One or more datasets, each named without .bin or .idx."""
+    weights: list[NonNegativeFloat] | None = None
+    """Each dataset's share of the samples; 0 excludes it. Null weighs them by their tokens."""
+    split: str = "969,30,1"
+    """Weights of the training, validation and test parts of each dataset, in file order."""
+    validation_prefixes: Strings | None = None
+    """Datasets of its own for validation. With these or the test's, `prefixes` are by default for training alone."""
+    validation_weights: list[NonNegativeFloat] | None = None
+    """Their shares of the samples."""
+    test_prefixes: Strings | None = None
+    """Datasets of its own for the test."""
+    test_weights: list[NonNegativeFloat] | None = None
+    """Their shares of the samples."""
+    allow_overlap: bool = False
+    """Validate or test on text that the run trains on. Such scores say nothing about new text, so that is refused."""
+    mock: bool = False
+    """Train on made-up documents that count upward, in place of any dataset: for trying settings and speed."""
+    seq_length: PositiveInt
+    """Tokens in a sample."""
+    order: Literal["single", "cyclic"] = "single"
+    """single: samples in the order of their (already shuffled) index. cyclic: shuffled again from the seed."""
+    format: Literal["infer", "mmap", "lazy", "cached"] = "infer"
+    """The index format to expect."""
+    mmap: bool = False
+    """Map the .bin files into memory, in place of ordinary reads. Cutting a mapped file short can kill the run."""
+    warmup: bool = False
+    """Read the files once at the start, to fill the page cache."""
+    cache_dir: str | None = None
+    """Where sample indices are kept; null is beside the data, or a user cache folder if that is read-only."""
+    trust_tokenizer: bool = False
+    """Accept data from other tools or earlier releases even if its ids do not look like the tokenizer's."""
+    mask_probability: float = Field(0.15, gt=0, lt=1)
+    """BERT and T5: the share of tokens to predict."""
+    validation_mask_probability: float | None = Field(None, gt=0, lt=1)
+    """BERT and T5: that share in validation and the test; null is the same."""
+    whole_words: bool = True
+    """BERT and T5: hide whole words, and not single tokens."""
+    short_probability: float = Field(0.1, ge=0, le=1)
+    """BERT and T5: the share of samples that get a random, shorter length."""
+    decoder_length: PositiveInt = 128
+    """T5: the longest target."""
+    shuffle_documents: bool = True
+    """GPT: shuffle the documents before cutting them into samples."""
+    eod_mask_loss: bool = False
+    """GPT: ignore the guess that follows an end-of-document token."""
+    reset_position_ids: bool = False
+    """GPT: number each document's positions from 0."""
+    reset_attention_mask: bool = False
+    """GPT: keep attention inside each document."""
+
+    @classmethod
+    def defaults(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns the defaults for continued pretraining. A run from random weights has none."""
+        if not values.get("init_from") or values.get("data.prefixes") is None:
+            return {}
+        length = 1024 if values.get("model.family") == "gpt" else 512
+        return {
+            **CONTINUED_TRAINING,
+            "data.seq_length": min(length, values.get("model.max_positions") or length),
+        }
+
+    def sample_shape(self, model: ModelConfig) -> SampleShape:
+        """Returns the size of every sample."""
+        return SampleShape(self.seq_length, self.decoder_length, self.mask_probability, "data.seq_length")
+
+    def corpora(self, part: str) -> tuple[list[str], list[float] | None]:
+        """Returns the datasets that are listed for "training", "validation" or "test", and their weights."""
+        prefix = _FIELD_PREFIXES[part]
+        return getattr(self, f"{prefix}prefixes") or [], getattr(self, f"{prefix}weights")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_split(cls, values: Any) -> Any:
+        """Gives training all of `prefixes` if validation or the test has datasets of its own."""
+        if isinstance(values, dict) and (values.get("validation_prefixes") or values.get("test_prefixes")):
+            return {"split": "1,0,0", **values}
+        return values
+
+    @model_validator(mode="after")
+    def _check_datasets(self) -> Self:
+        if self.mock:
+            names = ("prefixes", "validation_prefixes", "test_prefixes")
+            self.refuse_changed("data", names, "cannot be combined with `data.mock`; keep one")
+        for part, prefix in _FIELD_PREFIXES.items():
+            datasets, weights = self.corpora(part)
+            if weights is not None and (len(weights) != len(datasets) or not any(weights)):
+                raise ValueError(
+                    f"`data.{prefix}weights` needs one weight for each dataset, and one at least above 0"
+                )
+        return self

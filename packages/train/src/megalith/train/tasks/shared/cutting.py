@@ -1,0 +1,28 @@
+"""Cuts over-long texts to a length, and tells the user how many were cut."""
+
+import logging
+
+logger = logging.getLogger("megalith.train")
+
+_MAX_CHARACTERS_PER_TOKEN = 64
+_MIN_KEPT_CHARACTERS = 1 << 18
+
+
+def cut_to(ids: list[int], length: int, side: str) -> list[int]:
+    """Returns at most `length` of the ids. `side` is the end that is lost, "right" or "left"."""
+    return ids[:length] if side == "right" else ids[max(0, len(ids) - length) :]
+
+
+def without_middle(text: str, max_length: int) -> str:
+    """Returns a very long text without its middle, which no cut to `max_length` tokens would keep.
+
+    That bounds the memory which tokenizing it takes. Any other text is returned as it is.
+    """
+    kept = max(_MIN_KEPT_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * max_length)
+    return text if len(text) <= 2 * kept else text[:kept] + text[-kept:]
+
+
+def warn_of_cuts(count: int, total: int, what: str, setting: str) -> None:
+    """Warns if any rows were cut. `what` completes "3 of the 10 ...", and `setting` is the limit to raise."""
+    if count:
+        logger.warning(f"{count:,} of the {total:,} {what}; raise {setting} to keep them whole.")
