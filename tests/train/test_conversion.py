@@ -50,9 +50,9 @@ def test_a_model_trained_on_four_ranks_leaves_for_transformers_and_nemo(run, tmp
     # It frames a text as training did, which for these GPTs is not with BERT's [CLS] and [SEP].
     text = "the [MASK] river"
     predictor = Predictor(trained.folder)
-    assert transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids == predictor._prompts.build(
-        predictor.tokenizer.encode(text, allow_special=True)
-    )
+    assert transformers.AutoTokenizer.from_pretrained(folder)(
+        text
+    ).input_ids == predictor._opened.prompts.build(predictor.tokenizer.encode(text, allow_special=True))
     assert Predictor(archive).predict([text]) == predictor.predict([text])
 
 
@@ -76,7 +76,7 @@ def test_a_newcomers_models_leave_as_check_says(corpus, tmp_path, name, data):
     assert re.search(f"To Hugging Face +as {type(peer).__name__}", said)
     assert largest_difference(predictor.model, peer) < 1e-5
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")(TEXT).input_ids
-    assert ids == predictor._prompts.build(predictor.tokenizer.encode(TEXT))
+    assert ids == predictor._opened.prompts.build(predictor.tokenizer.encode(TEXT))
 
 
 @pytest.mark.parametrize("has_jieba", [True, False])

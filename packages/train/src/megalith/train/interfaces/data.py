@@ -12,8 +12,8 @@ from megalith.indexed_data import Concatenation, Mixture, Sampler
 from megalith.train.checkpoint.checkpoints import Checkpoint
 from megalith.train.checkpoint.data_files import DataFile
 from megalith.train.checkpoint.progress import MixtureRecord, Progress
-from megalith.train.config.rows import EpochData
 from megalith.train.config.run import RunConfig
+from megalith.train.config.task_settings import EpochData
 from megalith.train.interfaces.mixtures import UnseenFirst, recorded_mixtures
 
 EpochRule = Literal["stream", "drop_last", "keep_last"]

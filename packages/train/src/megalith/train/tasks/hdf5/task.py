@@ -4,12 +4,12 @@ import itertools
 
 from megalith.indexed_data import Hdf5Samples, shard_records
 from megalith.train.checkpoint.data_files import DataFile
-from megalith.train.config.data import Hdf5Data
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.data import Rows, TrainingData
 from megalith.train.interfaces.spec import ModelSpec
 from megalith.train.interfaces.task import Task
 from megalith.train.model.specs.transformer import TransformerSpec
+from megalith.train.tasks.hdf5.settings import Hdf5Data
 from megalith.train.tasks.shared import text
 
 _CHECKED_TOKENS = 1 << 24  # So many take about a second to read.

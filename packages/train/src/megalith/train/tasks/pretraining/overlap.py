@@ -6,11 +6,11 @@ import numpy as np
 
 from megalith.indexed_data import IndexedDataset
 from megalith.train.checkpoint.checkpoints import Checkpoint
-from megalith.train.config.data import IndexedData
 from megalith.train.config.run import ValidationConfig
 from megalith.train.errors import TrainError
 from megalith.train.tasks.pretraining.containment import contained_share
 from megalith.train.tasks.pretraining.corpora import shown
+from megalith.train.tasks.pretraining.settings import IndexedData
 
 _WINDOWS, _WINDOW_TOKENS = 16, 1 << 12
 

@@ -22,7 +22,6 @@ from megalith.train.checkpoint.checkpoints import Checkpoint
 from megalith.train.checkpoint.data_files import recorded_count
 from megalith.train.checkpoint.progress import Progress
 from megalith.train.checkpoint.prompts import PromptFormat
-from megalith.train.config.data import IndexedData
 from megalith.train.config.fields import flatten
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import Problems, TrainError
@@ -35,6 +34,7 @@ from megalith.train.tasks.pretraining import corpora
 from megalith.train.tasks.pretraining.blending import BlendHistory, recorded_blends
 from megalith.train.tasks.pretraining.mock import mock_dataset
 from megalith.train.tasks.pretraining.overlap import check_held_out
+from megalith.train.tasks.pretraining.settings import IndexedData
 from megalith.train.tasks.shared import text
 
 _PARTS = ("training", "validation", "test")
