@@ -12,6 +12,7 @@ from megalith import models
 from megalith.models import FLEX_HEAD_WIDTHS, Model, ModelConfig, MoeConfig
 from megalith.train.config.layout import ParallelConfig
 from megalith.train.config.run import RunConfig
+from megalith.train.config.task_settings import TableData
 from megalith.train.interfaces.spec import Layout, ModelSpec, Prepared
 from megalith.train.interfaces.transform import Transform
 from megalith.train.model.specs.context_plan import context_plan
@@ -93,7 +94,8 @@ class TransformerSpec(ModelSpec):
         )
 
     def transforms(self, config: RunConfig) -> Sequence[Transform]:
-        has_whole_rows = self.config.family == "gpt" and config.data.kind != "chat" and not self._has_task
+        is_fine_tuning = isinstance(config.data, TableData) or self._has_task
+        has_whole_rows = self.config.family == "gpt" and not is_fine_tuning
         kernels = Kernels(config.hardware, lengths_vary=not (has_whole_rows or config.hardware.cuda_graphs))
         return [Lora(config.lora, config.seed), kernels] if config.lora else [kernels]
 
@@ -142,7 +144,7 @@ class TransformerSpec(ModelSpec):
             "experts": self._moe,
             "a task's head": self._has_task,
             "T5": self.config.family == "t5",
-            "chat data": config.data.kind == "chat",
+            f"{config.data.kind} data": isinstance(config.data, TableData),
         }
         if config.hardware.cuda_graphs and (what := next(filter(varying.get, varying), None)):
             yield f"`hardware.cuda_graphs` cannot be used with {what}; turn it off."

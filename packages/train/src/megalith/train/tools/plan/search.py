@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from megalith.indexed_data import DataError, Hdf5Samples
 from megalith.tokenize import TokenizerError
-from megalith.train.config.data import Hdf5Data, IndexedData, PluginData
+from megalith.train.config.data import PluginData
 from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
@@ -16,7 +15,6 @@ from megalith.train.model.specs.kernels import allows_flex
 from megalith.train.model.specs.workload import Workload, usual_vocabulary
 from megalith.train.preflight.layouts import data_ranks, layout_problems, possible_layouts
 from megalith.train.preflight.timeline import BatchSizes
-from megalith.train.tasks.pairs.settings import PairData
 from megalith.train.tasks.shared.text import check_length, named_model, open_tokenizer
 from megalith.train.tools.plan.memory import Memory, fullest_rank
 from megalith.train.tools.plan.placement import Placement
@@ -53,20 +51,10 @@ def workload(config: RunConfig) -> Workload:
                 f"No tokenizer could be opened, so {size:,} tokens are assumed; set `model.vocab_size`."
             )
         model = model.model_copy(update={"vocab_size": size})
-    if isinstance(data, IndexedData):
-        check_length(model, data.seq_length, "data.seq_length")
-        return Workload(model, data.seq_length, data.decoder_length, data.mask_probability, config)
-    if isinstance(data, PairData):
-        return Workload(model, data.train.max_source_length, data.train.max_target_length, 0, config)
-    if not isinstance(data, Hdf5Data):
-        usual = data.usual_length
-        return Workload(model, data.max_length or min(usual, model.max_positions or usual), 0, 0, config)
-    try:
-        length = Hdf5Samples(data.path, vocab_size=None).seq_length
-    except DataError:
-        length = model.max_positions
-        logger.warning(f"`data.path` could not be read, so rows of {length:,} tokens are assumed.")
-    return Workload(model, length, 0, data.max_predictions / length if data.max_predictions else 0.15, config)
+    shape = data.sample_shape(model)
+    if shape.length_field:
+        check_length(model, shape.length, shape.length_field)
+    return Workload(model, shape.length, shape.target_length, shape.masked_share, config)
 
 
 def own_placement(
