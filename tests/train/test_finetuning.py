@@ -106,8 +106,10 @@ def test_other_metrics_and_the_test_set(run, baseline, corpus):
         "data.test.metric.name=accuracy",
         "data.test.metric.labels_are_strings=true",
     )
-    result = run("pairs", *LEARNS, *test_set, *limits, *metrics, "checkpoint.monitor=validation_f1")
-    exact = baseline("pairs", *LEARNS).column("validation_exact_string_match")
+    trained = baseline("pairs", *LEARNS)
+    frozen = (f"init_from={trained.folder}", "optimizer.lr=0", "duration.steps=1")
+    result = run("pairs", *frozen, *test_set, *limits, *metrics, "checkpoint.monitor=validation_f1")
+    exact = trained.column("validation_exact_string_match")
     assert result.column("test_accuracy") == pytest.approx(exact)
     assert (
         result.column("validation_f1")[0]

@@ -31,6 +31,7 @@ SCORES = {
     "spans": ("exact_match", "f1", "best_exact", "best_f1"),
 }
 A, B, C = WORDS[:3]
+UNSAVED = "checkpoint.enabled=false"
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,9 @@ def sets(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tuned(sets, tmp_path_factory):
-    return functools.cache(lambda kind, *more: tune(tmp_path_factory.mktemp(kind), sets, kind, *more))
+    return functools.cache(
+        lambda kind, *more: tune(tmp_path_factory.mktemp(kind), sets, kind, UNSAVED, *more)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -98,9 +101,9 @@ def test_pairs_are_cut_and_classified_as_in_transformers(tuned, peer, sets, tmp_
 @pytest.mark.parametrize(
     "name",
     [
-        "FacebookAI/roberta-base",
         "distilbert/distilbert-base-uncased",
-        "openai-community/gpt2",
+        pytest.param("FacebookAI/roberta-base", marks=pytest.mark.slow),
+        pytest.param("openai-community/gpt2", marks=pytest.mark.slow),
         pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
     ],
 )
@@ -230,7 +233,7 @@ def test_a_classifier_learns_keeps_its_columns_and_goes_on_with_its_labels(sets,
         for other in WORDS[3:9]
     ]
     file = write_table(tmp_path / "own.csv", ("Review", "Kind"), *rows)
-    data = [f"data.train.files={file}", f"data.validation.files={file}"]
+    data = [f"data.train.files={file}", f"data.validation.files={file}", UNSAVED]
     columns = ["data.columns.text=review", "data.columns.label=kind"]
     run = tune(
         tmp_path / "run",
@@ -269,7 +272,7 @@ def test_a_classifier_learns_keeps_its_columns_and_goes_on_with_its_labels(sets,
 def test_fractions_make_a_regression_that_is_scored_by_correlation(sets, tmp_path, family):
     rows = [{"sentence1": f"{word} {A}", "sentence2": B, "score": n / 4} for n, word in enumerate(WORDS[:9])]
     file = write_lines(tmp_path / "sts.jsonl", rows)
-    data = [f"data.train.files={file}", f"data.validation.files={file}", f"model.family={family}"]
+    data = [f"data.train.files={file}", f"data.validation.files={file}", UNSAVED, f"model.family={family}"]
     run = tune(tmp_path / "run", sets, "classification", *data)
     found = np.array(Predictor(run.folder).predict([(row["sentence1"], B) for row in rows]))
     wanted = [row["score"] for row in rows]
@@ -306,9 +309,10 @@ def test_patience_stops_the_run_and_keeps_the_best_model_across_a_resume(sets, t
     assert evaluate(run.folder, sets / "dev.classes.csv")["loss"] == pytest.approx(min(losses), rel=1e-5)
     tune(tmp_path / "paused", sets, "classification", *own, f"duration.pause_every={len(losses) - 1}")
     assert_same_run(tune(tmp_path / "paused", sets, "classification", *own), run)
-    assert (
-        tune(tmp_path / "strict", sets, "classification", *own, "duration.min_delta=9").rows[-1]["step"] == 4
+    strict = tune(
+        tmp_path / "strict", sets, "classification", *own, "duration.min_delta=9", "duration.patience=1"
     )
+    assert strict.rows[-1]["step"] == 2 < len(losses) - 2
 
 
 def test_predict_gives_entities_and_answers_at_their_places(tuned):

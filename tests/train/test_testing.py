@@ -105,7 +105,10 @@ def test_t5_reads_a_glue_table_by_templates_and_test_gives_its_validations_score
         "data.columns.target=-1",
         f"data.target_names=[{WORDS[0]},{WORDS[1]}]",
     ]
-    tuned, output = run("pairs", *own, "validation.batches=null"), tmp_path / "out.jsonl"
+    tuned, output = (
+        run("pairs", *own, "validation.batches=null", "checkpoint.enabled=false"),
+        tmp_path / "out.jsonl",
+    )
     scores = evaluate(tuned.folder, file, metric="chrf", predictions=output)
     assert scores["chrf"] == tuned.rows[-1]["validation_chrf_dataloader0"]
     assert scores["loss"] == pytest.approx(tuned.rows[-1]["val_loss"], rel=1e-5)
@@ -143,6 +146,7 @@ def test_chats_get_the_loss_of_validation_and_predict_answers_them(baseline, tmp
         "precision.dtype=fp32",
     ]
     short = ["duration.steps=2", "batch.global_size=2", "log.tensorboard=false", f"run_dir={folder}"]
+    short.append("checkpoint.enabled=false")
     assert "no chat template" in megalith("predict", baseline("gpt").folder, "--chat", "--text", "a").stderr
     trained = json.loads(megalith("train", f"init_from={baseline('gpt').folder}", *data, *short).stdout)
     scores = evaluate(folder, file, predictions=output, max_new_tokens=4)
@@ -155,6 +159,8 @@ def test_chats_get_the_loss_of_validation_and_predict_answers_them(baseline, tmp
             "predict", folder, "--chat", "--input", source, "--max-new-tokens", 4
         ).stdout.splitlines()
         assert [json.loads(line)["pred"] for line in lines] == [row["pred"] for row in read_lines(output)]
+    with pytest.raises(TrainError, match="a prompt and its response, not both"):
+        evaluate(folder, file, columns={"messages": "prompt", "prompt": "prompt"})
 
 
 @pytest.mark.slow
