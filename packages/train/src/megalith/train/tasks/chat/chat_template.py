@@ -16,9 +16,10 @@ from megalith.tokenize import (
     TokenizerError,
     with_plain_chat,
 )
+from megalith.train._common.chats import answer_turns
 from megalith.train.errors import TrainError
 from megalith.train.tasks.chat.examples import EncodedRow, EncodingOptions
-from megalith.train.tasks.chat.messages import Message, is_trained_answer
+from megalith.train.tasks.chat.messages import Message
 from megalith.train.tasks.chat.settings import ChatFormat
 from megalith.train.tasks.chat.tables import ChatTable, Conversation
 from megalith.train.tasks.shared.cutting import without_middle
@@ -86,16 +87,16 @@ class ChatTemplate:
 
     def _row(self, conversation: Conversation, examples: list[EncodedChat], generates: bool) -> EncodedRow:
         where, messages, tools = conversation
-        answer_turns = [turn for turn, message in enumerate(messages) if is_trained_answer(message)]
-        last_answer, prompt = messages[answer_turns[-1]], None
+        turns = answer_turns(messages)
+        last_answer, prompt = messages[turns[-1]], None
         if generates:
             with suppress(TokenizerError):  # Some templates cannot ask for an answer at this point of a chat.
-                prompt = self._chat.prompt(messages[: answer_turns[-1]], tools=tools)
+                prompt = self._chat.prompt(messages[: turns[-1]], tools=tools)
         return EncodedRow(
             where,
             examples,
             texts=[message["content"] for message in messages],
-            answers=[text for turn in answer_turns for text in _texts_to_write(messages[turn])],
+            answers=[text for turn in turns for text in _texts_to_write(messages[turn])],
             reference=None if "tool_calls" in last_answer else last_answer["content"],
             prompt=prompt,
         )

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from megalith.indexed_data import Column, DataError, column_names
 from megalith.tokenize import REASONING_KEYS
+from megalith.train._common import usual_columns
 from megalith.train.errors import TrainError
 from megalith.train.tasks.chat.settings import ChatColumns
 from megalith.train.tasks.shared.columns import column_setting, find_column
@@ -12,9 +13,9 @@ from megalith.train.tasks.shared.unread_columns import ColumnKind
 
 # The usual names of the columns, by their roles. A file needs either the first role or the other two.
 _MAIN = {
-    "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("prompt", "instruction", "question", "input"),
-    "response": ("response", "completion", "output", "answer"),
+    "messages": usual_columns.MESSAGES,
+    "prompt": usual_columns.PROMPT,
+    "response": usual_columns.RESPONSE,
 }
 _BESIDE_EITHER = {"system": ("system", "system_prompt"), "tools": ("tools", "functions"), "mask": ("mask",)}
 _BESIDE_A_PROMPT = {

@@ -10,6 +10,7 @@ from typing import Any
 
 from megalith.indexed_data import DataError, read_cell
 from megalith.tokenize import REASONING_KEYS, split_reasoning
+from megalith.train._common.chats import CALL_SPEAKERS, ROLES, WEIGHT_KEYS
 from megalith.train.errors import TrainError
 from megalith.train.tasks.chat.tools import calls_in
 from megalith.train.tasks.shared.cells import is_false, label_name, text_of
@@ -17,22 +18,8 @@ from megalith.train.tasks.shared.cells import is_false, label_name, text_of
 Message = dict[str, Any]
 """A `role` and a `content`, and perhaps `tool_calls`, reasoning, or a `weight` of 0 if it is not to be trained."""
 
-# These are ShareGPT's, NeMo's and OpenAI's older names.
-_ROLE_BY_SPEAKER = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "tool_call": "assistant",
-    "function": "tool",
-    "observation": "tool",
-    "tool_response": "tool",
-}
-_ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
+_KNOWN_ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
 _CONTENT_KEYS = {"content", "value", "tool_calls", "function_call"}
-_WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")
 _UNREAD_KEYS = (
     "tools",
     "functions",
@@ -93,14 +80,11 @@ def content_in(value: Any, where: str) -> str:
     return text_of(value, where, "content")
 
 
-def is_trained_answer(message: Message) -> bool:
-    """Returns whether the model learns to write this message."""
-    return bool(message["role"] == "assistant" and message.get("weight", 1))
-
-
 def _is_surely_a_message(turn: Any) -> bool:
     return (
-        isinstance(turn, dict) and turn.get("role") in _ROLES and ("content" in turn or "tool_calls" in turn)
+        isinstance(turn, dict)
+        and turn.get("role") in _KNOWN_ROLES
+        and ("content" in turn or "tool_calls" in turn)
     )
 
 
@@ -118,7 +102,7 @@ def _message(turn: dict[str, Any], masked: Sequence[str], where: str) -> Message
 
     content = fields.pop("content", fields.pop("value", None))
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
-    if speaker in ("function_call", "tool_call") and not calls:  # ShareGPT has the call as the content.
+    if speaker in CALL_SPEAKERS and not calls:  # ShareGPT has the call as the content.
         content, calls = None, content
         if isinstance(calls, str):
             fields[REASONING_KEYS[0]], calls = split_reasoning(calls)
@@ -130,7 +114,7 @@ def _message(turn: dict[str, Any], masked: Sequence[str], where: str) -> Message
         message["tool_calls"] = calls
     for key in message.keys() & REASONING_KEYS:
         message[key] = content_in(message[key], where)
-    for key in message.keys() & _WEIGHT_KEYS:
+    for key in message.keys() & WEIGHT_KEYS:
         if is_false(weight := message.pop(key)):
             message["weight"] = 0
         elif label_name(weight).casefold() not in ("1", "true", ""):
@@ -139,10 +123,10 @@ def _message(turn: dict[str, Any], masked: Sequence[str], where: str) -> Message
 
 
 def _role_of(speaker: str, masked: Sequence[str], where: str) -> str:
-    role = _ROLE_BY_SPEAKER.get(speaker, speaker)
+    role = ROLES.get(speaker, speaker)
     if masked and role and role != "system":
         role = "user" if speaker in masked else "assistant"
-    if role not in _ROLES:
+    if role not in _KNOWN_ROLES:
         problem = f"the role {speaker[:40]!r}" if speaker else "no role"
         raise TrainError(f"{where} has {problem}. Give it one of system, user, assistant and tool.")
     return role

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from megalith.indexed_data import class_names, read_table, table_format
 from megalith.tokenize import REASONING_KEYS
+from megalith.train._common.chats import answer_turns
 from megalith.train.errors import TrainError
 from megalith.train.tasks.chat.columns import find_columns, unread_kinds
 from megalith.train.tasks.chat.messages import (
     Message,
     content_in,
     history_in,
-    is_trained_answer,
     messages_in,
     turns_in,
 )
@@ -147,7 +147,7 @@ def _add_system_message(messages: list[Message], system: str) -> None:
 
 
 def _check_answers(messages: Sequence[Message], where: str) -> None:
-    answers = list(filter(is_trained_answer, messages))
+    answers = [messages[turn] for turn in answer_turns(messages)]
     if not answers:
         raise TrainError(
             f"{where}: the chat has no answer to learn. Add an assistant's message, or remove the row."

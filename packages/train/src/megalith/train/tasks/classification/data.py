@@ -5,6 +5,7 @@ from typing import Any
 
 from megalith.eval import names_a_class
 from megalith.indexed_data import Column, column_names, read_cell, read_table, table_format
+from megalith.train._common import usual_columns
 from megalith.train.errors import TrainError
 from megalith.train.tasks.labelled.examples import Example, ExampleFile
 from megalith.train.tasks.labelled.input_format import InputFormat
@@ -13,11 +14,6 @@ from megalith.train.tasks.shared.cells import label_name, text_of
 from megalith.train.tasks.shared.columns import column_setting, find_column, ignore_setting
 from megalith.train.tasks.shared.unread_columns import ColumnKind
 
-# The usual names of each column. After our own come GLUE's.
-_TEXT = ("text", "sentence", "sentence1", "premise", "question1", "#1 String", "text_a", "text1", "input")
-_TEXT_PAIR = ("text_pair", "sentence2", "hypothesis", "question2", "#2 String", "text_b", "text2")
-_LABEL = ("label", "labels", "gold_label", "is_duplicate", "Quality", "score")
-_LABEL_NAME = ("label_text", "label_name")
 # The names of columns that are likely to hold a text which the label depends on.
 _SECOND_TEXT = (
     r"text_pair|text_?[b12]|sentence_?[12ab]|question_?[12]?|#2_string|premise|hypothesis|context|passage|query|claim"
@@ -29,7 +25,7 @@ def open_classified_table(file: str, form: InputFormat, labelled: bool) -> Examp
     """Finds a table's texts and, if it is `labelled`, its labels. Rows are read as they are asked for."""
     usual = _usual_text_columns(file, form)
     if labelled:
-        usual["label"] = _LABEL
+        usual["label"] = usual_columns.LABEL
     setting = column_setting("text_pair", "{name}", form.is_training)
     fix = f"Read it as the second text with {setting}, or join it to a text that is read"
     second_text = ColumnKind(_SECOND_TEXT, "a text that the label depends on", fix)
@@ -38,7 +34,7 @@ def open_classified_table(file: str, form: InputFormat, labelled: bool) -> Examp
 
 
 def _usual_text_columns(file: str, form: InputFormat) -> dict[str, Sequence[str]]:
-    usual: dict[str, Sequence[str]] = {"text": _TEXT, "text_pair": _TEXT_PAIR}
+    usual: dict[str, Sequence[str]] = {"text": usual_columns.TEXT, "text_pair": usual_columns.TEXT_PAIR}
     if "text" in form.columns:  # Then the table is not GLUE's, and its names are not guessed.
         usual["text_pair"] = ["text_pair"]
     elif form.has_header and _is_qnli(file):
@@ -50,7 +46,7 @@ def _usual_text_columns(file: str, form: InputFormat) -> dict[str, Sequence[str]
 
 def _is_qnli(file: str) -> bool:
     """Returns whether the table has the columns of GLUE's QNLI, where `sentence` is the second text."""
-    keys = column_names(file, [Column(_TEXT, "")]) if table_format(file) else []
+    keys = column_names(file, [Column(usual_columns.TEXT, "")]) if table_format(file) else []
     has_question, has_sentence, has_text = (
         find_column([name], keys) for name in ("question", "sentence", "text")
     )
@@ -89,7 +85,7 @@ def _class_names(file: str, label_column: str, form: InputFormat) -> dict[str, s
     names = stored_class_names(file, label_column)
     if names or not form.has_header or label_column.casefold() != "label":
         return names
-    numbers, texts = Column([label_column], ""), Column(_LABEL_NAME, "", optional=True)
+    numbers, texts = Column([label_column], ""), Column(usual_columns.LABEL_NAME, "", optional=True)
     name_column = texts.find(column_names(file, [numbers], every_row=True))
     if not name_column or name_column in form.ignored:
         return {}

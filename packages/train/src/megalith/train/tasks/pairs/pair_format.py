@@ -16,6 +16,7 @@ from megalith.indexed_data import (
     stream_pairs,
     table_format,
 )
+from megalith.train._common import usual_columns
 from megalith.train.errors import TrainError
 from megalith.train.tasks.pairs.settings import PairData
 from megalith.train.tasks.shared.cells import label_name, text_of
@@ -25,7 +26,7 @@ Side = Literal["source", "target"]
 
 _FORMAT_VERSION = 1
 _IDENTITY_KEY = "pair_reading"
-_USUAL_COLUMNS = {"source": ("source", "src"), "target": ("target", "tgt")}
+_USUAL_COLUMNS = {"source": usual_columns.SOURCE, "target": usual_columns.TARGET}
 _HEADERLESS_COLUMNS = {"source": ("0",), "target": ("-1",)}
 _MORE_SOURCE = ColumnKind(
     "prefix|instruction|question|context|passage|system|history",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megalith.indexed_data import column_names, read_squad
+from megalith.train._common import usual_columns
 from megalith.train.errors import TrainError
 from megalith.train.tasks.labelled.examples import Example, ExampleFile
 from megalith.train.tasks.labelled.input_format import InputFormat
@@ -17,7 +18,7 @@ ROLES = ("question", "context", "answers")
 # The usual names of the columns, by role.
 _INPUT_COLUMNS = {"question": ["question"], "context": ["context"], "id": ["id"]}
 _ANSWER_COLUMNS = {
-    "answers": ["answers", "answer", "answer_text"],
+    "answers": list(usual_columns.ANSWERS),
     "start": ["answer_start"],
     "impossible": ["is_impossible"],
 }

@@ -13,6 +13,7 @@ from megalith.indexed_data import (
     stream_pairs,
     table_format,
 )
+from megalith.train._common import usual_columns
 from megalith.train.errors import TrainError
 from megalith.train.tasks.labelled.examples import Example, ExampleFile
 from megalith.train.tasks.labelled.input_format import InputFormat
@@ -20,10 +21,7 @@ from megalith.train.tasks.labelled.tables import open_table, stored_class_names
 from megalith.train.tasks.shared.cells import label_name
 from megalith.train.tasks.shared.columns import is_column_number
 
-_USUAL_COLUMNS = {
-    "tokens": ("tokens", "words", "text", "sentence"),
-    "tags": ("tags", "ner_tags", "labels", "ner"),
-}
+_USUAL_COLUMNS = {"tokens": usual_columns.TOKENS, "tags": usual_columns.TAGS}
 _UNSPACED_SCRIPTS = r"\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
 _PUNCTUATION = r"!-/:-@\[-`{-~\xa1\xab\xbb\xbf\u2010-\u2027\u3001-\u3011\uff01-\uff0f\uff1a-\uff1f"
 # A punctuation mark, or a character of a script without spaces, is a word by itself.
