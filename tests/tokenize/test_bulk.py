@@ -119,7 +119,7 @@ def test_gigatoken_is_used_when_it_is_installed(monkeypatch):
 
 
 def test_remembered_words_are_forgotten_when_there_are_too_many(monkeypatch):
-    monkeypatch.setattr("megalith.tokenize.bulk._REMEMBERED_WORDS", 20)
+    monkeypatch.setattr("megalith.tokenize.encoding.fast_bulk._MOST_CACHED_WORDS", 20)
     tokenizer = trained("BertWordPieceCase")
     encode, texts = tokenizer.bulk_encoder(), [*corpus(), "x" * 150, "the end"]
     assert [list(encode([text])[0]) for text in texts] == tokenizer.encode_batch(texts)

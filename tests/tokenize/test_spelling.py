@@ -10,7 +10,7 @@ from megalith.tokenize import (
     spacing_like,
     with_characters,
 )
-from megalith.tokenize.pipelines import PipelineTokenizer
+from megalith.tokenize.backends.pipeline import PipelineTokenizer
 from tests.tokenize.conftest import corpus, trained
 
 

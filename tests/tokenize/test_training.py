@@ -23,7 +23,12 @@ TEXTS = [*corpus()[:3], "", "a [SEP] <|endoftext|> </s> b\n灯塔"]
 def behaviour(tokenizer):
     ids = tokenizer.encode_batch(TEXTS)
     special = tokenizer.encode_batch(TEXTS, allow_special=True)
-    public = {name: getattr(tokenizer, name) for name in (*vars(tokenizer), "fingerprint") if name[0] != "_"}
+    names = {
+        *vars(tokenizer),
+        "fingerprint",
+        "behaviour",
+    }  # These two are in `vars` only once they are computed.
+    public = {name: getattr(tokenizer, name) for name in names if name[0] != "_"}
     return ids, special, tokenizer.template([7]), tokenizer.decode(special[-1]), public
 
 

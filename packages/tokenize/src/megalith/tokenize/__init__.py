@@ -6,20 +6,19 @@ from megalith.tokenize.building import TOKENIZER_TYPES, build_tokenizer
 from megalith.tokenize.chat.chat import Answer, Chat, EncodedChat, RenderedChat, with_plain_chat
 from megalith.tokenize.chat.messages import REASONING_KEYS
 from megalith.tokenize.comparing import changed_ids
-from megalith.tokenize.destination import check_destination
-from megalith.tokenize.digest import definition_digest
+from megalith.tokenize.digests import definition_digest
+from megalith.tokenize.encoding.padding import PaddedBatch
 from megalith.tokenize.errors import TokenizerError, TokenizerHubError
-from megalith.tokenize.framing import PaddedBatch
-from megalith.tokenize.hf.exports import save_none_for_transformers
-from megalith.tokenize.loading import load_tokenizer
-from megalith.tokenize.sentences import split_sentences
-from megalith.tokenize.spelling import (
-    find_changed,
-    find_unspellable,
+from megalith.tokenize.extending import (
     spacing_like,
     with_characters,
     with_special_tokens,
 )
+from megalith.tokenize.files.destination import check_destination
+from megalith.tokenize.hf.exports import save_none_for_transformers
+from megalith.tokenize.loading import load_tokenizer
+from megalith.tokenize.round_trip import find_changed, find_unspellable
+from megalith.tokenize.sentences import split_sentences
 from megalith.tokenize.training import train_tokenizer
 
 __all__ = [

@@ -1,14 +1,10 @@
 """The interface that every tokenizer has, and the parts that do not depend on its engine."""
 
 import copy
-import hashlib
-import json
-import logging
 import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -16,20 +12,19 @@ from typing import Any, ClassVar, Literal, Self
 import tokenizers
 from tokenizers.processors import BertProcessing, TemplateProcessing
 
-from megalith.tokenize.encoders import PlainEncoder
+from megalith.tokenize import digests
+from megalith.tokenize.encoding.bulk import PlainEncoder
+from megalith.tokenize.encoding.padding import FIRST, SECOND, Frame, Located, PaddedBatch, padded_batch
 from megalith.tokenize.errors import TokenizerError
-from megalith.tokenize.framing import FIRST, SECOND, Frame, Located, PaddedBatch, padded_batch
+from megalith.tokenize.files.writing import FORCED_TIDYING, as_json, write_files
 from megalith.tokenize.hf.exports import add_space_before_words, holds_classifier, write_for_transformers
-from megalith.tokenize.saving import FORCED_TIDYING, as_json, write_files
-
-logger = logging.getLogger(__name__)
 
 MANIFEST = "megalith_tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 FORMAT_VERSION = 1
 SENTINEL = re.compile(r"<extra_id_\d+>")
 
-# Role -> token. None says that the tokenizer has no such token, whatever its vocabulary suggests.
+# The special token of each role, such as "pad". None means that there is none, whatever the vocabulary suggests.
 Roles = Mapping[str, str | None]
 
 # The usual spellings of each role, best first.
@@ -47,20 +42,6 @@ ROLE_SPELLINGS = {
 # A letter or digit continues a word, except in scripts that put no spaces between words.
 _CONTINUES_WORD = re.compile(r"(?![\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff])[^\W_]|<0x[89AB].>")
 
-# What may be appended to a vocabulary for a model's sake, without changing the ids of any text.
-_ADDITION = re.compile(rf"{SENTINEL.pattern}|<(pad|cls|sep|mask|bos|eos)>")
-# Stored fingerprints depend on this text, so it must never change.
-PROBE = "The Café's 1,234.5 naïve tokens (aren't they?) 我们今天在北京学习中文"
-# Likewise for stored behaviour digests: other texts need another version. None begins or ends with white space, where
-# SentencePiece and the files that are converted from it disagree.
-_BEHAVIOUR_VERSION = 1
-_GAPS = ("", " ", "  ", "    ", "\t", " \t", "\n", "\n\n", " \n ", "\r\n")
-_WORDS = (
-    *("the", "McCoy", "ÉTÉ", "0", "12", "1234567", "3.14", ".", "?!", "...", "--", "'s", "'LL", "_(/", "$"),
-    *("Привет", "中文", "ひらがな", "한국어", "مرحبا", "हिन्दी", "ไทย", "²", "“", "😀"),
-)
-RULE_PROBES = [" ".join(left + gap + right for right in _WORDS) for left in _WORDS for gap in _GAPS]
-
 
 class Tokenizer(ABC):
     """Turns text into token ids and back. Picklable.
@@ -71,10 +52,10 @@ class Tokenizer(ABC):
     """
 
     _kind: ClassVar[str]
-    _earlier_readings: Sequence[Callable[[], "Tokenizer"]] = ()
-    """Each reads this tokenizer's folder as an earlier release did."""
+    _match_record: "Callable[[Tokenizer, str, str | None, Iterable[Sequence[int]]], Tokenizer] | None" = None
+    """The implementation of `as_recorded`. Only a tokenizer from a Hugging Face folder has one."""
     _chat_templates: Mapping[str, str] = {}
-    """By name. The one that is used without tools is "default"."""
+    """The chat templates by name. The one that is used without tools is called "default"."""
 
     def __init__(self, vocab_size: int, roles: Roles, around: tuple[list[int], list[int]]) -> None:
         self.vocab_size = vocab_size
@@ -95,14 +76,14 @@ class Tokenizer(ABC):
         self.sentinel_ids = tuple(sentinels)
 
     def encode(self, text: str, *, allow_special: bool = False) -> list[int]:
-        """The ids of the text, with nothing added around them.
+        """Returns the ids of the text, with no special tokens added around them.
 
-        A spelling such as `[MASK]` is ordinary text unless `allow_special`. Sentinels are always found.
+        A spelling such as `[MASK]` is ordinary text unless `allow_special` is set. Sentinels are always recognised.
         """
         return self.encode_batch([text], allow_special=allow_special)[0]
 
     def encode_batch(self, texts: Iterable[str], *, allow_special: bool = False) -> list[list[int]]:
-        """`encode` for each text, but faster. A lone string is one text."""
+        """Returns what `encode` would for each text, but faster. A single string counts as one text."""
         return self._encode([texts] if isinstance(texts, str) else list(texts), allow_special)
 
     def encode_padded(
@@ -115,10 +96,10 @@ class Tokenizer(ABC):
         cut: Literal["right", "left"] = "right",
         allow_special: bool = False,
     ) -> PaddedBatch:
-        """A batch for a model: each text, with its partner in `pairs`, inside the tokenizer's template.
+        """Returns a padded batch for a model: each text, with its partner in `pairs`, inside the tokenizer's template.
 
-        Over `max_length`, the longer text loses tokens from the end named by `cut`. Rows are padded on the right,
-        to `pad_to` or the longest; with EOS, or else 0, where there is no padding token.
+        A row that is longer than `max_length` is truncated: its longer text loses tokens from the end that `cut` names.
+        Rows are padded on the right, to `pad_to` or to the longest row. Without a padding token, EOS or else 0 is used.
         """
         sides = [
             [side] if isinstance(side, str) else list(side) for side in (texts, pairs) if side is not None
@@ -133,120 +114,98 @@ class Tokenizer(ABC):
 
     @property
     def chat_template(self) -> str | None:
-        """The Jinja text that makes a conversation one text. `Chat` applies it."""
+        """Returns the Jinja template that turns a conversation into one text, if there is one. `Chat` applies it."""
         return self._chat_templates.get("default")
 
     def with_chat_template(self, template: str) -> Self:
-        """The same ids, with this template in place of any other."""
-        twin = copy.copy(self)
-        twin._chat_templates = {"default": template}
-        return twin
+        """Returns a copy of the tokenizer that has this chat template in place of any others."""
+        copied = copy.copy(self)
+        copied._chat_templates = {"default": template}
+        return copied
 
     @property
     def special_spellings(self) -> list[str]:
-        """The tokens that are found in a text only with `allow_special`."""
+        """Returns the special tokens that are recognised in a text only with `allow_special`."""
         return sorted(token for token in self._specials() if not SENTINEL.fullmatch(token))
 
     def bulk_encoder(self, *, allow_special: bool = False) -> Callable[[list[str]], Sequence[Sequence[int]]]:
-        """A picklable function with the ids of `encode_batch`, as lists or arrays: the fastest for a corpus."""
+        """Returns the fastest way to encode a corpus: a picklable function with the ids of `encode_batch`.
+
+        The function returns each text's ids as a list or an array.
+        """
         return PlainEncoder(self._encode, self._locate, allow_special)
 
     @property
     @abstractmethod
     def algorithm(self) -> str:
-        """A name for people, such as WordPiece."""
+        """Returns the name of the algorithm, such as WordPiece."""
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the vocabulary and of the ids of sample texts, which show casing and splitting rules.
+        """Returns a digest of the vocabulary and of the ids of sample texts, which show casing and splitting rules.
 
-        It is the same however the vocabulary was loaded, and whatever sentinels or NeMo's specials follow it.
+        It is the same however the vocabulary was loaded, and whichever sentinels or NeMo special tokens follow it.
         """
-        tokens = [self.id_to_token(i) or "" for i in range(self.vocab_size)]
-        while tokens and _ADDITION.fullmatch(tokens[-1]):
-            tokens.pop()
-        words = re.findall("[A-Za-z]{1,20}", " ".join(tokens[:: len(tokens) // 200 + 1]))
-        probes = [
-            PROBE,
-            " ".join(words),
-            " ".join(words).title(),
-            " ".join(map(str.__add__, words, words[1:])),
-        ]
-        cuts = [self._kind] if self._kind == "jieba" else []  # Few texts would show them.
-        content = json.dumps([tokens, self.encode_batch(probes, allow_special=True), *cuts])
-        return hashlib.sha256(content.encode()).hexdigest()[:32]
+        return digests.fingerprint(self)
 
     @cached_property
     def behaviour(self) -> str:
-        """A digest of the ids of words, digits, punctuation and scripts, with each kind of white space between them.
+        """Returns a digest of the ids of words, digits, punctuation and scripts, with each kind of white space.
 
-        It tells apart tokenizers that have the same `fingerprint`, but split some texts otherwise.
+        It tells apart tokenizers that have the same `fingerprint`, but split some texts differently.
         """
-        digest = hashlib.sha256(json.dumps(self.encode_batch(RULE_PROBES, allow_special=True)).encode())
-        return f"{_BEHAVIOUR_VERSION}-{digest.hexdigest()[:32]}"
+        return digests.behaviour(self)
 
     def as_recorded(
         self, fingerprint: str | None, behaviour: str | None = None, samples: Iterable[Sequence[int]] = ()
     ) -> "Tokenizer":
-        """The tokenizer to use with data or a model that recorded this fingerprint and behaviour.
+        """Returns the tokenizer to use with a dataset or a model that recorded this fingerprint and behaviour.
 
-        That is this one, unless an earlier release read the same Hugging Face folder otherwise, and made the record.
-        Those releases recorded no behaviour. Without one, it is the latest of their readings that could have given
-        `samples`, which are whole sequences of the data.
+        That is this tokenizer, unless the record was made by reading the same Hugging Face folder under other rules.
+        `samples` are whole sequences of the dataset, which help to choose the rules if the record has no behaviour.
         """
-        if not self._earlier_readings or fingerprint is None:
+        if self._match_record is None or fingerprint is None:
             return self
-        if fingerprint == self.fingerprint and behaviour == self.behaviour:
-            return self
-        readings = []
-        for read in (*self._earlier_readings, lambda: self):
-            with suppress(TokenizerError, TypeError):  # Then that release made nothing from it.
-                if (one := read()).fingerprint == fingerprint and behaviour in (None, one.behaviour):
-                    readings.append(one)
-        if len({one.behaviour for one in readings}) > 1:
-            samples = list(samples)
-            readings = [one for one in readings if one.could_give(samples)] or readings
-        if not readings or (fingerprint, readings[0].behaviour) == (self.fingerprint, self.behaviour):
-            return self
-        logger.info("The tokenizer is read as an earlier release read it, since its ids are stored.")
-        readings[0]._chat_templates = self._chat_templates
-        return readings[0]
+        return self._match_record(self, fingerprint, behaviour, samples)
 
     def could_give(self, sequences: Iterable[Sequence[int]]) -> bool:
-        """False if one of these is known to be the ids of no text. Only a tokenizer that loses nothing can tell."""
+        """Returns False if one of the sequences is known not to be the encoding of any text.
+
+        Only a tokenizer that gives every text back unchanged can tell. Any other returns True.
+        """
         return True
 
     def template(self, ids: Iterable[int]) -> list[int]:
-        """One sequence with what its model expects around it, such as BERT's [CLS] and [SEP]."""
+        """Returns the ids with the special tokens that the model expects around them, such as [CLS] and [SEP]."""
         before, after = self._around
         return [*before, *ids, *after]
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = True) -> str:
-        """The text of the ids. Ids past the vocabulary, which a padded model can produce, give no text."""
+        """Returns the text of the ids. Ids beyond the vocabulary, which a padded model can produce, give no text."""
         known = [int(i) for i in ids if i < self.vocab_size]
         if known and min(known) < 0:
             raise TokenizerError(f"Cannot decode {min(known)}: token ids are never negative.")
         return self._decode(known, skip_special)
 
     def decode_after(self, prompt: Sequence[int], ids: Iterable[int]) -> str:
-        """The text that the ids add to the prompt's, with any space between, which `decode` alone may drop."""
+        """Returns the text that the ids add to the prompt, with any leading space, which `decode` alone may drop."""
         before, whole = self.decode(prompt), self.decode([*prompt, *ids])
         return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071 (these are no paths)
 
     @abstractmethod
     def token_to_id(self, token: str) -> int | None:
-        """The id of a vocabulary entry, or None."""
+        """Returns the id of a vocabulary entry, or None if there is no such entry."""
 
     @abstractmethod
     def id_to_token(self, token_id: int) -> str | None:
-        """The vocabulary entry with that id, or None."""
+        """Returns the vocabulary entry that has this id, or None if there is none."""
 
     def readable_tokens(self, ids: Iterable[int]) -> list[str]:
-        """The vocabulary entries, with those of a byte-level vocabulary spelt as text where they go beyond ASCII."""
+        """Returns the vocabulary entries of the ids, with the non-ASCII bytes of byte-level BPE shown as text."""
         return [self._readable(self.id_to_token(i) or "") for i in ids]
 
     def word_starts(self) -> list[bool]:
-        """For each id, whether its token begins a word. Punctuation and special tokens do."""
+        """Returns, for each id, whether its token begins a word. Punctuation and special tokens do."""
         return [self._starts_word(self.id_to_token(i) or "") for i in range(self.vocab_size)]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -270,12 +229,12 @@ class Tokenizer(ABC):
         around: tuple[list[int], list[int]] | None = None,
         by_word: bool = False,
     ) -> None:
-        """Writes what `AutoTokenizer` loads. It raises if that could not give the same ids.
+        """Writes the files that `AutoTokenizer` loads. Raises if that could not give the same ids.
 
-        For an `encoder`, it frames texts and pairs as BERT does, unless it has such a frame of its own, as RoBERTa's
-        has. `token_types` implies that, and returns `token_type_ids` too. Otherwise `around` are the ids that it puts
-        before and after a text, in place of those of `template`. `by_word` is for texts that come as lists of words,
-        each of which a byte-level vocabulary then reads after a space.
+        With `encoder`, texts and pairs get BERT's special tokens, unless the tokenizer has such a template of its own,
+        as RoBERTa's has. `token_types` implies `encoder`, and makes it return `token_type_ids` too. Otherwise `around`
+        gives the ids to put before and after a text, in place of those of `template`. `by_word` is for texts that come
+        as lists of words: a byte-level vocabulary then encodes each word as if it followed a space.
 
         Write the model to the folder first: some model types need more files, and a classifier pads with EOS if the
         tokenizer has no padding token.
@@ -311,7 +270,7 @@ class Tokenizer(ABC):
         write_for_transformers(Path(folder), pipeline, settings, files)
 
     def transformers_problem(self) -> str | None:
-        """Why `save_for_transformers` would raise, or None."""
+        """Returns the reason why `save_for_transformers` would raise, or None if it would not."""
         try:
             self._pipeline()
         except TokenizerError as error:
@@ -322,6 +281,7 @@ class Tokenizer(ABC):
         return f"<Tokenizer {self._kind}, {self.vocab_size} tokens>"
 
     def _wrapper(self, before: list[int], after: list[int]) -> TemplateProcessing:
+        """Returns a post-processor that puts these ids before and after each text."""
         # The template's syntax could misread a token's own spelling, so the two ends get plain names.
         ends = [
             {"id": name, "ids": ids, "tokens": [self.id_to_token(i) or "" for i in ids]}
@@ -330,6 +290,7 @@ class Tokenizer(ABC):
         return TemplateProcessing("before $A after", "before $A after before $B after", special_tokens=ends)
 
     def _frame(self, is_pair: bool) -> Frame:
+        """Returns the template for one text, or for a pair of texts."""
         texts = (FIRST, SECOND) if is_pair else (FIRST,)
         return [(token, part) for part, text in enumerate(texts) for token in self.template([text])]
 
@@ -340,32 +301,36 @@ class Tokenizer(ABC):
         return not _CONTINUES_WORD.match(token)
 
     @abstractmethod
-    def _specials(self) -> Collection[str]: ...
+    def _specials(self) -> Collection[str]:
+        """Returns the special tokens."""
 
     @abstractmethod
-    def _encode(self, texts: list[str], allow_special: bool) -> list[list[int]]: ...
+    def _encode(self, texts: list[str], allow_special: bool) -> list[list[int]]:
+        """Returns the ids of each text."""
 
     @abstractmethod
     def _locate(self, texts: list[str], allow_special: bool) -> list[Located]:
-        """`_encode`, with each token's place."""
+        """Returns the ids of each text, with each token's character offsets."""
 
     @abstractmethod
-    def _decode(self, ids: list[int], skip_special: bool) -> str: ...
+    def _decode(self, ids: list[int], skip_special: bool) -> str:
+        """Returns the text of ids that all lie within the vocabulary."""
 
     @abstractmethod
     def _files(self) -> dict[str, bytes]:
-        """The content of each vocabulary file, by name."""
+        """Returns the content of each vocabulary file, by file name."""
 
     @abstractmethod
     def _pipeline(self) -> tokenizers.Tokenizer:
-        """A new pipeline that gives the same ids."""
+        """Returns a new `tokenizers.Tokenizer` that gives the same ids. Raises if there can be none."""
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]:
-        """The constructor's keyword arguments that those files do not record."""
+        """Returns the constructor's keyword arguments that the vocabulary files do not record."""
 
 
 def sentinel(number: int) -> str:
+    """Returns the spelling of T5's sentinel token with this number."""
     return f"<extra_id_{number}>"
 
 
@@ -375,6 +340,6 @@ def guess_roles(is_known: Callable[[str], bool]) -> dict[str, str | None]:
 
 
 def literal_splitter(tokens: Collection[str]) -> re.Pattern[str]:
-    """A pattern whose `split` gives stretches of text at even positions and the tokens at odd ones."""
+    """Returns a pattern whose `split` gives the text between the tokens at even indices, and the tokens at odd ones."""
     longest_first = sorted(tokens, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first))})" if tokens else r"\A(?!)")

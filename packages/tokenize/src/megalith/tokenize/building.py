@@ -4,20 +4,22 @@ import difflib
 import os
 from pathlib import Path
 
-from megalith.tokenize import formats, ranks
+from megalith.tokenize.backends import tiktoken_and_null
+from megalith.tokenize.backends.pipeline import JiebaTokenizer, PipelineTokenizer
+from megalith.tokenize.backends.sentencepiece_model import SentencePieceTokenizer
 from megalith.tokenize.base import Tokenizer
 from megalith.tokenize.errors import TokenizerError
-from megalith.tokenize.hub import Repository
+from megalith.tokenize.files import formats
+from megalith.tokenize.files.hub import Repository
 from megalith.tokenize.loading import load_tokenizer
-from megalith.tokenize.pieces import SentencePieceTokenizer
-from megalith.tokenize.pipelines import JiebaTokenizer, PipelineTokenizer
 
-# Type -> the hub model whose vocabulary stands in when no file is given.
+# For each type, the hub model whose vocabulary is used when no file is given.
 _USUAL_VOCABULARY = {
     "BertWordPieceLowerCase": "google-bert/bert-base-uncased",
     "BertWordPieceCase": "google-bert/bert-base-cased",
     "GPT2BPETokenizer": "openai-community/gpt2",
 }
+# For each type that reads one file, how a message describes that file.
 _ONLY_FILE = {
     "JiebaBPETokenizer": "a tokenizer.json as its vocabulary file",
     "SentencePieceTokenizer": "a .model file as its model",
@@ -26,7 +28,7 @@ _ONLY_FILE = {
     "TikTokenizer": "a JSON file of ranks as its model",
     "Llama3Tokenizer": "Meta's tokenizer.model as its model",
 }
-# Further names that Megatron and its forks have for those.
+# Megatron and its forks have these other names for the same types.
 _ALIASES = {
     "Llama2Tokenizer": "GPTSentencePieceTokenizer",
     "MistralTokenizer": "GPTSentencePieceTokenizer",
@@ -53,7 +55,7 @@ def build_tokenizer(
     pattern: str | None = None,
     reserved_ids: int | None = None,
 ) -> Tokenizer:
-    """The tokenizer of one of `TOKENIZER_TYPES`. With no files, BERT and GPT-2 use the hub's vocabularies.
+    """Builds a tokenizer of one of `TOKENIZER_TYPES`. With no files, BERT and GPT-2 use the hub's vocabularies.
 
     `extra_ids` adds any of the first N sentinels that are missing, and a padding token if there is none.
     `own_ends` first adds a BOS and an EOS to a WordPiece vocabulary, as Megatron's T5 does. A SentencePieceTokenizer
@@ -95,7 +97,7 @@ def build_tokenizer(
             engine, roles={"bos": "<bos>", "eos": "<eos>", "eod": "[SEP]"}, extra_ids=extra_ids
         )
     if type == "NullTokenizer":
-        return ranks.null_tokenizer(vocab_size, eod_id)
+        return tiktoken_and_null.null_tokenizer(vocab_size, eod_id)
     if not source:
         raise TokenizerError(f"{type} needs {_ONLY_FILE[type]}.")
     path = Path(source).expanduser()
@@ -106,13 +108,14 @@ def build_tokenizer(
     if type == "GPTSentencePieceTokenizer":
         return SentencePieceTokenizer.read(path, extra_ids)
     if type == "TikTokenizer":
-        return ranks.tik_tokenizer(path, pattern, vocab_size, reserved_ids)
+        return tiktoken_and_null.tik_tokenizer(path, pattern, vocab_size, reserved_ids)
     if type == "Llama3Tokenizer":
-        return ranks.llama3_tokenizer(path)
+        return tiktoken_and_null.llama3_tokenizer(path)
     return load_tokenizer(source, extra_ids=extra_ids)
 
 
 def check_type(type: str, choices: tuple[str, ...]) -> None:
+    """Raises unless the type is one of the choices, and suggests the nearest spelling."""
     if type not in choices:
         near = difflib.get_close_matches(str(type), choices, n=1)
         hint = f" Did you mean {near[0]}?" if near else ""
@@ -122,6 +125,7 @@ def check_type(type: str, choices: tuple[str, ...]) -> None:
 def _gpt2_files(
     vocab_file: str | os.PathLike[str] | None, merge_file: str | os.PathLike[str] | None
 ) -> tuple[Path, Path]:
+    """Returns the paths of the vocabulary and the merges, which are GPT-2's own if neither is given."""
     if vocab_file and merge_file:
         return Path(vocab_file).expanduser(), Path(merge_file).expanduser()
     if vocab_file or merge_file:

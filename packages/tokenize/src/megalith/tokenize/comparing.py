@@ -1,17 +1,19 @@
-"""Whether a model that learnt one tokenizer's ids can read another's."""
+"""Checks whether a model that has learnt one tokenizer's ids can read another tokenizer's."""
 
 import re
 
-from megalith.tokenize.base import PROBE, Tokenizer
+from megalith.tokenize.base import Tokenizer
+from megalith.tokenize.digests import PROBE
 
 _PLACEHOLDER = re.compile(r"\[unused\d+\]")  # BERT's vocabularies leave these for users' own words.
 _SAME = ({"[BOS]", "<bos>"}, {"[EOS]", "<eos>"})  # Megatron's spelling of what its T5 adds, and ours.
 
 
 def changed_ids(original: Tokenizer, other: Tokenizer, *, sentinels_may_move: bool = False) -> str | None:
-    """An example of what `other` gives other ids. None if it only adds tokens, or lacks the last ones.
+    """Describes one token or text to which `other` gives other ids than `original`.
 
-    Words that are added to a vocabulary file push back the sentinels that follow it.
+    It returns None if `other` only adds tokens, or lacks the last ones. `sentinels_may_move` accepts sentinels with
+    other ids, as happens when words are added to the vocabulary file before them.
     """
     kept, movable = {}, original.sentinel_ids[: len(other.sentinel_ids)] if sentinels_may_move else ()
     for token_id in range(min(original.vocab_size, other.vocab_size)):

@@ -2,10 +2,10 @@
 
 
 class TokenizerError(ValueError):
-    """A tokenizer cannot be found, read or trained. The message says why, and what to do."""
+    """Reports that a tokenizer cannot be found, read or trained. The message says why, and what to do."""
 
     is_user_error = True
 
 
 class TokenizerHubError(TokenizerError):
-    """The Hugging Face hub failed to answer, so the tokenizer may well exist."""
+    """Reports that the Hugging Face hub failed to answer, so the tokenizer may well exist."""

@@ -3,13 +3,14 @@
 import os
 from pathlib import Path
 
-from megalith.tokenize import formats
+from megalith.tokenize.backends.pipeline import JiebaTokenizer, PipelineTokenizer
+from megalith.tokenize.backends.sentencepiece_model import SentencePieceTokenizer
 from megalith.tokenize.base import CHAT_TEMPLATE, FORMAT_VERSION, MANIFEST, Tokenizer
 from megalith.tokenize.errors import TokenizerError
-from megalith.tokenize.hf.folder import CONFIG_FILE, MAIN_FILES, read_folder
-from megalith.tokenize.hub import Repository
-from megalith.tokenize.pieces import SentencePieceTokenizer
-from megalith.tokenize.pipelines import JiebaTokenizer, PipelineTokenizer
+from megalith.tokenize.files import formats
+from megalith.tokenize.files.hub import Repository
+from megalith.tokenize.hf.folder import CONFIG_FILE, MAIN_FILES, find_files, read_folder
+from megalith.tokenize.migrations import attach_record_matcher
 
 
 def load_tokenizer(source: str | os.PathLike[str], *, extra_ids: int = 0) -> Tokenizer:
@@ -25,8 +26,8 @@ def load_tokenizer(source: str | os.PathLike[str], *, extra_ids: int = 0) -> Tok
         return _from_file(path, extra_ids)
     repository = Repository(os.fspath(source))
     # The config is fetched last, so a cache that has it has all that the hub had.
-    is_whole = repository.find(*MAIN_FILES, download=False) and repository.is_cached(CONFIG_FILE)
-    if manifest := repository.find(MANIFEST, download=not is_whole):
+    is_cached = repository.find(*MAIN_FILES, download=False) and repository.is_cached(CONFIG_FILE)
+    if manifest := repository.find(MANIFEST, download=not is_cached):
         tokenizer = _from_manifest(repository, manifest, extra_ids)
         if isinstance(others := formats.read_json(manifest).get("other_chat_templates"), dict):
             tokenizer._chat_templates = {
@@ -34,10 +35,14 @@ def load_tokenizer(source: str | os.PathLike[str], *, extra_ids: int = 0) -> Tok
                 **others,
             }
         return tokenizer
-    return read_folder(repository, extra_ids, download=not is_whole)
+    files = find_files(repository, download=not is_cached)
+    tokenizer = read_folder(files, extra_ids)
+    attach_record_matcher(tokenizer, files, extra_ids)
+    return tokenizer
 
 
 def _from_file(path: Path, extra_ids: int) -> Tokenizer:
+    """Loads a single file, whose format is recognised by its content."""
     if formats.is_sentencepiece(formats.read_bytes(path)):
         return SentencePieceTokenizer.read(path, extra_ids)
     if path.suffix != ".json" and not formats.read_text(path).lstrip().startswith("{"):
@@ -57,6 +62,7 @@ def _from_file(path: Path, extra_ids: int) -> Tokenizer:
 
 
 def _from_manifest(repository: Repository, path: Path, extra_ids: int) -> Tokenizer:
+    """Loads a folder that `Tokenizer.save` wrote, whose manifest is at `path`."""
     match manifest := formats.read_json(path):
         case {"version": int(version)} if version > FORMAT_VERSION:
             raise TokenizerError(

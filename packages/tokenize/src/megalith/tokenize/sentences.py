@@ -1,4 +1,4 @@
-"""Rule-based sentence splitting, which needs no download."""
+"""Splits text into sentences by rules, which needs no download."""
 
 import itertools
 import re
@@ -42,10 +42,10 @@ _WINDOW = 4096
 
 
 def split_sentences(text: str, language: str = "en", *, keep_whitespace: bool = False) -> list[str]:
-    """The sentences of the text. A blank line ends a sentence; a single line break does not.
+    """Returns the sentences of the text. A blank line ends a sentence; a single line break does not.
 
-    `language` is an ISO 639 code or the name of one of Punkt's languages. With `keep_whitespace` the sentences join up
-    to the text exactly: line breaks stay with the sentence before them, and spaces go with the one after.
+    `language` is an ISO 639 code or the name of one of Punkt's languages. With `keep_whitespace` the joined sentences
+    equal the text: line breaks stay with the sentence before them, and spaces go with the one after.
     """
     code = _LANGUAGE_CODE.fullmatch(_PUNKT_LANGUAGES.get(language.lower(), language.lower()))
     if not code:
@@ -68,7 +68,7 @@ def split_sentences(text: str, language: str = "en", *, keep_whitespace: bool = 
 
 
 def _ends(text: str, language: str) -> Iterator[int]:
-    """Where each sentence ends, white space left out."""
+    """Yields the offset at which each sentence ends, before any white space. Long texts are read in windows."""
     at = 0
     while len(text) - at > _WINDOW:
         window = text[at : at + _WINDOW]
@@ -85,6 +85,7 @@ def _ends(text: str, language: str) -> Iterator[int]:
 
 
 def _ends_within(text: str, language: str) -> Iterator[int]:
+    """Yields the offset at which each sentence of a short text ends."""
     import sentencex
 
     end = 0
@@ -96,5 +97,6 @@ def _ends_within(text: str, language: str) -> Iterator[int]:
 
 
 def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+    """Returns the position after the pattern's match there, or the same position if it does not match."""
     found = pattern.match(text, position)
     return found.end() if found else position

@@ -13,23 +13,23 @@ import sentencepiece
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
-from megalith.tokenize import formats
+from megalith.tokenize.backends.pipeline import JiebaTokenizer, PipelineTokenizer
+from megalith.tokenize.backends.sentencepiece_model import SentencePieceTokenizer
 from megalith.tokenize.base import Tokenizer
 from megalith.tokenize.building import TOKENIZER_TYPES, check_type
 from megalith.tokenize.errors import TokenizerError
-from megalith.tokenize.pieces import SentencePieceTokenizer
-from megalith.tokenize.pipelines import JiebaTokenizer, PipelineTokenizer
+from megalith.tokenize.files import formats
 
 logger = logging.getLogger(__name__)
 
 # Marks the start of a word. BERT's normaliser removes control characters, so no text holds it.
 _WORD_START = "\x01"
-# Characters beyond this many of the commonest must earn their place in a WordPiece vocabulary.
+# A WordPiece vocabulary always has this many of the commonest characters. Rarer ones compete with other tokens.
 _ALPHABET_SIZE = 1000
 # SentencePiece skips lines of over 4,192 bytes, so longer ones are cut, at a space where there is one.
 _SHORT_LINE = re.compile(r"\S.{0,999}(?!\S)|\S{1,1000}")
 _INDENTED_LINE = re.compile(f" {{0,100}}(?:{_SHORT_LINE.pattern})")
-# Those of Llama's model, which keeps all white space and spells unknown characters as bytes.
+# These are the options of Llama's model, which keeps all white space and spells unknown characters as bytes.
 _LLAMA_OPTIONS = {
     "model_type": "bpe",
     "byte_fallback": True,
@@ -44,7 +44,7 @@ _BERT_AND_T5_OPTIONS = {"pad_id": 3, "control_symbols": ["<cls>", "<sep>", "<mas
 def train_tokenizer(type: str, texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """Learns a vocabulary of `vocab_size` tokens, special ones included, in one pass over the texts.
 
-    `type` is one of `TOKENIZER_TYPES` that names a way to learn. Too little text gives fewer tokens.
+    `type` is one of the `TOKENIZER_TYPES` that can be trained. Too little text gives fewer tokens.
     """
     if type in TOKENIZER_TYPES and type not in _TRAINERS:
         raise TokenizerError(
@@ -103,7 +103,10 @@ def _train_jieba(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 
 
 def _train_wordpiece(texts: Iterable[str], vocab_size: int, *, lowercase: bool) -> Tokenizer:
-    """Learns merges over words with a start mark: the library's WordPiece trainer breaks ties at random."""
+    """Trains WordPiece by learning BPE merges over words whose start is marked.
+
+    The library's own WordPiece trainer breaks ties at random, so its ids differ from run to run.
+    """
     normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     into_words = pre_tokenizers.BertPreTokenizer()
     characters: Counter[str] = Counter()
@@ -134,6 +137,7 @@ def _train_wordpiece(texts: Iterable[str], vocab_size: int, *, lowercase: bool) 
 def _train_sentencepiece(
     texts: Iterable[str], vocab_size: int, *, line: re.Pattern[str], options: dict[str, Any]
 ) -> Tokenizer:
+    """Trains a SentencePiece model. The pattern `line` cuts the texts into lines that are short enough for it."""
     failures: list[BaseException] = []
 
     def lines() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Conversations as token ids, and which of those are the assistant's answers."""
+"""Encodes conversations as token ids, and finds which of those are the assistant's answers."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -21,8 +21,8 @@ from megalith.tokenize.chat.messages import (
 from megalith.tokenize.chat.sandbox import Span
 from megalith.tokenize.chat.template import MARKER, Template
 from megalith.tokenize.chat.tracing import Tracer
+from megalith.tokenize.encoding.padding import Located
 from megalith.tokenize.errors import TokenizerError
-from megalith.tokenize.framing import Located
 
 _PRIVATE_PLANE = 0xF0000
 _SHORT_CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "a"}]
@@ -42,28 +42,35 @@ _PLAIN_TEMPLATE = """\
 
 
 class RenderedChat(NamedTuple):
+    """Holds a conversation as the text that its template prints."""
+
     text: str
     answers: list[Span]
     """Where each answer starts and ends, in characters."""
     literals: list[int]
-    """Where the messages themselves spell a special token, which then stays text."""
+    """The offsets at which a message itself spells a special token, which is then encoded as ordinary text."""
 
 
 class EncodedChat(NamedTuple):
+    """Holds a conversation as token ids."""
+
     ids: list[int]
     answers: list[Span]
     """Where each answer starts and ends among the ids, with the token that ends its turn."""
 
 
 class Answer(NamedTuple):
-    """What a model wrote, without the template's own text."""
+    """Holds what a model wrote, without the template's own text."""
 
     text: str
     reasoning: str
 
 
 def with_plain_chat(tokenizer: Tokenizer) -> Tokenizer:
-    """For a model that has no template: lines that start with "User: " and "Assistant: ", and EOS after answers."""
+    """Returns the tokenizer with a plain chat template, for a model that has none.
+
+    Its lines start with "User: " and "Assistant: ", and EOS follows each answer.
+    """
     if tokenizer.eos_id is None:
         raise TokenizerError(
             "The tokenizer has no chat template, and no end-of-sequence token to end an answer."
@@ -73,13 +80,13 @@ def with_plain_chat(tokenizer: Tokenizer) -> Tokenizer:
 
 
 class Chat:
-    """A tokenizer's chat template. A message is a dict with a `role` and a `content`, as in transformers.
+    """Applies a tokenizer's chat template. A message is a dict with a `role` and a `content`, as in transformers.
 
     An answer may also have `tool_calls` and `reasoning_content`, which are given to the template in the form that it
     reads. Every method but `text` raises if the template leaves a part of the conversation out.
 
     The spelling of a special token inside a message is ordinary text, unless `allow_special`. `now` is the time
-    that a template is told.
+    that a template gets from `strftime_now`.
     """
 
     def __init__(
@@ -94,8 +101,8 @@ class Chat:
         if "tool_use" in sources:
             self._tool_template = Template(sources["tool_use"], variables, now)
         self._special_ids = {tokenizer.token_to_id(token) for token in tokenizer._specials()}
-        self._special_ids -= {tokenizer.unk_id} - {tokenizer.eos_id}  # That stands for ordinary text.
-        # Each is as long as the spelling that it hides from the template, so places in the text hold.
+        self._special_ids -= {tokenizer.unk_id} - {tokenizer.eos_id}  # UNK stands for ordinary text.
+        # Special tokens in messages are hidden from the template by stand-ins of equal length, to keep offsets valid.
         spellings = [] if allow_special else tokenizer.special_spellings
         self._hidden = {one: chr(_PRIVATE_PLANE + ord(one[0])) + one[1:] for one in spellings}
         self._shown = {hidden: spelling for spelling, hidden in self._hidden.items()}
@@ -149,7 +156,7 @@ class Chat:
 
     def decode(self, ids: Sequence[int]) -> Answer:
         """Splits the ids that a model wrote after a prompt into its answer and its reasoning."""
-        header, separator, lead, closing = self._scaffolding
+        header, separator, lead, closing = self._text_around_answer
         # A template's {% generation %} tags may leave the answer's header for the model to write.
         text = self._tokenizer.decode(ids, skip_special=False).strip().removeprefix(header)
         if separator and separator != END_THINK and separator in text:
@@ -165,12 +172,12 @@ class Chat:
 
     @cached_property
     def end_id(self) -> int | None:
-        """The special token that ends an answer's turn, at which decoding should stop."""
+        """Returns the special token that ends an answer's turn, at which decoding should stop."""
         return next((i for i in reversed(self._short_answer) if i in self._special_ids), None)
 
     @cached_property
     def missing_markers(self) -> list[str]:
-        """The template's markers, such as <|im_start|>, that are not tokens of the tokenizer."""
+        """Returns the template's markers, such as <|im_start|>, that are not tokens of the tokenizer."""
         markers = dict.fromkeys(MARKER.findall(self._template.sample))
         encoded = self._tokenizer.encode_batch(markers, allow_special=True)
         return [
@@ -181,7 +188,7 @@ class Chat:
 
     @cached_property
     def markers_in_answers(self) -> list[str]:
-        """Those of `missing_markers` that a model would learn to write out as text in every answer."""
+        """Returns those of `missing_markers` that a model would learn to write out as text in every answer."""
         chat = self.render(_SHORT_CHAT)
         start, end = chat.answers[-1]
         written = chat.text[start:end] + self._template.closing
@@ -189,12 +196,13 @@ class Chat:
 
     @cached_property
     def _short_answer(self) -> list[int]:
+        """Returns the ids of a one-letter answer, with the tokens that end its turn."""
         ids, answers = self.encode([self.render(_SHORT_CHAT)])[0]
         return ids[slice(*answers[-1])] if answers else []
 
     @cached_property
-    def _scaffolding(self) -> list[str]:
-        """The template's header of an answer, and its text after the reasoning, before the content and after it.
+    def _text_around_answer(self) -> list[str]:
+        """Returns the template's answer header, and its text after the reasoning, before the content and after it.
 
         They are spelt as decoding spells them, the last without its special tokens.
         """
@@ -213,7 +221,7 @@ class Chat:
         return Conversation(tracer, self._tokenizer.encode_batch, max_length)
 
     def _turn_end(self, text: str, located: Located, end: int) -> int:
-        """Returns the token after the end of the turn whose answer ends before the character `end`."""
+        """Returns the index of the first token after the turn whose answer ends before the character `end`."""
         ids, offsets = located
         stop, closing = bisect_left(offsets, end, key=_START), self._template.closing
 
@@ -235,15 +243,17 @@ class Chat:
         return stop
 
     def _hide(self, text: str) -> str:
+        """Replaces the special tokens that a message spells with their stand-ins."""
         return self._any_spelling.sub(lambda found: self._hidden[found[0]], text)
 
     def _show(self, text: str, answers: list[Span]) -> RenderedChat:
+        """Undoes `_hide` in a rendered text, and records where the stand-ins were."""
         literals = [found.start() for found in self._any_hidden.finditer(text)]
         shown = self._any_hidden.sub(lambda found: self._shown[found[0]], text) if literals else text
         return RenderedChat(shown, answers, literals)
 
     def _with_literals(self, chat: RenderedChat, whole: Located) -> Located:
-        """Encodes again, as plain text, each stretch between the template's special tokens that has a literal."""
+        """Encodes the text between the template's special tokens again, as plain text, where a message spells one."""
 
         def has_literal(start: int, end: int) -> bool:
             return bisect_left(chat.literals, start) < bisect_left(chat.literals, end)

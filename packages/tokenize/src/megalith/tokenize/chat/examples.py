@@ -24,9 +24,10 @@ Answers = dict[int, Span]
 
 
 class Conversation:
-    """`max_length` is the most tokens that the caller will keep of a text, from its two ends.
+    """Chooses the texts that train one conversation.
 
-    `encode` gives the ids of texts, by which that is measured.
+    `max_length` is the most tokens that the caller will keep of a text, from either end. `encode` gives the ids of
+    texts, to measure that.
     """
 
     def __init__(self, tracer: Tracer, encode: Encode, max_length: int | None = None) -> None:
@@ -120,13 +121,16 @@ class Conversation:
 
     @cached_property
     def _fewest_tokens(self) -> list[int]:
-        """For each turn, a lower bound on the tokens before it. A text may lose one to a merge at either end."""
+        """Returns, for each turn, a lower bound on the tokens before it.
+
+        A text may lose one to a merge at either end.
+        """
         texts = (split_reasoning(str(message["content"]))[1] for message in self._tracer.messages)
         return list(accumulate((max(1, len(ids) - 2) for ids in self._encode(texts)), initial=0))
 
     @cached_property
     def _rounds(self) -> list[int]:
-        """The turns at which the user begins to speak."""
+        """Returns the turns at which the user begins to speak."""
         return [
             turn
             for turn, (before, role) in enumerate(pairwise([None, *self._roles]))
@@ -135,7 +139,7 @@ class Conversation:
 
     @cached_property
     def _steps(self) -> list[int]:
-        """The assistant's turns that follow a tool's result."""
+        """Returns the assistant's turns that follow a tool's result."""
         return [
             turn for turn, pair in enumerate(pairwise([None, *self._roles])) if pair == ("tool", "assistant")
         ]
@@ -146,11 +150,11 @@ class Conversation:
             if missing := [number for number in self._tracer.numbers[turn] if number not in self._printed]:
                 if turn == TOOLS or self._roles[turn] != "assistant":
                     raise self._refusal(missing)
-                self._trace_to(
-                    turn, 0
-                )  # A template that prints it in the last answer drops it here on purpose.
+                # A template that prints this part in the last answer drops it from earlier ones on purpose.
+                self._trace_to(turn, 0)
 
     def _refusal(self, numbers: Iterable[int]) -> TokenizerError:
+        """Returns the error that names the first of these marks, which the template did not print."""
         turn, kind, _ = self._tracer.marks[min(numbers)]
         if turn == TOOLS:
             return TokenizerError(
@@ -164,6 +168,7 @@ class Conversation:
 
 
 def _first_after(turns: Sequence[int], turn: int, default: int) -> int:
+    """Returns the first of the turns that is after that one, or `default`."""
     place = bisect_right(turns, turn)
     return turns[place] if place < len(turns) else default
 

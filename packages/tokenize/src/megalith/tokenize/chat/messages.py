@@ -37,6 +37,7 @@ def standard_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _standard_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a tool call in OpenAI's form. Raises if it has a key that this form would drop."""
     function = call.get("function") or call
     unknown = [key for key, value in (*call.items(), *function.items()) if value and key not in _CALL_KEYS]
     if unknown or sum(bool(function.get(key)) for key in _ARGUMENT_KEYS) > 1:

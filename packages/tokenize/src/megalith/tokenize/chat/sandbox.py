@@ -48,6 +48,7 @@ def render(template: str, variables: Mapping[str, Any], now: datetime) -> tuple[
 
 @lru_cache(maxsize=16)
 def compiled(template: str) -> jinja2.Template:
+    """Compiles a template in the sandbox, with transformers' filters and a limit on its work."""
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     sandbox.filters |= {
         "tojson": _to_json,
@@ -79,6 +80,7 @@ class _Budget:
         self._deadline, self._charges = time.thread_time() + self._left * _MOST_SECONDS_PER_STEP, 0
 
     def charge(self, items: int) -> None:
+        """Counts one step on a value of so many items. Raises once the budget or the time is used up."""
         self._left -= 1 + items // _ITEMS_PER_STEP
         self._charges += 1
         # The clock catches steps that are slow by themselves, such as searches in a long list.
@@ -88,6 +90,7 @@ class _Budget:
 
 @jinja2.pass_context
 def _charged(context: Context, value: Any) -> Any:
+    """Charges for a value that the template has built or prints, and returns it."""
     if isinstance(value, range):  # It takes no memory until a filter makes a list of it.
         context.parent[_BUDGET].charge(len(value) * _ITEMS_PER_STEP)
     else:
@@ -104,6 +107,7 @@ def _charged_width(context: Context, width: Any) -> Any:
 
 @jinja2.pass_context
 def _charged_items(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    """Yields the items of a loop, and charges a step for each."""
     budget = context.parent[_BUDGET]
     for item in items:
         budget.charge(0)
@@ -114,6 +118,7 @@ class _Metering(NodeTransformer):
     """Rewrites a template so that its loops, calls, operators and output are charged to the budget."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        """Returns the node with its charges added."""
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = _filtered(node.iter, "charged_items")
@@ -150,6 +155,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**"))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Charges for the size of the result, and then computes it."""
         if isinstance(left, Sequence) or isinstance(right, Sequence):
             first, second = (len(side) if isinstance(side, Sequence) else side for side in (left, right))
             context.parent[_BUDGET].charge(max(0, first * second))
@@ -162,9 +168,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _Generation(Extension):
+    """Implements transformers' {% generation %} tag, which marks the text that the assistant writes."""
+
     tags = {"generation"}  # noqa: RUF012  As jinja2 declares it.
 
     def parse(self, parser: Any) -> nodes.Node:
+        """Parses the tag's body into a call that puts a mark before and after it."""
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return nodes.CallBlock(self.call_method("_tagged"), [], [], body).set_lineno(line)
@@ -180,7 +189,7 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML, and sorts."""
+    """Implements transformers' `tojson` filter. Jinja's own would escape HTML and sort the keys."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

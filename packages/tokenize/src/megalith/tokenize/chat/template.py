@@ -1,4 +1,4 @@
-"""A chat template, and the form in which it takes messages. That form is learnt by rendering small conversations."""
+"""Renders a chat template, and learns the form in which it takes messages by rendering small conversations."""
 
 import json
 import os
@@ -32,7 +32,7 @@ _OTHER_ROLES = {"developer": "system", "ipython": "tool"}
 
 
 class CallForm(NamedTuple):
-    """How a template takes a tool call, and what it writes around one."""
+    """Describes how a template takes a tool call, and what it writes around one."""
 
     arguments_as_text: bool = False
     empty_content: str | None = ""
@@ -44,11 +44,13 @@ class CallForm(NamedTuple):
 
 
 class Template:
+    """Holds one Jinja chat template, and what has been learnt about it."""
+
     def __init__(self, source: str, variables: Mapping[str, str], now: datetime) -> None:
         sandbox.compiled(source)
         self.source, self._variables, self._now = source, variables, now
         self.markers = sorted(set(MARKER.findall(source)))
-        """Those that the template spells. It can cut a message apart only at a text that it knows."""
+        """The markers in the template's source. It can cut a message apart only at one of these."""
 
     def render(
         self, messages: Messages, tools: Tools = None, prompts: bool = False
@@ -77,13 +79,13 @@ class Template:
 
     @cached_property
     def opening(self) -> str:
-        """What the template adds to ask for an answer."""
+        """Returns the generation prompt: the text that the template adds to ask for an answer."""
         closed, opened = (self._try([_QUESTION], prompts) for prompts in (False, True))
         return opened[shared_length(closed, opened) :]
 
     @cached_property
     def answer_openings(self) -> list[str]:
-        """The texts after which an answer starts in a whole conversation, longest first.
+        """Returns the texts after which an answer starts in a whole conversation, longest first.
 
         The prompt may go on further than a past answer's header does, as where it opens the reasoning.
         """
@@ -93,12 +95,12 @@ class Template:
 
     @cached_property
     def before_content(self) -> str:
-        """What a model writes between the prompt and its answer's text, such as empty reasoning."""
+        """Returns what a model writes between the prompt and its answer's text, such as empty reasoning."""
         return self._after_prompt(self._try([_QUESTION, _ANSWER]).partition(_FIRST)[0])
 
     @cached_property
     def after_reasoning(self) -> str:
-        """What stands between an answer's reasoning and its text."""
+        """Returns the text between an answer's reasoning and its content."""
         text = self._try(
             [_QUESTION, self.adapt({"role": "assistant", "content": _SECOND, REASONING: _FIRST})]
         )
@@ -106,17 +108,18 @@ class Template:
 
     @cached_property
     def closing(self) -> str:
-        """What the template puts after a last answer."""
+        """Returns the text that the template puts after a last answer."""
         closing = self._try([_QUESTION, _ANSWER]).partition(_FIRST)[2]
         return closing.rstrip() or closing
 
     @cached_property
     def keeps_spaces(self) -> bool:
-        """Whether an answer keeps the white space at its ends."""
+        """Returns whether an answer keeps the white space at its ends."""
         return f"{_FIRST}\t" in self._try([_QUESTION, _ANSWER | {"content": f"{_FIRST}\t"}])
 
     @cached_property
     def calls(self) -> CallForm:
+        """Returns the form in which the template takes a tool call, which is found by trying each form."""
         function = {"name": _FIRST, "arguments": {"key": _SECOND}}
         message: Message = {
             "role": "assistant",
@@ -138,12 +141,13 @@ class Template:
 
     @cached_property
     def sample(self) -> str:
-        """A conversation with each role that the template takes, and almost no text but the template's own."""
+        """Returns a rendered conversation with each role that the template takes, and almost no message text."""
         system = {"role": "system", "content": "?"}
         return self._try([system, _QUESTION, _ANSWER]) + self._try([_QUESTION, _ANSWER, _QUESTION], True)
 
     @cached_property
     def _reasoning_key(self) -> str | None:
+        """Returns the key of a message under which the template reads reasoning, if there is one."""
         answer = {"role": "assistant", "content": "?"}
         return next(
             (key for key in REASONING_KEYS if _FIRST in self._try([_QUESTION, answer | {key: _FIRST}])), None
@@ -151,7 +155,7 @@ class Template:
 
     @cached_property
     def _roles(self) -> dict[str, str]:
-        """Each rare role stays as it is if the template prints it, and otherwise becomes its usual twin."""
+        """Maps each rare role to itself if the template prints it, and otherwise to its usual equivalent."""
         probes = {
             "developer": [{"role": "developer", "content": _SECOND}, _QUESTION],
             "ipython": [_QUESTION, _ANSWER, {"role": "ipython", "content": _SECOND}],
@@ -162,10 +166,11 @@ class Template:
         }
 
     def _after_prompt(self, text: str) -> str:
+        """Returns the part of a rendered probe that follows the question and the generation prompt."""
         return text[shared_length(self._try([_QUESTION], True), text) :]
 
     def _try(self, messages: Messages, prompts: bool = False) -> str:
-        """Renders a probe. A template that refuses it prints nothing of it."""
+        """Renders a small test conversation. Returns an empty text if the template refuses it."""
         try:
             return self.render(messages, None, prompts)[0]
         except TokenizerError:
@@ -178,6 +183,8 @@ def shared_length(one: str, other: str) -> int:
 
 
 def _with_calls_as(form: CallForm, message: Message) -> Message:
+    """Returns the message with its tool calls in this form."""
+
     def adapted(call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
         if not form.arguments_as_text or isinstance(arguments, str):

@@ -25,6 +25,8 @@ Kind = Literal["text", "reasoning", "speaker's name", "tool call", "list of tool
 
 
 class Mark(NamedTuple):
+    """Describes one numbered mark: its turn, and the part of the message in which it stands."""
+
     turn: int
     kind: Kind
     outside: str = ""
@@ -32,7 +34,7 @@ class Mark(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """One rendering of some turns."""
+    """Holds one rendering of some turns, and where their marks were printed."""
 
     turns: Sequence[int]
     text: str
@@ -43,11 +45,11 @@ class Trace(NamedTuple):
     places: dict[int, int]
     """Where each mark that was printed stands in `marked_text`, by its number."""
     order: list[int]
-    """Those places, sorted."""
+    """The values of `places`, in rising order."""
 
 
 class Tracer:
-    """Holds one conversation, whose messages are in the standard form."""
+    """Renders one conversation, whose messages are in the standard form, with and without marks."""
 
     def __init__(self, template: Template, messages: Sequence[Message], tools: Tools) -> None:
         if any("tool_calls" in message for message in messages) and template.calls.needs_short_ids:
@@ -70,7 +72,10 @@ class Tracer:
         ]
 
     def trace(self, turns: Sequence[int], *, prompts: bool = False, verbatim: bool = False) -> Trace:
-        """With `verbatim`, the template cannot see the markers in the last message, and so cannot cut it there."""
+        """Renders these turns, and finds their marks. With `prompts`, the text ends by asking for an answer.
+
+        With `verbatim`, the template cannot see the markers in the last message, and so cannot cut it there.
+        """
         renderings = []
         for side in (0, 1):
             messages = [self._adapted[turn][side] for turn in turns]
@@ -128,6 +133,7 @@ class Tracer:
         return gap.find(closing) + len(closing) if closing and closing in gap else None
 
     def _marked(self, turn: int, message: Message) -> Message:
+        """Returns a copy of the message with marks in its text, reasoning, speaker's name and tool calls."""
         first, marked = len(self.marks), dict(message)
         for key, kind in ((REASONING, "reasoning"), ("content", "text")):
             if isinstance(message.get(key), str):
@@ -182,5 +188,6 @@ class Tracer:
         return kept + self._mark(turn, kind) + text[len(kept) :] if kept else text
 
     def _mark(self, turn: int, kind: Kind, outside: str = "") -> str:
+        """Registers a new mark, and returns its text."""
         self.marks.append(Mark(turn, kind, outside))
         return f"\ufdd3{len(self.marks) - 1}\ufdd4"

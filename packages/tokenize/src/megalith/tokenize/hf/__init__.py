@@ -1,1 +1,1 @@
-"""Hugging Face's tokenizer folders."""
+"""Reads and writes Hugging Face's tokenizer folders."""

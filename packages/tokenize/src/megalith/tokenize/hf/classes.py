@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from megalith.tokenize.formats import END_OF_TEXT, PIECE_SPACE
+from megalith.tokenize.files.formats import END_OF_TEXT, PIECE_SPACE
 
 Settings = Mapping[str, Any]
 
@@ -18,16 +18,18 @@ _BERT_OPTIONS = {
 
 
 class TokenizerClass(NamedTuple):
+    """Describes one of transformers' tokenizer classes."""
+
     model: type
-    """The kind of vocabulary."""
+    """The type of `tokenizers` model that it expects."""
     specials: Mapping[str, str]
-    """Its default for each role."""
+    """Its default special token for each role."""
     configure: Callable[[tokenizers.Tokenizer, Settings, Mapping[str, str | None]], None]
     """Gives an engine the class's own rules, from the settings and the roles."""
     adjust: Callable[[tokenizers.Tokenizer, Settings], None]
     """Applies the options that the settings state to the rules of a tokenizer.json, where those have the option."""
     frame: tuple[str, str] | None = None
-    """Its own templates for one text and for two, with roles for tokens."""
+    """Its templates for one text and for a pair, in which a role's name stands for its token."""
 
 
 def _bert(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[str, str | None]) -> None:
@@ -101,6 +103,7 @@ def _llama_decoder(*, adds_space: bool) -> decoders.Decoder:
 
 
 def _character_map(engine: tokenizers.Tokenizer) -> normalizers.Precompiled | None:
+    """Returns the engine's normaliser that was converted from a SentencePiece model, if it has one."""
     steps: Any = (
         engine.normalizer if isinstance(engine.normalizer, normalizers.Sequence) else [engine.normalizer]
     )
@@ -115,8 +118,8 @@ def _t5(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[str, st
     engine.decoder = decoders.Metaspace()
 
 
-_ENDS = dict.fromkeys(("bos", "eos", "unk"), END_OF_TEXT)
-_LLAMAS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+_GPT2_SPECIALS = dict.fromkeys(("bos", "eos", "unk"), END_OF_TEXT)
+_LLAMA_SPECIALS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 BERT = TokenizerClass(
     models.WordPiece,
     {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
@@ -124,16 +127,16 @@ BERT = TokenizerClass(
     _adjust_bert,
     ("cls $A sep", "cls $A sep $B:1 sep:1"),
 )
-GPT2 = TokenizerClass(models.BPE, _ENDS, _gpt2, _adjust_gpt2)
-GPT_NEOX = TokenizerClass(models.BPE, _ENDS | {"pad": "<|padding|>"}, _gpt_neox, _adjust_gpt2)
+GPT2 = TokenizerClass(models.BPE, _GPT2_SPECIALS, _gpt2, _adjust_gpt2)
+GPT_NEOX = TokenizerClass(models.BPE, _GPT2_SPECIALS | {"pad": "<|padding|>"}, _gpt_neox, _adjust_gpt2)
 ROBERTA = TokenizerClass(
     models.BPE,
-    _LLAMAS | {"sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"},
+    _LLAMA_SPECIALS | {"sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"},
     _gpt2,
     _adjust_gpt2,
     ("cls $A sep", "cls $A sep sep $B sep"),
 )
-LLAMA = TokenizerClass(models.BPE, _LLAMAS, _llama, _adjust_llama)
+LLAMA = TokenizerClass(models.BPE, _LLAMA_SPECIALS, _llama, _adjust_llama)
 T5 = TokenizerClass(
     models.Unigram,
     {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"},
@@ -142,7 +145,7 @@ T5 = TokenizerClass(
     ("$A eos", "$A eos $B eos"),
 )
 
-# By a class's name without "Tokenizer", or by a model's type; both in lower case, and with letters and digits only.
+# A key is a class name without "Tokenizer", or a model type, in lower case and with letters and digits only.
 CLASSES = {
     **dict.fromkeys(
         ("bert", "megatronbert", "distilbert", "electra", "mobilebert", "convbert", "squeezebert", "ernie"),

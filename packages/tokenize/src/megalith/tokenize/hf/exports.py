@@ -1,4 +1,4 @@
-"""What AutoTokenizer needs in an export to give the ids that the model was trained on."""
+"""Writes what AutoTokenizer needs in an export to give the ids that the model was trained on."""
 
 import json
 import os
@@ -9,8 +9,8 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from megalith.tokenize.formats import read_json
-from megalith.tokenize.saving import as_json, write_files
+from megalith.tokenize.files.formats import read_json
+from megalith.tokenize.files.writing import as_json, write_files
 
 _MODULE = "tokenization_stored"
 _MODULE_TEXT = b'''\
@@ -54,19 +54,19 @@ def write_for_transformers(
 
 
 def save_none_for_transformers(folder: str | os.PathLike[str]) -> None:
-    """For a model without a tokenizer: makes `AutoTokenizer` raise, where it would load an empty vocabulary."""
+    """Marks a model as having no tokenizer, so that `AutoTokenizer` raises and does not load an empty one."""
     write_for_transformers(Path(folder), None, {}, {})
 
 
 def holds_classifier(folder: Path) -> bool:
-    """Whether the folder has a model or a peft adapter that classifies whole texts."""
+    """Returns whether the folder has a model or a peft adapter that classifies whole texts."""
     classes = _read(folder / "config.json").get("architectures") or ()
     is_adapter = _read(folder / "adapter_config.json").get("task_type") == "SEQ_CLS"
     return is_adapter or any(name.endswith("ForSequenceClassification") for name in classes)
 
 
 def add_space_before_words(pipeline: tokenizers.Tokenizer) -> None:
-    """Gives a word that comes alone the ids that it has after a space."""
+    """Changes the pipeline so that a word on its own gets the ids that it has after a space."""
     whole, word = (pipeline.encode(text, add_special_tokens=False).ids for text in ("a a", "a"))
     if isinstance(pipeline.pre_tokenizer, pre_tokenizers.ByteLevel):
         pipeline.pre_tokenizer.add_prefix_space = True
@@ -80,7 +80,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _has_qwens_rules(pipeline: tokenizers.Tokenizer | None) -> bool:
-    """Whether transformers' Qwen2Tokenizer would rebuild the same pipeline."""
+    """Returns whether transformers' Qwen2Tokenizer would rebuild the same pipeline."""
     match json.loads(pipeline.to_str()) if pipeline else None:
         case {
             "normalizer": {"type": "NFC"},

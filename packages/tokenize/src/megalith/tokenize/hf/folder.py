@@ -2,23 +2,21 @@
 
 import re
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, processors
 
-from megalith.tokenize import formats
+from megalith.tokenize.backends.pipeline import PipelineTokenizer
+from megalith.tokenize.backends.sentencepiece_conversion import as_transformers_converts, pipeline_of
+from megalith.tokenize.backends.sentencepiece_model import SentencePieceTokenizer
 from megalith.tokenize.base import CHAT_TEMPLATE, ROLE_SPELLINGS, Tokenizer, sentinel
 from megalith.tokenize.errors import TokenizerError
+from megalith.tokenize.files import formats
+from megalith.tokenize.files.hub import Repository
+from megalith.tokenize.files.writing import FORCED_TIDYING
 from megalith.tokenize.hf import classes
-from megalith.tokenize.hf.first_release import read_as_first_release
-from megalith.tokenize.hub import Repository
-from megalith.tokenize.piece_pipelines import as_transformers_converts, pipeline_of
-from megalith.tokenize.pieces import SentencePieceTokenizer
-from megalith.tokenize.pipelines import PipelineTokenizer
-from megalith.tokenize.saving import FORCED_TIDYING
 
 MAIN_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.txt", "vocab.json")
 CONFIG_FILE = "tokenizer_config.json"
@@ -29,37 +27,53 @@ _GENERIC_CLASSES = ("", "pretrained", "tokenizersbackend")
 _MOST_SENTINELS = 1 << 16
 
 
-def read_folder(repository: Repository, extra_ids: int, *, download: bool) -> Tokenizer:
+class FolderFiles(NamedTuple):
+    """Holds the files of a Hugging Face tokenizer folder. A JSON file that is absent is an empty dict."""
+
+    name: str
+    """The folder or hub name, for messages."""
+    main_file: Path
+    """The first of `MAIN_FILES` that the folder has."""
+    template_file: Path | None
+    model_config: dict[str, Any]
+    added_tokens: dict[str, Any]
+    special_tokens_map: dict[str, Any]
+    tokenizer_config: dict[str, Any]
+
+
+def find_files(repository: Repository, *, download: bool) -> FolderFiles:
+    """Finds a folder's vocabulary, and parses its JSON files. Raises if it has no vocabulary."""
     main_file = repository.find(*MAIN_FILES, download=download)
     if main_file is None:
         raise repository.lacks("tokenizer.json, spiece.model, tokenizer.model, vocab.txt or vocab.json")
     if main_file.name == "vocab.json":
         repository.require("merges.txt")
     template_file = repository.find(CHAT_TEMPLATE, download=download)
-    model, added, specials, config = (
+    contents = (
         formats.read_json(path) if (path := repository.find(name, download=download)) else {}
         for name in ("config.json", "added_tokens.json", "special_tokens_map.json", CONFIG_FILE)
     )
+    return FolderFiles(repository.name, main_file, template_file, *contents)
+
+
+def read_folder(files: FolderFiles, extra_ids: int) -> Tokenizer:
+    """Builds the folder's tokenizer, with its chat templates."""
     try:
-        folder = _Folder(main_file, model, added, specials, config)
-        tokenizer = folder.tokenizer(extra_ids)
-        tokenizer._chat_templates = _chat_templates(template_file, config.get("chat_template"))
+        tokenizer = FolderReader(files).tokenizer(extra_ids)
+        configured = files.tokenizer_config.get("chat_template")
+        tokenizer._chat_templates = _chat_templates(files.template_file, configured)
     except (TypeError, KeyError, AttributeError, ValueError) as error:
         if isinstance(error, TokenizerError):
             raise
         raise TokenizerError(
-            f"{repository.name}: {CONFIG_FILE}, special_tokens_map.json or added_tokens.json has a value that cannot "
-            f"be used ({error!r}). Mend it, or save the tokenizer again."
+            f"{files.name}: {CONFIG_FILE}, special_tokens_map.json or added_tokens.json has a value that cannot "
+            f"be used ({error!r}). Correct it, or save the tokenizer again."
         ) from error
-    tokenizer._earlier_readings = (
-        partial(folder.tokenizer, extra_ids, class_overrides_file=True),  # Release c52f3ea.
-        partial(read_as_first_release, main_file, config | specials, extra_ids),
-    )
     return tokenizer
 
 
 def _chat_templates(file: Path | None, configured: Any) -> dict[str, str]:
-    """By name. The files win over the config."""
+    """Returns the chat templates by name. Template files take precedence over those in the config."""
     if file and file.stat().st_size:
         others = sorted(file.parent.glob("additional_chat_templates/*.jinja"))
         texts = {"default": file, **{other.stem: other for other in others}}
@@ -71,31 +85,30 @@ def _chat_templates(file: Path | None, configured: Any) -> dict[str, str]:
 
 
 def _token(given: str | dict[str, Any], **flags: bool) -> AddedToken:
+    """Returns the added token that a config gives as a string or as a dict. `flags` override its own."""
     spelt = {"content": given} if isinstance(given, str) else given
     return AddedToken(spelt["content"], **{flag: spelt[flag] for flag in _FLAGS if flag in spelt} | flags)
 
 
-def _plain(name: str | None) -> str:
+def _normalised_name(name: str | None) -> str:
+    """Returns a class name or a model type as the keys of `classes.CLASSES` spell it."""
     return re.sub(r"[-_]|Tokenizer(Fast)?$", "", name or "").lower()
 
 
-class _Folder:
-    def __init__(
-        self,
-        main_file: Path,
-        model: dict[str, Any],
-        added: dict[str, Any],
-        specials: dict[str, Any],
-        config: dict[str, Any],
-    ) -> None:
+class FolderReader:
+    """Builds a tokenizer from a folder's files and from the rules of the transformers class that they name."""
+
+    def __init__(self, files: FolderFiles) -> None:
+        main_file, model, config = files.main_file, files.model_config, files.tokenizer_config
         self._file, self._config = main_file, config
-        # The older files count only where the config has no list of added tokens.
-        self._is_old = "added_tokens_decoder" not in config
-        self._settings, self._added_ids = (config | specials, added) if self._is_old else (config, {})
+        # As in transformers, the two other JSON files count only if the config has no list of added tokens.
+        self._uses_legacy_files = "added_tokens_decoder" not in config
+        self._settings = config | files.special_tokens_map if self._uses_legacy_files else config
+        self._added_ids = files.added_tokens if self._uses_legacy_files else {}
         self._class_name = config.get("tokenizer_class") or model.get("tokenizer_class")
-        model_type = _plain(model.get("model_type"))
+        model_type = _normalised_name(model.get("model_type"))
         self._is_named = bool(self._class_name or model_type)
-        self._name = _plain(self._class_name) or model_type
+        self._name = _normalised_name(self._class_name) or model_type
         if model_type == "mistral" or (model_type == "llama" and not self._class_name):
             self._name = ""  # Their files are taken as they are.
         elif not self._is_named:
@@ -103,15 +116,12 @@ class _Folder:
                 main_file.name, ""
             )
 
-    def tokenizer(self, extra_ids: int, *, class_overrides_file: bool = False) -> Tokenizer:
-        """With `class_overrides_file`, a class takes only the vocabulary from tokenizer.json, as in transformers 5."""
-        settings, kind, is_whole = (
-            self._settings,
-            classes.CLASSES.get(self._name),
-            self._file.name == "tokenizer.json",
-        )
+    def tokenizer(self, extra_ids: int) -> Tokenizer:
+        """Returns the tokenizer, with `extra_ids` sentinels added."""
+        settings, kind = self._settings, classes.CLASSES.get(self._name)
+        has_json = self._file.name == "tokenizer.json"
         is_generic = self._name in _GENERIC_CLASSES or not self._class_name
-        if self._name == "roformer" or not (kind or is_whole or is_generic):
+        if self._name == "roformer" or not (kind or has_json or is_generic):
             raise TokenizerError(
                 f"{self._file.parent} is for transformers' {self._class_name or 'RoFormerTokenizer'}, whose rules "
                 f"Megalith does not have. To use the vocabulary with the usual rules, name {self._file} itself."
@@ -131,15 +141,15 @@ class _Folder:
         is_byte_level = isinstance(engine.decoder, decoders.ByteLevel)
         wants_bytes = kind in (classes.GPT2, classes.GPT_NEOX, classes.ROBERTA)
         if kind and not (isinstance(engine.model, kind.model) and is_byte_level == wants_bytes):
-            kind = None  # The class does not suit the vocabulary, whose own file knows better.
+            kind = None  # The class does not suit the vocabulary, so the file's own rules apply.
         defaults = {
             role: token
             for role, token in (kind.specials if kind else {}).items()
             if self._is_named or engine.token_to_id(token) is not None
         }
         roles, own = defaults | spellings, engine.get_added_tokens_decoder()
-        added = self._added(roles, own if is_whole else {})
-        keeps_rules = is_whole and not class_overrides_file
+        added = self._added(roles, own if has_json else {})
+        keeps_rules = self._keeps_file_rules()
         if kind and keeps_rules:
             kind.adjust(engine, settings)
         elif kind:
@@ -148,11 +158,11 @@ class _Folder:
         engine.add_tokens(added)
         named = [_token(token, special=True) for token in self._named_specials(defaults | given, kind)]
         known = {token.content for token in engine.get_added_tokens_decoder().values()}
-        named += [] if is_whole else own.values()  # A SentencePiece model's own symbols.
+        named += [] if has_json else own.values()  # A SentencePiece model's own symbols.
         engine.add_tokens([token for token in named if token.content not in known])
         if not (keeps_rules and engine.num_special_tokens_to_add(is_pair=False)):
-            self._frame(engine, kind, roles)
-        # Closing up " ." would corrupt a BPE's text, which keeps its spaces.
+            self._set_template(engine, kind, roles)
+        # Removing the space in " ." would corrupt a BPE's text, which keeps its spaces.
         tidy = settings.get("clean_up_tokenization_spaces") and (
             settings.get(FORCED_TIDYING) or not isinstance(engine.model, models.BPE)
         )
@@ -161,7 +171,12 @@ class _Folder:
             engine, roles=roles, tidy=bool(tidy), splits_specials=splits, extra_ids=extra_ids
         )
 
+    def _keeps_file_rules(self) -> bool:
+        """Returns whether the main file's own rules apply, and not those of the class."""
+        return self._file.name == "tokenizer.json"
+
     def _engine(self, kind: classes.TokenizerClass | None, roles: dict[str, Any]) -> tokenizers.Tokenizer:
+        """Reads the main file's vocabulary, without the tokens that the JSON files add."""
         if self._file.name == "tokenizer.json":
             return formats.read_tokenizer_json(self._file)
         if self._file.name == "vocab.json":
@@ -181,19 +196,20 @@ class _Folder:
         return list(map(sentinel, range(self._settings.get("extra_ids", 100)))) if kind is classes.T5 else []
 
     def _added(self, roles: dict[str, Any], own: dict[int, AddedToken] | None = None) -> list[AddedToken]:
-        """In the order of their ids. `own` are those of tokenizer.json."""
+        """Returns the added tokens in the order of their ids. `own` are those of tokenizer.json."""
         listed = {int(i): _token(token) for i, token in self._config.get("added_tokens_decoder", {}).items()}
         specials = {*roles.values(), *(_token(token).content for token in _extra_specials(self._config))}
         for content, token_id in self._added_ids.items():
             listed[token_id] = _token(
                 content, special=content in specials, normalized=content not in specials
             )
-        listed |= (own or {}) if self._is_old else {}
+        listed |= (own or {}) if self._uses_legacy_files else {}
         for token in listed.values():
             token.special = token.special or token.content in roles.values()
         return [listed[token_id] for token_id in sorted(listed)]
 
     def _named_specials(self, roles: dict[str, Any], kind: classes.TokenizerClass | None) -> Iterable[Any]:
+        """Returns every special token that the settings name, in the order in which transformers adds them."""
         others = [
             token
             for key, token in self._settings.items()
@@ -204,14 +220,15 @@ class _Folder:
         extra = _extra_specials(self._config) or _extra_specials(self._settings)
         return filter(None, [*map(roles.get, _ROLES), *others, *extra, *self._sentinels(kind)])
 
-    def _frame(
+    def _set_template(
         self, engine: tokenizers.Tokenizer, kind: classes.TokenizerClass | None, roles: dict[str, Any]
     ) -> None:
+        """Gives the engine the post-processor that puts special tokens around a text and a pair."""
         if kind and kind.frame:
             single, pair = kind.frame
         elif self._file.name != "tokenizer.json":
             before, after = (
-                f" {role} " * bool(self._wraps(role) and roles.get(role)) for role in ("bos", "eos")
+                f" {role} " * bool(self._adds_token(role) and roles.get(role)) for role in ("bos", "eos")
             )
             single = f"{before}$A{after}"
             pair = " ".join([single, *(f"{part}:1" for part in f"{before}$B{after}".split())])
@@ -224,24 +241,24 @@ class _Folder:
         template: processors.PostProcessor = processors.TemplateProcessing(
             single.split(), pair.split(), special_tokens=ends
         )
-        if kind is classes.ROBERTA and self._settings.get(
-            "trim_offsets", True
-        ):  # Its offsets leave spaces out.
+        # RoBERTa's offsets leave out the space before a word.
+        if kind is classes.ROBERTA and self._settings.get("trim_offsets", True):
             trimming = processors.ByteLevel(
                 trim_offsets=True, add_prefix_space=bool(self._settings.get("add_prefix_space"))
             )
             template = processors.Sequence([trimming, template])
         engine.post_processor = template
 
-    def _wraps(self, role: str) -> bool:
-        """A lone tokenizer.model is taken for a Llama's."""
+    def _adds_token(self, role: str) -> bool:
+        """Returns whether each text gets the token of this role. A tokenizer.model with no class is Llama's."""
         is_usual = role == "bos" and self._file.name == "tokenizer.model" and not self._is_named
         return bool(self._settings.get(f"add_{role}_token", is_usual))
 
     def _sentencepiece(self, roles: dict[str, Any], extra_ids: int) -> Tokenizer:
+        """Builds a tokenizer that runs the SentencePiece model itself, with the folder's added tokens."""
         named = (_token(token) for token in self._named_specials(roles, None))
         added = [token.content for token in (*self._added(roles), *named)]
-        template = list(filter(self._wraps, ("bos", "eos")))
+        template = list(filter(self._adds_token, ("bos", "eos")))
         return SentencePieceTokenizer.read(self._file, extra_ids, added=added, roles=roles, template=template)
 
 

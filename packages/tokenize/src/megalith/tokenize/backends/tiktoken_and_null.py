@@ -1,4 +1,4 @@
-"""Vocabularies that are only a list: tiktoken's ranked byte strings, and Megatron's bare ids."""
+"""Builds the tokenizers whose vocabulary is only a list: tiktoken's ranked byte strings, and Megatron's bare ids."""
 
 import base64
 import binascii
@@ -9,9 +9,9 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from megalith.tokenize import formats
+from megalith.tokenize.backends.pipeline import PipelineTokenizer
 from megalith.tokenize.errors import TokenizerError
-from megalith.tokenize.pipelines import PipelineTokenizer
+from megalith.tokenize.files import formats
 
 _UPPER, _LOWER, _LEAD = (
     r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
@@ -29,7 +29,10 @@ _SPELLING = {byte: 256 + place for place, byte in enumerate(_HIDDEN_BYTES)}
 
 
 def null_tokenizer(size: int | None, eod_id: int | None) -> PipelineTokenizer:
-    """Text is ids with spaces between them. Unless it is named, the end of a document is one further id."""
+    """Builds Megatron's NullTokenizer, whose texts are ids with spaces between them.
+
+    Without `eod_id`, the end-of-document token is one more id after the `size` others.
+    """
     if not size:
         raise TokenizerError("NullTokenizer needs the size of its vocabulary (--vocab-size).")
     eod_id = size if eod_id is None else eod_id
@@ -45,7 +48,7 @@ def null_tokenizer(size: int | None, eod_id: int | None) -> PipelineTokenizer:
 def tik_tokenizer(
     path: Path, pattern: str | None, size: int | None, reserved: int | None
 ) -> PipelineTokenizer:
-    """Megatron's: a JSON list of ranks, after the special tokens."""
+    """Builds Megatron's TikTokenizer from a JSON list of ranks. `reserved` special tokens come before them."""
     if pattern not in ("v1", "v2"):
         raise TokenizerError("TikTokenizer needs its pattern, v1 or v2 (--tiktoken-pattern).")
     size, reserved = size or 2**17, reserved or 1000
@@ -65,11 +68,11 @@ def tik_tokenizer(
 
 
 def llama3_tokenizer(path: Path) -> PipelineTokenizer:
-    """Meta's tokenizer.model: a line for each rank, before the special tokens."""
+    """Builds Llama 3's tokenizer from Meta's tokenizer.model, which has a line for each rank."""
     try:
         tokens = [
             base64.b64decode(line.split()[0], validate=True)
-            for line in formats.read_bytes(path, formats.RANKS).splitlines()
+            for line in formats.read_bytes(path, formats.TIKTOKEN_START).splitlines()
             if line
         ]
     except (binascii.Error, IndexError) as error:
@@ -89,7 +92,10 @@ def llama3_tokenizer(path: Path) -> PipelineTokenizer:
 def _ranked(
     tokens: list[bytes], pattern: str, before: Sequence[str], after: Sequence[str]
 ) -> PipelineTokenizer:
-    """Tiktoken joins the two neighbours that make the lowest rank, so every way to cut a token in two is a merge."""
+    """Builds a byte-level BPE from ranked tokens, with special tokens `before` and `after` them.
+
+    Tiktoken joins the two neighbours that make the lowest rank, so every way to cut a token in two is a merge.
+    """
     spelt = [token.decode("latin-1").translate(_SPELLING) for token in tokens]
     ids = {token: place for place, token in enumerate([*before, *spelt, *after])}
     known = set(spelt)

@@ -11,7 +11,7 @@ _REVISION = re.compile(r"\w[\w./-]*", re.ASCII)
 
 
 class Repository:
-    """A local folder or, where none has that name, a model on the hub, as NAME or NAME@REVISION.
+    """Finds files in a local folder or, if none has that name, in the hub's model NAME or NAME@REVISION.
 
     What is in the Hugging Face cache is used as it is, without asking the hub for anything newer. A file counts as
     absent only if the hub says so: any other failure raises.
@@ -28,7 +28,7 @@ class Repository:
             raise TokenizerError(f"There is no tokenizer at {name}: no such file or folder.")
 
     def find(self, *file_names: str, download: bool = True) -> Path | None:
-        """The first of those files that is there."""
+        """Returns the path of the first of these files that exists, or None."""
         for file_name in file_names:
             path = self._folder / file_name if self._folder else self._from_hub(file_name, download)
             if path and path.is_file():
@@ -36,15 +36,17 @@ class Repository:
         return None
 
     def is_cached(self, file_name: str) -> bool:
-        """Whether the file, or the fact that there is none, is known without asking the hub."""
+        """Returns whether the file, or the fact that there is none, is known without asking the hub."""
         return self._folder is not None or self._from_cache(file_name) is not None
 
     def require(self, file_name: str) -> Path:
+        """Returns the path of a file, and raises if it does not exist."""
         if path := self.find(file_name):
             return path
         raise self.lacks(file_name)
 
     def lacks(self, what: str) -> TokenizerError:
+        """Returns the error that says that this folder or model has no such file."""
         if self._folder:
             return TokenizerError(f"The folder {self.name} has no {what}.")
         return TokenizerError(
@@ -69,6 +71,7 @@ class Repository:
         return Path(found) if isinstance(found, str) else None
 
     def _download(self, file_name: str) -> str | None:
+        """Downloads a file and returns its path, or None if the hub says that there is no such file."""
         import huggingface_hub
         from huggingface_hub import errors
 
@@ -87,6 +90,7 @@ class Repository:
         return None
 
     def _failure(self, file_name: str, status: int | None, cause: BaseException) -> TokenizerError:
+        """Returns the error to raise for a download that failed with this HTTP status."""
         from huggingface_hub import errors
 
         if status in (401, 403, 404) and not (self._snapshot or self._absent):

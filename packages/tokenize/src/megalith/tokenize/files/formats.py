@@ -1,4 +1,4 @@
-"""Readers of the vocabulary files: vocab.txt, vocab.json with merges.txt, tokenizer.json and .model."""
+"""Reads the vocabulary files: vocab.txt, vocab.json with merges.txt, tokenizer.json and .model."""
 
 import json
 import re
@@ -18,11 +18,13 @@ PIECE_SPACE = "\u2581"  # How SentencePiece spells a space.
 _MOST_BYTES = 256 << 20
 MOST_TOKENS = 1 << 24
 _USE_THE_FOLDER = "Give the folder that has the tokenizer's own files"
-RANKS = rb"([A-Za-z0-9+/]{2}== \d+\r?\n){3}"
-# By how a file starts.
+TIKTOKEN_START = rb"([A-Za-z0-9+/]{2}== \d+\r?\n){3}"
+# Files that users mistake for a tokenizer's, by the pattern of their first bytes.
 _OTHER_KINDS = {
     rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
-    RANKS: "a tiktoken vocabulary. Give the tokenizer.json of the same model or, for Llama 3, the type Llama3Tokenizer",
+    TIKTOKEN_START: (
+        "a tiktoken vocabulary. Give the tokenizer.json of the same model or, for Llama 3, the type Llama3Tokenizer"
+    ),
     rb"(\S+\t-?\d[\d.e+-]*\r?\n){3}": "a list of pieces with numbers. For SentencePiece, give the .model file",
     rb'\{\s*"config":\s*\{\s*"pattern"': "Mistral's tekken.json. Give the tokenizer.json of the same model",
     rb"GGUF": f"a GGUF model, for llama.cpp. {_USE_THE_FOLDER}",
@@ -33,7 +35,10 @@ _OTHER_KINDS = {
 
 
 def read_bytes(path: Path, wanted: bytes | None = None) -> bytes:
-    """Refuses the kinds of file that are taken for a tokenizer's, but for the `wanted` start."""
+    """Returns a file's content. Raises if it is empty, too large, or a kind of file that is no tokenizer's.
+
+    `wanted` is a pattern of `_OTHER_KINDS` that the caller expects, and that is therefore accepted.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(1024)
@@ -53,11 +58,12 @@ def read_bytes(path: Path, wanted: bytes | None = None) -> bytes:
 
 
 def is_sentencepiece(content: bytes) -> bool:
-    """A model opens with a protobuf record (tag 10, length) whose first field has the same tag."""
+    """Returns whether this is a SentencePiece model, which starts with two nested protobuf fields of tag 10."""
     return content[0:3:2] == b"\n\n" and b"\x00" in content[:64]
 
 
 def read_text(path: Path) -> str:
+    """Returns the text of a file in UTF-8, UTF-16 or UTF-32."""
     content = read_bytes(path)
     if is_sentencepiece(content):
         raise TokenizerError(f"{path} is a SentencePiece model. Give it the type SentencePieceTokenizer.")
@@ -71,6 +77,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file."""
     try:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -86,7 +93,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_vocab_txt(path: Path, needed: Sequence[str] = ("[UNK]", "[CLS]", "[SEP]")) -> list[str]:
-    """The tokens in id order."""
+    """Returns the tokens of a vocab.txt in the order of their ids. Raises if one of `needed` is missing."""
     tokens = [line.strip(" \t") for line in _lines(path)]
     if missing := [token for token in needed if token not in tokens]:
         if tokens[0].startswith("{"):
@@ -102,11 +109,12 @@ def read_vocab_txt(path: Path, needed: Sequence[str] = ("[UNK]", "[CLS]", "[SEP]
 
 
 def is_uncased(tokens: list[str]) -> bool:
+    """Returns whether the vocabulary lacks capital letters, so that texts must be lowercased."""
     return not any(len(token) == 1 and "A" <= token <= "Z" for token in tokens)
 
 
 def wordpiece_engine(tokens: list[str], *, lowercase: bool, longest_word: int = 200) -> tokenizers.Tokenizer:
-    """BERT's tokenizer. A word of over `longest_word` characters is [UNK]; the default is Megatron's."""
+    """Builds BERT's tokenizer. A word of over `longest_word` characters is [UNK]; the default is Megatron's."""
     ids = {token: place for place, token in enumerate(tokens)}
     engine = tokenizers.Tokenizer(
         models.WordPiece(ids, unk_token="[UNK]", max_input_chars_per_word=longest_word)
@@ -120,6 +128,7 @@ def wordpiece_engine(tokens: list[str], *, lowercase: bool, longest_word: int = 
 
 
 def byte_level_engine(model: models.BPE) -> tokenizers.Tokenizer:
+    """Builds a byte-level BPE tokenizer with GPT-2's rules around this vocabulary."""
     engine = tokenizers.Tokenizer(model)
     engine.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     engine.decoder = decoders.ByteLevel()
@@ -127,6 +136,7 @@ def byte_level_engine(model: models.BPE) -> tokenizers.Tokenizer:
 
 
 def read_gpt2_files(vocab_file: Path, merge_file: Path) -> tokenizers.Tokenizer:
+    """Builds GPT-2's tokenizer from a vocab.json and a merges.txt. Raises unless they fit together."""
     ids = read_json(vocab_file)
     wrong = next(
         (entry for entry in ids.items() if type(entry[1]) is not int or not 0 <= entry[1] < MOST_TOKENS),
@@ -153,6 +163,7 @@ def read_gpt2_files(vocab_file: Path, merge_file: Path) -> tokenizers.Tokenizer:
 
 
 def read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
+    """Loads a tokenizer.json."""
     text = read_text(path)
     try:
         return tokenizers.Tokenizer.from_str(text)
@@ -163,6 +174,7 @@ def read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
 
 
 def read_sentencepiece(path: Path) -> sentencepiece.SentencePieceProcessor:
+    """Loads a SentencePiece .model file."""
     content = read_bytes(path)
     try:
         return sentencepiece.SentencePieceProcessor(model_proto=content)
@@ -173,5 +185,5 @@ def read_sentencepiece(path: Path) -> sentencepiece.SentencePieceProcessor:
 
 
 def _lines(path: Path) -> list[str]:
-    # Not `splitlines`: U+2028 and its kin are tokens in some vocabularies.
+    # `splitlines` would also split at U+2028 and similar characters, which are tokens in some vocabularies.
     return read_text(path).replace("\r\n", "\n").replace("\r", "\n").rstrip("\n \t").split("\n")

@@ -1,4 +1,4 @@
-"""Where a newly trained tokenizer may be saved."""
+"""Checks the folder in which a newly trained tokenizer is to be saved."""
 
 import os
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ _MODEL_FILES = (
 
 
 def check_destination(folder: str | os.PathLike[str], inputs: Iterable[Path]) -> None:
-    """Raises unless saving there replaces nothing but a tokenizer that was saved on its own."""
+    """Raises if saving there would replace anything but a tokenizer that Megalith saved without a model."""
     folder = Path(folder)
     present = [folder / name for name in _OWN_FILES if (folder / name).exists()]
     if any(any(folder.glob(pattern)) for pattern in _MODEL_FILES):

@@ -1,4 +1,4 @@
-"""Encoders for whole corpora: quick to send to a worker process, and backed by gigatoken where it is exact."""
+"""Fast bulk encoders, which are cheap to send to a worker process and use gigatoken where it is exact."""
 
 import importlib.util
 import itertools
@@ -12,10 +12,10 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
 from megalith.tokenize.base import literal_splitter
-from megalith.tokenize.encoders import BulkEncoder
-from megalith.tokenize.framing import Located
+from megalith.tokenize.encoding.bulk import BulkEncoder
+from megalith.tokenize.encoding.padding import Located
 
-_REMEMBERED_WORDS, _LONGEST_REMEMBERED = 300_000, 100
+_MOST_CACHED_WORDS, _LONGEST_CACHED_WORD = 300_000, 100
 _WHITE_SPACE = (
     "\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"  # Unicode's; Python's is wider.
 )
@@ -24,9 +24,9 @@ _UNSEEN, _AGREED, _DISPUTED = 0, 1, 2
 
 
 class EngineEncoder(BulkEncoder):
-    """Travels as the text of a tokenizer.json, and builds its engine when it is first needed.
+    """Encodes with the `tokenizers` library. It is pickled as the text of a tokenizer.json, and built on first use.
 
-    Where no token can span white space, it remembers each word's ids, and the engine sees only new words.
+    If no token can span white space, it caches each word's ids, and the library sees only new words.
     """
 
     def __init__(self, description: str, allow_special: bool) -> None:
@@ -36,7 +36,7 @@ class EngineEncoder(BulkEncoder):
     def __call__(self, texts: list[str]) -> list[Sequence[int]]:
         if self._word is None:
             return list(self._encode(texts))
-        if len(self._known) > _REMEMBERED_WORDS:
+        if len(self._known) > _MOST_CACHED_WORDS:
             self._known.clear()
         known, split = self._known, [self._word.findall(text) for text in texts]
         new = list(set(itertools.chain.from_iterable(split)).difference(known))
@@ -45,14 +45,16 @@ class EngineEncoder(BulkEncoder):
             array("i", b"".join(map(known.__getitem__, words))) for words in split
         ]
         for word in new:
-            if len(word) > _LONGEST_REMEMBERED:
+            if len(word) > _LONGEST_CACHED_WORD:
                 del known[word]
         return encoded
 
     def encodes_words_alone(self) -> bool:
+        """Returns whether a word, with the white space before it, has the same ids wherever it stands."""
         return self._word is not None
 
     def locate(self, texts: list[str]) -> list[Located]:
+        """Returns the ids of each text, with each token's character offsets."""
         encodings = self._engine.encode_batch(texts, add_special_tokens=False)
         return [Located(encoding.ids, encoding.offsets) for encoding in encodings]
 
@@ -61,7 +63,7 @@ class EngineEncoder(BulkEncoder):
 
     @cached_property
     def _word(self) -> re.Pattern[str] | None:
-        """Matches a word with the white space before it, if such pieces give the whole text's ids."""
+        """Returns a pattern for a word with the white space before it, or None if words cannot be encoded alone."""
         engine = self._engine
         for token in engine.get_added_tokens_decoder().values():
             if (
@@ -104,9 +106,11 @@ class GigatokenEncoder(BulkEncoder):
         ]
 
     def encodes_words_alone(self) -> bool:
+        """Returns whether a word, with the white space before it, has the same ids wherever it stands."""
         return self._exact.encodes_words_alone()
 
     def locate(self, texts: list[str]) -> list[Located]:
+        """Returns the ids of each text, with each token's character offsets."""
         return self._exact.locate(texts)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,6 +126,7 @@ class GigatokenEncoder(BulkEncoder):
             return None
 
     def _is_safe(self, text: str) -> bool:
+        """Returns whether gigatoken is known to give this text the same ids as `tokenizers`."""
         if self._engine is None or self._any_added_token.search(text):
             return False
         if text.isascii():
@@ -137,7 +142,7 @@ class GigatokenEncoder(BulkEncoder):
 
 
 def suits_gigatoken(engine: tokenizers.Tokenizer) -> bool:
-    """Whether gigatoken is installed, and this is byte-level BPE with GPT-2's rules and nothing more."""
+    """Returns whether gigatoken is installed, and this is byte-level BPE with GPT-2's rules and nothing more."""
     model = engine.model
     return (
         importlib.util.find_spec("gigatoken") is not None
@@ -150,6 +155,7 @@ def suits_gigatoken(engine: tokenizers.Tokenizer) -> bool:
 
 
 def _splits_as_gpt2(engine: tokenizers.Tokenizer, *, may_split_digits: bool = False) -> bool:
+    """Returns whether the tokenizer splits text into words by GPT-2's pattern, and does not normalise it."""
     splitter: Any = engine.pre_tokenizer
     if may_split_digits and isinstance(splitter, pre_tokenizers.Sequence):  # As SmolLM2 and StarCoder do.
         steps = list(cast(Iterable[Any], splitter))
@@ -164,7 +170,7 @@ def _splits_as_gpt2(engine: tokenizers.Tokenizer, *, may_split_digits: bool = Fa
 
 
 def _split_alike(character: str) -> bool:
-    """Whether both libraries take it for the same of a letter, a digit, a space and anything else."""
+    """Returns whether both libraries put the character in the same class: letter, digit, space or other."""
     import gigatoken
 
     probe = character.join(["a", "1", ".", "\n\n", ""])

@@ -7,24 +7,29 @@ from megalith.tokenize.errors import TokenizerError
 
 FIRST, SECOND = -1, -2
 Frame = Sequence[tuple[int, int]]
-"""Ids, with FIRST and SECOND standing for the texts, and the token type of each."""
+"""A template as pairs of an id and its token type. The ids FIRST and SECOND stand for the texts."""
 
 
 class Located(NamedTuple):
+    """Holds a text's ids, and the characters at which each token starts and ends."""
+
     ids: list[int]
     offsets: list[tuple[int, int]]
 
 
 class PaddedBatch(TypedDict):
-    """Lists with a row for each text, all but `lengths` of one width. They suit `torch.tensor` and `numpy.array`."""
+    """Holds a batch as lists that suit `torch.tensor` and `numpy.array`, with a row for each text.
+
+    The rows of all but `lengths` are padded to the same width.
+    """
 
     tokens: list[list[int]]
     lengths: list[int]
     token_types: list[list[int]]
     offsets: list[list[tuple[int, int]]]
-    """Where each token starts and ends in its own text, in characters; (0, 0) for the frame and the padding."""
+    """Where each token starts and ends in its own text, in characters; (0, 0) for special tokens and padding."""
     parts: list[list[int]]
-    """0 for a token of the first text, 1 for the second, and -1 for the frame and the padding."""
+    """0 for a token of the first text, 1 for the second, and -1 for special tokens and padding."""
 
 
 def padded_batch(
@@ -35,6 +40,7 @@ def padded_batch(
     pad_to: int | None,
     cut: str,
 ) -> PaddedBatch:
+    """Puts each example's one or two texts into the template `frame`, truncates them, and pads the rows."""
     if cut not in ("right", "left"):
         raise TokenizerError(f"Long texts cannot be cut on the {cut!r}. Use right or left.")
     around = sum(token >= 0 for token, _ in frame)
@@ -45,7 +51,7 @@ def padded_batch(
     rows = []
     for texts in examples:
         sizes = [len(text.ids) for text in texts]
-        kept = sizes if max_length is None else _shares(sizes, max_length - around)
+        kept = sizes if max_length is None else _kept_lengths(sizes, max_length - around)
         row: list[tuple[int, int, tuple[int, int], int]] = []
         for token, token_type in frame:
             if token >= 0:
@@ -71,8 +77,8 @@ def padded_batch(
     }
 
 
-def _shares(sizes: list[int], room: int) -> list[int]:
-    """The longer text is cut first, and keeps any odd token."""
+def _kept_lengths(sizes: list[int], room: int) -> list[int]:
+    """Returns how many tokens each text keeps in `room`. The longer text is cut first, and keeps any odd token."""
     if len(sizes) == 1 or sum(sizes) <= room:
         return [min(size, room) for size in sizes]
     shorter = min(*sizes, room // 2)

@@ -1,4 +1,4 @@
-"""What every encoder of a corpus does: it encodes whole documents, or documents that are cut into sentences."""
+"""The interface of the encoders that preprocessing uses, for whole documents or documents cut into sentences."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -6,11 +6,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from megalith.tokenize.framing import Located
+from megalith.tokenize.encoding.padding import Located
 
 
 class BulkEncoder(ABC):
-    """A picklable function from texts to their ids, as lists or arrays."""
+    """Encodes texts as lists or arrays of ids. It is a picklable function."""
 
     @abstractmethod
     def __call__(self, texts: list[str]) -> Sequence[Sequence[int]]: ...
@@ -33,12 +33,12 @@ class BulkEncoder(ABC):
         return encoded
 
     def encodes_words_alone(self) -> bool:
-        """Whether a word, with the white space before it, has the same ids wherever it stands."""
+        """Returns whether a word, with the white space before it, has the same ids wherever it stands."""
         return False
 
     @abstractmethod
     def locate(self, texts: list[str]) -> list[Located]:
-        """Returns the ids of each text, with each token's place in it."""
+        """Returns the ids of each text, with each token's character offsets."""
 
 
 @dataclass(frozen=True)
@@ -53,4 +53,5 @@ class PlainEncoder(BulkEncoder):
         return self.encode_texts(list(texts), self.allow_special)
 
     def locate(self, texts: list[str]) -> list[Located]:
+        """Returns the ids of each text, with each token's character offsets."""
         return self.locate_texts(texts, self.allow_special)

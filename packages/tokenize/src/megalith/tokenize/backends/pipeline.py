@@ -11,7 +11,6 @@ from typing import Any
 import tokenizers
 
 from megalith.tokenize.base import (
-    RULE_PROBES,
     SENTINEL,
     Roles,
     Tokenizer,
@@ -19,21 +18,23 @@ from megalith.tokenize.base import (
     literal_splitter,
     sentinel,
 )
-from megalith.tokenize.bulk import EngineEncoder, GigatokenEncoder, suits_gigatoken
+from megalith.tokenize.digests import RULE_PROBES
+from megalith.tokenize.encoding.fast_bulk import EngineEncoder, GigatokenEncoder, suits_gigatoken
+from megalith.tokenize.encoding.padding import FIRST, SECOND, Frame, Located
 from megalith.tokenize.errors import TokenizerError
-from megalith.tokenize.framing import FIRST, SECOND, Frame, Located
 
 # How byte-level vocabularies spell the bytes that continue a UTF-8 character.
 _CONTINUATION_BYTE = re.compile("[\u0122-\u0143\xa1-\xbf]")
-# The bytes that such a vocabulary spells otherwise than Latin-1 does, by their stand-ins.
+# Such a vocabulary spells the unprintable bytes with other characters. This maps those back to the bytes.
 _MOVED_BYTES = {256 + i: byte for i, byte in enumerate([*range(33), *range(127, 161), 173])}
 _SPACED_PUNCTUATION = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class PipelineTokenizer(Tokenizer):
-    """Takes over a `tokenizers.Tokenizer`. `tidy` removes spaces before punctuation when decoding.
+    """Wraps a `tokenizers.Tokenizer`, which it calls its engine and may change.
 
-    With `splits_specials`, special tokens are never found in a text.
+    With `tidy`, decoding removes the spaces before punctuation. With `splits_specials`, special tokens are never
+    recognised in a text.
     """
 
     _kind = "pipeline"
@@ -68,6 +69,7 @@ class PipelineTokenizer(Tokenizer):
         super().__init__(max(engine.get_vocab().values(), default=-1) + 1, roles, around)
 
     def could_give(self, sequences: Iterable[Sequence[int]]) -> bool:
+        """Returns False if decoding one of the sequences and encoding it again gives other ids."""
         if not self._is_lossless:
             return True
         # An added token may take the spaces beside it, so only the ids before the first one are compared.
@@ -77,18 +79,18 @@ class PipelineTokenizer(Tokenizer):
 
     @cached_property
     def _is_lossless(self) -> bool:
-        """Whether decoding gives back the text that was encoded."""
+        """Returns whether decoding gives back the text that was encoded."""
         if self._kind == "jieba" or not isinstance(self._engine.decoder, tokenizers.decoders.ByteLevel):
             return False
         return list(map(self.decode, self.encode_batch(RULE_PROBES))) == RULE_PROBES
 
     def _encode(self, texts: list[str], allow_special: bool) -> list[list[int]]:
-        with _needing_unknown():
+        with _explaining_missing_unk():
             encodings = self._engine_for(allow_special).encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
     def _locate(self, texts: list[str], allow_special: bool) -> list[Located]:
-        with _needing_unknown():
+        with _explaining_missing_unk():
             encodings = self._engine_for(allow_special).encode_batch(texts, add_special_tokens=False)
         return [Located(encoding.ids, encoding.offsets) for encoding in encodings]
 
@@ -99,6 +101,7 @@ class PipelineTokenizer(Tokenizer):
         return self._engine if allow_special and not self._splits_specials else self._plain_engine
 
     def bulk_encoder(self, *, allow_special: bool = False) -> Callable[[list[str]], Sequence[Sequence[int]]]:
+        """Returns an encoder that caches words, or one that uses gigatoken if that suits the vocabulary."""
         allow_special = allow_special and not self._splits_specials
         description = self._engine.to_str() if allow_special else self._plain_description()
         exact = EngineEncoder(description, allow_special)
@@ -109,12 +112,15 @@ class PipelineTokenizer(Tokenizer):
 
     @property
     def algorithm(self) -> str:
+        """Returns the name of the engine's model, such as WordPiece or BPE."""
         return type(self._engine.model).__name__
 
     def token_to_id(self, token: str) -> int | None:
+        """Returns the id of a vocabulary entry, or None if there is no such entry."""
         return self._engine.token_to_id(token)
 
     def id_to_token(self, token_id: int) -> str | None:
+        """Returns the vocabulary entry that has this id, or None if there is none."""
         return self._engine.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -123,12 +129,13 @@ class PipelineTokenizer(Tokenizer):
 
     @cached_property
     def _plain_engine(self) -> tokenizers.Tokenizer:
-        """A twin of the engine that finds no special tokens in text, other than sentinels."""
+        """Returns a copy of the engine that recognises no special tokens in text, other than sentinels."""
         engine = tokenizers.Tokenizer.from_str(self._plain_description())
         engine.encode_special_tokens = True
         return engine
 
     def _plain_description(self) -> str:
+        """Returns the tokenizer.json of `_plain_engine`."""
         if self.algorithm != "Unigram" and not any(map(SENTINEL.fullmatch, self._specials())):
             return self._engine.to_str()
         description = json.loads(self._engine.to_str())
@@ -198,7 +205,7 @@ class PipelineTokenizer(Tokenizer):
         return tokenizers.Tokenizer.from_str(self._engine.to_str())
 
     def _settings(self) -> dict[str, Any]:
-        return {"tidy": self._tidy} | ({"splits_specials": True} if self._splits_specials else {})
+        return {"tidy": self._tidy, "splits_specials": self._splits_specials}
 
 
 class JiebaTokenizer(PipelineTokenizer):
@@ -224,6 +231,7 @@ class JiebaTokenizer(PipelineTokenizer):
         return found
 
     def _words(self, texts: list[str], allow_special: bool) -> list[list[str]]:
+        """Cuts each text into words with Jieba, and leaves the special tokens in it whole."""
         import rjieba
 
         literals = self._specials() if allow_special else list(map(sentinel, range(len(self.sentinel_ids))))
@@ -236,10 +244,12 @@ class JiebaTokenizer(PipelineTokenizer):
         return [words(text) for text in texts]
 
     def bulk_encoder(self, *, allow_special: bool = False) -> Callable[[list[str]], Sequence[Sequence[int]]]:
-        return Tokenizer.bulk_encoder(self, allow_special=allow_special)  # The engine alone cuts no words.
+        """Returns the plain bulk encoder, since the fast ones would not cut words with Jieba."""
+        return Tokenizer.bulk_encoder(self, allow_special=allow_special)
 
     @property
     def algorithm(self) -> str:
+        """Returns the name of the algorithm, such as Jieba BPE."""
         return f"Jieba {super().algorithm}"
 
     def _files(self) -> dict[str, bytes]:
@@ -251,7 +261,8 @@ class JiebaTokenizer(PipelineTokenizer):
 
 
 @contextmanager
-def _needing_unknown() -> Iterator[None]:
+def _explaining_missing_unk() -> Iterator[None]:
+    """Turns the library's error for a vocabulary without an unknown token into a clear one."""
     try:
         yield
     except Exception as error:  # The library raises nothing narrower.
@@ -263,7 +274,7 @@ def _needing_unknown() -> Iterator[None]:
 
 
 def _frame(engine: tokenizers.Tokenizer, is_pair: bool) -> Frame:
-    """What the post-processor makes of texts that are one marker each."""
+    """Returns the engine's template, which is found by running its post-processor on texts of one marker each."""
     markers = {2**32 + text: text for text in ((FIRST, SECOND) if is_pair else (FIRST,))}
     probes: Any = [engine.encode("", add_special_tokens=False) for _ in markers]
     for part, (probe, marker) in enumerate(zip(probes, markers, strict=True)):

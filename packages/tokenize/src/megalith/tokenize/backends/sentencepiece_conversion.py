@@ -1,4 +1,4 @@
-"""A SentencePiece model as a `tokenizers` pipeline, which is what transformers loads."""
+"""Converts a SentencePiece model to a `tokenizers` pipeline, which is what transformers loads."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from megalith.tokenize.errors import TokenizerError
-from megalith.tokenize.formats import PIECE_SPACE
+from megalith.tokenize.files.formats import PIECE_SPACE
 
 # Field numbers and values in SentencePiece's protocol buffer.
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
@@ -18,7 +18,7 @@ _RULE, _CHARACTER_MAP, _ADDS_SPACE, _SQUEEZES_SPACES = 1, 2, 3, 4
 
 
 class _Model:
-    """What the processor does not tell about its model."""
+    """Holds the settings of a SentencePiece model that its processor does not expose."""
 
     def __init__(self, engine: sentencepiece.SentencePieceProcessor) -> None:
         records = list(_records(engine.serialized_model_proto()))
@@ -38,7 +38,7 @@ class _Model:
 
 
 def pipeline_of(engine: sentencepiece.SentencePieceProcessor) -> tokenizers.Tokenizer:
-    """Gives the same ids for text. It has no special tokens yet."""
+    """Returns a pipeline that gives text the same ids as the model. It has no special tokens yet."""
     model = _Model(engine)
     has_bytes = any(map(engine.is_byte, range(len(model.pieces))))
     if model.kind == _UNIGRAM:
@@ -50,9 +50,8 @@ def pipeline_of(engine: sentencepiece.SentencePieceProcessor) -> tokenizers.Toke
             model, best_first, unk_token=unknown, byte_fallback=has_bytes, ignore_merges=bool(model.symbols)
         )
     steps: list[normalizers.Normalizer] = [model.mapping] if model.mapping else []
-    if b"nfkc" in _as_bytes(
-        model.normalizer.get(_RULE)
-    ):  # The library's use of the map composes no long letters.
+    # The library's character map does not compose letters of many code points, as SentencePiece does.
+    if b"nfkc" in _as_bytes(model.normalizer.get(_RULE)):
         steps = [normalizers.NFC(), *steps, normalizers.NFC()]
     if model.normalizer.get(_SQUEEZES_SPACES, True):
         steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
@@ -79,7 +78,7 @@ def pipeline_of(engine: sentencepiece.SentencePieceProcessor) -> tokenizers.Toke
 def as_transformers_converts(
     engine: sentencepiece.SentencePieceProcessor, sentinels: Sequence[str]
 ) -> tokenizers.Tokenizer:
-    """The vocabulary, character map and added tokens that a tokenizer class takes from the model."""
+    """Returns a pipeline with the vocabulary, character map and added tokens that transformers takes from it."""
     model = _Model(engine)
     if model.kind == _BPE:
         pipeline = _bpe(model, model.pieces)
@@ -99,6 +98,7 @@ def _scores(engine: sentencepiece.SentencePieceProcessor, model: _Model) -> list
 
 
 def _bpe(model: _Model, best_first: list[str], **options: object) -> tokenizers.Tokenizer:
+    """Builds a BPE whose merges are every way to join two pieces into one, ranked as `best_first` ranks the results."""
     ids = {piece: i for i, piece in enumerate(model.pieces)}
     cuts = ((piece[:place], piece[place:]) for piece in best_first for place in range(1, len(piece)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
@@ -110,7 +110,7 @@ def _as_bytes(value: int | bytes | None) -> bytes:
 
 
 def _records(message: bytes) -> Iterator[tuple[int, int | bytes]]:
-    """Each field's number and value in a protocol buffer. A few settings do not justify a dependency."""
+    """Yields each field's number and value in a protocol buffer. A few settings do not justify a dependency."""
     position = 0
 
     def varint() -> int:

@@ -9,15 +9,19 @@ from typing import Any, Self
 import sentencepiece
 import tokenizers
 
-from megalith.tokenize import formats
-from megalith.tokenize.base import PROBE, SENTINEL, Roles, Tokenizer, guess_roles, literal_splitter, sentinel
+from megalith.tokenize.backends.sentencepiece_conversion import pipeline_of
+from megalith.tokenize.base import SENTINEL, Roles, Tokenizer, guess_roles, literal_splitter, sentinel
+from megalith.tokenize.digests import PROBE
+from megalith.tokenize.encoding.padding import Located
 from megalith.tokenize.errors import TokenizerError
-from megalith.tokenize.framing import Located
-from megalith.tokenize.piece_pipelines import pipeline_of
+from megalith.tokenize.files import formats
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """`added` tokens take the ids after the model's. `template` names the roles that wrap a sequence."""
+    """Wraps a SentencePiece model.
+
+    The `added` tokens take the ids after the model's own. `template` names the roles that go around a sequence.
+    """
 
     _kind = "sentencepiece"
 
@@ -71,7 +75,7 @@ class SentencePieceTokenizer(Tokenizer):
         roles: Roles | None = None,
         template: Sequence[str] = (),
     ) -> Self:
-        """With `extra_ids`, it gains so many sentinels, and a padding token if it has none."""
+        """Loads a .model file. With `extra_ids`, it adds so many sentinels, and a padding token if there is none."""
         engine, roles = formats.read_sentencepiece(path), dict(roles or {})
         added = [*added, *map(sentinel, range(extra_ids))]
         if extra_ids and engine.pad_id() < 0 and not roles.get("pad"):
@@ -117,12 +121,15 @@ class SentencePieceTokenizer(Tokenizer):
 
     @property
     def algorithm(self) -> str:
+        """Returns the name of the algorithm."""
         return "SentencePiece"
 
     def token_to_id(self, token: str) -> int | None:
+        """Returns the id of a vocabulary entry, or None if there is no such entry."""
         return self._added_ids.get(token, self._own_id(token))
 
     def id_to_token(self, token_id: int) -> str | None:
+        """Returns the vocabulary entry that has this id, or None if there is none."""
         if not 0 <= token_id < self.vocab_size:
             return None
         if token_id < self._own_size:
@@ -133,6 +140,7 @@ class SentencePieceTokenizer(Tokenizer):
         return set(self._special_ids)
 
     def _own_id(self, token: str) -> int | None:
+        """Returns the id of a piece of the model itself, or None."""
         found = self._engine.piece_to_id(token)
         return found if self._engine.id_to_piece(found) == token else None
 

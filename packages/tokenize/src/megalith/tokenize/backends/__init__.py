@@ -1,0 +1,1 @@
+"""The implementations of `Tokenizer`, on the `tokenizers` and `sentencepiece` libraries."""

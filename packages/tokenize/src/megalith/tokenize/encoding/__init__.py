@@ -1,0 +1,1 @@
+"""Encodes many texts at once: as a padded batch for a model, or in bulk for preprocessing."""
