@@ -79,7 +79,7 @@ def test_what_was_made_from_a_folder_that_is_read_otherwise_now(expected, name):
 def test_a_run_folder_stands_for_the_weights_that_it_should(expected):
     places = {"finished": "model", "best": "model", "unsaved": "model", "extended": "checkpoints/step=4"}
     for name, place in places.items():
-        assert Pretrained(f"runs/{name}")._location == f"runs/{name}/{place}"
+        assert Pretrained(f"runs/{name}").location == f"runs/{name}/{place}"
     weights = Run(Path("runs/finished")).weights
     succeed("train", "gpt.yaml", "run_dir=runs/finished")
     torch.testing.assert_close(Run(Path("runs/finished")).weights, weights)
@@ -98,6 +98,13 @@ def test_the_defaults_in_a_stored_config_are_no_choices(expected):
         24,
     )
     assert load_settings(["runs/pairs/config.yaml", "checkpoint.mode=min"]).config.checkpoint.mode == "min"
+
+
+def test_a_checkpoint_is_upgraded_as_it_is_read(expected):
+    (checkpoint,) = list_checkpoints(Path("runs/gpt"))
+    assert checkpoint.config["version"] == load_settings("gpt.yaml").config.version
+    assert (checkpoint.config["optimizer"]["kind"], checkpoint.config["callbacks"]) == ("adamw", [])
+    assert [(blend.start, blend.request) for blend in checkpoint.progress.blends] == [(0, 8)]
 
 
 def test_a_run_that_misread_its_data_goes_on_with_all_of_it(expected):
@@ -126,6 +133,10 @@ def test_flags_keep_the_model_that_the_release_made_of_them(expected):
         load_settings([*flags, "--load", run, "--save", run]).config for run in ("runs/moe", "runs/new")
     )
     assert (resumed.model.moe.top_k, new.model.moe.top_k, resumed.model.moe.balance_weight) == (1, 2, 0)
+    # That still holds once this release has saved a checkpoint of the run.
+    succeed("train", "moe.yaml", "duration.pause_every=3")
+    assert list_checkpoints(Path("runs/moe"))[-1].progress.step == 3
+    assert load_settings([*flags, "--load", "runs/moe", "--save", "runs/moe"]).config.model.moe.top_k == 1
 
 
 @pytest.mark.parametrize("expected", ["c52f3ea"], indirect=True)

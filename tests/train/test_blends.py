@@ -68,7 +68,7 @@ def test_each_corpus_goes_on_from_its_own_position(configs, corpus, tmp_path, tr
     for name in ("sentences", "other"):
         alone = [*common, *blend(corpus, **{name: 1}), "data.order=single", f"run_dir={tmp_path}/new"]
         job = prepare_job(load_settings([*alone, "duration.steps=5"]).config)
-        own = job.data._samples(job.data._datasets[0], "training", None)
+        own = job.data._builder.build(job.data._datasets[0], "training")
         samples = own.batch(np.arange(len(own)))["tokens"].tolist()
         places[name] = [samples.index(sample) for sample in trained if sample in samples]
         assert len(set(places[name])) == len(places[name]) == foretold[name]

@@ -11,8 +11,7 @@ import torch
 from megalith.models import ModelError, load_model
 from megalith.parallel import join_world
 from megalith.train import Predictor, evaluate, train
-from megalith.train.checkpoint import pretrained
-from megalith.train.checkpoint.pretrained import Pretrained
+from megalith.train.checkpoint.pretrained import Pretrained, location
 from tests.ranks import on_ranks
 
 EVERY_STEP = ("gpt", "checkpoint.every=1", "checkpoint.keep=-1", "lora.rank=2")
@@ -41,7 +40,7 @@ def test_what_was_opened_stays_readable(live, baseline, tmp_path):
     model = Pretrained(live)
     advance(live, 2)
     assert model.tokenizer().vocab_size == 70 and model.adapter().config.rank == 2
-    weights, folder = model.weights(), model._folder
+    weights, folder = model.weights(), model._files.folder
     del model
     gc.collect(0)
     torch.testing.assert_close(dict(weights), weights_at(baseline, 1))
@@ -57,7 +56,7 @@ def test_what_was_opened_stays_readable(live, baseline, tmp_path):
 
 @pytest.mark.parametrize("moment", ["find_checkpoint", "Snapshot"])
 def test_a_checkpoint_that_goes_while_it_is_opened_gives_way_to_the_next(live, baseline, moment):
-    original, steps = getattr(pretrained, moment), [2]
+    original, steps = getattr(location, moment), [2]
 
     def too_late(path):
         if not steps:
@@ -65,7 +64,7 @@ def test_a_checkpoint_that_goes_while_it_is_opened_gives_way_to_the_next(live, b
         advance(live, steps.pop())
         return None if moment == "find_checkpoint" else original(path)
 
-    with patch.object(pretrained, moment, too_late):
+    with patch.object(location, moment, too_late):
         torch.testing.assert_close(dict(Pretrained(live).weights()), weights_at(baseline, 2))
 
 

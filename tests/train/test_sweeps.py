@@ -90,7 +90,7 @@ def test_a_score_ranks_the_members_the_way_it_goes(configs, tmp_path):
     scored = ("checkpoint.monitor=validation_exact_string_match", "optimizer.lr=0,0.01")
     result = sweep([configs["pairs"], f"run_dir={tmp_path}", *scored])
     assert result.higher_is_better
-    assert json.loads((tmp_path / "sweep.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "sweep.json").read_text())["format_version"] == 2
 
 
 def test_a_member_counts_with_the_model_that_it_exports(configs, tmp_path):

@@ -1,4 +1,4 @@
-"""The package's one error type, and the collecting of several problems into one."""
+"""The error type for a user's mistakes, and the collecting of several mistakes into one message."""
 
 import difflib
 import re
@@ -6,9 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
-from megalith.train.config.fields import native_fields
-
-# What the data library calls a setting, and the native field that gives it.
+# The native field for each name by which the data library's messages call a setting.
 _LIBRARY_NAMES = {
     "--tokenizer": "tokenizer.source",
     "binary_head": "model.sentence_head_layers",
@@ -24,27 +22,33 @@ _LIBRARY_NAMES = {
     "split": "data.split",
     "token_types": "model.token_types",
 }
-_SLOT = re.compile(r"`([\w.-]+)`")
+_IN_BACKTICKS = re.compile(r"`([\w.-]+)`")
+# A native field is one of the config's top-level values, or a dotted name in one of its sections.
+_NATIVE_FIELD = re.compile(
+    r"version|run_dir|seed|init_from|init_hparams|callbacks|plugin_path"
+    r"|(model|lora|tokenizer|data|batch|duration|optimizer|schedule|precision|hardware|parallel|memory|validation"
+    r"|checkpoint|log)(\.\w+)+"
+)
 
 
 class Problem(NamedTuple):
-    """One mistake."""
+    """Describes one mistake."""
 
     text: str
     keys: tuple[str, ...] = ()
-    """The native fields that it is about, or that mend it."""
+    """The native fields that cause the mistake, or that would correct it."""
     is_certain: bool = False
-    """Whether it stands whatever the other settings are."""
+    """Whether it is a mistake whatever the other settings are."""
 
     @classmethod
     def of(cls, template: str, *, is_certain: bool = False) -> Self:
-        """A field in backticks is a slot, which `spelled` fills."""
-        text = _SLOT.sub(lambda slot: f"`{_LIBRARY_NAMES.get(slot[1], slot[1])}`", template)
-        keys = dict.fromkeys(key for key in _SLOT.findall(text) if key in native_fields())
+        """Returns the problem with this text. Its keys are the native fields that the text has in backticks."""
+        text = _IN_BACKTICKS.sub(lambda name: f"`{_LIBRARY_NAMES.get(name[1], name[1])}`", template)
+        keys = dict.fromkeys(filter(_NATIVE_FIELD.fullmatch, _IN_BACKTICKS.findall(text)))
         return cls(text, tuple(keys), is_certain)
 
     def spelled(self, spellings: Mapping[str, str]) -> Self:
-        """With each key as the user's dialect has it."""
+        """Returns the problem with each of its keys written as the user's dialect spells it."""
         text = self.text
         for key in self.keys:
             text = text.replace(f"`{key}`", spellings.get(key, key))
@@ -52,7 +56,7 @@ class Problem(NamedTuple):
 
 
 class TrainError(ValueError):
-    """Mistakes in the settings, or in the files or plug-ins that they name. A plug-in may raise it with a text."""
+    """Reports mistakes in the settings, or in the files or plug-ins that they name. A plug-in may raise it too."""
 
     is_user_error = True
 
@@ -62,10 +66,11 @@ class TrainError(ValueError):
 
     @property
     def keys(self) -> list[str]:
-        """The native fields that the problems name, whichever dialect the message is in."""
+        """Returns the native fields that the problems name, whichever dialect the message is in."""
         return list(dict.fromkeys(key for problem in self.problems for key in problem.keys))
 
     def spelled(self, spellings: Mapping[str, str]) -> Self:
+        """Returns the same error with each native field written as the user's dialect spells it."""
         return type(self)(*(problem.spelled(spellings) for problem in self.problems))
 
     def __str__(self) -> str:
@@ -74,25 +79,25 @@ class TrainError(ValueError):
 
 
 def raise_all(problems: Iterable[str | Problem]) -> None:
-    """Reports every problem in one message, so that a user need not find them one run at a time."""
+    """Raises one error with all the problems, if there are any, so that a user need not find them one run at a time."""
     if found := list(problems):
         raise TrainError(*found)
 
 
 def is_user_error(error: BaseException) -> bool:
-    """The libraries share no base class, so each marks its own error type."""
+    """Returns whether an error reports a user's mistake. The libraries share no base class, so each marks its own."""
     return getattr(error, "is_user_error", False)
 
 
 class Problems:
-    """Runs checks that do not depend on each other, and reports all that they find at once."""
+    """Collects the mistakes that independent checks find, so that they are reported together."""
 
     def __init__(self) -> None:
         self._errors: list[Exception] = []
 
     @contextmanager
     def noting(self) -> Iterator[None]:
-        """A user's mistake ends the block, and is kept for `raise_any`."""
+        """Catches a user's mistake that the block raises, and keeps it for `raise_any`."""
         try:
             yield
         except Exception as error:
@@ -100,14 +105,19 @@ class Problems:
                 raise
             self._errors.append(error)
 
+    def extend(self, other: "Problems") -> None:
+        """Adds the mistakes that another collection has noted."""
+        self._errors += other._errors
+
     def raise_any(self) -> None:
+        """Raises the mistakes that have been noted, if there are any."""
         if len(self._errors) == 1:
             raise self._errors[0]
         raise_all(problem for error in self._errors for problem in getattr(error, "problems", [str(error)]))
 
 
 def nearest(name: str, known: Iterable[str], count: int = 1, least: float = 0.6) -> list[str]:
-    """The closest known spellings. The last part of a dotted name counts most, to find a misplaced key."""
+    """Returns the closest known spellings. The last part of a dotted name counts most, to find a misplaced key."""
 
     def leaf(key: str) -> str:
         return key.rpartition(".")[2].lstrip("-").replace("-", "_")
@@ -121,5 +131,5 @@ def nearest(name: str, known: Iterable[str], count: int = 1, least: float = 0.6)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing if no spelling is near."""
+    """Returns a sentence that suggests the closest known spelling, or an empty text if none is close."""
     return "".join(f" Did you mean {key}?" for key in nearest(name, known))

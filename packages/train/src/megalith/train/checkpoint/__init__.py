@@ -1,1 +1,1 @@
-"""What a run keeps on disk: its folder, its checkpoints and its export."""
+"""Reads and writes what a run keeps on disk: its folder, its checkpoints and its exported model."""

@@ -1,4 +1,4 @@
-"""What a LoRA run trained. Its export has this beside the merged weights, so that it can still become an adapter."""
+"""The weights that a LoRA run trained. Its export keeps them beside the merged weights, for `convert --to peft`."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -22,25 +22,29 @@ def resolved(source: str) -> str:
 
 @dataclass(frozen=True)
 class Adapter:
+    """Holds a LoRA run's settings and trained weights."""
+
     config: LoraConfig
     base: str | None
-    """The run's `init_from`."""
+    """The model that was adapted, which is the run's `init_from`."""
     weights: LazyWeights
-    """The factors, and the heads and embeddings that were trained in full."""
+    """The low-rank factors, and the heads and embeddings that were trained in full."""
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], weights: LazyWeights, frozen: Collection[str]) -> "Adapter":
-        """`settings` are a run's, as plain data."""
+        """Returns the adapter among a run's weights. `settings` is the run's config, as nested plain data."""
         base = settings["init_from"] and resolved(settings["init_from"])
         trained = {name: tensor for name, tensor in weights.tensors.items() if name not in frozen}
         return cls(LoraConfig(**settings["lora"]), base, LazyWeights(trained))
 
     def save(self, folder: Path) -> None:
+        """Writes lora.json and lora.safetensors into a model folder."""
         models.write_safetensors(self.weights, folder / _WEIGHTS)
         write_json(folder / _RECORD, _FORMAT_VERSION, {"lora": self.config.model_dump(), "base": self.base})
 
     @classmethod
     def read(cls, folder: Path) -> "Adapter | None":
+        """Returns the adapter in a model folder, or None if it has none."""
         if not (folder / _RECORD).is_file():
             return None
         record = read_json(folder / _RECORD, _FORMAT_VERSION)

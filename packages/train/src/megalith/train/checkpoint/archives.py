@@ -1,4 +1,4 @@
-"""The .nemo archives that a run is asked to write. One rank writes them, from what is already on disk."""
+"""Writes the .nemo archives that a run asks for. One rank writes them, from files that are already on disk."""
 
 import logging
 import tempfile
@@ -17,7 +17,7 @@ logger = logging.getLogger("megalith.train")
 
 
 def check_archives(config: RunConfig, is_built_in: bool) -> None:
-    """Raises now what would otherwise be found out when training is over."""
+    """Raises if an archive that the settings ask for cannot be written, so that this is known before training."""
     checkpoint = config.checkpoint
     if not checkpoint.nemo_path and checkpoint.save_nemo == "never":
         return
@@ -39,11 +39,13 @@ def check_archives(config: RunConfig, is_built_in: bool) -> None:
 
 
 def after_checkpoint(config: RunConfig, checkpoint: Path) -> None:
+    """Writes the run folder's archive from a new checkpoint, if the settings ask for that."""
     if config.checkpoint.save_nemo == "always":
         write_nemo(Pretrained(checkpoint), _in_run_folder(config))
 
 
 def after_export(config: RunConfig, export: Path) -> None:
+    """Writes each archive that the settings ask for from the final model."""
     if config.checkpoint.save_nemo != "never":
         write_nemo(Pretrained(export), _in_run_folder(config))
     if config.checkpoint.nemo_path:
@@ -51,7 +53,7 @@ def after_export(config: RunConfig, export: Path) -> None:
 
 
 def write_nemo(model: Pretrained, path: Path) -> None:
-    """Packs the model's tokenizer too, and replaces any earlier archive in one step."""
+    """Writes a model and its tokenizer as a .nemo archive, which replaces any earlier one atomically."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_text_handling(Path(folder))
         packed = {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir())}
@@ -61,6 +63,7 @@ def write_nemo(model: Pretrained, path: Path) -> None:
 
 
 def _tokenizer_section(tokenizer: Tokenizer, files: Collection[str]) -> dict[str, Any] | None:
+    """Returns the `tokenizer` section of NeMo's config for the packed files, or None if NeMo cannot read them."""
     if "tokenizer.model" in files:
         sentinels = tokenizer.sentinel_ids
         return {

@@ -1,4 +1,4 @@
-"""Checkpoint folders: their record and names. Their tensors are in `tensors`."""
+"""A checkpoint's record, checkpoint.json, and how checkpoints are named and found. `tensors` reads the weights."""
 
 import json
 import re
@@ -12,11 +12,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from megalith.train.checkpoint.data_files import DataFile
-from megalith.train.checkpoint.files import DamagedError, read_json, write_json
+from megalith.train.checkpoint.files import DamagedError, read_versioned_json, write_json
 from megalith.train.checkpoint.progress import Progress
+from megalith.train.migrations.checkpoints import upgrade_checkpoint
 
 FORMAT_VERSION = 3
-"""Each is written as the lowest version that reads it right: 2 added frozen weights, and 3 phases of the data."""
 RECORD = "checkpoint.json"
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(\d{0,2}(?:\.\d{1,2})?[dfeg]))?\}")
@@ -24,51 +24,49 @@ _PLACEHOLDER = re.compile(r"\{(\w+)(?::(\d{0,2}(?:\.\d{1,2})?[dfeg]))?\}")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Holds the record of one checkpoint: all that it stores apart from its tensors and its tokenizer."""
+
     path: Path
     progress: Progress
     metrics: dict[str, Any]
-    """What was logged at that step."""
+    """The values that were logged at its step."""
     config: dict[str, Any]
-    """The run's resolved config, as plain data."""
+    """The run's resolved config, as nested plain data. A field that is newer than the checkpoint is absent."""
     identity: dict[str, str | None]
-    """As `Task.identity` gives it."""
+    """What the model's ids and labels mean, as `Task.identity` gives it."""
     checksums: dict[str, str]
-    """Of the folder's other files."""
+    """The checksum of each other file in the folder, by its relative path."""
     data: list[DataFile]
+    """The files that the run trains on."""
     trained_tokens: dict[str, int] = field(default_factory=dict)
-    """For each dataset that the run has ever trained on, by digest, how far its training part has reached."""
+    """For each dataset that the run has ever trained on, by its digest, the tokens in its training part."""
     pretrained_settings: dict[str, Any] = field(default_factory=dict)
-    """What `init_from` gave the model fields that a resume may change."""
+    """The values that `init_from` gave the model fields that a resume may change, such as dropout."""
     validation: str | None = None
     """A digest of the validation data, if there was any."""
     callbacks: dict[str, Any] = field(default_factory=dict)
-    """The state of each that has any, by its name."""
+    """The state of each callback that has any, by the callback's name."""
     inputs: dict[str, list[str]] = field(default_factory=dict)
-    """For each setting that names files, their checksums. A refused resume tells by them which file has changed."""
-
-    @property
-    def is_from_first_release(self) -> bool:
-        return any(file.digest is None for file in self.data)
+    """The checksums of the files that each setting names. A refused resume uses them to name the changed file."""
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        content = read_json(path / RECORD, FORMAT_VERSION)
+        """Reads the record in a checkpoint's folder. Raises a `DamagedError` if it is not as it was written."""
+        version, content = read_versioned_json(path / RECORD, FORMAT_VERSION)
         if content.pop("own_checksum", None) != _content_checksum(content):
             raise DamagedError(f"{path / RECORD} is damaged (its checksum differs)")
-        if "data" not in content:
-            # The first release kept the data's sizes beside the tokenizer's fingerprint.
-            sizes = content["identity"]
-            content["identity"] = {"tokenizer": sizes.pop("tokenizer")}
-            content["data"] = [DataFile(name, size, None) for name, size in sizes.items()]
-        return _RECORDS.validate_python({**content, "path": path})
+        return _RECORDS.validate_python({**upgrade_checkpoint(content, version), "path": path})
 
     def write_record(self, folder: Path) -> None:
+        """Writes checkpoint.json into the folder, with a checksum of its own content."""
         content = {name: value for name, value in asdict(self).items() if name != "path"}
-        version = 3 if self.progress.has_phases else 2 if any("/" in name for name in self.checksums) else 1
-        write_json(folder / RECORD, version, {**content, "own_checksum": _content_checksum(content)})
+        write_json(folder / RECORD, FORMAT_VERSION, {**content, "own_checksum": _content_checksum(content)})
 
     def is_as_saved(self) -> bool:
-        """False once a user has renamed or copied it, or put files in it. It is theirs then, and is not deleted."""
+        """Returns False once a user has renamed or copied the checkpoint, or put files in it.
+
+        It is then never deleted.
+        """
         name = checkpoint_name(self.config["checkpoint"]["name"], self.metrics)
         ours = {RECORD, *self.checksums, *(file.partition("/")[0] for file in self.checksums)}
         return self.path.name == name and all(
@@ -76,7 +74,10 @@ class Checkpoint:
         )
 
     def damage(self, rank: int = 0, ranks: int = 1, *, tensors: bool = True) -> str | None:
-        """Reads this rank's share of the files, and says what is wrong with the first that has changed."""
+        """Verifies one rank's share of the files, and returns what is wrong with the first damaged one, or None.
+
+        Without `tensors`, it verifies only the small files.
+        """
         for name in sorted(self.checksums)[rank::ranks]:
             if not tensors and name.endswith((".distcp", ".metadata")):
                 continue
@@ -91,6 +92,7 @@ _RECORDS = TypeAdapter(Checkpoint)
 
 
 def checksum(path: Path) -> str:
+    """Returns a file's size and CRC-32, as a text."""
     value = 0
     with path.open("rb") as file:
         while chunk := file.read(1 << 24):
@@ -103,7 +105,7 @@ def _content_checksum(content: Mapping[str, Any]) -> int:
 
 
 def checkpoint_folders(run_dir: Path) -> list[Path]:
-    """All that were once complete, whatever has happened to them since."""
+    """Returns the folder of every checkpoint of a run that was once complete, even if it has been damaged since."""
     markers = (
         marker for name in (RECORD, ".metadata") for marker in run_dir.glob(f"checkpoints/[!.]*/{name}")
     )
@@ -111,7 +113,7 @@ def checkpoint_folders(run_dir: Path) -> list[Path]:
 
 
 def list_checkpoints(run_dir: Path) -> list[Checkpoint]:
-    """Those whose record can be read, oldest first."""
+    """Returns the checkpoints of a run whose records can be read, oldest first."""
     found = []
     for folder in checkpoint_folders(run_dir):
         with suppress(DamagedError):
@@ -120,13 +122,16 @@ def list_checkpoints(run_dir: Path) -> list[Checkpoint]:
 
 
 def find_checkpoint(path: Path, damaged: Collection[Path] = ()) -> Checkpoint | None:
-    """The checkpoint in this folder or, if it is a run folder, its newest, apart from any known to be damaged."""
+    """Returns the checkpoint in this folder or, for a run folder, its newest one that is not in `damaged`."""
     found = [Checkpoint.read(path)] if (path / RECORD).is_file() else list_checkpoints(path)
     return next((checkpoint for checkpoint in reversed(found) if checkpoint.path not in damaged), None)
 
 
 def checkpoint_name(template: str, values: Mapping[str, Any]) -> str:
-    """Lightning's rule: {x:.2f} becomes x=1.23. The step is always in the name, to keep names apart."""
+    """Returns a checkpoint's folder name. As in Lightning, {x:.2f} in the template becomes x=1.23.
+
+    The step is always part of the name, so that names never collide.
+    """
 
     def fill(match: re.Match[str]) -> str:
         name, form = match.groups()

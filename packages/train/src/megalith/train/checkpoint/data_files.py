@@ -1,4 +1,4 @@
-"""What a checkpoint records of the files that its run read, so that a resume notices other content."""
+"""What a checkpoint records of the files that its run read, so that a resume notices if they have changed."""
 
 import zlib
 from dataclasses import dataclass
@@ -9,31 +9,25 @@ _BLOCK_BYTES = 1 << 18
 
 @dataclass(frozen=True)
 class DataFile:
-    """A training dataset, folder of shards or pair of files, as a checkpoint records it."""
+    """Describes a training dataset, a folder of shards or a pair of files, as a checkpoint records it."""
 
     name: str
     size: str
-    """In words."""
+    """The size in words, such as "6,561 tokens"."""
     digest: str | None
-    """Any text that changes with its content. Only the first release recorded none."""
+    """Any text that changes with the file's content. Where it is None, a resume compares only the size."""
     checksum: str | None = None
-    """Of more of its content than the digest covers. It counts where both sides of a comparison have one."""
+    """A checksum of more of the content than the digest covers. It is compared only if both files have one."""
 
     def is_same(self, other: "DataFile") -> bool:
-        """Whether the two have the same content, wherever they lie."""
+        """Returns whether the two files have the same content, whatever their names."""
         if None in (self.digest, other.digest):
             return self.size == other.size
         return self.digest == other.digest and len({self.checksum, other.checksum} - {None}) < 2
 
 
-def recorded_count(file: DataFile) -> int:
-    """The tokens or rows of a built-in task's file, whose size starts with their number; otherwise 0."""
-    number = file.size.partition(" ")[0].replace(",", "")
-    return int(number) if number.isdecimal() else 0
-
-
 def bounded_checksum(path: str | Path, most_bytes: int) -> str:
-    """Of a whole file or, if it is larger than `most_bytes`, of evenly spread blocks that total so many."""
+    """Returns a checksum of a file or, if it is larger than `most_bytes`, of so many bytes in evenly spread blocks."""
     value, size = 0, Path(path).stat().st_size
     blocks = -(-size // _BLOCK_BYTES)
     count = min(blocks, max(2, most_bytes // _BLOCK_BYTES))
@@ -45,5 +39,5 @@ def bounded_checksum(path: str | Path, most_bytes: int) -> str:
 
 
 def bound_of(checksum: str) -> int:
-    """The `most_bytes` that gave this checksum. Only those with the same can be compared."""
+    """Returns the `most_bytes` that gave this checksum. Only checksums with the same bound can be compared."""
     return int(checksum.partition(":")[0])

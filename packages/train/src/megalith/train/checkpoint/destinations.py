@@ -1,4 +1,4 @@
-"""Checks the name that a converted model is to have. Its ending leads users and programs to expect a format."""
+"""Checks the name of a converted model, whose ending leads users and programs to expect a certain format."""
 
 from pathlib import Path
 

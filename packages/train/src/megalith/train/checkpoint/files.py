@@ -1,4 +1,4 @@
-"""Versioned JSON, and the ways in which a run folder's files are replaced, deleted or set aside."""
+"""Writes and reads JSON files that have a format version, and replaces, deletes or moves files safely."""
 
 import itertools
 import json
@@ -13,18 +13,19 @@ from megalith.train.errors import TrainError
 
 
 class DamagedError(TrainError):
-    """A file of ours is not as it was written."""
+    """Reports that a file that Megalith wrote has been changed or cut short."""
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 text file, which appears whole or not at all."""
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
 def scratch_in(folder: Path) -> "tempfile.TemporaryDirectory[str]":
-    """A folder that no reader sees, and that the next run removes if this one is killed.
+    """Returns a hidden temporary folder inside `folder`. If this run is killed, the next one removes it.
 
-    So it may stay: NFS keeps a deleted file, as .nfsXXXX, while any process has it open.
+    A failure to delete it is ignored, because NFS keeps a deleted file, as .nfsXXXX, while any process has it open.
     """
     return tempfile.TemporaryDirectory(".partial", ".", folder, ignore_cleanup_errors=True)
 
@@ -36,7 +37,7 @@ def remove(folder: Path) -> None:
 
 
 def set_aside(run_dir: Path, paths: list[Path]) -> Path | None:
-    """Moves these files of a run folder into a new run_<n>/ there, which it returns."""
+    """Moves these files of a run folder into a new run_<n>/ there. Returns that folder, or None if there were none."""
     if not paths:
         return None
     archive = next(path for n in itertools.count() if not (path := run_dir / f"run_{n}").exists())
@@ -48,21 +49,28 @@ def set_aside(run_dir: Path, paths: list[Path]) -> Path | None:
 
 
 def json_safe(row: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no infinity or NaN, so they become null."""
+    """Returns the row with None in place of infinity and NaN, which JSON does not have."""
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
 
 
 def write_json(path: Path, version: int, content: Mapping[str, Any]) -> None:
+    """Writes the content as a JSON object that also has this `format_version`."""
     write_text(path, json.dumps({"format_version": version, **content}, indent=1) + "\n")
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
-    """The content that `write_json` was given."""
+    """Returns the content that `write_json` was given. Raises if the file is damaged, or later than `version`."""
+    return read_versioned_json(path, version)[1]
+
+
+def read_versioned_json(path: Path, version: int) -> tuple[int, dict[str, Any]]:
+    """Returns the file's own format version, and what `read_json` returns."""
     try:
         content = json.loads(path.read_bytes())
-        is_newer = content.pop("format_version") > version
+        stored_version = content.pop("format_version")
+        is_newer = stored_version > version
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedError(f"{path} is damaged ({error}); restore it, or move {path.parent} away.") from error
     if is_newer:
         raise TrainError(f"{path} was written by a newer Megalith; upgrade to read it.")
-    return content
+    return stored_version, content

@@ -1,4 +1,4 @@
-"""Outputs that a user names. One may replace an earlier output, and nothing that took work to make."""
+"""Checks and opens the output files that a user names. An output may replace an earlier output, but nothing else."""
 
 import fnmatch
 import os
@@ -13,7 +13,7 @@ from megalith.train._common.atomic import replacing
 from megalith.train.errors import TrainError
 
 IsEarlier = Callable[[bytes], bool]
-"""Whether a file that starts so is an earlier output of the same kind."""
+"""Takes the first bytes of a file, and returns whether it is an earlier output of the same kind."""
 
 OutputKind = Literal["file", "log", "folder"]
 """A file is replaced as a whole, a log is appended to, and a folder gets files."""
@@ -54,7 +54,7 @@ _MARKS = (
 
 
 def check_writable(path: Path, setting: str, kind: OutputKind = "file") -> None:
-    """Raises unless an output can be written there. It tries that out, and leaves nothing behind."""
+    """Raises unless an output can be written there. It tries to write, and leaves nothing behind."""
     try:
         obstacle = _obstacle(path.absolute(), kind)
     except (OSError, ValueError) as error:
@@ -64,6 +64,7 @@ def check_writable(path: Path, setting: str, kind: OutputKind = "file") -> None:
 
 
 def _obstacle(path: Path, kind: OutputKind) -> str | None:
+    """Returns the reason why nothing can be written at the path, or None."""
     if kind != "folder" and path.exists():
         if path.is_dir():
             return "that is a folder"
@@ -75,7 +76,7 @@ def _obstacle(path: Path, kind: OutputKind) -> str | None:
     existing = next(folder for folder in folders if folder.is_symlink() or folder.exists())
     if not existing.is_dir():
         return f"{existing} is not a folder"
-    # Permissions do not tell of a read-only mount, a full quota or the names that a file system takes.
+    # Permissions do not reveal a read-only mount, a full quota or a name that the file system refuses.
     try:
         probe = tempfile.TemporaryDirectory(".probe", ".", existing, ignore_cleanup_errors=True)
     except OSError as error:
@@ -87,7 +88,7 @@ def _obstacle(path: Path, kind: OutputKind) -> str | None:
 
 
 def _is_stream(path: Path) -> bool:
-    """Whether this is a pipe or a device, such as /dev/null, which is written to and not replaced."""
+    """Returns whether this is a pipe or a device, such as /dev/null, which is written to and not replaced."""
     return path.exists() and (not path.is_file() or path.parent == Path("/dev"))
 
 
@@ -98,7 +99,10 @@ def check_output(
     setting: str,
     kind: OutputKind = "file",
 ) -> None:
-    """Raises unless a file can be written there, and loses nothing. `setting` is what the user calls this output."""
+    """Raises unless a file can be written there without replacing an input, a model's file or a run's file.
+
+    `setting` is what the user calls this output.
+    """
     check_writable(path, setting, kind)
     refuse_inputs(path, inputs, setting)
     if not path.is_file() or not path.stat().st_size:
@@ -106,7 +110,7 @@ def check_output(
     places = {Path(os.path.abspath(path)), path.resolve()}  # noqa: PTH100  A link and its target both count.
     if any(fnmatch.fnmatch(place.name, pattern) for place in places for pattern in _MODEL_AND_DATA_FILES):
         what = "is the file of a model, a dataset or a run"
-    elif owners := [folder for place in places for folder in place.parents if _is_marked(folder)]:
+    elif owners := [folder for place in places for folder in place.parents if _holds_run_or_model(folder)]:
         what = f"belongs to the run or model in {owners[0]}"
     else:
         return
@@ -115,11 +119,12 @@ def check_output(
             raise TrainError(f"{setting} is {path}, which {what}; choose another name, or remove the file.")
 
 
-def _is_marked(folder: Path) -> bool:
+def _holds_run_or_model(folder: Path) -> bool:
     return any(os.path.lexists(folder / mark) for mark in _MARKS)
 
 
 def refuse_inputs(path: Path, inputs: Iterable[str | Path | None], setting: str) -> None:
+    """Raises if the output is the same file as one of the inputs."""
     for source in filter(None, inputs):
         with suppress(OSError):
             if path.is_file() and path.samefile(Path(source).expanduser()):
@@ -127,7 +132,7 @@ def refuse_inputs(path: Path, inputs: Iterable[str | Path | None], setting: str)
 
 
 def is_foreign_archive(path: Path) -> bool:
-    """Whether this is a .nemo file that Megalith did not write. The members of ours carry no time."""
+    """Returns whether this is a .nemo file that Megalith did not write. The members of ours have no timestamp."""
     with suppress(OSError, EOFError, tarfile.TarError), tarfile.open(path) as archive:
         return bool((first := archive.next()) and first.mtime)
     return False
@@ -135,7 +140,7 @@ def is_foreign_archive(path: Path) -> bool:
 
 @contextmanager
 def open_output(name: str, inputs: Iterable[str | Path | None], is_earlier: IsEarlier) -> Iterator[IO[bytes]]:
-    """The file of a command's --output, which appears only when it is complete."""
+    """Opens the file of a command's --output for writing. It appears only when it is complete."""
     path = Path(name).expanduser()
     check_output(path, inputs, is_earlier, "--output")
     if _is_stream(path):

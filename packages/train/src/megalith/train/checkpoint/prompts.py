@@ -13,7 +13,7 @@ _FORMAT_VERSION = 1
 
 
 def end_ids(config: ModelConfig, tokenizer: Tokenizer) -> list[int]:
-    """Every token that ends a prediction."""
+    """Returns the id of every token that ends a prediction."""
     return [
         end
         for end in (tokenizer.eos_id, tokenizer.eod_id, *getattr(config, "end_ids", ()))
@@ -23,31 +23,34 @@ def end_ids(config: ModelConfig, tokenizer: Tokenizer) -> list[int]:
 
 @dataclass(frozen=True)
 class PromptFormat:
+    """Describes how a text becomes a model's input. It is stored as prompts.json."""
+
     before: list[int] = field(default_factory=list)
-    """Ids that go before the text's own."""
+    """The ids that go before the text's own."""
     after: list[int] = field(default_factory=list)
+    """The ids that go after the text's own."""
     max_length: int | None = None
-    """Of the whole input, with those ids."""
+    """The most tokens of the whole input, with those ids."""
     cut: Literal["right", "left"] = "right"
     max_new_tokens: int = 128
     allow_special: bool = False
     """Whether a T5 read spellings such as </s> in its pairs as special tokens."""
 
     def room(self) -> int | None:
-        """How many of the text's own ids fit."""
+        """Returns how many of the text's own ids fit, or None if there is no limit."""
         return self.max_length and self.max_length - len(self.before) - len(self.after)
 
     def build(self, ids: list[int]) -> list[int]:
+        """Returns the model's input for a text's ids, which are truncated if they do not fit."""
         if (room := self.room()) is not None:
             ids = ids[:room] if self.cut == "right" else ids[-room:]
         return [*self.before, *ids, *self.after]
 
     def save(self, folder: Path) -> None:
-        content = asdict(self)
-        if not self.allow_special:  # Then the file is as every release writes it.
-            del content["allow_special"]
-        write_json(folder / _FILE, _FORMAT_VERSION, content)
+        """Writes prompts.json into a model's or a checkpoint's folder."""
+        write_json(folder / _FILE, _FORMAT_VERSION, asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> "PromptFormat | None":
+        """Returns the format that a folder records, or None if it records none."""
         return cls(**read_json(folder / _FILE, _FORMAT_VERSION)) if (folder / _FILE).is_file() else None

@@ -1,4 +1,4 @@
-"""Writes a running job's checkpoints, in the background, and its export."""
+"""Writes a running job's checkpoints, in the background, and exports its final model."""
 
 import copy
 import logging
@@ -8,31 +8,60 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-from torch import Tensor
-
-from megalith.models import LazyWeights, save_model, shapes_of, write_folder
+from megalith.models import LazyWeights
 from megalith.parallel import CheckpointError, Shard, World, deal_out, save_shards
 from megalith.train._common.atomic import replacing
-from megalith.train.checkpoint import archives, checkpoints, exports, files, ranking
-from megalith.train.checkpoint.adapters import Adapter
+from megalith.train.checkpoint import archives, checkpoints, exports, files
 from megalith.train.checkpoint.checkpoints import Checkpoint
-from megalith.train.checkpoint.frozen import save_frozen
 from megalith.train.checkpoint.progress import Progress
-from megalith.train.checkpoint.tensors import WEIGHTS, damage_among, read_checkpoint_weights
+from megalith.train.checkpoint.run_folder import best_first, surplus
+from megalith.train.checkpoint.tensors import WEIGHTS, damage_among, read_checkpoint_weights, save_frozen
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
-from megalith.train.model.blueprint import is_built_in
-from megalith.train.preflight.job import Job
-from megalith.train.preflight.review import validation_digest
 
 logger = logging.getLogger("megalith.train")
 
 
-class Store:
-    """Every rank must call each method. Leaving its context waits for the last write."""
+class StoredJob(Protocol):
+    """Declares what a `Store` needs of the job that it saves. `preflight.job.Job` provides it."""
 
-    def __init__(self, job: Job, world: World) -> None:
+    @property
+    def config(self) -> RunConfig:
+        """Returns the run's settled config."""
+
+    @property
+    def resumed(self) -> Checkpoint | None:
+        """Returns the checkpoint that the run resumed from, if any."""
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        """Returns the names of the weights that training never changes."""
+
+    @property
+    def direction(self) -> str:
+        """Returns "min" or "max", whichever is better for the monitored value."""
+
+    def checkpoint_record(
+        self, path: Path, progress: Progress, metrics: dict[str, Any], callbacks: dict[str, Any]
+    ) -> Checkpoint:
+        """Returns the record of a checkpoint of this job, without the checksums of its files."""
+
+    def write_model(self, trained: LazyWeights, folder: Path) -> dict[str, str | None]:
+        """Writes the model with these weights into a new folder, and returns its identity."""
+
+    def save_text_handling(self, folder: Path) -> None:
+        """Writes the tokenizer and the prompt format, where the task has them."""
+
+
+class Store:
+    """Saves and prunes one job's checkpoints. Every rank must call each method.
+
+    Leaving its context waits for the last write.
+    """
+
+    def __init__(self, job: StoredJob, world: World) -> None:
         self._job, self._ranks = job, world.side_channel
         self._folder = Path(job.config.run_dir)
         self._writer = ThreadPoolExecutor(1, "checkpoints")
@@ -56,27 +85,18 @@ class Store:
         metrics: dict[str, Any],
         callbacks: dict[str, Any],
     ) -> Path:
-        """The checkpoint appears only when it is complete. Nothing is deleted until `confirm`."""
+        """Starts to write a checkpoint, and returns its path. It appears only when it is complete.
+
+        No older checkpoint is deleted until `confirm` is called.
+        """
         self.wait()
         job, metrics = self._job, files.json_safe(metrics)
-        checkpoint = Checkpoint(
-            self._folder / "checkpoints" / checkpoints.checkpoint_name(job.config.checkpoint.name, metrics),
-            copy.deepcopy(progress),
-            metrics,
-            job.config.model_dump(mode="json"),
-            job.identity(job.is_built_in),
-            {},
-            list(job.data.files),
-            job.trained_tokens,
-            job.pretrained_settings,
-            validation_digest(job.evaluations),
-            callbacks,
-            job.inputs,
-        )
+        path = self._folder / "checkpoints" / checkpoints.checkpoint_name(job.config.checkpoint.name, metrics)
+        checkpoint = job.checkpoint_record(path, copy.deepcopy(progress), metrics, callbacks)
         # These never change, so the writer needs no copy of them.
         frozen = {key: state[key] for name in job.frozen if (key := WEIGHTS + name) in state}
         state = {key: shard for key, shard in state.items() if key not in frozen}
-        # Dealt out first, so that replicas do not each copy the whole state to the host.
+        # The ranks divide the state first, so that replicas do not each copy all of it to the host.
         state = {key: state[key] for key in deal_out(state, self._ranks)}
         if job.config.checkpoint.background:
             state = {key: _on_host(shard) for key, shard in state.items()}
@@ -85,20 +105,27 @@ class Store:
         return checkpoint.path
 
     def confirm(self) -> None:
-        """The newest checkpoint's weights have proved sound, so surplus ones may go."""
+        """Deletes the checkpoints that are no longer needed.
+
+        Call it once the newest one's weights have proved sound.
+        """
         path, self._unconfirmed = self._unconfirmed, None
         if path and self._ranks.rank == 0 and self._job.config.checkpoint.keep >= 0:
             self._run(partial(self._prune, path))
 
     def wait(self, *, block: bool = True) -> None:
-        """Raises if a background write has failed."""
+        """Waits for the background writes, and raises if one has failed.
+
+        Without `block`, it checks only finished ones.
+        """
         while self._pending and (block or self._pending[0].done()):
             self._pending.pop(0).result()
 
     def give_up(self, progress: Progress) -> Checkpoint | None:
-        """Sets aside the checkpoints that hold the present, useless weights. Returns the newest that is left.
+        """Moves aside the checkpoints that hold the weights of a diverged run, and returns the newest that is left.
 
-        One that the run resumed from may be sound under other settings, and a run's only weights always stay.
+        The checkpoint that the run resumed from stays, since it may be sound under other settings. So do a run's only
+        weights.
         """
         self.wait()
         if self._ranks.rank == 0:
@@ -112,7 +139,7 @@ class Store:
         return self._ranks.from_first(lambda: self._saved[-1] if self._saved else None)
 
     def final_checkpoint(self) -> Checkpoint | None:
-        """The one to export: the best sound one if that is asked for, or else the newest."""
+        """Returns the checkpoint to export: the best undamaged one if that is asked for, or else the newest."""
         self.wait()
         config = self._job.config.checkpoint
         found = self._ranks.from_first(self._still_saved)
@@ -120,7 +147,7 @@ class Store:
             return None
         if not config.export_best:
             return found[-1]
-        for best in ranking.best_first(found, config.monitor, self._job.direction):
+        for best in best_first(found, config.monitor, self._job.direction):
             if not (damage := damage_among(best, self._ranks)):
                 return best
             if self._ranks.rank == 0:
@@ -130,7 +157,7 @@ class Store:
     def export(self, checkpoint: Checkpoint | None, weights: Mapping[str, Shard], step: int) -> Path | None:
         """Writes model/ and any archives from a checkpoint, or else from `weights`, a tensor at a time.
 
-        Returns where a user's files went, if any were in the way.
+        Returns the folder to which a user's files were moved, if any were in the way.
         """
         archive, is_first = None, self._ranks.rank == 0
         steps = step, checkpoint.progress.step if checkpoint else step
@@ -143,32 +170,11 @@ class Store:
                     checkpoint.path if checkpoint else scratch / "weights", verify=False
                 )
                 with exports.naming(self._folder / exports.EXPORT):
-                    identity = self._write_model(whole, scratch / "model")
+                    identity = self._job.write_model(whole, scratch / "model")
                     archive = exports.install(scratch / "model", self._folder, *steps, identity)
         if is_first:
             archives.after_export(self._job.config, self._folder / exports.EXPORT)
         return archive
-
-    def _write_model(self, trained: LazyWeights, folder: Path) -> dict[str, str | None]:
-        """Returns its identity."""
-        job = self._job
-        weights: Mapping[str, Tensor] = trained
-        for transform in reversed(job.spec.transforms(job.config)):
-            weights = transform.export(weights)
-        built_in = is_built_in(job.spec, shapes_of(weights))
-        if job.spec.config and built_in:
-            save_model(job.spec.config, weights, folder)
-        else:
-            write_folder(
-                {"megalith_plugin": job.config.data.model_dump(mode="json")},
-                weights,
-                folder,
-                has_buffers=True,
-            )
-        if job.frozen and built_in:
-            Adapter.of(job.config.model_dump(mode="json"), trained, job.frozen).save(folder)
-        self._add_text_handling(folder)
-        return job.identity(built_in)
 
     def _still_saved(self) -> list[Checkpoint]:
         return [checkpoint for checkpoint in self._saved if checkpoint.path.exists()]
@@ -176,21 +182,23 @@ class Store:
     def _opened_by_first(
         self, place: Callable[[], AbstractContextManager[str | Path]], stack: ExitStack
     ) -> Path:
-        """The path that rank 0's context yields, on every rank."""
+        """Enters a context on rank 0 alone, and returns the path that it yields on every rank."""
         return Path(self._ranks.from_first(lambda: stack.enter_context(place())))
 
     def _run(self, work: Callable[[], None]) -> None:
+        """Does the work in the background if the settings say so, and otherwise at once."""
         if self._job.config.checkpoint.background:
             self._pending.append(self._writer.submit(work))
         else:
             work()
 
     def _write(self, state: Mapping[str, Shard], frozen: Mapping[str, Shard], checkpoint: Checkpoint) -> None:
+        """Writes this rank's tensors into a draft folder. Rank 0 then adds the record, and renames the folder."""
         ranks, is_first = self._ranks, self._ranks.rank == 0
         try:
             with ExitStack() as stack:
                 if is_first and checkpoint.path.exists():
-                    # No checkpoint, or the run would have gone back past it.
+                    # This is not a checkpoint, or resuming from an earlier step would have moved it.
                     files.set_aside(self._folder, [checkpoint.path])
                 draft = self._opened_by_first(partial(replacing, checkpoint.path), stack)
                 save_shards(state, draft, ranks)
@@ -200,7 +208,7 @@ class Store:
                     own |= save_frozen(frozen, draft, earlier, ranks)
                 shares = ranks.decide(own, lambda shares: [shares] + [[]] * (ranks.size - 1))
                 if is_first:
-                    self._add_text_handling(draft)
+                    self._job.save_text_handling(draft)
                     sums = {name: value for share in shares for name, value in share.items()}
                     others = [p for p in draft.iterdir() if p.is_file() and p.name not in sums]
                     sums |= {p.name: checkpoints.checksum(p) for p in others}
@@ -212,7 +220,7 @@ class Store:
                 f"{checkpoint.path}, and check that every node reaches it; earlier checkpoints are intact, "
                 "and the same command resumes from them."
             ) from error
-        ranks.gather(None)  # Whoever reads the folder next finds it settled.
+        ranks.gather(None)  # No rank reads the folder before rank 0 has renamed it.
         if is_first:
             self._saved.append(checkpoint)
             archives.after_checkpoint(self._job.config, checkpoint.path)
@@ -220,18 +228,11 @@ class Store:
     def _prune(self, newest: Path) -> None:
         self._saved, config = self._still_saved(), self._job.config.checkpoint
         if self._saved and self._saved[-1].path == newest:  # Otherwise its write failed.
-            for old in ranking.surplus(self._saved, config.monitor, self._job.direction, config.keep):
+            for old in surplus(self._saved, config.monitor, self._job.direction, config.keep):
                 try:
                     files.remove(old.path)
                 except OSError as error:
                     logger.warning(f"The old checkpoint {old.path} could not be deleted ({error.strerror}).")
-
-    def _add_text_handling(self, folder: Path) -> None:
-        task = self._job.task
-        if task.tokenizer is not None:
-            task.tokenizer.save(folder)
-        if task.prompts is not None:
-            task.prompts.save(folder)
 
 
 def _on_host(shard: Shard) -> Shard:

@@ -1,1 +1,1 @@
-"""The typed run config. Its YAML form is Megalith's native format."""
+"""The typed config of a run. Each field's docstring is its entry in docs/options.md."""

@@ -13,7 +13,7 @@ from megalith.train.config.run import RunConfig
 
 @functools.cache
 def native_fields() -> Mapping[str, FieldInfo]:
-    """Every field by its dotted path, over all model families and kinds of data."""
+    """Returns every field of the config by its dotted path, over all model families and kinds of data."""
     fields: dict[str, FieldInfo] = {}
     for path, field in _walk(RunConfig, ""):
         fields.setdefault(path, field)
@@ -30,7 +30,7 @@ def _walk(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInf
 
 
 def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    """Through any unions. A list is one value."""
+    """Yields the section classes in a type annotation, through any unions. A list counts as one value."""
     if typing.get_origin(annotation) is None:
         if isinstance(annotation, type) and issubclass(annotation, BaseModel):
             yield annotation
@@ -40,7 +40,7 @@ def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} becomes {"a.b": 1}. Lists are values."""
+    """Turns nested values into dotted ones: {"a": {"b": 1}} becomes {"a.b": 1}. A list stays one value."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
         if isinstance(value, Mapping):
@@ -51,7 +51,7 @@ def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `flatten`. A later entry replaces an earlier one that is in its way."""
+    """Turns dotted values into nested ones. A later entry replaces an earlier one that is in its way."""
     nested: dict[str, Any] = {}
     for path, value in flat.items():
         *parents, name = path.split(".")
@@ -65,7 +65,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def holds_text(field: str) -> bool:
-    """Whether this is a native field for a name or a path, or a list of them."""
+    """Returns whether this is a native field that holds a name or a path, or a list of them."""
 
     def is_text(annotation: Any) -> bool:
         return annotation is str or any(map(is_text, typing.get_args(annotation)))

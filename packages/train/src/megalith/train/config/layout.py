@@ -8,22 +8,22 @@ from megalith.train.config.section import Section
 
 
 class ParallelConfig(Section):
-    """The ranks that tensor x context x pipeline leave over are data parallel."""
+    """Says how the model is split. The ranks that tensor x context x pipeline leave over are data parallel."""
 
     tensor: PositiveInt = 1
     """Ranks that split each layer's heads, MLP and vocabulary."""
     sequence: bool = False
-    """Those ranks also split norms, dropout and the residual stream by token."""
+    """Tensor-parallel ranks also split norms, dropout and the residual stream by token."""
     context: PositiveInt = 1
-    """Ranks that share each sequence: each holds a run of its tokens, and attends with some of the heads."""
+    """Ranks that share each sequence: each holds a slice of its tokens, and attends with some of the heads."""
     pipeline: PositiveInt = 1
-    """Ranks that each hold a run of layers."""
+    """Pipeline stages: ranks that each hold some consecutive layers."""
     virtual_stages: PositiveInt = 1
-    """Runs of layers on each pipeline rank; more of them shrink the pipeline's idle time."""
+    """Groups of consecutive layers on each pipeline rank; more of them shrink the pipeline's idle time."""
     encoder_stages: PositiveInt | None = None
-    """T5: the pipeline ranks' worth of stages that the encoder gets; null deals all the blocks out evenly."""
+    """T5: how many of the pipeline's stages hold the encoder; null divides all the layers evenly."""
     expert: PositiveInt = 1
-    """Data- and context-parallel ranks that the experts are dealt out over."""
+    """Data- and context-parallel ranks among which the experts are divided."""
     sharding: Literal["none", "optimizer", "gradients", "full"] = "none"
     """What data-parallel ranks split: optimizer state (ZeRO-1), gradients too (2), or weights too (3)."""
     shard_within_node: bool = False
@@ -45,22 +45,22 @@ class ParallelConfig(Section):
 
 
 class MemoryConfig(Section):
-    """Layers are counted within each pipeline stage."""
+    """Says which activations are recomputed or offloaded. Layers are counted within each pipeline stage."""
 
     recompute: Literal["none", "selective", "full"] = "none"
     """What backward computes again instead of saving: nothing, the attention probabilities, or whole layers."""
     recompute_method: Literal["uniform", "block"] = "uniform"
     """uniform: every layer, in groups of recompute_layers. block: only the first recompute_layers."""
     recompute_layers: NonNegativeInt = 1
-    """See recompute_method."""
+    """The layers in each recomputed group (uniform), or the layers that are recomputed (block)."""
     fewer_layers_per_stage: NonNegativeFloat = 0
     """block: each later pipeline rank, having fewer micro-batches in flight, recomputes this many fewer layers."""
     partial_micro_batches: NonNegativeInt | None = None
     """block: of the micro-batches in flight, only this many keep to recompute_layers; the others recompute all."""
     offload: bool = False
-    """Park what is saved for backward in host memory."""
+    """Keep the tensors that are saved for backward in host memory."""
     offload_layers: NonNegativeInt | None = None
-    """How many of the first layers do so; null is all but the last."""
+    """How many of the first layers are offloaded; null is all but the last."""
     offload_activations: bool = True
     """Offloading moves saved activations."""
     offload_weights: bool = False
@@ -68,7 +68,7 @@ class MemoryConfig(Section):
 
     @property
     def group_size(self) -> int:
-        """How many blocks are recomputed as one."""
+        """Returns how many blocks are recomputed as one group."""
         is_grouped = self.recompute == "full" and self.recompute_method == "uniform"
         return max(1, self.recompute_layers) if is_grouped else 1
 

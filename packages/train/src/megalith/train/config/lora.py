@@ -26,9 +26,9 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 16
     """An update is multiplied by alpha / rank."""
     dropout: float = Field(0, ge=0, lt=1)
-    """Dropout in an update."""
+    """The dropout rate within an update."""
     dropout_on: Literal["input", "output"] = "input"
-    """Where that is: on the update's input, as in peft, or on its output, as in NeMo."""
+    """Where lora.dropout applies: on the update's input, as in peft, or on its output, as in NeMo."""
     init: Literal["uniform", "xavier", "normal"] = "uniform"
     """How the first factor starts: uniform, as in peft; Xavier's normal; or normal with a deviation of 0.2."""
     targets: _Targets = Field(["attention", "mlp"])
@@ -38,4 +38,5 @@ class LoraConfig(Section):
 
     @property
     def scale(self) -> float:
+        """Returns the factor by which an update is multiplied."""
         return self.alpha / self.rank

@@ -9,6 +9,8 @@ from megalith.train.config.section import Section
 
 
 class BatchConfig(Section):
+    """Says how many samples a step has, and how they are cut into micro-batches."""
+
     micro_size: PositiveInt
     """Samples in one forward pass on one rank. It changes memory and speed, never the result."""
     global_size: PositiveInt | None = None
@@ -35,7 +37,7 @@ class BatchConfig(Section):
         return self
 
     def on(self, replicas: int) -> Self:
-        """With the micro-batch that each of so many data-parallel ranks takes."""
+        """Returns these settings with the micro-batch size that each of so many data-parallel ranks takes."""
         if not self.shared:
             return self
         if self.global_size is None:
@@ -47,16 +49,18 @@ class BatchConfig(Section):
 
 
 class ScheduleConfig(Section):
+    """Says how the learning rate changes over the run."""
+
     kind: Literal["constant", "linear", "cosine", "square", "square_root", "inverse_square_root", "wsd"] = (
         "constant"
     )
     """The learning rate's shape after warm-up; wsd holds the peak and decays over the last wsd_length."""
     unit: Literal["steps", "samples"] = "steps"
-    """What the schedule's lengths count. Skipped steps count for nothing."""
+    """What the schedule's lengths count. Skipped steps are not counted."""
     warmup: NonNegativeFloat = 0
     """Length of the linear warm-up."""
     warmup_fraction: float | None = Field(None, ge=0, le=1)
-    """The warm-up as a share of the schedule's length, instead."""
+    """The warm-up as a share of the schedule's length, in place of schedule.warmup."""
     warmup_from_zero: bool = False
     """Warm up as t / W, so that the first update has rate 0, and not as (t + 1) / (W + 1)."""
     warmup_start: NonNegativeFloat = 0
@@ -70,7 +74,7 @@ class ScheduleConfig(Section):
     wsd_length: PositiveInt | None = None
     """Length of wsd's final decay."""
     wsd_fraction: float | None = Field(None, gt=0, le=1)
-    """That decay as a share of the schedule's length, instead. It never begins before the warm-up ends."""
+    """wsd's final decay as a share of the schedule's length. It never begins before the warm-up ends."""
     wsd_shape: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
     """Shape of wsd's final decay."""
     restart: bool = False
@@ -100,6 +104,8 @@ class ScheduleConfig(Section):
 
 
 class PrecisionConfig(Section):
+    """Says which number formats a run computes in, and how fp16 scales its loss."""
+
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The type of matrix products. auto: bf16 where the hardware is fast at it, else fp16 on GPUs, else fp32."""
     tf32: bool = False

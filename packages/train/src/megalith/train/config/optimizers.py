@@ -10,15 +10,19 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class RoleConfig(Section):
+    """Overrides the rate and the weight decay for the parameters of one role."""
+
     lr: NonNegativeFloat | None = None
-    """The peak rate of these parameters; null is optimizer.lr."""
+    """The peak rate of the parameters of this role; null is optimizer.lr."""
     min_lr: NonNegativeFloat | None = None
-    """The rate that their decay ends at; null is the same share of their peak as schedule.min_lr is of optimizer.lr."""
+    """The rate that this role decays to; null is the same share of its peak as schedule.min_lr is of optimizer.lr."""
     weight_decay: NonNegativeFloat | None = None
-    """Their weight decay; null leaves it to optimizer.weight_decay and decay_all."""
+    """The weight decay of this role; null leaves it to optimizer.weight_decay and decay_all."""
 
 
 class Roles(Section):
+    """Holds the overrides for each role that a parameter can have."""
+
     matrix: RoleConfig = RoleConfig()
     embedding: RoleConfig = RoleConfig()
     head: RoleConfig = RoleConfig()
@@ -34,6 +38,8 @@ class _Optimizer(Section):
 
 
 class BuiltInOptimizer(_Optimizer):
+    """Holds the settings that all of Megalith's own optimizers have."""
+
     weight_decay: NonNegativeFloat = 0.01
     """Decoupled weight decay. Adafactor's default is 0."""
     decay_all: bool = False
@@ -43,18 +49,19 @@ class BuiltInOptimizer(_Optimizer):
     roles: Roles = Roles()
 
     def decay_of(self, role: str) -> float:
+        """Returns the weight decay of the parameters of a role."""
         own: float | None = getattr(self.roles, role).weight_decay
         usual = self.weight_decay if self.decay_all or role not in ("bias", "norm") else 0.0
         return usual if own is None else own
 
     def is_centred(self, role: str) -> bool:
-        """Whether it decays toward 1."""
+        """Returns whether the parameters of a role decay toward 1 and not 0."""
         return self.centred_norms and role == "norm" and self.decay_of(role) > 0
 
     @model_validator(mode="before")
     @classmethod
     def _without_removed(cls, values: Any) -> Any:
-        """Null removes another kind's option, so that a command line can change a file's `kind`."""
+        """Drops other optimizers' options that are null, so that a command line can change a file's `kind`."""
         if not isinstance(values, dict):
             return values
         others = {
@@ -77,6 +84,8 @@ class BuiltInOptimizer(_Optimizer):
 
 
 class AdamMoments(BuiltInOptimizer):
+    """Holds the settings of the optimizers that keep Adam's two running means."""
+
     beta1: _Beta = 0.9
     """Decay of the gradient's running mean. Adafactor's default is 0, which keeps none."""
     beta2: _Beta = 0.999
@@ -86,6 +95,8 @@ class AdamMoments(BuiltInOptimizer):
 
 
 class AdamWConfig(AdamMoments):
+    """Holds the settings of AdamW."""
+
     kind: Literal["adamw"] = "adamw"
     """adamw, muon, lamb, adafactor, or module:Class for your own, which takes lr, clip and its own options."""
     decay_in_gradient: bool = False
@@ -93,7 +104,7 @@ class AdamWConfig(AdamMoments):
 
 
 class MuonConfig(AdamMoments):
-    """Muon on the matrices, and AdamW on the rest."""
+    """Holds the settings of Muon, which updates the matrices, and of the AdamW that updates the rest."""
 
     kind: Literal["muon"]
     momentum: _Beta = 0.95
@@ -104,18 +115,20 @@ class MuonConfig(AdamMoments):
     """muon: an update's size. adamw: 0.2 sqrt(max(out, in)), so that AdamW's rate carries over. shape:
     sqrt(max(1, out / in)). spectral: sqrt(max(out, in)). unit_rms: sqrt(out / in)."""
     scale_factor: PositiveFloat = 1.0
-    """muon: multiplies that size."""
+    """muon: multiplies the size that optimizer.scale gives an update."""
     split_qkv: bool = True
     """muon: treat the queries, keys and values of a fused projection as three matrices."""
     iterations: int = Field(5, ge=1, le=100)
     """muon: Newton-Schulz steps that orthogonalise an update."""
     coefficients: Literal["simple", "quintic"] = "simple"
-    """muon: simple is torch's, the same at each of those steps; quintic is Megatron's cycle of five."""
+    """muon: the Newton-Schulz coefficients. simple is torch's, the same at each step; quintic is Megatron's five."""
     iteration_dtype: Literal["fp32", "bf16"] = "fp32"
-    """muon: their type. bf16 is faster on a GPU, but its rounding makes layouts differ by about 1% of an update."""
+    """muon: the type of the Newton-Schulz steps. bf16 is faster on a GPU, but makes layouts differ by about 1%."""
 
 
 class LambConfig(AdamMoments):
+    """Holds the settings of LAMB."""
+
     kind: Literal["lamb"]
     epsilon: PositiveFloat = 1e-6
     bias_correction: bool = True
@@ -125,6 +138,8 @@ class LambConfig(AdamMoments):
 
 
 class AdafactorConfig(BuiltInOptimizer):
+    """Holds the settings of Adafactor."""
+
     kind: Literal["adafactor"]
     weight_decay: NonNegativeFloat = 0
     beta1: _Beta = 0
@@ -136,7 +151,7 @@ class AdafactorConfig(BuiltInOptimizer):
     scale_parameter: bool = True
     """adafactor: multiply each tensor's rate by its root mean square."""
     min_parameter_scale: NonNegativeFloat = 1e-3
-    """adafactor: the least such factor, which lets a tensor of zeros move."""
+    """adafactor: the least factor of scale_parameter, which lets a tensor of zeros move."""
     relative_step: bool = True
     """adafactor: cap the scheduled rate at 1 / sqrt(step)."""
 
@@ -148,7 +163,7 @@ class AdafactorConfig(BuiltInOptimizer):
 
 
 class PluginOptimizer(_Optimizer, PluginSection):
-    """An optimizer of the user's own."""
+    """Names an optimizer of the user's own, with its options."""
 
     model_config = PluginSection.model_config
 

@@ -1,4 +1,4 @@
-"""A whole run: its model, data, hardware, length, validation, checkpoints and logs."""
+"""The config of a whole run, and its sections for hardware, length, validation, checkpoints and logs."""
 
 from typing import Annotated, Literal, Self
 
@@ -15,6 +15,8 @@ _Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class HardwareConfig(Section):
+    """Says which devices a run uses, and which kernels."""
+
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
     """Where to train; auto takes GPUs if there are any."""
     devices: NonNegativeInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
@@ -36,7 +38,7 @@ class HardwareConfig(Section):
 
 
 class DurationConfig(Section):
-    """The first limit that is reached ends the run."""
+    """Says how long a run is. The first limit that is reached ends it."""
 
     steps: PositiveInt | None = None
     """Optimizer steps, skipped ones included."""
@@ -47,7 +49,7 @@ class DurationConfig(Section):
     patience: PositiveInt | None = None
     """End after this many validations in a row without a better checkpoint.monitor, and export the best model."""
     min_delta: float = Field(0, ge=0)
-    """How much better that must be."""
+    """The least improvement of checkpoint.monitor that counts as better for patience."""
     pause_every: PositiveInt | None = None
     """Save and exit at each multiple of this many steps; the same command then resumes."""
     pause_after_minutes: PositiveFloat | None = None
@@ -55,7 +57,7 @@ class DurationConfig(Section):
 
     @property
     def limit_field(self) -> str:
-        """For messages: a limit that is set."""
+        """Returns the dotted name of a limit that is set, for messages."""
         return next(f"duration.{name}" for name in ("steps", "samples", "epochs") if getattr(self, name))
 
     @model_validator(mode="after")
@@ -68,7 +70,7 @@ class DurationConfig(Section):
 
 
 class ValidationConfig(Section):
-    """Validation always starts from its first sample, and runs after the last step too."""
+    """Says when and how much to evaluate. Validation always starts from its first sample, and also ends the run."""
 
     every: PositiveInt | None = None
     """Steps between validations; null leaves it to every_epochs."""
@@ -90,13 +92,13 @@ class ValidationConfig(Section):
     """Validate before the first step too, and log it as step 0."""
 
     def limits(self, part: str) -> tuple[int | None, float]:
-        """The most batches of "validation" or "test", and the share of its data. Either at 0 turns it off."""
+        """Returns the most batches of "validation" or "test", and the share of its data. Either at 0 turns it off."""
         return (
             (self.batches, self.fraction) if part == "validation" else (self.test_batches, self.test_fraction)
         )
 
     def count(self, part: str, available: int, global_size: int, drop_last: bool) -> int:
-        """How many of the available samples to evaluate. Less than one batch is never dropped."""
+        """Returns how many of the available samples to evaluate. `drop_last` never drops the only batch."""
         batches, fraction = self.limits(part)
         count = max(1, int(available * fraction))
         if batches is not None:
@@ -105,8 +107,10 @@ class ValidationConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """Says when checkpoints are saved, which are kept, and how a run resumes."""
+
     enabled: bool = True
-    """Save checkpoints: at the end, and as the next two fields say."""
+    """Save checkpoints: at the end, and as checkpoint.every and checkpoint.on_validation say."""
     every: PositiveInt | None = None
     """Steps between checkpoints."""
     on_validation: bool = True
@@ -136,7 +140,7 @@ class CheckpointConfig(Section):
     save_nemo: Literal["never", "at_end", "always"] = "never"
     """When to write checkpoints/<nemo_name>.nemo in the run folder; always is with each checkpoint too."""
     nemo_name: str = Field("model", pattern=r"^[^./][^/]*$")
-    """That archive's name."""
+    """The name of the archive that checkpoint.save_nemo writes."""
 
     @model_validator(mode="after")
     def _best_exists(self) -> Self:
@@ -148,6 +152,8 @@ class CheckpointConfig(Section):
 
 
 class LogConfig(Section):
+    """Says what is logged, and where."""
+
     every: PositiveInt = 10
     """Steps between training rows. The first step, the last and any skipped one are always logged."""
     progress: bool = True
@@ -165,7 +171,7 @@ class LogConfig(Section):
     wandb_project: str | None = None
     """The Weights & Biases project."""
     wandb_name: str | None = None
-    """The run's name there."""
+    """The run's name in Weights & Biases."""
     wandb_entity: str | None = None
     """The user or team that owns the project."""
     timers: bool = False
@@ -177,7 +183,7 @@ class LogConfig(Section):
     profile_steps: tuple[PositiveInt, PositiveInt] | None = None
     """[first, last]: write a profiler trace of these steps to profile/ in the run folder."""
     profile_ranks: list[NonNegativeInt] = Field([0], min_length=1)
-    """The ranks that write one."""
+    """The ranks that write a profiler trace."""
 
     @model_validator(mode="after")
     def _profile_is_whole(self) -> Self:
@@ -189,7 +195,7 @@ class LogConfig(Section):
 
 
 class RunConfig(Section):
-    """Everything that shapes a run. `config.yaml` in a run folder is this, resolved."""
+    """Holds everything that shapes a run. A run folder's `config.yaml` is this config, with every value filled in."""
 
     version: Literal[3] = 3
     """The version of this format."""
@@ -223,14 +229,14 @@ class RunConfig(Section):
 
     @property
     def plugins(self) -> dict[str, PluginSection]:
-        """The sections that name one, by their keys."""
+        """Returns the sections that name a plug-in, by their keys, such as "data" or "callbacks.0"."""
         sections = {"data": self.data, "optimizer": self.optimizer}
         listed = {f"callbacks.{number}": section for number, section in enumerate(self.callbacks)}
         return {key: one for key, one in sections.items() if isinstance(one, PluginSection)} | listed
 
     @property
     def new_run_advice(self) -> str:
-        """For messages that refuse a resume."""
+        """Returns the advice on how to start a new run, for messages that refuse a resume."""
         if self.checkpoint.resume_from:
             return "for a new run, leave out `checkpoint.resume_from` and choose another `run_dir`"
         return "for a new run, add megalith.checkpoint.resume=never to set this one aside, or use another `run_dir`"

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 
 
 class Section(BaseModel):
-    """Immutable and strict about names. Each field's docstring is its entry in the manual."""
+    """Makes a config section immutable, and refuses unknown keys. A field's docstring is its entry in the manual."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -18,7 +18,7 @@ class Section(BaseModel):
     )
 
     def refuse_changed(self, section: str, names: tuple[str, ...], reason: str) -> None:
-        """For validators: these fields would be ignored, so they must keep their defaults."""
+        """Raises a ValueError with this reason if one of these fields, which would be ignored, has been set."""
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"`{section}.{name}` {reason}")
@@ -40,6 +40,6 @@ class PluginSection(Section):
 
 
 def tag_of(section: Any, default: str | None = None) -> Any:
-    """For a union of sections: the `kind`, or "plug-in" for any module:Class."""
+    """Returns the tag by which a union of sections chooses its member: the `kind`, or "plug-in" for module:Class."""
     kind = section.get("kind", default) if isinstance(section, dict) else getattr(section, "kind", None)
     return "plug-in" if ":" in str(kind) else kind

@@ -1,21 +1,26 @@
-"""GLUE's tasks: where their files keep what, and the words that NeMo's T5 has for them."""
+"""GLUE's tasks: the columns of their files, and the words that NeMo's T5 has for them."""
 
 from typing import Any, NamedTuple
 
 
 class GlueTask(NamedTuple):
+    """Describes the files of one GLUE task."""
+
     texts: tuple[int, ...]
+    """The numbers of the columns that hold the texts."""
     label: int
+    """The number of the column that holds the label."""
     classes: tuple[str, ...]
-    """None of them for a score."""
+    """The labels as the files spell them. A regression task has none."""
     prompt: str
-    """Names the task, and then each text."""
+    """The words of T5's prompt: the task's name, and then a name for each text."""
     words: tuple[str, ...] = ()
     """What T5 writes for the classes 0 and 1."""
     metric: str | None = None
     has_header: bool = True
 
     def as_classification(self) -> dict[str, Any]:
+        """Returns the native fields that read this task's files for a classification head."""
         columns = dict(zip(("text", "text_pair"), self.texts, strict=False)) | {"label": self.label}
         return {
             **{f"data.columns.{role}": str(number) for role, number in columns.items()},
@@ -24,6 +29,7 @@ class GlueTask(NamedTuple):
         }
 
     def as_pairs(self) -> dict[str, Any]:
+        """Returns the native fields that read this task's files as sources and targets for T5."""
         name, *roles = self.prompt.split()
         texts = (f"{role}: {{{column}}}" for role, column in zip(roles, self.texts, strict=True))
         return {

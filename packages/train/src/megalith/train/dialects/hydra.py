@@ -1,4 +1,4 @@
-"""What Hydra and NeMo's Launcher do to a file before NeMo sees it."""
+"""Does to a file what Hydra and NeMo's Launcher do before NeMo sees it."""
 
 import math
 import operator
@@ -18,14 +18,14 @@ _RESOLVERS: dict[str, Callable[[Any, Any], Any]] = {
     "divide_ceil": lambda left, right: math.ceil(left / right),
     "divide_floor": lambda left, right: math.floor(left / right),
 }
-# The Launcher mounts a file under its stage's name, and its outer file has these paths.
+# The Launcher puts a file's keys under its stage's name. OUTER has the paths that its own outer file defines.
 _STAGE = r"(?:training|fine_tuning|peft)\."
 OUTER = {
     "launcher_scripts_path": ".",
     "data_dir": "${launcher_scripts_path}/data",
     "base_results_dir": "${launcher_scripts_path}/results",
 }
-# Where NeMo's own copy is not beside the file: what it sets otherwise than NeMo's code would.
+# If one of NeMo's own base files is missing, these values stand in for it. Its other keys have NeMo's defaults.
 _KNOWN_FILES = {
     "megatron_model_base_config": {
         "num_layers": 12,
@@ -40,24 +40,25 @@ _SCRIPTS = re.compile(r"(megatron_(?:gpt|bert|t5))_pretraining\.py")
 
 
 def register_resolvers() -> None:
+    """Registers the arithmetic resolvers that NeMo's files use, such as ${multiply:2,4}, with OmegaConf."""
     for name, function in _RESOLVERS.items():
         if not OmegaConf.has_resolver(name):
             OmegaConf.register_resolver(name, partial(_arithmetic, function))
 
 
 def _arithmetic(operation: Callable[[float, float], float], left: Any, right: Any) -> Any:
-    """A quoted number counts as one, since text would be joined or repeated instead."""
+    """Applies an operation to two numbers. Quoted ones are converted, since texts would be joined or repeated."""
     numbers = [float(left), float(right)]
     return operation(*(int(number) if number.is_integer() else number for number in numbers))
 
 
 def without_stage(text: str) -> str:
-    """For a reference, or an override's key."""
+    """Removes the Launcher's stage prefix, such as "training.", from a reference or an override's key."""
     return re.sub(rf"(^[+~]*|\$\{{\s*){_STAGE}(?=(run|trainer|exp_manager|model|name)\b)", r"\1", text)
 
 
 def as_yaml(value: str) -> str:
-    """Hydra writes {a:1,b:[${c}/d]}, where YAML needs spaces after the keys and quotes around a reference."""
+    """Rewrites Hydra's {a:1,b:[${c}/d]} as YAML, which needs spaces after the keys and quotes around a reference."""
     if not value.startswith(("{", "[")):
         return value
     tokens = r"""('[^']*'|"[^"]*")|([{,]\s*\w+):(?!\s|//)|([^][{},:\s'"]*\$\{[^{}]*\}(?:\$\{[^{}]*\}|[^][{},\s])*)"""
@@ -68,7 +69,7 @@ def as_yaml(value: str) -> str:
 
 
 def file_and_overrides(words: Sequence[str]) -> list[str] | None:
-    """If the words are for one of NeMo's scripts, the file that it would read, and then the overrides."""
+    """Returns the file that one of NeMo's scripts would read, and then the overrides; None for any other words."""
     script = Path(words[0]) if words[0].endswith(".py") else None
     rest, chosen = iter(words[bool(script) :]), {}
     overrides = []
@@ -90,7 +91,7 @@ def _with_suffix(name: str) -> str:
 
 
 def composed(path: Path, parse: Callable[[Path], DictConfig]) -> DictConfig:
-    """The file, merged with those that its `defaults` name."""
+    """Returns the file merged with those that its `defaults` list names."""
     budget = iter(range(_MOST_FILES))
 
     def compose(path: Path) -> Any:
@@ -122,7 +123,7 @@ def composed(path: Path, parse: Callable[[Path], DictConfig]) -> DictConfig:
 
 
 def _entries(path: Path, listed: Any) -> Iterator[tuple[str, str, bool]]:
-    """Each file's name, the section that it fills, and whether it may be absent."""
+    """Yields, for each entry of a `defaults` list, the file's name, its section, and whether it is optional."""
     if not isinstance(listed, list | None):
         raise TrainError(f"the defaults of {path} must be a list.")
     for entry in [*(listed or ()), *["_self_"] * ("_self_" not in (listed or ()))]:
@@ -130,7 +131,7 @@ def _entries(path: Path, listed: Any) -> Iterator[tuple[str, str, bool]]:
             *words, target = str(key).split() or [""]
             group, at, package = target.partition("@")
             if choice is None or "override" in words or "${" in str(choice):
-                continue  # Hydra's own settings, and the choice by the name of the GPU of how transfers overlap.
+                continue  # These are Hydra's own settings, or choose a communication overlap by the GPU's name.
             folder = group if choice else str(Path(group).parent)
             package = package if at else folder.strip("./").replace("/", ".")
             yield (
@@ -141,6 +142,7 @@ def _entries(path: Path, listed: Any) -> Iterator[tuple[str, str, bool]]:
 
 
 def _at(package: str, tree: Any) -> Any:
+    """Returns the tree nested under a dotted path."""
     for name in reversed([*filter(None, package.split("."))]):
         tree = {name: tree}
     return OmegaConf.create(tree)

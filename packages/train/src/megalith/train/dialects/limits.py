@@ -5,7 +5,7 @@ from megalith.train.config.run import RunConfig
 from megalith.train.errors import raise_all
 
 _LARGEST_COUNT = 10**15
-# By a field's last name.
+# The limits are keyed by the last part of a field's dotted name.
 _LARGEST = {
     "workers": 256,
     **dict.fromkeys(("pipeline", "virtual_stages"), 1024),
@@ -26,7 +26,7 @@ _LARGEST = {
 
 
 def check_counts(config: RunConfig) -> None:
-    """A slip of the finger in one of these would keep the checks themselves busy for hours."""
+    """Raises if a count is absurdly large. A typing mistake there would keep the other checks busy for hours."""
     values = flatten(config.model_dump())
     raise_all(
         [

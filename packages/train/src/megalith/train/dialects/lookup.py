@@ -1,4 +1,4 @@
-"""Answers from the option table: what one key does, the page that lists them all, and native equivalents."""
+"""Answers `explain` and `migrate` from the option table, and writes the page that lists every option."""
 
 import functools
 import json
@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from megalith.train.config.fields import native_fields
-from megalith.train.dialects.native import to_yaml
+from megalith.train.dialects.command_line import DIALECTS
+from megalith.train.dialects.native import to_short_yaml
 from megalith.train.dialects.option import Dialect, Option
-from megalith.train.dialects.settings import DIALECTS, load_settings
+from megalith.train.dialects.settings import load_settings
 from megalith.train.errors import TrainError, nearest
 
 _PAGE_HEAD = """\
@@ -25,12 +26,12 @@ Every native field, NeMo key and Megatron flag. `megalith explain KEY` prints th
 
 
 def migrate(arguments: Sequence[str | Path]) -> str:
-    """The same run as native YAML, without what is at its default."""
-    return to_yaml(load_settings(arguments).config, short=True)
+    """Returns the same run as native YAML, without the fields that are at their defaults."""
+    return to_short_yaml(load_settings(arguments).config)
 
 
 def explain(key: str) -> str:
-    """What a native field, NeMo key (dotted, or only its end) or Megatron flag does here."""
+    """Describes what a native field, a NeMo key or a Megatron flag does here. The end of a dotted key is enough."""
     key = key.partition("=")[0].lstrip("+").removeprefix("megalith.")
     flag = "--" + key.lstrip("-").replace("_", "-")
 
@@ -54,7 +55,7 @@ def explain(key: str) -> str:
 
 
 def options_page() -> str:
-    """docs/options.md"""
+    """Returns the text of docs/options.md, which lists every field, key and flag."""
     lines = [_PAGE_HEAD]
     for field in native_fields():
         keys = [f"`{key}`" for key in _spellings(field)]
@@ -78,7 +79,7 @@ def options_page() -> str:
 
 @functools.cache
 def _rows() -> dict[Option, list[Dialect]]:
-    """Each distinct row, and the dialects that have it."""
+    """Returns each distinct row, with the dialects that have it."""
     rows: dict[Option, list[Dialect]] = {}
     first: dict[Option, Option] = {}
     for dialect in DIALECTS:
@@ -107,6 +108,7 @@ def _explain_field(field: str, dialects: Sequence[Dialect] = (), skip: str = "")
 
 @functools.cache
 def _spellings(field: str) -> list[str]:
+    """Returns the keys and flags that set a native field."""
     return list(dict.fromkeys(option.key for option in _rows() if field in option.fields))
 
 

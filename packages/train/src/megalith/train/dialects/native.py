@@ -1,51 +1,30 @@
-"""Checks native values into a RunConfig, with messages for people, and writes one back as YAML."""
+"""Validates native fields into a `RunConfig`, with readable messages, and writes a config back as short YAML."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from megalith.train.config.data import IndexedData
+from megalith.train.config.data import DATA_CLASSES, implied_kind
 from megalith.train.config.fields import flatten, native_fields, nest
 from megalith.train.config.run import RunConfig
+from megalith.train.config.writing import dump_yaml
 from megalith.train.dialects.native_defaults import with_defaults
 from megalith.train.errors import Problem, TrainError, did_you_mean
 
-# The families that read each of these fields of IndexedData.
-_DATA_FIELD_FAMILIES = {
-    "mask_probability": ("bert", "t5"),
-    "validation_mask_probability": ("bert", "t5"),
-    "whole_words": ("bert", "t5"),
-    "short_probability": ("bert", "t5"),
-    "decoder_length": ("t5",),
-    "shuffle_documents": ("gpt",),
-    "eod_mask_loss": ("gpt",),
-    "reset_position_ids": ("gpt",),
-    "reset_attention_mask": ("gpt",),
-}
-_TRAINED_FAMILIES = {
-    "hdf5": ("bert",),
-    "pairs": ("t5",),
-    "classification": ("bert", "gpt"),
-    "tagging": ("bert",),
-    "spans": ("bert",),
-    "chat": ("gpt",),
-}
-
 
 def validate(values: Mapping[str, Any]) -> RunConfig:
-    """`values` maps dotted native fields to values."""
+    """Returns the config that these dotted native fields give. Raises every problem that they have."""
     nested = nest(values)
     for section in ("batch", "duration", "optimizer"):
         nested.setdefault(section, {})  # So that a message names the missing field, not its section.
     if isinstance(data := nested.get("data"), dict):
-        data.setdefault("kind", "hdf5" if "path" in data else "pairs" if "train" in data else "indexed")
+        data.setdefault("kind", implied_kind(data))
     try:
         config = RunConfig.model_validate(nested)
     except ValidationError as error:
-        # A union reports once for each of its members; the first says enough.
+        # A union reports an error for each of its members, of which the first is enough.
         first = {_path(detail): detail for detail in reversed(error.errors())}
         raise TrainError(*(_describe(path, detail) for path, detail in reversed(first.items()))) from None
     _check_family(config)
@@ -53,54 +32,33 @@ def validate(values: Mapping[str, Any]) -> RunConfig:
 
 
 def _check_family(config: RunConfig) -> None:
-    family, data = config.model and config.model.family, config.data
-    if family not in (needed := _TRAINED_FAMILIES.get(data.kind, ())) and needed:
-        raise TrainError(f"{data.kind} data trains a {' or '.join(needed)} model, but this one is a {family}")
-    if isinstance(data, IndexedData):
-        unread = tuple(name for name, families in _DATA_FIELD_FAMILIES.items() if family not in families)
-        try:
-            data.refuse_changed("data", unread, f"means nothing to a {family} model; remove it")
-        except ValueError as error:
-            raise TrainError(str(error)) from None
+    try:
+        if config.model:
+            config.data.check_model(config.model)
+    except ValueError as error:
+        raise TrainError(str(error)) from None
 
 
-def to_yaml(config: RunConfig, *, short: bool = False) -> str:
-    """The native file. The short form leaves out what is at its default."""
-    values = config.model_dump(mode="json")
-    if short:
-        changed = flatten(config.model_dump(mode="json", exclude_defaults=True))
-        # A pretrained model supplies the defaults of its own section, so none of those can be left out.
-        always = (
-            "version",
-            "model.family",
-            "data.kind",
-            "lora.rank",
-            *(["model."] if config.init_from else []),
-        )
-        flat = flatten(values)
-        kept = {k: v for k, v in flat.items() if k in changed or k.startswith(always)}
-        # Nor can a field that a short command would fill in otherwise.
-        filled = with_defaults(kept)
-        values = nest({k: v for k, v in flat.items() if k in kept or filled.get(k, v) != v})
-    return dump_yaml(values)
-
-
-def dump_yaml(values: Mapping[str, Any]) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Writes lists on one line, and quotes text that our reader would take for a number or a reference."""
-
-    def represent_data(self, data: Any) -> yaml.Node:
-        if isinstance(data, list):
-            return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
-        if isinstance(data, str) and ("${" in data or data[:1].isdigit()):
-            return self.represent_scalar("tag:yaml.org,2002:str", data.replace("${", r"\${"), style="'")
-        return super().represent_data(data)
+def to_short_yaml(config: RunConfig) -> str:
+    """Returns the shortest native file that gives this config."""
+    values = flatten(config.model_dump(mode="json"))
+    changed = flatten(config.model_dump(mode="json", exclude_defaults=True))
+    always = ["version", "model.family", "data.kind", "lora.rank"]
+    if config.init_from:  # The pretrained model would supply any field of its section that was left out.
+        always.append("model.")
+    kept = {
+        field: value for field, value in values.items() if field in changed or field.startswith(tuple(always))
+    }
+    # A field at its usual value must stay too if a short command would get another value for it.
+    filled = with_defaults(kept)
+    needed = {
+        field: value for field, value in values.items() if field in kept or filled.get(field, value) != value
+    }
+    return dump_yaml(nest(needed))
 
 
 def _path(detail: ErrorDetails) -> str:
+    """Returns the dotted field that one of pydantic's errors is about."""
     location = [str(part) for part in detail["loc"]]
     if location[:1] in (["model"], ["data"], ["optimizer"]):
         del location[1:2]  # The family or kind that pydantic chose.
@@ -109,6 +67,7 @@ def _path(detail: ErrorDetails) -> str:
 
 
 def _describe(path: str, detail: ErrorDetails) -> Problem:
+    """Turns one of pydantic's errors into a problem that names the field and the fix."""
     match detail["type"]:
         case "missing" if path == "callbacks":
             return Problem.of("each entry of `callbacks` needs a kind, such as {kind: module:Class}.")
@@ -125,7 +84,7 @@ def _describe(path: str, detail: ErrorDetails) -> Problem:
         case "union_tag_not_found" | "union_tag_invalid":
             choices = {
                 "model": "`model.family` must be bert, gpt or t5.",
-                "data": f"`data.kind` must be indexed, {', '.join(_TRAINED_FAMILIES)} or module:Class.",
+                "data": f"`data.kind` must be {', '.join(DATA_CLASSES)} or module:Class.",
                 "optimizer": "`optimizer.kind` must be adamw, muon, lamb, adafactor or module:Class.",
             }
             return Problem.of(choices[path])

@@ -1,4 +1,7 @@
-"""A row of the option table, and the translation that a list of rows defines."""
+"""The option table's rows, and how a list of rows translates a dialect's keys into native fields.
+
+Here and in the tables, "upstream" is the program that the dialect comes from: NeMo or Megatron-LM.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -12,57 +15,58 @@ from megalith.train.errors import TrainError, did_you_mean, nearest
 Fate = Literal["honoured", "no effect here", "refused"]
 
 Given = Mapping[str, Any]
+"""The keys or flags that the user has set, with their values."""
 # Takes a key's value and all the given keys; returns the native fields to set.
 Rule = Callable[[Any, Given], Mapping[str, Any]]
 
 UNSET = "???"
 NOTE = "!"
 """What a rule returns under this name is told to the user."""
-_SLIP = 0.85  # A name so near a known one is taken for a misspelling.
+_MISSPELLING_SIMILARITY = 0.85
 
 
 @dataclass(frozen=True)
 class Option:
-    """One foreign key or flag, and what becomes of it."""
+    """Describes one NeMo key or Megatron flag, and what becomes of it."""
 
     key: str
-    """A key that ends in "*" stands for all that begin so, unless they have a row of their own."""
+    """The key. One that ends in "*" stands for all that begin so, unless they have a row of their own."""
     fate: Fate
     fields: tuple[str, ...] = ()
     """The native fields that it sets."""
     note: str = ""
     """How it is honoured, why it has no effect, or what to do instead."""
     rule: Rule | None = None
-    """None copies the value to the one field."""
+    """The function that gives the native fields. Without one, the value is copied to the only field."""
     harmless: tuple[Any, ...] = ()
-    """The values that ask for nothing, at which a refused key is accepted."""
+    """The values that turn the feature off, at which a refused key is accepted."""
     arity: Literal["none", "one", "many"] = "one"
     """How many values follow it, if it is a flag. A key with none is a switch."""
     unread: Callable[[Given], str | None] | None = field(default=None, compare=False)
-    """Says why upstream does not read it beside these other keys, if it does not."""
+    """A function that returns the reason why upstream ignores this key beside the other keys, or None."""
 
     def values(self, value: Any, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The native fields that this value sets, among all the given keys."""
+        """Returns the native fields that this value sets, given all the other keys."""
         return self.rule(value, given) if self.rule else {self.fields[0]: value}
 
 
 def sets(key: str, fields: str, rule: Rule | None = None, note: str = "") -> Option:
-    """An honoured key. `fields` is separated by spaces."""
+    """Returns the row of an honoured key. `fields` are the native fields that it sets, separated by spaces."""
     return Option(key, "honoured", tuple(fields.split()), note, rule)
 
 
 def switch(option: Option) -> Option:
-    """A key that is only on or off, whatever fields it sets."""
+    """Returns the row marked as a switch, which is only on or off. As a flag, it takes no value."""
     return replace(option, arity="none")
 
 
 def converts(key: str, name: str, convert: Callable[[Any], Any], note: str = "") -> Option:
-    """An honoured key whose value changes form on its way to one field."""
+    """Returns the row of an honoured key whose value is converted on its way to one field."""
     return sets(key, name, lambda value, _: {name: convert(value)}, note)
 
 
 def when(is_read: Callable[[Given], Any], reason: str, options: Iterable[Option]) -> list[Option]:
-    """Rows that upstream reads only on a condition, and that otherwise have no effect for that reason."""
+    """Returns the rows with a condition: unless `is_read` holds, they have no effect, for this reason."""
 
     def conditional(option: Option) -> Option:
         def unread(given: Given) -> str | None:
@@ -74,17 +78,17 @@ def when(is_read: Callable[[Given], Any], reason: str, options: Iterable[Option]
 
 
 def with_switch(key: str, options: Iterable[Option]) -> list[Option]:
-    """Rows that upstream reads only while another key is on."""
+    """Returns the rows with the condition that another key is on."""
     return when(lambda given: plain(given.get(key, False)), f"It is read only with {key}.", options)
 
 
 def replacing(options: Iterable[Option], *others: Option) -> list[Option]:
-    """The rows, with the others in the place of those that have their keys, or else at the end."""
+    """Returns the rows with `others` in the place of those that have the same keys, or else at the end."""
     return list({option.key: option for option in (*options, *others)}.values())
 
 
 def plain(value: Any) -> Any:
-    """A flag's text as a number, and anything that says "off" as False."""
+    """Normalises a value for comparing: a flag's text becomes a number, and anything that says "off" becomes False."""
     if isinstance(value, list | dict) and not value:
         return False
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
@@ -94,27 +98,27 @@ def plain(value: Any) -> Any:
 
 
 def chooses(key: str, name: str, choices: Mapping[str, Any]) -> Option:
-    """An honoured key with a fixed set of values."""
+    """Returns the row of an honoured key that has a fixed set of values."""
     return converts(key, name, lambda value: pick(value, choices), f"One of {', '.join(choices)}.")
 
 
 def no_effect(keys: str, reason: str) -> list[Option]:
-    """Keys, separated by spaces, that change nothing here."""
+    """Returns rows for keys, separated by spaces, that change nothing here."""
     return [Option(key, "no effect here", note=reason) for key in keys.split()]
 
 
 def refused(keys: str, advice: str, harmless: tuple[Any, ...] = (False,)) -> list[Option]:
-    """Keys, separated by spaces, that ask for something that Megalith does not do."""
+    """Returns rows for keys, separated by spaces, that ask for something that Megalith does not do."""
     return [Option(key, "refused", note=advice, harmless=harmless) for key in keys.split()]
 
 
 def under(prefix: str, options: Iterable[Option]) -> list[Option]:
-    """The same rows, with their keys inside a section."""
+    """Returns the same rows, with their keys inside a section."""
     return [replace(option, key=f"{prefix}.{option.key}") for option in options]
 
 
 def pick(value: Any, choices: Mapping[str, Any]) -> Any:
-    """For rules: what a value stands for."""
+    """Returns what a value stands for among the choices, in any case of letters. Raises a ValueError if it is none."""
     for name, meaning in choices.items():
         if name.lower() == str(value).lower():
             return meaning
@@ -123,38 +127,38 @@ def pick(value: Any, choices: Mapping[str, Any]) -> Any:
 
 @dataclass
 class Translation:
-    """Native values, with what is needed to talk about them in the user's dialect."""
+    """Holds translated native fields, with what is needed to talk about them in the user's dialect."""
 
     values: dict[str, Any]
     spellings: dict[str, str] = field(default_factory=dict)
     """The user's key for each native field that has one."""
     without_effect: dict[str, str] = field(default_factory=dict)
-    """The reason, by key."""
+    """The keys that were given and change nothing here, each with the reason."""
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """One kind of foreign settings."""
+    """Describes one kind of NeMo file or one Megatron program."""
 
     title: str
     options: list[Option]
-    """Applied in this order, so a later row wins a field."""
+    """The rows, which are applied in this order. If two set one field, the later wins."""
     defaults: Mapping[str, Any]
     """Native values for what upstream assumes when a key is absent."""
     version: Callable[[Given], str] | None = None
-    """Which of upstream's versions the keys are taken to be for, where their defaults differ."""
+    """A function that tells from the keys which version of upstream they are for, where the versions differ."""
     for_model: Callable[[Given], Given] = lambda _: {}
-    """Takes the native values, with those of the pretrained model, and returns any that must change."""
+    """A function that takes the native fields, with the pretrained model's, and returns any that must change."""
 
     def find(self, key: str) -> Option | None:
-        """The row that covers a key."""
-        starts = (row for start, row in self._families if f"{key}.".startswith(start))
+        """Returns the row that covers a key, or None if the key is unknown."""
+        starts = (row for start, row in self._wildcard_rows if f"{key}.".startswith(start))
         return self._by_key.get(key) or next(starts, None)
 
     def translate(self, given: Mapping[str, Any]) -> Translation:
-        """`given` maps dotted keys or flags to values. A null value is the same as an absent key."""
+        """Translates dotted keys or flags, and collects their problems. A null value is the same as an absent key."""
         result = Translation(dict(self.defaults))
         for option in reversed(self.options):
             result.spellings.update(dict.fromkeys(option.fields, option.key))
@@ -184,13 +188,14 @@ class Dialect:
         return {option.key: option for option in self.options}
 
     @cached_property
-    def _families(self) -> list[tuple[str, Option]]:
-        """The most particular first."""
+    def _wildcard_rows(self) -> list[tuple[str, Option]]:
+        """Returns the prefix and the row of each key that ends in "*", longest first."""
         rows = [(option.key[:-1], option) for option in self.options if option.key.endswith("*")]
         return sorted(rows, key=lambda row: -len(row[0]))
 
     def _unknown(self, keys: list[str]) -> list[str]:
-        # Of a section that is unknown as a whole, one name will do.
+        """Returns the messages for these unknown keys, with the nearest spellings."""
+        # A section that is unknown as a whole is named once.
         parents = {key: key.rpartition(".")[0] for key in keys}
         keys = [
             *dict.fromkeys(
@@ -200,13 +205,15 @@ class Dialect:
                 for key, parent in parents.items()
             )
         ]
-        slips = {
+        misspelt = {
             key: near[0]
             for key in keys
-            if not key.endswith("*") and (near := nearest(key, self._by_key, least=_SLIP))
+            if not key.endswith("*") and (near := nearest(key, self._by_key, least=_MISSPELLING_SIMILARITY))
         }
-        problems = [f"{key} is not an option of {self.title}. Did you mean {slips[key]}?" for key in slips]
-        if others := [key for key in keys if key not in slips]:
+        problems = [
+            f"{key} is not an option of {self.title}. Did you mean {misspelt[key]}?" for key in misspelt
+        ]
+        if others := [key for key in keys if key not in misspelt]:
             hint = "" if others[1:] else did_you_mean(others[0], self._by_key)
             problems.append(
                 f"{', '.join(others)}: not an option of {self.title}, so probably a fork's own. Leave out what the "
@@ -226,12 +233,14 @@ def _unread(option: Option, given: Given) -> str | None:
 
 
 def _shown(key: str, value: Any) -> str:
+    """Returns a key and its value as the user would have typed them."""
     if not key.startswith("--"):
         return f"{key}={value}"
     return key if value is True else " ".join([key, *(value if isinstance(value, list) else [value])])
 
 
 def _apply(option: Option, given: Mapping[str, Any], result: Translation) -> None:
+    """Adds the fields that one honoured key sets to the translation, or else the problem with its value."""
     value = given[option.key]
     if value == UNSET:
         result.problems.append(f"{option.key} is still {UNSET}: add {option.key}=VALUE to the command.")

@@ -12,7 +12,7 @@ BLOCKWISE_REDUCTION = "Gradients are always reduced block by block, while backwa
 TRUE_VOCABULARY = "The vocabulary is stored at its true size, and padded only inside the loss."
 SAME_INITIALISATION = "Initial weights depend on the seed alone, wherever they are made."
 TOGETHER = "PyTorch's distributed engine orders and overlaps the transfers."
-OWN_STAGES = "Layers are dealt out evenly over the stages, and no layout changes the result."
+OWN_STAGES = "Layers are divided evenly among the stages, and no layout changes the result."
 OWN_CHECKPOINTS = (
     "Checkpoints are PyTorch distributed checkpoints: whole, checksummed, and written by all ranks."
 )
@@ -22,10 +22,10 @@ OWN_RECOVERY = "A run saves on SIGTERM, ends when a rank fails, and resumes when
 NO_FP8 = "There is no FP8 or FP4; train in bf16."
 ONLY_MEMORY = "It only saves memory by lowering precision, which the run does not do."
 ONLY_FP8 = "It only configures FP8 or FP4."
-SAME_PAIRS = "It only renumbers the channels that turn together, and all start from the same distribution."
+SAME_PAIRS = "It only changes which channels are rotated as a pair, and all start from the same distribution."
 SCALING_CANCELS = "It cancels out, and fused attention already keeps its softmax in fp32."
 
-# Megatron's names for an activation: ours, and whether it is gated.
+# For each of Megatron's names for an activation, this has our name and whether it is gated.
 ACTIVATIONS = {
     **MEGATRON_ACTIVATIONS,
     "relu": ("relu", False),
@@ -52,7 +52,10 @@ FORMATS = {"infer": "infer", "mmap": "mmap", "lazy": "infer", "cached": "infer"}
 
 
 def blend(part: str = "") -> Rule:
-    """One prefix, several prefixes, or weights and prefixes in turn. `part` is "validation_", "test_" or none."""
+    """Returns the rule for a list of datasets: one prefix, several, or a weight before each.
+
+    `part` is the start of the fields' names: "validation_", "test_", or empty for training.
+    """
 
     def rule(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
         entries = value if isinstance(value, list) else [value]
@@ -66,14 +69,14 @@ def blend(part: str = "") -> Rule:
 
 
 def split(value: Any) -> str:
-    """Commas, slashes, spaces and stray quotes all part the weights."""
+    """Returns a list of numbers with commas between them. Slashes, spaces and stray quotes separate them too."""
     return ",".join(
         re.findall(r"[^\s,/'\"\[\]]+", " ".join(map(str, value)) if isinstance(value, list) else str(value))
     )
 
 
 def window(value: Any) -> int | None:
-    """Upstream counts the tokens to the left and to the right."""
+    """Returns the size of a sliding window that upstream gives as the tokens to the left and to the right."""
     left, right = map(int, split(value).strip("()").split(","))
     if right > 0:
         raise ValueError("a window reaches no later token; make its second number 0")
@@ -89,17 +92,17 @@ def _is_number(value: Any) -> bool:
 
 
 def limit(value: Any) -> Any:
-    """Lightning writes "no limit" as -1."""
+    """Returns None for -1, which is how Lightning writes "no limit", and otherwise the value."""
     return None if value == -1 else value
 
 
 def negate(value: Any) -> bool:
-    """For a key that says the opposite of its field."""
+    """Returns the opposite of a true or false value, for a key that says the opposite of its field."""
     return not truth(value)
 
 
 def truth(value: Any) -> bool:
-    """Refuses text such as "no", which Python would take as true."""
+    """Returns a true or false value. Raises for text such as "no", which Python would take as true."""
     if value not in (True, False):
         raise ValueError("use true or false")
     return bool(value)

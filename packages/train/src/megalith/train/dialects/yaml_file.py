@@ -32,8 +32,8 @@ _SYNTAX_ERRORS = (
     ZeroDivisionError,
     AttributeError,
 )
-# It reads every scalar as text, and builds no objects.
-_Spellings = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+# This loader reads every scalar as text, and builds no objects.
+_TextLoader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NO_BREAK = "Replace the no-break spaces there, which come with copied text, with plain ones."
 _SUSPECTS = {"```": "Remove the code fence.", "\xa0": _NO_BREAK, "\t": "Indent with spaces, not tabs."}
 
@@ -45,7 +45,7 @@ IsText = Callable[[str], bool]
 
 
 def read_yaml(path: Path, overrides: Sequence[str], is_text: IsText) -> dict[str, Any]:
-    """Dotted keys and their values, with overrides applied and then references resolved. `???` stays.
+    """Returns a file's dotted keys and values, with overrides applied and then references resolved. `???` stays.
 
     Keys that `is_text` keep their spelling, where YAML would read 1.10 as a number or `no` as false.
     """
@@ -59,12 +59,13 @@ def read_yaml(path: Path, overrides: Sequence[str], is_text: IsText) -> dict[str
 
 
 def read_unresolved(path: Path) -> dict[str, Any]:
-    """For showing a file: a reference, which could name an environment variable, stays as it is spelt."""
+    """Returns a file's dotted keys for display. References, which could name environment variables, stay unresolved."""
     raw: Any = OmegaConf.to_container(_parse(path, lambda _: False), resolve=False)
     return flatten(raw)
 
 
 def _parse(path: Path, is_text: IsText, is_whole: bool = True) -> DictConfig:
+    """Parses one YAML file. A file that `is_whole`, and not part of another's `defaults`, must have a section."""
     try:
         with path.open("rb") as stream:  # As bytes, so that the parser sees any byte-order mark.
             content = stream.read(MOST_BYTES + 1)
@@ -74,7 +75,7 @@ def _parse(path: Path, is_text: IsText, is_whole: bool = True) -> DictConfig:
             )
         check_depth(content, str(path))
         tree = OmegaConf.load(io.BytesIO(content), max_yaml_expanded_nodes=MOST_NODES)
-        _keep_spelling(tree, yaml.load(content, _Spellings), is_text)
+        _keep_spelling(tree, yaml.load(content, _TextLoader), is_text)
     except TrainError:
         raise
     except OSError as error:
@@ -89,11 +90,12 @@ def _parse(path: Path, is_text: IsText, is_whole: bool = True) -> DictConfig:
 
 
 def read_overrides(overrides: Sequence[str], is_text: IsText) -> dict[str, Any]:
-    """Overrides with no file under them."""
+    """Returns the dotted keys and values of overrides that follow no file."""
     return _resolve(_override(OmegaConf.create(), overrides, is_text))
 
 
 def _override(tree: DictConfig, overrides: Sequence[str], is_text: IsText) -> DictConfig:
+    """Applies key=value overrides to the tree. As in Hydra, a key that starts with a tilde is removed."""
     for override in map(hydra.without_stage, overrides):
         # The table of options catches a misspelt key, so "+" for a new one is allowed but not needed.
         text = f"{override[1:].partition('=')[0]}=null" if override.startswith("~") else override.lstrip("+")
@@ -109,7 +111,7 @@ def _override(tree: DictConfig, overrides: Sequence[str], is_text: IsText) -> Di
             if value.startswith("{") and not _is_section(tree, key):
                 tree.merge_with_dotlist([f"{key}=null"])  # A mapping cannot be merged into a list.
             tree.merge_with_dotlist([f"{key}={value}"])
-            _keep_spelling(tree, {key: yaml.load(value, _Spellings)}, is_text)
+            _keep_spelling(tree, {key: yaml.load(value, _TextLoader)}, is_text)
         except _SYNTAX_ERRORS as error:
             raise TrainError(f"cannot read the override {override[:200]!r}: {_one_line(error)}") from error
     return tree
@@ -120,6 +122,11 @@ def _is_section(tree: DictConfig, key: str) -> bool:
 
 
 def _keep_spelling(tree: Any, spellings: Any, is_text: IsText) -> None:
+    """Restores the text of the keys that `is_text`, where YAML has read a number.
+
+    `spellings` has all values as text.
+    """
+
     def as_spelt(value: Any, spelling: Any) -> Any:
         if isinstance(value, list) and isinstance(spelling, list):
             return list(map(as_spelt, value, spelling))
@@ -139,6 +146,7 @@ def _keep_spelling(tree: Any, spellings: Any, is_text: IsText) -> None:
 
 
 def _resolve(tree: DictConfig) -> dict[str, Any]:
+    """Returns the tree's dotted keys with their references resolved. Raises for each that cannot be."""
     hydra.register_resolvers()
     raw: Any = OmegaConf.to_container(tree, resolve=False)
     values = flatten(raw)
@@ -162,9 +170,8 @@ def _resolve(tree: DictConfig) -> dict[str, Any]:
         except (MissingMandatoryValue, InterpolationToMissingValueError):
             values[key] = UNSET
         except InterpolationKeyError as error:
-            if not (name := re.search(r"key '([\w.]+)' not found", str(error))) or name[1].partition(".")[
-                0
-            ] in {"", *raw}:
+            name = re.search(r"key '([\w.]+)' not found", str(error))
+            if not name or name[1].partition(".")[0] in {"", *raw}:
                 problems.append(f"{key} is {value}, which cannot be resolved: {str(error).splitlines()[0]}.")
             else:
                 lacking.setdefault(name[1], key)
@@ -184,6 +191,7 @@ def _resolve(tree: DictConfig) -> dict[str, Any]:
 
 
 def _references_from_root(value: Any) -> Any:
+    """Removes the Launcher's stage prefix from the references in a value."""
     if isinstance(value, list):
         return [*map(_references_from_root, value)]
     return hydra.without_stage(value) if isinstance(value, str) and "${" in value else value

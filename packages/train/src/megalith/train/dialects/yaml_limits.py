@@ -16,7 +16,7 @@ _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.]+)\s*\}")
 
 
 def check_depth(text: str | bytes, name: str) -> None:
-    """Counts from the parser's events, since building a deep tree would overflow its stack."""
+    """Raises if YAML is nested too deeply. It counts the parser's events, since building the tree would overflow."""
     depth = 0
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -28,7 +28,7 @@ def check_depth(text: str | bytes, name: str) -> None:
 
 
 def check_references(values: Mapping[str, Any]) -> None:
-    """`${...}` multiplies text as aliases multiply nodes. A cycle is left for the resolver to name."""
+    """Raises if `${...}` references would expand to a huge text. A cycle is left for the resolver to report."""
     sizes: dict[str, int] = {}
 
     def size(key: str, depth: int) -> int:

@@ -17,32 +17,36 @@ from megalith.train.config.task_settings import EpochData
 from megalith.train.interfaces.mixtures import UnseenFirst, recorded_mixtures
 
 EpochRule = Literal["stream", "drop_last", "keep_last"]
+"""How epochs end. With stream, batches run on into the next. The others drop or keep an epoch's last, short batch."""
 
 
 class Samples(Protocol):
-    """Numbered samples, such as the sample classes of `megalith.indexed_data`."""
+    """Gives numbered samples as batches, as the sample classes of `megalith.indexed_data` do."""
 
     def __len__(self) -> int: ...
 
     def batch(self, indices: np.ndarray) -> Any:
-        """What the spec's `prepare` takes. It runs in the background, and must depend on the indices alone."""
+        """Returns the batch of these samples, in the form that the model spec's `prepare` takes.
+
+        It runs in the background, and its result must depend on the indices alone.
+        """
 
 
 class Order(Protocol):
-    """Such as `megalith.indexed_data.Sampler`."""
+    """Says which samples stand at each position of the training data, as `megalith.indexed_data.Sampler` does."""
 
     def take(self, position: int, size: int) -> tuple[np.ndarray, int]:
-        """The indices of the batch at a position, and the next position."""
+        """Returns the indices of the batch at a position, and the position that follows it."""
 
 
 class Portion(NamedTuple):
-    """What one corpus gives to one split: a row of the table that `check` prints."""
+    """Describes what one corpus gives to one split. It is a row of the table that `check` prints."""
 
     name: str
     samples: int
-    """In one pass."""
+    """The samples in one pass over it."""
     share: float
-    """Of the samples that are drawn from the split."""
+    """Its share of the samples that are drawn from the split."""
     documents: int | None = None
     tokens: int | None = None
     drawn: int | None = None
@@ -50,54 +54,64 @@ class Portion(NamedTuple):
 
 
 class TrainingData(ABC):
-    """Most tasks need only `Rows`."""
+    """Gives a task's training samples and their order. Most tasks can use the subclass `Rows`."""
 
     epoch_rule: EpochRule
-    """stream: batches run on across epochs. Otherwise, what becomes of an epoch's last, short batch."""
+    """With stream, batches run on across epochs. drop_last and keep_last say what becomes of an epoch's last batch."""
     files: Sequence[DataFile]
-    """A resume is refused if their digests have changed, unless the data `goes_on_from` its checkpoint."""
+    """The training files. A resume is refused if they have changed, unless the data `goes_on_from` its checkpoint."""
 
     @abstractmethod
     def epoch_length(self) -> int:
-        """Samples in one pass."""
+        """Returns the number of samples in one pass over the data."""
 
     @abstractmethod
     def samples(self, requests: Sequence[int]) -> tuple[Samples, Order]:
-        """For a stream, `requests` are the sizes of the run's segments: each longer run adds one."""
+        """Returns the samples and their order.
+
+        For a stream, `requests` are the sample counts of the run's segments. Each extension of the run adds one.
+        """
 
     @abstractmethod
     def order_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Of some dotted fields, those that decide which sample a position stands for, as far as they do."""
+        """Returns those of the dotted fields in `settings` that decide which sample a position stands for.
+
+        A resume is refused if the result changes, so a value may be reduced to the part of it that matters.
+        """
 
     def goes_on_from(self, earlier: Checkpoint) -> bool:
-        """Whether each file keeps a position of its own, so that a resume may add, remove or reweigh some."""
+        """Returns whether each file keeps a position of its own, so that a resume may add, remove or reweigh files."""
         return False
 
     def settle(self, progress: Progress, earlier: Checkpoint | None, total_samples: int) -> None:  # noqa: B027
-        """Is told where the run starts and ends, before `samples` and `portions`. It may add to `progress`."""
+        """Learns where the run starts and ends, and may add to `progress`.
+
+        It is called before `samples` and `portions`.
+        """
 
     def portions(self) -> list[Portion]:
+        """Returns what each corpus gives to training, for `check`."""
         return [Portion(", ".join(file.name for file in self.files), self.epoch_length(), 1.0)]
 
     def check(self) -> None:  # noqa: B027
-        """Raises what `samples` would, without its cost."""
+        """Raises any error that `samples` would, without the cost of building the samples."""
 
     def trained_tokens(self, earlier: Checkpoint | None) -> dict[str, int]:
-        """As in a checkpoint, for this run and the earlier one that it resumes. Raises if it would score those."""
-        return {}
+        """Returns, by each dataset's digest, how many of its tokens this run or the `earlier` one trains on.
 
-    def departs_from_first_release(self) -> bool:
-        """Whether that release, which misread some data, drew other samples from these files."""
-        return False
+        It raises if validation or the test would score any of those tokens.
+        """
+        return {}
 
 
 class Rows(TrainingData):
-    """A fixed number of samples, visited epoch by epoch as `data.shuffle` and `data.drop_last` say.
+    """Visits a fixed number of samples epoch by epoch, as `data.shuffle` and `data.drop_last` say.
 
-    Without `files`, a resume notices only a change in their number. With `shard_sizes`, only so many are used,
-    and shuffling keeps to one shard at a time. `shaped_by` are further fields that decide what a row is.
-    After `data.restart`, a file's unseen rows come first, if it is the only one, or a part of a `Mixture` or a
-    `Concatenation` that has a part for each of `files`.
+    Without `files`, a resume notices only a change in the number of samples. With `shard_sizes`, only so many samples
+    are used, and they are shuffled one shard at a time. `shaped_by` lists further fields that decide what a row is.
+
+    After `data.restart`, a file's unseen rows come first. That needs `source` to be that one file, or a `Mixture` or a
+    `Concatenation` with a part for each of `files`.
     """
 
     def __init__(
@@ -124,15 +138,18 @@ class Rows(TrainingData):
         self.files = files or [DataFile("the dataset", f"{length:,} rows", digest_of(length))]
 
     def epoch_length(self) -> int:
+        """Returns the number of rows."""
         return self._sampler.length
 
     def samples(self, requests: Sequence[int]) -> tuple[Samples, Order]:
+        """Returns the rows and their order, which after a restart starts with the rows that the run has not seen."""
         earlier = {file.digest for mixture in self._mixtures[:-1] for file in mixture.files}
         if any(file.digest in earlier for file in self.files):
             return self._source, UnseenFirst(self._sampler, self._mixtures)
         return self._source, self._sampler
 
     def settle(self, progress: Progress, earlier: Checkpoint | None, total_samples: int) -> None:
+        """Records in `progress` how the files are mixed, after the mixtures from before any restart of the data."""
         source, sampler = self._source, self._sampler
         lengths = source.lengths if isinstance(source, Mixture | Concatenation) else [len(source)]
         if self._is_sharded or len(lengths) != len(self.files):  # No row can be traced to its file.
@@ -152,9 +169,11 @@ class Rows(TrainingData):
         progress.mixtures = self._mixtures = [*mixtures[:-1], present]
 
     def order_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns `data.shuffle`, the seed if the rows are shuffled, and the fields in `shaped_by`."""
         fields = ["data.shuffle", *["seed"] * settings["data.shuffle"], *self._shaped_by]
         return {field: settings[field] for field in fields}
 
 
 def digest_of(*parts: object) -> str:
+    """Returns a digest of the `repr` of some values."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

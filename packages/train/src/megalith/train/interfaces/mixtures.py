@@ -1,37 +1,31 @@
-"""After a restart on other files or probabilities, a file gives the rows that the run has not seen first."""
+"""Orders the rows after `data.restart`, so that each file first gives those that the run has not seen."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from megalith.indexed_data import Concatenation, Mixture, Sampler, temperature_probabilities
+from megalith.indexed_data import Concatenation, Mixture, Sampler
 from megalith.train.checkpoint.checkpoints import Checkpoint
-from megalith.train.checkpoint.data_files import DataFile, recorded_count
+from megalith.train.checkpoint.data_files import DataFile
 from megalith.train.checkpoint.progress import MixtureRecord
+from megalith.train.migrations.resuming import recover_mixture
 
 _Seen = dict[tuple[str | None, int], np.ndarray]
 """For each file, by its digest and its length, how often each row was visited since the last whole epoch."""
 
 
 def recorded_mixtures(checkpoint: Checkpoint, present: MixtureRecord) -> list[MixtureRecord]:
-    """Earlier releases recorded none, but their settings tell how the built-in tasks mixed."""
+    """Returns the mixtures that a checkpoint's run has drawn from, oldest first. `present` is the resumed run's."""
     if checkpoint.progress.mixtures:
         return checkpoint.progress.mixtures
-    data, files = checkpoint.config["data"], checkpoint.data
-    known = {file.digest: length for file, length in zip(present.files, present.lengths, strict=True)}
-    lengths = [known.get(file.digest) or recorded_count(file) for file in files]
-    if not all(lengths) or data["kind"] not in ("chat", "pairs"):
-        return []
-    probabilities = data["probabilities"]
-    if data["kind"] == "pairs":
-        probabilities = probabilities or temperature_probabilities(lengths, data["temperature"])
-        probabilities = probabilities if len(files) > 1 else None
-    return [MixtureRecord(files, lengths, probabilities, checkpoint.config["seed"], data["shuffle"])]
+    lengths = {file.digest: length for file, length in zip(present.files, present.lengths, strict=True)}
+    fields = recover_mixture(checkpoint, lengths)
+    return [MixtureRecord(**fields)] if fields else []
 
 
 class UnseenFirst:
-    """The order of the last of these mixtures. Only its first epoch differs from the sampler's."""
+    """Gives the order of the last of some mixtures. It differs from the sampler's in the first epoch only."""
 
     def __init__(self, sampler: Sampler, mixtures: Sequence[MixtureRecord]) -> None:
         seen: _Seen = {}
@@ -40,12 +34,13 @@ class UnseenFirst:
         self._sampler, self._instead = sampler, _substitutes(mixtures[-1], _source_of(mixtures[-1]), seen)
 
     def take(self, position: int, size: int) -> tuple[np.ndarray, int]:
+        """Returns the indices of the batch at a position, and the position that follows it."""
         indices, after = self._sampler.take(position, size)
         return self._instead[indices] if after <= self._sampler.length else indices, after
 
 
 def _source_of(mixture: MixtureRecord) -> Mixture | Concatenation:
-    """One that has the same order, and no data."""
+    """Returns a source that has the mixture's order, but no data."""
     rows: list[Any] = [range(length) for length in mixture.lengths]
     if mixture.probabilities is None:
         return Concatenation(rows)
@@ -53,18 +48,20 @@ def _source_of(mixture: MixtureRecord) -> Mixture | Concatenation:
 
 
 def _drawn_files(mixture: MixtureRecord) -> list[tuple[DataFile, int]]:
-    """With their lengths, and numbered as `locate` numbers them."""
+    """Returns the files that the mixture draws from, with their lengths, numbered as `locate` numbers them."""
     chances = mixture.probabilities or mixture.lengths
     files = zip(mixture.files, mixture.lengths, chances, strict=True)
     return [(file, length) for file, length, chance in files if chance or mixture.probabilities is None]
 
 
 def _epoch(mixture: MixtureRecord, length: int, epoch: int) -> np.ndarray:
+    """Returns the indices of one epoch of the mixture, in their order."""
     sampler = Sampler(length, kind="cyclic" if mixture.shuffle else "single", seed=mixture.seed)
     return sampler.at(np.arange(length), epoch)
 
 
 def _note_visits(mixture: MixtureRecord, seen: _Seen) -> None:
+    """Adds to `seen` the rows that the run visited before it left this mixture."""
     source = _source_of(mixture)
     epoch, offset = divmod(mixture.position, len(source))
     indices = _epoch(mixture, len(source), epoch)[:offset]
@@ -75,7 +72,7 @@ def _note_visits(mixture: MixtureRecord, seen: _Seen) -> None:
 
 
 def _substitutes(mixture: MixtureRecord, source: Mixture | Concatenation, seen: _Seen) -> np.ndarray:
-    """For each index of the source, the one to read in its place in the first epoch. It is of the same file."""
+    """Returns, for each index of the source, the index of the same file to read in its place in the first epoch."""
     order, instead = _epoch(mixture, len(source), 0), np.arange(len(source))
     owners, rows = source.locate(order)
     for number, (file, length) in enumerate(_drawn_files(mixture)):

@@ -1,13 +1,16 @@
-"""Brings settings that an earlier release wrote up to this format."""
+"""Upgrades native settings: a user's YAML file, a run's config.yaml, or the config in a checkpoint."""
 
+import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from megalith.train.config.fields import flatten
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 
-VERSION = 3
+_CURRENT_VERSION = RunConfig.model_fields["version"].default
 
-_FRAMING = {
+_FIRST_PAIR_DEFAULTS = {
     "max_source_length": 512,
     "max_target_length": 128,
     "add_bos": False,
@@ -16,33 +19,60 @@ _FRAMING = {
     "cut": "right",
     "metric.language": "en",
 }
-# Version 1 wrote these into every run's config.yaml, where they now would read as the user's choice.
-_FIRST_DEFAULTS = {
-    "checkpoint.mode": "min",
-    "data.mmap": True,
-    **{f"data.{part}.{name}": value for part in ("validation", "test") for name, value in _FRAMING.items()},
+# A run's config.yaml has every field. These defaults of each version have changed since, and would now be read as
+# the user's choice.
+_OUTDATED_DEFAULTS: dict[int, dict[str, Any]] = {
+    1: {
+        "checkpoint.mode": "min",
+        "data.mmap": True,
+        **{
+            f"data.{part}.{name}": value
+            for part in ("validation", "test")
+            for name, value in _FIRST_PAIR_DEFAULTS.items()
+        },
+    },
+    2: {f"data.{part}.max_new_tokens": 128 for part in ("validation", "test")},
 }
-# Version 2 wrote this limit, which cut a chat's decoded answers short, into every run's config.yaml.
-_SECOND_DEFAULTS = {f"data.{part}.max_new_tokens": 128 for part in ("validation", "test")}
 
 
-def is_first_resolved(values: Mapping[str, Any]) -> bool:
-    """Whether version 1 wrote these dotted fields, all of them, for a run."""
-    return values.get("version") == 1 and _is_resolved(values)
+def upgrade_settings(values: Mapping[str, Any], overridden: Collection[str] = ()) -> dict[str, Any]:
+    """Returns dotted native fields in the current version. Raises if they are in a later one.
 
-
-def _is_resolved(values: Mapping[str, Any]) -> bool:
-    return "checkpoint.nemo_name" in values and "log.profile_ranks" in values
-
-
-def upgrade(values: Mapping[str, Any], overridden: Collection[str] = ()) -> dict[str, Any]:
-    """`values` maps dotted native fields to values. Those in `overridden` came from the command line."""
-    version = values.get("version", VERSION)
-    if isinstance(version, int) and version > VERSION:
+    The fields in `overridden` come from the command line, and so are kept as they are.
+    """
+    version = values.get("version", _CURRENT_VERSION)
+    if isinstance(version, int) and version > _CURRENT_VERSION:
         raise TrainError(f"these settings are in format version {version}; upgrade Megalith to read them")
-    is_earlier = version in (1, 2)
-    stale = (
-        (_FIRST_DEFAULTS if version == 1 else _SECOND_DEFAULTS) if is_earlier and _is_resolved(values) else {}
-    )
-    kept = {k: v for k, v in values.items() if k in overridden or k not in stale or stale[k] != v}
-    return kept | ({"version": VERSION} if is_earlier else {})
+    if version not in (1, 2):
+        return dict(values)
+    outdated = _OUTDATED_DEFAULTS[version] if is_written_by_run(values) else {}
+    kept = {
+        field: value
+        for field, value in values.items()
+        if field in overridden or field not in outdated or outdated[field] != value
+    }
+    return kept | {"version": _CURRENT_VERSION}
+
+
+def upgrade_resolved_config(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a run's whole config, as nested plain data, in the current version.
+
+    A field that was added since, or whose default has changed, is absent from the result.
+    """
+    config, before = copy.deepcopy(dict(stored)), flatten(stored)
+    after = upgrade_settings(before)
+    for field in before.keys() - after.keys():
+        *sections, name = field.split(".")
+        section = config
+        for key in sections:
+            section = section[key]
+        del section[name]
+    if config["version"] == 1:  # It had one optimizer, and no callbacks.
+        config["optimizer"].setdefault("kind", "adamw")
+        config.setdefault("callbacks", [])
+    return config | {"version": _CURRENT_VERSION}
+
+
+def is_written_by_run(values: Mapping[str, Any]) -> bool:
+    """Returns whether these dotted fields are a run's whole config, which has some that users hardly ever set."""
+    return "checkpoint.nemo_name" in values and "log.profile_ranks" in values

@@ -1,1 +1,1 @@
-"""What is settled and checked before any rank starts."""
+"""Settles and checks a run before any rank starts. `job.prepare_job` is the entry point."""

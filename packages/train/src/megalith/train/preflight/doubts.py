@@ -1,15 +1,28 @@
-"""Settings that work as they are written, and are unlikely to be meant."""
+"""Finds the settings that work as they are written, but are unlikely to be meant."""
 
 from collections.abc import Iterator, Sequence
 
+from megalith.train.checkpoint.progress import Progress
 from megalith.train.config.run import RunConfig
-from megalith.train.interfaces.data import Portion
-from megalith.train.preflight.timeline import Timeline
+from megalith.train.interfaces.data import Portion, TrainingData
+from megalith.train.preflight.timeline import Timeline, drawn_portions
 
 _MOST_EPOCHS = 100  # BERT made 40 passes over its text, and large models make a few at most.
 
 
-def epoch_doubts(config: RunConfig, portions: Sequence[Portion]) -> Iterator[str]:
+def find_doubts(config: RunConfig, data: TrainingData, timeline: Timeline, progress: Progress) -> list[str]:
+    """Returns a warning for each setting of a run that is unlikely to be meant."""
+    doubts = [
+        *_schedule_doubts(config, timeline, progress.schedule_origin),
+        *_epoch_doubts(config, drawn_portions(data, timeline, progress)),
+    ]
+    if config.lora and not config.init_from:
+        doubts.append("`lora.rank` freezes the model, whose weights are random; set `init_from`.")
+    return doubts
+
+
+def _epoch_doubts(config: RunConfig, portions: Sequence[Portion]) -> Iterator[str]:
+    """Yields a warning if the run repeats a dataset very many times."""
     present = (one for one in portions if one.share)
     epochs, name = max(((one.drawn or 0) / max(1, one.samples), one.name) for one in present)
     if epochs > _MOST_EPOCHS:
@@ -19,7 +32,8 @@ def epoch_doubts(config: RunConfig, portions: Sequence[Portion]) -> Iterator[str
         )
 
 
-def schedule_doubts(config: RunConfig, timeline: Timeline, origin: int) -> Iterator[str]:
+def _schedule_doubts(config: RunConfig, timeline: Timeline, origin: int) -> Iterator[str]:
+    """Yields a warning if the schedule's lengths do not suit the run's. `origin` is where the schedule starts."""
     schedule, unit = config.schedule, config.schedule.unit
     run = (timeline.last_step if unit == "steps" else timeline.total_samples) - origin
     length = schedule.length or timeline.schedule_length

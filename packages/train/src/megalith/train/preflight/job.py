@@ -1,11 +1,21 @@
-"""A run that has been checked and has its samples in order: what is sent to the ranks."""
+"""A run that has passed its checks and has its samples in order. This is what each rank is given."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from torch import Tensor
+
+from megalith.models import LazyWeights, save_model, shapes_of, write_folder
+from megalith.train.checkpoint.adapters import Adapter
+from megalith.train.checkpoint.checkpoints import Checkpoint
+from megalith.train.checkpoint.progress import Progress
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.data import Order, Samples
+from megalith.train.model.blueprint import is_built_in
+from megalith.train.preflight.checks import validation_digest
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.plugins import Given
 from megalith.train.preflight.review import Review, review_run
@@ -13,12 +23,14 @@ from megalith.train.preflight.review import Review, review_run
 
 @dataclass(frozen=True)
 class Job(Review):
+    """Holds a reviewed run with its training samples, and says what its checkpoints and its export contain."""
+
     samples: Samples
     order: Order
 
     @classmethod
     def of(cls, review: Review) -> "Job":
-        """Builds the training indices, unless they are cached."""
+        """Returns the job of a reviewed run. It builds the sample indices, unless they are cached."""
         try:
             samples, order = review.data.samples(review.progress.sample_requests)
         except MemoryError:
@@ -29,6 +41,7 @@ class Job(Review):
         return cls(**vars(review), samples=samples, order=order)
 
     def describe(self) -> str:
+        """Returns the line that announces the run: its model, devices, length and folder."""
         config, last_step = self.config, self.timeline.last_step
         splits = self.describe_splits()
         start = f"Resuming after step {self.progress.step:,} of" if self.resumed else "Training for"
@@ -38,9 +51,51 @@ class Job(Review):
             f"{config.batch.global_size:,} samples, in {config.run_dir}."
         )
 
+    def checkpoint_record(
+        self, path: Path, progress: Progress, metrics: dict[str, Any], callbacks: dict[str, Any]
+    ) -> Checkpoint:
+        """Returns the record of a checkpoint of this job, without the checksums of its files."""
+        return Checkpoint(
+            path=path,
+            progress=progress,
+            metrics=metrics,
+            config=self.config.model_dump(mode="json"),
+            identity=self.identity(self.is_built_in),
+            checksums={},
+            data=list(self.data.files),
+            trained_tokens=self.trained_tokens,
+            pretrained_settings=self.pretrained_settings,
+            validation=validation_digest(self.evaluations),
+            callbacks=callbacks,
+            inputs=self.inputs,
+        )
+
+    def write_model(self, trained: LazyWeights, folder: Path) -> dict[str, str | None]:
+        """Writes the model with these weights into a new folder, and returns its identity."""
+        weights: Mapping[str, Tensor] = trained
+        for transform in reversed(self.spec.transforms(self.config)):
+            weights = transform.export(weights)
+        built_in = is_built_in(self.spec, shapes_of(weights))
+        if self.spec.config and built_in:
+            save_model(self.spec.config, weights, folder)
+        else:
+            settings = {"megalith_plugin": self.config.data.model_dump(mode="json")}
+            write_folder(settings, weights, folder, has_buffers=True)
+        if self.frozen and built_in:
+            Adapter.of(self.config.model_dump(mode="json"), trained, self.frozen).save(folder)
+        self.save_text_handling(folder)
+        return self.identity(built_in)
+
+    def save_text_handling(self, folder: Path) -> None:
+        """Writes the tokenizer and the prompt format, where the task has them."""
+        if self.task.tokenizer is not None:
+            self.task.tokenizer.save(folder)
+        if self.task.prompts is not None:
+            self.task.prompts.save(folder)
+
 
 def prepare_job(
     config: RunConfig, devices: Devices | None = None, damaged: tuple[Path, ...] = (), given: Given = Given()
 ) -> Job:
-    """Writes nothing but index caches. The devices are this machine's, unless they are given."""
+    """Reviews a run as `review_run` does, and orders its samples. It writes only caches."""
     return Job.of(review_run(config, devices, damaged, given))

@@ -1,4 +1,4 @@
-"""Whether a run can write where its settings say, and harm nothing there."""
+"""Checks that a run can write where its settings say, and would overwrite nothing of value there."""
 
 import importlib.util
 import itertools
@@ -22,13 +22,16 @@ _WIDE_NUMBER = 10 / 3  # No logged value makes a checkpoint's name much longer t
 
 class _Output(NamedTuple):
     setting: str
-    """What a message calls it."""
+    """The name by which a message calls this output."""
     path: Path
     kind: OutputKind
 
 
 def check_run_outputs(config: RunConfig, resumed: Checkpoint | None) -> None:
-    """Raises for every output that cannot be written. Tasks check their prediction files, whose names they choose."""
+    """Raises for every output that cannot be written.
+
+    Tasks check their own prediction files, whose names they choose.
+    """
     folder, problems = Path(config.run_dir), list[Problem]()
     outputs = [_Output("`run_dir`", folder, "folder"), *_in_run_folder(config), *_named_by_user(config)]
     is_fresh = not (resumed and is_in(folder, resumed))
@@ -51,13 +54,14 @@ def check_run_outputs(config: RunConfig, resumed: Checkpoint | None) -> None:
 
 
 def check_cache_folder(config: RunConfig) -> None:
-    """One that exists may be read-only, if it has the indices already."""
+    """Raises if `data.cache_dir` cannot be made. One that exists may be read-only, if it already has the indices."""
     folder = getattr(config.data, "cache_dir", None)
     if folder and not os.path.isdir(path := Path(folder).expanduser()):  # noqa: PTH112  Never raises.
         check_writable(path, "`data.cache_dir`", "folder")
 
 
 def _in_run_folder(config: RunConfig) -> Iterator[_Output]:
+    """Yields the outputs that these settings make the run write in its own folder."""
     folder, checkpoint, log = Path(config.run_dir), config.checkpoint, config.log
     yield _Output("the lock of `run_dir`", folder / LOCK, "log")
     yield _Output("the metrics file of `run_dir`", folder / METRICS, "log")
@@ -79,6 +83,7 @@ def _in_run_folder(config: RunConfig) -> Iterator[_Output]:
 
 
 def _named_by_user(config: RunConfig) -> Iterator[_Output]:
+    """Yields the outputs whose paths the user has chosen."""
     log = config.log
     if log.file:
         yield _Output("`log.file`", Path(log.file), "log")
@@ -100,7 +105,7 @@ def _lies_in(path: Path, place: Path) -> bool:
 
 
 def _check_apart(outputs: list[_Output]) -> None:
-    """Each can be written by itself, but no file may take the place of another output, or of its folder."""
+    """Raises if an output file has the path of another output, or of a folder above it."""
     for file, other in itertools.permutations(outputs, 2):
         if file.kind != "folder" and _lies_in(other.path, file.path):
             raise TrainError(
@@ -110,6 +115,7 @@ def _check_apart(outputs: list[_Output]) -> None:
 
 
 def _check_log(config: RunConfig) -> None:
+    """Raises if `log.file` would harm another file, or if `log.wandb` lacks its package."""
     if config.log.file:
         texts = [value for value in flatten(config.data.model_dump()).values() if isinstance(value, list)]
         inputs = [config.init_hparams, *(name for names in texts for name in names if isinstance(name, str))]
@@ -120,11 +126,12 @@ def _check_log(config: RunConfig) -> None:
 
 
 def _is_log(path: Path, head: bytes) -> bool:
-    """Rows are appended, which harms no log."""
+    """Returns whether a file that starts with these bytes is a log, which appending rows does not harm."""
     return path.suffix in (".log", ".out") or bool(re.search(rb"(?m)^[\d-]{10} [\d:]{8} step ", head))
 
 
 def _check_start_is_safe(config: RunConfig) -> None:
+    """Raises if `init_from` lies where the run would move it aside or write over it."""
     folder = Path(config.run_dir).absolute()
     if config.init_from and not (folder / METRICS).exists():
         source = Path(config.init_from).expanduser().resolve()

@@ -1,10 +1,10 @@
-"""Plain-text tables, which stay whole in a pipe or a log."""
+"""Formats plain-text tables, which stay readable in a pipe or a log."""
 
 from collections.abc import Sequence
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """The first `left` columns are aligned on the left, and the others on the right."""
+    """Returns the lines of a table. The first `left` columns are aligned on the left, and the others on the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(

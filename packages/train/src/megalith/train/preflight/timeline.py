@@ -1,4 +1,4 @@
-"""How large each batch is, and when the run validates and ends."""
+"""Works out how large each batch is, and at which steps the run validates and ends."""
 
 import functools
 from collections.abc import Sequence
@@ -14,16 +14,20 @@ from megalith.train.interfaces.data import Portion, TrainingData
 
 @dataclass(frozen=True)
 class BatchSizes:
+    """Gives the global batch size at each point of a run. `ramp` and `stages` are as in `batch`."""
+
     final: int
     ramp: tuple[int, int, int] | None = None
     stages: Sequence[tuple[int, int]] = ()
 
     @property
     def varies(self) -> bool:
+        """Returns whether the batch size changes during the run."""
         return bool(self.ramp or self.stages)
 
     @classmethod
     def of(cls, config: BatchConfig, data_ranks: int) -> "BatchSizes":
+        """Returns the sizes that the settings give on so many data-parallel ranks. Raises for an impossible ramp."""
         final = config.global_size or config.micro_size * data_ranks * config.accumulation
         if config.ramp and (config.ramp[0] >= final or (final - config.ramp[0]) % config.ramp[1]):
             raise TrainError(
@@ -32,7 +36,7 @@ class BatchSizes:
         return cls(final, config.ramp, config.stages or ())
 
     def at(self, consumed: int) -> int:
-        """The size of the batch that follows so many samples."""
+        """Returns the size of the batch that follows so many consumed samples."""
         if self.stages:
             return next(size for start, size in reversed(self.stages) if start <= consumed)
         if self.ramp is None or consumed >= self.ramp[2]:
@@ -43,7 +47,7 @@ class BatchSizes:
     def walk(
         self, step: int, consumed: int, last_step: int | None, most_samples: int | None
     ) -> tuple[int, int]:
-        """The step and the samples consumed when the first of the limits is reached."""
+        """Advances from a step and a sample count to the first of the two limits, and returns both counts there."""
         while True:
             size = self.at(consumed)
             limits = (last_step and last_step - step, most_samples and (most_samples - consumed) // size)
@@ -57,45 +61,52 @@ class BatchSizes:
 
 @dataclass(frozen=True)
 class Epochs:
-    """They are told from the data position, which no change of the batch size disturbs."""
+    """Counts epochs from the data position, which a change of the batch size does not disturb."""
 
     length: int
     used: int
-    """The samples of an epoch that drop_last leaves."""
+    """The samples of an epoch that are left after `drop_last`."""
 
-    def marks(self, position: int, every: float) -> int:
-        """How many stretches of `every` epochs are over. Short ones are counted afresh in each epoch."""
-        stretch = Fraction(every).limit_denominator(1 << 20) or Fraction(every)
+    def intervals_done(self, position: int, every: float) -> int:
+        """Returns how many intervals of `every` epochs end at or before this data position.
+
+        An interval of less than an epoch is counted afresh in each epoch.
+        """
+        interval = Fraction(every).limit_denominator(1 << 20) or Fraction(every)
         epoch, offset = divmod(position, self.length)
         done = Fraction(min(offset, self.used - 1), self.used)
-        if stretch >= 1:
-            return (epoch + done) // stretch
-        per_epoch = 1 // stretch
-        return epoch * per_epoch + min(done // stretch, per_epoch - 1)
+        if interval >= 1:
+            return (epoch + done) // interval
+        per_epoch = 1 // interval
+        return epoch * per_epoch + min(done // interval, per_epoch - 1)
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """Holds a run's length and its batch sizes."""
+
     sizes: BatchSizes
     last_step: int
     total_samples: int
     schedule_length: int
     """The run's length in the schedule's unit, as the settings give it."""
     epochs: Epochs | None
-    """None if nothing in the settings counts epochs, since counting can take a pass over the data."""
+    """None if no setting counts epochs, since finding their length can take a pass over the data."""
     is_overshot: bool
     """Whether the run has already passed one of its limits."""
 
     def validates(self, config: ValidationConfig, step: int, before: int, after: int) -> bool:
-        """Whether validation is due after the step that took the data position from `before` to `after`."""
+        """Returns whether validation is due after the step that moved the data position from `before` to `after`."""
         if config.every:
             return step % config.every == 0
         assert self.epochs is not None
-        return self.epochs.marks(after, config.every_epochs) > self.epochs.marks(before, config.every_epochs)
+        return self.epochs.intervals_done(after, config.every_epochs) > self.epochs.intervals_done(
+            before, config.every_epochs
+        )
 
 
 def plan_timeline(config: RunConfig, sizes: BatchSizes, data: TrainingData, progress: Progress) -> Timeline:
-    """Counts on from `progress`, since earlier steps may have had another batch size."""
+    """Returns the run's timeline. It counts on from `progress`, since earlier steps may have had another batch size."""
     duration, epoch_length = config.duration, functools.cache(data.epoch_length)
     is_stream, drops_rows = data.epoch_rule == "stream", data.epoch_rule != "keep_last"
 
@@ -147,17 +158,18 @@ def plan_timeline(config: RunConfig, sizes: BatchSizes, data: TrainingData, prog
 
 
 def drawn_portions(data: TrainingData, timeline: Timeline, progress: Progress) -> list[Portion]:
-    """Each with the samples that the run draws of it. Those before a restart count only if the data knows of them."""
-    # Earlier releases recorded no origin.
-    origin = max(progress.data_origin, progress.consumed_samples - progress.data_position)
-    count = timeline.total_samples - origin
+    """Returns the data's portions, each with the number of samples that the run draws from it.
+
+    Samples from before a restart of the data count only if the data has a record of them.
+    """
+    count = timeline.total_samples - progress.data_origin
     return [
         one._replace(drawn=round(one.share * count)) if one.drawn is None else one for one in data.portions()
     ]
 
 
 def position_after(data: TrainingData, sizes: BatchSizes, start: Progress, step: int) -> tuple[int, int]:
-    """The samples consumed, and the data position, once that step is done."""
+    """Returns the samples consumed and the data position once that step is done, counting on from `start`."""
     steps = step - start.step
     if steps <= 0:
         return start.consumed_samples, start.data_position

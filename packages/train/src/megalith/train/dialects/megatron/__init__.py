@@ -1,1 +1,1 @@
-"""Megatron-LM's command line, from version 2.0 on: a table for each subject."""
+"""Translates Megatron-LM's flags, from version 2.0 on. Each module has the table for one subject."""

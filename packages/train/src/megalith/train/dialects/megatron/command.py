@@ -12,7 +12,7 @@ from megalith.train.dialects.option import (
 
 
 def parse(arguments: Sequence[str], dialect: Dialect) -> tuple[dict[str, Any], list[str]]:
-    """Each flag's value, and any problems. A switch is True, and others are text or a list of it.
+    """Returns each flag's value, and any problems. A switch is True, and any other value is text or a list of it.
 
     A repeated flag's last value wins. Some forks spell Megatron's flags with underscores.
     """
@@ -43,12 +43,12 @@ def parse(arguments: Sequence[str], dialect: Dialect) -> tuple[dict[str, Any], l
 
 
 def named_program(word: str) -> str | None:
-    """The family that a script's name stands for."""
+    """Returns the model family that a script's name stands for, or None."""
     return next((family for family in PROGRAMS if word.endswith(script(family))), None)
 
 
 def program_problems(given: Given, prefixes: Sequence[str]) -> list[str]:
-    """For flags with no program's name, which are a GPT's unless they look like another's."""
+    """Returns a problem if flags that name no program, and so would train a GPT, look like BERT's or T5's."""
     t5 = [flag for flag in ("--decoder-seq-length", "--decoder-num-layers") if flag in given]
     bert = [flag for flag in ("--bert-no-binary-head", "--mask-prob", "--short-seq-prob") if flag in given]
     is_wordpiece = "WordPiece" in str(given.get("--tokenizer-type")) or (

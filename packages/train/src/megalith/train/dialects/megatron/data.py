@@ -25,19 +25,24 @@ from megalith.train.errors import TrainError
 
 _SIZED = ("NullTokenizer", "TikTokenizer")
 _PARTS = {"train": "", "valid": "validation_", "test": "test_"}
-_APART = ("--train-data-path", "--valid-data-path", "--test-data-path", "--per-split-data-args-path")
+_PER_SPLIT_FLAGS = (
+    "--train-data-path",
+    "--valid-data-path",
+    "--test-data-path",
+    "--per-split-data-args-path",
+)
 
 
 def tokenizer_type(given: Given, usual: str) -> str:
-    """With a size and no files, there is nothing else that a script can mean."""
+    """Returns the type that the flags name, or else `usual`. A vocabulary size with no files means NullTokenizer."""
     is_bare = "--vocab-size" in given and "--vocab-file" not in given and "--tokenizer-model" not in given
     return str(given.get("--tokenizer-type", "NullTokenizer" if is_bare else usual))
 
 
 def tokenizer(usual: str) -> list[Option]:
-    """`usual` is the program's default type."""
+    """Returns the rows of the tokenizer's flags. `usual` is the program's default type."""
 
-    def of(pattern: str, options: list[Option]) -> list[Option]:
+    def only_for_types(pattern: str, options: list[Option]) -> list[Option]:
         return when(
             lambda given: re.search(pattern, tokenizer_type(given, usual)),
             "Not every tokenizer type reads it.",
@@ -49,19 +54,21 @@ def tokenizer(usual: str) -> list[Option]:
 
     return [
         sets("--tokenizer-type", "tokenizer.type"),
-        *of("WordPiece|BPE", [sets("--vocab-file", "tokenizer.vocab_file")]),
-        *of("GPT2BPE", [sets("--merge-file", "tokenizer.merge_file")]),
-        *of(
+        *only_for_types("WordPiece|BPE", [sets("--vocab-file", "tokenizer.vocab_file")]),
+        *only_for_types("GPT2BPE", [sets("--merge-file", "tokenizer.merge_file")]),
+        *only_for_types(
             "^(?!Bert|GPT2BPE|Null)",
             [
                 sets(flag, "tokenizer.model")
                 for flag in ("--tokenizer-model", "--tokenizer-name-or-path", "--tokenizer-file")
             ],
         ),
-        *of("WordPiece|^SentencePiece|FromHF", [sets("--vocab-extra-ids", "tokenizer.extra_ids")]),
-        *of("|".join(_SIZED), [sets("--vocab-size", "tokenizer.vocab_size", size)]),
-        *of("Null", [sets("--null-tokenizer-eod-id", "tokenizer.eod_id")]),
-        *of(
+        *only_for_types(
+            "WordPiece|^SentencePiece|FromHF", [sets("--vocab-extra-ids", "tokenizer.extra_ids")]
+        ),
+        *only_for_types("|".join(_SIZED), [sets("--vocab-size", "tokenizer.vocab_size", size)]),
+        *only_for_types("Null", [sets("--null-tokenizer-eod-id", "tokenizer.eod_id")]),
+        *only_for_types(
             "Tik",
             [
                 sets("--tiktoken-pattern", "tokenizer.pattern"),
@@ -92,37 +99,46 @@ def _read(path: Any) -> bytes:
 
 
 def _listed(path: Any, given: Given) -> Given:
+    """Translates a file that lists what --data-path takes."""
     return rules.blend()(_read(path).decode("utf-8-sig").split(), given)
 
 
-def _part(lead: str, entries: Any, given: Given) -> dict[str, Any]:
+def _part(field_prefix: str, entries: Any, given: Given) -> dict[str, Any]:
+    """Translates the datasets of one split, whose fields start with `field_prefix`."""
     if "--data-path" in given or "--data-args-path" in given:
         raise TrainError("--data-path cannot be combined with datasets for each part; keep one way.")
     entries = entries.split() if isinstance(entries, str) else entries
     return (
-        {**rules.blend(lead)(entries, given), "data.split": "1,0,0"}
+        {**rules.blend(field_prefix)(entries, given), "data.split": "1,0,0"}
         if isinstance(entries, list) and entries
         else {}
     )
 
 
 def _listed_parts(path: Any, given: Given) -> dict[str, Any]:
+    """Translates a JSON file that lists the datasets of each split."""
     parts = dict(json.loads(_read(path)))
     return {
         field: value
-        for key, lead in _PARTS.items()
-        for field, value in _part(lead, parts.get(key), given).items()
+        for key, field_prefix in _PARTS.items()
+        for field, value in _part(field_prefix, parts.get(key), given).items()
     }
 
 
-_REAL = [
+_DATASETS = [
     many(
         sets("--data-path", "data.prefixes data.weights", rules.blend(), "One dataset, or weight dataset ...")
     ),
     sets("--data-args-path", "data.prefixes data.weights", _listed, "A file with what --data-path takes."),
     *(
-        many(sets(f"--{key}-data-path", f"data.{lead}prefixes data.{lead}weights", partial(_part, lead)))
-        for key, lead in _PARTS.items()
+        many(
+            sets(
+                f"--{key}-data-path",
+                f"data.{field_prefix}prefixes data.{field_prefix}weights",
+                partial(_part, field_prefix),
+            )
+        )
+        for key, field_prefix in _PARTS.items()
     ),
     sets(
         "--per-split-data-args-path",
@@ -133,10 +149,10 @@ _REAL = [
 ]
 
 OPTIONS = [
-    *when(lambda given: "--mock-data" not in given, "With --mock-data, no dataset is read.", _REAL),
+    *when(lambda given: "--mock-data" not in given, "With --mock-data, no dataset is read.", _DATASETS),
     on("--mock-data", {"data.mock": True}),
     *when(
-        lambda given: not any(flag in given for flag in _APART),
+        lambda given: not any(flag in given for flag in _PER_SPLIT_FLAGS),
         "It is not read where each part has datasets of its own.",
         [many(converts("--split", "data.split", rules.split))],
     ),

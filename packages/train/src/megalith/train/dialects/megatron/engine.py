@@ -51,7 +51,7 @@ OPTIONS = [
     sets("--context-parallel-size", "parallel.context"),
     *idle(
         "cp-comm-type hierarchical-context-parallel-sizes hybrid-context-parallel max-seqlen-per-dp-cp-rank",
-        "Context ranks trade tokens for heads, by all-to-all.",
+        "Context parallelism always exchanges tokens for heads, by all-to-all.",
     ),
     sets("--pipeline-model-parallel-size", "parallel.pipeline"),
     *when(
@@ -178,7 +178,7 @@ OPTIONS = [
     ),
     *idle(
         "deterministic-mode batch-invariant-*",
-        "Every draw follows from the seed and the step; kernels are PyTorch's usual ones.",
+        "Every random number follows from the seed and the step; kernels are PyTorch's usual ones.",
     ),
     *unbuilt("fake-process-group", "Estimate a layout with `megalith plan`."),
 ]

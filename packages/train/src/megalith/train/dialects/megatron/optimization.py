@@ -51,6 +51,8 @@ def _train_samples(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _stages(value: Any, given: Given) -> list[list[int]]:
+    """Returns [samples, batch size] for each TOKENS:SIZE entry of --step-batch-size-schedule."""
+
     def number(text: str) -> int:
         return int(float(text.rstrip("KMBT")) * _MAGNITUDES.get(text[-1:], 1))
 
@@ -65,7 +67,10 @@ def _step_schedule(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _samples_per_step(given: Given) -> int | None:
-    """Megatron's schedule counts samples. Steps will do, unless the batch varies or the first one sets the scale."""
+    """Returns the final batch size if the schedule must count samples, as Megatron's does, and otherwise None.
+
+    Counting steps gives the same rates, unless the batch varies or an inverse square root has no warm-up.
+    """
     if schedule := given.get("--step-batch-size-schedule"):
         return _stages(schedule, given)[-1][1]
     warms_up = any(plain(given.get(flag, 0)) for flag in ("--lr-warmup-iters", "--lr-warmup-fraction"))
@@ -82,7 +87,7 @@ def _train_iters(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _length(flag: str, field: str, run_flag: str) -> Option:
-    """A schedule length, which must count what the run counts."""
+    """Returns the row of a schedule length, which must be in the same unit as the run's length, `run_flag`."""
 
     def rule(value: Any, given: Given) -> dict[str, Any]:
         if run_flag not in given and integer(value):
@@ -94,7 +99,7 @@ def _length(flag: str, field: str, run_flag: str) -> Option:
 
 
 def _warmup_fraction(value: Any, given: Given) -> dict[str, Any]:
-    """Megatron does not round it to a whole step."""
+    """Translates the warm-up's share. Megatron does not round it, so a fractional length is set directly."""
     flags = ("--lr-decay-iters", "--train-iters", "--lr-decay-samples", "--train-samples")
     size = "--train-iters" in given and _samples_per_step(given)
     warmup = float(value) * integer(next((given[flag] for flag in flags if flag in given), 0)) * (size or 1)

@@ -29,6 +29,7 @@ _SCALES = {"spectral": "spectral", "shape_scaling": "shape", "unit_rms_norm": "u
 
 
 def _decoupled(_: Any, given: Given) -> dict[str, Any]:
+    """Translates the separate rate of the embeddings and the output head."""
     if model.position_kind(given) == "learned_absolute":
         raise ValueError(
             "here the table of learned positions would take that rate too; if it may, set "

@@ -54,12 +54,13 @@ def _t5_tokenizer(value: Any, given: Given) -> dict[str, Any]:
     return {"tokenizer.extra_ids": value, "tokenizer.own_ends": is_wordpiece}
 
 
-def _t5_table(value: Any, given: Given) -> dict[str, Any]:
+def _t5_positions(value: Any, given: Given) -> dict[str, Any]:
     is_learned = model.position_kind(given) == "learned_absolute"
     return {"model.max_positions": value, "model.share_positions": is_learned}
 
 
 def _program(family: str) -> Dialect:
+    """Returns the dialect of the program that pretrains this model family."""
     options = [*model.OPTIONS, *data.tokenizer(_TOKENIZERS[family]), *data.OPTIONS]
     options += [*optimization.OPTIONS, *optimizers.OPTIONS, *run.OPTIONS, *engine.OPTIONS, *elsewhere.OPTIONS]
     for rows, readers in _OWN:
@@ -72,13 +73,14 @@ def _program(family: str) -> Dialect:
     if family != "gpt":
         options = replacing(options, *unbuilt("num-experts window-size", f"Only {script('gpt')} can use it."))
     if family == "t5":
-        rules = {"--vocab-extra-ids": _t5_tokenizer, "--max-position-embeddings": _t5_table}
+        rules = {"--vocab-extra-ids": _t5_tokenizer, "--max-position-embeddings": _t5_positions}
         options = [replace(row, rule=rules[row.key]) if row.key in rules else row for row in options]
     own = {"run_dir": f"runs/{family}", "model.family": family, "tokenizer.type": _TOKENIZERS[family]}
     return Dialect(f"Megatron's {script(family)}", options, own | _DEFAULTS)
 
 
 def script(family: str) -> str:
+    """Returns the file name of the program that pretrains this model family."""
     return f"pretrain_{family}.py"
 
 

@@ -12,30 +12,32 @@ def _dashed(names: str) -> str:
 
 
 def many(option: Option) -> Option:
+    """Returns the row marked as a flag that takes any number of values."""
     return replace(option, arity="many")
 
 
 def switches(options: Iterable[Option]) -> list[Option]:
+    """Returns the rows marked as flags that take no value."""
     return list(map(switch, options))
 
 
 def on(flag: str, values: Mapping[str, Any], note: str = "") -> Option:
-    """A switch that sets these fields."""
+    """Returns the row of a flag that takes no value and sets these fields."""
     return switch(sets(flag, " ".join(values), lambda _, __: values, note))
 
 
 def idle(names: str, reason: str) -> list[Option]:
-    """Flags with no effect, whatever follows them."""
+    """Returns rows for flags that have no effect, whatever values follow them."""
     return list(map(many, no_effect(_dashed(names), reason)))
 
 
 def unbuilt(names: str, advice: str, *harmless: Any) -> list[Option]:
-    """Flags that are refused, unless they are set to an off value."""
+    """Returns rows for flags that are refused, unless they have one of the `harmless` values, by default false."""
     return list(map(many, refused(_dashed(names), advice, harmless or (False,))))
 
 
 def only_with(names: str, options: Iterable[Option]) -> list[Option]:
-    """Rows that are read only beside one of these flags."""
+    """Returns the rows with the condition that one of these flags is given too."""
     flags = _dashed(names).split()
     return when(
         lambda given: any(flag in given for flag in flags),
@@ -45,6 +47,7 @@ def only_with(names: str, options: Iterable[Option]) -> list[Option]:
 
 
 def integer(value: Any) -> int:
+    """Returns a flag's value as a whole number, or raises a ValueError."""
     if not str(value).replace("_", "").isdigit():
         raise ValueError("use a whole number")
     return int(value)

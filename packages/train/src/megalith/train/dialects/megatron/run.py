@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megalith.train.checkpoint.checkpoints import checkpoint_folders, find_checkpoint, list_checkpoints
-from megalith.train.checkpoint.pretrained import SEQUEL, holds_weights_only
+from megalith.train.checkpoint.run_folder import SUBFOLDER_RUN, holds_weights_only
 from megalith.train.dialects import rules
 from megalith.train.dialects.megatron.rows import (
     idle,
@@ -27,10 +27,11 @@ from megalith.train.errors import TrainError
 
 
 def _load(path: Any, given: Given) -> dict[str, Any]:
+    """Translates --load, which may mean resuming this run, resuming another, or only taking a model's weights."""
     is_run_folder = Path(path).resolve() == Path(given.get("--save", path)).resolve()
-    sequel, save = Path(path, SEQUEL), given.get("--save")
-    if checkpoint_folders(sequel) and not is_run_folder:
-        path = str(sequel)
+    subfolder, save = Path(path, SUBFOLDER_RUN), given.get("--save")
+    if checkpoint_folders(subfolder) and not is_run_folder:
+        path = str(subfolder)
     if "--ckpt-step" in given:
         path, is_run_folder = _at_step(Path(path), integer(given["--ckpt-step"])), False
     is_name = "--load" not in given and not is_run_folder and not Path(path).exists()
@@ -46,7 +47,7 @@ def _load(path: Any, given: Given) -> dict[str, Any]:
     )
     if is_run_folder:
         return {"checkpoint.resume": resume} | ({} if save else {"run_dir": path})
-    if is_empty and resume == "auto" and not _has_come_from(path, save):
+    if is_empty and resume == "auto" and not _resumed_from(path, save):
         return {
             "checkpoint.resume": resume,
             NOTE: f"--load is {path}, which holds no checkpoint, so nothing is taken from it.",
@@ -55,28 +56,30 @@ def _load(path: Any, given: Given) -> dict[str, Any]:
 
 
 def _at_step(folder: Path, step: int) -> str:
+    """Returns the path of the checkpoint of this step, which Megalith or Megatron-LM has saved in the folder."""
     ours = (one.path for one in list_checkpoints(folder) if one.progress.step == step)
     if not (found := next(ours, folder / f"iter_{step:07d}")).exists():
         raise TrainError(f"--ckpt-step is {step}, but {folder} has no checkpoint of that step.")
     return str(found)
 
 
-def _has_come_from(path: str, save: str | None) -> bool:
+def _resumed_from(path: str, save: str | None) -> bool:
+    """Returns whether the run in `save` has already resumed from this path."""
     newest = find_checkpoint(Path(save)) if save else None
     return newest is not None and newest.config["checkpoint"]["resume_from"] == path
 
 
 def _started_from(path: str, save: str | None) -> bool:
-    """Whether a run has taken its weights from there already, so that nothing need be left of them."""
+    """Returns whether the run in `save` has already taken its weights from this path, which no longer exists."""
     newest = find_checkpoint(Path(save)) if save and not Path(path).exists() else None
     return newest is not None and newest.config["init_from"] == path
 
 
 def _after_foreign_model(save: str | None) -> dict[str, Any]:
-    """Old files are only ever read, so a run that would share their folder gets one inside it."""
+    """Returns the run folder for --save. Megatron-LM's files are never changed, so among them it is a subfolder."""
     if save is None:
         return {}
-    folder = str(Path(save, SEQUEL)) if holds_weights_only(Path(save)) else save
+    folder = str(Path(save, SUBFOLDER_RUN)) if holds_weights_only(Path(save)) else save
     return {"run_dir": folder, "checkpoint.resume": "auto"}
 
 
@@ -92,14 +95,16 @@ def _profile_steps(_: Any, given: Given) -> dict[str, Any]:
     return {"log.profile_steps": [integer(start) + 1, integer(end)]}
 
 
-def _evaluated(_: Any, given: Given) -> dict[str, Any]:
+def _evaluation_batches(_: Any, given: Given) -> dict[str, Any]:
+    """Returns how many batches of the training size hold the samples that Megatron would evaluate."""
     batches, size = integer(given.get("--eval-iters", 100)), integer(given.get("--global-batch-size", 0))
     if size and "--eval-global-batch-size" in given:
         batches = -(-batches * integer(given["--eval-global-batch-size"]) // size)
     return {"validation.batches": batches, "validation.test_batches": batches}
 
 
-def _also(field: str, switch: str, value: Any, _: Given) -> dict[str, Any]:
+def _value_and_switch(field: str, switch: str, value: Any, _: Given) -> dict[str, Any]:
+    """Sets a field to the value, and turns on the switch that makes that field count."""
     return {field: value, switch: True} if value else {}
 
 
@@ -123,7 +128,7 @@ _CHECKPOINTS = [
             "checkpoint.resume_from checkpoint.resume init_from",
             _load,
             "Equal to --save, reruns resume. From a Megatron-LM, NeMo or Hugging Face model only the weights "
-            f"are taken; if --save names the same folder, the run goes into {SEQUEL}/ inside it.",
+            f"are taken; if --save names the same folder, the run goes into {SUBFOLDER_RUN}/ inside it.",
         )
         for flag in ("--load", "--pretrained-model-name-or-path")
     ),
@@ -137,7 +142,7 @@ _CHECKPOINTS = [
     ),
     *when(
         lambda given: "--finetune" not in given,
-        "With --finetune the optimizer starts anew anyway, and a rerun resumes whole.",
+        "With --finetune the optimizer starts anew anyway, and a rerun resumes with its own.",
         [on("--no-load-optim", {"checkpoint.load_optimizer": False})],
     ),
     *idle(
@@ -189,11 +194,11 @@ _CHECKPOINTS = [
 
 _VALIDATION = [
     sets("--eval-interval", "validation.every"),
-    sets("--eval-iters", "validation.batches validation.test_batches", _evaluated),
+    sets("--eval-iters", "validation.batches validation.test_batches", _evaluation_batches),
     sets(
         "--eval-global-batch-size",
         "validation.batches validation.test_batches",
-        _evaluated,
+        _evaluation_batches,
         "The same samples are scored, in batches of the training size.",
     ),
     on("--full-validation", {"validation.batches": None, "validation.drop_last": False}),
@@ -204,7 +209,7 @@ _VALIDATION = [
     ),
     *idle(
         "eval-micro-batch-size start-eval-at-iter",
-        "Validation has training's batch sizes, and runs at every interval.",
+        "Validation uses the training batch sizes, and runs at every interval.",
     ),
 ]
 
@@ -214,7 +219,7 @@ _LOGS = [
     sets(
         "--tensorboard-dir",
         "log.tensorboard_dir log.tensorboard",
-        partial(_also, "log.tensorboard_dir", "log.tensorboard"),
+        partial(_value_and_switch, "log.tensorboard_dir", "log.tensorboard"),
     ),
     sets("--tensorboard-queue-size", "log.tensorboard_queue"),
     *idle("tensorboard-log-interval", "TensorBoard gets the rows of --log-interval."),
@@ -235,7 +240,11 @@ _LOGS = [
         "memory-snapshot-path",
         "--profile writes PyTorch's usual trace.",
     ),
-    sets("--wandb-project", "log.wandb_project log.wandb", partial(_also, "log.wandb_project", "log.wandb")),
+    sets(
+        "--wandb-project",
+        "log.wandb_project log.wandb",
+        partial(_value_and_switch, "log.wandb_project", "log.wandb"),
+    ),
     sets("--wandb-exp-name", "log.wandb_name"),
     sets("--wandb-entity", "log.wandb_entity"),
     *idle(

@@ -28,6 +28,7 @@ _PRETRAINING = (
 
 
 def _test_command(given: Given) -> str:
+    """Returns the `megalith test` command that scores what these flags would."""
     model = given.get("--load", given.get("--pretrained-checkpoint", "MODEL"))
     files = given.get("--valid-data")
     words = ["megalith", "test", model, "--input", *(files if isinstance(files, list) else ["FILE"])]

@@ -1,1 +1,1 @@
-"""NeMo 1.x's files, from 1.8 to 2.0, and its Launcher's: a table for each subject."""
+"""Translates the YAML files of NeMo 1.8 to 2.0 and of its Launcher. Each module has the table for one subject."""

@@ -28,7 +28,7 @@ def _library(given: Given) -> str:
 
 
 def _has_own_files(given: Given) -> bool:
-    """Whether it is built from a vocabulary file, and not loaded by its name."""
+    """Returns whether the tokenizer is built from a vocabulary file, and not loaded by its name."""
     is_known = "model.tokenizer.merge_file" in given or str(given.get("model.tokenizer.type")).endswith(
         "cased"
     )
@@ -38,6 +38,7 @@ def _has_own_files(given: Given) -> bool:
 
 
 def _type(family: str, given: Given) -> str:
+    """Returns the native tokenizer type that NeMo's `library` and `type` stand for."""
     library, name = _library(given), str(given.get("model.tokenizer.type"))
     if library == "sentencepiece":  # NeMo adds special tokens for BERT and T5 only.
         adds = family != "gpt" and given.get("model.tokenizer.sentencepiece_legacy", True)
@@ -63,7 +64,9 @@ def _tokenizer(family: str, _: Any, given: Given) -> dict[str, Any]:
 
 
 def tokenizer(family: str) -> list[Option]:
-    def of(pattern: str, option: Option) -> Option:
+    """Returns the rows of `model.tokenizer` for this model family."""
+
+    def only_for_types(pattern: str, option: Option) -> Option:
         return when(
             lambda given: re.search(pattern, _type(family, given)), "Not every tokenizer reads it.", [option]
         )[0]
@@ -73,8 +76,8 @@ def tokenizer(family: str) -> list[Option]:
     return under(
         "model.tokenizer",
         [
-            of("SentencePiece", sets("model", "tokenizer.model")),
-            of(
+            only_for_types("SentencePiece", sets("model", "tokenizer.model")),
+            only_for_types(
                 "^(?!.*SentencePiece)",
                 sets(
                     "type",
@@ -84,12 +87,12 @@ def tokenizer(family: str) -> list[Option]:
                 ),
             ),
             sets("library", "tokenizer.type", rule, f"One of {', '.join(_LIBRARIES)}."),
-            of("WordPiece|BPE|Tik", sets("vocab_file", "tokenizer.vocab_file")),
-            of("GPT2BPE", sets("merge_file", "tokenizer.merge_file")),
+            only_for_types("WordPiece|BPE|Tik", sets("vocab_file", "tokenizer.vocab_file")),
+            only_for_types("GPT2BPE", sets("merge_file", "tokenizer.merge_file")),
             *(
                 no_effect(legacy.key, "NeMo adds no special tokens to a GPT's model.")
                 if family == "gpt"
-                else [of("SentencePiece", switch(legacy))]
+                else [only_for_types("SentencePiece", switch(legacy))]
             ),
             *([sets("num_sentinel_tokens", "tokenizer.extra_ids")] if family == "t5" else []),
             *refused(
@@ -111,8 +114,9 @@ def _is_mock(given: Given) -> bool:
     return given.get("model.data.data_impl") == "mock" or bool(given.get("model.data.mock_dataset"))
 
 
-def _part(lead: str, value: Any, given: Given) -> dict[str, Any]:
-    return {**rules.blend(lead)(value, given), "data.split": "1,0,0"} if value else {}
+def _part(field_prefix: str, value: Any, given: Given) -> dict[str, Any]:
+    """Translates the datasets of one split, whose fields start with `field_prefix`."""
+    return {**rules.blend(field_prefix)(value, given), "data.split": "1,0,0"} if value else {}
 
 
 def _format(value: Any, _: Given) -> dict[str, Any]:
@@ -126,8 +130,12 @@ def _format(value: Any, _: Given) -> dict[str, Any]:
 _CORPORA = [
     sets("data_prefix", "data.prefixes data.weights", rules.blend(), "One dataset, or weight, dataset, ..."),
     *(
-        sets(f"data_prefix.{key}", f"data.{lead}prefixes data.{lead}weights", partial(_part, lead))
-        for key, lead in _PARTS.items()
+        sets(
+            f"data_prefix.{key}",
+            f"data.{field_prefix}prefixes data.{field_prefix}weights",
+            partial(_part, field_prefix),
+        )
+        for key, field_prefix in _PARTS.items()
     ),
 ]
 

@@ -43,6 +43,7 @@ def _trace(_: Any, given: Given) -> dict[str, Any]:
 
 
 def recomputation(section: str) -> list[Option]:
+    """Returns the rows of the activation checkpointing keys in this section."""
     return [
         sets("activations_checkpoint_granularity", "memory.recompute"),
         sets(
@@ -71,7 +72,10 @@ def recomputation(section: str) -> list[Option]:
 
 
 def _recomputes(section: str, given: Given) -> bool:
-    """Later files have the granularity's key, and sequence_parallel, even when they are off."""
+    """Returns whether NeMo recomputes activations.
+
+    In NeMo 1.8 the method alone turned that on. A later file is known by its `sequence_parallel` key.
+    """
     is_early = f"{section}.activations_checkpoint_method" in given and "model.sequence_parallel" not in given
     return f"{section}.activations_checkpoint_granularity" in given or (is_early and section == "model")
 

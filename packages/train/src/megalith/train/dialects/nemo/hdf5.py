@@ -54,6 +54,7 @@ _CONFIG = [
 
 
 def _config_file(path: Any, _: Mapping[str, Any]) -> dict[str, Any]:
+    """Translates a Hugging Face BERT's config.json."""
     try:
         given = json.loads(Path(path).read_bytes())
     except OSError as error:
@@ -66,6 +67,7 @@ def _config_file(path: Any, _: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _pretrained_name(name: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Starts from the named model, unless the file has a config. The name then only says that it is a BERT."""
     if not any(key.startswith("model.language_model.config") for key in given):
         return {"init_from": name}
     if any(

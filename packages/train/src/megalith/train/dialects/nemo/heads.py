@@ -1,4 +1,4 @@
-"""NeMo's examples that put a head on an encoder: GLUE, classes of texts, tags and answers."""
+"""NeMo's examples that put a head on an encoder: GLUE, text classification, tagging and question answering."""
 
 from pathlib import Path
 from typing import Any
@@ -30,10 +30,11 @@ def _tokenizer(name: Any, given: Given) -> dict[str, Any]:
 
 
 def _archive(path: Any, _: Given) -> dict[str, Any]:
+    """Tells the user that the .nemo file is not written."""
     return {NOTE: f"{path} is not written: the model and its head are exported to model/ in the run folder."}
 
 
-def _archive_to_go_on(path: Any, given: Given) -> dict[str, Any]:
+def _archive_unless_it_exists(path: Any, given: Given) -> dict[str, Any]:
     if Path(path).exists():
         raise ValueError("NeMo would go on from that file, whose head cannot be read; set it to null")
     return _archive(path, given)
@@ -70,8 +71,11 @@ _COMMON = [
         ],
     ),
 ]
-_GO_ON = sets(
-    "model.nemo_path", "", _archive_to_go_on, "The model is exported to model/ in the run folder instead."
+_NEW_ARCHIVE = sets(
+    "model.nemo_path",
+    "",
+    _archive_unless_it_exists,
+    "The model is exported to model/ in the run folder instead.",
 )
 _DEFAULTS = {
     **trainer.DEFAULTS,
@@ -84,6 +88,8 @@ _DEFAULTS = {
 
 
 def _in_folder(key: str, field: str) -> Option:
+    """Returns the row of a key whose files lie in model.dataset.data_dir."""
+
     def rule(names: Any, given: Given) -> dict[str, Any]:
         folder = Path(given.get("model.dataset.data_dir", ""))
         return {field: [str(folder / name) for name in (names if isinstance(names, list) else [names])]}
@@ -92,6 +98,7 @@ def _in_folder(key: str, field: str) -> Option:
 
 
 def _sets(files_key: str, targets_key: str | None = None) -> list[Option]:
+    """Returns the rows of the training, validation and test sets, whose files have these keys."""
     rows = []
     for part in _PARTS:
         section = f"model.{part}_ds"
@@ -118,6 +125,8 @@ def _sets(files_key: str, targets_key: str | None = None) -> list[Option]:
 
 
 def _head(section: str, layers: str, dropout: str) -> list[Option]:
+    """Returns the rows of a head's section. `layers` and `dropout` are its keys for those two settings."""
+
     def pooler(_: Any, given: Given) -> dict[str, Any]:
         dense = given.get(f"{section}.activation", "relu")
         return {"data.head.pooler": pick(given.get(f"{section}.{layers}", 1), {"1": "none", "2": dense})}
@@ -158,7 +167,7 @@ _FOLDER = sets("model.dataset.data_dir", "", lambda _, __: {}, "The folder of th
 GLUE = Dialect(
     "NeMo's GLUE",
     [
-        *replacing(_COMMON, _GO_ON),
+        *replacing(_COMMON, _NEW_ARCHIVE),
         _FOLDER,
         *_sets("ds_item"),
         sets("model.task_name", "data.labels data.header", _glue_task, f"One of {', '.join(glue.TASKS)}."),
@@ -215,6 +224,7 @@ def _tag_order(_: Any, given: Given) -> dict[str, Any]:
 
 
 def _edge_tag(_: Any, given: Given) -> dict[str, Any]:
+    """Translates the tag that NeMo trains on the [CLS] and [SEP] tokens."""
     is_ignored = rules.truth(given.get("model.dataset.ignore_start_end", False))
     return {"data.edge_tag": None if is_ignored else given.get("model.dataset.pad_label", "O")}
 
@@ -240,7 +250,7 @@ TOKENS = Dialect(
 ANSWERS = Dialect(
     "NeMo's question answering",
     [
-        *replacing(_COMMON, _GO_ON),
+        *replacing(_COMMON, _NEW_ARCHIVE),
         *_sets("file"),
         *_head("model.token_classifier", "num_layers", "dropout"),
         *refused("do_training", "Score a model without training with `megalith test`.", (True,)),

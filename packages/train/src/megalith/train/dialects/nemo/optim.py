@@ -65,12 +65,13 @@ def _optimizer(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _lamb_clip(_: Any, given: Given) -> dict[str, Any]:
-    """Apex clips again, after Lightning."""
+    """Returns the lower of the two gradient limits, since Apex's LAMB clips again after Lightning."""
     limits = (given.get("model.optim.max_grad_norm", 1.0), given.get("trainer.gradient_clip_val", 0))
     return {"optimizer.clip": min((float(limit) for limit in limits if float(limit) > 0), default=0)}
 
 
 def _is_relative(given: Given) -> bool:
+    """Returns whether the optimizer is Adafactor with relative_step, which sets its own learning rate."""
     return given.get("model.optim.name") == "adafactor" and bool(given.get("model.optim.relative_step", True))
 
 
@@ -79,7 +80,7 @@ def _relative_rate(_: Any, given: Given) -> dict[str, Any]:
         raise TrainError(
             "Adafactor takes model.optim.lr only with model.optim.relative_step=false; set that, or make the rate null."
         )
-    if given.get("model.optim.warmup_init"):  # A millionth for each step.
+    if given.get("model.optim.warmup_init"):  # The rate then rises by a millionth with each step.
         return {"optimizer.lr": 0.01, "schedule.warmup": 9999}
     return {"optimizer.lr": given.get("model.optim.min_step", 0.01)}
 
@@ -93,6 +94,7 @@ def _epsilon(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _only(name: str, options: list[Option]) -> list[Option]:
+    """Returns the rows with the condition that the optimizer has this name."""
     return when(lambda given: given.get("model.optim.name") == name, f"Only {name} reads it.", options)
 
 

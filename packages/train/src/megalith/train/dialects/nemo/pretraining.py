@@ -28,6 +28,7 @@ def _has_steps(given: Given) -> bool:
 
 
 def _interval(value: Any, given: Given) -> dict[str, Any]:
+    """Translates val_check_interval: a number of steps or, up to 1.0, a share of the run or of an epoch."""
     if not (isinstance(value, float) and value <= 1):
         return {"validation.every": value}
     return (
@@ -81,6 +82,7 @@ _TIED = sets("model.share_embeddings_and_output_weights", "model.tie_embeddings"
 
 
 def _gpt_unread(key: str, given: Given) -> str | None:
+    """Returns the reason why NeMo's GPT ignores an architecture key, or None."""
     if key == "transformer_block_type" and architecture.is_core(given):
         return "Megatron Core's model does not read it."
     return None
@@ -92,13 +94,9 @@ def _experts(value: Any, _: Given) -> dict[str, Any]:
 
 def _falcon(_: Any, given: Given) -> dict[str, Any]:
     has_two_norms, is_parallel = (given.get(f"model.mcore_customization_config.{key}") for key in _FALCON)
-    return {
-        "model.branches": "parallel"
-        if has_two_norms
-        else "parallel_one_norm"
-        if is_parallel
-        else "sequential"
-    }
+    if has_two_norms:
+        return {"model.branches": "parallel"}
+    return {"model.branches": "parallel_one_norm" if is_parallel else "sequential"}
 
 
 _FALCON = ("new_decoder_architecture", "parallel_attention")
@@ -143,7 +141,7 @@ _EXPERTS = [
     *no_effect(
         "moe_grouped_gemm moe_token_dispatcher_type moe_pad_expert_input_to_capacity moe_permute_fusion "
         "moe_extended_tp moe_per_layer_logging moe_token_drop_policy",
-        "Experts always run as grouped matrix products, and a full one drops its lowest gates.",
+        "Experts always run as grouped matrix products, and a full expert drops its lowest-scoring tokens.",
     ),
 ]
 
@@ -199,6 +197,7 @@ GPT = Dialect(
 
 
 def _bert_version(given: Given) -> str:
+    """Returns the NeMo version that a BERT file is for, which shows in the keys that it has."""
     later = ("add_pooler", "add_lm_head", "transformer_block_type")
     return (
         "2.0"
@@ -210,6 +209,7 @@ def _bert_version(given: Given) -> str:
 
 
 def _bert_unread(key: str, given: Given) -> str | None:
+    """Returns the reason why NeMo's BERT ignores an architecture key, or None."""
     is_read = architecture.is_core(given) or (key == "normalization" and _bert_version(given) == "2.0")
     if key in ("activation", "normalization") and not is_read:
         field = "norm" if key == "normalization" else key
@@ -238,7 +238,7 @@ BERT = Dialect(
         *data.BERT,
         sets("model.bert_binary_head", "model.sentence_head_layers model.token_types", _binary_head),
         *refused("model.add_lm_head", "Pretraining needs the masked-token head; set it to true.", (True,)),
-        *no_effect("model.add_pooler", "The pooler comes with the sentence head, its only user."),
+        *no_effect("model.add_pooler", "The pooler exists only with the sentence head, which alone uses it."),
     ],
     {**_DEFAULTS, "model.family": "bert", "precision.hysteresis": 1},
     _bert_version,
@@ -246,7 +246,7 @@ BERT = Dialect(
 
 
 def _like_encoder(row: Option) -> Option:
-    """Both stacks are built from one block."""
+    """Returns a decoder's row that must agree with the encoder's, since both stacks are built from one block."""
     key = row.key.replace(".decoder.", ".encoder.")
 
     def rule(value: Any, given: Given) -> dict[str, Any]:
@@ -258,6 +258,7 @@ def _like_encoder(row: Option) -> Option:
 
 
 def _t5_stack(section: str) -> list[Option]:
+    """Returns the rows of T5's encoder or decoder section."""
     return [
         *architecture.stack(section),
         *under(
@@ -294,7 +295,9 @@ T5 = Dialect(
             sets("model.decoder.num_layers", "model.num_decoder_layers"),
         ),
         replace(
-            architecture.limit_row("model.encoder"), rule=_t5_limit, note="The stacks share a learned table."
+            architecture.limit_row("model.encoder"),
+            rule=_t5_limit,
+            note="The stacks share their learned position embedding.",
         ),
         *data.tokenizer("t5"),
         *data.T5,

@@ -35,6 +35,7 @@ def _hparams_file(path: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _mixing(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks the technique by which several training files are mixed. Other keys set its fields."""
     sources = given.get(f"{_TRAIN}.src_file_name")
     if not pick(value, {"temperature": False, "random": True}) or not isinstance(sources, list):
         return {}
@@ -62,7 +63,7 @@ def _files(part: str) -> list[Option]:
 
 
 def scored_set(part: str) -> list[Option]:
-    """The keys of a validation or test set that all of Megatron's fine-tuning files share."""
+    """Returns the rows of a validation or test set that NeMo's T5 and GPT fine-tuning files share."""
     section, prefix = f"model.data.{part}_ds", f"data.{part}.predictions_prefix"
 
     def predictions(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:

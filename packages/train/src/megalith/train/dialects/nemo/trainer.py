@@ -32,6 +32,8 @@ DEFAULTS = {
 
 
 def _count_or_fraction(key: str, count: str, fraction: str) -> Option:
+    """Returns the row of a key whose integer sets the field `count`, and whose float up to 1.0 sets `fraction`."""
+
     def rule(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
         is_fraction = isinstance(value, float) and value <= 1
         return {fraction if is_fraction else count: value}
@@ -61,7 +63,7 @@ def _save_nemo(key: str, when: str) -> Option:
 
 
 def _minutes(value: Any, _: Given) -> dict[str, Any]:
-    """YAML 1.1 reads some of Lightning's DD:HH:MM:SS as a number in base 60."""
+    """Translates Lightning's DD:HH:MM:SS, which YAML 1.1 sometimes reads as a number in base 60."""
     days, rest = divmod(value, 60**3) if isinstance(value, int) else (0, 0)
     parts: list[Any] = (
         [days, rest // 3600, rest // 60 % 60, rest % 60] if isinstance(value, int) else str(value).split(":")
@@ -76,6 +78,7 @@ def _minutes(value: Any, _: Given) -> dict[str, Any]:
 
 
 def _time_part(_: Any, given: Given) -> dict[str, Any]:
+    """Translates a max_time that is given as a mapping of weeks, days and so on."""
     return {
         "duration.pause_after_minutes": sum(
             float(given.get(f"trainer.max_time.{name}", 0)) * size for name, size in _UNITS.items()
@@ -111,6 +114,7 @@ _UNITS = {"weeks": 10080, "days": 1440, "hours": 60, "minutes": 1, "seconds": 1 
 
 
 def _shared(keys: str, field: str, rule: Rule) -> list[Option]:
+    """Returns rows for several keys, separated by spaces, that one rule reads together."""
     return [sets(key, field, rule) for key in keys.split()]
 
 
@@ -157,7 +161,10 @@ _TRAINER = [
         "logger enable_checkpointing checkpoint_callback default_root_dir",
         "Logs and checkpoints follow exp_manager alone.",
     ),
-    *no_effect("replace_sampler_ddp use_distributed_sampler", "The trainer always deals the samples itself."),
+    *no_effect(
+        "replace_sampler_ddp use_distributed_sampler",
+        "The trainer always divides the samples among the ranks.",
+    ),
     *no_effect("benchmark", "It tunes convolutions, and these models have none."),
     *no_effect("enable_model_summary", "A one-line summary is always shown."),
     *refused(

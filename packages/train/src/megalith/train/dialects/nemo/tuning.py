@@ -23,10 +23,10 @@ from megalith.train.dialects.option import (
     with_switch,
 )
 from megalith.train.errors import TrainError
-from megalith.train.tasks.chat import settings as chat
 
 _TRAIN = "model.data.train_ds"
 _CALLBACK = "exp_manager.checkpoint_callback_params"
+_PLACEHOLDER = re.compile(r"\{([\w. -]+)\}")  # A column in NeMo's prompt template.
 _LORA_SCHEMES = ("lora", "qlora")
 _LORA = "model.peft.lora_tuning"
 _MODULES = {
@@ -56,7 +56,7 @@ def _context(given: Given) -> str:
 
 
 def _cut_columns(value: Any, given: Given) -> dict[str, Any]:
-    columns = chat.PLACEHOLDER.findall(_template(None, given)["data.prompt_template"])
+    columns = _PLACEHOLDER.findall(_template(None, given)["data.prompt_template"])
     # Before 1.21 these two stood for the first and the last column.
     older = {"context": columns[0], "answer": columns[-1]}
     names = (name.strip() for name in str(value).split(","))
@@ -93,6 +93,7 @@ _READING = [
 
 
 def _as_in_training(row: Option) -> Option:
+    """Returns the row of a validation or test key that must have the same value as in training."""
     key = f"{_TRAIN}.{row.key}"
 
     def rule(value: Any, given: Given) -> dict[str, Any]:
@@ -104,6 +105,7 @@ def _as_in_training(row: Option) -> Option:
 
 
 def _scored(part: str) -> list[Option]:
+    """Returns the rows of the validation or the test set."""
     section = f"model.data.{part}_ds"
     rows = [
         sets("file_names", f"data.{part}.files"),
@@ -189,12 +191,13 @@ _PEFT = [
 ]
 
 
-def _logged(text: Any) -> str:
+def _with_our_loss_name(text: Any) -> str:
+    """Replaces NeMo's validation_loss in a text by val_loss, as a run logs it."""
     return re.sub(r"\bvalidation_loss\b", "val_loss", str(text))
 
 
 def _mode(value: Any, given: Given) -> dict[str, Any]:
-    if value == "max" and _logged(given.get(f"{_CALLBACK}.monitor", "val_loss")) == "val_loss":
+    if value == "max" and _with_our_loss_name(given.get(f"{_CALLBACK}.monitor", "val_loss")) == "val_loss":
         note = f"{_CALLBACK}.mode is max, as in NeMo's own file, but the lowest losses are kept."
         return {"checkpoint.mode": "min", NOTE: note}
     return {"checkpoint.mode": value}
@@ -207,7 +210,7 @@ def _decodes(given: Given) -> bool:
 
 
 def _within_positions(values: Given) -> dict[str, Any]:
-    """NeMo lowers a length to the model's limit."""
+    """Returns the lengths lowered to the model's position limit, as NeMo lowers them."""
     limit = values.get("model.max_positions")
     lengths = {
         field: n for field, n in values.items() if field.endswith(".max_length") and isinstance(n, int)
@@ -231,8 +234,8 @@ GPT = Dialect(
         *replacing(
             t5_pairs.COMMON,
             *pretraining.BY_STEPS,
-            converts(f"{_CALLBACK}.monitor", "checkpoint.monitor", _logged),
-            converts(f"{_CALLBACK}.filename", "checkpoint.name", _logged),
+            converts(f"{_CALLBACK}.monitor", "checkpoint.monitor", _with_our_loss_name),
+            converts(f"{_CALLBACK}.filename", "checkpoint.name", _with_our_loss_name),
             sets(f"{_CALLBACK}.mode", "checkpoint.mode", _mode, "For a loss it is always min."),
         ),
         *under(

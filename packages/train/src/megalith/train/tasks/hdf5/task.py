@@ -16,7 +16,10 @@ _CHECKED_TOKENS = 1 << 24  # So many take about a second to read.
 
 
 class Hdf5Task(Task):
+    """Pretrains BERT on NVIDIA's HDF5 shards."""
+
     def open(self) -> None:
+        """Opens the shards, and checks them against the tokenizer and the model."""
         config, data = self.config, self.config.data
         assert isinstance(data, Hdf5Data)
         self._data = data
@@ -48,9 +51,11 @@ class Hdf5Task(Task):
             )
 
     def model(self) -> ModelSpec:
+        """Returns the BERT to train."""
         return TransformerSpec(self._model)
 
     def training_data(self) -> TrainingData:
+        """Returns the rows of the shards, up to `data.max_rows`."""
         samples, most = self._samples, self._data.max_rows or len(self._samples)
         ends = [min(end, most) for end in itertools.accumulate(samples.shard_sizes, initial=0)]
         return Rows(
@@ -69,6 +74,7 @@ class Hdf5Task(Task):
         )
 
     def identity(self) -> dict[str, str | None]:
+        """Returns the tokenizer's digests, and whether the sentence labels mean sentence order or the next sentence."""
         if self._record:  # Only `to-hdf5` writes one.
             return {
                 "tokenizer": self._record.fingerprint,
@@ -78,4 +84,5 @@ class Hdf5Task(Task):
         return super().identity() | {"sentence_task": "next"}
 
     def tokenizer_evidence(self) -> str:
+        """Says how far the shards are known to suit the tokenizer."""
         return text.evidence(self._samples.tokenizer_records)

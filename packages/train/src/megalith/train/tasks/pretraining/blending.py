@@ -7,30 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from megalith.indexed_data import BlendPhase
-from megalith.train.checkpoint.checkpoints import Checkpoint
-from megalith.train.checkpoint.data_files import DataFile, recorded_count
+from megalith.train.checkpoint.data_files import DataFile
 from megalith.train.checkpoint.progress import BlendRecord
 
 
-def recorded_blends(checkpoint: Checkpoint) -> list[BlendRecord]:
-    """Earlier releases recorded none. They had one set of weights, and started anew with each request."""
-    progress, files = checkpoint.progress, checkpoint.data
-    if progress.blends:
-        return progress.blends
-    given = checkpoint.config["data"].get("weights")
-    weights = [*filter(None, given)] if given else [float(recorded_count(file)) for file in files]
-    if len(weights) != len(files) or checkpoint.config["data"]["kind"] != "indexed":
-        return []
-    origin = progress.consumed_samples - progress.data_position
-    starts = itertools.accumulate(progress.sample_requests, initial=origin)
-    return [
-        BlendRecord(start, files, weights, request, number)
-        for number, (start, request) in enumerate(zip(starts, progress.sample_requests, strict=False))
-    ]
-
-
 class BlendHistory:
-    """Numbers the corpora by their content. The run's present `files` come first, and then those that it has left."""
+    """Keeps the phases of a blend, and gives each dataset a number by its content, whatever its name.
+
+    The run's present `files` have the first numbers. The datasets that have left the blend follow.
+    """
 
     def __init__(self, files: Sequence[DataFile], records: Sequence[BlendRecord]) -> None:
         self.files, self.records, self._present = list(files), list(records), len(files)
@@ -39,11 +24,14 @@ class BlendHistory:
             self._by_size[file.size].append(number)
 
     def drawn_from(self) -> set[int]:
-        """The corpora that the records have."""
+        """Returns the numbers of the datasets that the recorded phases have."""
         return {number for record in self.records for number in self._numbered(record)}
 
     def go_on(self, weights: Sequence[float], consumed: int, total: int) -> None:
-        """Draws from the present files with these weights, from so many consumed samples up to the total."""
+        """Starts a phase with the present files and these weights after `consumed` samples, unless the last has them.
+
+        `total` is the number of samples at which the run ends.
+        """
         present = dict(enumerate(weights))
         if not (self.records and _is_same_blend(self._numbered(self.records[-1]), present)):
             self.records = [record for record in self.records if record.start < consumed]
@@ -57,7 +45,7 @@ class BlendHistory:
         ]
 
     def phases(self, total: int) -> list[BlendPhase]:
-        """For a run that ends after so many samples."""
+        """Returns the phases as `BlendPlan` takes them, for a run that ends after `total` samples."""
         bounds = [*(min(record.start, total) for record in self.records), total]
         return [
             BlendPhase(self._numbered(record), stop - start, record.request, record.seed_number)
@@ -65,7 +53,7 @@ class BlendHistory:
         ]
 
     def _numbered(self, record: BlendRecord) -> dict[int, float]:
-        """Its weights by corpus. A dataset that a blend lists twice is two corpora, as it is upstream."""
+        """Returns a phase's weights by dataset number. One that is listed twice gets two numbers, as in Megatron."""
         weights: dict[int, float] = {}
         for file, weight in zip(record.files, record.weights, strict=True):
             candidates = self._by_size[file.size]
@@ -78,5 +66,6 @@ class BlendHistory:
 
 
 def _is_same_blend(one: dict[int, float], other: dict[int, float]) -> bool:
+    """Returns whether two blends have the same datasets in the same proportions."""
     scale = sum(one.values()) / sum(other.values())
     return one.keys() == other.keys() and all(math.isclose(one[key], other[key] * scale) for key in one)

@@ -1,99 +1,157 @@
-"""Opens the indexed datasets of one part of a run, and compares them with its tokenizer."""
+"""The datasets of a pretraining run, and how they are split into training, validation and test parts."""
 
 import itertools
-import logging
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+import re
+from collections.abc import Sequence
+from typing import get_args
 
 import numpy as np
 
+from megalith import indexed_data
 from megalith.indexed_data import IndexedDataset
-from megalith.models import ModelConfig
+from megalith.models import GptConfig, ModelConfig, T5Config
 from megalith.tokenize import Tokenizer
-from megalith.train.checkpoint.data_files import DataFile, bound_of, bounded_checksum
+from megalith.train.checkpoint.checkpoints import Checkpoint
+from megalith.train.config.data import IndexedData
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import Problems, TrainError
-from megalith.train.tasks.pretraining.settings import IndexedData
+from megalith.train.interfaces.data import Portion
+from megalith.train.interfaces.evaluation import Part
+from megalith.train.migrations.tokenizers import sample_unverified_datasets
+from megalith.train.tasks.pretraining.datasets import (
+    blend_weights,
+    check_tokenizer,
+    open_datasets,
+    shown,
+    size_of,
+)
+from megalith.train.tasks.pretraining.mock import mock_dataset
+from megalith.train.tasks.shared import text
 
-logger = logging.getLogger("megalith.train")
-
-_TELLING_TOKENS = 1 << 20  # So much text reaches far into the vocabulary that made it.
-_SAMPLED_SEQUENCES, _SAMPLED_TOKENS = 1 << 12, 1 << 18  # So many tokens take under a second to encode again.
-_CHECKED_BYTES = 1 << 30  # Of all training datasets together, which takes about a second.
+_PARTS = ("training", "validation", "test")
 
 
-def open_datasets(
-    data: IndexedData, prefixes: Sequence[str], weights: Sequence[float] | None, problems: Problems
-) -> list[IndexedDataset]:
-    """Those whose weight is not 0."""
-    datasets = []
-    for prefix in itertools.compress(prefixes, weights or itertools.repeat(1)):
+class Corpora:
+    """Opens a run's datasets, with its tokenizer and the model that fits it.
+
+    `stored`, `datasets` and `weights` have a list for each of "training", "validation" and "test". A part without
+    datasets of its own has the training's, of which `data.split` gives it a range. `stored` has the datasets as they
+    are on disk. `datasets` has them as the model reads them: for GPT, with each document as one sequence.
+    """
+
+    def __init__(self, config: RunConfig, data: IndexedData, resumed: Checkpoint | None) -> None:
+        self.config, self.data, self.resumed = config, data, resumed
+        own, self.tokenizer, model = self._open_and_check()
+        if data.mock:
+            for part in _PARTS:
+                if part == "training" or self._has_share(part):
+                    own[part] = [IndexedDataset(mock_dataset(part, self.tokenizer, data.cache_dir))]
+
+        self.separate_parts = {part for part in get_args(Part) if own[part]}
+        """The parts that have datasets of their own."""
+        if not data.mock and (both := next(filter(self._has_share, sorted(self.separate_parts)), None)):
+            raise TrainError(f"the {both} has datasets of its own, so give it a weight of 0 in `data.split`.")
+        self.split = "1,0,0" if data.mock else data.split
+        self.model = self._with_decoder_start(model) if isinstance(model, T5Config) else model
+
+        as_read = {part: [self._as_model_reads(dataset) for dataset in own[part]] for part in _PARTS}
+        source = {part: part if own[part] else "training" for part in _PARTS}
+        self.stored = {part: own[source[part]] for part in _PARTS}
+        self.datasets = {part: as_read[source[part]] for part in _PARTS}
+        self.weights = {
+            part: blend_weights(self.datasets[part], data.corpora(source[part])[1]) for part in _PARTS
+        }
+
+    def is_scored(self, part: Part) -> bool:
+        """Returns whether validation or the test is turned on and has data."""
+        has_data = part in self.separate_parts or self._has_share(part)
+        return has_data and 0 not in self.config.validation.limits(part)
+
+    def range_of(self, dataset: IndexedDataset, part: str) -> range:
+        """Returns the documents of a dataset that belong to a part. Raises if there are none."""
+        count = self._document_count(dataset)
+        if part in self.separate_parts:
+            documents = range(count)
+        else:
+            documents = indexed_data.split_ranges(self.split, count)[_PARTS.index(part)]
+        if not documents:
+            raise TrainError(
+                f"`data.split` ({self.data.split}) leaves the {part} part of {dataset.prefix} empty, as it has "
+                f"only {count:,} documents; give that part a larger weight{'' if part == 'training' else ' (or 0)'}."
+            )
+        return documents
+
+    def tokens_before(self, dataset: IndexedDataset, part: str, split: str) -> int:
+        """Returns how many of a dataset's tokens come before a part, under this value of `data.split`."""
+        first = indexed_data.split_ranges(split, self._document_count(dataset))[_PARTS.index(part)].start
+        sequences = first if isinstance(self.model, GptConfig) else dataset.document_index[first]
+        return len(dataset.token_range(range(sequences)))
+
+    def portions(self, part: str, samples: Sequence[int], weights: Sequence[float]) -> list[Portion]:
+        """Returns a row of `check`'s table for each dataset of a part, given its samples and its weight."""
+        portions = []
+        for dataset, length, weight in zip(self.datasets[part], samples, weights, strict=True):
+            own, bounds = self.range_of(dataset, part), dataset.document_index
+            if isinstance(self.model, GptConfig):
+                sequences, documents = own, int(np.diff(bounds.searchsorted([own.start, own.stop]))[0])
+            else:
+                sequences, documents = range(bounds[own.start], bounds[own.stop]), len(own)
+            tokens = len(dataset.token_range(sequences))
+            portions.append(Portion(shown(dataset), length, weight / sum(weights), documents, tokens))
+        return portions
+
+    def _open_and_check(self) -> tuple[dict[str, list[IndexedDataset]], Tokenizer, ModelConfig]:
+        """Returns the datasets that each part names, the tokenizer and the model. Raises every mistake at once."""
+        config, data, problems = self.config, self.data, Problems()
+        own = {part: open_datasets(data, *data.corpora(part), problems) for part in _PARTS}
         with problems.noting():
-            datasets.append(IndexedDataset(prefix, impl=data.format, mmap=data.mmap, warmup=data.warmup))
-    return datasets
+            if not (data.prefixes or data.mock):
+                raise TrainError("`data.prefixes` is not set; name the datasets.")
+        with problems.noting():
+            indexed_data.split_ranges(data.split, 0)
+        with problems.noting():
+            text.check_length(text.named_model(config), data.seq_length, "data.seq_length")
+        with problems.noting():
+            tokenizer = self._open_tokenizer(own, problems)
+            model = text.with_vocabulary(config, tokenizer)
+        problems.raise_any()
+        return own, tokenizer, model
 
-
-def shares(datasets: Sequence[IndexedDataset], weights: Sequence[float] | None) -> list[float]:
-    if weights:
-        return [weight for weight in weights if weight]
-    return [float(dataset.num_tokens) for dataset in datasets] if len(datasets) > 1 else [1.0]
-
-
-def unverified_samples(datasets: Sequence[IndexedDataset]) -> dict[IndexedDataset, list[list[int]]]:
-    """Returns some whole sequences of each dataset whose record, like an earlier release's, has no behaviour."""
-    unverified = [one for one in datasets if one.tokenizer_record and not one.tokenizer_record.behaviour]
-    samples = {}
-    for dataset in unverified:
-        chosen = np.random.default_rng(0).choice(
-            len(dataset), min(len(dataset), _SAMPLED_SEQUENCES), replace=False
-        )
-        chosen = chosen[dataset.lengths[chosen] <= _SAMPLED_TOKENS]
-        count = np.cumsum(dataset.lengths[chosen]).searchsorted(_SAMPLED_TOKENS // len(unverified)) + 1
-        samples[dataset] = [dataset[sequence].tolist() for sequence in chosen[:count]]
-    return samples
-
-
-def compare(
-    dataset: IndexedDataset,
-    tokenizer: Tokenizer,
-    model: ModelConfig,
-    is_trusted: bool,
-    samples: Sequence[list[int]],
-) -> None:
-    """`samples` are the dataset's, if `unverified_samples` has any."""
-    record = dataset.tokenizer_record
-    if record:
-        dataset.check_tokenizer(tokenizer.fingerprint, tokenizer.behaviour)
-        if samples and not is_trusted and not tokenizer.could_give(samples):
-            raise TrainError(
-                f"{shown(dataset)} has ids that the run's tokenizer does not give for their text. It was made with "
-                f"{record.description}, which an earlier release may have read by other rules. Preprocess the text "
-                "again, or add `data.trust_tokenizer`=true to train on these ids."
+    def _open_tokenizer(self, own: dict[str, list[IndexedDataset]], problems: Problems) -> Tokenizer:
+        """Opens the run's tokenizer, and notes each dataset that another one seems to have made."""
+        config, resumed, datasets = self.config, self.resumed, [*itertools.chain(*own.values())]
+        samples = sample_unverified_datasets(datasets)
+        records = [dataset.tokenizer_record for dataset in datasets]
+        tokenizer = text.open_tokenizer(config, resumed, records, itertools.chain(*samples.values()))
+        trained_sizes = {file.size for file in resumed.data} if resumed else set()
+        for dataset in datasets:
+            # What a resumed run has already accepted is not doubted again.
+            is_known = resumed is not None and (
+                dataset not in own["training"] or size_of(dataset) in trained_sizes
             )
-        if not model.has_encoder and record.append_eod is False:
-            logger.warning(f"{shown(dataset)} was made without --append-eod, so nothing parts its documents.")
-    elif dataset.num_tokens >= _TELLING_TOKENS and not is_trusted:
-        largest = int(dataset.read(0, _TELLING_TOKENS).max())
-        if largest < 0.7 * tokenizer.vocab_size:
-            raise TrainError(
-                f"the first million ids of {shown(dataset)} reach only {largest:,}, and the tokenizer has "
-                f"{tokenizer.vocab_size:,} tokens, so another probably made it. Name that as `tokenizer.source`, "
-                "or add `data.trust_tokenizer`=true if `megalith data inspect --tokenizer` shows sound text."
-            )
+            is_trusted = self.data.trust_tokenizer or is_known
+            with problems.noting():
+                check_tokenizer(
+                    dataset, tokenizer, text.named_model(config), is_trusted, samples.get(dataset, ())
+                )
+        return tokenizer
 
+    def _with_decoder_start(self, model: T5Config) -> T5Config:
+        """Checks a T5's target length, and fills in the token that its decoder starts from."""
+        text.check_length(model, self.data.decoder_length, "data.decoder_length")
+        candidates = (model.decoder_start_id, self.tokenizer.bos_id, self.tokenizer.pad_id)
+        start = next((token for token in candidates if token is not None), None)
+        return model.model_copy(update={"decoder_start_id": start})
 
-def data_files(datasets: Sequence[IndexedDataset], earlier: Iterable[DataFile]) -> list[DataFile]:
-    """What a checkpoint records of them. A dataset among the `earlier` ones is read as it was then."""
-    bounds = {file.digest: bound_of(file.checksum) for file in earlier if file.checksum}
-    files = []
-    for dataset in datasets:
-        digest = dataset.digest
-        checksum = bounded_checksum(
-            f"{dataset.prefix}.bin", bounds.get(digest, _CHECKED_BYTES // len(datasets))
-        )
-        files.append(DataFile(shown(dataset), f"{dataset.num_tokens:,} tokens", digest, checksum))
-    return files
+    def _as_model_reads(self, dataset: IndexedDataset) -> IndexedDataset:
+        is_gpt = isinstance(self.model, GptConfig)
+        return indexed_data.whole_documents(dataset, self.data.cache_dir) if is_gpt else dataset
 
+    def _document_count(self, dataset: IndexedDataset) -> int:
+        """Returns how many documents a split divides. As in Megatron, GPT takes each sequence for a document."""
+        return len(dataset) if isinstance(self.model, GptConfig) else dataset.num_documents
 
-def shown(dataset: IndexedDataset) -> str:
-    prefix, here = dataset.prefix, Path.cwd()
-    return str(prefix.relative_to(here) if prefix.is_relative_to(here) else prefix)
+    def _has_share(self, part: str) -> bool:
+        """Returns whether `data.split` gives the part a weight above 0."""
+        weights = [*re.split("[,/]", self.data.split), "0", "0"]
+        return float(weights[_PARTS.index(part)]) > 0

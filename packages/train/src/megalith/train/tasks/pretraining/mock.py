@@ -13,7 +13,7 @@ _SENTENCES, _LONGEST_SENTENCE = 16, 256
 
 
 def mock_dataset(part: str, tokenizer: Tokenizer, cache_dir: str | None) -> str:
-    """The prefix of documents that count upward from 1 to the end-of-document token. They are written once."""
+    """Returns the prefix of a dataset whose documents count upward from 1. It is written on first use."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     size, end = tokenizer.vocab_size, [tokenizer.eod_id] if tokenizer.eod_id is not None else []
     prefix = Path(cache_dir or home / "megalith" / "mock") / "-".join(map(str, ["mock", part, size, *end]))

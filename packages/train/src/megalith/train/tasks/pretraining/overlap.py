@@ -1,33 +1,68 @@
-"""Refuses a validation or test dataset that the run also trains on."""
+"""Refuses to validate or test on text that the run trains on, or has trained on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import get_args
 
 import numpy as np
 
 from megalith.indexed_data import IndexedDataset
 from megalith.train.checkpoint.checkpoints import Checkpoint
+from megalith.train.checkpoint.data_files import DataFile
 from megalith.train.config.run import ValidationConfig
 from megalith.train.errors import TrainError
+from megalith.train.interfaces.evaluation import Part
+from megalith.train.migrations.resuming import upgrade_trained_tokens
 from megalith.train.tasks.pretraining.containment import contained_share
-from megalith.train.tasks.pretraining.corpora import shown
-from megalith.train.tasks.pretraining.settings import IndexedData
+from megalith.train.tasks.pretraining.corpora import Corpora
+from megalith.train.tasks.pretraining.datasets import shown
 
 _WINDOWS, _WINDOW_TOKENS = 16, 1 << 12
 
 
-def check_held_out(
-    data: IndexedData,
-    part: str,
-    scored: Sequence[IndexedDataset],
-    training: Mapping[IndexedDataset, int],
-    resumed: Checkpoint | None,
-) -> None:
-    """`scored` are the part's own datasets, and `training` has each training dataset's number of training tokens.
+def count_trained_tokens(
+    corpora: Corpora, files: Sequence[DataFile], earlier: Checkpoint | None
+) -> dict[str, int]:
+    """Returns, by each dataset's digest, how many of its first tokens are or have been training data.
+
+    `files` describe the training datasets. It raises if `data.split` would now score some of those tokens.
+    """
+
+    def stored_training_tokens(number: int, split: str) -> int:
+        return corpora.tokens_before(corpora.stored["training"][number], "validation", split)
+
+    trained = upgrade_trained_tokens(earlier, files, stored_training_tokens) if earlier else {}
+    split = corpora.split
+    checked = [
+        part
+        for part in get_args(Part)
+        if corpora.is_scored(part) and part not in corpora.separate_parts and not corpora.data.allow_overlap
+    ]
+    for dataset, file in zip(corpora.datasets["training"], files, strict=True):
+        before = trained.get(str(file.digest), 0)
+        for part in checked:
+            if corpora.tokens_before(dataset, part, split) < before:
+                raise TrainError(
+                    f"`data.split` ({split}) would score, as {part} data, text of {file.name} that this run has "
+                    f"trained on: its first {before / dataset.num_tokens:.0%}. Give training that much; "
+                    f"or add `data.allow_overlap`=true if that is meant; or {corpora.config.new_run_advice}."
+                )
+        trained[str(file.digest)] = max(before, corpora.tokens_before(dataset, "validation", split))
+    return trained
+
+
+def check_held_out(corpora: Corpora, part: Part) -> None:
+    """Raises if the run trains on a dataset of this part, or on most of its documents.
 
     An overlap that the resumed run already had is accepted.
     """
+    data, resumed = corpora.data, corpora.resumed
     if data.allow_overlap:
         return
+    # Each training dataset, with the number of tokens in its training part.
+    training = {
+        stored: corpora.tokens_before(dataset, "validation", corpora.split)
+        for stored, dataset in zip(corpora.stored["training"], corpora.datasets["training"], strict=True)
+    }
     field, trained = f"{part}_prefixes", resumed.trained_tokens if resumed else {}
     was_scored = (
         resumed is not None
@@ -36,23 +71,23 @@ def check_held_out(
     )
     sizes = [dataset.num_tokens for dataset in training]
     unchecked = {one: end for one, end in training.items() if not (was_scored and one.digest in trained)}
-    for dataset in scored:
+    for dataset in corpora.stored[part]:
         tokens = dataset.num_tokens
         candidates = (other for other, size in zip(training, sizes, strict=True) if size == tokens)
-        twin = next((other for other in candidates if _have_same_tokens(dataset, other)), None)
-        was_trained = dataset.digest in trained or (twin is not None and twin.digest in trained)
+        duplicate = next((other for other in candidates if _have_same_tokens(dataset, other)), None)
+        was_trained = dataset.digest in trained or (duplicate is not None and duplicate.digest in trained)
         if was_scored and was_trained:
             continue
-        if twin is None and not was_trained:
+        if duplicate is None and not was_trained:
             if data.mock or not unchecked or not (share := contained_share(dataset, unchecked)):
                 continue
             how = f"is contained in `data.prefixes` ({share:.0%} of its sampled documents are there)"
-        elif twin is None:
+        elif duplicate is None:
             how = "has been trained on earlier in this run"
-        elif twin.prefix == dataset.prefix:
+        elif duplicate.prefix == dataset.prefix:
             how = "is in `data.prefixes` too"
         else:
-            how = f"has the same tokens as {shown(twin)} in `data.prefixes`"
+            how = f"has the same tokens as {shown(duplicate)} in `data.prefixes`"
         raise TrainError(
             f"{shown(dataset)} in `data.{field}` {how}, so the {part} loss would say nothing about new text. Name "
             "a dataset that is held out, or add `data.allow_overlap`=true if this is meant."
@@ -60,7 +95,7 @@ def check_held_out(
 
 
 def _have_same_tokens(one: IndexedDataset, other: IndexedDataset) -> bool:
-    """As far as a sample tells, for two of one size. Their formats, dtypes and cuts into sequences may differ."""
+    """Returns whether two datasets of equal size agree in some sampled windows, whatever their formats and dtypes."""
     size = one.num_tokens
     starts = range(0, size, max(_WINDOW_TOKENS, size // _WINDOWS))
     windows = ((start, min(start + _WINDOW_TOKENS, size)) for start in starts)

@@ -1,4 +1,4 @@
-"""What every task on text needs: its tokenizer, and a model that fits it."""
+"""Gives a task on text its tokenizer, and a model config that fits that tokenizer."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,15 +10,17 @@ from megalith.train.checkpoint.pretrained import Pretrained
 from megalith.train.config.data import TokenizerConfig
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
+from megalith.train.migrations.tokenizers import read_as_stored
 
 
 def named_model(config: RunConfig) -> ModelConfig:
-    """For a built-in task, whose settings always have one."""
+    """Returns the config's model section, which the settings of a built-in task always have."""
     assert config.model is not None
     return config.model
 
 
 def pretrained(config: RunConfig) -> Pretrained:
+    """Opens the model that `init_from` names."""
     assert config.init_from is not None
     return Pretrained(config.init_from, config.init_hparams)
 
@@ -29,12 +31,16 @@ def open_tokenizer(
     records: Iterable[TokenizerRecord | None] = (),
     samples: Iterable[Sequence[int]] = (),
 ) -> Tokenizer:
-    """The one that the settings name, or that the resumed checkpoint or `init_from` has."""
+    """Returns the tokenizer that the settings name, or that the resumed checkpoint or `init_from` has.
+
+    It raises if there is none. For data that is already tokenized, `records` are its tokenizer records and `samples`
+    are sequences of it.
+    """
     if tokenizer := find_tokenizer(config, resumed, records, samples):
         return tokenizer
     if config.init_from is None:
         raise TrainError("there is no tokenizer: set `tokenizer.type` or `tokenizer.source`.")
-    return pretrained(config).tokenizer()  # Which says why it has none.
+    return pretrained(config).tokenizer()  # This raises the reason why that model has none.
 
 
 def find_tokenizer(
@@ -43,36 +49,32 @@ def find_tokenizer(
     records: Iterable[TokenizerRecord | None] = (),
     samples: Iterable[Sequence[int]] = (),
 ) -> Tokenizer | None:
-    """The checkpoint's, unless the settings name one with other ids; else theirs; else the pretrained model's.
+    """Returns what `open_tokenizer` does, or None if there is no tokenizer.
 
-    `records` are those of the data, and `samples` are sequences of it, as for `Tokenizer.as_recorded`.
+    The checkpoint's comes first, unless the settings name one with other ids. The pretrained model's comes last.
     """
     saved = _saved_tokenizer(resumed) if resumed else None
 
-    def as_recorded(tokenizer: Tokenizer) -> Tokenizer:
-        # An earlier release's record goes first, so that any data which was made otherwise is refused.
-        made = saved or min(filter(None, records), key=lambda record: bool(record.behaviour), default=None)
-        return tokenizer.as_recorded(made.fingerprint, made.behaviour, samples) if made else tokenizer
+    def for_stored_ids(tokenizer: Tokenizer) -> Tokenizer:
+        makers = [saved] if saved else [record for record in records if record]
+        return read_as_stored(tokenizer, [(maker.fingerprint, maker.behaviour) for maker in makers], samples)
 
     if config.tokenizer is None:
         if resumed or not config.init_from:
             return saved
         own = pretrained(config).find_tokenizer()
-        return own and as_recorded(own)
+        return own and for_stored_ids(own)
     try:
-        named = as_recorded(_named_tokenizer(config.tokenizer))
+        named = for_stored_ids(_named_tokenizer(config.tokenizer))
     except TokenizerError:
-        if (
-            saved
-            and resumed
-            and resumed.config["tokenizer"]
-            and TokenizerConfig(**resumed.config["tokenizer"]) == config.tokenizer
-        ):
+        # The files that the run began with may be gone.
+        began_with = resumed and resumed.config["tokenizer"]
+        if saved and began_with and TokenizerConfig(**began_with) == config.tokenizer:
             return saved
         raise
-    return (
-        saved if saved and saved.vocab_size >= named.vocab_size and not changed_ids(named, saved) else named
-    )
+    if saved and saved.vocab_size >= named.vocab_size and not changed_ids(named, saved):
+        return saved
+    return named
 
 
 def _saved_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
@@ -89,14 +91,17 @@ def _named_tokenizer(chosen: TokenizerConfig) -> Tokenizer:
 
 
 def evidence(records: Sequence[TokenizerRecord | None]) -> str:
-    """For data whose records, where it has any, have been compared with the tokenizer."""
+    """Says, for `check`, how far the data is known to suit the tokenizer, once these records have been checked."""
     if all(records):
         return "it made the data"
     return f"the sampled ids fit it, but {'some of ' * any(records)}the data does not record its own"
 
 
 def with_vocabulary(config: RunConfig, tokenizer: Tokenizer, *, may_grow: bool = False) -> ModelConfig:
-    """The model, with a row for each token. A pretrained one grows to that size."""
+    """Returns the model's config with an embedding row for each token.
+
+    A `model.vocab_size` that is too small is refused, unless the model is pretrained or `may_grow` is set.
+    """
     model = named_model(config)
     is_fixed = not (may_grow or config.init_from)
     if is_fixed and model.vocab_size and model.vocab_size < tokenizer.vocab_size:
@@ -108,6 +113,7 @@ def with_vocabulary(config: RunConfig, tokenizer: Tokenizer, *, may_grow: bool =
 
 
 def check_length(model: ModelConfig, length: int, field: str) -> None:
+    """Raises if the model has fewer positions than `length`, which is the value of the setting `field`."""
     if model.position_limit is not None and length > model.position_limit:
         raise TrainError(
             f"`{field}` ({length}) is above `model.max_positions` ({model.position_limit}); "

@@ -1,4 +1,4 @@
-"""Finds the samples of one step without replaying the steps before it, and spells them out."""
+"""Shows the samples of one step as text, for `megalith data batch`, without replaying the steps before it."""
 
 from functools import partial
 
@@ -17,11 +17,14 @@ from megalith.train.tools.check.remote import Cards, review_anywhere
 
 
 class _AnyOptimizer(Optimizer):
+    """Stands in for a plug-in's optimizer, and accepts any options."""
+
     class Options(Optimizer.Options, extra="allow"):
-        pass
+        """Accepts any keys."""
 
 
 def describe_batch(config: RunConfig, step: int, rows: int | None, gpus: int | None) -> str:
+    """Returns the samples that a step trains on, or the first `rows` of them, as text. Steps count from 1."""
     if "data" in config.plugins:
         raise TrainError(
             f"`data.kind` is {config.data.kind}, and only the built-in tasks' batches can be shown."
@@ -49,6 +52,7 @@ def describe_batch(config: RunConfig, step: int, rows: int | None, gpus: int | N
 
 
 def step_indices(job: Job, step: int) -> np.ndarray:
+    """Returns the indices of a step's samples. Raises for a past step that the present settings do not determine."""
     start, sizes = job.progress, job.timeline.sizes
     advance = partial(position_after, job.data, sizes)
     if step > start.step:

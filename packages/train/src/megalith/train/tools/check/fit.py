@@ -1,4 +1,4 @@
-"""Whether a run's layout, as it is set, fits its GPUs."""
+"""Estimates whether a run, with the layout that it sets, fits the memory of its GPUs."""
 
 import torch
 
@@ -13,7 +13,7 @@ _USUAL_GIB = 80
 
 
 def check_fit(review: Review, cards: Cards) -> tuple[str, list[str]]:
-    """A line on the estimate, and any doubt. Raises if the user has described cards that are too small."""
+    """Returns a line with the estimate, and any warning. Raises if the user has described GPUs that are too small."""
     config, devices = review.config, review.devices
     card = cards.memory or _own_memory() or _USUAL_GIB
     needed = (

@@ -9,24 +9,28 @@ from megalith.train.errors import TrainError
 from megalith.train.preflight.hardware import Devices, choose_devices
 from megalith.train.preflight.layouts import fewest_ranks
 from megalith.train.preflight.plugins import Given
-from megalith.train.preflight.review import Review, devices_elsewhere, review_run
+from megalith.train.preflight.review import Review, review_run
+from megalith.train.preflight.settling import devices_elsewhere
 
 logger = logging.getLogger("megalith.train")
 
 
 class Cards(NamedTuple):
-    """What the user has said of the job's GPUs."""
+    """Holds what the user has said of the job's GPUs."""
 
     total: int | None = None
     memory: float | None = None
-    """GiB."""
+    """The GiB of each GPU."""
     per_node: int | None = None
 
 
 def review_anywhere(
     config: RunConfig, cards: Cards, given: Given = Given(), *, check_outputs: bool = True
 ) -> Review:
-    """On the GPUs that were counted; else on this machine's devices, if it has what the settings ask for."""
+    """Reviews a run on the GPUs that `cards` counts, or else on this machine's devices if they can run it.
+
+    Otherwise it assumes the devices that the settings ask for, and warns of that.
+    """
     review = partial(review_run, config, given=given, check_outputs=check_outputs)
     hardware = config.hardware
     if gpus := cards.total:

@@ -1,4 +1,4 @@
-"""A reviewed run in words and tables."""
+"""Describes a reviewed run in words and tables, as `megalith check` prints it."""
 
 import tempfile
 import textwrap
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from megalith import models
-from megalith.train.config.data import IndexedData
+from megalith.train.config.rows import TableData
 from megalith.train.dialects.settings import Settings
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.data import Portion
@@ -15,12 +15,10 @@ from megalith.train.preflight.job import Job
 from megalith.train.preflight.layouts import data_ranks
 from megalith.train.preflight.outputs import check_cache_folder
 from megalith.train.preflight.plugins import Given
-from megalith.train.preflight.review import Review, with_values
+from megalith.train.preflight.review import Review
+from megalith.train.preflight.settling import with_values
 from megalith.train.preflight.tables import table
 from megalith.train.preflight.timeline import drawn_portions
-from megalith.train.tasks.chat.settings import ChatData
-from megalith.train.tasks.labelled.settings import LabelledData
-from megalith.train.tasks.pairs.settings import PairData
 from megalith.train.tasks.shared.showing import printable
 from megalith.train.tools.check.fit import check_fit
 from megalith.train.tools.check.remote import Cards, review_anywhere
@@ -31,12 +29,13 @@ _TEXT_WIDTH = 100
 
 
 def summarise(settings: Settings, cards: Cards, build_indices: bool, given: Given) -> str:
+    """Reviews a run and returns its description. Only with `build_indices` does it leave sample indices on disk."""
     config = settings.config
     with tempfile.TemporaryDirectory() as scratch:
-        has_indices = isinstance(config.data, IndexedData)
+        has_indices = config.data.builds_indices
         if has_indices and not build_indices:  # Counting some samples takes the indices of one pass.
             check_cache_folder(config)
-            config = with_values(config, "data", cache_dir=scratch)
+            config = with_values(config, data={"cache_dir": scratch})
         review = review_anywhere(config, cards, given)
         is_estimated = review.devices.kind == "cuda" and "data" not in config.plugins
         memory, doubts = check_fit(review, cards) if is_estimated else (None, [])
@@ -66,59 +65,64 @@ def summarise(settings: Settings, cards: Cards, build_indices: bool, given: Give
 
 
 def _run(review: Review, memory: str | None, read_as: str | None) -> list[str]:
-    config, timeline, tokenizer = review.config, review.timeline, review.task.tokenizer
-    model, layout, sizes = config.model, config.parallel, timeline.sizes
-    replicas = data_ranks(layout, review.devices.ranks)
-    splits = review.describe_splits()
+    """Returns the table that gives the run's model, devices, batch and length."""
+    config = review.config
+    replicas = data_ranks(config.parallel, review.devices.ranks)
+    model = f"{review.spec.name} with {review.parameter_count:,} parameters"
+    if review.trained_count < review.parameter_count:
+        model += f", {review.trained_count:,} of them trained"
     start = f"resumes after step {review.progress.step:,}" if review.resumed else "starts at step 0"
     if config.init_from and not review.resumed:
         start += f", from {config.init_from}"
-    tokens = f"{timeline.total_samples * review.task.sample_length:,}"
     every = config.validation.every
     interval = f"{every:,} step(s)" if every else f"{config.validation.every_epochs:g} epoch(s)"
-    ids = "none" + (
-        f"; the data's ids are compared with a vocabulary of {model.vocab_size:,}" if model else ""
-    )
-    if tokenizer:
-        ids = (
-            f"{tokenizer.algorithm} with {tokenizer.vocab_size:,} tokens; {review.task.tokenizer_evidence()}"
-        )
-    trained = f", {review.trained_count:,} of them trained" * (review.trained_count < review.parameter_count)
-    plugins = ", ".join(section.kind for section in config.plugins.values())
+    devices = f"{review.devices.describe()}{review.describe_splits()}, data parallel {replicas}"
     rows = [
-        *([("Read as", read_as)] if read_as else []),
-        ("Model", f"{review.spec.name} with {review.parameter_count:,} parameters{trained}"),
-        *([("Plug-ins", plugins)] if plugins else []),
-        *([("Tokenizer", ids)] if tokenizer or model else []),
-        (
-            "Devices",
-            f"{review.devices.describe()}{splits}, data parallel {replicas}; {config.precision.dtype}",
-        ),
-        *([("Memory", memory)] if memory else []),
-        (
-            "Batch",
-            f"{sizes.final:,} samples: {config.batch.micro_size:,} a micro-batch x "
-            f"{sizes.final // (config.batch.micro_size * replicas):,} accumulated x {replicas:,} data parallel"
-            + (f", ramping up from {sizes.at(0):,}" if sizes.varies else ""),
-        ),
-        (
-            "Length",
-            f"{timeline.last_step:,} steps, {timeline.total_samples:,} samples"
-            + f", {'at most ' * isinstance(config.data, PairData | LabelledData | ChatData)}{tokens} tokens"
-            * (review.task.sample_length > 1),
-        ),
-        (
-            "Validation",
-            f"every {interval}, and at the end" if review.evaluations["validation"] else "none",
-        ),
+        ("Read as", read_as),
+        ("Model", model),
+        ("Plug-ins", ", ".join(section.kind for section in config.plugins.values())),
+        ("Tokenizer", _tokenizer(review)),
+        ("Devices", f"{devices}; {config.precision.dtype}"),
+        ("Memory", memory),
+        ("Batch", _batch(review, replicas)),
+        ("Length", _length(review)),
+        ("Validation", f"every {interval}, and at the end" if review.evaluations["validation"] else "none"),
         ("Folder", f"{config.run_dir}; {start}"),
         *_exports(review),
     ]
-    return table(rows, left=2)
+    return table([(title, text) for title, text in rows if text], left=2)
+
+
+def _tokenizer(review: Review) -> str | None:
+    if tokenizer := review.task.tokenizer:
+        return (
+            f"{tokenizer.algorithm} with {tokenizer.vocab_size:,} tokens; {review.task.tokenizer_evidence()}"
+        )
+    if model := review.config.model:
+        return f"none; the data's ids are compared with a vocabulary of {model.vocab_size:,}"
+    return None
+
+
+def _batch(review: Review, replicas: int) -> str:
+    sizes, micro_size = review.timeline.sizes, review.config.batch.micro_size
+    text = (
+        f"{sizes.final:,} samples: {micro_size:,} a micro-batch x {sizes.final // (micro_size * replicas):,} "
+        f"accumulated x {replicas:,} data parallel"
+    )
+    return f"{text}, ramping up from {sizes.at(0):,}" if sizes.varies else text
+
+
+def _length(review: Review) -> str:
+    timeline, sample_length = review.timeline, review.task.sample_length
+    text = f"{timeline.last_step:,} steps, {timeline.total_samples:,} samples"
+    if sample_length <= 1:
+        return text
+    bound = "at most " if isinstance(review.config.data, TableData) else ""  # A table's rows vary in length.
+    return f"{text}, {bound}{timeline.total_samples * sample_length:,} tokens"
 
 
 def _exports(review: Review) -> Iterator[tuple[str, str]]:
-    """Where `convert` can take the model."""
+    """Yields a row for each format that `convert` writes, which says whether this model can have it."""
     if (model := review.spec.config) is None:
         return
     problem = models.hf_problem(model)
@@ -129,6 +133,8 @@ def _exports(review: Review) -> Iterator[tuple[str, str]]:
 
 
 def _data(review: Review) -> Iterator[str]:
+    """Yields the table of what each corpus gives to each split, and its footnotes."""
+
     def count(number: int | None) -> str:
         return "-" if number is None else f"{number:,}"
 
@@ -159,6 +165,7 @@ def _data(review: Review) -> Iterator[str]:
 
 
 def _curve(review: Review) -> Iterator[str]:
+    """Yields the learning rate over the remaining steps, as a small bar chart and a table."""
     config, timeline, progress = review.config, review.timeline, review.progress
     steps = range(progress.step + 1, timeline.last_step + 1)
     if not steps:
@@ -166,7 +173,7 @@ def _curve(review: Review) -> Iterator[str]:
         return
 
     def rate(step: int) -> float:
-        """If no step is skipped from now on."""
+        """Returns the rate of a step, if no step is skipped from now on."""
         elapsed = progress.updates + step - steps.start
         if config.schedule.unit == "samples":
             elapsed = progress.updated_samples
@@ -187,6 +194,7 @@ def _curve(review: Review) -> Iterator[str]:
 
 
 def _without_effect(settings: Settings) -> Iterator[str]:
+    """Yields the settings that have no effect here, grouped by the reason."""
     by_reason = defaultdict(list)
     for key, reason in settings.without_effect.items():
         by_reason[reason].append(key)

@@ -15,18 +15,19 @@ from megalith.train.tools.report.history import Series
 _MOST_POINTS = 400
 _MOST_MARKERS = 40
 _WIDE_RANGE = 30  # A largest value so many times the least calls for a logarithmic axis.
-# Okabe and Ito's, which people with colour blindness can tell apart.
+# This is Okabe and Ito's palette, whose colours people with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 
 
 def colours(count: int) -> list[str]:
+    """Returns a different colour for each of so many runs."""
     if count <= len(_COLOURS):
         return list(_COLOURS[:count])
     return [to_hex(matplotlib.colormaps["turbo"](place)) for place in np.linspace(0.03, 0.97, count)]
 
 
 def condense(series: Series) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The mean step, and the mean, least and greatest value, of each of at most 400 runs of rows."""
+    """Cuts a series into at most 400 buckets. Returns their mean steps, and their mean, least and greatest values."""
     steps, values = np.asarray(series.steps), np.asarray(series.values)
     starts = np.unique(np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int))
     sizes = np.diff(starts, append=len(steps))
@@ -41,7 +42,7 @@ def condense(series: Series) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.nda
 def line_chart(
     lines: Mapping[str, Series], *, from_zero: bool = False, marks: Mapping[str, Sequence[int]] | None = None
 ) -> bytes:
-    """`lines` and `marks`, which are steps to flag along the bottom, are keyed by colour."""
+    """Returns an SVG chart of some series. `lines` and `marks`, the steps to flag, are keyed by colour."""
     figure, axes = _new_chart()
     for colour, series in lines.items():
         steps, means, least, greatest = condense(series)
@@ -68,7 +69,7 @@ def line_chart(
 
 
 def load_map(loads: np.ndarray) -> bytes:
-    """[layers, experts] multiples of an even share."""
+    """Returns an SVG heat map of [layers, experts] loads, which are multiples of an even share."""
     figure, axes = _new_chart()
     scale = TwoSlopeNorm(1, 0, max(2, loads.max()))
     cells = axes.imshow(loads, cmap="coolwarm", norm=scale, aspect="auto", interpolation="none")

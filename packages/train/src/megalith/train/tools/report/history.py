@@ -1,4 +1,4 @@
-"""Reads a run folder's metrics and config, keeping only numbers, so that long runs stay small."""
+"""Reads a run folder's metrics and config. It keeps only numbers, so that a long run takes little memory."""
 
 import json
 import logging
@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from megalith.train.checkpoint.resolved_config import find_config
+from megalith.train.checkpoint.run_folder import SWEEP_RECORD, find_config
 from megalith.train.dialects.yaml_file import read_unresolved
 from megalith.train.errors import TrainError
-from megalith.train.tools.sweeps.record import RECORD
 
 logger = logging.getLogger("megalith.train")
 
@@ -27,12 +26,17 @@ _LONGEST_ROW = 1 << 24
 
 @dataclass
 class Series:
+    """Holds the values of one metric, and the step of each."""
+
     steps: "array[float]" = field(default_factory=lambda: array("d"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
 
 
 class History:
-    """`series` holds the finite values of each name; `loads` the last few [layers, experts] token counts."""
+    """Holds what one run has logged.
+
+    `series` has the finite values of each metric, and `loads` the last few [layers, experts] token counts.
+    """
 
     def __init__(self, run: Path) -> None:
         metrics = run if run.is_file() else run / "metrics.jsonl"
@@ -84,15 +88,15 @@ class History:
 
 
 def runs_in(folder: Path) -> list[Path]:
-    """A sweep's folder stands for its members, and for any run of its own."""
-    if not (folder / RECORD).is_file():
+    """Returns the runs that a folder stands for: a sweep's members and any run of its own, or else just itself."""
+    if not (folder / SWEEP_RECORD).is_file():
         return [folder]
     logs = [folder / "metrics.jsonl", *sorted(folder.glob("*=*/metrics.jsonl"))]
     return [log.parent for log in logs if log.is_file() and log.stat().st_size] or [folder]
 
 
 def relative_loads(loads: np.ndarray) -> np.ndarray:
-    """[layers, experts] token counts, as multiples of each layer's even share."""
+    """Returns [layers, experts] token counts as multiples of an even share of their layer."""
     return loads * loads.shape[-1] / loads.sum(1, keepdims=True).clip(min=1)
 
 

@@ -51,6 +51,7 @@ summary { cursor: pointer; margin-top: 16px; }
 
 
 def render(runs: Sequence[Path]) -> str:
+    """Returns the HTML page that compares these runs."""
     histories = [History(run) for run in dict.fromkeys(one for run in runs for one in runs_in(run))]
     names = _short_names([history.folder for history in histories])
     by_colour = dict(zip(charts.colours(len(histories)), histories, strict=True))
@@ -75,14 +76,14 @@ def render(runs: Sequence[Path]) -> str:
 
 
 def _short_names(folders: list[Path]) -> list[str]:
-    """Each folder from where the folders' paths part."""
+    """Returns each folder's path without the start that all of them share."""
     paths = [Path(os.path.normpath(folder.absolute())) for folder in folders]
     shared = os.path.commonpath([path.parent for path in paths])
     return [str(path.relative_to(shared)) for path in paths]
 
 
 def _logged(histories: Iterable[History], *prefixes: str) -> list[str]:
-    """The names with these beginnings, without those that only repeat another, such as a lone set's own."""
+    """Returns the metrics with these prefixes, without those that repeat another's values under a longer name."""
     histories = list(histories)
     distinct: list[str] = []
     for name in dict.fromkeys(name for history in histories for name in history.series):
@@ -93,6 +94,7 @@ def _logged(histories: Iterable[History], *prefixes: str) -> list[str]:
 
 
 def _curves(runs: dict[str, History]) -> Iterator[str]:
+    """Yields a figure for each metric. `runs` is keyed by colour."""
     skipped = {colour: history.skipped_steps for colour, history in runs.items()}
     titles = {"loss": "Training loss" + " (× marks a skipped step)" * any(skipped.values())}
     titles |= {name: name for name in _logged(runs.values(), "val_", "validation_")} | _TITLES
@@ -119,6 +121,8 @@ def _figure(caption: str, svg: bytes, name: str) -> str:
 
 
 def _results(histories: list[History]) -> dict[str, list[str]]:
+    """Returns the rows of the results table, each with a cell for each run."""
+
     def last(history: History, name: str) -> str:
         return f"{history.series[name].values[-1]:.5g}" if name in history.series else _ABSENT
 
@@ -147,6 +151,8 @@ def _results(histories: list[History]) -> dict[str, list[str]]:
 
 
 def _settings(histories: list[History], labels: list[str]) -> Iterator[str]:
+    """Yields the HTML that lists the settings in which the runs differ, and then those that they share."""
+
     def show(value: object) -> str:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
@@ -175,7 +181,7 @@ def _settings(histories: list[History], labels: list[str]) -> Iterator[str]:
 
 
 def _table(headings: list[str], rows: dict[str, list[str]]) -> str:
-    """The headings are HTML; the rows are text."""
+    """Returns an HTML table. The headings are HTML already, and the rows are text to be escaped."""
     head = "".join(f"<th>{heading}</th>" for heading in headings)
     body = "".join(
         f"<tr><th>{escape(name)}</th>{''.join(f'<td>{escape(cell)}</td>' for cell in cells)}</tr>\n"

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from megalith.train.dialects.settings import DIALECTS
+from megalith.train.dialects.command_line import DIALECTS
 from megalith.train.errors import TrainError
 
 _OVERRIDE = re.compile(r"(\+*([A-Za-z_][\w.]*))=(.*)", re.DOTALL)
@@ -20,16 +20,18 @@ _COMMA_FIELDS = {"data.split", "run_dir"}
 
 
 class Member(NamedTuple):
+    """Describes one combination of a sweep's values."""
+
     name: str
-    """Its folder. It follows from the values, so that a sweep which gains some keeps its earlier members."""
+    """The name of its folder. It follows from the values, so a sweep that gains values keeps its earlier members."""
     choices: dict[str, str]
     """The value of each swept key, both as the user spelt them."""
     words: list[str]
-    """Its command line."""
+    """Its command line, with one value for each swept key."""
 
 
 def combinations(words: Sequence[str]) -> list[Member]:
-    """The last key varies fastest."""
+    """Returns a member for each combination of the swept values on a command line. The last key varies fastest."""
     found = {place: match for place, word in enumerate(words) if (match := _OVERRIDE.fullmatch(word))}
     last = {_key(match): place for place, match in found.items()}  # A later override replaces an earlier one.
     axes = {place: values for key, place in last.items() if (values := _values(key, found[place][3]))}
@@ -57,7 +59,7 @@ def _key(override: re.Match[str]) -> str:
 
 
 def _values(key: str, text: str) -> Sequence[str | int]:
-    """None, unless the key is swept."""
+    """Returns the values of an override that sweeps its key, and an empty list for any other."""
     if match := _RANGE.fullmatch(text):
         if values := range(*(int(number) for number in match.groups() if number)):
             return values[: _MOST_MEMBERS + 1]
@@ -77,12 +79,13 @@ def _values(key: str, text: str) -> Sequence[str | int]:
 
 
 def _has_own_commas(key: str) -> bool:
+    """Returns whether one value of this key, in any dialect, may contain commas."""
     rows = (row for dialect in DIALECTS for row in dialect.options if row.key == key)
     return bool(_COMMA_FIELDS & {key, *(field for row in rows for field in row.fields)})
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are outside brackets and quotes."""
+    """Splits a text at the commas that are outside brackets and quotes."""
     parts, depth, quote = [""], 0, ""
     for character in text:
         if quote:
@@ -99,6 +102,7 @@ def _split(text: str) -> list[str]:
 
 
 def _folder_name(choices: dict[str, str]) -> str:
+    """Returns a safe folder name for these values. It ends in a hash if they had to be changed or cut."""
     pairs = [f"{key}={value}" for key, value in sorted(choices.items())]
     exact = ",".join(pairs)
     safe = ",".join(re.sub(r"[^\w.=+-]+", "_", pair, flags=re.ASCII).strip("_") for pair in pairs)

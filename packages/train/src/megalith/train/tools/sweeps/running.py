@@ -7,7 +7,7 @@ import logging
 import sys
 import time
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,24 +17,20 @@ from megalith.train.api import train
 from megalith.train.checkpoint.exports import export_step
 from megalith.train.checkpoint.files import json_safe
 from megalith.train.checkpoint.outputs import check_writable
-from megalith.train.checkpoint.run_folder import METRICS, FolderInUseError
+from megalith.train.checkpoint.run_folder import METRICS, SWEEP_RECORD, FolderInUseError
 from megalith.train.config.fields import flatten
 from megalith.train.config.run import RunConfig
-from megalith.train.dialects.settings import Arguments, Settings, load_settings_with
+from megalith.train.dialects.settings import Arguments, Settings
 from megalith.train.errors import TrainError, is_user_error
-from megalith.train.migrations.config import upgrade
+from megalith.train.migrations.sweeps import matches_unupgraded_digest
 from megalith.train.tools.sweeps.combinations import Member, combinations
-from megalith.train.tools.sweeps.former_defaults import FORMER_DEFAULTS, kept_defaults, stored_settings
-from megalith.train.tools.sweeps.record import RECORD, Outcome, Sweep, read_outcomes, write_outcome
+from megalith.train.tools.sweeps.members import load_members, stored_settings
+from megalith.train.tools.sweeps.record import Outcome, Sweep, read_outcomes, write_outcome
 
 logger = logging.getLogger("megalith.train")
 
-# Members would write over each other's.
-_OUTPUT_FILES = (
-    *("log.file", "log.tensorboard_dir", "checkpoint.nemo_path"),
-    *("data.validation.predictions_prefix", "data.test.predictions_prefix"),
-)
-_NOT_SHAPING = ("checkpoint.resume", "duration.pause_every", "duration.pause_after_minutes")
+# A member that has finished or diverged is not trained again for a change in one of these.
+_LEFT_OUT_OF_DIGEST = ("checkpoint.resume", "duration.pause_every", "duration.pause_after_minutes")
 
 
 def sweep(settings: Arguments, *, owns_process: bool = False) -> Sweep:
@@ -44,11 +40,11 @@ def sweep(settings: Arguments, *, owns_process: bool = False) -> Sweep:
     """
     words = [str(word) for word in ([settings] if isinstance(settings, str | Path) else settings)]
     members, began = combinations(words), time.monotonic()
-    folder, loaded = _load_all(members)
+    folder, loaded = load_members(members)
     first = next(iter(loaded.values())).config
     _refuse_launcher(first)
     try:
-        check_writable(folder / RECORD, "the sweep's record in `run_dir`")
+        check_writable(folder / SWEEP_RECORD, "the sweep's record in `run_dir`")
     except TrainError as error:
         raise error.spelled(next(iter(loaded.values())).spellings) from None
     result = Sweep(folder, {member.name: Outcome(member.choices) for member in members})
@@ -62,7 +58,9 @@ def sweep(settings: Arguments, *, owns_process: bool = False) -> Sweep:
         result.outcomes[member.name] = outcome
         # Settings that never get to train leave nothing behind, and what the member had reached stays on record.
         if outcome.problem and not outcome.results and earlier and earlier.results:
-            logger.warning(f"{member.name} keeps its earlier result in {folder / RECORD}, but is not ranked.")
+            logger.warning(
+                f"{member.name} keeps its earlier result in {folder / SWEEP_RECORD}, but is not ranked."
+            )
         elif folder.exists():
             write_outcome(folder, member.name, outcome)
         if result.signal:
@@ -71,42 +69,6 @@ def sweep(settings: Arguments, *, owns_process: bool = False) -> Sweep:
     if len(problems) == len(members) and not any(one.results for one in result.outcomes.values()):
         raise TrainError(*problems)
     return _ranked(result, loaded)
-
-
-def _load_all(members: list[Member]) -> tuple[Path, dict[str, Settings]]:
-    """So that a slip in the last value is named before the first one has trained."""
-    folder, as_new, loaded = None, {}, {}
-    for member in members:
-        try:
-            # The sweep's folder may hold a run of its own, whose model is not the members'.
-            as_new[member.name] = load_settings_with(member.words, {"checkpoint.resume": "never"})
-            shared = as_new[member.name].config
-            folder = folder or Path(shared.run_dir)
-            loaded[member.name] = load_settings_with(member.words, _own_places(shared, folder, member.name))
-        except TrainError as error:
-            raise TrainError(
-                *(p._replace(text=f"with {member.name}, {p.text}") for p in error.problems)
-            ) from None
-    assert folder is not None
-    if all(settings.config.checkpoint.resume == "never" for settings in loaded.values()):
-        return folder, loaded
-    kept = kept_defaults(folder, members, as_new)
-    for member in (member for member in members if kept[member.name]):
-        places = _own_places(as_new[member.name].config, folder, member.name)
-        loaded[member.name] = load_settings_with(member.words, places | kept[member.name])
-    if taken := dict.fromkeys(f"`{f}` is {value}" for own in kept.values() for f, value in own.items()):
-        note = f"As in the members that {folder} already has, {', '.join(taken)}."
-        logger.info(loaded[members[0].name].respell(note))
-    return folder, loaded
-
-
-def _own_places(config: RunConfig, folder: Path, name: str) -> dict[str, str]:
-    values = flatten(config.model_dump())
-    paths = {field: Path(values[field]) for field in _OUTPUT_FILES if values.get(field)}
-    places = {field: str(path.with_name(f"{path.stem}-{name}{path.suffix}")) for field, path in paths.items()}
-    if config.log.wandb:
-        places["log.wandb_name"] = f"{config.log.wandb_name or folder.name}/{name}"
-    return places | {"run_dir": str(folder / name)}
 
 
 def _refuse_launcher(config: RunConfig) -> None:
@@ -120,7 +82,7 @@ def _refuse_launcher(config: RunConfig) -> None:
 
 
 def _within_time(settings: Settings, began: float) -> Settings | None:
-    """`duration.pause_after_minutes` counts for the whole sweep. None if that time is over."""
+    """Returns the settings with what is left of the sweep's `duration.pause_after_minutes`, or None if nothing is."""
     duration = settings.config.duration
     if duration.pause_after_minutes is None:
         return settings
@@ -133,7 +95,7 @@ def _within_time(settings: Settings, began: float) -> Settings | None:
 def _run_member(
     member: Member, settings: Settings, earlier: Outcome | None, owns_process: bool
 ) -> tuple[Outcome, int | None]:
-    """Also returns any signal that stopped it."""
+    """Trains or resumes one member. Returns its outcome, and the number of any signal that stopped it."""
     config, folder = settings.config, Path(settings.config.run_dir)
     # Any other member resumes, which notices changed data too.
     final = ("diverged",) if config.checkpoint.enabled else ("diverged", "finished")
@@ -163,27 +125,21 @@ def _run_member(
     return outcome, latest.get("signal")
 
 
-def _digest(config: RunConfig, without: Collection[str] = (), instead: Mapping[str, Any] = {}) -> str:
-    values = flatten(config.model_dump(mode="json")) | dict(instead)
-    values["checkpoint.export_best"] = bool(config.checkpoint.export_best)  # As earlier releases had it.
-    kept = {field: value for field, value in values.items() if field not in (*_NOT_SHAPING, *without)}
-    return hashlib.blake2b(json.dumps(kept).encode(), digest_size=8).hexdigest()
+def _digest(config: RunConfig) -> str:
+    """Returns a digest of the fields that are not at their defaults, so that adding a new field does not change it."""
+    values = flatten(config.model_dump(mode="json", exclude_defaults=True))
+    covered = {field: value for field, value in values.items() if field not in _LEFT_OUT_OF_DIGEST}
+    return hashlib.blake2b(json.dumps(covered, sort_keys=True).encode(), digest_size=16).hexdigest()
 
 
 def _has_same_settings(earlier: Outcome, config: RunConfig) -> bool:
-    """A field that the member's resolved config lacks is from a later release, and counts only if it is set."""
-    newer, outdated = list[str](), dict[str, Any]()
-    if stored := stored_settings(Path(config.run_dir)):
-        chosen = flatten(config.model_dump(exclude_defaults=True)).items()
-        given = [f"{field}." for field, value in chosen if (field, value) not in FORMER_DEFAULTS.items()]
-        known = given + [f"{field}." for field in stored]
-        newer = [f for f in flatten(config.model_dump()) if not any(k.startswith(f"{f}.") for k in known)]
-        current = upgrade(stored)  # The format's version, and the defaults that have changed, are no choices.
-        outdated = {f: old for f, old in stored.items() if current.get(f) != old and f"{f}." not in given}
-    return earlier.settings_digest in (_digest(config), _digest(config, newer, outdated))
+    if earlier.settings_digest == _digest(config):
+        return True
+    return matches_unupgraded_digest(earlier.settings_digest, config, stored_settings(Path(config.run_dir)))
 
 
 def _last_change(folder: Path) -> int | None:
+    """Returns the time at which the member's metrics were last written, if it has any."""
     with suppress(OSError):
         return (folder / METRICS).stat().st_mtime_ns
     return None
@@ -199,12 +155,12 @@ def _free_devices() -> None:
 
     gc.collect()
     if "torch._dynamo" in sys.modules:
-        torch.compiler.reset()  # Or the members' graphs would count toward one limit on recompiling.
+        torch.compiler.reset()  # Otherwise all the members' graphs would count toward one limit on recompiling.
     torch.cuda.empty_cache()
 
 
 def _ranked(result: Sweep, loaded: Mapping[str, Settings]) -> Sweep:
-    """By what ranks a run's checkpoints, or else by the training loss."""
+    """Returns the sweep with the metric that ranks it: the one that ranks checkpoints, or else a loss."""
     scored = [name for name, outcome in result.outcomes.items() if outcome.status == "finished"]
     if not scored:
         return result
@@ -217,7 +173,7 @@ def _ranked(result: Sweep, loaded: Mapping[str, Settings]) -> Sweep:
 
 
 def _is_maximised(config: RunConfig) -> bool:
-    """Only the task knows which way its score goes."""
+    """Returns whether a higher monitored score is better, which only the opened task knows."""
     from megalith.train.interfaces.importing import importable
     from megalith.train.interfaces.randomness import keeping_random_state
     from megalith.train.preflight.plugins import Given

@@ -1,4 +1,4 @@
-"""Which settings, and which of the files that they name, differ from those of a checkpoint."""
+"""Finds the settings, and the files that they name, that differ from those of a checkpoint."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,9 @@ from megalith.train.checkpoint.checkpoints import Checkpoint
 from megalith.train.checkpoint.data_files import DataFile, bounded_checksum
 from megalith.train.config.fields import flatten
 from megalith.train.config.run import RunConfig
-from megalith.train.migrations.config import upgrade
 
 _KINDS = ("data.kind", "optimizer.kind")
+LIMITS = ("duration.steps", "duration.epochs", "duration.samples")
 TRAINING_FILES = (
     "data.prefixes",
     "data.path",
@@ -31,15 +31,17 @@ _NOT_READING = (
     *("data.validation", "data.test", "data.head.", "data.shuffle", "data.drop_last"),
     *("data.probabilities", "data.temperature"),
 )
-_TOKENIZED_KINDS = ("indexed", "hdf5")
-# Sections whose later fields only the user sets.
-_NEVER_FILLED_IN = ("model.", "lora.", "optimizer.", "schedule.", "batch.")
+# No task fills in a field of these sections, so one that is not at its default was set by the user.
+_SET_BY_USER_ONLY = ("model.", "lora.", "optimizer.", "schedule.", "batch.")
 _CHECKED_BYTES = 1 << 26
 
 
 def input_checksums(config: RunConfig) -> dict[str, list[str]]:
-    """As in a checkpoint. Tokenized data is left out, since no setting can be mistaken for a change in it."""
-    sections = {"tokenizer"} if config.data.kind in _TOKENIZED_KINDS else {"tokenizer", "data"}
+    """Returns the checksums of the files that each setting of the tokenizer and the data names.
+
+    Data that is already tokenized is left out, since no change of a setting can be mistaken for a change in it.
+    """
+    sections = {"tokenizer"} if config.data.is_tokenized else {"tokenizer", "data"}
     found = {}
     for field, value in flatten(config.model_dump(mode="json", include=sections)).items():
         paths = [os.path.expanduser(name) for name in _names(value)]  # noqa: PTH111  Never raises.
@@ -48,39 +50,50 @@ def input_checksums(config: RunConfig) -> dict[str, list[str]]:
     return found
 
 
+def joined(clauses: Sequence[str]) -> str:
+    """Joins the clauses of a message with commas, and leaves out repeats."""
+    return ", ".join(dict.fromkeys(clauses))
+
+
 def _names(value: Any) -> list[str]:
     return [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
 
 
 class Changes:
-    """Its methods give clauses for a message, each of which names a setting."""
+    """Compares a config with a checkpoint's. Its methods return clauses for a message, each naming a setting.
+
+    `before` and `now` have the two configs as dotted fields, and `fields` has a clause for each field that differs.
+    """
 
     def __init__(self, config: RunConfig, checkpoint: Checkpoint, inputs: Mapping[str, list[str]]) -> None:
-        """A field that the checkpoint lacks is newer than it, and had its default, unless its section was null."""
+        """Compares the fields. `inputs` is what `input_checksums` returns for the config."""
         self.config, self.checkpoint, self._inputs = config, checkpoint, inputs
-        first: dict[str, Any] = {"optimizer.kind": "adamw", "callbacks": []}  # Before there was a choice.
-        before, now = first | upgrade(flatten(checkpoint.config)), flatten(config.model_dump(mode="json"))
-        for field in _KINDS:  # A class may move to another module.
+        before, now = flatten(checkpoint.config), flatten(config.model_dump(mode="json"))
+        for field in _KINDS:  # A plug-in's class may move to another module.
             if before[field].partition(":")[2] == now[field].partition(":")[2] != "":
                 before[field] = now[field]
-        if now.get("lora.embeddings") is False and "lora.rank" in before:  # A stored null froze them too.
+        if now.get("lora.embeddings") is False and "lora.rank" in before:  # A stored null means false too.
             before["lora.embeddings"] = bool(before.get("lora.embeddings"))
-        usual = flatten(config.model_dump(mode="json", exclude_defaults=True))
-        grown = [
+        # A field that the checkpoint lacks had its default, so it has changed only if the user has set it since, or if
+        # its whole section was null.
+        chosen = flatten(config.model_dump(mode="json", exclude_defaults=True))
+        added = [
             field
             for field in now
             if field not in before
-            and (_lies_in_null(field, before) or (field in usual and field.startswith(_NEVER_FILLED_IN)))
+            and (
+                _was_null_section(field, before) or (field in chosen and field.startswith(_SET_BY_USER_ONLY))
+            )
         ]
         self.before, self.now = before, now
         self.fields = {
             field: f"`{field}` was {before.get(field)} and is {now.get(field)}"
-            for field in (*before, *grown)
+            for field in (*before, *added)
             if before.get(field) != now.get(field)
         }
 
     def among(self, *starts: str, but: tuple[str, ...] = ()) -> list[str]:
-        """The changed fields that begin in one of these ways."""
+        """Returns the clauses of the changed fields that start with one of `starts`, and with none of `but`."""
         return [
             text
             for field, text in self.fields.items()
@@ -88,7 +101,7 @@ class Changes:
         ]
 
     def in_files(self, *starts: str, but: tuple[str, ...] = (), verb: str = "trained on") -> list[str]:
-        """The files of such fields that are known to have other content."""
+        """Returns a clause for each file of such fields that is known to have other content now."""
         found = []
         for field, checksums in self._inputs.items():
             earlier = self.checkpoint.inputs.get(field, checksums)
@@ -106,14 +119,14 @@ class Changes:
         return found
 
     def in_reading(self) -> list[str]:
-        """What can make other examples of the same training files, such as a length, a column or a template."""
-        if self.config.data.kind in _TOKENIZED_KINDS:
+        """Returns the changes that can turn the same training files into other examples, such as a new template."""
+        if self.config.data.is_tokenized:
             return []
         settings = self.among("data.", but=_NOT_READING)
         return settings + self.in_files("data.", but=(*_NOT_READING, *self.fields), verb="began with")
 
     def in_training_data(self, files: Sequence[DataFile]) -> list[str]:
-        """Why these are not the checkpoint's files. It is empty if they are."""
+        """Returns the reasons why these training files are not the checkpoint's, or none if they are."""
         earlier, reading = self.checkpoint.data, self.in_reading()
         if len(files) == len(earlier) and all(map(DataFile.is_same, files, earlier)):
             return []
@@ -123,7 +136,7 @@ class Changes:
                 f"this release reads `{fields[0]}` otherwise than the one that began the run"
             ]
         if fields and reading and not self.among(*fields):
-            return reading  # An earlier release's checkpoint cannot tell, and the settings are the likelier cause.
+            return reading  # The files have no checksums to compare, and the settings are the likelier cause.
         by_name = {file.name: file for file in earlier}
         pairs = [
             (by_name[file.name], file)
@@ -142,7 +155,7 @@ class Changes:
         return [*(found or listed or ["the training data was {} and is {}".format(*names)]), *reading]
 
     def in_tokenizer(self) -> list[str]:
-        """For a tokenizer that the settings name, and that is known to give other ids."""
+        """Returns the changes that explain why the tokenizer that the settings name gives other ids."""
         fields = [field for field in self.now if field.startswith("tokenizer.")]
         # A section that was null differs in every field.
         changed = [self.fields[f] for f in fields if f in self.fields and (self.before.get(f) or self.now[f])]
@@ -154,5 +167,5 @@ class Changes:
         )
 
 
-def _lies_in_null(field: str, values: Mapping[str, Any]) -> bool:
+def _was_null_section(field: str, values: Mapping[str, Any]) -> bool:
     return values.get(field.rpartition(".")[0], 0) is None

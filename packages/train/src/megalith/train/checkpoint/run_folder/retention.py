@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints are best, and which can go."""
+"""Ranks a run's checkpoints, and chooses those to delete."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,10 @@ from megalith.train.checkpoint.checkpoints import Checkpoint
 
 
 def best_first(checkpoints: list[Checkpoint], monitor: str, mode: str) -> list[Checkpoint]:
-    """By the monitored value, and then by recency. Those that lack it, or had it on other data, come last."""
+    """Sorts checkpoints by the monitored value, and then newest first.
+
+    Those that lack the value, or that were validated on other data than the newest, come last.
+    """
     present = next(filter(None, (checkpoint.validation for checkpoint in reversed(checkpoints))), None)
 
     def merit(checkpoint: Checkpoint) -> tuple[bool, float, int]:
@@ -19,20 +22,20 @@ def best_first(checkpoints: list[Checkpoint], monitor: str, mode: str) -> list[C
 
 
 def surplus(checkpoints: list[Checkpoint], monitor: str, mode: str, keep: int) -> list[Checkpoint]:
-    """Those that are neither the newest, nor among the best, nor the best on earlier validation data.
+    """Returns the checkpoints to delete from a list that is oldest first.
 
-    `checkpoints` is oldest first.
+    The newest stays, as do the `keep` best, the best on each earlier validation set, and any that a user has changed.
     """
     ours = [checkpoint for checkpoint in checkpoints if checkpoint.is_as_saved()]
     ranked = best_first(ours, monitor, mode)
     staying = [
         checkpoints[-1],
-        *(_former_bests(ours, checkpoints[-1].validation, monitor, mode) if keep else ()),
+        *(_best_on_earlier_data(ours, checkpoints[-1].validation, monitor, mode) if keep else ()),
     ]
     return [old for old in ranked[keep:] if not any(old is one for one in staying)]
 
 
-def _former_bests(
+def _best_on_earlier_data(
     checkpoints: list[Checkpoint], present: str | None, monitor: str, mode: str
 ) -> Iterator[Checkpoint]:
     """Yields the best on each validation set but the present one, since no later score shows it to be worse."""
@@ -49,5 +52,5 @@ def _former_bests(
             if own == monitor:
                 rivals.append(checkpoint)
             else:
-                yield checkpoint  # Which way its own monitor goes is not recorded, so it may be the best.
+                yield checkpoint  # The direction of its own monitor is not recorded, so it may be the best.
         yield from best_first(rivals, monitor, mode)[:1]

@@ -1,4 +1,4 @@
-"""A view of a checkpoint or an export that stays whole while a live run deletes or replaces its files."""
+"""A view of a checkpoint or an export that stays readable while its run deletes or replaces the files."""
 
 import errno
 import os
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Snapshot:
-    """A temporary folder of links to the files as they are now. It lasts as long as this object.
+    """Keeps a temporary folder of links to a folder's files as they are now, for as long as this object lives.
 
     On Linux each link leads to an open descriptor, which keeps a deleted file readable. So nothing is copied, the run
     folder may be read-only, and a killed reader pins no disk space. Raises FileNotFoundError if the files have gone.
@@ -44,7 +44,7 @@ class Snapshot:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Within this, an error names the folder that the user knows, and says if that has been deleted."""
+        """Makes an error in the block name the folder that the user knows, and say if that has been deleted."""
         try:
             yield
         except Exception as error:
@@ -59,10 +59,11 @@ class Snapshot:
             raise
 
     def renamed(self, message: str) -> str:
+        """Returns the message with the original folder's path in place of the snapshot's."""
         return message.replace(str(self.path), str(self._source))
 
     def holding(self, weights: LazyWeights) -> LazyWeights:
-        """Returns the same weights, which keep this snapshot for as long as they can be read."""
+        """Returns the same weights, which keep this snapshot alive for as long as they exist."""
         return LazyWeights(
             {name: LazyTensor(one.shape, partial(self._read, one)) for name, one in weights.tensors.items()}
         )
@@ -72,6 +73,7 @@ class Snapshot:
             return tensor.read()
 
     def _hold(self, file: Path) -> None:
+        """Adds a link that keeps the file readable after it is deleted, as far as the system allows."""
         link = self.path / file.relative_to(self._source)
         try:
             if not file.is_file():
@@ -88,7 +90,7 @@ class Snapshot:
 
 
 def _open(file: Path) -> int:
-    """A checkpoint has a file for each rank, which may be more than a process can open by default."""
+    """Opens a file descriptor, and raises the limit on open files if need be: a checkpoint has a file for each rank."""
     descriptor = os.open(file, os.O_RDONLY)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if descriptor > soft // 2 > 0:

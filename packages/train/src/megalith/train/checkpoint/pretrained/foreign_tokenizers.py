@@ -1,4 +1,4 @@
-"""The tokenizer that a NeMo or Megatron-LM checkpoint packs or names, and the way it framed its inputs."""
+"""Rebuilds the tokenizer that a NeMo or Megatron-LM checkpoint packs or names, and the format of its prompts."""
 
 import json
 import re
@@ -20,6 +20,7 @@ _FILE_KEYS = ("vocab_file", "merge_file", "model", "tokenizer_model")
 
 
 def stored_tokenizer(model: StoredModel, source: Path) -> Tokenizer:
+    """Returns the model's tokenizer, with the ids that NeMo or Megatron-LM gave it. Raises if it has none."""
     with _unpacked(model) as folder:
         if (folder / _OWN_MANIFEST).is_file():
             return load_tokenizer(folder)
@@ -27,7 +28,7 @@ def stored_tokenizer(model: StoredModel, source: Path) -> Tokenizer:
         try:
             section = dict(model.settings if is_megatron else model.settings.get("tokenizer") or {})
             section |= {key: _locate(section[key], folder, source) for key in _FILE_KEYS if section.get(key)}
-            tokenizer = (_megatrons if is_megatron else _nemos)(model, section, folder)
+            tokenizer = (_megatron_tokenizer if is_megatron else _nemo_tokenizer)(model, section, folder)
         except (ValueError, OSError, TypeError, AttributeError) as error:
             cause = str(error).replace(f"{folder}/", _PACKED)
             kind = TokenizerHubError if isinstance(error, TokenizerHubError) else TokenizerError
@@ -38,11 +39,11 @@ def stored_tokenizer(model: StoredModel, source: Path) -> Tokenizer:
 
 
 def stored_prompts(model: StoredModel, tokenizer: Tokenizer | None) -> PromptFormat | None:
-    """That of an archive of ours, or of a T5 that NeMo has fine-tuned."""
+    """Returns the prompt format of an archive that Megalith wrote, or of a T5 that NeMo fine-tuned; otherwise None."""
     with _unpacked(model) as folder:
         if prompts := PromptFormat.read(folder):
             return prompts
-    pairs = _fine_tuning(model)
+    pairs = _fine_tuning_settings(model)
     if not pairs or tokenizer is None:
         return None
     ends = ((_start_id(model, tokenizer), "add_bos_to_input"), (tokenizer.eos_id, "add_eos_to_input"))
@@ -53,24 +54,27 @@ def stored_prompts(model: StoredModel, tokenizer: Tokenizer | None) -> PromptFor
 
 
 def with_start_id(config: ModelConfig, model: StoredModel, tokenizer: Tokenizer) -> ModelConfig:
+    """Returns the config with its decoder's start token filled in, if it is a T5's that lacks one."""
     is_unset = isinstance(config, T5Config) and config.decoder_start_id is None
     return config.model_copy(update={"decoder_start_id": _start_id(model, tokenizer)}) if is_unset else config
 
 
 def _start_id(model: StoredModel, tokenizer: Tokenizer) -> int | None:
-    """The token that a T5's decoder was trained to start from."""
-    uses_pad = tokenizer.bos_id is None or _fine_tuning(model).get("replace_bos_with_pad")
+    """Returns the token that a T5's decoder was trained to start from."""
+    uses_pad = tokenizer.bos_id is None or _fine_tuning_settings(model).get("replace_bos_with_pad")
     return tokenizer.pad_id if uses_pad else tokenizer.bos_id
 
 
-def _fine_tuning(model: StoredModel) -> Settings:
+def _fine_tuning_settings(model: StoredModel) -> Settings:
+    """Returns the `train_ds` section of a T5 that NeMo fine-tuned, and an empty one for any other model."""
     match model.settings:
         case {"data": {"train_ds": dict(pairs)}} if model.config.family == "t5":
             return pairs
     return {}
 
 
-def _nemos(model: StoredModel, section: Settings, folder: Path) -> Tokenizer | None:
+def _nemo_tokenizer(model: StoredModel, section: Settings, folder: Path) -> Tokenizer | None:
+    """Builds the tokenizer that NeMo's `tokenizer` section describes, or returns None if that cannot be done."""
     name, vocabulary, merges = (section.get(key) for key in ("type", "vocab_file", "merge_file"))
     if encoder := model.settings.get("language_model"):  # BERTLMModel.
         published = None if encoder.get("config") else encoder.get("pretrained_model_name")
@@ -98,7 +102,7 @@ def _nemos(model: StoredModel, section: Settings, folder: Path) -> Tokenizer | N
 def _reordered_sentencepiece(
     model: StoredModel, section: Settings, extra_ids: int, folder: Path
 ) -> Tokenizer:
-    """NeMo's copies of Google's T5 keep Google's ids: the sentinels count down, before NeMo's own tokens."""
+    """Builds the tokenizer of NeMo's copies of Google's T5, whose sentinels count down before NeMo's own tokens."""
     is_googles = bool(section.get("add_sentinel_tokens_first"))
     own = load_tokenizer(section.get("model") or "")
     lacks = {
@@ -119,12 +123,13 @@ def _reordered_sentencepiece(
         "add_bos_token": False,
         "add_eos_token": is_googles,
     }
-    if is_googles and not _fine_tuning(model):
+    if is_googles and not _fine_tuning_settings(model):
         settings["bos_token"] = None  # Its row has never been trained.
     return _load_with(settings, "tokenizer.model", Path(section["model"]).read_bytes(), folder)
 
 
-def _megatrons(model: StoredModel, arguments: Settings, folder: Path) -> Tokenizer | None:
+def _megatron_tokenizer(model: StoredModel, arguments: Settings, folder: Path) -> Tokenizer | None:
+    """Builds the tokenizer that Megatron-LM's arguments describe, or returns None if that cannot be done."""
     kind, vocabulary = arguments["tokenizer_type"], arguments.get("vocab_file")
     if kind in ("HuggingFaceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer"):
         return build_tokenizer("HuggingFaceTokenizer", model=arguments.get("tokenizer_model"))
@@ -143,7 +148,7 @@ def _megatrons(model: StoredModel, arguments: Settings, folder: Path) -> Tokeniz
 
 
 def _load_with(settings: Settings, name: str, content: bytes, parent: Path, extra_ids: int = 0) -> Tokenizer:
-    """A Hugging Face folder can say which tokens are added and what each is for."""
+    """Loads a vocabulary file as a Hugging Face folder, whose `settings` can name added tokens and their roles."""
     folder = Path(tempfile.mkdtemp(dir=parent))
     (folder / name).write_bytes(content)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -152,7 +157,7 @@ def _load_with(settings: Settings, name: str, content: bytes, parent: Path, extr
 
 @contextmanager
 def _unpacked(model: StoredModel) -> Iterator[Path]:
-    """A temporary folder with an archive's other files, under their original names."""
+    """Yields a temporary folder with the archive's files other than weights, under their original names."""
     with tempfile.TemporaryDirectory() as folder:
         for name, read in model.files.items():
             (Path(folder) / _original_name(name)).write_bytes(read())
@@ -160,11 +165,12 @@ def _unpacked(model: StoredModel) -> Iterator[Path]:
 
 
 def _original_name(member: str) -> str:
+    """Returns the name of an archive's member without the hash that NeMo puts before it."""
     return re.sub(r"^[0-9a-f]{32}_(?=.*[^.])", "", Path(member).name)
 
 
 def _locate(name: str, packed: Path, source: Path) -> str:
-    """A path from another machine stands for the file of that name in the archive, or beside the checkpoint."""
+    """Finds a file that the settings name by its path on another machine, in the archive or near the checkpoint."""
     filename = _original_name(name.removeprefix(_PACKED))
     if (packed / filename).is_file():
         return str(packed / filename)
@@ -175,5 +181,5 @@ def _locate(name: str, packed: Path, source: Path) -> str:
 def _is_readable_file(path: Path) -> bool:
     try:
         return path.is_file()
-    except OSError:  # Such as in somebody else's home.
+    except OSError:  # The path may lie in somebody else's home folder.
         return False

@@ -1,33 +1,33 @@
-"""The run folder's copy of the resolved config, which never takes the place of a file that a user wrote."""
+"""Writes the resolved config into the run folder, without ever replacing a file that a user wrote or edited."""
 
 import zlib
 from pathlib import Path
 
-import yaml
-
 from megalith.train.checkpoint import files
 from megalith.train.checkpoint.checkpoints import list_checkpoints
-from megalith.train.config.fields import flatten
 from megalith.train.config.run import RunConfig
-from megalith.train.dialects.native import dump_yaml, to_yaml
-from megalith.train.migrations.config import is_first_resolved
+from megalith.train.config.writing import dump_yaml
+from megalith.train.migrations.run_folder import is_unedited_without_header
 
 _USUAL, _BESIDE = "config.yaml", "config.resolved.yaml"
 
 
 def find_config(run_dir: Path) -> Path:
-    """Where the resolved config is, if the run has one."""
+    """Returns the path of the run's resolved config, which may not exist."""
     return run_dir / (_BESIDE if (run_dir / _BESIDE).exists() else _USUAL)
 
 
 def written_configs(run_dir: Path) -> list[Path]:
-    """Those that a run wrote, and that nobody has edited since."""
+    """Returns the config files that a run wrote in this folder, and that nobody has edited since."""
     return [path for name in (_USUAL, _BESIDE) if (path := run_dir / name).is_file() and _is_untouched(path)]
 
 
 def write_config(config: RunConfig, ours: list[Path]) -> None:
-    """`ours` is what `written_configs` gave, while the checkpoints were still in place."""
-    run_dir, body = Path(config.run_dir), to_yaml(config)
+    """Writes config.yaml or, if that is the user's file, config.resolved.yaml.
+
+    `ours` is what `written_configs` returned before any checkpoint was moved.
+    """
+    run_dir, body = Path(config.run_dir), dump_yaml(config.model_dump(mode="json"))
     usual, beside = run_dir / _USUAL, run_dir / _BESIDE
     path = beside if usual.exists() and usual not in ours else usual
     if beside.exists() and beside not in ours:
@@ -38,6 +38,7 @@ def write_config(config: RunConfig, ours: list[Path]) -> None:
 
 
 def _header(body: str) -> str:
+    """Returns the first line of the file, which has a checksum of the rest."""
     return f"# Written by Megalith, which never replaces it once it is edited ({zlib.crc32(body.encode()):08x}).\n"
 
 
@@ -46,13 +47,4 @@ def _is_untouched(path: Path) -> bool:
     body = text.partition("\n")[2]
     if text == _header(body) + body:
         return True
-    if not text.startswith("version: 1\nrun_dir: "):
-        return False
-    # The first release wrote no header, but the same settings into its checkpoints.
-    if saved := list_checkpoints(path.parent):
-        return any(text == dump_yaml(checkpoint.config) for checkpoint in saved)
-    try:
-        values = yaml.safe_load(text)
-    except yaml.YAMLError:
-        return False
-    return is_first_resolved(flatten(values)) and text == dump_yaml(values)
+    return is_unedited_without_header(text, [checkpoint.path for checkpoint in list_checkpoints(path.parent)])

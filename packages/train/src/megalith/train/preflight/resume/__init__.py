@@ -1,0 +1,1 @@
+"""Compares the checkpoint that a run resumes with its present settings, files and model."""

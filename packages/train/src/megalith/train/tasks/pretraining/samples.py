@@ -1,0 +1,102 @@
+"""Cuts a part of a dataset into the samples that the run's model family trains on."""
+
+from functools import cached_property
+from typing import Any
+
+from megalith.indexed_data import (
+    BertSamples,
+    GptSamples,
+    IndexedDataset,
+    SampleSource,
+    SpanCorruptionSamples,
+    Vocabulary,
+)
+from megalith.models import BertConfig, GptConfig, T5Config
+from megalith.train.errors import TrainError
+from megalith.train.tasks.pretraining.corpora import Corpora
+
+
+class SampleBuilder:
+    """Builds GPT's, BERT's or T5's samples from the datasets of a run."""
+
+    def __init__(self, corpora: Corpora) -> None:
+        self._corpora = corpora
+
+    def build(
+        self, dataset: IndexedDataset, part: str, request: int | None = None, seed: int | None = None
+    ) -> SampleSource:
+        """Returns at least `request` samples of a dataset's part, or by default those of one pass."""
+        corpora = self._corpora
+        data, model, documents = corpora.data, corpora.model, corpora.range_of(dataset, part)
+        options: dict[str, Any] = {
+            "num_samples": request,
+            "seq_length": data.seq_length,
+            "seed": corpora.config.seed if seed is None else seed,
+            "cache_dir": data.cache_dir,
+        }
+        if isinstance(model, GptConfig):
+            return GptSamples(
+                dataset,
+                documents,
+                vocab_size=corpora.tokenizer.vocab_size,
+                eod_id=corpora.tokenizer.eod_id,
+                eod_mask_loss=data.eod_mask_loss,
+                reset_position_ids=data.reset_position_ids,
+                reset_attention_mask=data.reset_attention_mask,
+                shuffle_documents=data.shuffle_documents,
+                drop_last=part == "training" or corpora.config.validation.drop_last,
+                **options,
+            )
+        options |= {
+            "vocabulary": self._vocabulary,
+            "masked_lm_prob": self.mask_probability(part),
+            "short_seq_prob": data.short_probability,
+        }
+        if isinstance(model, BertConfig):
+            return BertSamples(dataset, documents, binary_head=model.sentence_head_layers > 0, **options)
+        assert model.decoder_start_id is not None
+        return SpanCorruptionSamples(
+            dataset, documents, decoder_length=data.decoder_length, start_id=model.decoder_start_id, **options
+        )
+
+    def training_count(self, dataset: IndexedDataset) -> int:
+        """Returns the number of samples in one pass over a dataset's training part."""
+        corpora = self._corpora
+        if not isinstance(corpora.model, GptConfig):
+            return len(self.build(dataset, "training"))
+        # GPT's samples can be counted without building their indices.
+        return GptSamples.count(
+            dataset,
+            corpora.range_of(dataset, "training"),
+            seq_length=corpora.data.seq_length,
+            vocab_size=corpora.tokenizer.vocab_size,
+        )
+
+    def mask_probability(self, part: str) -> float:
+        """Returns the share of the tokens that BERT or T5 predicts in this part."""
+        data = self._corpora.data
+        if part == "training" or data.validation_mask_probability is None:
+            return data.mask_probability
+        return data.validation_mask_probability
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        """Returns the special ids that masking needs. Raises if the tokenizer lacks one."""
+        tokenizer, model = self._corpora.tokenizer, self._corpora.model
+        if tokenizer.pad_id is None or (isinstance(model, T5Config) and not tokenizer.sentinel_ids):
+            need = (
+                "sentinels: set `tokenizer.extra_ids` to 100"
+                if model.family == "t5"
+                else "a padding token: name another as `tokenizer.source`"
+            )
+            raise TrainError(f"{model.family} pretraining needs a tokenizer with {need}.")
+        specials = {
+            name: getattr(tokenizer, name) for name in ("cls_id", "sep_id", "mask_id", "bos_id", "eos_id")
+        }
+        return Vocabulary(
+            tokenizer.vocab_size,
+            tokenizer.pad_id,
+            sentinel_ids=tokenizer.sentinel_ids,
+            word_starts=tokenizer.word_starts() if self._corpora.data.whole_words else None,
+            **specials,
+        )
