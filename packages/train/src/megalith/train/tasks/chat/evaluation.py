@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from megalith.train.migrations.resuming import answer_limit_for_digest
 from megalith.models import ModelConfig
 from megalith.train.checkpoint.prompts import end_ids
 from megalith.train.errors import TrainError
@@ -15,8 +16,6 @@ from megalith.train.tasks.shared.generation_evaluation import GenerationEvaluati
 from megalith.train.tasks.shared.scored_sets import ScoredSet
 from megalith.train.tasks.shared.text import check_length
 
-# What an unset max_new_tokens counts as in the digest. Checkpoints store that digest, so this must not change.
-_UNSET_LIMIT_IN_DIGEST = 128
 
 
 def chat_evaluation(reader: ChatReader, model: ModelConfig, data: ChatData, scored: ScoredSet) -> Evaluation:
@@ -43,7 +42,7 @@ def chat_evaluation(reader: ChatReader, model: ModelConfig, data: ChatData, scor
         shuffle=settings.shuffle,
         drop_last=settings.drop_last or scored.config.validation.drop_last,
     )
-    metric = scorer and (scorer.name, settings.max_new_tokens or _UNSET_LIMIT_IN_DIGEST)
+    metric = scorer and (scorer.name, answer_limit_for_digest(settings.max_new_tokens))
     options: dict[str, Any] = {
         "micro_size": scored.micro_size,
         "global_size": scored.global_size,

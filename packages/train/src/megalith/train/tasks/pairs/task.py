@@ -6,6 +6,9 @@ from dataclasses import astuple
 
 import numpy as np
 
+from megalith.train.checkpoint.checkpoints import Checkpoint
+from megalith.train.checkpoint.progress import Progress
+from megalith.train.migrations.resuming import report_other_samples
 from megalith.indexed_data import Mixture, temperature_probabilities
 from megalith.tokenize import Tokenizer
 from megalith.train.checkpoint.prompts import end_ids
@@ -32,9 +35,10 @@ logger = logging.getLogger("megalith.train")
 class _PairRows(MixedRows):
     has_blank_pairs = False
 
-    def departs_from_first_release(self) -> bool:
-        """Returns whether the files have blank pairs, which the first release trained on."""
-        return self.has_blank_pairs
+    def settle(self, progress: Progress, earlier: Checkpoint | None, total_samples: int) -> None:
+        """Records how the files are mixed, and tells the user if the run began with other samples."""
+        report_other_samples(earlier, lambda: self.has_blank_pairs)
+        super().settle(progress, earlier, total_samples)
 
 
 class PairTask(Task):

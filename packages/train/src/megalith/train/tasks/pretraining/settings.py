@@ -66,7 +66,7 @@ class IndexedData(TaskData):
     cache_dir: str | None = None
     """Where sample indices are kept; null is beside the data, or a user cache folder if that is read-only."""
     trust_tokenizer: bool = False
-    """Accept data from other tools or earlier releases even if its ids do not look like the tokenizer's."""
+    """Accept data whose tokenizer cannot be verified, even if its ids do not look like the tokenizer's."""
     mask_probability: float = Field(0.15, gt=0, lt=1)
     """BERT and T5: the share of tokens to predict."""
     validation_mask_probability: float | None = Field(None, gt=0, lt=1)
