@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megalith.models import cross_entropy, spans
-from megalith.train.preflight import review
+from megalith.train.preflight import settling
 
 
 class Graph(TorchDispatchMode):
@@ -49,7 +49,7 @@ def reads_values(operator):
 
 
 def allow_on_cpu(monkeypatch):
-    monkeypatch.setattr(review, "check_fast_paths", lambda *_: None)
+    monkeypatch.setattr(settling, "check_fast_paths", lambda *_: None)
 
 
 def take_no_cpu_shortcuts(monkeypatch):

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megalith.train.checkpoint.progress import initial_loss_scale
 from megalith.train.config.fields import nest
 from megalith.train.config.optimization import BatchConfig, PrecisionConfig, ScheduleConfig
 from megalith.train.dialects.megatron.programs import PROGRAMS
 from megalith.train.dialects.nemo.pretraining import GPT
-from megalith.train.engine.loss_scale import initial_loss_scale, update_loss_scale
+from megalith.train.engine.loss_scale import update_loss_scale
 from megalith.train.optim.schedule import learning_rate
 from megalith.train.preflight.timeline import BatchSizes
 from tests.support import golden

@@ -19,15 +19,6 @@ class _Step(Protocol):
 _Result = TypeVar("_Result", bound=_Step)
 
 
-def initial_loss_scale(config: PrecisionConfig, saved: LossScaleState | None) -> LossScaleState | None:
-    """None where the loss is not scaled."""
-    if config.dtype != "fp16":
-        return None
-    if saved and not config.fixed_scale:
-        return saved
-    return LossScaleState(config.fixed_scale or config.initial_scale, 0, config.hysteresis)
-
-
 def run_scaled(
     step: Callable[[float], _Result], state: LossScaleState | None, config: PrecisionConfig
 ) -> tuple[_Result, float]:
