@@ -11,21 +11,23 @@ import torch
 
 from megalith.train import TrainError, explain, load_settings, migrate, options_page, train
 from megalith.train.config.fields import flatten, native_fields
-from megalith.train.dialects.settings import DIALECTS
+from megalith.train.dialects.command_line import DIALECTS
+from megalith.train.dialects.yaml_file import read_unresolved
 from tests.support import FIXTURES, ROOT, hub, megalith, shared
 from tests.train.runs import VOCAB, Run, assert_same_run, scores_of
 
+SETTINGS = FIXTURES / "settings"
 TINY = "model.num_layers=2 model.hidden_size=16 model.ffn_hidden_size=32 model.num_attention_heads=2"
 
 
 @pytest.fixture
 def nemo(corpus, baseline, tmp_path):
-    """A user's file, with overrides for data, size and device only."""
+    """Gives one of our NeMo files, or one in another folder, with overrides for data, size and device only."""
 
-    def arguments(name):
+    def arguments(name, folder=SETTINGS):
         indexed = (
             f"{TINY} model.encoder_seq_length=24 model.tokenizer.type=BertWordPieceLowerCase "
-            f"model.tokenizer.vocab_file={VOCAB} trainer.max_steps=24 model.data.data_prefix=[{corpus}/"
+            f"model.tokenizer.vocab_file={VOCAB} trainer.max_steps=4 model.data.data_prefix=[{corpus}/"
         )
         config, data = "model.language_model.config", "model.data"
         overrides = {
@@ -36,7 +38,7 @@ def nemo(corpus, baseline, tmp_path):
                 f"{config}.num_hidden_layers=1 model.train_ds.data_file={FIXTURES}/hdf5 trainer.max_steps=3"
             ),
             "megatron_t5_finetune": lambda: " ".join(
-                [f"model.restore_from_path={baseline('t5').folder} trainer.max_epochs=4"]
+                [f"model.restore_from_path={baseline('t5').folder} trainer.max_epochs=1"]
                 + [
                     f"{data}.{part}_ds.{side}_file_name={corpus}/{file}.{side} "
                     f"{data}.{part}_ds.max_{side}_seq_length=12"
@@ -47,7 +49,7 @@ def nemo(corpus, baseline, tmp_path):
             ),
         }[name]()
         where = ("trainer.accelerator=cpu", "trainer.devices=1", f"exp_manager.exp_dir={tmp_path}")
-        return [shared(f"seeds/{name}.yaml"), *overrides.split(), *where]
+        return [folder / f"{name}.yaml", *overrides.split(), *where]
 
     return arguments
 
@@ -70,13 +72,15 @@ FILES = ("megatron_bert", "bert_from_preprocessed", "megatron_t5_finetune", "meg
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_users_file_trains_and_its_migrated_form_trains_identically(nemo, tmp_path, name):
-    train(nemo(name))
-    original = Run(Path(native(nemo(name))["run_dir"]))
+@pytest.mark.parametrize("origin", ["ours", pytest.param("published", marks=pytest.mark.slow)])
+def test_a_users_file_trains_and_its_migrated_form_trains_identically(nemo, tmp_path, name, origin):
+    arguments = nemo(name, SETTINGS if origin == "ours" else shared("seeds"))
+    train(arguments)
+    original = Run(Path(native(arguments)["run_dir"]))
     assert original.column("grad_norm")[-1] > 0
     assert original.checkpoints
     assert list(original.folder.glob("tensorboard/events*"))
-    (tmp_path / "native.yaml").write_text(migrate(nemo(name)))
+    (tmp_path / "native.yaml").write_text(migrate(arguments))
     train([tmp_path / "native.yaml", f"run_dir={tmp_path}/migrated"])
     assert_same_run(Run(tmp_path / "migrated"), original, scores=scores_of(name))
 
@@ -87,18 +91,15 @@ def test_a_users_file_trains_on_two_ranks(nemo, name):
     assert train([*nemo(name), "trainer.devices=2"])["grad_norm"] > 0
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_every_key_of_a_users_file_is_explained(name):
-    from megalith.train.dialects.yaml_file import read_unresolved
-
-    for key in read_unresolved(shared(f"seeds/{name}.yaml")):
+@pytest.mark.parametrize("origin", ["ours", "published"])
+def test_every_key_and_flag_of_users_files_is_explained(origin):
+    folder = SETTINGS if origin == "ours" else shared("seeds")
+    keys = {key for name in FILES for key in read_unresolved(folder / f"{name}.yaml")}
+    (script,) = folder.glob("*.sh")
+    flags = set(re.findall(r"(?<=[\s\"])--[a-z0-9-]+(?=[\s\\\"])", script.read_text())) - {"--nnodes"}
+    assert len(keys) > 100 and len(flags) > 25
+    for key in keys | flags:
         assert "Fate: " in explain(key), key
-
-
-def test_every_flag_of_the_launch_script_is_explained():
-    script = shared("seeds/run_pretrain_megatron_gpt.sh").read_text()
-    for flag in set(re.findall(r"(?<=\s)--[a-z0-9-]+(?=[\s\\\"])", script)) - {"--nnodes"}:
-        assert "Fate: " in explain(flag), flag
 
 
 def test_what_the_bert_files_mean(nemo):
@@ -108,7 +109,7 @@ def test_what_the_bert_files_mean(nemo):
         "optimizer.decay_all": False,
         "model.norm_position": "pre",
         "model.max_positions": 24,
-        "schedule.tail": 50000,
+        "schedule.tail": 900,
         "precision.initial_scale": 2**32,
         "precision.hysteresis": 1,
         "checkpoint.resume": "auto",
@@ -135,7 +136,7 @@ NEMO_CASES = [
     (
         "megatron_bert",
         "trainer.val_check_interval=0.5",
-        {"validation.every": 12},
+        {"validation.every": 2},
     ),
     (
         "megatron_bert",
@@ -335,6 +336,11 @@ def test_the_table_names_real_fields_and_gives_reasons():
             assert set(option.fields) <= set(native_fields()), option.key
             assert option.fields or option.note, option.key
     assert all(field.description for field in native_fields().values())
+
+
+def test_errors_take_every_native_field_and_no_command_for_a_key():
+    message = " ".join(f"`{name}`" for name in [*native_fields(), "nvidia-smi", "check", "tokenizers.json"])
+    assert TrainError(message).keys == list(native_fields())
 
 
 def test_the_options_page_is_current():

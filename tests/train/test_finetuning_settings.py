@@ -9,7 +9,7 @@ from megalith.models import load_model
 from megalith.train import TrainError, check, load_settings, plan, train
 from tests.train.runs import VOCAB
 from tests.train.test_dialects import native
-from tests.train.test_upstream_settings import public
+from tests.train.test_upstream_settings import command_of
 
 ON_A_CPU = ["trainer.accelerator=cpu", "trainer.devices=1", "trainer.precision=32", "trainer.max_steps=2"]
 WORDS = ["the", "a", "of", "and"]
@@ -41,13 +41,14 @@ def files(tmp_path, monkeypatch):
         (tmp_path / name).write_text("\n".join(lines) + "\n")
 
 
-def test_t5_on_glue(baseline):
+@pytest.mark.parametrize("name", ["megatron_t5_glue.yaml", pytest.param("047", marks=pytest.mark.slow)])
+def test_t5_on_glue(name, baseline):
     sets = [
         f"model.data.{part}_ds.{key}"
         for part in ("train", "validation")
         for key in ("file_path=train.tsv", "max_seq_length=32", "global_batch_size=2", "micro_batch_size=2")
     ]
-    command = [*public("047"), *ON_A_CPU, *sets, f"model.restore_from_path={baseline('t5').folder}"]
+    command = [*command_of(name), *ON_A_CPU, *sets, f"model.restore_from_path={baseline('t5').folder}"]
     command.append("+model.model_parallel_size=1")  # As the Launcher's files have it.
     command.append("megalith.data.train.max_target_length=16")
     values = native(command)
@@ -64,15 +65,25 @@ def test_t5_on_glue(baseline):
         load_settings([*command, "model.data.validation_ds.task_name=rte"])
 
 
-@pytest.mark.parametrize("number", ["048", "049"])
-def test_gpt_tuning(number, baseline):
+@pytest.mark.parametrize(
+    ("name", "is_lora"),
+    [
+        ("megatron_gpt_finetune.yaml", False),
+        ("megatron_gpt_finetune.yaml", True),
+        pytest.param("048", False, marks=pytest.mark.slow),
+        pytest.param("049", True, marks=pytest.mark.slow),
+    ],
+)
+def test_gpt_tuning(name, is_lora, baseline):
     sets = [f"model.data.{part}_ds.file_names=[rows.jsonl]" for part in ("train", "validation", "test")]
-    command = [*public(number), *ON_A_CPU, *sets, f"model.restore_from_path={baseline('gpt').folder}"]
+    command = [*command_of(name), *ON_A_CPU, *sets, f"model.restore_from_path={baseline('gpt').folder}"]
     command += ["model.global_batch_size=2", "model.micro_batch_size=2", "model.data.train_ds.num_workers=0"]
-    if is_lora := number == "049":
+    if is_lora:
         with pytest.raises(TrainError, match=r"add model.peft.peft_scheme=lora"):
             load_settings(command)
         command += ["model.peft.peft_scheme=lora", "+model.test_ds.file_names=[absent.jsonl]"]
+    elif not name.isdigit():
+        command += ["model.peft.peft_scheme=none", "model.answer_only_loss=false"]
     config = load_settings(command).config
     assert (config.checkpoint.mode, config.data.answers_only) == ("min", is_lora)
     assert config.data.max_length == config.model.max_positions

@@ -11,7 +11,7 @@ from megalith.train.optim.schedule import learning_rate
 from megalith.train.preflight.timeline import BatchSizes
 from tests.support import golden, shared
 from tests.train.runs import VOCAB, Run, assert_same_run
-from tests.train.test_dialects import flags, native, nemo  # noqa: F401
+from tests.train.test_dialects import SETTINGS, flags, native, nemo  # noqa: F401
 
 REFUSED = {
     "013": "FP8",
@@ -25,11 +25,24 @@ FINE_TUNING = ("045", "046", "047", "048", "049")
 
 
 def public(number):
+    """Returns the command line of a published file."""
     (path,) = (one for one in shared("settings").glob(f"{number}*") if one.suffix != ".overrides")
     if path.suffix == ".yaml":
         return [path, *path.with_suffix(".overrides").read_text().split()]
+    return read_flags(path)
+
+
+def read_flags(path):
+    """Returns the program that a file's first line names, and the flags that follow."""
     text = path.read_text()
     return [text.splitlines()[0].split()[-1], *shlex.split(text, comments=True)]
+
+
+def command_of(name):
+    """Returns the command line of one of our files, or of the published file with this number."""
+    if name.isdigit():
+        return public(name)
+    return [SETTINGS / name] if name.endswith(".yaml") else read_flags(SETTINGS / name)
 
 
 def test_each_public_file_loads_as_its_family_or_is_refused_for_a_true_reason(tmp_path, monkeypatch):
@@ -85,27 +98,42 @@ SMALL_YAML = (
 )
 
 
+SENTENCES, DOCUMENTS = "--data-path {}/sentences", "--data-path {}/documents"
+BY_SPLIT = "model.data.data_prefix={{train:[{0}/documents],validation:[1,{0}/other,2,{0}/sentences]}}"
+T5_DATA = "model.data.data_prefix=[{}/sentences] model.data.seq_length_dec=16"
+IN_DATA_DIR = "training.model.data.data_prefix=[${{data_dir}}/sentences] data_dir={}"
+PUBLISHED = {
+    "005": SENTENCES,
+    "006": SENTENCES,
+    "012": DOCUMENTS,
+    "043": BY_SPLIT,
+    "044": T5_DATA,
+    "052": IN_DATA_DIR,
+}
+
+
 @pytest.mark.parametrize(
-    ("number", "more"),
+    ("name", "more"),
     [
-        ("005", "--data-path {}/sentences"),
-        ("006", "--data-path {}/sentences"),
-        ("012", "--data-path {}/documents"),
-        ("043", "model.data.data_prefix={{train:[{0}/documents],validation:[1,{0}/other,2,{0}/sentences]}}"),
-        ("044", "model.data.data_prefix=[{}/sentences] model.data.seq_length_dec=16"),
-        ("052", "training.model.data.data_prefix=[${{data_dir}}/sentences] data_dir={}"),
+        ("pretrain_bert.flags", SENTENCES),
+        ("pretrain_t5.flags", SENTENCES),
+        ("pretrain_gpt_experts.flags", DOCUMENTS),
+        ("megatron_t5.yaml", T5_DATA),
+        ("launcher_falcon.yaml", BY_SPLIT),
+        ("launcher_falcon.yaml", IN_DATA_DIR),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in PUBLISHED.items()),
     ],
 )
-def test_one_of_each_kind_trains_once_it_is_shrunk(number, more, corpus, tmp_path, monkeypatch):
+def test_one_of_each_kind_trains_once_it_is_shrunk(name, more, corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     small = SMALL_FLAGS.split()
-    if int(number) > 32:
-        stacks = ("model.encoder", "model.decoder") if number == "044" else ("model",)
+    if not more.startswith("--"):
+        stacks = ("model.encoder", "model.decoder") if more == T5_DATA else ("model",)
         sizes = ("num_layers=1", "hidden_size=16", "ffn_hidden_size=32", "num_attention_heads=4")
         small = [*SMALL_YAML.split(), *(f"{stack}.{size}" for stack in stacks for size in sizes)]
-    if number == "044":
+    if more == T5_DATA:
         small[small.index(f"megalith.tokenizer.source={VOCAB}")] = f"model.tokenizer.vocab_file={VOCAB}"
-    result = train([*public(number), *small, *more.format(corpus).split()])
+    result = train([*command_of(name), *small, *more.format(corpus).split()])
     assert result["step"] == 2 and result["grad_norm"] > 0 and result["val_loss"] > 0
 
 

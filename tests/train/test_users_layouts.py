@@ -8,7 +8,7 @@ import pytest
 
 from megalith.train import load_settings, train
 from megalith.train.config.fields import flatten
-from megalith.train.dialects.settings import DIALECTS
+from megalith.train.dialects.command_line import DIALECTS
 from tests.ranks import on_ranks
 from tests.support import FIXTURES, megalith, shared
 from tests.train.runs import Run
@@ -72,7 +72,7 @@ def test_each_key_reaches_its_field(given, expected):
         arguments = f"{FLAGS} {given}".split()
     else:
         keys = f"data.data_prefix=[d] {given}".split()
-        arguments = [shared("seeds/megatron_gpt.yaml"), *(f"++model.{key}" for key in keys)]
+        arguments = [FIXTURES / "settings/megatron_gpt.yaml", *(f"++model.{key}" for key in keys)]
     values = flatten(load_settings(arguments).config.model_dump(mode="json"))
     assert set(expected.split()) <= {f"{field}={value}" for field, value in values.items()}
 
@@ -90,19 +90,43 @@ def test_no_parallel_recompute_or_offload_key_is_refused():
     ]
 
 
-def test_the_launch_script_trains_and_resumes(tmp_path):
+@pytest.fixture
+def bpe_data(tmp_path):
+    """Gives a folder with vocab.json, merges.txt and the dataset corpus_text_document."""
     corpus, kind = tmp_path / "corpus.jsonl", ("--tokenizer-type", "GPT2BPETokenizer")
     corpus.write_bytes(4 * (FIXTURES / "text" / "corpus.jsonl").read_bytes())
+    folder = tmp_path / "data"
+    megalith("tokenizer", "train", "--input", corpus, *kind, "--vocab-size", 301, "--output", folder)
+    files = ("--vocab-file", folder / "vocab.json", "--merge-file", folder / "merges.txt")
     megalith(
-        "tokenizer", "train", "--input", corpus, *kind, "--vocab-size", 301, "--output", tmp_path / "bpe"
+        "preprocess", "--input", corpus, *kind, *files, "--append-eod", "--output-prefix", folder / "corpus"
     )
-    for ours, theirs in (("vocab.json", "gpt2-vocab.json"), ("merges.txt", "gpt2-merges.txt")):
-        (tmp_path / "bpe" / ours).rename(tmp_path / theirs)
-    files = ("--vocab-file", tmp_path / "gpt2-vocab.json", "--merge-file", tmp_path / "gpt2-merges.txt")
-    megalith(
-        "preprocess", "--input", corpus, *kind, *files, "--append-eod", "--output-prefix", tmp_path / "pile"
-    )
+    return folder
 
+
+def assert_trains_and_resumes(printed, checkpoints, *more):
+    """Runs the command that a script has printed for four steps, with a pause, on ranks that are warm already."""
+    flags = [*printed.partition("pretrain_megatron_gpt.py")[2].split(), *more]
+    flags += ["megalith.hardware.accelerator=cpu", "megalith.hardware.devices=2"]
+    with patch("megalith.train.preflight.hardware.launch", on_ranks):
+        assert train([*flags, "--exit-interval", "2"])["step"] == 2
+        assert train(flags)["step"] == 4
+    (folder,) = checkpoints.iterdir()
+    assert (Run(folder).column("skipped"), list(folder.glob("run_*"))) == ([False] * 4, [])
+
+
+def test_a_launch_script_trains_and_resumes(bpe_data):
+    printed = subprocess.check_output(
+        ["bash", FIXTURES / "settings/pretrain_gpt_moe.sh", bpe_data, "64"], text=True
+    )
+    assert_trains_and_resumes(printed, bpe_data / "checkpoint")
+
+
+@pytest.mark.slow
+def test_the_published_launch_script_trains_and_resumes(bpe_data, tmp_path):
+    for path in bpe_data.iterdir():
+        name = path.name.replace("corpus", "pile") if "corpus" in path.name else f"gpt2-{path.name}"
+        path.rename(tmp_path / name)
     script = shared("seeds/run_pretrain_megatron_gpt.sh").read_text()
     for theirs, ours in {
         "/mnt/pile/": f"{tmp_path}/",
@@ -115,17 +139,13 @@ def test_the_launch_script_trains_and_resumes(tmp_path):
         "HIDDEN_SIZE=768": "HIDDEN_SIZE=16",
         "NUM_ATTN_HEADS=12": "NUM_ATTN_HEADS=2",
         "wget ": "exit 1 # ",
-        "eval ${run_cmd}": "",  # It prints the command, which runs below on ranks that are warm already.
+        "eval ${run_cmd}": "",  # It still prints the command.
     }.items():
         assert theirs in script
         script = script.replace(theirs, ours)
     choices = ["pretrain", "gpt2bpe", "0.125B", "2", "topk", "2", "2", "sel", "do", "2"]
     printed = subprocess.check_output(["bash", "-c", script, "script", *choices], cwd=tmp_path, text=True)
-    flags = printed.partition("pretrain_megatron_gpt.py")[2].replace(" gpt2-", f" {tmp_path}/gpt2-").split()
     # At the script's own loss scale, so short a run would be all skipped steps.
-    flags += ["--initial-loss-scale", "64", "--eval-iters", "1", "megalith.hardware.accelerator=cpu"]
-    with patch("megalith.parallel.launch", on_ranks):
-        assert train([*flags, "megalith.hardware.devices=2", "--exit-interval", "2"])["step"] == 2
-        assert train([*flags, "megalith.hardware.devices=2"])["step"] == 4
-    (folder,) = tmp_path.glob("output_pile/checkpoint/*")
-    assert (Run(folder).column("skipped"), list(folder.glob("run_*"))) == ([False] * 4, [])
+    more = ("--initial-loss-scale", "64", "--eval-iters", "1")
+    printed = printed.replace(" gpt2-", f" {tmp_path}/gpt2-")
+    assert_trains_and_resumes(printed, tmp_path / "output_pile/checkpoint", *more)
