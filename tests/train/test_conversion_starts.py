@@ -11,7 +11,7 @@ from megalith.indexed_data import IndexedDatasetWriter
 from megalith.models import read_weights
 from megalith.train import TrainError, convert, train
 from tests.models import nemo
-from tests.support import FIXTURES, shared
+from tests.support import FIXTURES
 from tests.train.runs import Run
 
 # With the sentinels, fewer than the fixtures' 32 rows.
@@ -61,7 +61,7 @@ def test_the_t5_seed_file_fine_tunes_from_nemos_files(tmp_path, caplog, containe
     data += ["model.data.train_ds.global_batch_size=2", "model.data.train_ds.micro_batch_size=2"]
     where = [f"exp_manager.explicit_log_dir={tmp_path}/run", "trainer.max_epochs=1", "model.optim.lr=0"]
     with caplog.at_level(logging.INFO):
-        train([shared("seeds/megatron_t5_finetune.yaml"), *start, *data, *where, *ON_CPU])
+        train([FIXTURES / "settings/megatron_t5_finetune.yaml", *start, *data, *where, *ON_CPU])
     assert "3 rows of vocabulary padding, optimizer state" in caplog.text
     assert_same_weights(Run(tmp_path / "run").weights, nemo.write_nemo(tmp_path, "t5"), rows=29)
 
@@ -118,7 +118,7 @@ def test_lm_checkpoint_starts_bert_and_says_what_it_lacks(baseline, tmp_path, ca
     sizes = "hidden_size=16 intermediate_size=64 num_attention_heads=4 num_hidden_layers=2 max_position_embeddings=48"
     train(
         [
-            shared("seeds/bert_from_preprocessed.yaml"),
+            FIXTURES / "settings/bert_from_preprocessed.yaml",
             *(f"model.language_model.config.{size}" for size in sizes.split()),
             f"model.language_model.lm_checkpoint={source}",
             f"model.train_ds.data_file={FIXTURES}/hdf5",

@@ -12,7 +12,7 @@ from megalith.train.checkpoint.tensors import read_checkpoint_weights
 from megalith.train.config.fields import flatten
 from megalith.train.dialects.settings import load_settings_with
 from megalith.train.preflight.job import prepare_job
-from tests.support import ROOT, hub, megalith, shared
+from tests.support import FIXTURES, ROOT, hub, megalith
 from tests.train.runs import VOCAB
 
 WORD = next(word for word in VOCAB.read_text().split() if word.isalpha())
@@ -80,7 +80,12 @@ def test_a_nemo_file_whose_mode_is_left_over_is_refused():
         f"megalith.model.{size}" for size in ("family=t5", "num_layers=1", "hidden_size=8", "num_heads=1")
     ]
     callback = "exp_manager.checkpoint_callback_params"
-    settings = [shared("seeds/megatron_t5_finetune.yaml"), *files, *sizes, "model.restore_from_path=null"]
+    settings = [
+        FIXTURES / "settings/megatron_t5_finetune.yaml",
+        *files,
+        *sizes,
+        "model.restore_from_path=null",
+    ]
     assert load_settings(settings).config.checkpoint.mode == "max"
     with pytest.raises(TrainError, match=f"add {callback}.mode=min"):
         load_settings([*settings, f"{callback}.monitor=validation_loss"])
@@ -144,7 +149,7 @@ def test_a_name_keeps_its_spelling(configs, tmp_path, name):
     config = load_settings([configs["gpt"], f"log.wandb_name={name}", f"data.prefixes=[{name},a]"]).config
     assert (config.log.wandb_name, config.data.prefixes) == (name, [name, "a"])
     nemo = load_settings(
-        [shared("seeds/megatron_bert.yaml"), f"exp_manager.name={name}", "model.data.data_prefix=[x]"]
+        [FIXTURES / "settings/megatron_bert.yaml", f"exp_manager.name={name}", "model.data.data_prefix=[x]"]
     )
     assert Path(nemo.config.run_dir).name == name
 
