@@ -9,7 +9,7 @@ import numpy as np
 
 from megalith import indexed_data
 from megalith.indexed_data import IndexedDataset
-from megalith.models import GptConfig, ModelConfig, T5Config
+from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer
 from megalith.train.checkpoint.checkpoints import Checkpoint
 from megalith.train.config.data import IndexedData
@@ -41,7 +41,7 @@ class Corpora:
 
     def __init__(self, config: RunConfig, data: IndexedData, resumed: Checkpoint | None) -> None:
         self.config, self.data, self.resumed = config, data, resumed
-        own, self.tokenizer, model = self._open_and_check()
+        own, self.tokenizer, self.model = self._open_and_check()
         if data.mock:
             for part in _PARTS:
                 if part == "training" or self._has_share(part):
@@ -52,7 +52,8 @@ class Corpora:
         if not data.mock and (both := next(filter(self._has_share, sorted(self.separate_parts)), None)):
             raise TrainError(f"the {both} has datasets of its own, so give it a weight of 0 in `data.split`.")
         self.split = "1,0,0" if data.mock else data.split
-        self.model = self._with_decoder_start(model) if isinstance(model, T5Config) else model
+        self.joins_sentences = not self.model.has_encoder
+        """Whether each document is read as one sequence, as GPT reads it."""
 
         as_read = {part: [self._as_model_reads(dataset) for dataset in own[part]] for part in _PARTS}
         source = {part: part if own[part] else "training" for part in _PARTS}
@@ -84,7 +85,7 @@ class Corpora:
     def tokens_before(self, dataset: IndexedDataset, part: str, split: str) -> int:
         """Returns how many of a dataset's tokens come before a part, under this value of `data.split`."""
         first = indexed_data.split_ranges(split, self._document_count(dataset))[_PARTS.index(part)].start
-        sequences = first if isinstance(self.model, GptConfig) else dataset.document_index[first]
+        sequences = first if self.joins_sentences else dataset.document_index[first]
         return len(dataset.token_range(range(sequences)))
 
     def portions(self, part: str, samples: Sequence[int], weights: Sequence[float]) -> list[Portion]:
@@ -92,7 +93,7 @@ class Corpora:
         portions = []
         for dataset, length, weight in zip(self.datasets[part], samples, weights, strict=True):
             own, bounds = self.range_of(dataset, part), dataset.document_index
-            if isinstance(self.model, GptConfig):
+            if self.joins_sentences:
                 sequences, documents = own, int(np.diff(bounds.searchsorted([own.start, own.stop]))[0])
             else:
                 sequences, documents = range(bounds[own.start], bounds[own.stop]), len(own)
@@ -136,20 +137,12 @@ class Corpora:
                 )
         return tokenizer
 
-    def _with_decoder_start(self, model: T5Config) -> T5Config:
-        """Checks a T5's target length, and fills in the token that its decoder starts from."""
-        text.check_length(model, self.data.decoder_length, "data.decoder_length")
-        candidates = (model.decoder_start_id, self.tokenizer.bos_id, self.tokenizer.pad_id)
-        start = next((token for token in candidates if token is not None), None)
-        return model.model_copy(update={"decoder_start_id": start})
-
     def _as_model_reads(self, dataset: IndexedDataset) -> IndexedDataset:
-        is_gpt = isinstance(self.model, GptConfig)
-        return indexed_data.whole_documents(dataset, self.data.cache_dir) if is_gpt else dataset
+        return indexed_data.whole_documents(dataset, self.data.cache_dir) if self.joins_sentences else dataset
 
     def _document_count(self, dataset: IndexedDataset) -> int:
         """Returns how many documents a split divides. As in Megatron, GPT takes each sequence for a document."""
-        return len(dataset) if isinstance(self.model, GptConfig) else dataset.num_documents
+        return len(dataset) if self.joins_sentences else dataset.num_documents
 
     def _has_share(self, part: str) -> bool:
         """Returns whether `data.split` gives the part a weight above 0."""

@@ -12,22 +12,42 @@ from megalith.indexed_data import (
     Vocabulary,
 )
 from megalith.models import BertConfig, GptConfig, T5Config
+from megalith.train.checkpoint.prompts import PromptFormat
 from megalith.train.errors import TrainError
 from megalith.train.tasks.pretraining.corpora import Corpora
+from megalith.train.tasks.shared import text
 
 
 class SampleBuilder:
     """Builds GPT's, BERT's or T5's samples from the datasets of a run."""
 
     def __init__(self, corpora: Corpora) -> None:
-        self._corpora = corpora
+        self._corpora, model, tokenizer = corpora, corpora.model, corpora.tokenizer
+        if isinstance(model, T5Config):
+            text.check_length(model, corpora.data.decoder_length, "data.decoder_length")
+            candidates = (model.decoder_start_id, tokenizer.bos_id, tokenizer.pad_id)
+            start = next((token for token in candidates if token is not None), None)
+            model = model.model_copy(update={"decoder_start_id": start})
+        self.model = model
+        """The model to train. A T5 has the token filled in that its targets start with."""
+
+    def prompt_format(self) -> PromptFormat | None:
+        """Returns how `predict` must build inputs that are like these samples. BERT has no such format."""
+        data = self._corpora.data
+        if isinstance(self.model, T5Config):
+            return PromptFormat(max_length=data.seq_length, max_new_tokens=data.decoder_length)
+        return (
+            PromptFormat(max_length=data.seq_length, cut="left")
+            if isinstance(self.model, GptConfig)
+            else None
+        )
 
     def build(
         self, dataset: IndexedDataset, part: str, request: int | None = None, seed: int | None = None
     ) -> SampleSource:
         """Returns at least `request` samples of a dataset's part, or by default those of one pass."""
         corpora = self._corpora
-        data, model, documents = corpora.data, corpora.model, corpora.range_of(dataset, part)
+        data, model, documents = corpora.data, self.model, corpora.range_of(dataset, part)
         options: dict[str, Any] = {
             "num_samples": request,
             "seq_length": data.seq_length,
@@ -62,7 +82,7 @@ class SampleBuilder:
     def training_count(self, dataset: IndexedDataset) -> int:
         """Returns the number of samples in one pass over a dataset's training part."""
         corpora = self._corpora
-        if not isinstance(corpora.model, GptConfig):
+        if not isinstance(self.model, GptConfig):
             return len(self.build(dataset, "training"))
         # GPT's samples can be counted without building their indices.
         return GptSamples.count(
@@ -82,7 +102,7 @@ class SampleBuilder:
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         """Returns the special ids that masking needs. Raises if the tokenizer lacks one."""
-        tokenizer, model = self._corpora.tokenizer, self._corpora.model
+        tokenizer, model = self._corpora.tokenizer, self.model
         if tokenizer.pad_id is None or (isinstance(model, T5Config) and not tokenizer.sentinel_ids):
             need = (
                 "sentinels: set `tokenizer.extra_ids` to 100"

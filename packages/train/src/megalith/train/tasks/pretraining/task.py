@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from megalith.models import GptConfig, T5Config
-from megalith.train.checkpoint.prompts import PromptFormat
 from megalith.train.config.data import IndexedData
 from megalith.train.interfaces.data import Portion, TrainingData
 from megalith.train.interfaces.evaluation import Evaluation, Part
@@ -27,14 +25,11 @@ class PretrainingTask(Task):
         self._corpora = corpora = Corpora(self.config, data, self.resumed)
         self._builder = SampleBuilder(corpora)
         self.tokenizer, self.sample_length = corpora.tokenizer, data.seq_length
-        if isinstance(corpora.model, T5Config):
-            self.prompts = PromptFormat(max_length=data.seq_length, max_new_tokens=data.decoder_length)
-        elif isinstance(corpora.model, GptConfig):
-            self.prompts = PromptFormat(max_length=data.seq_length, cut="left")
+        self.prompts = self._builder.prompt_format()
 
     def model(self) -> ModelSpec:
         """Returns the model to train, with an embedding row for each token."""
-        return TransformerSpec(self._corpora.model)
+        return TransformerSpec(self._builder.model)
 
     def training_data(self) -> TrainingData:
         """Returns the blend of the datasets' training parts."""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megalith.indexed_data import BlendPlan, SampleSource
-from megalith.models import GptConfig
 from megalith.train.checkpoint.checkpoints import Checkpoint
 from megalith.train.checkpoint.progress import Progress
 from megalith.train.config.fields import flatten
@@ -105,7 +104,7 @@ class BlendedData(TrainingData):
 
     def _is_recut(self) -> bool:
         """Returns whether a dataset is read in other units than it is stored in: sentences or whole documents."""
-        if isinstance(self._corpora.model, GptConfig):
+        if self._corpora.joins_sentences:
             return self._datasets != self._corpora.stored["training"]
         one_pass = (self._builder.build(dataset, "training") for dataset in self._datasets)
         return any(getattr(samples, "is_recut", False) for samples in one_pass)
