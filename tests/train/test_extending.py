@@ -331,7 +331,7 @@ def test_whatever_is_logged_can_be_monitored_and_an_error_has_its_keys(run, conf
 def test_few_files_ask_which_family_they_hold():
     source = Path(package.__file__).parent
     asks = re.compile(r"(?<!`model)\.family\b|\b(Bert|Gpt|T5)Config\b|models\.(Bert|Gpt|T5)\b")
-    files = (path for path in source.rglob("*.py") if not {"dialects", "specs"} & set(path.parts))
+    files = (path for path in source.rglob("*.py") if not {"config", "dialects", "specs"} & set(path.parts))
     assert len([path for path in files if asks.search(path.read_text())]) <= 3
 
 

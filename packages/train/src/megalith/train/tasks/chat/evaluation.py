@@ -4,18 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from megalith.train.migrations.resuming import answer_limit_for_digest
 from megalith.models import ModelConfig
 from megalith.train.checkpoint.prompts import end_ids
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.data import digest_of
 from megalith.train.interfaces.evaluation import Evaluation
+from megalith.train.migrations.resuming import answer_limit_for_digest
 from megalith.train.tasks.chat.reader import ChatReader, Checks
 from megalith.train.tasks.chat.settings import ChatData, ScoredChats
 from megalith.train.tasks.shared.generation_evaluation import GenerationEvaluation, GenerationSet
 from megalith.train.tasks.shared.scored_sets import ScoredSet
 from megalith.train.tasks.shared.text import check_length
-
 
 
 def chat_evaluation(reader: ChatReader, model: ModelConfig, data: ChatData, scored: ScoredSet) -> Evaluation:

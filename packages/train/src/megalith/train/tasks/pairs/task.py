@@ -6,17 +6,17 @@ from dataclasses import astuple
 
 import numpy as np
 
-from megalith.train.checkpoint.checkpoints import Checkpoint
-from megalith.train.checkpoint.progress import Progress
-from megalith.train.migrations.resuming import report_other_samples
 from megalith.indexed_data import Mixture, temperature_probabilities
 from megalith.tokenize import Tokenizer
+from megalith.train.checkpoint.checkpoints import Checkpoint
+from megalith.train.checkpoint.progress import Progress
 from megalith.train.checkpoint.prompts import end_ids
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.data import Portion, TrainingData, digest_of
 from megalith.train.interfaces.evaluation import Evaluation, Part
 from megalith.train.interfaces.spec import ModelSpec
 from megalith.train.interfaces.task import Task
+from megalith.train.migrations.resuming import report_other_samples
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.tasks.pairs.pair_format import PairFormat
 from megalith.train.tasks.pairs.samples import PairEncoder, StoredPairs, count_cuts

@@ -12,7 +12,6 @@ from megalith.indexed_data import IndexedDataset
 from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer
 from megalith.train.checkpoint.checkpoints import Checkpoint
-from megalith.train.config.data import IndexedData
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import Problems, TrainError
 from megalith.train.interfaces.data import Portion
@@ -26,6 +25,7 @@ from megalith.train.tasks.pretraining.datasets import (
     size_of,
 )
 from megalith.train.tasks.pretraining.mock import mock_dataset
+from megalith.train.tasks.pretraining.settings import IndexedData
 from megalith.train.tasks.shared import text
 
 _PARTS = ("training", "validation", "test")

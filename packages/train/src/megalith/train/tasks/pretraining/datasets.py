@@ -9,8 +9,8 @@ from megalith.indexed_data import IndexedDataset
 from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer
 from megalith.train.checkpoint.data_files import DataFile, bound_of, bounded_checksum
-from megalith.train.config.data import IndexedData
 from megalith.train.errors import Problems, TrainError
+from megalith.train.tasks.pretraining.settings import IndexedData
 
 logger = logging.getLogger("megalith.train")
 

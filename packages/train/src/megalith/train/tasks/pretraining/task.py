@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from megalith.train.config.data import IndexedData
 from megalith.train.interfaces.data import Portion, TrainingData
 from megalith.train.interfaces.evaluation import Evaluation, Part
 from megalith.train.interfaces.spec import ModelSpec
@@ -11,6 +10,7 @@ from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.tasks.pretraining import validation
 from megalith.train.tasks.pretraining.corpora import Corpora
 from megalith.train.tasks.pretraining.samples import SampleBuilder
+from megalith.train.tasks.pretraining.settings import IndexedData
 from megalith.train.tasks.pretraining.training_data import BlendedData
 from megalith.train.tasks.shared import text
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from megalith import models
-from megalith.train.config.rows import TableData
+from megalith.train.config.task_settings import TableData
 from megalith.train.dialects.settings import Settings
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.data import Portion
