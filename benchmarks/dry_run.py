@@ -29,9 +29,9 @@ from megalith.train import load_settings
 from megalith.train.engine.engine import Engine
 from megalith.train.engine.loader import load_training
 from megalith.train.model.blueprint import Blueprint
+from megalith.train.model.partition import stage_blocks
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.job import Job, prepare_job
-from megalith.train.preflight.layouts import stage_blocks
 from megalith.train.tools.plan.memory import rank_memory
 from megalith.train.tools.plan.search import own_placement, workload
 from megalith.train.tools.plan.speed import rank_traffic

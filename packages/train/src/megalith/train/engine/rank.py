@@ -23,9 +23,9 @@ from megalith.train.errors import TrainError
 from megalith.train.interfaces.callback import Row
 from megalith.train.interfaces.importing import importable
 from megalith.train.interfaces.randomness import keeping_random_state
+from megalith.train.model.partition import shard_limit
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.job import Job, prepare_job
-from megalith.train.preflight.layouts import shard_limit
 from megalith.train.preflight.plugins import Given
 
 logger = logging.getLogger("megalith.train")

@@ -17,9 +17,9 @@ from megalith.train.interfaces.transform import Site, Transform
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.graphs import GraphedPasses
 from megalith.train.model.moving import move_to
+from megalith.train.model.partition import shard_limit, stage_blocks
 from megalith.train.model.transforms import in_order
 from megalith.train.model.transforms.precision import DTYPES, residual_dtype, weight_dtype
-from megalith.train.preflight.layouts import shard_limit, stage_blocks
 
 Inputs = Mapping[str, Any]
 

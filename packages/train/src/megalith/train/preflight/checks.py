@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import get_args
 
+from megalith.train.checkpoint.pretrained import starting_model
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import Problems, TrainError, raise_all
 from megalith.train.interfaces.evaluation import Evaluation, Part
@@ -15,7 +16,6 @@ from megalith.train.preflight.metrics import Metric, name_metrics
 from megalith.train.preflight.resume.changes import Changes, input_checksums
 from megalith.train.preflight.resume.model import check_same_tokenizer
 from megalith.train.preflight.settling import OpenedTask, SettledRun, expect_type
-from megalith.train.tasks.shared.text import pretrained
 
 Evaluations = dict[Part, Sequence[Evaluation]]
 
@@ -62,7 +62,7 @@ def _check_lora(config: RunConfig, blueprint: Blueprint, *, is_resumed: bool) ->
             f"{blueprint.spec.name} has no use for the lora section, which is for Megalith's own models."
         )
     needs_head = hasattr(blueprint.model, "token_head") and config.init_from and not is_resumed
-    if needs_head and not getattr(pretrained(config).config(), "token_head_layers", True):
+    if needs_head and not getattr(starting_model(config).config(), "token_head_layers", True):
         raise TrainError(
             f"{config.init_from} (`init_from`) has no masked-token head, and LoRA would freeze a random one; "
             "remove the lora section."

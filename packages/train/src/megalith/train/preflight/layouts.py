@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from megalith.train.config.layout import ParallelConfig
 from megalith.train.config.optimization import BatchConfig
 from megalith.train.errors import TrainError
-from megalith.train.interfaces.spec import Layout
 from megalith.train.model.blueprint import Blueprint
+from megalith.train.model.partition import stage_blocks
 
 _SIZES = ("tensor", "pipeline", "virtual_stages", "expert", "context")
 
@@ -19,27 +19,6 @@ def data_ranks(layout: ParallelConfig, ranks: int) -> int:
 
 def fewest_ranks(layout: ParallelConfig) -> int:
     return layout.tensor * layout.pipeline * math.lcm(layout.expert, layout.context)
-
-
-def shard_limit(layout: ParallelConfig, ranks_per_node: int) -> int | None:
-    """The most data-parallel ranks that may share one copy of the state, or None for all."""
-    return max(1, ranks_per_node // layout.tensor) if layout.shard_within_node else None
-
-
-def stage_blocks(parts: Layout, layout: ParallelConfig) -> list[range]:
-    """The blocks of each stage, in order. The last stages get the fewest, since the head is theirs too."""
-    stages, blocks = layout.pipeline * layout.virtual_stages, range(len(parts.blocks))
-    encoder = parts.stages.encoder_blocks if parts.stages else None
-    if layout.encoder_stages is None or encoder is None:
-        return _deal(blocks, stages)
-    in_encoder = layout.encoder_stages * layout.virtual_stages
-    return _deal(blocks[:encoder], in_encoder) + _deal(blocks[encoder:], stages - in_encoder)
-
-
-def _deal(blocks: range, stages: int) -> list[range]:
-    size, extra = divmod(len(blocks), stages)
-    ends = itertools.accumulate((size + (stage < extra) for stage in range(stages)), initial=0)
-    return [blocks[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def _model_problems(model: Blueprint, layout: ParallelConfig) -> Iterator[str]:

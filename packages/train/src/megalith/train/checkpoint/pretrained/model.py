@@ -17,6 +17,7 @@ from megalith.train.checkpoint.pretrained.foreign_tokenizers import (
 from megalith.train.checkpoint.pretrained.loading import has_vocabulary, open_adapter, open_stored_model
 from megalith.train.checkpoint.pretrained.location import MOST_ATTEMPTS, locate
 from megalith.train.checkpoint.prompts import PromptFormat
+from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 from megalith.train.migrations.tokenizers import read_as_stored
 
@@ -220,3 +221,9 @@ class Pretrained:
             + "optimizer state, learning-rate schedule and data position"
             + (f" ({stored.progress})." if stored.progress else ".")
         )
+
+
+def starting_model(config: RunConfig) -> Pretrained:
+    """Opens the model that a run's `init_from` names."""
+    assert config.init_from is not None
+    return Pretrained(config.init_from, config.init_hparams)

@@ -10,12 +10,11 @@ from torch import Tensor
 from megalith import models
 from megalith.models import HeadConfig, LazyTensor, LazyWeights, ModelConfig
 from megalith.parallel import Peers
-from megalith.train.checkpoint.pretrained import Pretrained
+from megalith.train.checkpoint.pretrained import Pretrained, starting_model
 from megalith.train.config.fields import flatten
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError, raise_all
 from megalith.train.interfaces.task import Task
-from megalith.train.tasks.shared.text import pretrained
 
 logger = logging.getLogger("megalith.train")
 
@@ -57,7 +56,7 @@ _NEW_ROW_SPREAD = 0.1
 
 def check_start(config: RunConfig, model: ModelConfig, task: Task) -> dict[str, Any]:
     """Raises unless `init_from` suits the run. Returns what it gives the model fields that a resume may change."""
-    source = pretrained(config)
+    source = starting_model(config)
     own, wanted = (flatten(one.model_dump(mode="json"), "model.") for one in (source.config(), model))
     optional = _OPTIONAL_WEIGHTS.get(model.family, ())
     try:
@@ -107,7 +106,7 @@ def starting_weights(
     config: RunConfig, model: ModelConfig, task: Task, ranks: Peers | None = None
 ) -> Mapping[str, Tensor]:
     """Those that `init_from` has for this model. All of `ranks` must call this, and get those of the same step."""
-    source, random = pretrained(config), models.initial_weights(model, seed=config.seed)
+    source, random = starting_model(config), models.initial_weights(model, seed=config.seed)
     if ranks:
         source.agree(ranks)
     return _pretrained_weights(source, model, task, random.tensors)
@@ -126,7 +125,7 @@ def with_new_tokens_trained(config: RunConfig, model: ModelConfig | None, task: 
 
 def _has_new_tokens(config: RunConfig, model: ModelConfig, task: Task) -> bool:
     """Whether the run has tokens that `init_from` has not learnt. They may lie in spare rows of its table."""
-    source = pretrained(config)
+    source = starting_model(config)
     if (model.vocab_size or 0) > (source.config().vocab_size or 0):
         return True
     learnt = source.find_tokenizer()

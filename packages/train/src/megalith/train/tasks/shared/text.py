@@ -6,7 +6,7 @@ from megalith.indexed_data import TokenizerRecord
 from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer, TokenizerError, build_tokenizer, changed_ids, load_tokenizer
 from megalith.train.checkpoint.checkpoints import Checkpoint
-from megalith.train.checkpoint.pretrained import Pretrained
+from megalith.train.checkpoint.pretrained import starting_model
 from megalith.train.config.data import TokenizerConfig
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
@@ -17,12 +17,6 @@ def named_model(config: RunConfig) -> ModelConfig:
     """Returns the config's model section, which the settings of a built-in task always have."""
     assert config.model is not None
     return config.model
-
-
-def pretrained(config: RunConfig) -> Pretrained:
-    """Opens the model that `init_from` names."""
-    assert config.init_from is not None
-    return Pretrained(config.init_from, config.init_hparams)
 
 
 def open_tokenizer(
@@ -40,7 +34,7 @@ def open_tokenizer(
         return tokenizer
     if config.init_from is None:
         raise TrainError("there is no tokenizer: set `tokenizer.type` or `tokenizer.source`.")
-    return pretrained(config).tokenizer()  # This raises the reason why that model has none.
+    return starting_model(config).tokenizer()  # This raises the reason why that model has none.
 
 
 def find_tokenizer(
@@ -62,7 +56,7 @@ def find_tokenizer(
     if config.tokenizer is None:
         if resumed or not config.init_from:
             return saved
-        own = pretrained(config).find_tokenizer()
+        own = starting_model(config).find_tokenizer()
         return own and for_stored_ids(own)
     try:
         named = for_stored_ids(_named_tokenizer(config.tokenizer))

@@ -7,8 +7,9 @@ from functools import cached_property
 from megalith.models import FLEX_HEAD_WIDTHS
 from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.optimization import BatchConfig, PrecisionConfig
+from megalith.train.model.partition import shard_limit, stage_blocks
 from megalith.train.model.specs.workload import Counted, Parameters, Workload
-from megalith.train.preflight.layouts import data_ranks, shard_limit, stage_blocks
+from megalith.train.preflight.layouts import data_ranks
 
 
 @dataclass(frozen=True)
