@@ -10,7 +10,8 @@ from multiprocessing.connection import wait
 
 from torch.distributed import TCPStore
 
-from megalith.parallel import RankError, launcher
+from megalith.parallel import RankError
+from megalith.parallel.cluster import launcher
 
 launcher._PRELOADED.append("tests.preloaded")
 multiprocessing.set_forkserver_preload(launcher._PRELOADED)

@@ -107,7 +107,7 @@ def test_trains_like_the_cpu(trial):
 
 
 def test_accumulates_experts_directly(trial, monkeypatch):
-    monkeypatch.setattr("megalith.parallel.accumulation.SMALLEST_EXPERT", 0)
+    monkeypatch.setattr("megalith.parallel.data_parallel.accumulation.SMALLEST_EXPERT", 0)
     trial.assert_close(trial.on_device(), trial.on_cpu())
 
 

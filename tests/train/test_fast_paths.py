@@ -261,7 +261,7 @@ def half_weight_gradients(job, world):
     """Of a step whose products add to FSDP2's sums, and of one that leaves that to autograd and FSDP2."""
     results = []
     for way in (nullcontext(), patch("megalith.parallel.model.accumulate_directly")):
-        with way, patch("megalith.parallel.accumulation.SMALLEST_EXPERT", 0):
+        with way, patch("megalith.parallel.data_parallel.accumulation.SMALLEST_EXPERT", 0):
             engine = Engine(job, world)
         with patch.object(
             Engine, "_update", lambda self, *_: results.append(self.model.parallel.gradients())

@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megalith.parallel import ClusterError, PeerError, SavedTensors, join_world, side_channel
+from megalith.parallel import ClusterError, PeerError, SavedTensors, join_world
+from megalith.parallel.cluster import side_channel
 from megalith.train import TrainError, doctor, load_settings, train
 from megalith.train.checkpoint import store
 from megalith.train.engine import agreement
@@ -189,7 +190,7 @@ def test_gpus_that_cannot_be_used_or_stay_idle_are_named(configs, tmp_path, monk
         for capability in ((8, 6), (9, 0), (12, 1), (13, 0)):
             show_gpus(patch.setattr, "ab", capability)
             assert choose_devices(hardware).ranks == 2
-    monkeypatch.setattr("megalith.parallel.joining.call_roll", lambda *_: (1, 7))
+    monkeypatch.setattr("megalith.parallel.cluster.rendezvous.call_roll", lambda *_: (1, 7))
     assert (
         "7 of the 8 GPUs that this job sees stay idle"
         in megalith("train", configs["gpt"], f"run_dir={tmp_path}").stderr

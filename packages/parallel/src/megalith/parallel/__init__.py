@@ -1,18 +1,17 @@
 """Parallel training for any nn.Module, on PyTorch's distributed engine."""
 
+from megalith.parallel.activations import Recomputation, offload_saved_tensors
 from megalith.parallel.checkpoint import FROZEN_PART, SavedTensors, Shard, deal_out, load_shards, save_shards
-from megalith.parallel.cluster import Node, is_first_process, launcher_ranks, this_node
-from megalith.parallel.context import AllRows, DealtSum, HeadsForRows, OwnHeads, OwnRows, RowsForHeads
+from megalith.parallel.cluster.environment import Node, is_first_process, launcher_ranks, this_node
+from megalith.parallel.cluster.launcher import launch
+from megalith.parallel.cluster.rendezvous import join_world
+from megalith.parallel.cluster.roll_call import first_difference
+from megalith.parallel.communication.peers import Peers
+from megalith.parallel.communication.world import Axis, World
 from megalith.parallel.errors import CheckpointError, ClusterError, PeerError, RankError
-from megalith.parallel.joining import join_world
-from megalith.parallel.launcher import launch
-from megalith.parallel.memory import Recomputation, offload_saved_tensors
-from megalith.parallel.model import ParallelModel
-from megalith.parallel.peers import Peers
-from megalith.parallel.pipeline import Pipeline
-from megalith.parallel.placement import Plan
-from megalith.parallel.roll_call import first_difference
-from megalith.parallel.tensor import (
+from megalith.parallel.layers.context import AllRows, DealtSum, HeadsForRows, OwnHeads, OwnRows, RowsForHeads
+from megalith.parallel.layers.placement import Plan
+from megalith.parallel.layers.tensor import (
     Column,
     Exchange,
     PartialGradients,
@@ -22,8 +21,9 @@ from megalith.parallel.tensor import (
     Split,
     Style,
 )
-from megalith.parallel.vocabulary import VocabularyEmbedding, VocabularyShard
-from megalith.parallel.world import Axis, World
+from megalith.parallel.layers.vocabulary import VocabularyEmbedding, VocabularyShard
+from megalith.parallel.model import ParallelModel
+from megalith.parallel.pipeline import Pipeline
 
 __all__ = [
     "FROZEN_PART",

@@ -16,8 +16,8 @@ from torch.distributed.checkpoint.default_planner import create_default_global_s
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
+from megalith.parallel.communication.peers import Peers
 from megalith.parallel.errors import CheckpointError
-from megalith.parallel.peers import Peers
 
 FROZEN_PART = "frozen"
 """A checkpoint may hold a second one in a folder of this name. The two are read as one."""

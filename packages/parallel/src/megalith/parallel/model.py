@@ -14,11 +14,12 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import Shard as Along
 from torch.linalg import vector_norm
 
-from megalith.parallel.accumulation import accumulate_directly
-from megalith.parallel.arguments import keeping_arguments
 from megalith.parallel.checkpoint import Shard
-from megalith.parallel.experts import dispatch_rows
-from megalith.parallel.placement import Placement, Plan, apply_plan, cut_parameters, set_parameter
+from megalith.parallel.communication.world import Axis, World
+from megalith.parallel.data_parallel.accumulation import accumulate_directly
+from megalith.parallel.data_parallel.arguments import keeping_arguments
+from megalith.parallel.layers.experts import dispatch_rows
+from megalith.parallel.layers.placement import Placement, Plan, apply_plan, cut_parameters, set_parameter
 from megalith.parallel.torch_internals import (
     convert_tensors,
     make_root,
@@ -26,7 +27,6 @@ from megalith.parallel.torch_internals import (
     reduce_unused_too,
     replicate,
 )
-from megalith.parallel.world import Axis, World
 
 Sharding = Literal["none", "optimizer", "gradients", "full"]
 

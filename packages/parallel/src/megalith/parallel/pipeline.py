@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megalith.parallel.world import World
+from megalith.parallel.communication.world import World
 
 Activations = Mapping[str, Tensor]
 Forward = Callable[[int, int, Activations], tuple[Activations, Tensor | None]]

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megalith.parallel.collectives import Operation, exchange
-from megalith.parallel.linear import Projection, is_plain_linear, project
-from megalith.parallel.world import Axis
+from megalith.parallel.communication.collectives import Operation, exchange
+from megalith.parallel.communication.world import Axis
+from megalith.parallel.layers.linear import Projection, is_plain_linear, project
 
 
 class Style:

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from megalith.parallel.tensor import Style
-from megalith.parallel.world import Axis
+from megalith.parallel.communication.world import Axis
+from megalith.parallel.layers.tensor import Style
 
 Plan = Mapping[str, Style | Sequence[Style]]
 """Styles by module name; a name may have shell wildcards."""

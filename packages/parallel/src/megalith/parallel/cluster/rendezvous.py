@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megalith.parallel.cluster import Ranks, launcher_ranks, this_node
+from megalith.parallel.cluster.environment import Ranks, launcher_ranks, this_node
+from megalith.parallel.cluster.roll_call import call_roll, first_difference
+from megalith.parallel.cluster.side_channel import SideChannel
+from megalith.parallel.communication.world import World, backend_for
 from megalith.parallel.errors import ClusterError, PeerError
-from megalith.parallel.roll_call import call_roll, first_difference
-from megalith.parallel.side_channel import SideChannel
-from megalith.parallel.world import World, backend_for
 
 _GLOO_CANNOT_CONNECT = "gloo.*(connectFullMesh|connection refused|unable to find (address|interface))"
 _GLOO_LOSS = "gloo.*(by peer|timed? ?out|broken pipe)"

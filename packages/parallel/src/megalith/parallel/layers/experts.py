@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from megalith.parallel.collectives import all_to_all
-from megalith.parallel.world import Axis
+from megalith.parallel.communication.collectives import all_to_all
+from megalith.parallel.communication.world import Axis
 
 
 def dispatch_rows(experts: nn.Module, axis: Axis) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from megalith.parallel.collectives import all_to_all, exchange
-from megalith.parallel.tensor import Style
-from megalith.parallel.world import Axis
+from megalith.parallel.communication.collectives import all_to_all, exchange
+from megalith.parallel.communication.world import Axis
+from megalith.parallel.layers.tensor import Style
 
 
 def _before(module: nn.Module, change: Callable[[Tensor], Tensor]) -> nn.Module:

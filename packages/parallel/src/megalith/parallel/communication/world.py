@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from megalith.parallel.peers import Peers
+from megalith.parallel.communication.peers import Peers
 
 T = TypeVar("T")
 

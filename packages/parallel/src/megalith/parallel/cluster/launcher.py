@@ -23,16 +23,16 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from megalith.parallel.cluster import RANK_VARIABLES, Node
+from megalith.parallel.cluster.environment import RANK_VARIABLES, Node
+from megalith.parallel.cluster.rendezvous import no_meeting
+from megalith.parallel.cluster.side_channel import ABANDONED
 from megalith.parallel.errors import PeerError, RankError
-from megalith.parallel.joining import no_meeting
-from megalith.parallel.side_channel import ABANDONED
 from megalith.parallel.torch_internals import COMPILER_MODULE
 
 T = TypeVar("T")
 
 # Ranks fork from a server that has imported these once, and has not touched a GPU.
-_PRELOADED = [COMPILER_MODULE, "megalith.parallel._fork_server"]
+_PRELOADED = [COMPILER_MODULE, "megalith.parallel.cluster._fork_server"]
 _AGENT_LOGGERS = ("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing.spawn")
 _AGENT_VARIABLES = (*RANK_VARIABLES, "TORCHELASTIC_", "ROLE_", "GROUP_", "TORCH_NCCL_ASYNC_ERROR_HANDLING")
 _ECHO_SECONDS = 0.5

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
-from megalith.parallel.world import Axis
+from megalith.parallel.communication.world import Axis
 
 Operation = Literal["copy", "sum", "gather", "scatter", "gather_copy", "sum_scatter"]
 """

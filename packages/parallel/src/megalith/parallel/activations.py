@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from megalith.parallel.arguments import tensors_in
+from megalith.parallel.data_parallel.arguments import tensors_in
 from megalith.parallel.torch_internals import view_base
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megalith.parallel.linear import add_weight_gradient
+from megalith.parallel.layers.linear import add_weight_gradient
 from megalith.parallel.torch_internals import accumulated_gradient, working_copy
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from megalith.parallel.accumulation import look_up
-from megalith.parallel.collectives import exchange
-from megalith.parallel.tensor import Style
-from megalith.parallel.world import Axis
+from megalith.parallel.communication.collectives import exchange
+from megalith.parallel.communication.world import Axis
+from megalith.parallel.data_parallel.accumulation import look_up
+from megalith.parallel.layers.tensor import Style
 
 
 class VocabularyShard:

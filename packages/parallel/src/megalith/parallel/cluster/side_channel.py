@@ -17,8 +17,8 @@ from typing import Any, TypeVar, cast
 
 from torch.distributed import Store
 
+from megalith.parallel.communication.peers import Peers
 from megalith.parallel.errors import PeerError
-from megalith.parallel.peers import Peers
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils.parametrize import is_parametrized
 
-from megalith.parallel.linear import Projection, is_plain_linear
-from megalith.parallel.stacked import accumulating_product
+from megalith.parallel.layers.grouped import accumulating_product
+from megalith.parallel.layers.linear import Projection, is_plain_linear
 from megalith.parallel.torch_internals import accumulated_gradient, mark_working_copies
 
 # Each expert takes a product of its own. A GPU should add a smaller matrix in less time than that takes to start.

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrize import is_parametrized
 
 from megalith.parallel import torch_internals
-from megalith.parallel.collectives import Operation, exchange
-from megalith.parallel.world import Axis
+from megalith.parallel.communication.collectives import Operation, exchange
+from megalith.parallel.communication.world import Axis
 
 
 class Projection(nn.Linear):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megalith.parallel.communication.peers import Peers
 from megalith.parallel.errors import ClusterError
-from megalith.parallel.peers import Peers
 
 
 class Census(NamedTuple):

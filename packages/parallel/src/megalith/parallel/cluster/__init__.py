@@ -1,0 +1,1 @@
+"""Starts ranks, or joins those of a launcher, and reports a rank that is missing or has failed."""
