@@ -174,7 +174,7 @@ def metered_step(job: Job, rank: int = 0, *, fake: bool = True) -> Outcome:
         (batch,) = load_training(job, world, [indices])
         stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", resize_and_note))
         if fake:  # Tiles are for a cache, and thousands of them would take minutes here.
-            stack.enter_context(mock.patch("megalith.models.logit_chunks.CPU_TILE_COLUMNS", 2**20))
+            stack.enter_context(mock.patch("megalith.models.ops.logit_chunks.CPU_TILE_COLUMNS", 2**20))
         load = even_load(job, batch)
         stack.enter_context(
             mock.patch.object(FakeTensor, "tolist", lambda counts: np.full(counts.shape, load).tolist())

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megalith.models.flex import FlexPlan, flex_product
+from megalith.models.ops.flex_attention import FlexPlan, flex_product
 from megalith.train.model.transforms.apex import has_apex
 from tests.gpu.test_parallel import ON_CPU, pytestmark  # noqa: F401
 from tests.train.conftest import baseline, configs, corpus, run  # noqa: F401

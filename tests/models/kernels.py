@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional as F
 from torch.nn.attention import flex_attention
 
-from megalith.models import spans
+from megalith.models.ops import varlen as spans
 
 
 def flash_on_cpu(

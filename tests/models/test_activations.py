@@ -1,7 +1,7 @@
 import torch
 from torch.nn import functional as F
 
-from megalith.models.activations import gelu_tanh
+from megalith.models.ops.activations import gelu_tanh
 
 
 def test_the_cpus_gelu_and_its_slope_equal_torchs_in_fp64():

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megalith.models import ModelError, load_model, open_model, read_weights
-from megalith.models.formats.spans import Span
+from megalith.models.formats.byte_ranges import ByteRange
 from megalith.models.formats.torch_files import read_torch_file, write_torch_file
 from tests.models import nemo, tiny
 
@@ -184,7 +184,9 @@ def test_torch_files_agree_with_torchs_own_reader_and_writer(tmp_path_factory, s
     state = {"view": view, "flipped": view.permute(list(range(len(shape)))[::-1]), "whole": whole}
     path = tmp_path_factory.getbasetemp() / "tensors.pt"
     torch.save(state, path, _use_new_zipfile_serialization=zipped)
-    tiny.assert_close({key: lazy.read() for key, lazy in read_torch_file(Span.of(path)).items()}, state, 0)
+    tiny.assert_close(
+        {key: lazy.read() for key, lazy in read_torch_file(ByteRange.of(path)).items()}, state, 0
+    )
     with path.open("wb") as file:
         write_torch_file(state, file)
     tiny.assert_close(dict(torch.load(path, weights_only=True)), state, 0)

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from megalith.models import MoeConfig, build_model
-from megalith.models.experts import MixtureOfExperts, StackedLinear
+from megalith.models.layers.experts import MixtureOfExperts, StackedLinear
 from megalith.models.packing import Packing
 from tests.models import tiny
 from tests.models.tiny import assert_close

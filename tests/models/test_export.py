@@ -19,7 +19,7 @@ from megalith.models import (
     save_hf_model,
     save_nemo_model,
 )
-from megalith.models.formats.hf import ARCHITECTURES
+from megalith.models.architectures import ARCHITECTURES
 from tests.models import nemo, tiny
 from tests.models.exports import largest_difference, load_in_transformers
 from tests.support import ROOT, hub

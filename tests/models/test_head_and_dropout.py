@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from megalith.models import cross_entropy as head
-from megalith.models import logit_chunks
-from megalith.models.cross_entropy import Softmax, linear_cross_entropy
-from megalith.models.layers import Dropout
+from megalith.models.ops import cross_entropy as head
+from megalith.models.ops import logit_chunks
+from megalith.models.ops.cross_entropy import Softmax, linear_cross_entropy
+from megalith.models.ops.dropout import Dropout
 from tests.models.tiny import assert_close
 
 

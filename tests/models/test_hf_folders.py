@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from megalith.models import ModelError, load_model, read_config, save_hf_model
-from megalith.models.formats.hf import ARCHITECTURES
+from megalith.models.architectures import ARCHITECTURES
 from tests.models import tiny
 from tests.models.exports import largest_difference
 from tests.models.test_transformers_parity import PEERS, twins

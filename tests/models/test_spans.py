@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 
-from megalith.models import flex, prepare_batch, t5
+from megalith.models import prepare_batch
+from megalith.models.families import t5
+from megalith.models.ops import flex_attention as flex
+from megalith.models.ops.varlen import Spans
 from megalith.models.packing import Packing
-from megalith.models.spans import Spans
 from tests.models import kernels, tiny
 from tests.models.tiny import assert_close, gradients, run
 from tests.randomness import assert_independent_drops

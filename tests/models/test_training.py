@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from megalith.models import build_model, prepare_batch, products
+from megalith.models import build_model, prepare_batch
+from megalith.models.ops import attention as products
 from tests.models import tiny
 from tests.models.tiny import assert_close, gradients, run, total
 

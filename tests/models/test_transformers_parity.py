@@ -9,10 +9,10 @@ import transformers
 from torch.nn import functional as F
 
 from megalith.models import generate, load_model, prepare_batch, read_config, save_hf_model
-from megalith.models.formats.accounting import tracked
+from megalith.models.architectures.common.heads import TASKS
 from megalith.models.formats.hf import weights_from_hf
-from megalith.models.formats.hf.heads import TASKS
-from megalith.models.lazy import LazyWeights, as_lazy
+from megalith.models.tensors.accounting import tracked
+from megalith.models.tensors.lazy import LazyWeights, as_lazy
 from tests.models import tiny
 from tests.models.exports import load_in_transformers
 from tests.models.tiny import assert_close

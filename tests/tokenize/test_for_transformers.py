@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, pre_tokenizers
 from transformers import AutoTokenizer, Qwen2Tokenizer
 
-from megalith.models.formats.hf import ARCHITECTURES
+from megalith.models.architectures import ARCHITECTURES
 from megalith.tokenize import TokenizerError, load_tokenizer, save_none_for_transformers, with_characters
 from tests.tokenize.conftest import corpus, pieces, trained
 

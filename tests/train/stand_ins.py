@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megalith.models import cross_entropy, spans
+from megalith.models.ops import cross_entropy
+from megalith.models.ops import varlen as spans
 from megalith.train.preflight import settling
 
 

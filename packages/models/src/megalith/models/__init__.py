@@ -3,33 +3,32 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .adapters import ADAPTER_FACTORS, merge_adapters
-from .config import BertConfig, GptConfig, ModelConfig, T5Config
-from .config_parts import HeadConfig, MoeConfig, RotaryScaling
+from .config import BertConfig, GptConfig, HeadConfig, ModelConfig, MoeConfig, RotaryScaling, T5Config
 from .errors import ModelError
 from .formats.hf import hf_class, hf_problem, save_hf_model, task_head
 from .formats.megatron_configs import ACTIVATIONS as MEGATRON_ACTIVATIONS
 from .formats.megatron_configs import llama3_scaling, scales_by_layer
 from .formats.nemo_export import nemo_problem, save_nemo_model
+from .formats.opening import adapter_base, open_model, read_config
 from .formats.peft import save_peft_adapter
+from .formats.safetensors_files import read_safetensors, write_safetensors
 from .formats.stored import BY_VOCABULARY, StoredModel
-from .lazy import LazyTensor, LazyWeights, shapes_of
-from .sources import adapter_base, open_model, read_config
-from .tensor_files import read_safetensors, write_safetensors
+from .tensors.adapters import ADAPTER_FACTORS, merge_adapters
+from .tensors.lazy import LazyTensor, LazyWeights, shapes_of
 
 if TYPE_CHECKING:
     from .batches import PreparedBatch, prepare_batch
-    from .bert import Bert
-    from .build import Model, build_model, initial_weights
-    from .cross_entropy import CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
-    from .experts import RESIDUAL_NETWORK_BLOCKS
-    from .generation import generate, token_budget
-    from .gpt import Gpt
-    from .head import VocabularyHead
-    from .layers import Dropout
-    from .products import CAUSAL_BAND
-    from .spans import FLEX_HEAD_WIDTHS
-    from .t5 import T5
+    from .families.bert import Bert
+    from .families.build import Model, build_model, initial_weights
+    from .families.gpt import Gpt
+    from .families.t5 import T5
+    from .generation.search import generate, token_budget
+    from .layers.experts import RESIDUAL_NETWORK_BLOCKS
+    from .layers.heads import VocabularyHead
+    from .ops.attention import CAUSAL_BAND
+    from .ops.cross_entropy import CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
+    from .ops.dropout import Dropout
+    from .ops.varlen import FLEX_HEAD_WIDTHS
     from .weights import check_weights, load_model, load_weights, read_weights, save_model, write_folder
 
 __all__ = [
@@ -90,17 +89,17 @@ __all__ = [
 
 _NEEDS_TORCH = {
     "batches": ("PreparedBatch", "prepare_batch"),
-    "bert": ("Bert",),
-    "build": ("Model", "build_model", "initial_weights"),
-    "cross_entropy": ("CPU_CHUNK_ROWS", "GPU_CHUNK_ROWS"),
-    "experts": ("RESIDUAL_NETWORK_BLOCKS",),
-    "layers": ("Dropout",),
-    "products": ("CAUSAL_BAND",),
-    "spans": ("FLEX_HEAD_WIDTHS",),
-    "generation": ("generate", "token_budget"),
-    "gpt": ("Gpt",),
-    "head": ("VocabularyHead",),
-    "t5": ("T5",),
+    "families.bert": ("Bert",),
+    "families.build": ("Model", "build_model", "initial_weights"),
+    "ops.cross_entropy": ("CPU_CHUNK_ROWS", "GPU_CHUNK_ROWS"),
+    "layers.experts": ("RESIDUAL_NETWORK_BLOCKS",),
+    "ops.dropout": ("Dropout",),
+    "ops.attention": ("CAUSAL_BAND",),
+    "ops.varlen": ("FLEX_HEAD_WIDTHS",),
+    "generation.search": ("generate", "token_budget"),
+    "families.gpt": ("Gpt",),
+    "layers.heads": ("VocabularyHead",),
+    "families.t5": ("T5",),
     "weights": ("check_weights", "load_model", "load_weights", "read_weights", "save_model", "write_folder"),
 }
 

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .config import BertConfig, GptConfig, ModelConfig, T5Config, TransformerConfig
-from .config_parts import HeadConfig
+from .config import BertConfig, GptConfig, HeadConfig, ModelConfig, T5Config, TransformerConfig
 from .errors import ModelError
-from .head import vocab_size
+from .layers.heads import vocab_size
 from .packing import Packing
 
 _SELECTION_MULTIPLE = 32

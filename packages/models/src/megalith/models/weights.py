@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ._common.atomic import replacing
-from .build import Device, Model, build_model
 from .config import ModelConfig
 from .errors import ModelError
+from .families.build import Device, Model, build_model
 from .formats.folders import CONFIG_FILE, VERSION, VERSION_KEY, WEIGHTS_FILE, Source
-from .lazy import LazyWeights, Shape, shapes_of
-from .sources import open_model
-from .tensor_files import write_safetensors
+from .formats.opening import open_model
+from .formats.safetensors_files import write_safetensors
+from .tensors.lazy import LazyWeights, Shape, shapes_of
 
 _FIRST_FIELDS = """
     num_layers hidden_size num_heads num_kv_heads head_size ffn_size vocab_size positions max_positions rotary_base

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..config import BertConfig, ModelConfig
 from ..errors import ModelError
-from ..lazy import Tensors
+from ..tensors.lazy import Tensors
+from ..tensors.renaming import Rules, rename
 from .hf import config_from_hf, weights_from_hf
-from .renaming import Rules, rename
 from .stored import StoredModel, require
 
 _WORDS = "embeddings.word_embeddings.weight"

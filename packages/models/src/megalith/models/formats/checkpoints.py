@@ -9,19 +9,13 @@ from typing import Any
 
 from ..errors import ModelError
 from . import bert_lm
+from .byte_ranges import ByteRange, archive_members, folder_members
 from .hparams import model_section, read_hparams
-from .megatron_configs import (
-    config_from_nemo,
-    has_centred_norms,
-    most_padding,
-    nemo_settings,
-    stack_settings,
-)
+from .megatron_configs import config_from_nemo, has_centred_norms, most_padding, nemo_settings, stack_settings
 from .megatron_weights import QkvLayout, family_of, join_stages, uncentre_norms
 from .other_kinds import refuse_run
 from .ranks import RANK_FOLDER, Ranks, read_rank, read_ranks, stages_of
 from .sharded import COMMON, INDEX, read_sharded
-from .spans import Span, archive_members, folder_members
 from .stored import StoredModel, reading_settings
 from .unpickling import plain
 
@@ -51,7 +45,7 @@ def open_checkpoint(path: Path, hparams: Path | None) -> StoredModel | None:
     return _open_file(path, hparams) if path.suffix in (".ckpt", ".pt", ".pth", ".bin") else None
 
 
-def _open_archive(path: Path, members: Mapping[str, Span], hparams: Path | None) -> StoredModel:
+def _open_archive(path: Path, members: Mapping[str, ByteRange], hparams: Path | None) -> StoredModel:
     sharded = {
         name.removeprefix("model_weights/"): span
         for name, span in members.items()
@@ -66,7 +60,7 @@ def _open_archive(path: Path, members: Mapping[str, Span], hparams: Path | None)
     if not ranks or NEMO_CONFIG not in members:
         lacking = NEMO_CONFIG if ranks else NEMO_WEIGHTS
         raise ModelError(f"{path} has no {lacking}, so it is no whole .nemo archive; copy it again")
-    settings = read_hparams(Span.of(hparams) if hparams else members[NEMO_CONFIG])
+    settings = read_hparams(ByteRange.of(hparams) if hparams else members[NEMO_CONFIG])
     files = {name: span.read for name, span in members.items() if "/" not in name and name != NEMO_WEIGHTS}
     with reading_settings(f"the config of {path}"):
         if (packed := bert_lm.config_file(settings).removeprefix("nemo:")) in files:
@@ -115,7 +109,7 @@ def _open_file(path: Path, hparams: Path | None) -> StoredModel | None:
     if RANK_FOLDER.fullmatch(path.parent.name):
         path = path.parent.parent / path.name
     elif path.is_file():
-        return _with_settings(path, {(0, 0): read_rank(Span.of(path))}, hparams, whole=True)
+        return _with_settings(path, {(0, 0): read_rank(ByteRange.of(path))}, hparams, whole=True)
     ranks = read_ranks(folder_members(path.parent), path.name) if any(path.parent.glob("?p_rank_*")) else {}
     return _with_settings(path, ranks, hparams, whole=False) if ranks else None
 
@@ -134,7 +128,7 @@ def _with_settings(path: Path, ranks: Ranks, hparams: Path | None, *, whole: boo
     if hparams is None and not stored:
         nearby = (folder / "hparams.yaml" for folder in (path, *path.absolute().parents[:2]))
         hparams = next(filter(Path.is_file, nearby), None)
-    settings = read_hparams(Span.of(hparams)) if hparams else stored
+    settings = read_hparams(ByteRange.of(hparams)) if hparams else stored
 
     step = first.get("global_step", first.get("iteration"))
     in_name = re.search(r"consumed_samples=(\d+)", path.name)

@@ -11,20 +11,20 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from ..architectures.common.base import Settings
 from ..config import ModelConfig
 from ..errors import ModelError
-from ..lazy import LazyTensor, Tensors
-from ..tensor_files import read_safetensors
-from .accounting import tracked
+from ..tensors.accounting import tracked
+from ..tensors.lazy import LazyTensor, Tensors
+from .byte_ranges import ByteRange
 from .checkpoints import open_checkpoint
 from .hf import as_transformers, config_from_hf, weights_from_hf, with_model_type
-from .hf.architecture import Settings
 from .hub import hub_file, where_hub_files_are
 from .other_kinds import other_kind
 from .peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FILE, GENERATION_FILE, HEAD_FILE
 from .peft.fingerprint import Fingerprint
 from .peft.merging import with_adapter
-from .spans import Span
+from .safetensors_files import read_safetensors
 from .stored import StoredModel, reading_settings
 from .torch_files import read_torch_file, tensors_in
 
@@ -246,7 +246,9 @@ class ModelFolder:
 
 
 def _read_tensors(path: Path) -> Tensors:
-    return tensors_in(read_torch_file(Span.of(path))) if path.suffix == ".bin" else read_safetensors(path)
+    return (
+        tensors_in(read_torch_file(ByteRange.of(path))) if path.suffix == ".bin" else read_safetensors(path)
+    )
 
 
 def _read_json(path: Path) -> dict[str, Any]:

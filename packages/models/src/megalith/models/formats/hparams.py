@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from ..errors import ModelError
-from .spans import Span
+from .byte_ranges import ByteRange
 
 _REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
 
@@ -18,7 +18,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/", lambda *_: None)
 
 
-def read_hparams(span: Span) -> dict[str, Any]:
+def read_hparams(span: ByteRange) -> dict[str, Any]:
     try:
         content = _resolved(yaml.load(span.read(), _Loader), ())
     except (yaml.YAMLError, ValueError, RecursionError) as error:

@@ -7,9 +7,9 @@ from enum import Enum
 
 from ..config import ModelConfig
 from ..errors import ModelError
-from ..lazy import LazyTensor, Tensors
-from .accounting import derived
-from .renaming import Rules, concatenate, rename, transpose_rows
+from ..tensors.accounting import derived
+from ..tensors.lazy import LazyTensor, Tensors
+from ..tensors.renaming import Rules, concatenate, rename, transpose_rows
 from .stored import BY_VOCABULARY
 
 Stage = Sequence[Tensors]

@@ -13,15 +13,15 @@ from typing import IO, TYPE_CHECKING, Any
 import yaml
 
 from .._common.atomic import replacing
+from ..architectures.bert import Bert, encoder_departures
 from ..config import BertConfig, GptConfig, ModelConfig, T5Config
 from ..errors import ModelError
-from ..lazy import LazyWeights, Tensors, as_lazy
-from .accounting import tracked, warn_if_left_out
+from ..tensors.accounting import tracked, warn_if_left_out
+from ..tensors.lazy import LazyWeights, Tensors, as_lazy
+from ..tensors.renaming import Rules, rename, zeros
 from .bert_lm import head_names
 from .checkpoints import NEMO_CONFIG, NEMO_WEIGHTS
-from .hf.bert import Bert, encoder_departures
 from .megatron_configs import ACTIVATIONS, KEYS, KEYS_BY_POSITIONS, OWN_KEY, POSITIONS
-from .renaming import Rules, rename, zeros
 from .stored import departures, unusual
 from .torch_files import write_torch_file
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import ModelError
-from .accounting import tracked
+from ..tensors.accounting import tracked
+from .byte_ranges import ByteRange
 from .megatron_weights import Stage
-from .spans import Span
 from .torch_files import read_torch_file, tensors_in
 
 Ranks = dict[tuple[int, int], dict[str, Any]]
@@ -17,7 +17,7 @@ Ranks = dict[tuple[int, int], dict[str, Any]]
 RANK_FOLDER = re.compile(r"(?:mp|tp)_rank_(\d\d)(?:_(?:pp_rank_)?(\d{3}))?")
 
 
-def read_ranks(members: Mapping[str, Span], *filenames: str) -> Ranks:
+def read_ranks(members: Mapping[str, ByteRange], *filenames: str) -> Ranks:
     """The files of those names that lie in rank folders."""
     ranks = {}
     for path, span in members.items():
@@ -27,7 +27,7 @@ def read_ranks(members: Mapping[str, Span], *filenames: str) -> Ranks:
     return dict(sorted(ranks.items()))
 
 
-def read_rank(span: Span) -> dict[str, Any]:
+def read_rank(span: ByteRange) -> dict[str, Any]:
     content = read_torch_file(span)
     if not isinstance(content, dict):
         raise ModelError(f"{span.name} holds a pickled object, not a checkpoint; save its state_dict instead")

@@ -11,8 +11,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import ModelError
-from ..lazy import LazyTensor, Shape, Tensors
-from .spans import Span, damaged
+from ..tensors.lazy import LazyTensor, Shape, Tensors
+from .byte_ranges import ByteRange, damaged
 from .torch_files import read_raw, read_torch_file
 from .unpickling import InertUnpickler
 
@@ -32,7 +32,7 @@ class _Chunk(NamedTuple):
     tensor: LazyTensor
 
 
-def read_sharded(name: str, members: Mapping[str, Span]) -> dict[str, Any]:
+def read_sharded(name: str, members: Mapping[str, ByteRange]) -> dict[str, Any]:
     """The checkpoint as one rank would have saved it, were there only one."""
     common = members.get(COMMON)
     if INDEX in members:
@@ -46,7 +46,7 @@ def read_sharded(name: str, members: Mapping[str, Span]) -> dict[str, Any]:
     return {"model": tensors}
 
 
-def _read_torch_dist(name: str, members: Mapping[str, Span]) -> tuple[Tensors, Span | None]:
+def _read_torch_dist(name: str, members: Mapping[str, ByteRange]) -> tuple[Tensors, ByteRange | None]:
     """Also returns where later versions keep what the earlier put in common.pt."""
     with _reading_index(members[INDEX]), members[INDEX].open() as stream:
         index = InertUnpickler(stream).load().state
@@ -71,7 +71,7 @@ def _read_torch_dist(name: str, members: Mapping[str, Span]) -> tuple[Tensors, S
     return tensors, next((span for (key, _), span in spans.items() if key.startswith("common_state")), None)
 
 
-def _read_zarr(name: str, members: Mapping[str, Span]) -> Tensors:
+def _read_zarr(name: str, members: Mapping[str, ByteRange]) -> Tensors:
     """Each tensor is a folder of equal, uncompressed chunks, which are named by their place in the grid."""
     tensors: Tensors = {}
     for path, span in members.items():
@@ -104,7 +104,7 @@ def _read_zarr(name: str, members: Mapping[str, Span]) -> Tensors:
 
 
 @contextmanager
-def _reading_index(span: Span) -> Iterator[None]:
+def _reading_index(span: ByteRange) -> Iterator[None]:
     try:
         yield
     except (ModelError, PermissionError):
@@ -113,12 +113,12 @@ def _reading_index(span: Span) -> Iterator[None]:
         raise damaged(span.name, error) from None
 
 
-def _require_files(name: str, wanted: Iterable[str], members: Mapping[str, Span]) -> None:
+def _require_files(name: str, wanted: Iterable[str], members: Mapping[str, ByteRange]) -> None:
     if missing := sorted(set(wanted) - members.keys()):
         raise ModelError(f"{name} lacks the shards {', '.join(missing)}; copy the checkpoint again")
 
 
-def _read_saved(span: Span, shape: Shape) -> "Tensor":
+def _read_saved(span: ByteRange, shape: Shape) -> "Tensor":
     chunk = read_torch_file(span)
     if not isinstance(chunk, LazyTensor) or math.prod(chunk.shape) != math.prod(shape):
         raise damaged(span.name, f"it does not hold what {INDEX} says")

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 
 from ..config import ModelConfig
 from ..errors import ModelError
-from ..lazy import LazyTensor, LazyWeights, Tensors
-from .accounting import left_out, tracked
-from .renaming import rename, with_mean_rows
+from ..tensors.accounting import left_out, tracked
+from ..tensors.lazy import LazyTensor, LazyWeights, Tensors
+from ..tensors.renaming import rename, with_mean_rows
 
 if TYPE_CHECKING:
     from .folders import ModelFolder

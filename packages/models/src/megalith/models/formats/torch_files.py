@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import ModelError
-from ..lazy import LazyTensor, Shape, Tensors
-from ..tensor_files import raw_bytes
-from .spans import Span, damaged
+from ..tensors.lazy import LazyTensor, Shape, Tensors
+from .byte_ranges import ByteRange, damaged
+from .safetensors_files import raw_bytes
 from .unpickling import Inert, InertUnpickler
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ _STORAGES = {
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 
 
-def read_torch_file(span: Span) -> Any:
+def read_torch_file(span: ByteRange) -> Any:
     """The saved object, with `LazyTensor` for its tensors and `Inert` for objects of any class."""
     try:
         with span.open() as stream:
@@ -59,7 +59,7 @@ def read_torch_file(span: Span) -> Any:
         raise damaged(span.name, f"as a PyTorch file: {error}") from None
 
 
-def read_raw(span: Span, dtype: str) -> "Tensor":
+def read_raw(span: ByteRange, dtype: str) -> "Tensor":
     """The bytes as a vector."""
     import torch
 
@@ -91,7 +91,7 @@ def write_torch_file(weights: Mapping[str, "Tensor"], stream: IO[bytes]) -> None
         archive.writestr("archive/version", "3\n")
 
 
-def _read_zip(span: Span, stream: IO[bytes]) -> Any:
+def _read_zip(span: ByteRange, stream: IO[bytes]) -> Any:
     storages = {}
     with zipfile.ZipFile(stream) as archive:
         records = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
@@ -110,13 +110,13 @@ def _read_zip(span: Span, stream: IO[bytes]) -> Any:
     return content
 
 
-def _read_old_format(span: Span, stream: io.BufferedReader) -> Any:
+def _read_old_format(span: ByteRange, stream: io.BufferedReader) -> Any:
     """Before PyTorch 1.6: three pickles of preamble, the object, its storages' keys, and then their data."""
     if not stream.peek(1).startswith(pickle.PROTO) or InertUnpickler(stream).load() != _OLD_MAGIC:
         raise ValueError("it does not begin like one")
     for _ in range(2):
         InertUnpickler(stream).load()
-    storages: dict[str, Span] = {}
+    storages: dict[str, ByteRange] = {}
     unpickler = _TensorUnpickler(stream, storages)
     content = unpickler.load()
     keys = InertUnpickler(stream).load()
@@ -129,7 +129,7 @@ def _read_old_format(span: Span, stream: io.BufferedReader) -> Any:
 
 
 class _TensorUnpickler(InertUnpickler):
-    def __init__(self, stream: IO[bytes], storages: Mapping[str, Span]) -> None:
+    def __init__(self, stream: IO[bytes], storages: Mapping[str, ByteRange]) -> None:
         known = {
             **{f"torch.{name}": dtype for name, dtype in _STORAGES.items()},
             "torch._utils._rebuild_tensor_v2": lambda *args: _lazy_tensor(storages, *args[:4]),
@@ -147,7 +147,7 @@ class _TensorUnpickler(InertUnpickler):
 
 
 def _lazy_tensor(
-    storages: Mapping[str, Span], storage: _Storage, offset: int, shape: Shape, strides: Shape
+    storages: Mapping[str, ByteRange], storage: _Storage, offset: int, shape: Shape, strides: Shape
 ) -> LazyTensor:
     extent = (
         0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
@@ -167,7 +167,7 @@ class _Record:
     def __init__(self, key: str, tensor: "Tensor") -> None:
         import torch
 
-        from ..torch_internals import tensor_rebuilder
+        from ..ops.torch_internals import tensor_rebuilder
 
         kind = next(name for name, dtype in _STORAGES.items() if f"torch.{dtype.name}" == str(tensor.dtype))
         storage = _Reference(("storage", getattr(torch, kind), key, "cpu", tensor.numel()))

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...adapters import ADAPTER_FACTORS, adapted_layers, merge_adapters
+from ...architectures.common.heads import head_settings
 from ...config import ModelConfig
 from ...errors import ModelError
-from ...lazy import LazyWeights, Tensors, as_lazy
-from ...tensor_files import write_safetensors
-from ..accounting import made_from, tracked, warn_if_left_out
+from ...tensors.accounting import made_from, tracked, warn_if_left_out
+from ...tensors.adapters import ADAPTER_FACTORS, adapted_layers, merge_adapters
+from ...tensors.lazy import LazyWeights, Tensors, as_lazy
 from ..hf import _writer, hf_problem, token_settings
-from ..hf.heads import head_settings
+from ..safetensors_files import write_safetensors
 from ..stored import BY_VOCABULARY, StoredModel
 from .fingerprint import Fingerprint
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ...config import ModelConfig
-from ...lazy import LazyTensor, LazyWeights, Tensors
+from ...tensors.lazy import LazyTensor, LazyWeights, Tensors
 from ..hf import as_transformers, config_from_hf, hf_problem
 from ..stored import StoredModel
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ...adapters import updated
-from ...lazy import LazyTensor, Tensors
-from ..accounting import derived
+from ...architectures.common.base import Settings
+from ...architectures.common.heads import _HEADS, has_task_head
+from ...architectures.common.names import translate
+from ...tensors.accounting import derived
+from ...tensors.adapters import updated
+from ...tensors.lazy import LazyTensor, Tensors
+from ...tensors.renaming import with_mean_rows
 from ..hf import _reader, config_from_hf
-from ..hf.architecture import Settings
-from ..hf.heads import _HEADS, has_task_head
-from ..hf.tensors import translate
-from ..renaming import with_mean_rows
 from . import PREFIX, TASKS
 
 if TYPE_CHECKING:

@@ -1,0 +1,57 @@
+"""Fine-tuned heads, as transformers' classes and configs tell of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...config import HeadConfig
+from ...tensors.lazy import Tensors
+
+TASKS = {
+    "classification": "ForSequenceClassification",
+    "regression": "ForSequenceClassification",
+    "tagging": "ForTokenClassification",
+    "spans": "ForQuestionAnswering",
+}
+_HEADS = ("classifier.", "classification_head.", "qa_outputs.", "score.", "multiple_choice_head.")
+_OUTPUTS = ("classifier.weight", "classifier.out_proj.weight", "score.weight", "qa_outputs.weight")
+
+
+def has_task_head(stored: Tensors) -> bool:
+    return any(name.startswith(_HEADS) for name in stored)
+
+
+def stored_head(
+    settings: Mapping[str, Any], stored: Tensors, kinds: tuple[str, ...]
+) -> tuple[str, list[str]] | None:
+    """Its kind and its labels. `kinds` are those that the architecture has."""
+    if not (name := next((name for name in stored if name.startswith(_HEADS)), None)):
+        return None
+    classes = " ".join(settings.get("architectures") or [])
+    output = next((stored[name] for name in _OUTPUTS if name in stored), None)
+    by_name = "spans" if name.startswith("qa_outputs.") else "classification"
+    kind = next((kind for kind, task in TASKS.items() if task in classes), by_name)
+    if settings.get("problem_type") == "multi_label_classification":
+        classes, output = "multi-label classifier", None
+    if output is None or kind not in kinds or "MultipleChoice" in classes:
+        raise ValueError(
+            f"it is a {classes or 'fine-tuned model'}, whose head ({name}) cannot be read; give the model that it "
+            "started from"
+        )
+    if kind == "spans" or (kind == "classification" and output.shape[0] == 1):
+        return "spans" if kind == "spans" else "regression", []
+    if settings.get("problem_type") == "regression":
+        raise ValueError(f"its head gives {output.shape[0]} numbers, and only one can be read")
+    names = {int(number): str(label) for number, label in (settings.get("id2label") or {}).items()}
+    return kind, [names.get(number, f"LABEL_{number}") for number in range(output.shape[0])]
+
+
+def head_settings(head: HeadConfig) -> dict[str, Any]:
+    if head.kind == "spans":
+        return {}
+    labels = head.labels or ("LABEL_0",)
+    problems = {"classification": "single_label_classification", "regression": "regression"}
+    return {
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: number for number, label in enumerate(labels)},
+        "problem_type": problems.get(head.kind),
+    }

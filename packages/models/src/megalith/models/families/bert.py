@@ -1,0 +1,161 @@
+"""BERT, in Megatron's form (pre-norm) and in Google's and Hugging Face's (post-norm)."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..config import BertConfig
+from ..errors import ModelError
+from ..layers.attention import Context, two_sided_context
+from ..layers.block import Block
+from ..layers.embeddings import make_embedding
+from ..layers.heads import TaskHead, VocabularyHead, token_sums, vocab_size
+from ..layers.norms import make_norm
+from ..layers.stack import Stack
+from ..ops.activations import ACTIVATIONS
+from ..ops.varlen import SpanPlanner
+from ..packing import Packing, Selection
+
+
+class TokenHead(nn.Module):
+    """Dense, activation and norm; any further hidden layers; then the vocabulary."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        width = config.hidden_size
+        # Megatron's head keeps the exact GELU, whatever the blocks use.
+        self.activation = config.activation if config.norm_position == "post" else "gelu"
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(config.token_head_layers))
+        self.norm = make_norm(config)
+        self.vocabulary = VocabularyHead(config, bias=True)
+
+    def forward(self, hidden: Tensor, embedding: Tensor, labels: Tensor | None = None) -> Tensor:
+        activation = ACTIVATIONS[self.activation]
+        first, *others = self.layers
+        hidden = self.norm(activation(first(hidden)).to(hidden.dtype))
+        for layer in others:
+            hidden = activation(layer(hidden))
+        return self.vocabulary(hidden, embedding, labels)
+
+
+class SentenceHead(nn.Module):
+    """Two logits from the state of a sequence's first token."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        widths = [config.hidden_size] * (config.sentence_head_layers - 1) + [2]
+        self.layers = nn.ModuleList(nn.Linear(config.hidden_size, width) for width in widths)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        *poolers, last = self.layers
+        for layer in poolers:
+            hidden = layer(hidden).tanh()
+        return last(hidden)
+
+
+class Bert(nn.Module):
+    """An encoder with a masked-token head and, optionally, a sentence head. Made by `build_model`."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.planner = SpanPlanner(config)
+        self.embedding = make_embedding(vocab_size(config), config.hidden_size)
+        self.type_embedding = (
+            make_embedding(config.token_types, config.hidden_size) if config.token_types else None
+        )
+        self.encoder = Stack(config, (Block(config, n) for n in range(config.num_layers)), two_sided=True)
+        self.head = TaskHead(config.hidden_size, config.head, bias=True) if config.head else None
+        if self.head is None and config.token_head_layers:
+            self.token_head = TokenHead(config)
+        self.sentence_head = SentenceHead(config) if config.sentence_head_layers and not self.head else None
+        if config.pooler_name == "pooler":  # No loss reaches it. It is here so that an export still has it.
+            self.pooler = nn.Linear(config.hidden_size, config.hidden_size).requires_grad_(False)
+
+    def stacks(self) -> list[Stack]:
+        return [self.encoder]
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.encoder.blocks)
+
+    def forward(
+        self,
+        *,
+        tokens: Tensor,
+        real: Tensor,
+        slots: Tensor,
+        selected: Tensor,
+        selected_real: Tensor,
+        selected_slots: Tensor,
+        predicted: Tensor,
+        labels: Tensor,
+        token_types: Tensor | None = None,
+        firsts: Tensor | None = None,
+        sentence_labels: Tensor | None = None,
+        visible: Tensor | None = None,
+        stage: range | None = None,
+        hidden: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """The summed losses of the inputs that `prepare_batch` made.
+
+        With `stage`, only those blocks run, on the `hidden` that the stage before them returned.
+        """
+        selection = Selection(selected, Packing(selected_real, selected_slots))
+        packing = Packing(real, slots)
+        x = self._embed(tokens, token_types) if hidden is None else hidden
+        context = self._context(x, packing, selection) if visible is None else Context(packing, visible)
+        x, _ = self.encoder(x, context, selection=selection, stage=stage)
+        if stage and stage.stop < self.config.num_layers:
+            return {"hidden": x}
+        if self.head is not None:
+            return {"task_loss": self.head.loss(self.head(x.index_select(0, predicted), packing), labels)}
+        sums = token_sums(self.token_head(x.index_select(0, predicted), self.embedding.weight, labels))
+        if self.sentence_head is not None:
+            assert firsts is not None and sentence_labels is not None
+            logits = self.sentence_head(x.index_select(0, firsts)).float()
+            sums["sentence_loss"] = F.cross_entropy(logits, sentence_labels, ignore_index=-1, reduction="sum")
+        return sums
+
+    def predict(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The head's logits, with a row for each label of the inputs that `prepare_batch` made."""
+        selection = Selection(inputs["selected"], Packing(inputs["selected_real"], inputs["selected_slots"]))
+        x, packing = (
+            self._embed(inputs["tokens"], inputs.get("token_types")),
+            Packing(inputs["real"], inputs["slots"]),
+        )
+        x = self.encoder(x, self._context(x, packing, selection), selection=selection)[0].index_select(
+            0, inputs["predicted"]
+        )
+        return self.token_head(x, self.embedding.weight) if self.head is None else self.head(x, packing)
+
+    def logits(
+        self, tokens: Tensor, lengths: Tensor | None = None, token_types: Tensor | None = None
+    ) -> Tensor:
+        """[batch, length, vocabulary] for right-padded [batch, length] tokens; zeros at the padding."""
+        if not hasattr(self, "token_head"):
+            raise ModelError(
+                "this encoder has no masked-token head; use `hidden_states`, or `predict` for a task's head"
+            )
+        packing = Packing.of(tokens, lengths)
+        return packing.pad(self.token_head(self._states(tokens, token_types, packing), self.embedding.weight))
+
+    def hidden_states(
+        self, tokens: Tensor, lengths: Tensor | None = None, token_types: Tensor | None = None
+    ) -> Tensor:
+        """The encoder's output, [batch, length, hidden], for the arguments of `logits`; zeros at the padding."""
+        packing = Packing.of(tokens, lengths)
+        return packing.pad(self._states(tokens, token_types, packing))
+
+    def _states(self, tokens: Tensor, token_types: Tensor | None, packing: Packing) -> Tensor:
+        types = packing.pack(torch.zeros_like(tokens) if token_types is None else token_types)
+        return self.encoder(self._embed(packing.pack(tokens), types), Context(packing, packing.key_mask()))[0]
+
+    def _context(self, x: Tensor, packing: Packing, selection: Selection) -> Context:
+        context = two_sided_context(x, packing, self.planner)
+        return context._replace(selected_spans=context.spans and context.spans.asked_by(selection.packing))
+
+    def _embed(self, tokens: Tensor, token_types: Tensor | None) -> Tensor:
+        x = self.embedding(tokens)
+        return x if self.type_embedding is None else x + self.type_embedding(token_types)

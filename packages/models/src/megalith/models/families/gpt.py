@@ -1,0 +1,136 @@
+"""GPT: a causal decoder, dense or with experts."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ..config import GptConfig
+from ..layers.attention import Context
+from ..layers.block import Block
+from ..layers.embeddings import make_embedding
+from ..layers.heads import TaskHead, VocabularyHead, token_sums, vocab_size
+from ..layers.stack import Stack, Stats
+from ..ops.attention import causal_mask
+from ..ops.varlen import SpanPlanner
+from ..packing import Packing
+
+
+class Gpt(nn.Module):
+    """GPT-2, Llama and their mixtures of experts. Made by `build_model`."""
+
+    def __init__(self, config: GptConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.planner = SpanPlanner(config)
+        self.embedding = make_embedding(vocab_size(config), config.hidden_size)
+        has_experts = set(config.expert_layers)
+        blocks = (
+            Block(config, n, moe=config.moe if n in has_experts else None) for n in range(config.num_layers)
+        )
+        self.decoder = Stack(config, blocks, two_sided=False)
+        self.head = TaskHead(config.hidden_size, config.head, bias=False) if config.head else None
+        if self.head is None:
+            self.token_head = VocabularyHead(config, bias=False)
+
+    def stacks(self) -> list[Stack]:
+        return [self.decoder]
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.decoder.blocks)
+
+    def forward(
+        self,
+        *,
+        tokens: Tensor,
+        real: Tensor,
+        slots: Tensor,
+        predicted: Tensor,
+        labels: Tensor,
+        labelled: Tensor,
+        positions: Tensor | None = None,
+        document_starts: Tensor | None = None,
+        stage: range | None = None,
+        hidden: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """The summed losses of the inputs that `prepare_batch` made, and the experts' load.
+
+        With `stage`, only those blocks run, on the `hidden` that the stage before them returned.
+        """
+        x, packing = self.embedding(tokens) if hidden is None else hidden, Packing(real, slots)
+        x, stats = self.decoder(
+            x, self._context(x, packing, document_starts), positions=positions, stage=stage
+        )
+        sums = self._expert_sums(stats, labelled)
+        if stage and stage.stop < self.config.num_layers:
+            return {"hidden": x, **sums}
+        x = x.index_select(0, predicted)
+        if self.head is not None:
+            return {"task_loss": self.head.loss(self.head(x, packing), labels), **sums}
+        return token_sums(self.token_head(x, self.embedding.weight, labels)) | sums
+
+    def predict(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The head's logits, with a row for each label of the inputs that `prepare_batch` made."""
+        x, packing = self.embedding(inputs["tokens"]), Packing(inputs["real"], inputs["slots"])
+        context = self._context(x, packing, inputs.get("document_starts"))
+        x = self.decoder(x, context, positions=inputs.get("positions"))[0].index_select(
+            0, inputs["predicted"]
+        )
+        return self.token_head(x, self.embedding.weight) if self.head is None else self.head(x, packing)
+
+    @torch.no_grad()
+    def balance_experts(self, load: Tensor) -> None:
+        """Moves each router's bias toward an even load, given a step's whole `expert_load`."""
+        assert self.config.moe is not None and self.config.moe.bias_rate is not None
+        steps = self.config.moe.bias_rate * (load.double().mean(1, keepdim=True) - load).sign()
+        for number, step in zip(self.config.expert_layers, steps, strict=True):
+            self.decoder.get_buffer(f"blocks.{number}.mlp.router.choice_bias").add_(step)
+
+    def logits(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """[batch, length, vocabulary] for right-padded [batch, length] tokens; zeros at the padding."""
+        packing = Packing.of(tokens, lengths)
+        return packing.pad(self.token_head(self._states(tokens, packing), self.embedding.weight))
+
+    def hidden_states(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """The decoder's output, [batch, length, hidden], for the arguments of `logits`; zeros at the padding."""
+        packing = Packing.of(tokens, lengths)
+        return packing.pad(self._states(tokens, packing))
+
+    def _states(self, tokens: Tensor, packing: Packing) -> Tensor:
+        return self.decoder(self.embedding(packing.pack(tokens)), Context(packing, causal=True))[0]
+
+    def _context(self, x: Tensor, packing: Packing, document_starts: Tensor | None) -> Context:
+        # Whole rows need no mask, and then torch's own choice of kernel is the fastest.
+        window = self.config.window
+        wants_spans = (
+            document_starts is not None
+            or window
+            or self.config.has_position_bias
+            or self.planner.flex == "always"
+        )
+        spans = self.planner.within(x, packing, True, document_starts) if wants_spans else None
+        if spans is not None or document_starts is None:
+            return Context(packing, causal=True, spans=spans)
+        rows = torch.arange(len(packing.slots), device=document_starts.device)
+        # Padding becomes a document of its own, so that every query sees some key.
+        documents = packing.pad(torch.bucketize(rows, document_starts, right=True))[:, None]
+        same = documents[..., None] == documents[..., None, :]
+        earlier = causal_mask(same.shape[-1], same.device)
+        return Context(packing, same & (earlier.triu(1 - window) if window else earlier))
+
+    def _expert_sums(self, stats: Stats, labelled: Tensor) -> dict[str, Tensor]:
+        """Sequences without a label are left out."""
+        moe = self.config.moe
+        if moe is None:
+            return {}
+        elsewhere = labelled.new_zeros(len(labelled), moe.num_experts, dtype=torch.int64)
+        layers = self.config.expert_layers
+        loads = torch.stack([stats[number].load if number in stats else elsewhere for number in layers])
+        sums = {"expert_load": (loads * labelled[:, None]).sum(1)}
+        if imbalances := [layer.imbalance for layer in stats.values() if layer.imbalance is not None]:
+            sums["balance_loss"] = moe.balance_weight * (torch.stack(imbalances) * labelled).sum()
+        if spreads := [layer.spread for layer in stats.values() if layer.spread is not None]:
+            sums["balance_loss"] = (
+                sums["balance_loss"] + moe.z_weight * (torch.stack(spreads) * labelled).sum()
+            )
+        return sums

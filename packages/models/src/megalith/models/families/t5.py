@@ -1,0 +1,129 @@
+"""T5, in Google's forms (v1.0, v1.1 and Flan) and in Megatron's."""
+
+from torch import Tensor, nn
+
+from ..config import T5Config
+from ..layers.attention import Context, Memory, two_sided_context
+from ..layers.block import Block
+from ..layers.embeddings import make_embedding
+from ..layers.heads import VocabularyHead, token_sums, vocab_size
+from ..layers.stack import Stack
+from ..ops.varlen import SpanPlanner
+from ..packing import Packing
+
+# The GPU's kernel for masked attention aligns its rows, and the compiler would make a graph for each case.
+_LENGTH_MULTIPLES = {"cuda": 16}
+
+
+class T5(nn.Module):
+    """An encoder and a decoder that share their token embeddings. Made by `build_model`."""
+
+    def __init__(self, config: T5Config) -> None:
+        super().__init__()
+        self.config = config
+        self.planner = SpanPlanner(config)
+        self.embedding = make_embedding(vocab_size(config), config.hidden_size)
+        blocks = (Block(config, n) for n in range(config.num_layers))
+        self.encoder = Stack(config, blocks, two_sided=True, final_dropout=config.final_dropout)
+        blocks = (Block(config, n, cross_attention=True) for n in range(config.decoder_layers))
+        self.decoder = Stack(
+            config,
+            blocks,
+            two_sided=False,
+            final_dropout=config.final_dropout,
+            has_table=not config.share_positions,
+        )
+        self.token_head = VocabularyHead(config, bias=config.output_bias)
+
+    def stacks(self) -> list[Stack]:
+        return [self.encoder, self.decoder]
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.encoder.blocks, *self.decoder.blocks]
+
+    def forward(
+        self,
+        *,
+        tokens: Tensor,
+        real: Tensor,
+        slots: Tensor,
+        decoder_tokens: Tensor,
+        decoder_real: Tensor,
+        decoder_slots: Tensor,
+        predicted: Tensor,
+        labels: Tensor,
+        stage: range | None = None,
+        hidden: Tensor | None = None,
+        memory: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """The summed loss of the inputs that `prepare_batch` made.
+
+        With `stage`, only those blocks run, on the `hidden` and `memory` that earlier stages returned.
+        """
+        multiple = _LENGTH_MULTIPLES.get(real.device.type, 1)
+        source = Packing(real, slots).widened(multiple)
+        target = Packing(decoder_real, decoder_slots).widened(multiple)
+        encoder_layers, layers = self.config.num_layers, len(self.blocks())
+        stage = stage or range(layers)
+        sent = {}
+        if memory is None:
+            x = self.embedding(tokens) if hidden is None else hidden
+            blocks = range(stage.start, min(stage.stop, encoder_layers))
+            x, _ = self.encoder(x, two_sided_context(x, source, self.planner), stage=blocks)
+            if stage.stop < encoder_layers:
+                return {"hidden": x}
+            memory, hidden, sent = x, None, {"memory": x}
+        if blocks := range(max(stage.start - encoder_layers, 0), stage.stop - encoder_layers):
+            x = self.embedding(decoder_tokens) if hidden is None else hidden
+            sent["hidden"], _ = self.decoder(
+                x, self._decoder_context(memory, source, target), stage=blocks, table=self._table()
+            )
+        if stage.stop < layers:
+            return sent
+        x = self._scaled(sent["hidden"].index_select(0, predicted))
+        return token_sums(self.token_head(x, self.embedding.weight, labels))
+
+    def logits(self, tokens: Tensor, decoder_tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """[batch, target length, vocabulary]. `lengths` are those of the right-padded source tokens."""
+        source, target = Packing.of(tokens, lengths), Packing.of(decoder_tokens)
+        hidden = self.decode(target.pack(decoder_tokens), self.encode(source.pack(tokens), source, target))
+        return target.pad(self.token_head(hidden, self.embedding.weight))
+
+    def hidden_states(
+        self, tokens: Tensor, lengths: Tensor | None = None, *, decoder_tokens: Tensor | None = None
+    ) -> Tensor:
+        """The encoder's output, [batch, length, hidden] with zeros at the padding; given its tokens, the decoder's."""
+        source = Packing.of(tokens, lengths)
+        target = source if decoder_tokens is None else Packing.of(decoder_tokens)
+        context = self.encode(source.pack(tokens), source, target)
+        assert context.memory is not None
+        if decoder_tokens is None:
+            return source.pad(context.memory.hidden)
+        return target.pad(
+            self.decoder(self.embedding(target.pack(decoder_tokens)), context, table=self._table())[0]
+        )
+
+    def encode(self, tokens: Tensor, source: Packing, target: Packing) -> Context:
+        """Runs the encoder on packed tokens, and gives the context in which to decode the target."""
+        memory, _ = self.encoder(self.embedding(tokens), Context(source, source.key_mask()))
+        return Context(target, causal=True, memory=Memory(memory, source), memory_mask=source.key_mask())
+
+    def decode(self, tokens: Tensor, context: Context, past: int = 0) -> Tensor:
+        """Packed target tokens to the [tokens, hidden] states that the head projects."""
+        return self._scaled(self.decoder(self.embedding(tokens), context, past=past, table=self._table())[0])
+
+    def _table(self) -> nn.Module | None:
+        return self.encoder.position_embedding if self.config.share_positions else None
+
+    def _scaled(self, hidden: Tensor) -> Tensor:
+        return hidden * self.config.hidden_size**-0.5 if self.config.scale_output else hidden
+
+    def _decoder_context(self, memory: Tensor, source: Packing, target: Packing) -> Context:
+        crossing = self.planner.between(memory, target, source)
+        return Context(
+            target,
+            causal=True,
+            spans=self.planner.within(memory, target, causal=True),
+            memory=Memory(memory, source, crossing),
+            memory_mask=source.key_mask() if crossing is None else None,
+        )

@@ -1,0 +1,103 @@
+"""A mixture of experts, stacked in 3-D parameters and run as grouped matrix products."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..config import MoeConfig, TransformerConfig
+from ..ops.devices import compute_dtype
+from ..ops.grouped_matmul import grouped_mm
+from ..packing import Packing
+from .mlp import Mlp
+from .routing import Router, RouterStats, route_expert_choice, route_top_k
+
+RESIDUAL_NETWORK_BLOCKS = 6
+
+
+class StackedLinear(nn.Module):
+    """One linear layer for each expert: weight [experts, out, in] and bias [experts, out]."""
+
+    def __init__(self, experts: int, in_features: int, out_features: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
+        self.bias = nn.Parameter(torch.empty(experts, out_features)) if bias else None
+        self.product = nn.Identity()  # Where a layer that is split by input sums its parts.
+        self.accumulating_product: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+        """Of rows, weight and the ends of each expert's rows. It adds the weight's gradient to the step's sum."""
+
+    def forward(self, x: Tensor, owners: Tensor) -> Tensor:
+        """[rows, in] to [rows, out]. `owners` is each row's expert, in rising order."""
+        dtype = compute_dtype(self.weight)
+        owned = owners[:, None] == torch.arange(self.weight.shape[0], device=x.device)
+        x, weight, ends = x.to(dtype), self.weight.to(dtype), owned.sum(0).cumsum(0).int()
+        if (
+            self.accumulating_product
+            and self.weight.dtype == dtype
+            and weight.requires_grad
+            and x.requires_grad
+        ):
+            y = self.product(self.accumulating_product(x, weight, ends))
+        else:
+            y = self.product(grouped_mm(x, weight.mT, ends))
+        # As a product, the bias sums its gradient in fp32; indexing would sum it in half precision.
+        return y if self.bias is None else torch.addmm(y, owned.to(dtype), self.bias.to(dtype))
+
+
+class Experts(Mlp):
+    def __init__(self, config: TransformerConfig, moe: MoeConfig) -> None:
+        super().__init__(config, moe.ffn_size, partial(StackedLinear, moe.num_experts))
+
+
+class ResidualBlock(nn.Module):
+    """z + W2 relu(W1 LayerNorm(z)), whatever norm and activation the rest of the model has."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(config.hidden_size, config.norm_epsilon)
+        self.up = nn.Linear(config.hidden_size, 4 * config.hidden_size)
+        self.down = nn.Linear(4 * config.hidden_size, config.hidden_size)
+
+    def forward(self, z: Tensor) -> Tensor:
+        return z + self.down(self.up(self.norm(z)).relu())
+
+
+class MixtureOfExperts(nn.Module):
+    """Takes the place of a block's MLP."""
+
+    def __init__(self, config: TransformerConfig, moe: MoeConfig) -> None:
+        super().__init__()
+        self.moe = moe
+        self.router = Router(config.hidden_size, moe)
+        self.experts = Experts(config, moe)
+        blocks = (ResidualBlock(config) for _ in range(RESIDUAL_NETWORK_BLOCKS))
+        self.residual_network = nn.Sequential(*blocks) if moe.residual_network else None
+        self.shared = Mlp(config, moe.shared_size) if moe.shared_size else None
+        self.shared_gate = nn.Linear(config.hidden_size, 1, bias=False) if moe.shared_gate else None
+        # Routing needs whole sequences, where a rank has only some of their tokens.
+        self.all_rows, self.own_rows = nn.Identity(), nn.Identity()
+
+    def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, RouterStats]:
+        """[tokens, hidden] to the same."""
+        moe, logits = self.moe, packing.trim(self.all_rows(self.router(x)))
+        gates = logits.softmax(-1) if moe.scores == "softmax" else logits.sigmoid()
+        if moe.router == "topk":
+            routes, stats = route_top_k(gates, packing, moe, self.router.choice_bias, self.own_rows)
+        else:
+            routes, stats = route_expert_choice(gates, packing, moe)
+        if moe.z_weight:
+            stats = stats._replace(
+                spread=packing.pad(logits.logsumexp(-1).square()).sum(1) / packing.real.sum(1)
+            )
+        outputs = self.experts(x.index_select(0, routes.tokens), routes.experts) * routes.weights[:, None]
+        y = outputs.new_zeros(x.shape).index_add_(0, routes.tokens, outputs).to(x.dtype)
+        if self.residual_network is not None:
+            top = self.own_rows(gates.amax(-1, keepdim=True)).to(y.dtype)
+            y = torch.lerp(y, self.residual_network(y), F.pad(top, (0, 0, 0, len(y) - len(top))))
+        if self.shared is not None:
+            y = y + (
+                self.shared(x) if self.shared_gate is None else self.shared(x) * self.shared_gate(x).sigmoid()
+            )
+        return y, stats

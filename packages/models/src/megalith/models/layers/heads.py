@@ -1,0 +1,72 @@
+"""The vocabulary projection, and the head that a fine-tuned model has in its place."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..config import HeadConfig, TransformerConfig
+from ..errors import ModelError
+from ..ops.activations import ACTIVATIONS
+from ..ops.cross_entropy import Softmax, linear_cross_entropy
+from ..ops.devices import RunningSum
+from ..ops.dropout import Dropout
+from ..ops.logit_chunks import soft_capped
+from ..packing import Packing
+
+
+def vocab_size(config: TransformerConfig) -> int:
+    if config.vocab_size is None:
+        raise ModelError("vocab_size is not set; give the model's config the size of its tokenizer")
+    return config.vocab_size
+
+
+class VocabularyHead(nn.Module):
+    """Owns its matrix, or is handed the embedding's at each call, so that no parameter has two names."""
+
+    def __init__(self, config: TransformerConfig, *, bias: bool) -> None:
+        super().__init__()
+        rows = vocab_size(config)
+        self.weight = None if config.tie_embeddings else nn.Parameter(torch.empty(rows, config.hidden_size))
+        self.bias = nn.Parameter(torch.empty(rows)) if bias else None
+        self.softmax = Softmax(cap=config.logit_softcap, z_weight=config.z_loss)
+        self.running_sum: RunningSum | None = None
+
+    def forward(self, hidden: Tensor, embedding: Tensor, labels: Tensor | None = None) -> Tensor:
+        """The logits of [tokens, hidden], or, given a label for each token, their summed loss in fp32."""
+        weight = embedding if self.weight is None else self.weight
+        if labels is None:
+            logits = soft_capped(F.linear(hidden, weight, self.bias), self.softmax.cap)
+            return self.softmax.part.whole(logits) if self.softmax.part else logits
+        return linear_cross_entropy(hidden, weight, self.bias, labels, self.softmax, self.running_sum)
+
+
+def token_sums(loss: Tensor) -> dict[str, Tensor]:
+    """Names what a `VocabularyHead` gave for labels."""
+    return {"token_loss": loss[0], "z_loss": loss[1].detach()} if loss.dim() else {"token_loss": loss}
+
+
+class TaskHead(nn.Module):
+    """An optional pooler, dropout, and a linear output."""
+
+    def __init__(self, width: int, config: HeadConfig, *, bias: bool) -> None:
+        super().__init__()
+        self.config = config
+        self.pooler = nn.Linear(width, width) if config.pooler else None
+        self.dropout = Dropout(config.dropout)
+        self.output = nn.Linear(width, config.outputs, bias)
+
+    def forward(self, hidden: Tensor, packing: Packing) -> Tensor:
+        """[rows, outputs] in fp32. Spans take every token, and give [batch, 2, length] with -inf at the padding."""
+        if self.pooler is not None:
+            hidden = ACTIVATIONS.get(str(self.config.pooler), torch.tanh)(self.pooler(hidden))
+        logits = self.output(self.dropout(hidden)).float()
+        if self.config.kind != "spans":
+            return logits
+        return packing.pad(logits).mT.masked_fill(~packing.real[:, None], -torch.inf)
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Summed. A span's is the mean of its two ends'."""
+        if self.config.kind == "regression":
+            return F.mse_loss(logits[:, 0], labels, reduction="sum")
+        total = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), ignore_index=-1, reduction="sum")
+        return total / 2 if self.config.kind == "spans" else total

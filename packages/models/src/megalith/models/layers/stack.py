@@ -1,0 +1,132 @@
+"""A stack of blocks, with its positions and its one further norm."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from ..config import TransformerConfig
+from ..ops.attention import causal_mask
+from ..ops.dropout import Dropout
+from ..packing import Selection
+from .attention import Context
+from .block import Block
+from .embeddings import make_embedding
+from .norms import make_norm
+from .positions import alibi_slopes, relative_buckets, rotary_angles
+from .routing import RouterStats
+
+Stats = dict[int, RouterStats]
+"""By the number of the block that has the experts."""
+
+
+class BlockGroup(nn.Module):
+    """Runs consecutive blocks. It has no parameters, and is the unit that full recomputation repeats."""
+
+    def forward(
+        self, blocks: dict[int, nn.Module], x: Tensor, context: Context, selection: Selection | None
+    ) -> tuple[Tensor, Stats]:
+        """`selection` applies to the last of them."""
+        all_stats = {}
+        for number, block in blocks.items():
+            x, stats = block(x, context, selection if number == max(blocks) else None)
+            if stats is not None:
+                all_stats[number] = stats
+        return x, all_stats
+
+
+class Stack(nn.Module):
+    """Positions, blocks and one more norm: after the last block if pre-norm, else before the first."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        blocks: Iterable[Block],
+        *,
+        two_sided: bool,
+        final_dropout: bool = False,
+        has_table: bool = True,
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.two_sided = two_sided
+        if config.positions == "learned" and has_table:
+            self.position_embedding = make_embedding(config.max_positions, config.hidden_size)
+        elif config.positions == "relative":
+            self.relative_bias = make_embedding(config.relative_buckets, config.num_heads)
+        self.dropout = Dropout(
+            config.hidden_dropout if config.embedding_dropout is None else config.embedding_dropout
+        )
+        self.blocks = nn.ModuleList(blocks)
+        is_post = config.norm_position == "post"
+        self.norm = nn.Identity() if is_post and not config.norms_embeddings else make_norm(config)
+        self.embedding_norm = make_norm(config) if config.norms_embeddings and not is_post else nn.Identity()
+        self.final_dropout = Dropout(config.hidden_dropout if final_dropout else 0.0)
+        self.group, self.group_size = BlockGroup(), 1
+        # The two ends of the residual stream, for whatever would split or widen it.
+        self.enter, self.leave = nn.Identity(), nn.Identity()
+        self.slopes, self.bias_heads = (
+            nn.Identity(),
+            nn.Identity(),
+        )  # Likewise, for the heads of a position bias.
+        self.selects_early = not config.has_position_bias
+        """Whether the last block computes only the selected tokens."""
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Context,
+        *,
+        positions: Tensor | None = None,
+        past: int = 0,
+        selection: Selection | None = None,
+        stage: range | None = None,
+        table: nn.Module | None = None,
+    ) -> tuple[Tensor, Stats]:
+        """Embedded [tokens, hidden] to the same, or to [selected, hidden]. `past` tokens are in the cache.
+
+        With `stage`, only those blocks run, and `x` is what the block before them gave.
+        `table` has the learned positions, if they are another stack's.
+        """
+        config, count = self.config, len(self.blocks)
+        stage = stage or range(count)
+        if positions is None:
+            positions = context.packing.positions() + past
+        if config.positions == "rotary":
+            context = context._replace(rotary=rotary_angles(config, positions))
+        elif config.has_position_bias:
+            context = context._replace(mask=self._masked_bias(context, past), causal=False)
+
+        is_post, early = config.norm_position == "post", selection if self.selects_early else None
+        if stage.start == 0:
+            if config.positions == "learned":
+                x = x + (table or self.position_embedding)(positions)
+            x = self.dropout((self.norm if is_post else self.embedding_norm)(self.enter(x)))
+        all_stats: Stats = {}
+        for first in stage[:: self.group_size]:
+            blocks = {
+                number: self.blocks[number]
+                for number in range(first, min(first + self.group_size, stage.stop))
+            }
+            x, stats = self.group(blocks, x, context, early if count - 1 in blocks else None)
+            all_stats |= stats
+        if stage.stop == count:
+            x = self.leave(self.final_dropout(x if is_post else self.norm(x)))
+            x = (early.packing if early else context.packing).trim(x)
+            x = x.index_select(0, selection.rows) if selection and not early else x
+        return x, all_stats
+
+    def _masked_bias(self, context: Context, past: int) -> Tensor:
+        """[batch or 1, heads, queries, keys], with the context's mask folded in."""
+        real = context.packing.real
+        keys = context.key_positions
+        keys = torch.arange(past + real.shape[1], device=real.device)[None] if keys is None else keys
+        offsets = keys[:, None] - keys[:, -real.shape[1] :, None]
+        if self.config.positions == "alibi":
+            slopes = self.slopes(alibi_slopes(self.config.num_heads, real.device)[None])
+            bias = -self.bias_heads(slopes)[..., None, None] * offsets.abs()[:, None]
+        else:
+            buckets = relative_buckets(self.config, offsets, two_sided=self.two_sided)
+            bias = self.bias_heads(self.relative_bias(buckets).permute(0, 3, 1, 2)).contiguous()
+        mask = causal_mask(real.shape[1], real.device) if context.causal else context.mask
+        return bias if mask is None else bias + torch.where(mask, 0.0, -torch.inf).to(bias.dtype)

@@ -1,0 +1,1 @@
+"""The operators that the layers are computed with. Every choice between devices and kernels is made here."""
