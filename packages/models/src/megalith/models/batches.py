@@ -34,6 +34,7 @@ def prepare_batch(
     GPT: `labels` [batch, length], already shifted; optionally `positions` and `documents`, of that shape.
     T5: `decoder_tokens` and `labels` [batch, target length].
     With a task's head, `labels` are [batch] classes or numbers, [batch, length] tags, or [batch, 2] ends of spans.
+    A multi-label head takes [batch, labels] of 0 and 1.
     With `fixed_shapes`, BERT and GPT keep their padding, so that batches of one shape give inputs of few shapes.
     """
     head = getattr(config, "head", None)
@@ -53,7 +54,7 @@ def prepare_batch(
     if head:
         more = _task(config, head, fields, packing)
         count = (
-            len(tokens) if numbers else int((more["labels"] >= 0).sum()) // (2 if head.kind == "spans" else 1)
+            len(tokens) if numbers else int((more["labels"] >= 0).sum()) // more["labels"].shape[1:].numel()
         )
         return PreparedBatch(inputs | more, {"task_loss": count} | _balance_counts(config, more))
     if isinstance(config, BertConfig):
@@ -71,10 +72,10 @@ def _task(
     config: ModelConfig, head: HeadConfig, fields: dict[str, Tensor], packing: Packing
 ) -> dict[str, Tensor]:
     shape, lengths = fields["tokens"].shape, packing.real.sum(1)
-    wanted = {"tagging": shape, "spans": torch.Size([shape[0], 2])}.get(head.kind, shape[:1])
-    labels = _field(fields, "labels", wanted)
+    per_row = [head.outputs] if head.multi_label or head.kind == "spans" else []
+    labels = _field(fields, "labels", shape if head.kind == "tagging" else torch.Size([shape[0], *per_row]))
     if head.labels:
-        _check_range("labels", labels, -1, len(head.labels), "the model's head")
+        _check_range("labels", labels, -1, 2 if head.multi_label else len(head.labels), "the model's head")
     if not isinstance(config, BertConfig):
         return {"predicted": lengths.cumsum(0) - 1, "labels": labels, "labelled": lengths > 0}
     is_first = packing.positions() == 0

@@ -120,6 +120,10 @@ class HeadConfig(Frozen):
     """The activation of a dense layer before the output; null has no such layer."""
     dropout: Probability = 0.0
     """Dropout before the output."""
+    multi_label: bool = False
+    """classification: a text has any number of the labels, each with its own sigmoid, and not one by a softmax."""
+    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """multi_label: the probability above which a label is predicted. Training chooses it."""
 
     @property
     def outputs(self) -> int:
@@ -131,4 +135,8 @@ class HeadConfig(Frozen):
             self._refuse_changes("labels", reason=f"in a {self.kind} head")
         elif len(self.labels) < 2:
             raise ValueError(f"a {self.kind} head needs two labels or more")
+        if self.kind != "classification":
+            self._refuse_changes("multi_label", reason=f"in a {self.kind} head")
+        if not self.multi_label:
+            self._refuse_changes("threshold", reason="without multi_label")
         return self

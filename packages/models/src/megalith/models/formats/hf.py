@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..architectures import ARCHITECTURES
 from ..architectures.common.base import Architecture, Settings
-from ..architectures.common.heads import stored_head
+from ..architectures.common.heads import stored_head, with_problem_type
 from ..config import HeadConfig, ModelConfig
 from ..errors import ModelError
 from ..tensors.accounting import tracked, warn_if_left_out
@@ -42,7 +42,7 @@ def config_from_hf(settings: Settings, stored: Tensors) -> ModelConfig:
     if found := stored_head(settings, stored, reader.heads):
         # A GPT's classifier has no dropout, whatever its settings say.
         dropout = settings.get("classifier_dropout") if config.family == "bert" else None
-        head = reader.head(config, *found)
+        head = with_problem_type(reader.head(config, *found), settings)
         config = config.model_copy(
             update={"head": head if dropout is None else head.model_copy(update={"dropout": dropout})}
         )

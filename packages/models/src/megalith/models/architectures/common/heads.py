@@ -12,8 +12,18 @@ TASKS = {
     "tagging": "ForTokenClassification",
     "spans": "ForQuestionAnswering",
 }
+_MULTI_LABEL = "multi_label_classification"
+_THRESHOLD = "multi_label_threshold"  # Our own key, which transformers keeps as an attribute of the config.
 _HEADS = ("classifier.", "classification_head.", "qa_outputs.", "score.", "multiple_choice_head.")
 _OUTPUTS = ("classifier.weight", "classifier.out_proj.weight", "score.weight", "qa_outputs.weight")
+
+
+def with_problem_type(head: HeadConfig, settings: Mapping[str, Any]) -> HeadConfig:
+    """Returns the head as a multi-label one if transformers' config says so, with any threshold that it stores."""
+    if head.kind != "classification" or settings.get("problem_type") != _MULTI_LABEL:
+        return head
+    threshold = settings.get(_THRESHOLD, head.threshold)
+    return HeadConfig(**head.model_dump() | {"multi_label": True, "threshold": threshold})
 
 
 def has_task_head(stored: Tensors) -> bool:
@@ -30,8 +40,6 @@ def stored_head(
     output = next((stored[name] for name in _OUTPUTS if name in stored), None)
     by_name = "spans" if name.startswith("qa_outputs.") else "classification"
     kind = next((kind for kind, task in TASKS.items() if task in classes), by_name)
-    if settings.get("problem_type") == "multi_label_classification":
-        classes, output = "multi-label classifier", None
     if output is None or kind not in kinds or "MultipleChoice" in classes:
         raise ValueError(
             f"it is a {classes or 'fine-tuned model'}, whose head ({name}) cannot be read; give the model that it "
@@ -53,5 +61,6 @@ def head_settings(head: HeadConfig) -> dict[str, Any]:
     return {
         "id2label": dict(enumerate(labels)),
         "label2id": {label: number for number, label in enumerate(labels)},
-        "problem_type": problems.get(head.kind),
+        "problem_type": _MULTI_LABEL if head.multi_label else problems.get(head.kind),
+        **({_THRESHOLD: head.threshold} if head.multi_label else {}),
     }
