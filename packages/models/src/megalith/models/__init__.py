@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .families.t5 import T5
     from .generation.search import generate, token_budget
     from .layers.experts import RESIDUAL_NETWORK_BLOCKS
+    from .layers.final_states import FinalStates, Readout, state_positions
     from .layers.heads import VocabularyHead
     from .ops.attention import CAUSAL_BAND
     from .ops.cross_entropy import CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
@@ -44,6 +45,7 @@ __all__ = [
     "Bert",
     "BertConfig",
     "Dropout",
+    "FinalStates",
     "Gpt",
     "GptConfig",
     "HeadConfig",
@@ -54,6 +56,7 @@ __all__ = [
     "ModelError",
     "MoeConfig",
     "PreparedBatch",
+    "Readout",
     "RotaryScaling",
     "StoredModel",
     "T5Config",
@@ -81,6 +84,7 @@ __all__ = [
     "save_peft_adapter",
     "scales_by_layer",
     "shapes_of",
+    "state_positions",
     "task_head",
     "token_budget",
     "write_folder",
@@ -98,6 +102,7 @@ _NEEDS_TORCH = {
     "ops.varlen": ("FLEX_HEAD_WIDTHS",),
     "generation.search": ("generate", "token_budget"),
     "families.gpt": ("Gpt",),
+    "layers.final_states": ("FinalStates", "Readout", "state_positions"),
     "layers.heads": ("VocabularyHead",),
     "families.t5": ("T5",),
     "weights": ("check_weights", "load_model", "load_weights", "read_weights", "save_model", "write_folder"),

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from megalith.train.interfaces.callback import Callback, Run
     from megalith.train.interfaces.data import Order, Portion, Rows, Samples, TrainingData
     from megalith.train.interfaces.evaluation import Evaluation, Runner
+    from megalith.train.interfaces.objective import Objective
     from megalith.train.interfaces.optimizer import Optimizer, TrainedParameter
     from megalith.train.interfaces.parts import Parts
     from megalith.train.interfaces.plugin import Plugin
@@ -38,6 +39,7 @@ __all__ = [
     "Evaluation",
     "Layout",
     "ModelSpec",
+    "Objective",
     "Optimizer",
     "Order",
     "Parts",
@@ -96,6 +98,7 @@ _EXPORTS = {
     "interfaces.callback": ("Callback", "Run"),
     "interfaces.data": ("Order", "Portion", "Rows", "Samples", "TrainingData"),
     "interfaces.evaluation": ("Evaluation", "Runner"),
+    "interfaces.objective": ("Objective",),
     "interfaces.optimizer": ("Optimizer", "TrainedParameter"),
     "interfaces.parts": ("Parts",),
     "interfaces.plugin": ("Plugin",),

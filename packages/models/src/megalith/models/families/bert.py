@@ -1,6 +1,7 @@
 """BERT, in Megatron's form (pre-norm) and in Google's and Hugging Face's (post-norm)."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,8 @@ from ..errors import ModelError
 from ..layers.attention import Context, two_sided_context
 from ..layers.block import Block
 from ..layers.embeddings import make_embedding
-from ..layers.heads import TaskHead, VocabularyHead, token_sums, vocab_size
+from ..layers.final_states import FinalStates, Readout, own_losses
+from ..layers.heads import TaskHead, VocabularyCall, VocabularyHead, vocab_size
 from ..layers.norms import make_norm
 from ..layers.stack import Stack
 from ..ops.activations import ACTIVATIONS
@@ -31,13 +33,19 @@ class TokenHead(nn.Module):
         self.norm = make_norm(config)
         self.vocabulary = VocabularyHead(config, bias=True)
 
-    def forward(self, hidden: Tensor, embedding: Tensor, labels: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        hidden: Tensor,
+        embedding: Tensor,
+        labels: Tensor | None = None,
+        call: VocabularyCall | None = None,
+    ) -> Tensor:
         activation = ACTIVATIONS[self.activation]
         first, *others = self.layers
         hidden = self.norm(activation(first(hidden)).to(hidden.dtype))
         for layer in others:
             hidden = activation(layer(hidden))
-        return self.vocabulary(hidden, embedding, labels)
+        return self.vocabulary(hidden, embedding, labels, call)
 
 
 class SentenceHead(nn.Module):
@@ -73,6 +81,7 @@ class Bert(nn.Module):
         self.sentence_head = SentenceHead(config) if config.sentence_head_layers and not self.head else None
         if config.pooler_name == "pooler":  # No loss reaches it. It is here so that an export still has it.
             self.pooler = nn.Linear(config.hidden_size, config.hidden_size).requires_grad_(False)
+        self.readout: Readout = own_losses
 
     def stacks(self) -> list[Stack]:
         return [self.encoder]
@@ -97,10 +106,13 @@ class Bert(nn.Module):
         visible: Tensor | None = None,
         stage: range | None = None,
         hidden: Tensor | None = None,
+        readout: Readout | None = None,
+        **task_inputs: Any,
     ) -> dict[str, Tensor]:
         """The summed losses of the inputs that `prepare_batch` made.
 
         With `stage`, only those blocks run, on the `hidden` that the stage before them returned.
+        `readout` replaces the model's own for this call, and is given the `task_inputs`.
         """
         selection = Selection(selected, Packing(selected_real, selected_slots))
         packing = Packing(real, slots)
@@ -109,9 +121,9 @@ class Bert(nn.Module):
         x, _ = self.encoder(x, context, selection=selection, stage=stage)
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x}
-        if self.head is not None:
-            return {"task_loss": self.head.loss(self.head(x.index_select(0, predicted), packing), labels)}
-        sums = token_sums(self.token_head(x.index_select(0, predicted), self.embedding.weight, labels))
+        head, rows = self.head or getattr(self, "token_head", None), selected.index_select(0, predicted)
+        states = FinalStates(x.index_select(0, predicted), labels, packing, rows, head, self.embedding.weight)
+        sums = {**(readout or self.readout)(states, task_inputs)}
         if self.sentence_head is not None:
             assert firsts is not None and sentence_labels is not None
             logits = self.sentence_head(x.index_select(0, firsts)).float()

@@ -1,6 +1,7 @@
 """GPT: a causal decoder, dense or with experts."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from ..config import GptConfig
 from ..layers.attention import Context
 from ..layers.block import Block
 from ..layers.embeddings import make_embedding
-from ..layers.heads import TaskHead, VocabularyHead, token_sums, vocab_size
+from ..layers.final_states import FinalStates, Readout, own_losses
+from ..layers.heads import TaskHead, VocabularyHead, vocab_size
 from ..layers.stack import Stack, Stats
 from ..ops.attention import causal_mask
 from ..ops.varlen import SpanPlanner
@@ -32,6 +34,7 @@ class Gpt(nn.Module):
         self.head = TaskHead(config.hidden_size, config.head, bias=False) if config.head else None
         if self.head is None:
             self.token_head = VocabularyHead(config, bias=False)
+        self.readout: Readout = own_losses
 
     def stacks(self) -> list[Stack]:
         return [self.decoder]
@@ -52,10 +55,13 @@ class Gpt(nn.Module):
         document_starts: Tensor | None = None,
         stage: range | None = None,
         hidden: Tensor | None = None,
+        readout: Readout | None = None,
+        **task_inputs: Any,
     ) -> dict[str, Tensor]:
         """The summed losses of the inputs that `prepare_batch` made, and the experts' load.
 
         With `stage`, only those blocks run, on the `hidden` that the stage before them returned.
+        `readout` replaces the model's own for this call, and is given the `task_inputs`.
         """
         x, packing = self.embedding(tokens) if hidden is None else hidden, Packing(real, slots)
         x, stats = self.decoder(
@@ -64,10 +70,11 @@ class Gpt(nn.Module):
         sums = self._expert_sums(stats, labelled)
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x, **sums}
-        x = x.index_select(0, predicted)
-        if self.head is not None:
-            return {"task_loss": self.head.loss(self.head(x, packing), labels), **sums}
-        return token_sums(self.token_head(x, self.embedding.weight, labels)) | sums
+        head = self.head or self.token_head
+        states = FinalStates(
+            x.index_select(0, predicted), labels, packing, predicted, head, self.embedding.weight
+        )
+        return (readout or self.readout)(states, task_inputs) | sums
 
     def predict(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """The head's logits, with a row for each label of the inputs that `prepare_batch` made."""

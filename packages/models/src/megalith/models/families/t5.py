@@ -1,12 +1,15 @@
 """T5, in Google's forms (v1.0, v1.1 and Flan) and in Megatron's."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from ..config import T5Config
 from ..layers.attention import Context, Memory, two_sided_context
 from ..layers.block import Block
 from ..layers.embeddings import make_embedding
-from ..layers.heads import VocabularyHead, token_sums, vocab_size
+from ..layers.final_states import FinalStates, Readout, own_losses
+from ..layers.heads import VocabularyHead, vocab_size
 from ..layers.stack import Stack
 from ..ops.varlen import SpanPlanner
 from ..packing import Packing
@@ -34,6 +37,7 @@ class T5(nn.Module):
             has_table=not config.share_positions,
         )
         self.token_head = VocabularyHead(config, bias=config.output_bias)
+        self.readout: Readout = own_losses
 
     def stacks(self) -> list[Stack]:
         return [self.encoder, self.decoder]
@@ -55,10 +59,13 @@ class T5(nn.Module):
         stage: range | None = None,
         hidden: Tensor | None = None,
         memory: Tensor | None = None,
+        readout: Readout | None = None,
+        **task_inputs: Any,
     ) -> dict[str, Tensor]:
         """The summed loss of the inputs that `prepare_batch` made.
 
         With `stage`, only those blocks run, on the `hidden` and `memory` that earlier stages returned.
+        `readout` replaces the model's own for this call, and is given the `task_inputs`.
         """
         multiple = _LENGTH_MULTIPLES.get(real.device.type, 1)
         source = Packing(real, slots).widened(multiple)
@@ -81,7 +88,8 @@ class T5(nn.Module):
         if stage.stop < layers:
             return sent
         x = self._scaled(sent["hidden"].index_select(0, predicted))
-        return token_sums(self.token_head(x, self.embedding.weight, labels))
+        states = FinalStates(x, labels, target, predicted, self.token_head, self.embedding.weight)
+        return (readout or self.readout)(states, task_inputs)
 
     def logits(self, tokens: Tensor, decoder_tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
         """[batch, target length, vocabulary]. `lengths` are those of the right-padded source tokens."""

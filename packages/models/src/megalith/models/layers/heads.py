@@ -1,5 +1,8 @@
 """The vocabulary projection, and the head that a fine-tuned model has in its place."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -20,6 +23,15 @@ def vocab_size(config: TransformerConfig) -> int:
     return config.vocab_size
 
 
+class VocabularyCall(NamedTuple):
+    """A function to run inside a `VocabularyHead`. `FinalStates.over_vocabulary` describes the fields."""
+
+    function: Callable[..., Tensor]
+    labels: Tensor
+    row_inputs: Sequence[Tensor]
+    summed: bool
+
+
 class VocabularyHead(nn.Module):
     """Owns its matrix, or is handed the embedding's at each call, so that no parameter has two names."""
 
@@ -30,14 +42,30 @@ class VocabularyHead(nn.Module):
         self.bias = nn.Parameter(torch.empty(rows)) if bias else None
         self.softmax = Softmax(cap=config.logit_softcap, z_weight=config.z_loss)
         self.running_sum: RunningSum | None = None
+        # Context parallelism splits a call's rows among its ranks here, and gathers the results.
+        self.own_rows, self.all_rows = nn.Identity(), nn.Identity()
 
-    def forward(self, hidden: Tensor, embedding: Tensor, labels: Tensor | None = None) -> Tensor:
-        """The logits of [tokens, hidden], or, given a label for each token, their summed loss in fp32."""
+    def forward(
+        self,
+        hidden: Tensor,
+        embedding: Tensor,
+        labels: Tensor | None = None,
+        call: VocabularyCall | None = None,
+    ) -> Tensor:
+        """Returns the logits of [tokens, hidden]; or their summed loss in fp32, given labels; or the call's result."""
         weight = embedding if self.weight is None else self.weight
+        if call is not None:
+            return self._run(call, hidden, weight)
         if labels is None:
             logits = soft_capped(F.linear(hidden, weight, self.bias), self.softmax.cap)
             return self.softmax.part.whole(logits) if self.softmax.part else logits
         return linear_cross_entropy(hidden, weight, self.bias, labels, self.softmax, self.running_sum)
+
+    def _run(self, call: VocabularyCall, hidden: Tensor, weight: Tensor) -> Tensor:
+        labels = self.own_rows(call.labels + 1) - 1  # Rows are padded with zeros, which become -1.
+        operands = self.own_rows(hidden), weight, self.bias, labels, self.softmax, self.running_sum
+        result = call.function(*operands, *map(self.own_rows, call.row_inputs))
+        return self.all_rows(result[None]).sum(0) if call.summed else self.all_rows(result)[: len(hidden)]
 
 
 def token_sums(loss: Tensor) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from megalith.models import generate
+from megalith.models import Readout, generate
 from megalith.parallel import Axis, World
 from megalith.train.engine.engine import Engine
 from megalith.train.engine.loader import RankBatch, load_batches
@@ -53,6 +53,21 @@ class Evaluator:
                 for number, inputs in enumerate(batch.micro_batches):
                     result = move_to(HOST, function(model, staged.to_device(inputs)))
                     found.append([result] * (number < len(batch.micro_batches) - batch.fillers))
+        return self._in_sample_order(found)
+
+    def read(self, evaluation: Evaluation, readout: Readout) -> list[dict[str, torch.Tensor]]:
+        staged, found = self._engine.model, []
+        self._engine.seed(_NO_STEP)
+        with closing(self._batches(evaluation)) as batches:
+            for batch in batches:
+                results = move_to(HOST, staged.outputs(batch.micro_batches, readout))
+                real = len(results) - batch.fillers
+                found += [[result] * (number < real) for number, result in enumerate(results)]
+        staged.parallel.drop_working_copies()
+        return self._in_sample_order(found)
+
+    def _in_sample_order(self, found: list[list[T]]) -> list[T]:
+        """Returns all replicas' results. Each gives a list for each of its micro-batches, empty for a filler."""
         turns = zip(*self._world.data.gather(found), strict=True)
         return [result for share in itertools.chain(*turns) for result in share]
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
+from torch import Tensor
 
+from megalith.models import Readout
 from megalith.train.config.run import RunConfig
 from megalith.train.interfaces.data import Samples, digest_of
 
@@ -19,6 +21,12 @@ class Runner(Protocol):
 
     def outputs(self, evaluation: "Evaluation", function: Callable[[Any, Mapping[str, Any]], T]) -> list[T]:
         """Returns `function(model, inputs)` for each prepared micro-batch, in the samples' order, on the host."""
+
+    def read(self, evaluation: "Evaluation", readout: Readout) -> list[dict[str, Tensor]]:
+        """Returns `readout(states, inputs)` for each micro-batch, in the samples' order, on the host.
+
+        It takes the arguments of an `Objective`, and the model must be one of Megalith's own.
+        """
 
     def watched(self) -> list[Any]:
         """Returns what the evaluation's `keep` made of each micro-batch, in the samples' order."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megalith.models import FinalStates, Readout
 from megalith.parallel import ParallelModel, Pipeline, World
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
@@ -16,7 +17,7 @@ from megalith.train.interfaces.spec import Stages
 from megalith.train.interfaces.transform import Site, Transform
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.graphs import GraphedPasses
-from megalith.train.model.moving import move_to
+from megalith.train.model.moving import HOST, move_to
 from megalith.train.model.partition import shard_limit, stage_blocks
 from megalith.train.model.transforms import in_order
 from megalith.train.model.transforms.precision import DTYPES, residual_dtype, weight_dtype
@@ -82,6 +83,26 @@ class StagedModel:
                 return self._graphs.run(micro_batches, factors)
             return self._run_pipeline(micro_batches, factors, fillers)
 
+    def outputs(
+        self, micro_batches: Sequence[Inputs], readout: Readout, training: bool = False
+    ) -> list[dict[str, Tensor]]:
+        """Returns what `readout` makes of each micro-batch's final states, on the device of every pipeline rank.
+
+        The model must be one of Megalith's own. It runs without gradients, and with dropout only if `training`.
+        """
+        found: list[dict[str, Tensor]] = []
+
+        def keep(states: FinalStates, task_inputs: Inputs) -> dict[str, Tensor]:
+            found.append(readout(states, task_inputs))
+            return {}
+
+        self._set_training(training)
+        with torch.no_grad(), self._inside(lambda transform: transform.passes()):
+            self._run_pipeline([{**inputs, "readout": keep} for inputs in micro_batches], None)
+        if self._world.pipeline.size == 1:
+            return found
+        return move_to(self._world.device, self._world.pipeline.gather(move_to(HOST, found))[-1])
+
     def to_device(self, inputs: Inputs) -> Inputs:
         return move_to(self._world.device, inputs)
 
@@ -98,7 +119,8 @@ class StagedModel:
             )
             with self._inside(lambda transform: transform.forward(number)):
                 outputs = self.module(**inputs, **received, **place)
-            self._check(outputs)
+            if "readout" not in inputs:
+                self._check(outputs)
             counts = number < len(micro_batches) - fillers
             for name in outputs.keys() & self._outputs if counts else ():
                 sums[name] += outputs[name].detach().double()

@@ -19,6 +19,8 @@ def context_plan(model: Model, multiple: int) -> Plan:
         "*.mlp.all_rows": AllRows(),
         "*.mlp.own_rows": OwnRows(multiple),
         vocabulary_head(model): DealtSum((0, 2)),
+        f"{vocabulary_head(model)}.own_rows": OwnRows(),
+        f"{vocabulary_head(model)}.all_rows": AllRows(),
     }
     names = [name for name, _ in model.named_modules()]
     return {pattern: style for pattern, style in plan.items() if matching(names, pattern)}

@@ -13,6 +13,7 @@ from megalith.models import FLEX_HEAD_WIDTHS, Model, ModelConfig, MoeConfig
 from megalith.train.config.layout import ParallelConfig
 from megalith.train.config.run import RunConfig
 from megalith.train.config.task_settings import TableData
+from megalith.train.interfaces.objective import Objective
 from megalith.train.interfaces.spec import Layout, ModelSpec, Prepared
 from megalith.train.interfaces.transform import Transform
 from megalith.train.model.specs.context_plan import context_plan
@@ -26,7 +27,8 @@ from megalith.train.model.transforms.lora import Lora, is_adapted
 class TransformerSpec(ModelSpec):
     """One of Megalith's own models, on every layout. It takes the batches of `megalith.models.prepare_batch`.
 
-    A subclass may freeze or add parameters in `build`. An added head belongs to the last pipeline stage.
+    An `objective` replaces the loss of its head. A subclass may freeze or add parameters in `build`. An added head
+    belongs to the last pipeline stage.
     """
 
     config: ModelConfig
@@ -35,37 +37,48 @@ class TransformerSpec(ModelSpec):
     needs_autocast = False
     uses_every_parameter = True
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
+    def __init__(self, config: ModelConfig, objective: Objective | None = None) -> None:
+        self.config, self.objective = config, objective
         self._moe: MoeConfig | None = getattr(config, "moe", None)
         self._has_task = getattr(config, "head", None) is not None
         self._is_adapted = False
-        self.perplexity_loss = None if self._has_task else "token_loss"
-        pretraining = [
-            "token_loss",
-            *["z_loss"] * bool(config.z_loss),
-            *["sentence_loss"] * bool(getattr(config, "sentence_head_layers", 0)),
-        ]
+        head_losses = ["task_loss"] if self._has_task else ["token_loss", *["z_loss"] * bool(config.z_loss)]
         self.losses = [
-            *(["task_loss"] if self._has_task else pretraining),
+            *(objective.losses if objective else head_losses),
+            *["sentence_loss"] * bool(getattr(config, "sentence_head_layers", 0) and not self._has_task),
             *["balance_loss"] * bool(self._moe and self._moe.router == "topk"),
         ]
+        self.perplexity_loss = "token_loss" if "token_loss" in self.losses else None
 
     @property
     def name(self) -> str:
         return self.config.family.upper()
 
     def build(self) -> nn.Module:
-        return models.build_model(self.config, device="meta")
+        model = models.build_model(self.config, device="meta")
+        if self.objective:
+            model.readout = self.objective
+        return model
 
     def initial_weights(self, seed: int) -> Mapping[str, Tensor]:
         return models.initial_weights(self.config, seed=seed)
 
     def prepare(self, batch: Mapping[str, Any]) -> Prepared:
-        return Prepared(*models.prepare_batch(self.config, batch), token_counts(batch))
+        return self._prepare(batch, fixed_shapes=False)
 
     def prepare_fixed(self, batch: Mapping[str, Any]) -> Prepared:
-        return Prepared(*models.prepare_batch(self.config, batch, fixed_shapes=True), token_counts(batch))
+        return self._prepare(batch, fixed_shapes=True)
+
+    def _prepare(self, batch: Mapping[str, Any], fixed_shapes: bool) -> Prepared:
+        """Returns the model's prepared inputs and counts, with those of the objective if there is one."""
+        own_fields = self.objective.fields if self.objective else ()
+        for_model = {name: values for name, values in batch.items() if name not in own_fields}
+        inputs, counts = models.prepare_batch(self.config, for_model, fixed_shapes=fixed_shapes)
+        if self.objective:
+            own_inputs, own_counts = self.objective.prepare(batch, models.state_positions(inputs))
+            inputs = dict(**inputs, **own_inputs)  # This raises if a name is taken.
+            counts = {name: count for name, count in counts.items() if name in self.losses} | dict(own_counts)
+        return Prepared(inputs, counts, token_counts(batch))
 
     def layout(self, model: Any) -> Layout:
         blocks, moe, self._is_adapted = model.blocks(), self._moe, is_adapted(model)
@@ -79,11 +92,12 @@ class TransformerSpec(ModelSpec):
             "attention.qkv.weight": (config.num_heads // config.kv_heads * width, width, width),
             "attention.key_value.weight": (width, width),
         }
+        statistics = {"expert_load": torch.zeros(len(experts), moe.num_experts).long()} if moe else {}
         return Layout(
             blocks=blocks,
             roles={name: "head" for name in names if name in heads},
             fused_rows={name: rows for name in names for end, rows in fused.items() if name.endswith(end)},
-            statistics={"expert_load": torch.zeros(len(experts), moe.num_experts).long()} if moe else {},
+            statistics={**statistics, **(self.objective.statistics if self.objective else {})},
             tensor_plan=tensor_plan(model, sequence=False),
             sequence_plan=tensor_plan(model, sequence=True),
             context_plan=partial(context_plan, model),
