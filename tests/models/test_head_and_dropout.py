@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from megalith.models.ops import cross_entropy as head
-from megalith.models.ops import logit_chunks
-from megalith.models.ops.cross_entropy import Softmax, linear_cross_entropy
+from megalith.models.ops import devices, logit_chunks
+from megalith.models.ops import vocabulary_loss as head
 from megalith.models.ops.dropout import Dropout
+from megalith.models.ops.logits import Softmax
+from megalith.models.ops.vocabulary_loss import linear_cross_entropy
 from tests.models.tiny import assert_close
 
 
@@ -36,7 +37,7 @@ def test_the_fused_loss_is_cross_entropy(as_on_cpu, rows, columns, has_bias, spr
     expected = F.cross_entropy(F.linear(*operands), labels, ignore_index=-1, reduction="sum")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(head, "CPU_CHUNK_ROWS", 6)
-        patch.setattr(head, "is_free_to_read", lambda _: as_on_cpu)
+        patch.setattr(devices, "is_free_to_read", lambda _: as_on_cpu)
         patch.setattr(logit_chunks, "CPU_TILE_COLUMNS", 8)
         patch.setattr(torch, "get_num_threads", lambda: threads)
         loss = linear_cross_entropy(*operands, labels)

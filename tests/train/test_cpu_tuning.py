@@ -83,7 +83,7 @@ def test_a_run_on_onednn_is_the_plain_run(configs, baseline, tmp_path, monkeypat
     expected, settings = baseline("bert", CALM_ADAM), (CALM_ADAM, "memory.recompute=full")
     monkeypatch.setattr("megalith.train.engine.cpu_tuning.onednn_is_faster", lambda: True)
     monkeypatch.setattr(
-        "megalith.models.ops.cross_entropy.CPU_CHUNK_ROWS", 4
+        "megalith.models.ops.vocabulary_loss.CPU_CHUNK_ROWS", 4
     )  # So that later chunks add to the first.
     with onednn_calls() as product:
         train([configs["bert"], f"run_dir={tmp_path}", *settings], owns_process=True)

@@ -27,9 +27,17 @@ if TYPE_CHECKING:
     from .layers.final_states import FinalStates, Readout, state_positions
     from .layers.heads import VocabularyHead
     from .ops.attention import CAUSAL_BAND
-    from .ops.cross_entropy import CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
     from .ops.dropout import Dropout
+    from .ops.logits import Teacher
     from .ops.varlen import FLEX_HEAD_WIDTHS
+    from .ops.vocabulary_loss import (
+        CPU_CHUNK_ROWS,
+        GPU_CHUNK_ROWS,
+        TokenScores,
+        linear_distillation,
+        linear_log_probs,
+        linear_scores,
+    )
     from .weights import check_weights, load_model, load_weights, read_weights, save_model, write_folder
 
 __all__ = [
@@ -60,6 +68,8 @@ __all__ = [
     "RotaryScaling",
     "StoredModel",
     "T5Config",
+    "Teacher",
+    "TokenScores",
     "VocabularyHead",
     "adapter_base",
     "build_model",
@@ -68,6 +78,9 @@ __all__ = [
     "hf_class",
     "hf_problem",
     "initial_weights",
+    "linear_distillation",
+    "linear_log_probs",
+    "linear_scores",
     "llama3_scaling",
     "load_model",
     "load_weights",
@@ -95,7 +108,15 @@ _NEEDS_TORCH = {
     "batches": ("PreparedBatch", "prepare_batch"),
     "families.bert": ("Bert",),
     "families.build": ("Model", "build_model", "initial_weights"),
-    "ops.cross_entropy": ("CPU_CHUNK_ROWS", "GPU_CHUNK_ROWS"),
+    "ops.logits": ("Teacher",),
+    "ops.vocabulary_loss": (
+        "CPU_CHUNK_ROWS",
+        "GPU_CHUNK_ROWS",
+        "TokenScores",
+        "linear_distillation",
+        "linear_log_probs",
+        "linear_scores",
+    ),
     "layers.experts": ("RESIDUAL_NETWORK_BLOCKS",),
     "ops.dropout": ("Dropout",),
     "ops.attention": ("CAUSAL_BAND",),

@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from ..config import HeadConfig, TransformerConfig
 from ..errors import ModelError
 from ..ops.activations import ACTIVATIONS
-from ..ops.cross_entropy import Softmax, linear_cross_entropy
 from ..ops.devices import RunningSum
 from ..ops.dropout import Dropout
-from ..ops.logit_chunks import soft_capped
+from ..ops.logits import Softmax, soft_capped
+from ..ops.vocabulary_loss import linear_cross_entropy
 from ..packing import Packing
 
 

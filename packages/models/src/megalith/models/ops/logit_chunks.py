@@ -1,4 +1,4 @@
-"""The logits of a few rows, kept from the softmax's totals until their gradients have been taken."""
+"""The logits of a chunk of rows, kept from the softmax's forward pass until their gradients have been taken."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .devices import Linear, add_product
+from .logits import Operands, Softmax, logits_at, soft_capped
 from .torch_internals import mark_rows_dynamic
 
 # A CPU cuts a chunk into tiles that stay in its cache.
@@ -22,73 +23,76 @@ _LOG2_E = math.log2(math.e)
 _LARGEST_TOTAL = 2.0**90
 
 
-class Operands(NamedTuple):
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-
-
 class Gradients(NamedTuple):
-    """None for what is frozen."""
+    """The fp32 sums that a chunk adds its gradients to. A frozen parameter has None."""
 
     hidden: Tensor
     weight: Tensor | None
     bias: Tensor | None
 
 
-class TiledChunk:
-    """For any device and type. `labels` are [rows, 1], and -1 where none of these columns is the label.
+def column_tiles(operands: Operands) -> list[slice]:
+    """Returns the runs of columns in which a chunk's logits are computed."""
+    columns = len(operands.weight)
+    aligned = columns - columns % GPU_COLUMN_MULTIPLE or columns
+    width = aligned if operands.hidden.is_cuda else CPU_TILE_COLUMNS * torch.get_num_threads()
+    return [slice(start, start + width) for start in range(0, columns, width)]
 
-    `log_total` and `label_logit` are [rows, 1], in fp32.
+
+def add_tile_gradients(
+    gradients: Gradients,
+    operands: Operands,
+    columns: slice,
+    grad_logits: Tensor,
+    linear: Linear | None,
+    is_first: bool,
+) -> None:
+    """Backpropagates one tile's `grad_logits` through the projection. The first chunk overwrites the weight's sum."""
+    hidden, weight, _ = operands
+    if gradients.bias is not None:
+        gradients.bias[columns].add_(grad_logits.sum(0, dtype=torch.float32))
+    grad_logits = grad_logits.to(hidden.dtype)
+    add_product(gradients.hidden, grad_logits, weight[columns], linear=linear)
+    if gradients.weight is not None:
+        add_product(gradients.weight[columns], grad_logits.T, hidden, 0 if is_first else 1, linear)
+
+
+class TiledChunk:
+    """Computes a chunk's logits on any device and in any dtype.
+
+    `labels` are [rows, 1], and -1 where none of these columns is the label. The attributes `log_total`, which is
+    the log-sum-exp of these columns, and `label_logit` are [rows, 1], in fp32.
     """
 
-    def __init__(
-        self,
-        operands: Operands,
-        labels: Tensor,
-        in_fp32: bool,
-        backend: str | None,
-        cap: float | None,
-        linear: Linear | None,
-    ) -> None:
-        self._operands = hidden, weight, bias = operands
-        self._linear = linear
-        aligned = len(weight) - len(weight) % GPU_COLUMN_MULTIPLE or len(weight)
-        width = aligned if hidden.is_cuda else CPU_TILE_COLUMNS * torch.get_num_threads()
+    def __init__(self, operands: Operands, labels: Tensor, softmax: Softmax) -> None:
+        self._operands, self._linear = operands, softmax.linear_for(operands)
         self._tiles: list[tuple[slice, _Tile | _CompiledTile]] = []
-        for start in range(0, len(weight), width):
-            columns = slice(start, start + width)
-            logits = (linear or F.linear)(hidden, weight[columns], None if bias is None else bias[columns])
-            # A narrower tile is not worth a graph of its own.
-            if backend and in_fp32 and (start == 0 or logits.shape[1] == width):
-                self._tiles.append((columns, _CompiledTile(logits, labels - start, backend, cap)))
-            else:
-                self._tiles.append((columns, _Tile(logits, labels - start, in_fp32, cap)))
+        for columns in column_tiles(operands):
+            logits, own = (self._linear or F.linear)(*operands.of_columns(columns)), labels - columns.start
+            # A narrower last tile is not worth a graph of its own.
+            is_wide = columns.start == 0 or columns.stop <= len(operands.weight)
+            kind = _CompiledTile if softmax.compile_backend and softmax.in_fp32 and is_wide else _Tile
+            self._tiles.append((columns, kind(logits, own, softmax)))
         self.log_total = torch.stack([tile.log_total for _, tile in self._tiles]).logsumexp(0)
         self.label_logit = torch.stack([tile.label_logit for _, tile in self._tiles]).sum(0)
 
     def add_gradients(
         self, gradients: Gradients, log_total: Tensor, scales: Tensor, label_scales: Tensor, *, is_first: bool
     ) -> None:
-        """Takes each row's log-sum-exp over the whole vocabulary, and the loss's factors on that and on the label.
+        """Adds the gradients of scales x log_total - label_scales x label logit, and frees the logits.
 
+        All three are [rows, 1], and `log_total` is over the whole vocabulary.
         With `is_first`, the weight's gradient has no values yet.
         """
-        hidden, weight, _ = self._operands
         while self._tiles:
             columns, tile = self._tiles.pop()
-            errors = tile.errors(log_total, scales, label_scales)
+            grad_logits = tile.grad_logits(log_total, scales, label_scales)
             del tile  # Its logits can go before the products are made.
-            if gradients.bias is not None:
-                gradients.bias[columns].add_(errors.sum(0, dtype=torch.float32))
-            errors = errors.to(hidden.dtype)
-            add_product(gradients.hidden, errors, weight[columns], linear=self._linear)
-            if gradients.weight is not None:
-                add_product(gradients.weight[columns], errors.T, hidden, 0 if is_first else 1, self._linear)
+            add_tile_gradients(gradients, self._operands, columns, grad_logits, self._linear, is_first)
 
 
 class Fp32CpuChunk:
-    """The same, with three passes over the logits where that has six. Each thread has tiles of its own.
+    """Has the interface of `TiledChunk`, and makes three passes over the logits where that makes six.
 
     A softmax may subtract any number from a row. The label's logit is known beforehand, so nothing looks for the
     largest one unless the powers overflow. They are never normalised: the far smaller hidden states are.
@@ -112,7 +116,7 @@ class Fp32CpuChunk:
         self.log_total = self._shift + total.clamp(min=1).log()
 
     def _raise_powers(self) -> Tensor:
-        """Each row's sum of exp(logit - shift), taken in base 2, which a CPU does twice as fast."""
+        """Returns each row's sum of exp(logit - shift), taken in base 2, which a CPU does twice as fast."""
         hidden, weight, bias = self._operands
         hidden, shift = (hidden * _LOG2_E).T.expand(self._threads, -1, -1), self._shift.T * _LOG2_E
         biases = None if bias is None else self._tiles(bias[:, None] * _LOG2_E)
@@ -149,7 +153,7 @@ class Fp32CpuChunk:
                 sums.pop().baddbmm_(powers, right.expand(len(powers), -1, -1))
 
     def _tiles(self, by_column: Tensor) -> list[Tensor]:
-        """[columns, width] as views of [threads, tile, width], and one of [1, the rest, width]."""
+        """Cuts [columns, width] into views of [threads, tile, width], and one of [1, the rest, width]."""
         parts = by_column.split(self._threads * CPU_TILE_COLUMNS)
         return [
             part.unflatten(0, (-1, CPU_TILE_COLUMNS if len(part) % CPU_TILE_COLUMNS == 0 else len(part)))
@@ -160,65 +164,65 @@ class Fp32CpuChunk:
 class _Tile:
     """Some columns of a chunk's logits. `labels` [rows, 1] count from its first column, and may lie outside."""
 
-    def __init__(self, logits: Tensor, labels: Tensor, in_fp32: bool, cap: float | None) -> None:
-        self._tanh = logits.float().div_(cap).tanh_() if cap else None
-        if self._tanh is not None and cap:
-            logits = self._tanh * cap
+    def __init__(self, logits: Tensor, labels: Tensor, softmax: Softmax) -> None:
+        self._tanh = None
+        if softmax.cap:
+            self._tanh = logits.float().div_(softmax.cap).tanh_()
+            logits = self._tanh * softmax.cap
         self._column = labels.clamp(0, logits.shape[1] - 1)
         self._has_label = self._column == labels
         self.label_logit = logits.gather(1, self._column).where(self._has_label, 0).float()
-        logits = logits.float() if in_fp32 else logits
+        logits = logits.float() if softmax.in_fp32 else logits
         self._largest = logits.amax(1, keepdim=True).float()
         # In place, and in base 2, which a CPU does twice as fast.
         self._powers = logits.sub_(self._largest).mul_(_LOG2_E).exp2_().float()
         self.log_total = self._largest + self._powers.sum(1, keepdim=True).log()
 
-    def errors(self, log_total: Tensor, scales: Tensor, label_scales: Tensor) -> Tensor:
-        """The gradient of the logits, given each row's log-sum-exp over the whole vocabulary."""
-        errors = self._powers.mul_((self._largest - log_total).exp() * scales)
-        errors.scatter_add_(1, self._column, self._has_label * -label_scales)
-        return errors if self._tanh is None else errors.addcmul_(errors, self._tanh.square_(), value=-1)
+    def grad_logits(self, log_total: Tensor, scales: Tensor, label_scales: Tensor) -> Tensor:
+        """Returns the gradient of the logits, given each row's log-sum-exp over the whole vocabulary."""
+        gradient = self._powers.mul_((self._largest - log_total).exp() * scales)
+        gradient.scatter_add_(1, self._column, self._has_label * -label_scales)
+        return gradient if self._tanh is None else gradient.addcmul_(gradient, self._tanh.square_(), value=-1)
 
 
 class _CompiledTile:
-    """The same, in two kernels that never write the logits out in fp32."""
+    """Does the work of `_Tile` in two compiled kernels, which never write the logits out in fp32."""
 
-    def __init__(self, logits: Tensor, labels: Tensor, backend: str, cap: float | None) -> None:
-        self._logits, self._labels, self._backend, self._cap = logits, labels, backend, cap
-        self.log_total, self.label_logit = _compiled(_totals, backend, cap)(logits, labels)
+    def __init__(self, logits: Tensor, labels: Tensor, softmax: Softmax) -> None:
+        self._logits, self._labels, self._softmax = logits, labels, softmax
+        totals = compiled(_totals, softmax.compile_backend)
+        self.log_total, self.label_logit = totals(logits, labels, softmax.cap)
 
-    def errors(self, log_total: Tensor, scales: Tensor, label_scales: Tensor) -> Tensor:
-        errors = _compiled(_errors, self._backend, self._cap)
-        return errors(self._logits, self._labels, log_total, scales, label_scales)
+    def grad_logits(self, log_total: Tensor, scales: Tensor, label_scales: Tensor) -> Tensor:
+        gradient = compiled(_grad_logits, self._softmax.compile_backend)
+        return gradient(self._logits, self._labels, log_total, scales, label_scales, self._softmax.cap)
 
 
 @cache
-def _compiled(function: Callable[..., Any], backend: str, cap: float | None) -> Callable[..., Any]:
-    compiled = torch.compile(function, backend=backend)
+def compiled(function: Callable[..., Any], backend: str | None) -> Callable[..., Any]:
+    """Returns the function compiled for tensors with any number of rows, or unchanged if there is no backend."""
+    if backend is None:
+        return function
+    fused = torch.compile(function, backend=backend)
 
-    def with_any_rows(*tensors: Tensor) -> Any:
-        for tensor in tensors:
-            mark_rows_dynamic(tensor)
-        return compiled(*tensors, cap)
+    def with_any_rows(*arguments: Any) -> Any:
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                mark_rows_dynamic(argument)
+        return fused(*arguments)
 
     return with_any_rows
 
 
-def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
-    return cap * (logits / cap).tanh() if cap else logits
-
-
 def _totals(logits: Tensor, labels: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
-    column, logits = labels.clamp(0, logits.shape[1] - 1), soft_capped(logits.float(), cap)
-    return logits.logsumexp(1, keepdim=True), logits.gather(1, column).where(column == labels, 0)
+    logits = soft_capped(logits.float(), cap)
+    return logits.logsumexp(1, keepdim=True), logits_at(logits, labels)
 
 
-def _errors(
+def _grad_logits(
     logits: Tensor, labels: Tensor, log_total: Tensor, scales: Tensor, label_scales: Tensor, cap: float | None
 ) -> Tensor:
-    is_label, capped = (
-        torch.arange(logits.shape[1], device=logits.device) == labels,
-        soft_capped(logits.float(), cap),
-    )
-    errors = (capped - log_total).exp() * scales - is_label * label_scales
-    return (errors * (1 - (capped / cap).square()) if cap else errors).to(logits.dtype)
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels
+    capped = soft_capped(logits.float(), cap)
+    gradient = (capped - log_total).exp() * scales - is_label * label_scales
+    return (gradient * (1 - (capped / cap).square()) if cap else gradient).to(logits.dtype)

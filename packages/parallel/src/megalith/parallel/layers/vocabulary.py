@@ -18,12 +18,12 @@ class VocabularyShard:
     def __init__(self, vocab_size: int, axis: Axis) -> None:
         self._size, self._axis = vocab_size, axis
         ids = axis.part(vocab_size)
-        self._start, self._stop = ids.start, ids.stop
+        self.first_id, self._stop = ids.start, ids.stop
 
     def localise(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's place in this shard (0 if it has none), and whether it has one."""
-        is_here = (ids >= self._start) & (ids < self._stop)
-        return (ids - self._start) * is_here, is_here
+        is_here = (ids >= self.first_id) & (ids < self._stop)
+        return (ids - self.first_id) * is_here, is_here
 
     def combine(self, log_sums: Tensor, label_logits: Tensor) -> tuple[Tensor, Tensor]:
         """From this shard's log-sum-exp and label logit (0 if elsewhere) of each row, the vocabulary's."""
