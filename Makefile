@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PEERS := .venv/peers-installed
 
 .PHONY: install test test-slow lint pytest bench gpu-wheels gpu-check pretrain-bert pretrain-gpt finetune-bert finetune-t5
 
@@ -11,6 +12,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	@# Pip would compile everything, on one core. Some packages ship files for newer Pythons, hence the `true`.
 	$(BIN)/python -W ignore -m compileall -qq -j0 -x '/tests/|/transformers/models/' .venv/lib src packages || true
+	touch $@
+
+$(PEERS): $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,peers]"
 	touch $@
 
 lint: $(INSTALLED)
@@ -25,10 +30,10 @@ test: $(INSTALLED)
 pytest: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --quiet -m "not slow"
 
-test-slow: $(INSTALLED)
+test-slow: $(PEERS)
 	$(BIN)/pytest --numprocesses 2 --quiet -m slow
 
-bench: $(INSTALLED)
+bench: $(PEERS)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # For a GPU host with no network. ARGS= takes --python, --platform and --freeze.
