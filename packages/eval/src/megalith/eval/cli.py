@@ -74,6 +74,12 @@ def _split_labels(_context: click.Context, _option: click.Parameter, text: str |
 @click.option("--class-labels", metavar="A,B,...", callback=_split_labels, help="Classification: the labels.")
 @click.option("--labels-are-strings", is_flag=True, help="Classification: labels are names, not integers.")
 @click.option("--positive-class", metavar="LABEL", help="binary_f1: the class to score; 1 by default.")
+@click.option(
+    "--label-separator",
+    metavar="TEXT",
+    help="What stands between a row's labels, if it has several in one text.",
+)
+@click.option("--per-class", is_flag=True, help="Add each class's precision, recall, F1 and support.")
 @click.option("--format", type=click.Choice(FORMATS), help="The format of the predictions.")
 @click.option("--references-format", type=click.Choice(FORMATS), help="The format of the references.")
 @click.option("--pred-field", metavar="NAME", help="The field or column with the prediction.")

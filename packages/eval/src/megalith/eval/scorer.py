@@ -10,13 +10,14 @@ from itertools import repeat
 from typing import Any, cast
 
 from megalith.eval.errors import EvalError, UnusablePrediction
-from megalith.eval.metrics.base import Judge, Metric
+from megalith.eval.metrics.base import Judge, ListText, Metric
 from megalith.eval.metrics.best_threshold import BestThreshold, ScoredAnswer
 from megalith.eval.metrics.binary_f1 import BinaryF1
 from megalith.eval.metrics.bleu import SacreBleu
 from megalith.eval.metrics.classification import AVERAGES, Classification
 from megalith.eval.metrics.correlation import Correlation
 from megalith.eval.metrics.entities import EntityF1, join_tags, split_tags
+from megalith.eval.metrics.label_sets import LabelSets
 from megalith.eval.metrics.normalization import NORMALIZERS
 from megalith.eval.metrics.rouge import ROUGES, Rouge
 from megalith.eval.metrics.squad import SQUAD_VERSIONS, Squad
@@ -40,6 +41,7 @@ SETTINGS: dict[str, tuple[str, ...]] = {
     "exact_string_match": (),
     "accuracy": ("average", *_CLASSES),
     "f1": ("average", "positive_class", *_CLASSES),
+    "micro_f1": ("class_labels",),
     "binary_f1": ("positive_class", *_CLASSES),
     "average_precision": ("average", *_CLASSES),
     "matthews_corr_coef": _CLASSES,
@@ -106,8 +108,15 @@ class Scorer:
             if is_changed and setting not in SETTINGS[name]:
                 logger.warning("%s has no effect on the metric %s.", setting, name)
 
+        # A file whose rows have several labels is scored by this metric instead.
+        takes_sets = (
+            name == "micro_f1" or (name, average) == ("accuracy", None) or (name == "f1" and not is_binary)
+        )
+        self._set_metric = LabelSets(name, average, class_labels) if takes_sets else None
         self._metric: Metric[Any]
-        if name == "squad":
+        if self._set_metric and name == "micro_f1":
+            self._metric = self._set_metric
+        elif name == "squad":
             squad = Squad(language, squad_version)
             self._metric = BestThreshold(squad) if best_threshold else squad
         elif name in _METRICS_WITHOUT_SETTINGS:
@@ -144,6 +153,7 @@ class Scorer:
 
         A label is one text, or a list of acceptable texts; an empty list marks an unanswerable question.
         For entity_f1, a prediction or a label is a list of tags, or one text with spaces between them.
+        For micro_f1, each is a list of labels, which may be empty.
         `best_spans` are the answers before any threshold, where `predictions` have been through one.
         No prediction raises an error, however bad, so that a weak model cannot end its own training.
         """
@@ -156,6 +166,10 @@ class Scorer:
             logger.warning("%s", warning)
         return self._metric.summarize(tally)
 
+    def per_class(self, predictions: Texts, labels: Texts) -> dict[str, dict[str, float]]:
+        """Returns the `precision`, `recall`, `f1` and `support` of each class or entity type that occurs."""
+        return class_report(self._metric, self._tally_pairs(predictions, labels))
+
     def _references(self, labels: Texts) -> list[Sequence[str]]:
         """Returns each label as a list of acceptable texts, or of tags."""
         split = split_tags if self._metric.reads_tags else lambda label: (label,)
@@ -165,6 +179,8 @@ class Scorer:
         """Returns each prediction as one text."""
         if self._metric.reads_tags:
             return [each if isinstance(each, str | None) else join_tags(each) for each in predictions]
+        if isinstance(self._metric, LabelSets):
+            return [each if isinstance(each, str | None) else ListText.of(each) for each in predictions]
         return cast(list[str], list(predictions))
 
     def _tally_pairs(self, predictions: Texts, labels: Texts) -> Counter[Any]:
@@ -190,6 +206,16 @@ class Scorer:
             except EvalError as error:
                 logger.warning("%s.", error)
         return _tally(judge, texts, references, "example")
+
+
+def class_report(metric: Metric[Any], tally: Counter[Any]) -> dict[str, dict[str, float]]:
+    """Returns each class's scores, and raises if the metric has no classes."""
+    counts = metric.class_counts(tally)
+    if counts is None:
+        raise EvalError(
+            "--per-class needs a metric with classes, such as accuracy, f1, micro_f1 or entity_f1"
+        )
+    return counts.report()
 
 
 def _check_num_classes(num_classes: int | None) -> None:

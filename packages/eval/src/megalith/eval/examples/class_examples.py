@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from megalith.eval._common.cells import parse_cell
 from megalith.eval.errors import EvalError, quote
 from megalith.eval.files.rows import Example, RowReader
-from megalith.eval.files.values import ListText
+from megalith.eval.metrics.base import ListText
 from megalith.eval.metrics.entities import split_tags
 from megalith.eval.metrics.labels import NO_LABELS, is_no_label, joined_labels
 from megalith.eval.metrics.numbers import read_number
@@ -41,8 +41,8 @@ def _check_class_names(labels: Collection[str], predicted: Set[str], reader: Row
     """Raises if a label seems to be several, or if two labels may be one class in different spellings."""
     if (label := joined_labels(labels)) is not None:
         raise EvalError(
-            f"{reader.name}: the label {quote(label)} seems to be several labels; give each row one or, if it is one "
-            "class, list all classes in --class-labels"
+            f"{reader.name}: the label {quote(label)} seems to be several labels; give --label-separator or, if it "
+            "is one class, list all classes in --class-labels"
         )
     spellings: dict[str, str] = {}
     for label in labels:
@@ -114,7 +114,7 @@ def _words(examples: Sequence[Example], reader: RowReader) -> Iterator[Example]:
         if wrong_lengths := [len(column) for column in columns if len(column) != len(tags)]:
             raise EvalError(
                 f"{reader.where(row.place)}: the prediction has {wrong_lengths[0]:,} tags but the label has "
-                f"{len(tags):,}; give both one tag for each word"
+                f"{len(tags):,}; give both one tag for each word or, if they are sets of labels, use --metric micro_f1"
             )
         for tag, *predicted_tags in zip(tags, *columns, strict=True):
             yield row._replace(references=(tag,)), tuple(predicted_tags)

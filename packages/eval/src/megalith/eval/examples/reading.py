@@ -10,10 +10,12 @@ from megalith.eval.errors import EvalError
 from megalith.eval.examples.class_examples import class_examples
 from megalith.eval.examples.empty_rows import without_padding
 from megalith.eval.examples.pairing import pair
+from megalith.eval.examples.set_examples import are_label_sets, set_examples
 from megalith.eval.files.fields import Fields
 from megalith.eval.files.rows import Example, RowReader
 from megalith.eval.metrics.base import Metric
 from megalith.eval.metrics.classification import Classification
+from megalith.eval.metrics.label_sets import LabelSets
 from megalith.eval.metrics.string_match import StringMatch
 
 
@@ -49,21 +51,29 @@ def read_examples(
     metric: Metric[Any],
     pair_by: str | None,
     empty_rows: str | None,
-) -> Iterable[Example]:
-    """Returns the examples to score, each with one prediction for each system."""
+    set_metric: LabelSets | None,
+    label_separator: str | None,
+) -> tuple[Metric[Any], Iterable[Example]]:
+    """Returns the metric to use, and the examples to score, each with one prediction for each system.
+
+    `set_metric` takes the place of `metric` if the examples turn out to have sets of labels.
+    """
     paired = pair(references, systems, pair_by, empty_rows)
     # A class or a number cannot be empty, so for those an empty row is no example.
     examples = without_padding(paired, references, empty_rows or (None if metric.reads_text else "skip"))
     if references is not systems[0] and metric.reads_text:
         examples = _as_tested(examples, references, is_exact=isinstance(metric, StringMatch))
-    if isinstance(metric, Classification):
-        return class_examples(list(examples), references, metric.declared_classes)
+    if isinstance(metric, Classification | LabelSets):
+        listed = list(examples)
+        if set_metric and (metric is set_metric or label_separator or are_label_sets(listed)):
+            return set_metric, set_examples(listed, references, set_metric.declared_classes, label_separator)
+        return metric, class_examples(listed, references, metric.declared_classes)
     if references.class_names and (metric.reads_text or metric.reads_tags):
-        return (
+        return metric, (
             (row._replace(references=references.with_class_names(row.references)), predictions)
             for row, predictions in examples
         )
-    return examples
+    return metric, examples
 
 
 def _as_tested(examples: Iterable[Example], references: RowReader, is_exact: bool) -> Iterator[Example]:

@@ -1,24 +1,12 @@
 """Reads a field's value as a text, a prediction or a list of references."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from megalith.eval.errors import EvalError, quote
+from megalith.eval.metrics.base import ListText
 from megalith.eval.metrics.entities import join_tags
 from megalith.eval.metrics.numbers import read_number
-
-
-class ListText(str):
-    """A prediction that is a list of scores or tags. It is the text that a CSV cell would hold, and keeps its items."""
-
-    items: Sequence[str]
-
-    @classmethod
-    def of(cls, items: Sequence[str]) -> Self:
-        """Returns the text for these items."""
-        text = cls(f"[{', '.join(items)}]")
-        text.items = items
-        return text
 
 
 def read_text(value: Any, field: str) -> str:

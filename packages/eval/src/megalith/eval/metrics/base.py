@@ -6,6 +6,7 @@ a bootstrap resample is just another set of counts.
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, Self, TypeVar
 
@@ -13,6 +14,50 @@ from megalith.eval.errors import EvalError, quote
 
 Outcome = TypeVar("Outcome", bound=Hashable)
 Judge = Callable[[str | None, Sequence[str]], Outcome]
+
+
+class ListText(str):
+    """A prediction that is a list. It is the text that a CSV cell would hold, and keeps its items."""
+
+    items: Sequence[str]
+
+    @classmethod
+    def of(cls, items: Sequence[str]) -> Self:
+        """Returns the text for these items."""
+        text = cls(f"[{', '.join(items)}]")
+        text.items = items
+        return text
+
+
+class ClassCounts:
+    """Counts how often each class was predicted, how often it was wanted, and how often both."""
+
+    def __init__(self) -> None:
+        self.hits, self.predicted, self.wanted = Counter[str](), Counter[str](), Counter[str]()
+
+    def add(self, hits: Iterable[str], predicted: Iterable[str], wanted: Iterable[str], times: int) -> None:
+        """Adds the classes of an outcome that occurred so many times."""
+        for counter, names in ((self.hits, hits), (self.predicted, predicted), (self.wanted, wanted)):
+            for name in names if times else ():
+                counter[name] += times
+
+    def micro(self) -> tuple[float, float, float]:
+        """Returns precision, recall and F1 over all classes together."""
+        return precision_recall_f1(self.hits.total(), self.predicted.total(), self.wanted.total())
+
+    def report(self) -> dict[str, dict[str, float]]:
+        """Returns the `precision`, `recall`, `f1` and `support` of each class that occurs, in the names' order."""
+        report = {}
+        for name in sorted({*self.predicted, *self.wanted}, key=_numbers_by_value):
+            scores = precision_recall_f1(self.hits[name], self.predicted[name], self.wanted[name])
+            report[name] = dict(zip(("precision", "recall", "f1"), scores, strict=True))
+            report[name]["support"] = self.wanted[name]
+        return report
+
+
+def _numbers_by_value(name: str) -> tuple[int, str]:
+    """Returns a sorting key that puts 2 before 10."""
+    return len(name) if name.isdecimal() else 0, name
 
 
 class Metric(ABC, Generic[Outcome]):
@@ -54,6 +99,10 @@ class Metric(ABC, Generic[Outcome]):
         if only the user can say how to read them.
         """
         return self.outcome
+
+    def class_counts(self, tally: Mapping[Outcome, int]) -> ClassCounts | None:
+        """Returns the counts behind a report for each class, or None if the metric has no classes."""
+        return None
 
     def settings(self, tally: Mapping[Outcome, int]) -> dict[str, str]:
         """Returns the settings in effect, for the report to show."""

@@ -9,7 +9,14 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from megalith.eval.errors import EvalError, quote, quote_some
-from megalith.eval.metrics.base import Judge, Metric, check_labels_vary, only_label, undefined_warning
+from megalith.eval.metrics.base import (
+    ClassCounts,
+    Judge,
+    Metric,
+    check_labels_vary,
+    only_label,
+    undefined_warning,
+)
 from megalith.eval.metrics.class_scores import binary_classes, column_classes, find_scores
 from megalith.eval.metrics.numbers import check_plain_numbers, read_number, without_spaces
 
@@ -250,6 +257,13 @@ class Classification(Metric[ClassOutcome]):
             "total": sum(counts),
             "unknown_predictions": sum(self._unknown(tally).values()),
         }
+
+    def class_counts(self, tally: Mapping[ClassOutcome, int]) -> ClassCounts:
+        """Counts each class's examples. A missing or unreadable prediction belongs to no class."""
+        counts = ClassCounts()
+        for (prediction, label, *_), times in tally.items():
+            counts.add([label] * (prediction == label), [prediction] if prediction else [], [label], times)
+        return counts
 
     def example_scores(self, outcome: ClassOutcome) -> dict[str, float]:
         """Returns whether the prediction is correct, as 1 or 0."""

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from megalith.eval.errors import EvalError, UnusablePrediction, quote
 from megalith.eval.metrics.answer_lists import answers_in
-from megalith.eval.metrics.base import Metric, precision_recall_f1
+from megalith.eval.metrics.base import ClassCounts, Metric
 
 _TAG = re.compile(r"O|[BIMESLUW]([-_].+)?")
 _TAG_FIX = "write O, or B, I, M, E or S and the type, such as B-PER"
 
 
 class EntityOutcome(NamedTuple):
-    """How many entities of one sentence are right, predicted and wanted, and whether its prediction is missing."""
+    """The types of a sentence's right, predicted and wanted entities, and whether its prediction is missing."""
 
-    hits: int
-    predicted: int
-    wanted: int
+    hits: tuple[str, ...]
+    predicted: tuple[str, ...]
+    wanted: tuple[str, ...]
     unknown: bool
 
 
@@ -57,6 +57,10 @@ def find_entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     return found
 
 
+def _types(entities: Iterable[tuple[str, int, int]]) -> tuple[str, ...]:
+    return tuple(sorted(kind for kind, _, _ in entities))
+
+
 def _first_invalid_tag(tags: Sequence[str]) -> str | None:
     return next((tag for tag in tags if not is_entity_tag(tag)), None)
 
@@ -75,7 +79,7 @@ class EntityF1(Metric[EntityOutcome]):
             raise EvalError(f"the label has {quote(invalid)}, which is no tag; {_TAG_FIX}")
         wanted = set(find_entities(labels))
         if prediction is None:
-            return EntityOutcome(0, 0, len(wanted), unknown=True)
+            return EntityOutcome((), (), _types(wanted), unknown=True)
         tags = split_tags(prediction)
         if len(tags) != len(labels):
             raise UnusablePrediction(
@@ -85,28 +89,35 @@ class EntityF1(Metric[EntityOutcome]):
         if (invalid := _first_invalid_tag(tags)) is not None:
             raise UnusablePrediction(f"the prediction has {quote(invalid)}, which is no tag; {_TAG_FIX}")
         predicted = set(find_entities(tags))
-        return EntityOutcome(len(predicted & wanted), len(predicted), len(wanted), unknown=False)
+        return EntityOutcome(_types(predicted & wanted), _types(predicted), _types(wanted), unknown=False)
 
     def summarize(self, tally: Mapping[EntityOutcome, int]) -> dict[str, float]:
         """Returns precision, recall and F1 over all entities, and the counts behind them."""
-        hits, predicted, wanted, unknown = (
-            sum(value * count for value, count in zip(column, tally.values(), strict=True))
-            for column in zip(*tally, strict=True)
-        )
-        scores = dict(zip(self.keys, precision_recall_f1(hits, predicted, wanted), strict=True))
-        return scores | {"total": sum(tally.values()), "entities": wanted, "unknown_predictions": unknown}
+        counts = self.class_counts(tally)
+        return dict(zip(self.keys, counts.micro(), strict=True)) | {
+            "total": sum(tally.values()),
+            "entities": counts.wanted.total(),
+            "unknown_predictions": sum(times for outcome, times in tally.items() if outcome.unknown),
+        }
+
+    def class_counts(self, tally: Mapping[EntityOutcome, int]) -> ClassCounts:
+        """Counts the entities of each type."""
+        counts = ClassCounts()
+        for outcome, times in tally.items():
+            counts.add(outcome.hits, outcome.predicted, outcome.wanted, times)
+        return counts
 
     def example_scores(self, outcome: EntityOutcome) -> dict[str, float]:
         """Returns how many entities were found, missed and made up."""
         return {
-            "found": float(outcome.hits),
-            "missed": float(outcome.wanted - outcome.hits),
-            "spurious": float(outcome.predicted - outcome.hits),
+            "found": float(len(outcome.hits)),
+            "missed": float(len(outcome.wanted) - len(outcome.hits)),
+            "spurious": float(len(outcome.predicted) - len(outcome.hits)),
         }
 
     def error(self, outcome: EntityOutcome) -> float:
         """Returns the number of entities that were missed or made up."""
-        return outcome.predicted + outcome.wanted - 2 * outcome.hits
+        return len(outcome.predicted) + len(outcome.wanted) - 2 * len(outcome.hits)
 
     def warnings(self, tally: Mapping[EntityOutcome, int]) -> list[str]:
         """Returns a warning if the labels have no entity."""

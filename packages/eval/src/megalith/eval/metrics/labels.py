@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 _MARKS = ("-1", "-")
 NO_LABELS = (*_MARKS, "-100", "NA", "N/A", "nan", "NaN", "null", "None")
 """The labels that may mark a row without one, as -1 does in GLUE. All but -1 and - do so only among numbers."""
 
+_INDICATORS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _RARE = 0.05
 _LIST_SEPARATORS = (",", ";", "|", "、", "，", "；")
 _WORD_SEPARATORS = ("+", "&", "/", " ")
@@ -70,6 +71,27 @@ def joined_labels(labels: Collection[str]) -> str | None:
             if all(parts) and (is_joined or (separator != "/" and all(map(str.isdecimal, parts)))):
                 return label
     return None
+
+
+def split_labels(text: str, separator: str) -> list[str]:
+    """Returns the labels of a text such as joy|fear. An empty text has none, and a space stands for any white space."""
+    return [label for part in text.split(separator.strip(" ") or None) if (label := part.strip())]
+
+
+def are_indicators(rows: Iterable[Sequence[object]]) -> bool:
+    """Returns whether some rows' lists give 0 or 1 for each class, as in [0, 1, 1], and do not name classes."""
+    patterns = set()
+    for row in rows:
+        patterns.add(pattern := tuple(map(indicator, row)))
+        if None in pattern or len(pattern) < 2:
+            return False
+    # If every row is [0, 1], it has both of the classes 0 and 1.
+    return len(set(map(len, patterns))) == 1 and patterns != {(False, True)}
+
+
+def indicator(item: object) -> bool | None:
+    """Returns whether an entry of such a list marks its class as present, or None if it is neither 0 nor 1."""
+    return _INDICATORS.get(str(item).strip().lower())
 
 
 def _are_decimals(labels: Collection[str]) -> bool:

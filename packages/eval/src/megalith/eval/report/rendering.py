@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from megalith.eval._common.errors import printable
 from megalith.eval.errors import quote
 
 _TEXT_WIDTH = 100
@@ -13,12 +14,24 @@ def render(report: Mapping[str, Any], keys: Sequence[str]) -> str:
     """Returns the report of `score_file` as tables. `keys` are the metric's headline scores."""
     digits = 3 if report["metric"] in _OUT_OF_100 else 4
     blocks = [_heading(report), _scores(report, keys, digits)]
+    if "per_class" in report:
+        blocks.append(render_classes(report["per_class"]))
     if "comparison" in report:
         blocks.append(_comparison(report, digits))
     if "worst" in report:
         blocks.append("Worst examples" if report["worst"] else "No example is wrong.")
         blocks.extend(map(_example, report["worst"]))
     return "\n\n".join(blocks)
+
+
+def render_classes(report: Mapping[str, Mapping[str, float]]) -> str:
+    """Returns the result of `Scorer.per_class` as a table."""
+    keys = ("precision", "recall", "f1")
+    rows = [
+        [printable(name), *(f"{scores[key]:.4f}" for key in keys), f"{scores['support']:,}"]
+        for name, scores in report.items()
+    ]
+    return _table([["class", *keys, "support"], *rows])
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -21,7 +21,7 @@ from megalith.eval.files.records import FORMATS
 from megalith.eval.files.rows import Example, Row, RowReader
 from megalith.eval.files.writing import json_lines_writer
 from megalith.eval.metrics.base import Judge, Metric
-from megalith.eval.scorer import Scorer, check_choice
+from megalith.eval.scorer import Scorer, check_choice, class_report
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +47,8 @@ def score_file(
     worst: int | None = None,
     per_example: FilePath | None = None,
     no_answer_scores: FilePath | None = None,
+    label_separator: str | None = None,
+    per_class: bool = False,
 ) -> dict[str, Any]:
     """Returns the report that `megalith eval --json` prints. The arguments are that command's options.
 
@@ -71,6 +73,10 @@ def score_file(
     ):
         if value is not None:
             check_choice(argument, value, choices)
+    if label_separator is not None and not (label_separator and scorer._set_metric):
+        raise EvalError(
+            "--label-separator takes what stands between two labels, for --metric micro_f1, f1 or accuracy"
+        )
     for role in fields:
         check_choice("a key of fields", role, USUAL_NAMES)
     if bootstrap is not None and not 1 <= bootstrap <= _MOST_RESAMPLES:
@@ -84,7 +90,9 @@ def score_file(
             files, system_paths, format, reference_path, references_format, fields, metric
         )
         metric = with_no_answer_scores(metric, systems, scores_path)
-        examples = read_examples(label_file, systems, metric, pair_by, empty_rows)
+        metric, examples = read_examples(
+            label_file, systems, metric, pair_by, empty_rows, scorer._set_metric, label_separator
+        )
         judges: list[Judge[Any]] = [metric.outcome] * len(systems)
         if metric.needs_all_labels or not metric.reads_text:
             examples = list(examples)
@@ -105,6 +113,8 @@ def score_file(
         summaries = [_summary(metric, tallies[i], reader, missing[i]) for i, reader in enumerate(systems)]
 
     report: dict[str, Any] = {**summaries[0], "metric": scorer.name, **settings}
+    if per_class:
+        report["per_class"] = class_report(metric, tallies[0])
     if compare is not None:
         difference = {key: summaries[0][key] - summaries[1][key] for key in metric.keys}
         report["comparison"] = {"file": systems[1].name, "scores": summaries[1], "difference": difference}
