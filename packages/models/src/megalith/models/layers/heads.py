@@ -92,9 +92,28 @@ class TaskHead(nn.Module):
             return logits
         return packing.pad(logits).mT.masked_fill(~packing.real[:, None], -torch.inf)
 
-    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Summed. A span's is the mean of its two ends'."""
+    def loss(
+        self, logits: Tensor, labels: Tensor, class_weights: Tensor | None = None, smoothing: float = 0.0
+    ) -> Tensor:
+        """Returns the loss summed over the rows. A row's is the mean over a span's ends, or over several labels.
+
+        `class_weights` [labels] and `smoothing` are as in torch's `cross_entropy`. For several labels, the weights are
+        those of the positive examples, and smoothing moves each target toward 0.5.
+        """
         if self.config.kind == "regression":
             return F.mse_loss(logits[:, 0], labels, reduction="sum")
-        total = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), ignore_index=-1, reduction="sum")
+        if self.config.multi_label:
+            targets = labels.float() * (1 - smoothing) + smoothing / 2
+            each = F.binary_cross_entropy_with_logits(
+                logits, targets, pos_weight=class_weights, reduction="none"
+            )
+            return each.where(labels >= 0, 0).sum() / self.config.outputs
+        total = F.cross_entropy(
+            logits.flatten(0, -2),
+            labels.flatten(),
+            class_weights,
+            ignore_index=-1,
+            reduction="sum",
+            label_smoothing=smoothing,
+        )
         return total / 2 if self.config.kind == "spans" else total
