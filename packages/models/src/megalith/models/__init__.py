@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         linear_log_probs,
         linear_scores,
     )
+    from .rounding import Filler, round_inputs
     from .weights import check_weights, load_model, load_weights, read_weights, save_model, write_folder
 
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "Bert",
     "BertConfig",
     "Dropout",
+    "Filler",
     "FinalStates",
     "Gpt",
     "GptConfig",
@@ -91,6 +93,7 @@ __all__ = [
     "read_config",
     "read_safetensors",
     "read_weights",
+    "round_inputs",
     "save_hf_model",
     "save_model",
     "save_nemo_model",
@@ -126,6 +129,7 @@ _NEEDS_TORCH = {
     "layers.final_states": ("FinalStates", "Readout", "state_positions"),
     "layers.heads": ("VocabularyHead",),
     "families.t5": ("T5",),
+    "rounding": ("Filler", "round_inputs"),
     "weights": ("check_weights", "load_model", "load_weights", "read_weights", "save_model", "write_folder"),
 }
 

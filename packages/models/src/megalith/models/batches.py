@@ -1,4 +1,7 @@
-"""Host-side work on a batch: checks, and every index whose size the device would have to be asked for."""
+"""Prepares a batch on the host: checks it, packs its tokens, and computes the indices that the model needs.
+
+The sizes of these indices depend on the data, so computing them on a GPU would make the host wait.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,21 +15,17 @@ from .errors import ModelError
 from .layers.heads import vocab_size
 from .packing import Packing
 
-_SELECTION_MULTIPLE = 32
-
 
 class PreparedBatch(NamedTuple):
-    """Move `inputs` to the model's device and call `model(**inputs)`; the result's sums match `counts`."""
+    """Holds a batch that is ready to run: move `inputs` to the model's device and call `model(**inputs)`."""
 
     inputs: dict[str, Tensor]
-    """Opaque: only the model reads these."""
+    """The packed tokens, their layout and their labels. Only the model needs to understand them."""
     counts: dict[str, int]
     """How many terms each summed loss has."""
 
 
-def prepare_batch(
-    config: ModelConfig, batch: Mapping[str, Tensor | np.ndarray], *, fixed_shapes: bool = False
-) -> PreparedBatch:
+def prepare_batch(config: ModelConfig, batch: Mapping[str, Tensor | np.ndarray]) -> PreparedBatch:
     """Checks a right-padded batch and strips its padding. A negative label means that nothing is predicted.
 
     Every family takes `tokens` [batch, length], `lengths` [batch] and `labels`.
@@ -35,7 +34,6 @@ def prepare_batch(
     T5: `decoder_tokens` and `labels` [batch, target length].
     With a task's head, `labels` are [batch] classes or numbers, [batch, length] tags, or [batch, 2] ends of spans.
     A multi-label head takes [batch, labels] of 0 and 1.
-    With `fixed_shapes`, BERT and GPT keep their padding, so that batches of one shape give inputs of few shapes.
     """
     head = getattr(config, "head", None)
     numbers = {"labels"} if head and head.kind == "regression" else set()
@@ -46,10 +44,6 @@ def prepare_batch(
     lengths = _field(fields, "lengths", tokens.shape[:1])
     _check_range("lengths", lengths, 0, tokens.shape[1] + 1, "the batch's width")
     packing = _trimmed(config, lengths)
-    real = packing.real
-    if fixed_shapes:
-        real = torch.arange(tokens.shape[1]) < lengths.clamp(min=1)[:, None]
-        packing, tokens = _trimmed(config, torch.full_like(lengths, tokens.shape[1])), tokens * real
     inputs = {"tokens": _token_ids(config, tokens, packing), "real": packing.real, "slots": packing.slots}
     if head:
         more = _task(config, head, fields, packing)
@@ -58,10 +52,9 @@ def prepare_batch(
         )
         return PreparedBatch(inputs | more, {"task_loss": count} | _balance_counts(config, more))
     if isinstance(config, BertConfig):
-        more, counts = _bert(config, fields, packing, fixed_shapes)
-        more |= {"visible": real[:, None, None, :]} if fixed_shapes else {}
+        more, counts = _bert(config, fields, packing)
     elif isinstance(config, GptConfig):
-        more, counts = _gpt(config, fields, packing, fixed_shapes)
+        more, counts = _gpt(config, fields, packing)
     else:
         more, counts = _t5(config, fields)
     names = ["token_loss", *["z_loss"] * bool(config.z_loss)]
@@ -71,6 +64,7 @@ def prepare_batch(
 def _task(
     config: ModelConfig, head: HeadConfig, fields: dict[str, Tensor], packing: Packing
 ) -> dict[str, Tensor]:
+    """Returns the labels of a task's head, and the tokens whose final states it reads."""
     shape, lengths = fields["tokens"].shape, packing.real.sum(1)
     per_row = [head.outputs] if head.multi_label or head.kind == "spans" else []
     labels = _field(fields, "labels", shape if head.kind == "tagging" else torch.Size([shape[0], *per_row]))
@@ -98,6 +92,7 @@ def _task(
 def _encoder(
     config: BertConfig, fields: dict[str, Tensor], packing: Packing, is_selected: Tensor
 ) -> dict[str, Tensor]:
+    """Returns an encoder's token types, and the tokens that its last block must compute, from a [tokens] mask."""
     counts = packing.pad(is_selected).sum(1)
     selected = Packing.from_lengths(counts, int(counts.max()))
     inputs = {
@@ -112,20 +107,18 @@ def _encoder(
 
 
 def _balance_counts(config: ModelConfig, inputs: dict[str, Tensor]) -> dict[str, int]:
+    """Returns how many sequences count in the experts' balancing loss, if the model has one."""
     is_balanced = isinstance(config, GptConfig) and config.moe is not None and config.moe.router == "topk"
     return {"balance_loss": int(inputs["labelled"].sum())} if is_balanced else {}
 
 
-def _bert(
-    config: BertConfig, fields: dict[str, Tensor], packing: Packing, fixed_shapes: bool
-) -> PreparedBatch:
+def _bert(config: BertConfig, fields: dict[str, Tensor], packing: Packing) -> PreparedBatch:
+    """Returns the further inputs and counts of the masked-token head and the sentence head."""
     shape = fields["tokens"].shape
     labels = _labels(config, _field(fields, "labels", shape), packing)
     is_first = packing.positions() == 0
     is_selected = (labels >= 0) | is_first
-    if fixed_shapes:
-        is_selected = _evened_out(packing.pad(is_selected)).flatten()
-    inputs = _encoder(config, fields, packing, is_selected) | _targets(labels[is_selected], fixed_shapes)
+    inputs = _encoder(config, fields, packing, is_selected) | _targets(labels[is_selected])
     if not config.sentence_head_layers:
         return PreparedBatch(inputs, {})
     fields.setdefault("sentence_labels", torch.full(shape[:1], -1))
@@ -135,10 +128,11 @@ def _bert(
     return PreparedBatch(inputs, {"sentence_loss": int((sentence_labels >= 0).sum())})
 
 
-def _gpt(config: GptConfig, fields: dict[str, Tensor], packing: Packing, fixed_shapes: bool) -> PreparedBatch:
+def _gpt(config: GptConfig, fields: dict[str, Tensor], packing: Packing) -> PreparedBatch:
+    """Returns the labels, and any positions and document boundaries, with the counts of the experts' loss."""
     shape = fields["tokens"].shape
     labels = _labels(config, _field(fields, "labels", shape), packing)
-    inputs = {"labelled": packing.pad(labels >= 0).any(1), **_targets(labels, fixed_shapes)}
+    inputs = {"labelled": packing.pad(labels >= 0).any(1), **_targets(labels)}
     if "positions" in fields:
         positions = inputs["positions"] = _pack(_field(fields, "positions", shape), packing)
         _check_range("positions", positions, 0, config.max_positions, "the model's max_positions")
@@ -150,6 +144,7 @@ def _gpt(config: GptConfig, fields: dict[str, Tensor], packing: Packing, fixed_s
 
 
 def _t5(config: T5Config, fields: dict[str, Tensor]) -> PreparedBatch:
+    """Returns the decoder's packed tokens and labels."""
     tokens = _field(fields, "decoder_tokens")
     labels = _field(fields, "labels", torch.Size([len(fields["tokens"]), *tokens.shape[1:]]))
     # The decoder is causal, so nothing after the last label matters.
@@ -164,6 +159,7 @@ def _t5(config: T5Config, fields: dict[str, Tensor]) -> PreparedBatch:
 
 
 def _as_integers(key: str, values: Tensor | np.ndarray) -> Tensor:
+    """Returns the values as int64, and raises if that would change any."""
     integers = values.long() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, np.int64))
     is_float = (
         values.is_floating_point() if isinstance(values, Tensor) else np.asarray(values).dtype.kind == "f"
@@ -174,7 +170,7 @@ def _as_integers(key: str, values: Tensor | np.ndarray) -> Tensor:
 
 
 def _field(fields: dict[str, Tensor], key: str, shape: torch.Size | None = None) -> Tensor:
-    """The field of that shape or, if none is given, of any [batch, length]."""
+    """Returns a field of the batch, and raises unless it has `shape`, or is [batch, length] if that is None."""
     if key not in fields:
         raise ModelError(f"the batch has no {key!r}; it has {', '.join(fields)}")
     values = fields[key]
@@ -185,7 +181,7 @@ def _field(fields: dict[str, Tensor], key: str, shape: torch.Size | None = None)
 
 
 def _trimmed(config: TransformerConfig, lengths: Tensor) -> Packing:
-    """An empty row keeps one token, since attention over no keys is undefined."""
+    """Returns the packing of these lengths. An empty row keeps one token, since attention needs a key."""
     lengths = lengths.clamp(min=1)
     longest = int(lengths.max())
     check_length(config, longest)
@@ -203,6 +199,7 @@ def _token_ids(config: TransformerConfig, tokens: Tensor, packing: Packing) -> T
 
 
 def _labels(config: TransformerConfig, labels: Tensor, packing: Packing) -> Tensor:
+    """Checks [batch, length] token labels, and returns them packed as [tokens]."""
     _check_range("labels", labels, -1, vocab_size(config), "the model's vocab_size")
     packed = _pack(labels, packing)
     if (packed >= 0).sum() != (labels >= 0).sum():
@@ -210,15 +207,9 @@ def _labels(config: TransformerConfig, labels: Tensor, packing: Packing) -> Tens
     return packed
 
 
-def _evened_out(is_selected: Tensor) -> Tensor:
-    """Selects further positions of [batch, length], until every row has the same, round number."""
-    counts = is_selected.sum(1, keepdim=True)
-    wanted = -(-counts.max() // _SELECTION_MULTIPLE) * _SELECTION_MULTIPLE
-    return is_selected | ((~is_selected).cumsum(1) <= wanted - counts)
-
-
-def _targets(labels: Tensor, keep_all: bool = False) -> dict[str, Tensor]:
-    predicted = _where((labels >= 0) | keep_all)
+def _targets(labels: Tensor) -> dict[str, Tensor]:
+    """Returns the indices of the tokens that have a label, and those labels."""
+    predicted = _where(labels >= 0)
     return {"predicted": predicted, "labels": labels[predicted]}
 
 
@@ -233,11 +224,13 @@ def _check_range(name: str, values: Tensor, start: int, stop: int, limit: str) -
 
 
 def check_token_ids(config: TransformerConfig, tokens: Tensor) -> None:
+    """Raises if an id lies outside the model's vocabulary."""
     limit = "the model's vocab_size (is this the model's tokenizer?)"
     _check_range("token ids", tokens, 0, vocab_size(config), limit)
 
 
 def check_length(config: TransformerConfig, length: int) -> None:
+    """Raises if the model has no position for a sequence this long."""
     if config.position_limit is not None and length > config.position_limit:
         raise ModelError(
             f"a sequence has {length} tokens, but the model's max_positions is {config.position_limit}; "

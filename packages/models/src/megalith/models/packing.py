@@ -1,4 +1,4 @@
-"""Hidden states are [tokens, hidden], without padding. Only attention and routing see sequences."""
+"""Describes packed batches: hidden states are [tokens, hidden] without padding, and a `Packing` finds the sequences."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Packing(NamedTuple):
-    """Where each packed token sits in a right-padded batch."""
+    """Says where each packed token sits in a right-padded batch, which may be wider than its longest sequence."""
 
     real: Tensor
     """[batch, length], true where there is a token."""
@@ -16,13 +16,13 @@ class Packing(NamedTuple):
 
     @classmethod
     def from_lengths(cls, lengths: Tensor, length: int) -> "Packing":
-        """Waits for the device, so training calls it on the host."""
+        """Returns the packing of [batch] lengths in rows of `length`. On a GPU this makes the host wait."""
         real = torch.arange(length, device=lengths.device) < lengths[:, None]
         return cls(real, real.flatten().nonzero().squeeze(1))
 
     @classmethod
     def of(cls, tokens: Tensor, lengths: Tensor | None = None) -> "Packing":
-        """The packing of [batch, length] tokens, all of them real unless lengths are given."""
+        """Returns the packing of [batch, length] tokens, all of which are real unless lengths are given."""
         if lengths is not None:
             return cls.from_lengths(lengths, tokens.shape[1])
         # Without a wait for the device, since decoding asks for this at every token.
@@ -32,22 +32,24 @@ class Packing(NamedTuple):
         )
 
     def is_full(self) -> bool:
+        """Returns whether the batch has no padding. This depends only on shapes."""
         # Not a property, which older compilers cannot trace on a named tuple.
         return self.slots.shape[0] == self.real.numel()
 
     def key_mask(self) -> Tensor | None:
-        """[batch, 1, 1, length], or None if there is no padding to hide, which allows faster kernels."""
+        """Returns a [batch, 1, 1, length] attention mask, or None if there is no padding to hide."""
         return None if self.is_full() else self.real[:, None, None, :]
 
     def positions(self) -> Tensor:
+        """Returns [tokens], each token's position in its sequence."""
         return self.slots % self.real.shape[1]
 
     def starts(self) -> Tensor:
-        """[batch + 1] int32: where each sequence begins among the packed tokens, and where the last ends."""
+        """Returns [batch + 1] int32 offsets: where each sequence begins among the tokens, and where the last ends."""
         return torch.nn.functional.pad(self.real.sum(1).cumsum(0), (1, 0)).int()
 
     def widened(self, multiple: int) -> "Packing":
-        """The same tokens, in a batch whose length is rounded up."""
+        """Returns the packing of the same tokens in a batch whose length is rounded up to a multiple."""
         length = self.real.shape[1]
         if not (extra := -length % multiple):
             return self
@@ -56,16 +58,16 @@ class Packing(NamedTuple):
         )
 
     def trim(self, packed: Tensor) -> Tensor:
-        """Sequence parallelism rounds the rows up to a multiple of its ranks; this drops the surplus."""
+        """Drops the rows that sequence parallelism has added to make a multiple of its ranks."""
         return packed if packed.shape[0] == self.slots.shape[0] else packed[: self.slots.shape[0]]
 
     def pack(self, padded: Tensor) -> Tensor:
-        """[batch, length, ...] to [tokens, ...]."""
+        """Turns [batch, length, ...] into [tokens, ...] by dropping the padding."""
         flat = padded.flatten(0, 1)
         return flat if self.is_full() else flat.index_select(0, self.slots)
 
     def pad(self, packed: Tensor) -> Tensor:
-        """[tokens, ...] to [batch, length, ...], with zeros as padding."""
+        """Turns [tokens, ...] into [batch, length, ...], with zeros as padding."""
         if not self.is_full():
             zeros = packed.new_zeros(self.real.numel(), *packed.shape[1:])
             packed = zeros.index_copy_(0, self.slots, packed)
@@ -73,7 +75,7 @@ class Packing(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The only tokens whose output is needed, so that the last block can skip the rest."""
+    """Names the only tokens whose output is needed, so that the last block can skip the rest."""
 
     rows: Tensor
     """[selected], rising indices into the packed tokens."""

@@ -103,7 +103,6 @@ class Bert(nn.Module):
         token_types: Tensor | None = None,
         firsts: Tensor | None = None,
         sentence_labels: Tensor | None = None,
-        visible: Tensor | None = None,
         stage: range | None = None,
         hidden: Tensor | None = None,
         readout: Readout | None = None,
@@ -117,7 +116,7 @@ class Bert(nn.Module):
         selection = Selection(selected, Packing(selected_real, selected_slots))
         packing = Packing(real, slots)
         x = self._embed(tokens, token_types) if hidden is None else hidden
-        context = self._context(x, packing, selection) if visible is None else Context(packing, visible)
+        context = self._context(x, packing, selection)
         x, _ = self.encoder(x, context, selection=selection, stage=stage)
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x}

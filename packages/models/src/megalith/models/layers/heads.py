@@ -101,7 +101,8 @@ class TaskHead(nn.Module):
         those of the positive examples, and smoothing moves each target toward 0.5.
         """
         if self.config.kind == "regression":
-            return F.mse_loss(logits[:, 0], labels, reduction="sum")
+            is_filler = labels.isnan()  # The rows that rounding has added.
+            return (logits[:, 0] - labels.nan_to_num()).masked_fill(is_filler, 0).square().sum()
         if self.config.multi_label:
             targets = labels.float() * (1 - smoothing) + smoothing / 2
             each = F.binary_cross_entropy_with_logits(

@@ -20,7 +20,6 @@ from megalith.train.errors import TrainError, is_user_error
 from megalith.train.interfaces.data import Samples
 from megalith.train.interfaces.importing import blame
 from megalith.train.interfaces.simple import DatasetItems
-from megalith.train.interfaces.spec import ModelSpec
 from megalith.train.preflight.job import Job
 from megalith.train.torch_internals import map_tensors
 
@@ -67,7 +66,7 @@ def load_batches(
     batches: Iterable[np.ndarray],
     micro_size: int,
     workers: int = 0,
-    fixed_shapes: bool = False,
+    rounds: bool = False,
 ) -> Generator[RankBatch]:
     """This rank's share of each global batch of sample indices, in order. Close it when leaving early."""
     shares = _Shares(source, micro_size, world, job.config)
@@ -89,11 +88,7 @@ def load_batches(
         share = next(pieces, None)
         if isinstance(share, Exception):
             raise share
-        return (
-            None
-            if share is None
-            else _prepare(share, job.spec, fixed_shapes, pin=world.device.type == "cuda")
-        )
+        return None if share is None else _prepare(share, job, rounds, pin=world.device.type == "cuda")
 
     try:
         if isinstance(source, DatasetItems) and not workers:
@@ -136,10 +131,12 @@ def _unchanged(share: object) -> object:
     return share
 
 
-def _prepare(share: list[_Piece], spec: ModelSpec, fixed_shapes: bool, *, pin: bool) -> RankBatch:
+def _prepare(share: list[_Piece], job: Job, rounds: bool, *, pin: bool) -> RankBatch:
+    spec = job.spec
     batch = RankBatch(sum(not piece.samples for piece in share))
     for piece in share:
-        inputs, counts, work = (spec.prepare_fixed if fixed_shapes else spec.prepare)(piece.batch)
+        inputs, counts, work = spec.prepare(piece.batch)
+        inputs = spec.rounded(inputs, job.task.sample_length) if rounds else inputs
         if counts.keys() != set(spec.losses) or work.keys() != set(spec.work):
             raise TrainError(
                 f"{spec.name} prepares counts of {[*counts]} and work of {[*work]}, but declares the losses "

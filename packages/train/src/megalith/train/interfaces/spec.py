@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from megalith.models import ModelConfig
+from megalith.models import Filler, ModelConfig
 from megalith.parallel import Plan
 from megalith.train.config.layout import ParallelConfig
 from megalith.train.config.run import RunConfig
@@ -105,6 +105,10 @@ class ModelSpec(ABC):
     """Whether it does so even with `precision.half_weights`, as a model with fp32 inputs does."""
     uses_every_parameter = False
     """Whether every pass does, which saves looking for those without a gradient."""
+    recordable = False
+    """Whether CUDA graphs can record its passes: they never read a tensor on the host, and branch only on shapes."""
+    fillers: Mapping[str, Filler] = {}
+    """How each input that a task adds to those of `megalith.models` grows when a batch is rounded."""
 
     @property
     def name(self) -> str:
@@ -123,9 +127,12 @@ class ModelSpec(ABC):
     def prepare(self, batch: Any) -> Prepared:
         """Takes what the samples' `batch` gives. It runs in the background."""
 
-    def prepare_fixed(self, batch: Any) -> Prepared:
-        """The same in as few shapes as may be, for CUDA graphs."""
-        return self.prepare(batch)
+    def rounded(self, inputs: Mapping[str, Any], sample_length: int) -> Mapping[str, Any]:
+        """Returns prepared inputs in one of a few sizes, for CUDA graphs. They must give the same sums and gradients.
+
+        `sample_length` is the task's. This is called only if the spec is `recordable`, and runs in the background.
+        """
+        return inputs
 
     def layout(self, model: Any) -> Layout:
         return Layout()

@@ -27,6 +27,9 @@ class Site(NamedTuple):
 class Transform:
     """Every method is optional. They are listed in the order of their calls."""
 
+    tolerance = 0.0
+    """The relative error of the gradient that the start-up check allows, if this transform computes less exactly."""
+
     def change(self, model: Any) -> None:
         """Adds, replaces or freezes parameters, before the spec's `layout` is asked for. `check` calls it too."""
 
@@ -46,6 +49,14 @@ class Transform:
 
     def inference(self) -> AbstractContextManager[object]:
         """Spans an evaluation's own calls to the model."""
+        return nullcontext()
+
+    def plain(self) -> AbstractContextManager[object]:
+        """Returns a context in which the transform's fast kernels are off.
+
+        It is entered around `passes` and `inference`: for the start-up check's reference, and for the whole run if
+        that check fails.
+        """
         return nullcontext()
 
     def export(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -36,6 +36,7 @@ class TransformerSpec(ModelSpec):
     work = WORK
     needs_autocast = False
     uses_every_parameter = True
+    recordable = True
 
     def __init__(self, config: ModelConfig, objective: Objective | None = None) -> None:
         self.config, self.objective = config, objective
@@ -64,21 +65,18 @@ class TransformerSpec(ModelSpec):
         return models.initial_weights(self.config, seed=seed)
 
     def prepare(self, batch: Mapping[str, Any]) -> Prepared:
-        return self._prepare(batch, fixed_shapes=False)
-
-    def prepare_fixed(self, batch: Mapping[str, Any]) -> Prepared:
-        return self._prepare(batch, fixed_shapes=True)
-
-    def _prepare(self, batch: Mapping[str, Any], fixed_shapes: bool) -> Prepared:
         """Returns the model's prepared inputs and counts, with those of the objective if there is one."""
         own_fields = self.objective.fields if self.objective else ()
         for_model = {name: values for name, values in batch.items() if name not in own_fields}
-        inputs, counts = models.prepare_batch(self.config, for_model, fixed_shapes=fixed_shapes)
+        inputs, counts = models.prepare_batch(self.config, for_model)
         if self.objective:
             own_inputs, own_counts = self.objective.prepare(batch, models.state_positions(inputs))
             inputs = dict(**inputs, **own_inputs)  # This raises if a name is taken.
             counts = {name: count for name, count in counts.items() if name in self.losses} | dict(own_counts)
         return Prepared(inputs, counts, token_counts(batch))
+
+    def rounded(self, inputs: Mapping[str, Any], sample_length: int) -> Mapping[str, Any]:
+        return models.round_inputs(self.config, inputs, whole_length=sample_length, fillers=self.fillers)
 
     def layout(self, model: Any) -> Layout:
         blocks, moe, self._is_adapted = model.blocks(), self._moe, is_adapted(model)
@@ -110,7 +108,7 @@ class TransformerSpec(ModelSpec):
     def transforms(self, config: RunConfig) -> Sequence[Transform]:
         is_fine_tuning = isinstance(config.data, TableData) or self._has_task
         has_whole_rows = self.config.family == "gpt" and not is_fine_tuning
-        kernels = Kernels(config.hardware, lengths_vary=not (has_whole_rows or config.hardware.cuda_graphs))
+        kernels = Kernels(config.hardware, lengths_vary=not has_whole_rows)
         return [Lora(config.lora, config.seed), kernels] if config.lora else [kernels]
 
     def after_step(self, model: Any, statistics: Mapping[str, Tensor]) -> None:
