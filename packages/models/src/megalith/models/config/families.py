@@ -202,9 +202,9 @@ class BertConfig(TransformerConfig):
     @property
     def pooler_name(self) -> str | None:
         """The module that is BERT's pooler, a dense layer with tanh on the first token; None if there is none."""
-        if self.head:
+        if self.head and not self.head.embedding:
             return "head.pooler" if self.head.pooler == "tanh" else None
-        if self.sentence_head_layers > 1:
+        if self.sentence_head_layers > 1 and not self.head:
             return "sentence_head.layers.0"
         return "pooler" if self.pooler else None
 

@@ -1,6 +1,6 @@
 """The sections inside a model's config: rotary scaling, experts, and a task's head."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -109,11 +109,62 @@ class MoeConfig(Frozen):
         return self
 
 
+class DenseLayer(NamedTuple):
+    """A linear layer and its activation, which follow an embedding model's pooling."""
+
+    width: PositiveInt
+    activation: Literal["tanh", "relu", "gelu", "silu"] | None = None
+    bias: bool = True
+
+
+class EmbeddingConfig(Frozen):
+    """How an embedding model reads a text, and what it makes of the text's pooled state."""
+
+    dense: tuple[DenseLayer, ...] = ()
+    """The layers after the pooling, each as [width, activation, bias]."""
+    normalize: bool = True
+    """Scale each vector to a length of 1."""
+    width: PositiveInt | None = None
+    """Keep only this many of a vector's first numbers, after any scaling; null keeps all."""
+    similarity: Literal["cosine", "dot"] = "cosine"
+    """How two vectors are compared."""
+    max_length: PositiveInt | None = None
+    """The most tokens of a text with its prompt; null is the model's limit."""
+    lower_case: bool = False
+    """Put texts into lower case before they are tokenized."""
+    prompts: tuple[tuple[str, str], ...] = ()
+    """The texts that may go before an input, each as [name, text]."""
+    default_prompt: str | None = None
+    """The name of the prompt to use where none is asked for."""
+
+    def prompt_for(self, role: Literal["query", "document"]) -> str:
+        """Returns the prompt of queries or of documents, which may be empty."""
+        prompts = dict(self.prompts)
+        names = ["query"] if role == "query" else ["document", "passage", "corpus"]
+        named = [prompts[name] for name in names if name in prompts]
+        return next(filter(None, named), "") if named else prompts.get(self.default_prompt or "", "")
+
+    @model_validator(mode="after")
+    def _check_default_prompt(self) -> Self:
+        if self.default_prompt is not None and self.default_prompt not in dict(self.prompts):
+            raise ValueError(f"the default prompt, {self.default_prompt!r}, is none of the prompts")
+        return self
+
+
+class RerankerConfig(Frozen):
+    """How a cross-encoder reads a query with a document, and reports their score."""
+
+    sigmoid: bool = True
+    """The score is the sigmoid of the head's number, and not that number itself."""
+    max_length: PositiveInt | None = None
+    """The most tokens of a query and a document together; null is the model's limit."""
+
+
 class HeadConfig(Frozen):
     """What a fine-tuned model has in place of its pretraining heads."""
 
-    kind: Literal["classification", "regression", "tagging", "spans"]
-    """A class or a number for each text, a tag for each word, or an answer's first and last token."""
+    kind: Literal["classification", "regression", "tagging", "spans", "embedding"]
+    """A class or a number for each text, a tag for each word, an answer's first and last token, or a vector."""
     labels: tuple[str, ...] = ()
     """The names of the classes or the tags."""
     pooler: Literal["tanh", "relu", "gelu", "gelu_tanh"] | None = None
@@ -124,6 +175,15 @@ class HeadConfig(Frozen):
     """classification: a text has any number of the labels, each with its own sigmoid, and not one by a softmax."""
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
     """multi_label: the probability above which a label is predicted. Training chooses it."""
+    pooling: Literal["first", "last", "mean", "max"] | None = None
+    """Which token's state stands for a text, or how all are pooled; null is an encoder's first, and a GPT's last."""
+    embedding: EmbeddingConfig | None = None
+    reranker: RerankerConfig | None = None
+
+    @property
+    def pools_all_tokens(self) -> bool:
+        """Returns whether a text's state is made from those of all its tokens."""
+        return self.pooling in ("mean", "max")
 
     @property
     def outputs(self) -> int:
@@ -131,7 +191,15 @@ class HeadConfig(Frozen):
 
     @model_validator(mode="after")
     def _check_labels(self) -> Self:
-        if self.kind in ("regression", "spans"):
+        if (self.kind == "embedding") != (self.embedding is not None):
+            raise ValueError("a head has an embedding section if its kind is embedding, and only then")
+        if self.embedding:
+            self._refuse_changes("pooler", "dropout", reason="in an embedding head")
+        if self.kind != "regression":
+            self._refuse_changes("reranker", reason=f"in a {self.kind} head")
+        if self.kind in ("tagging", "spans"):
+            self._refuse_changes("pooling", reason=f"in a {self.kind} head")
+        if self.kind in ("regression", "spans", "embedding"):
             self._refuse_changes("labels", reason=f"in a {self.kind} head")
         elif len(self.labels) < 2:
             raise ValueError(f"a {self.kind} head needs two labels or more")

@@ -11,7 +11,8 @@ from ..layers.attention import Context
 from ..layers.block import Block
 from ..layers.embeddings import make_embedding
 from ..layers.final_states import FinalStates, Readout, own_losses
-from ..layers.heads import TaskHead, VocabularyHead, vocab_size
+from ..layers.heads import VocabularyHead, vocab_size
+from ..layers.pooling import make_task_head, states_for_head
 from ..layers.stack import Stack, Stats
 from ..ops.attention import causal_mask
 from ..ops.varlen import SpanPlanner
@@ -31,7 +32,7 @@ class Gpt(nn.Module):
             Block(config, n, moe=config.moe if n in has_experts else None) for n in range(config.num_layers)
         )
         self.decoder = Stack(config, blocks, two_sided=False)
-        self.head = TaskHead(config.hidden_size, config.head, bias=False) if config.head else None
+        self.head = make_task_head(config.hidden_size, config.head, bias=False) if config.head else None
         if self.head is None:
             self.token_head = VocabularyHead(config, bias=False)
         self.readout: Readout = own_losses
@@ -71,18 +72,16 @@ class Gpt(nn.Module):
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x, **sums}
         head = self.head or self.token_head
-        states = FinalStates(
-            x.index_select(0, predicted), labels, packing, predicted, head, self.embedding.weight
-        )
+        x = states_for_head(self.config.head, x, packing, predicted)
+        states = FinalStates(x, labels, packing, predicted, head, self.embedding.weight)
         return (readout or self.readout)(states, task_inputs) | sums
 
     def predict(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """The head's logits, with a row for each label of the inputs that `prepare_batch` made."""
         x, packing = self.embedding(inputs["tokens"]), Packing(inputs["real"], inputs["slots"])
         context = self._context(x, packing, inputs.get("document_starts"))
-        x = self.decoder(x, context, positions=inputs.get("positions"))[0].index_select(
-            0, inputs["predicted"]
-        )
+        x = self.decoder(x, context, positions=inputs.get("positions"))[0]
+        x = states_for_head(self.config.head, x, packing, inputs["predicted"])
         return self.token_head(x, self.embedding.weight) if self.head is None else self.head(x, packing)
 
     @torch.no_grad()
