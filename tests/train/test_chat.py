@@ -13,8 +13,9 @@ from megalith.eval import Scorer, score_file
 from megalith.tokenize import Chat, load_tokenizer
 from megalith.train import TrainError, convert, train
 from megalith.train.tasks.chat.reader import ChatReader
-from megalith.train.tasks.chat.settings import ChatColumns, ChatFormat
-from megalith.train.tasks.chat.tables import ChatTable
+from megalith.train.tasks.chat.settings import ChatFormat
+from megalith.train.tasks.shared.chats.settings import ChatColumns
+from megalith.train.tasks.shared.chats.tables import ChatTable
 from tests.formats import write_csv
 from tests.ranks import on_ranks
 from tests.support import hub, megalith, shared

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megalith.models import ModelConfig
 from megalith.train.config.data import DataConfig, TokenizerConfig
@@ -10,6 +10,7 @@ from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.lora import LoraConfig
 from megalith.train.config.optimization import BatchConfig, OptimizerConfig, PrecisionConfig, ScheduleConfig
 from megalith.train.config.section import PluginSection, Section
+from megalith.train.config.task_settings import Strings
 
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -69,6 +70,17 @@ class DurationConfig(Section):
         return self
 
 
+class SuiteConfig(Section):
+    """Names files that are scored as `megalith test` would. Any other key is one of its options, such as `shots`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = Field(pattern=r"^\w[\w.-]*$")
+    """Each score is logged as validation_<name>_<score>."""
+    files: Strings
+    """What `megalith test` takes as --input."""
+
+
 class ValidationConfig(Section):
     """Says when and how much to evaluate. Validation always starts from its first sample, and also ends the run."""
 
@@ -90,6 +102,8 @@ class ValidationConfig(Section):
     """Validation batches to try before training, unlogged, so that bad data fails early."""
     at_start: bool = False
     """Validate before the first step too, and log it as step 0."""
+    suites: list[SuiteConfig] = Field([])
+    """Files to score at each validation as `megalith test` does: each entry is a name, files and its options."""
 
     def limits(self, part: str) -> tuple[int | None, float]:
         """Returns the most batches of "validation" or "test", and the share of its data. Either at 0 turns it off."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from megalith.train.config.task_settings import FileWithTargets
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.batch_runner import BatchRunner
+from megalith.train.interfaces.evaluation import Direction
 from megalith.train.interfaces.offer import Offer
 from megalith.train.interfaces.opened_model import OpenedModel
 
@@ -59,6 +60,8 @@ class TestJob(ABC):
 
     eval_options = ""
     """The options with which `megalith eval` gives the same score from the predictions."""
+    metrics: Mapping[str, Direction] = {}
+    """The scores of `run` that `validation.suites` logs, each with "min" or "max", whichever is better."""
 
     @classmethod
     @abstractmethod

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megalith.tokenize import EncodedChat
+from megalith.train.tasks.shared.cutting import both_ends
 
 
 class EncodingOptions(NamedTuple):
@@ -88,11 +89,3 @@ class Example(NamedTuple):
 
     def _without_untrained_end(self) -> "Example":
         return self._select(slice(np.flatnonzero(self.is_trained).max(initial=-1) + 1))
-
-
-def both_ends(length: int, room: int) -> np.ndarray:
-    """Returns at most `room` positions of a prompt: its start, with the instruction, and its end, which asks."""
-    if length <= room:
-        return np.arange(length)
-    head = room // 2
-    return np.concatenate([np.arange(head), np.arange(length - (room - head), length)])

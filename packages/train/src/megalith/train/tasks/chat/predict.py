@@ -10,9 +10,9 @@ from megalith.train.errors import TrainError
 from megalith.train.interfaces.offer import Match, Offer
 from megalith.train.interfaces.opened_model import OpenedModel
 from megalith.train.interfaces.predict_job import Prediction
-from megalith.train.tasks.chat.columns import columns_like_training
 from megalith.train.tasks.chat.settings import ChatFormat, is_chat_tuned, max_chat_length
-from megalith.train.tasks.chat.tables import ChatTable, Conversation
+from megalith.train.tasks.shared.chats.columns import columns_like_training
+from megalith.train.tasks.shared.chats.tables import ChatTable, Conversation
 from megalith.train.tasks.shared.generation_job import GenerationJob
 from megalith.train.tasks.shared.text_inputs import INPUT_COLUMNS
 

@@ -9,8 +9,8 @@ from megalith.indexed_data import Column, read_table
 from megalith.tokenize import Answer, EncodedChat, Tokenizer, split_reasoning
 from megalith.train.errors import TrainError
 from megalith.train.tasks.chat.examples import EncodedRow, EncodingOptions
-from megalith.train.tasks.chat.messages import content_in
 from megalith.train.tasks.chat.settings import PLACEHOLDER, ChatFormat
+from megalith.train.tasks.shared.chats.messages import content_in
 from megalith.train.tasks.shared.cutting import cut_to, without_middle
 from megalith.train.tasks.shared.streaming import chunks
 

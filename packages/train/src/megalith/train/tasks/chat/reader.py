@@ -14,13 +14,14 @@ import numpy as np
 from megalith.indexed_data import Records, RecordWriter
 from megalith.tokenize import Tokenizer, split_reasoning
 from megalith.train.errors import TrainError
-from megalith.train.tasks.chat.chat_template import ChatTemplate, writes_date
-from megalith.train.tasks.chat.columns import columns_like_training
-from megalith.train.tasks.chat.examples import EncodedRow, EncodingOptions, Example, both_ends
+from megalith.train.tasks.chat.chat_template import ChatTemplate
+from megalith.train.tasks.chat.examples import EncodedRow, EncodingOptions, Example
 from megalith.train.tasks.chat.prompt_template import PromptTemplate
 from megalith.train.tasks.chat.samples import ChatSamples
 from megalith.train.tasks.chat.settings import ChatFormat
-from megalith.train.tasks.shared.cutting import warn_of_cuts
+from megalith.train.tasks.shared.chats.columns import columns_like_training
+from megalith.train.tasks.shared.chats.encoder import writes_date
+from megalith.train.tasks.shared.cutting import both_ends, warn_of_cuts
 from megalith.train.tasks.shared.streaming import Reservoir, cached
 from megalith.train.tasks.shared.tokenizer_checks import refuse_lossy_targets, refuse_special_tokens
 

@@ -13,29 +13,15 @@ from megalith.train.config.task_settings import (
     CONTINUED_TRAINING,
     FileList,
     FileWithTargets,
-    IgnoredColumns,
     SampleShape,
     Strings,
     TableData,
     check_probabilities,
 )
+from megalith.train.tasks.shared.chats.settings import DEFAULT_MAX_LENGTH, ChatColumns
 
-DEFAULT_MAX_LENGTH = 2048
 PLACEHOLDER = re.compile(r"\{([\w. -]+)\}")
 """Matches a column's name in a prompt template."""
-
-
-class ChatColumns(IgnoredColumns):
-    """The columns of a table of conversations, or of prompts and responses."""
-
-    messages: str | None = None
-    """The column of whole conversations; null is `messages` or `conversations`."""
-    prompt: str | None = None
-    """The column of questions; null is `prompt`, `instruction`, `question` or `input`."""
-    response: str | None = None
-    """The column of answers; null is `response`, `completion`, `output` or `answer`."""
-    context: str | None = None
-    """The column of texts that follow the question, after a blank line; null is `input`, `context` or `passage`."""
 
 
 class ChatFiles(FileList):

@@ -10,19 +10,19 @@ import numpy as np
 from megalith.indexed_data import Concatenation, Mixture
 from megalith.models import ModelConfig
 from megalith.train.checkpoint.data_files import DataFile
-from megalith.train.checkpoint.prompts import PromptFormat, end_ids
+from megalith.train.checkpoint.prompts import PromptFormat
 from megalith.train.interfaces.data import Portion, TrainingData
 from megalith.train.interfaces.evaluation import Evaluation, Part
 from megalith.train.interfaces.spec import ModelSpec
 from megalith.train.interfaces.task import Task
 from megalith.train.model.specs.transformer import TransformerSpec
-from megalith.train.tasks.chat.chat_template import writes_date
 from megalith.train.tasks.chat.evaluation import chat_evaluation
 from megalith.train.tasks.chat.prompt_template import PromptTemplate
 from megalith.train.tasks.chat.reader import ChatReader, ChatSet, Checks
 from megalith.train.tasks.chat.settings import ChatData, ChatFormat
-from megalith.train.tasks.chat.tokenizer import prepare_tokenizer
 from megalith.train.tasks.shared import text
+from megalith.train.tasks.shared.chats.encoder import writes_date
+from megalith.train.tasks.shared.chats.tokenizer import prepare_tokenizer, with_turn_end
 from megalith.train.tasks.shared.scored_sets import build_evaluations
 from megalith.train.tasks.shared.showing import marked
 from megalith.train.tasks.shared.training_files import MixedRows, read_training_files
@@ -36,7 +36,13 @@ class ChatTask(Task):
         data = self.config.data
         assert isinstance(data, ChatData)
         self._data = data
-        tokenizer = prepare_tokenizer(text.open_tokenizer(self.config, self.resumed), data, self.resumed)
+        tokenizer = prepare_tokenizer(
+            text.open_tokenizer(self.config, self.resumed),
+            self.resumed,
+            template_file=data.chat_template,
+            wanted=data.add_special_tokens,
+            uses_template=data.prompt_template is None,
+        )
         self._has_own_template = tokenizer.chat_template is not None
         # Some templates write the date, which must not change when the run is resumed.
         began = self.resumed and self.resumed.identity.get("chat_time")
@@ -114,9 +120,7 @@ class ChatTask(Task):
         """Returns the model with an embedding for each token, and set to stop at the token that ends a turn."""
         tokenizer, turn_end = self._reader.tokenizer, self._reader.template.end_id
         model = text.with_vocabulary(self.config, tokenizer, may_grow=bool(self._data.add_special_tokens))
-        if turn_end is None or turn_end in end_ids(model, tokenizer):
-            return model
-        return model.model_copy(update={"end_ids": (*getattr(model, "end_ids", ()), turn_end)})
+        return with_turn_end(model, tokenizer, turn_end)
 
     def _read_training_file(self, file: str, targets: str | None) -> ChatSet:
         data = self._data

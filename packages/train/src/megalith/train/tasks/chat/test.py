@@ -7,10 +7,10 @@ from megalith.train.interfaces.batch_runner import BatchRunner
 from megalith.train.interfaces.offer import Match, Offer
 from megalith.train.interfaces.opened_model import OpenedModel
 from megalith.train.interfaces.test_job import TestJob, TestRequest, TestResult
-from megalith.train.tasks.chat.columns import is_chat_file
 from megalith.train.tasks.chat.predict import answer_fields
 from megalith.train.tasks.chat.reader import ChatReader
 from megalith.train.tasks.chat.settings import is_chat_tuned, max_chat_length
+from megalith.train.tasks.shared.chats.columns import is_chat_file
 from megalith.train.tasks.shared.generation_scoring import (
     METRIC_OPTIONS,
     TextMetric,

@@ -2,6 +2,8 @@
 
 import logging
 
+import numpy as np
+
 logger = logging.getLogger("megalith.train")
 
 _MAX_CHARACTERS_PER_TOKEN = 64
@@ -11,6 +13,14 @@ _MIN_KEPT_CHARACTERS = 1 << 18
 def cut_to(ids: list[int], length: int, side: str) -> list[int]:
     """Returns at most `length` of the ids. `side` is the end that is lost, "right" or "left"."""
     return ids[:length] if side == "right" else ids[max(0, len(ids) - length) :]
+
+
+def both_ends(length: int, room: int) -> np.ndarray:
+    """Returns at most `room` positions of a prompt: its start, with the instruction, and its end, which asks."""
+    if length <= room:
+        return np.arange(length)
+    head = room // 2
+    return np.concatenate([np.arange(head), np.arange(length - (room - head), length)])
 
 
 def without_middle(text: str, max_length: int) -> str:

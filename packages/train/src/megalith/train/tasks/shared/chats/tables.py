@@ -7,17 +7,17 @@ from megalith.indexed_data import class_names, read_table, table_format
 from megalith.tokenize import REASONING_KEYS
 from megalith.train._common.chats import answer_turns
 from megalith.train.errors import TrainError
-from megalith.train.tasks.chat.columns import find_columns, unread_kinds
-from megalith.train.tasks.chat.messages import (
+from megalith.train.tasks.shared.cells import contains, label_name, texts_in
+from megalith.train.tasks.shared.chats.columns import find_columns, unread_kinds
+from megalith.train.tasks.shared.chats.messages import (
     Message,
     content_in,
     history_in,
     messages_in,
     turns_in,
 )
-from megalith.train.tasks.chat.settings import ChatColumns
-from megalith.train.tasks.chat.tools import drop_filler_arguments, tools_in
-from megalith.train.tasks.shared.cells import contains, label_name, texts_in
+from megalith.train.tasks.shared.chats.settings import ChatColumns
+from megalith.train.tasks.shared.chats.tools import drop_filler_arguments, tools_in
 from megalith.train.tasks.shared.columns import column_setting, find_column
 from megalith.train.tasks.shared.unread_columns import UnreadColumns
 
@@ -94,23 +94,13 @@ class ChatTable:
                 messages += self._response(where, cells)
         else:
             messages = history_in(cells.get("history"), where)
-            messages += self._prompt(where, cells) + self._response(where, cells)
+            messages += prompt_in(cells, self.names["prompt"], where, is_csv=self._is_csv)
+            messages += self._response(where, cells)
             self._refuse_leaked_answer(where, messages)
-        _add_system_message(messages, content_in(cells.get("system"), where))
-        tools = tools_in(cells.get("tools"), where)
-        drop_filler_arguments(messages, tools)
+        conversation = with_system_and_tools(messages, cells, where)
         if self._unread.columns:
             self._unread.check(where, cells, list(texts_in(messages)))
-        return Conversation(where, messages, tools or None)
-
-    def _prompt(self, where: str, cells: dict[str, Any]) -> list[Message]:
-        """Returns the prompt, followed by the text that Alpaca and Dolly keep in a column of its own."""
-        turns = turns_in(cells["prompt"], "user", where, is_csv=self._is_csv)
-        context = content_in(cells.get("context"), where).strip()
-        is_bare = self.names["prompt"].casefold() in _BARE_PROMPTS
-        if context and (is_bare or not contains(turns[-1]["content"], context)):
-            turns[-1]["content"] += f"\n\n{context}"
-        return turns
+        return conversation
 
     def _response(self, where: str, cells: dict[str, Any]) -> list[Message]:
         """Returns the response, with any reasoning that has a column of its own."""
@@ -133,6 +123,23 @@ class ChatTable:
                 f"{where}: the column {formatted!r} ends with the answer, so the model would only copy it. "
                 f"Add {read_bare} {column_setting('ignore', formatted, self._is_training)}."
             )
+
+
+def prompt_in(cells: dict[str, Any], column: str, where: str, *, is_csv: bool) -> list[Message]:
+    """Returns the prompt of that column, followed by the text that Alpaca and Dolly keep in a column of its own."""
+    turns = turns_in(cells["prompt"], "user", where, is_csv=is_csv)
+    context = content_in(cells.get("context"), where).strip()
+    if context and (column.casefold() in _BARE_PROMPTS or not contains(turns[-1]["content"], context)):
+        turns[-1]["content"] += f"\n\n{context}"
+    return turns
+
+
+def with_system_and_tools(messages: list[Message], cells: dict[str, Any], where: str) -> Conversation:
+    """Returns the messages, which it changes in place, with what the row's `system` and `tools` columns hold."""
+    _add_system_message(messages, content_in(cells.get("system"), where))
+    tools = tools_in(cells.get("tools"), where)
+    drop_filler_arguments(messages, tools)
+    return Conversation(where, messages, tools or None)
 
 
 def _add_system_message(messages: list[Message], system: str) -> None:

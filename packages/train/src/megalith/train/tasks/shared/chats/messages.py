@@ -12,8 +12,8 @@ from megalith.indexed_data import DataError, read_cell
 from megalith.tokenize import REASONING_KEYS, split_reasoning
 from megalith.train._common.chats import CALL_SPEAKERS, ROLES, WEIGHT_KEYS
 from megalith.train.errors import TrainError
-from megalith.train.tasks.chat.tools import calls_in
 from megalith.train.tasks.shared.cells import is_false, label_name, text_of
+from megalith.train.tasks.shared.chats.tools import calls_in
 
 Message = dict[str, Any]
 """A `role` and a `content`, and perhaps `tool_calls`, reasoning, or a `weight` of 0 if it is not to be trained."""

@@ -1,13 +1,13 @@
 """Finds which of a table's columns hold a conversation, or a prompt and its response."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from megalith.indexed_data import Column, DataError, column_names
 from megalith.tokenize import REASONING_KEYS
 from megalith.train._common import usual_columns
 from megalith.train.errors import TrainError
-from megalith.train.tasks.chat.settings import ChatColumns
+from megalith.train.tasks.shared.chats.settings import ChatColumns
 from megalith.train.tasks.shared.columns import column_setting, find_column
 from megalith.train.tasks.shared.unread_columns import ColumnKind
 
@@ -17,8 +17,8 @@ _MAIN = {
     "prompt": usual_columns.PROMPT,
     "response": usual_columns.RESPONSE,
 }
-_BESIDE_EITHER = {"system": ("system", "system_prompt"), "tools": ("tools", "functions"), "mask": ("mask",)}
-_BESIDE_A_PROMPT = {
+BESIDE_EITHER = {"system": ("system", "system_prompt"), "tools": ("tools", "functions"), "mask": ("mask",)}
+BESIDE_A_PROMPT = {
     "context": ("input", "context", "passage"),
     "history": ("history",),
     "reasoning": REASONING_KEYS,
@@ -42,7 +42,9 @@ _UNREAD_KINDS = [
     ColumnKind("tool_calls|function_call", "tool calls", "Put them in the assistant's message"),
     ColumnKind("chat_template_kwargs", "settings for the template", "Set them in the template itself"),
     ColumnKind(
-        "rejected(_response)?", "a worse answer, for preference tuning", "Keep only the better answers"
+        "rejected(_response)?",
+        "a worse answer, for preference tuning",
+        "Keep only the better answers, or train with `data.kind`=preference",
     ),
     ColumnKind("label|kto_tag", "a mark that the answer is bad", "Remove those rows", only_when_false=True),
 ]
@@ -86,21 +88,34 @@ def find_columns(file: str, given: ChatColumns, needs_answers: bool) -> tuple[di
     keys = column_names(file, [_main_column(role, given) for role in names], every_row=True)
     columns = {role: Column([name], _setting(role)) for role, name in names.items()}
 
-    optional: dict[str, Sequence[str]] = dict(_BESIDE_EITHER)
+    optional: dict[str, Sequence[str]] = dict(BESIDE_EITHER)
     if "prompt" in names:
-        optional |= _BESIDE_A_PROMPT
-        if given.context:
-            optional["context"] = [given.context]
+        optional |= BESIDE_A_PROMPT
     elif needs_answers:  # Then a response answers each conversation that ends in a question.
         optional["response"] = _MAIN["response"]
-    taken = {*names.values(), *(find_column([name], keys) for name in given.ignore or ())}
+    return columns | optional_columns(optional, keys, names.values(), given.context, given.ignore), keys
+
+
+def optional_columns(
+    optional: Mapping[str, Sequence[str]],
+    keys: Sequence[str],
+    read: Iterable[str],
+    context: str | None,
+    ignored: Sequence[str] | None,
+) -> dict[str, Column]:
+    """Returns those of the optional roles that a table has among its `keys`, apart from the columns that are `read`.
+
+    `context` is the user's own name for that role's column, which the table must then have.
+    """
+    columns, optional = {}, {**optional, **({"context": [context]} if context else {})}
+    taken = {*read, *(find_column([name], keys) for name in ignored or ())}
     for role, usual in optional.items():
         if name := find_column(usual, [key for key in keys if key not in taken]):
             columns[role] = Column([name], _setting(role), optional=True)
             taken.add(name)
-        elif role == "context" and given.context:
+        elif role == "context" and context:
             columns[role] = Column(usual, _setting(role))  # Reading it raises, and lists the table's columns.
-    return columns, keys
+    return columns
 
 
 def unread_kinds(has_prompt: bool, is_training: bool) -> list[ColumnKind]:

@@ -1,22 +1,30 @@
-"""Gives a chat run's tokenizer the template and the special tokens that the settings ask for."""
+"""Gives a run's tokenizer the chat template and the special tokens that the settings ask for."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from megalith.models import ModelConfig
 from megalith.tokenize import Chat, Tokenizer, with_special_tokens
 from megalith.train.checkpoint.checkpoints import Checkpoint
+from megalith.train.checkpoint.prompts import end_ids
 from megalith.train.errors import TrainError
-from megalith.train.tasks.chat.settings import ChatData
 
 
-def prepare_tokenizer(tokenizer: Tokenizer, data: ChatData, resumed: Checkpoint | None) -> Tokenizer:
-    """Returns the tokenizer with `data.chat_template` and `data.add_special_tokens` applied.
+def prepare_tokenizer(
+    tokenizer: Tokenizer,
+    resumed: Checkpoint | None,
+    *,
+    template_file: str | None,
+    wanted: bool | Sequence[str] | None,
+    uses_template: bool,
+) -> Tokenizer:
+    """Returns the tokenizer with `data.chat_template` applied, and the `wanted` of `data.add_special_tokens`.
 
     Raises if the template ends its answers with a marker that is no token, unless the user has said what to do.
     """
-    if data.chat_template:
-        tokenizer = _with_template(tokenizer, data.chat_template, resumed)
-    wanted = data.add_special_tokens
-    has_template = tokenizer.chat_template is not None and data.prompt_template is None
+    if template_file:
+        tokenizer = _with_template(tokenizer, template_file, resumed)
+    has_template = tokenizer.chat_template is not None and uses_template
     if wanted is True and not has_template:
         raise TrainError(
             "`data.add_special_tokens`=true adds a chat template's markers, but there is no template. List the "
@@ -29,6 +37,13 @@ def prepare_tokenizer(tokenizer: Tokenizer, data: ChatData, resumed: Checkpoint 
     if has_template and wanted is not False and not resumed:
         _refuse_markers_as_text(tokenizer)
     return tokenizer
+
+
+def with_turn_end(model: ModelConfig, tokenizer: Tokenizer, turn_end: int | None) -> ModelConfig:
+    """Returns the model's config, set to stop generating at the token that ends a turn."""
+    if turn_end is None or turn_end in end_ids(model, tokenizer):
+        return model
+    return model.model_copy(update={"end_ids": (*getattr(model, "end_ids", ()), turn_end)})
 
 
 def _with_template(tokenizer: Tokenizer, file: str, resumed: Checkpoint | None) -> Tokenizer:
