@@ -25,7 +25,7 @@ from rich.table import Table
 from workloads import OURS, WORKLOADS, Workload
 
 from megalith.train import load_settings
-from megalith.train.engine.peaks import peak_flops
+from megalith.train.devices import peak_flops
 from megalith.train.model.specs.flops import step_flops, token_counts
 from megalith.train.model.transforms.apex import has_apex
 from megalith.train.preflight.hardware import cpu_is_fast_at_bf16

@@ -13,12 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megalith.models import build_model, flex, prepare_batch
 from megalith.train import TrainError, load_settings, train
-from megalith.train.config.run import HardwareConfig
-from megalith.train.engine import peaks
 from megalith.train.engine.engine import Engine
 from megalith.train.model.specs import flops
 from megalith.train.model.transforms.apex import has_apex
-from megalith.train.preflight.fast_paths import choose_compile
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.job import prepare_job
 from megalith.train.preflight.review import review_run
@@ -232,29 +229,10 @@ def test_needed_flops_agree_with_torchs_count(configs, kind):
 
 def test_mfu_is_logged_on_a_known_card(run, baseline, monkeypatch):
     assert "mfu" not in baseline("gpt").rows[0]
-    monkeypatch.setattr(peaks, "device_name", lambda _: "NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr("megalith.train.devices.device_name", lambda _: "NVIDIA H100 80GB HBM3")
     row = run("gpt", "precision.dtype=bf16", "duration.steps=1").rows[0]
     per_token = 6 * (2 * 12 * 16**2 + 16 * 71) + 12 * 2 * 24 * 16
     assert row["mfu"] == pytest.approx(per_token * row["tokens_per_second"] / 989e12, rel=0.01)
-
-
-@pytest.mark.parametrize(
-    ("absent", "named"),
-    [
-        ("shutil.which", "no C compiler"),
-        ("importlib.util.find_spec", "Triton"),
-        ("pathlib.Path.is_file", "Python.h"),
-    ],
-)
-def test_a_gpu_that_cannot_compile_trains_eagerly_unless_told_to_compile(monkeypatch, caplog, absent, named):
-    gpu = Devices("cuda", 1, 1)
-    for tool in ("shutil.which", "importlib.util.find_spec", "pathlib.Path.is_file"):
-        monkeypatch.setattr(tool, lambda *_: "there")
-    assert choose_compile(HardwareConfig(), gpu)
-    monkeypatch.setattr(absent, lambda *_: None)
-    assert not choose_compile(HardwareConfig(), gpu) and named in caplog.text
-    with pytest.raises(TrainError, match=f"{named}.*`hardware.compile`=false"):
-        choose_compile(HardwareConfig(compile=True), gpu)
 
 
 def half_weight_gradients(job, world):

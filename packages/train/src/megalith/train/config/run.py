@@ -25,7 +25,7 @@ class HardwareConfig(Section):
     nodes: PositiveInt = 1
     """Machines. Each needs torchrun, srun, or NODE_RANK and MASTER_ADDR in its environment."""
     compile: bool | None = None
-    """Compile each block with torch.compile; null does so on GPUs."""
+    """Compile each block with torch.compile; null does so on GPUs if the run is long enough to gain by it."""
     compile_backend: str = "inductor"
     """The torch.compile back end."""
     attention: Literal["auto", "flash", "flex", "cudnn", "math"] = "auto"

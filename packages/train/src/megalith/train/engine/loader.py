@@ -5,23 +5,21 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from megalith.parallel import World
 from megalith.train.config.run import RunConfig
+from megalith.train.devices import pinned_for, use_in_this_thread
 from megalith.train.engine.signals import ignore_stop_signals
 from megalith.train.errors import TrainError, is_user_error
 from megalith.train.interfaces.data import Samples
 from megalith.train.interfaces.importing import blame
 from megalith.train.interfaces.simple import DatasetItems
 from megalith.train.preflight.job import Job
-from megalith.train.torch_internals import map_tensors
 
 _BATCHES_AHEAD = 2
 
@@ -88,15 +86,13 @@ def load_batches(
         share = next(pieces, None)
         if isinstance(share, Exception):
             raise share
-        return None if share is None else _prepare(share, job, rounds, pin=world.device.type == "cuda")
+        return None if share is None else _prepare(share, job, rounds, world.device)
 
     try:
         if isinstance(source, DatasetItems) and not workers:
             yield from iter(prepare_next, None)
             return
-        # A new thread starts on GPU 0, where pinning memory would make a context for every rank.
-        use_own_gpu = partial(torch.cuda.set_device, world.device) if world.device.type == "cuda" else None
-        with ThreadPoolExecutor(1, "loader", use_own_gpu) as thread:
+        with ThreadPoolExecutor(1, "loader", use_in_this_thread, (world.device,)) as thread:
             ahead = deque(thread.submit(prepare_next) for _ in range(_BATCHES_AHEAD))
             while (batch := ahead.popleft().result()) is not None:
                 ahead.append(thread.submit(prepare_next))
@@ -131,7 +127,7 @@ def _unchanged(share: object) -> object:
     return share
 
 
-def _prepare(share: list[_Piece], job: Job, rounds: bool, *, pin: bool) -> RankBatch:
+def _prepare(share: list[_Piece], job: Job, rounds: bool, device: torch.device) -> RankBatch:
     spec = job.spec
     batch = RankBatch(sum(not piece.samples for piece in share))
     for piece in share:
@@ -142,7 +138,7 @@ def _prepare(share: list[_Piece], job: Job, rounds: bool, *, pin: bool) -> RankB
                 f"{spec.name} prepares counts of {[*counts]} and work of {[*work]}, but declares the losses "
                 f"{[*spec.losses]} and the work {[*spec.work]}."
             )
-        batch.micro_batches.append(map_tensors(Tensor.pin_memory, inputs) if pin else inputs)
+        batch.micro_batches.append(pinned_for(device, inputs))
         if piece.samples:
             batch.counts.update(counts)
             batch.work.update(work, samples=piece.samples)

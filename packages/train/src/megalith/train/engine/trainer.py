@@ -13,11 +13,11 @@ from megalith.train.callbacks.calling import Callbacks
 from megalith.train.checkpoint.checkpoints import Checkpoint
 from megalith.train.checkpoint.store import Store
 from megalith.train.config.optimization import ScheduleConfig
+from megalith.train.devices import peak_flops
 from megalith.train.engine.engine import Engine, StepResult
 from megalith.train.engine.evaluation import FP16_OVERFLOW, Evaluator
 from megalith.train.engine.loader import RankBatch, load_training
 from megalith.train.engine.loss_scale import run_scaled
-from megalith.train.engine.peaks import peak_flops
 from megalith.train.engine.signals import StopRequest
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.callback import Row

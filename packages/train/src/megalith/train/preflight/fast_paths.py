@@ -1,7 +1,5 @@
 """Refuses a fast path that cannot serve a run."""
 
-import logging
-
 from megalith.train.config.run import HardwareConfig, RunConfig
 from megalith.train.errors import TrainError, raise_all
 from megalith.train.model.specs.kernels import allows_flex
@@ -9,18 +7,12 @@ from megalith.train.model.transforms.apex import HOW_TO_INSTALL, has_apex
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.toolchain import missing_tool
 
-logger = logging.getLogger("megalith.train")
 
-
-def choose_compile(hardware: HardwareConfig, devices: Devices) -> bool:
-    """For devices that are on this machine."""
-    compiles = devices.kind == "cuda" if hardware.compile is None else hardware.compile
-    if not (compiles and hardware.compile_backend == "inductor" and (missing := missing_tool(devices.kind))):
-        return compiles
-    if hardware.compile or hardware.attention == "flex":
+def check_compiler(hardware: HardwareConfig, devices: Devices) -> None:
+    """Raises if the settings insist on compiling, and this machine lacks a tool for it."""
+    insists = hardware.compile or (hardware.compile is None and hardware.attention == "flex")
+    if insists and hardware.compile_backend == "inductor" and (missing := missing_tool(devices.kind)):
         raise TrainError(f"the model cannot be compiled, since {missing}; or set `hardware.compile`=false.")
-    logger.warning(f"The model is not compiled, and trains more slowly, since {missing}.")
-    return False
 
 
 def check_fast_paths(config: RunConfig, devices: Devices) -> None:

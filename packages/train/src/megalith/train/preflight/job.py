@@ -16,9 +16,11 @@ from megalith.train.errors import TrainError
 from megalith.train.interfaces.data import Order, Samples
 from megalith.train.model.blueprint import is_built_in
 from megalith.train.preflight.checks import validation_digest
+from megalith.train.preflight.compiling import choose_compile
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.plugins import Given
 from megalith.train.preflight.review import Review, review_run
+from megalith.train.preflight.settling import with_values
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Job(Review):
 
     @classmethod
     def of(cls, review: Review) -> "Job":
-        """Returns the job of a reviewed run. It builds the sample indices, unless they are cached."""
+        """Returns the job of a reviewed run. It builds the sample indices, and settles whether to compile."""
         try:
             samples, order = review.data.samples(review.progress.sample_requests)
         except MemoryError:
@@ -38,7 +40,8 @@ class Job(Review):
                 f"the order of {review.timeline.total_samples:,} samples does not fit in memory; "
                 "check `duration.steps` and `batch.global_size`."
             ) from None
-        return cls(**vars(review), samples=samples, order=order)
+        config = with_values(review.config, hardware={"compile": choose_compile(review, samples, order)})
+        return cls(**vars(review) | {"config": config}, samples=samples, order=order)
 
     def describe(self) -> str:
         """Returns the line that announces the run: its model, devices, length and folder."""

@@ -54,6 +54,7 @@ class Review:
     parameter_count: int
     trained_count: int
     """The parameters that are not frozen."""
+    block_count: int
     frozen: frozenset[str]
     """The names of the weights that training never changes, and that the run's checkpoints therefore share."""
     is_built_in: bool
@@ -150,6 +151,7 @@ def review_run(
         spec=blueprint.spec,
         parameter_count=blueprint.parameter_count,
         trained_count=blueprint.trained_count,
+        block_count=len(blueprint.layout.blocks),
         frozen=blueprint.frozen,
         is_built_in=built_in,
         data=data,

@@ -1,6 +1,7 @@
 """Fills in every setting that depends on the machine, the resumed checkpoint or the task.
 
-`settle_run` takes the config that the user gave and returns the config that the run uses. Nothing changes it later.
+`settle_run` takes the config that the user gave and returns the config that the run uses. Only
+`hardware.compile` may stay open on a GPU, until the job knows the size of its samples.
 """
 
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from megalith.train.interfaces.spec import ModelSpec
 from megalith.train.interfaces.task import Task
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.starting import with_new_tokens_trained
-from megalith.train.preflight.fast_paths import check_fast_paths, choose_compile
+from megalith.train.preflight.fast_paths import check_compiler, check_fast_paths
 from megalith.train.preflight.hardware import Devices, choose_devices, choose_dtype
 from megalith.train.preflight.layouts import data_ranks, fewest_ranks
 from megalith.train.preflight.plugins import Given, Plugins, make_plugins
@@ -81,7 +82,7 @@ def settle_run(
 def _settle_for_machine(
     requested: RunConfig, devices: Devices | None, runs_here: bool, problems: Problems
 ) -> tuple[RunConfig, Devices, BatchSizes]:
-    """Chooses the devices, the number format, the batch sizes and whether to compile."""
+    """Chooses the devices, the number format and the batch sizes."""
     dtype: str = requested.precision.dtype
     with problems.noting():
         devices = devices or choose_devices(requested.hardware)
@@ -97,10 +98,10 @@ def _settle_for_machine(
     with problems.noting():
         sizes = BatchSizes.of(batch, replicas)
 
-    compiles = devices.kind == "cuda" if requested.hardware.compile is None else requested.hardware.compile
     with problems.noting():
         if runs_here:
-            compiles = choose_compile(requested.hardware, devices)
+            check_compiler(requested.hardware, devices)
+    compiles = requested.hardware.compile if devices.kind == "cuda" else bool(requested.hardware.compile)
 
     config = with_values(
         requested,

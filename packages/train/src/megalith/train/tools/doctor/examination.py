@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 from megalith.parallel import Axis, World, join_world
+from megalith.train.devices import device_name
 from megalith.train.engine.agreement import check_shared_folder
-from megalith.train.engine.peaks import device_name
 from megalith.train.errors import TrainError
 from megalith.train.preflight.hardware import Devices, is_ampere_or_later
 from megalith.train.preflight.toolchain import find_compiler, missing_tool
