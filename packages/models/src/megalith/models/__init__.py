@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from .families.build import Model, build_model, initial_weights
     from .families.gpt import Gpt
     from .families.t5 import T5
-    from .generation.search import generate, token_budget
+    from .generation.generate import complete, generate
+    from .generation.scheduler import cached_tokens
+    from .generation.scoring import Likelihood, log_likelihoods
+    from .generation.search import Completion
     from .layers.experts import RESIDUAL_NETWORK_BLOCKS
     from .layers.final_states import FinalStates, Readout, state_positions
     from .layers.heads import VocabularyHead
@@ -53,6 +56,7 @@ __all__ = [
     "T5",
     "Bert",
     "BertConfig",
+    "Completion",
     "Dropout",
     "Filler",
     "FinalStates",
@@ -61,6 +65,7 @@ __all__ = [
     "HeadConfig",
     "LazyTensor",
     "LazyWeights",
+    "Likelihood",
     "Model",
     "ModelConfig",
     "ModelError",
@@ -75,7 +80,9 @@ __all__ = [
     "VocabularyHead",
     "adapter_base",
     "build_model",
+    "cached_tokens",
     "check_weights",
+    "complete",
     "generate",
     "hf_class",
     "hf_problem",
@@ -86,6 +93,7 @@ __all__ = [
     "llama3_scaling",
     "load_model",
     "load_weights",
+    "log_likelihoods",
     "merge_adapters",
     "nemo_problem",
     "open_model",
@@ -102,7 +110,6 @@ __all__ = [
     "shapes_of",
     "state_positions",
     "task_head",
-    "token_budget",
     "write_folder",
     "write_safetensors",
 ]
@@ -124,7 +131,10 @@ _NEEDS_TORCH = {
     "ops.dropout": ("Dropout",),
     "ops.attention": ("CAUSAL_BAND",),
     "ops.varlen": ("FLEX_HEAD_WIDTHS",),
-    "generation.search": ("generate", "token_budget"),
+    "generation.generate": ("complete", "generate"),
+    "generation.scheduler": ("cached_tokens",),
+    "generation.scoring": ("Likelihood", "log_likelihoods"),
+    "generation.search": ("Completion",),
     "families.gpt": ("Gpt",),
     "layers.final_states": ("FinalStates", "Readout", "state_positions"),
     "layers.heads": ("VocabularyHead",),

@@ -116,9 +116,11 @@ class T5(nn.Module):
         memory, _ = self.encoder(self.embedding(tokens), Context(source, source.key_mask()))
         return Context(target, causal=True, memory=Memory(memory, source), memory_mask=source.key_mask())
 
-    def decode(self, tokens: Tensor, context: Context, past: int = 0) -> Tensor:
+    def decode(self, tokens: Tensor, context: Context, positions: Tensor | None = None) -> Tensor:
         """Packed target tokens to the [tokens, hidden] states that the head projects."""
-        return self._scaled(self.decoder(self.embedding(tokens), context, past=past, table=self._table())[0])
+        return self._scaled(
+            self.decoder(self.embedding(tokens), context, positions=positions, table=self._table())[0]
+        )
 
     def _table(self) -> nn.Module | None:
         return self.encoder.position_embedding if self.config.share_positions else None

@@ -1,115 +1,231 @@
-"""One token at a time: each decoder holds a batch of growing sequences and the logits of their next token."""
+"""Runs a model one token at a time over sequences that each live in a slot, and may start and end at any time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..batches import check_length, check_token_ids
 from ..errors import ModelError
 from ..families.gpt import Gpt
 from ..families.t5 import T5
-from ..layers.attention import Cache, Context
+from ..layers.attention import Context
+from ..ops.decoding import StepGraphs, decoding_sizes
 from ..packing import Packing
+from .cache import Run, SlotCache, SlotReader, Step, plan_runs
+from .prefixes import PromptReader, Request
+
+Tokens = Sequence[int]
+
+# A graph attends to a power of two of keys, and at least this many.
+_FEWEST_GRAPH_KEYS = 256
 
 
 class Decoder(Protocol):
-    logits: Tensor
-    """[rows, vocabulary]"""
+    """Both `start` and `step` return the [slots given, vocabulary] logits of the next tokens."""
 
-    def advance(self, tokens: Tensor, rows: Tensor | None) -> None:
-        """Keeps those rows (all, if None; some may repeat), and appends one token to each."""
+    def start(self, slots: list[int], prompts: Sequence[Tokens]) -> Tensor:
+        """Begins a new sequence in each of these slots."""
+
+    def step(self, slots: list[int], tokens: list[int]) -> Tensor:
+        """Appends one token to the sequence in each of these slots, which are in rising order."""
+
+    def fork(self, sources: list[int], targets: list[int]) -> None:
+        """Copies the sequences of some slots to others."""
 
 
-def start_decoder(model: Gpt | T5, prompts: Sequence[Sequence[int]]) -> Decoder:
-    rows = [torch.as_tensor(prompt, dtype=torch.int64) for prompt in prompts]
-    tokens = pad_sequence(rows, batch_first=True)
-    check_length(model.config, tokens.shape[1])
-    check_token_ids(model.config, tokens)
-    device = model.embedding.weight.device
-    tokens, lengths = tokens.to(device), torch.tensor([len(row) for row in rows], device=device)
+def make_decoder(
+    model: Gpt | T5, slots: int, longest_prompt: int, capacity: int, cuda_graphs: bool
+) -> Decoder:
+    """Returns a decoder whose slots each hold `capacity` tokens. A T5's prompts are not counted in that."""
     if isinstance(model, T5):
-        return _T5Decoder(model, tokens, lengths)
-    is_causal = model.config.moe is None or model.config.moe.is_causal
-    return (_GptDecoder if is_causal else _UncachedGptDecoder)(model, tokens, lengths)
+        return _T5Decoder(model, slots, capacity, cuda_graphs, longest_prompt)
+    return _GptDecoder(model, slots, capacity, cuda_graphs) if can_cache(model) else _UncachedDecoder(model)
 
 
-def _keep_rows(cache: Cache, rows: Tensor) -> None:
-    for module, (key, value) in cache.items():
-        cache[module] = key.index_select(0, rows), value.index_select(0, rows)
+def can_cache(model: Gpt) -> bool:
+    """Returns whether later tokens leave earlier ones unchanged, which fails where tokens compete for experts."""
+    return model.config.moe is None or model.config.moe.is_causal
 
 
-def _read_prompts(model: Gpt, tokens: Tensor, lengths: Tensor, cache: Cache | None) -> Tensor:
-    """The logits that follow each right-padded row."""
-    packing = Packing.of(tokens, lengths)
-    hidden, _ = model.decoder(
-        model.embedding(packing.pack(tokens)), Context(packing, causal=True, cache=cache)
-    )
-    return model.token_head(hidden[lengths.cumsum(0) - 1], model.embedding.weight)
+def padded(sequences: Sequence[Tokens], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns right-padded [sequences, longest] tokens, and their lengths."""
+    tokens = pad_sequence([torch.as_tensor(one, dtype=torch.int64) for one in sequences], batch_first=True)
+    return tokens.to(device), torch.tensor([len(one) for one in sequences], device=device)
 
 
-class _GptDecoder:
-    """The prompts' padding stays in the cache as hidden gaps, and each row counts its own positions."""
-
-    def __init__(self, model: Gpt, tokens: Tensor, lengths: Tensor) -> None:
-        self.model = model
-        self.cache: Cache = {}
-        self.visible = Packing.of(tokens, lengths).real
-        self.logits = _read_prompts(model, tokens, lengths, self.cache)
-
-    def advance(self, tokens: Tensor, rows: Tensor | None) -> None:
-        if rows is not None:
-            _keep_rows(self.cache, rows)
-            self.visible = self.visible[rows]
-        packing, positions = Packing.of(tokens[:, None]), self.visible.sum(1)
-        self.visible = torch.cat([self.visible, packing.real], dim=1)
-        places, window = self.visible.cumsum(1), self.model.config.window
-        seen = self.visible & (places[:, -1:] - places < window) if window else self.visible
-        context = Context(packing, seen[:, None, None], cache=self.cache, key_positions=places)
-        hidden, _ = self.model.decoder(self.model.embedding(tokens), context, positions=positions)
-        self.logits = self.model.token_head(hidden, self.model.embedding.weight)
+def decoder_start(model: T5) -> int:
+    """Returns the token that a T5's output starts from."""
+    if model.config.decoder_start_id is None:
+        raise ModelError("decoder_start_id is not set; give the model's config the token to start from")
+    return model.config.decoder_start_id
 
 
-class _UncachedGptDecoder:
-    """Where tokens compete for experts, a new token can reroute earlier ones, so all is computed again."""
+class _CachedDecoder(ABC):
+    """Takes steps over a `SlotCache`. On a GPU they are padded to a few shapes, and replayed as CUDA graphs."""
 
-    def __init__(self, model: Gpt, tokens: Tensor, lengths: Tensor) -> None:
-        self.model, self.tokens, self.lengths = model, tokens, lengths
-        self.logits = _read_prompts(model, tokens, lengths, None)
+    def __init__(self, model: Gpt | T5, slots: int, capacity: int, cuda_graphs: bool) -> None:
+        self._device = model.embedding.weight.device
+        self._cache = SlotCache(slots, capacity + 1)  # A graph's idle rows write to the last position.
+        self._position_bias = model.decoder.position_bias if model.config.has_position_bias else None
+        self._call_keys = decoding_sizes(self._device).call_keys
+        self._graphs = StepGraphs(self._device, cuda_graphs)
+        self._lengths, self._source_lengths = [0] * slots, [1] * slots
+        self._source_capacity = 1
 
-    def advance(self, tokens: Tensor, rows: Tensor | None) -> None:
-        if rows is not None:
-            self.tokens, self.lengths = self.tokens[rows], self.lengths[rows]
-        wider = torch.cat([self.tokens, tokens[:, None]], dim=1)
-        self.tokens = wider.scatter(1, self.lengths[:, None], tokens[:, None])
-        self.lengths = self.lengths + 1
-        self.logits = _read_prompts(self.model, self.tokens, self.lengths, None)
+    def step(self, slots: list[int], tokens: list[int]) -> Tensor:
+        inputs = self._append(slots, tokens)
+        if not self._graphs.is_on:
+            return self._logits(*self._runs(slots), inputs.to(self._device))
+        count = min(self._cache.slots, 1 << max(slots).bit_length())
+        longest = max(_FEWEST_GRAPH_KEYS, *(self._lengths[slot] for slot in slots))
+        keys = min(self._cache.capacity, 1 << (longest - 1).bit_length())
+        every = torch.zeros(len(inputs), count, dtype=torch.int64)
+        every[0], every[1] = torch.arange(count), self._cache.capacity - 1
+        every[:, slots] = inputs
+        runs = ([Run(slice(count), slice(count), length)] for length in (keys, self._source_capacity))
+        logits = self._graphs.run(partial(self._logits, *runs), every, (count, keys))
+        return logits if len(slots) == count else logits[slots]
 
+    def fork(self, sources: list[int], targets: list[int]) -> None:
+        pairs = torch.tensor([sources, targets], device=self._device)
+        self._cache.copy(*pairs, max(self._lengths[slot] for slot in sources))
+        for source, target in zip(sources, targets, strict=True):
+            self._lengths[target] = self._lengths[source]
 
-class _T5Decoder:
-    def __init__(self, model: T5, tokens: Tensor, lengths: Tensor) -> None:
-        if model.config.decoder_start_id is None:
-            raise ModelError("decoder_start_id is not set; give the model's config the token to start from")
-        self.model = model
-        self.cache: Cache = {}
-        self.past = 0
-        starts = torch.full_like(lengths, model.config.decoder_start_id)
-        source = Packing.of(tokens, lengths)
-        context = model.encode(source.pack(tokens), source, Packing.of(starts[:, None]))
-        self.memory_mask = context.memory_mask
-        self._step(starts, context._replace(cache=self.cache))
+    def _append(self, slots: list[int], tokens: list[int]) -> Tensor:
+        """Counts the new tokens in, and returns the step's inputs on the host.
 
-    def advance(self, tokens: Tensor, rows: Tensor | None) -> None:
-        if rows is not None:
-            _keep_rows(self.cache, rows)
-            self.memory_mask = None if self.memory_mask is None else self.memory_mask[rows]
-        self._step(
-            tokens, Context(Packing.of(tokens[:, None]), memory_mask=self.memory_mask, cache=self.cache)
+        They are [5, rows]: each token's slot, where it is stored there, its id, its position, and the last position
+        of its source.
+        """
+        positions = [self._lengths[slot] for slot in slots]
+        for slot in slots:
+            self._lengths[slot] += 1
+        return torch.tensor(
+            [slots, positions, tokens, positions, [self._source_lengths[slot] - 1 for slot in slots]]
         )
 
-    def _step(self, tokens: Tensor, context: Context) -> None:
-        hidden = self.model.decode(tokens, context, self.past)
-        self.logits = self.model.token_head(hidden, self.model.embedding.weight)
-        self.past += 1
+    def _runs(self, slots: list[int]) -> tuple[list[Run], list[Run]]:
+        """Returns the runs in which these slots' own tokens are read, and those for their sources."""
+        own, sources = (
+            plan_runs(slots, [lengths[slot] for slot in slots], self._call_keys)
+            for lengths in (self._lengths, self._source_lengths)
+        )
+        return own, sources
+
+    @abstractmethod
+    def _logits(self, runs: list[Run], source_runs: list[Run], inputs: Tensor) -> Tensor:
+        """Runs one step on the inputs that `_append` made. It neither waits for the device nor copies to it."""
+
+
+class _GptDecoder(_CachedDecoder):
+    def __init__(self, model: Gpt, slots: int, capacity: int, cuda_graphs: bool) -> None:
+        super().__init__(model, slots, capacity, cuda_graphs)
+        self._model, self._reader = model, PromptReader(model, self._cache)
+
+    def start(self, slots: list[int], prompts: Sequence[Tokens]) -> Tensor:
+        requests = [
+            Request(prompt, slot, len(prompt) - 1) for slot, prompt in zip(slots, prompts, strict=True)
+        ]
+        for request in requests:
+            self._lengths[request.slot] = len(request.tokens)
+        passes = list(self._reader.read(requests))
+        order = torch.tensor([number for one in passes for number, _ in one.owners]).argsort()
+        hidden = torch.cat([one.hidden for one in passes])[order.to(self._device)]
+        return self._model.token_head(hidden, self._model.embedding.weight)
+
+    def fork(self, sources: list[int], targets: list[int]) -> None:
+        super().fork(sources, targets)
+        self._reader.held[targets] = self._reader.held[sources]
+
+    def _logits(self, runs: list[Run], source_runs: list[Run], inputs: Tensor) -> Tensor:
+        model, tokens, positions = self._model, inputs[2], inputs[3]
+        step = Step(SlotReader(self._cache, runs, positions, self._position_bias), inputs[:2])
+        context = Context(Packing.of(tokens[:, None]), cache=step)
+        hidden, _ = model.decoder(model.embedding(tokens), context, positions=positions)
+        return model.token_head(hidden, model.embedding.weight)
+
+
+class _T5Decoder(_CachedDecoder):
+    """Keeps the keys and values of each slot's encoded prompt in a second cache."""
+
+    def __init__(self, model: T5, slots: int, capacity: int, cuda_graphs: bool, longest_prompt: int) -> None:
+        super().__init__(model, slots, capacity, cuda_graphs)
+        self._model, self._start_id = model, decoder_start(model)
+        self._sources = SlotCache(slots, longest_prompt)
+        self._source_capacity = longest_prompt
+        self._prompts: list[Tokens | None] = [None] * slots
+
+    def start(self, slots: list[int], prompts: Sequence[Tokens]) -> Tensor:
+        size = max(1, decoding_sizes(self._device).pass_tokens // max(map(len, prompts)))
+        firsts = range(0, len(slots), size)
+        return torch.cat([self._encode(slots[at : at + size], prompts[at : at + size]) for at in firsts])
+
+    def fork(self, sources: list[int], targets: list[int]) -> None:
+        super().fork(sources, targets)
+        for source, target in zip(sources, targets, strict=True):
+            if (
+                self._prompts[target] is not self._prompts[source]
+            ):  # Else it held another beam of that prompt.
+                self._prompts[target] = self._prompts[source]
+                self._source_lengths[target] = length = self._source_lengths[source]
+                self._sources.copy(*torch.tensor([[source], [target]], device=self._device), length)
+
+    def _encode(self, slots: list[int], prompts: Sequence[Tokens]) -> Tensor:
+        """Runs the encoder, and then the first step, in which each layer stores its keys of the encoder's output."""
+        for slot, prompt in zip(slots, prompts, strict=True):
+            self._prompts[slot], self._source_lengths[slot], self._lengths[slot] = prompt, len(prompt), 0
+        inputs = self._append(slots, [self._start_id] * len(slots)).to(self._device)
+        tokens, lengths = padded(prompts, torch.device("cpu"))
+        on_host = Packing.of(tokens, lengths)
+        source = Packing(on_host.real.to(self._device), on_host.slots.to(self._device))
+        places = torch.stack([torch.tensor(slots).repeat_interleave(lengths), on_host.positions()])
+        context = self._model.encode(
+            on_host.pack(tokens).to(self._device), source, Packing.of(inputs[2, :, None])
+        )
+        return self._logits(*self._runs(slots), inputs, context, places.to(self._device))
+
+    def _logits(
+        self,
+        runs: list[Run],
+        source_runs: list[Run],
+        inputs: Tensor,
+        encoded: Context | None = None,
+        memory_places: Tensor | None = None,
+    ) -> Tensor:
+        tokens, positions = inputs[2], inputs[3]
+        own = SlotReader(self._cache, runs, positions, self._position_bias)
+        step = Step(own, inputs[:2], SlotReader(self._sources, source_runs, inputs[4]), memory_places)
+        context = (encoded or Context(Packing.of(tokens[:, None])))._replace(cache=step)
+        return self._model.token_head(
+            self._model.decode(tokens, context, positions), self._model.embedding.weight
+        )
+
+
+class _UncachedDecoder:
+    """Computes each whole sequence again for every token."""
+
+    def __init__(self, model: Gpt) -> None:
+        self._model = model
+        self._sequences: dict[int, list[int]] = {}
+
+    def start(self, slots: list[int], prompts: Sequence[Tokens]) -> Tensor:
+        self._sequences.update(zip(slots, map(list, prompts), strict=True))
+        weight = self._model.embedding.weight
+        tokens, lengths = padded(prompts, weight.device)
+        hidden = self._model.hidden_states(tokens, lengths)
+        return self._model.token_head(
+            hidden[torch.arange(len(slots), device=weight.device), lengths - 1], weight
+        )
+
+    def step(self, slots: list[int], tokens: list[int]) -> Tensor:
+        return self.start(
+            slots, [[*self._sequences[slot], token] for slot, token in zip(slots, tokens, strict=True)]
+        )
+
+    def fork(self, sources: list[int], targets: list[int]) -> None:
+        self._sequences.update(zip(targets, [self._sequences[slot] for slot in sources], strict=True))

@@ -1,8 +1,7 @@
 """Self- and cross-attention. Head counts come from the tensors, so the code also runs on a shard."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor, nn
 
 from ..config import TransformerConfig
@@ -12,8 +11,27 @@ from ..packing import Packing, Selection
 from .norms import make_norm
 from .positions import rotate
 
-Cache = dict[nn.Module, tuple[Tensor, Tensor]]
-"""The keys and values, each [batch, heads, length, head size], that each attention module has seen."""
+
+class KeyValueCache(Protocol):
+    """Computes attention during decoding, with all masks and position biases. Tensors are [tokens, heads, width]."""
+
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float,
+        window: int | None,
+        bias_scale: float,
+    ) -> Tensor:
+        """Stores the layer's new keys and values, and returns each query's result over its sequence so far."""
+
+    def attend_to_memory(
+        self, layer: nn.Module, query: Tensor, memory: tuple[Tensor, Tensor] | None, *, scale: float
+    ) -> Tensor:
+        """Returns each query's result over the encoder's keys and values, which only a sequence's first step gives."""
 
 
 class Memory(NamedTuple):
@@ -41,9 +59,8 @@ class Context(NamedTuple):
     memory: Memory | None = None
     """May be left out once its keys and values are in the cache."""
     memory_mask: Tensor | None = None
-    cache: Cache | None = None
-    key_positions: Tensor | None = None
-    """[batch, keys], where the cache has gaps."""
+    cache: KeyValueCache | None = None
+    """If set, it computes all attention, and no mask or span is read."""
 
 
 def two_sided_context(x: Tensor, packing: Packing, planner: SpanPlanner) -> Context:
@@ -89,6 +106,12 @@ class SelfAttention(_Attention):
         query, key, value = (packing.trim(self.to_heads(part)) for part in normed)
         if context.rotary is not None:
             query, key = rotate(query, *context.rotary), rotate(key, *context.rotary)
+        if context.cache is not None:
+            own = self.dot_product
+            mixed = context.cache.attend(
+                self, query, key, value, scale=own.scale, window=own.window, bias_scale=own.bias_scale
+            )
+            return self.output(self.to_rows(mixed).flatten(1))
         if selection is not None:
             query = query.index_select(0, selection.rows)
         spans = context.spans if selection is None else context.selected_spans
@@ -97,10 +120,6 @@ class SelfAttention(_Attention):
             return self.output(self.to_rows(mixed).flatten(1))
 
         key, value = _by_head(key, packing), _by_head(value, packing)
-        if context.cache is not None:
-            if past := context.cache.get(self):
-                key, value = torch.cat([past[0], key], dim=2), torch.cat([past[1], value], dim=2)
-            context.cache[self] = key, value
         if selection is not None:
             packing = selection.packing
         mixed = self.dot_product(_by_head(query, packing), key, value, context.mask, context.causal)
@@ -123,11 +142,18 @@ class CrossAttention(_Attention):
         packing, memory = context.packing, context.memory
         query = self.query(x).unflatten(-1, (-1, self.width))
         query = packing.trim(self.to_heads(self.query_norm(query).to(query.dtype)))
-        if memory is not None and memory.spans is not None:
+        if context.cache is not None:
+            projected = None if memory is None else self._project(memory)
+            mixed = context.cache.attend_to_memory(self, query, projected, scale=self.dot_product.scale)
+            return self.output(self.to_rows(mixed).flatten(1))
+        assert memory is not None
+        if memory.spans is not None:
             mixed = self.span_product(query, *self._project(memory), memory.spans, None, False)
         else:
-            padded = _by_head(query, packing), *self._padded_keys_and_values(context)
-            mixed = packing.pack(self.dot_product(*padded, context.memory_mask, False))
+            key, value = (_by_head(part, memory.packing) for part in self._project(memory))
+            mixed = packing.pack(
+                self.dot_product(_by_head(query, packing), key, value, context.memory_mask, False)
+            )
         return self.output(self.to_rows(mixed).flatten(1))
 
     def _project(self, memory: Memory) -> tuple[Tensor, Tensor]:
@@ -135,12 +161,3 @@ class CrossAttention(_Attention):
             2
         )
         return self.key_norm(key).to(value.dtype), value
-
-    def _padded_keys_and_values(self, context: Context) -> tuple[Tensor, Tensor]:
-        if context.memory is None:
-            assert context.cache is not None
-            return context.cache[self]
-        key, value = (_by_head(part, context.memory.packing) for part in self._project(context.memory))
-        if context.cache is not None:
-            context.cache[self] = key.contiguous(), value.contiguous()
-        return key, value

@@ -78,12 +78,11 @@ class Stack(nn.Module):
         context: Context,
         *,
         positions: Tensor | None = None,
-        past: int = 0,
         selection: Selection | None = None,
         stage: range | None = None,
         table: nn.Module | None = None,
     ) -> tuple[Tensor, Stats]:
-        """Embedded [tokens, hidden] to the same, or to [selected, hidden]. `past` tokens are in the cache.
+        """Embedded [tokens, hidden] to the same, or to [selected, hidden].
 
         With `stage`, only those blocks run, and `x` is what the block before them gave.
         `table` has the learned positions, if they are another stack's.
@@ -91,11 +90,11 @@ class Stack(nn.Module):
         config, count = self.config, len(self.blocks)
         stage = stage or range(count)
         if positions is None:
-            positions = context.packing.positions() + past
+            positions = context.packing.positions()
         if config.positions == "rotary":
             context = context._replace(rotary=rotary_angles(config, positions))
-        elif config.has_position_bias:
-            context = context._replace(mask=self._masked_bias(context, past), causal=False)
+        elif config.has_position_bias and context.cache is None:
+            context = context._replace(mask=self._masked_bias(context), causal=False)
 
         is_post, early = config.norm_position == "post", selection if self.selects_early else None
         if stage.start == 0:
@@ -116,17 +115,18 @@ class Stack(nn.Module):
             x = x.index_select(0, selection.rows) if selection and not early else x
         return x, all_stats
 
-    def _masked_bias(self, context: Context, past: int) -> Tensor:
-        """[batch or 1, heads, queries, keys], with the context's mask folded in."""
-        real = context.packing.real
-        keys = context.key_positions
-        keys = torch.arange(past + real.shape[1], device=real.device)[None] if keys is None else keys
-        offsets = keys[:, None] - keys[:, -real.shape[1] :, None]
+    def position_bias(self, offsets: Tensor) -> Tensor:
+        """Returns the [batch, heads, queries, keys] bias for [batch, queries, keys] key minus query positions."""
         if self.config.positions == "alibi":
-            slopes = self.slopes(alibi_slopes(self.config.num_heads, real.device)[None])
-            bias = -self.bias_heads(slopes)[..., None, None] * offsets.abs()[:, None]
-        else:
-            buckets = relative_buckets(self.config, offsets, two_sided=self.two_sided)
-            bias = self.bias_heads(self.relative_bias(buckets).permute(0, 3, 1, 2)).contiguous()
+            slopes = self.slopes(alibi_slopes(self.config.num_heads, offsets.device)[None])
+            return -self.bias_heads(slopes)[..., None, None] * offsets.abs()[:, None]
+        buckets = relative_buckets(self.config, offsets, two_sided=self.two_sided)
+        return self.bias_heads(self.relative_bias(buckets).permute(0, 3, 1, 2)).contiguous()
+
+    def _masked_bias(self, context: Context) -> Tensor:
+        """Returns the [batch or 1, heads, queries, keys] bias, with the context's mask folded in."""
+        real = context.packing.real
+        positions = torch.arange(real.shape[1], device=real.device)[None]
+        bias = self.position_bias(positions[:, None] - positions[:, :, None])
         mask = causal_mask(real.shape[1], real.device) if context.causal else context.mask
         return bias if mask is None else bias + torch.where(mask, 0.0, -torch.inf).to(bias.dtype)

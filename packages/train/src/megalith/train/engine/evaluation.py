@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from megalith.models import Readout, generate
+from megalith.models import Readout, cached_tokens, generate
 from megalith.parallel import Axis, World
 from megalith.train.engine.engine import Engine
 from megalith.train.engine.loader import RankBatch, load_batches
@@ -23,6 +23,8 @@ FP16_OVERFLOW = (
     "change `precision.dtype` to bf16, or to 32 bits."
 )
 _NO_STEP = 2**32 - 1  # Seeds every evaluation alike, for a model that draws even then.
+# The memory that decoding may take beside a training run's, and the rows beyond which it gains little.
+_SPARE_BYTES, _MOST_ROWS = 2**30, 64
 
 T = TypeVar("T")
 
@@ -82,7 +84,10 @@ class Evaluator:
         max_new_tokens: int,
         batch_size: int,
     ) -> list[list[int]]:
-        """Replicas take turns at batches of similar length, unless their blocks communicate."""
+        """Returns each prompt's greedy continuation. Replicas share the prompts, unless their blocks communicate.
+
+        At least `batch_size` prompts run at a time, and more if their cache is small.
+        """
         if self._job.spec.config is None:
             raise TrainError(
                 f"{self._job.spec.name} is none of Megalith's own, so decode with `outputs` instead."
@@ -92,17 +97,21 @@ class Evaluator:
         in_lockstep = layout.sharding == "full" or layout.expert > 1
         replicas = Axis() if in_lockstep else self._world.data
         by_length = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
-        decoded: dict[int, list[int]] = {}
+        rows = by_length[replicas.rank :: replicas.size]
+        length = max(map(len, prompts), default=0) + max_new_tokens
         with (
             self._engine.model.whole() as model,
             _sharing_logits(model, self._world.replicas) if in_lockstep else nullcontext(),
         ):
-            for start in range(replicas.rank * batch_size, len(prompts), replicas.size * batch_size):
-                rows = by_length[start : start + batch_size]
-                outputs = generate(
-                    model, [prompts[row] for row in rows], eos_id=eos_id, max_new_tokens=max_new_tokens
-                )
-                decoded.update(zip(rows, outputs, strict=True))
+            outputs = generate(
+                model,
+                [prompts[row] for row in rows],
+                eos_id=eos_id,
+                max_new_tokens=max_new_tokens,
+                batch_size=max(batch_size, min(_MOST_ROWS, cached_tokens(model, _SPARE_BYTES) // length)),
+                cuda_graphs=self._world.everyone.size == 1,  # Collectives are not recorded.
+            )
+        decoded = dict(zip(rows, outputs, strict=True))
         everyone = {row: ids for share in replicas.gather(decoded) for row, ids in share.items()}
         return [everyone[row] for row in range(len(prompts))]
 

@@ -75,11 +75,14 @@ class BatchRunner:
 
     def map_rows(self, work: Callable[[np.ndarray], Iterable[T]], lengths: Lengths) -> list[T]:
         """Returns a result for each row, in the rows' order. `work` takes a batch's row numbers, and gives theirs."""
-        batches = self.batches(lengths)
+        return self.map_shares(work, self.batches(lengths))
+
+    def map_shares(self, work: Callable[[np.ndarray], Iterable[T]], batches: Sequence[np.ndarray]) -> list[T]:
+        """Does what `map_rows` does, on batches of the caller's choice, which together have each row once."""
         by_row: dict[int, T] = {}
         for rows, results in zip(batches, self.map(lambda rows: list(work(rows)), batches), strict=True):
             by_row.update(zip(rows.tolist(), results, strict=True))
-        return [by_row[row] for row in range(len(lengths))]
+        return [by_row[row] for row in range(len(by_row))]
 
     def prepare(self, batch: Mapping[str, np.ndarray]) -> tuple[dict[str, Tensor], dict[str, int]]:
         """Returns the model's inputs on the device, and how many terms each of its losses has."""

@@ -1,25 +1,17 @@
-"""Generates text for many prompts, batch by batch, for `test` and `predict`."""
+"""Generates text for many prompts, on one device or several, for `test` and `predict`."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
-from megalith.models import generate, token_budget
+from megalith.models import Completion, complete
 from megalith.train.interfaces.batch_runner import BatchRunner
 from megalith.train.interfaces.predict_job import Decoding
 
-_DEFAULT_BATCH_SIZE = 32
-
-
-class Generated(NamedTuple):
-    """What a model wrote after one prompt."""
-
-    ids: list[int]
-    """The new tokens, without the one that ended them."""
-    is_at_limit: bool
-    """Whether the model was stopped by `max_new_tokens` or by its last position, and not by an end token."""
+# Sampling makes all the draws of one call at its start, so a call's prompts are limited.
+_PROMPTS_PER_CALL = 2048
 
 
 def generate_all(
@@ -29,15 +21,33 @@ def generate_all(
     end_ids: Sequence[int],
     max_new_tokens: int,
     decoding: Decoding = Decoding(),
-) -> list[Generated]:
-    """Returns what the model writes after each prompt, in the prompts' order."""
-    generator = torch.Generator().manual_seed(decoding.seed)
+    stop: Callable[[int, list[int]], bool] | None = None,
+) -> list[Completion]:
+    """Returns what the model writes after each prompt, in the prompts' order. Every rank must call it.
 
-    def generate_batch(rows: np.ndarray) -> list[Generated]:
-        batch = [prompts[row] for row in rows]
-        outputs = generate(
+    `stop` takes a prompt's number and its new tokens, and returns whether that text is complete.
+    """
+    generator = torch.Generator().manual_seed(decoding.seed)
+    ranks = runner.ranks.size if runner.ranks else 1
+    order = np.argsort([-len(prompt) for prompt in prompts], kind="stable")
+    size = _PROMPTS_PER_CALL * ranks
+    shares = [
+        order[start + rank : start + size : ranks]
+        for start in range(0, len(order), size)
+        for rank in range(ranks)
+    ]
+    done = 0
+
+    def count_one(_: int) -> None:
+        nonlocal done
+        done += ranks  # The other ranks go at about the same pace.
+        if runner.progress:
+            runner.progress(min(done, len(prompts)), len(prompts))
+
+    def generate_share(rows: np.ndarray) -> list[Completion]:
+        return complete(
             runner.model,
-            batch,
+            [prompts[row] for row in rows],
             eos_id=end_ids,
             max_new_tokens=max_new_tokens,
             beams=decoding.beams,
@@ -45,9 +55,11 @@ def generate_all(
             top_k=decoding.top_k,
             top_p=decoding.top_p,
             generator=generator,
+            stop=(lambda number, tokens: stop(int(rows[number]), tokens)) if stop else None,
+            batch_size=runner.batch_size,
+            progress=count_one,
+            # Among several ranks the model may be split, and collectives are not recorded.
+            cuda_graphs=not dist.is_initialized() or dist.get_world_size() == 1,
         )
-        limits = [token_budget(runner.model.config, len(prompt), max_new_tokens) for prompt in batch]
-        return [Generated(ids, len(ids) == limit) for ids, limit in zip(outputs, limits, strict=True)]
 
-    lengths = [len(prompt) for prompt in prompts]
-    return runner.with_default_batch_size(_DEFAULT_BATCH_SIZE).map_rows(generate_batch, lengths)
+    return runner.without_progress().map_shares(generate_share, shares)

@@ -55,7 +55,8 @@ class GenerationJob(PredictJob):
         )
         should_have_ended = self.expects_end and decoding.max_new_tokens is None
         rows = []
-        for given, prompt, (ids, is_at_limit) in zip(inputs, prompts, outputs, strict=True):
+        for given, prompt, (ids, _, ending) in zip(inputs, prompts, outputs, strict=True):
+            is_at_limit = ending == "limit"
             rows.append(self.row(given, prompt, ids))
             ran_out_of_positions = is_at_limit and len(ids) < limit
             if ran_out_of_positions or (is_at_limit and should_have_ended):

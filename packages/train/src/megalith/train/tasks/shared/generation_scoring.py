@@ -69,10 +69,10 @@ def predict_greedily(
 ) -> list[dict[str, Any]]:
     """Returns what `decode` makes of each prompt's new ids, with `truncated` added where they met a limit."""
     outputs = generate_all(runner, prompts, end_ids=end_ids, max_new_tokens=max_new_tokens)
-    truncated = sum(output.is_at_limit for output in outputs)
+    truncated = sum(output.ending == "limit" for output in outputs)
     if truncated and runner.is_first_rank:
         logger.warning(
             f"{truncated:,} of the {len(prompts):,} predictions had not ended after {max_new_tokens:,} tokens "
             "(--max-new-tokens), or at the model's last position."
         )
-    return [decode(ids) | ({"truncated": True} if is_at_limit else {}) for ids, is_at_limit in outputs]
+    return [decode(ids) | ({"truncated": True} if ending == "limit" else {}) for ids, _, ending in outputs]
