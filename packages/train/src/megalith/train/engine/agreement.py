@@ -1,4 +1,4 @@
-"""Makes sure, before the first step, that the ranks have one run and one folder."""
+"""Checks before the first step that all ranks have the same settings, checkpoint and run folder."""
 
 import os
 import socket
@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 10
 
 
 def shared_facts(job: Job) -> dict[str, Any]:
-    """What must be equal on every rank, under names for a message."""
+    """Returns the values that must be equal on every rank, under the names that a message would use."""
     settings = flatten(job.config.model_dump(mode="json", include=_SHARED_SECTIONS))
     return {
         # Each launcher took the size of the job from its own node.
@@ -32,7 +32,7 @@ def shared_facts(job: Job) -> dict[str, Any]:
 
 
 def other_checkpoint(job: Job, ranks: Peers) -> str | None:
-    """How the ranks disagree on where to resume, if they do. All must call this."""
+    """Returns a message if the ranks would resume different checkpoints. Every rank must call it."""
     found = job.resumed and f"{job.resumed.path.name} ({job.resumed.checksums['.metadata']})"
     return first_difference(ranks, {"the checkpoint to resume": found or "none"})
 
@@ -67,6 +67,7 @@ def check_shared_folder(folder: Path, ranks: Peers) -> None:
 
 
 def _appears(path: Path) -> bool:
+    """Returns whether a path exists, allowing some seconds for a network file system to show it."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not os.path.lexists(path):
         if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""fp16's loss scale."""
+"""Scales the loss in fp16, so that small gradients do not underflow."""
 
 import copy
 import math
@@ -39,7 +39,7 @@ def run_scaled(
 
 
 def update_loss_scale(state: LossScaleState, config: PrecisionConfig, overflowed: bool) -> None:
-    """Megatron's rule."""
+    """Applies Megatron's rule: halves the scale after repeated overflows, and doubles it after enough clean steps."""
     if config.fixed_scale:
         return
     if overflowed:

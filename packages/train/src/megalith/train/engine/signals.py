@@ -6,7 +6,7 @@ from typing import Any, Self
 
 
 class StopRequest:
-    """Active inside its context, on the main thread. A second Ctrl-C interrupts at once."""
+    """Notes SIGTERM and Ctrl-C inside its context, on the main thread. A second Ctrl-C interrupts at once."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -30,6 +30,6 @@ class StopRequest:
 
 
 def ignore_stop_signals(_: object = None) -> None:
-    """For loader processes, which get the signals too but must last until the step has ended."""
+    """Ignores SIGTERM and Ctrl-C in a loader process, which must last until the step has ended."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

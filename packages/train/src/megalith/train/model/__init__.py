@@ -1,1 +1,1 @@
-"""A model on its ranks: built from its spec, changed by transforms, and split."""
+"""Builds a model from its spec, applies the transforms, splits it over the ranks, and runs its passes."""

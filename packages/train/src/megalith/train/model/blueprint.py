@@ -1,4 +1,4 @@
-"""A spec's model, built and not yet split, with all that can be read off it."""
+"""Builds a spec's model before it is split, so that the checks and the engine can inspect it."""
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ _NORMS = (nn.LayerNorm, nn.RMSNorm)
 
 
 class Blueprint:
-    """With no `config`, the spec's own transforms are left out."""
+    """Holds the whole model, usually on the meta device. Without a `config`, the spec's transforms are left out."""
 
     def __init__(self, spec: ModelSpec, config: RunConfig | None = None) -> None:
         self.spec, self._seed = spec, config.seed if config else 0
@@ -58,6 +58,7 @@ class Blueprint:
         self._own_values = {name: p.detach() for name, p in parameters.items() if not p.is_meta}
 
     def roles(self) -> dict[str, Role]:
+        """Returns each parameter's role, such as matrix or bias, which decides its weight decay and optimizer."""
         roles: dict[str, Role] = {}
         for name, parameter in self.model.named_parameters():
             path, _, own_name = name.rpartition(".")
@@ -71,16 +72,17 @@ class Blueprint:
         return roles | dict(self.layout.roles)
 
     def names_in(self, modules: Iterable[nn.Module]) -> set[str]:
+        """Returns the names of the parameters inside these modules."""
         inside = {parameter for module in modules for parameter in module.parameters()}
         return {name for name, parameter in self.model.named_parameters() if parameter in inside}
 
     def initial_weights(self, known: Mapping[str, Tensor] = {}) -> Mapping[str, Tensor]:
-        """Those that are known; else the spec's; else those that the model was built with."""
+        """Returns the starting weights: those in `known`, else the spec's, else those of the built model."""
         sources: Any = known, self.spec.initial_weights(self._seed), self._own_values
         return ChainMap(*sources)
 
     def faults(self) -> Iterator[str]:
-        """What is wrong with the spec, whatever the settings are."""
+        """Yields a message for each mistake in the spec that no setting could mend."""
         name, model, layout = self.spec.name, self.model, self.layout
         parameters, modules = dict(model.named_parameters()), dict(model.named_modules())
         if not any(parameter.requires_grad for parameter in parameters.values()):
@@ -102,7 +104,7 @@ class Blueprint:
 
 
 def is_built_in(spec: ModelSpec, shapes: Mapping[str, Sequence[int]]) -> bool:
-    """Whether tensors of these shapes make one of Megalith's own models, which open without a user's code."""
+    """Returns whether these shapes make one of Megalith's own models, which open without a user's code."""
     own = models.initial_weights(spec.config).tensors if spec.config else None
     return own is not None and {k: tuple(t.shape) for k, t in own.items()} == {
         k: tuple(s) for k, s in shapes.items() if not k.endswith(models.ADAPTER_FACTORS)

@@ -55,6 +55,7 @@ def _check_layout(run: SettledRun, blueprint: Blueprint) -> None:
 
 
 def _check_lora(config: RunConfig, blueprint: Blueprint, *, is_resumed: bool) -> None:
+    """Raises if the settings have a lora section that the model cannot use."""
     if not config.lora:
         return
     if not blueprint.is_adapted:

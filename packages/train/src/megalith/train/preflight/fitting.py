@@ -52,6 +52,7 @@ def task_problems(config: RunConfig, task: Task, data: TrainingData) -> Iterator
 
 
 def _ignored_model_settings(config: RunConfig, spec: ModelSpec) -> Iterator[str]:
+    """Yields a message if the task builds another model than the settings describe."""
     if config.model and not spec.config:
         setting = "`init_from`" if config.init_from else "the model section"
         yield f"{spec.name} is built by its task, which has no use for {setting}; remove it."
@@ -72,6 +73,7 @@ def _reserved_output_names(blueprint: Blueprint) -> Iterator[str]:
 
 
 def _settings_without_parts(config: RunConfig, blueprint: Blueprint) -> Iterator[str]:
+    """Yields a message for each setting that needs a part which the model does not declare."""
     spec, layout, memory = blueprint.spec, blueprint.layout, config.memory
     # Each entry is a setting, whether it is in use, the part of the model that it needs, and that part.
     needs = [

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Devices:
+    """Says which kind of device a job runs on, and how many ranks it has."""
+
     kind: Literal["cpu", "cuda"]
     ranks: int
     """In the whole job."""
@@ -35,17 +37,18 @@ class Devices:
 
     @property
     def starts_ranks(self) -> bool:
-        """Otherwise this process is one."""
+        """Returns whether this process must start the ranks, rather than being one of them."""
         return self.ranks > 1 and not launcher_ranks()
 
     def run(self, function: Callable[..., T], *arguments: Any, wait_seconds: float = 600) -> T:
-        """On each rank that is this process's to run or to start. Returns the first one's result."""
+        """Calls the function on each rank that this process runs or starts, and returns the first one's result."""
         if not self.starts_ranks:
             return function(*arguments)
         return launch(function, self.per_node, *arguments, node=self.node, wait_seconds=wait_seconds)[0]
 
 
 def choose_devices(config: HardwareConfig) -> Devices:
+    """Returns the job's devices, from the settings, the machine's GPUs and any launcher's variables."""
     available = _count_gpus(config) if config.devices != 0 else 0
     indices = config.devices if isinstance(config.devices, list) else None
     wanted = len(config.devices) if isinstance(config.devices, list) else config.devices
@@ -79,6 +82,7 @@ def choose_devices(config: HardwareConfig) -> Devices:
 
 
 def _count_gpus(config: HardwareConfig) -> int:
+    """Returns how many GPUs the run may use. Raises if it has none, but the settings or Slurm expect some."""
     if config.accelerator != "cpu" and (available := torch.cuda.device_count()):
         return available
     cause = (
@@ -99,6 +103,7 @@ def _count_gpus(config: HardwareConfig) -> int:
 
 
 def _check_gpu(index: int) -> None:
+    """Raises if CUDA does not start, or if this build of torch has no kernels for the card."""
     try:
         card = torch.cuda.get_device_properties(index)
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Which layouts can run a model, and which blocks go where."""
+"""Checks whether a parallel layout can run a model, and finds the nearest layouts that can."""
 
 import itertools
 import math
@@ -14,14 +14,17 @@ _SIZES = ("tensor", "pipeline", "virtual_stages", "expert", "context")
 
 
 def data_ranks(layout: ParallelConfig, ranks: int) -> int:
+    """Returns the number of data-parallel ranks, which each take their own share of a batch."""
     return ranks // (layout.tensor * layout.pipeline * layout.context)
 
 
 def fewest_ranks(layout: ParallelConfig) -> int:
+    """Returns the smallest number of ranks on which the layout can run."""
     return layout.tensor * layout.pipeline * math.lcm(layout.expert, layout.context)
 
 
 def _model_problems(model: Blueprint, layout: ParallelConfig) -> Iterator[str]:
+    """Yields the reasons why the model cannot be split this way, whatever the number of ranks is."""
     parts, name = model.layout, model.spec.name
     undeclared = {
         "tensor": (not layout.sequence and parts.tensor_plan is None, "tensor plan"),
@@ -45,7 +48,7 @@ def _model_problems(model: Blueprint, layout: ParallelConfig) -> Iterator[str]:
 def layout_problems(
     model: Blueprint, layout: ParallelConfig, batch: BatchConfig, ranks: int
 ) -> Iterator[str]:
-    """Why this layout cannot run on so many ranks, if it cannot."""
+    """Yields the reasons why this layout cannot run the model and its batches on so many ranks."""
     yield from _model_problems(model, layout)
     if ranks % (layout.tensor * layout.pipeline):
         yield (
@@ -85,7 +88,7 @@ def _suits(model: Blueprint, field: str, size: int) -> bool:
 def possible_layouts(
     model: Blueprint, wanted: ParallelConfig, batch: BatchConfig, ranks: int, any_context: bool = False
 ) -> list[ParallelConfig]:
-    """Those that differ from `wanted` in their sizes alone, the nearest first."""
+    """Returns the working layouts that differ from `wanted` only in their sizes, the nearest first."""
     tensors, pipelines, experts, contexts = (
         [size for size in _divisors(ranks) if _suits(model, field, size)]
         for field in ("tensor", "pipeline", "expert", "context")
@@ -107,6 +110,7 @@ def possible_layouts(
 
 
 def check_layout(model: Blueprint, layout: ParallelConfig, batch: BatchConfig, ranks: int) -> None:
+    """Raises if the layout cannot run, and names some changes that would work."""
     problems = "; ".join(layout_problems(model, layout, batch, ranks))
     if not problems:
         return

@@ -76,6 +76,7 @@ def monitored_direction(config: RunConfig, validation: Mapping[str, Metric]) -> 
 
 
 def _check_evaluation(evaluation: Evaluation, losses: set[str], earlier_names: list[str | None]) -> None:
+    """Raises if an evaluation's name is taken, or if its metrics are not declared properly."""
     if evaluation.name and evaluation.name in earlier_names:
         raise TrainError(f"two evaluations are called {evaluation.name}; give each a name of its own.")
     if not isinstance(evaluation.metrics, Mapping) or any(

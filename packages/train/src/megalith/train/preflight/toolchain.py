@@ -1,4 +1,4 @@
-"""Whether this machine has what Inductor needs at run time."""
+"""Checks whether this machine has the tools that torch.compile needs at run time."""
 
 import importlib.util
 import os
@@ -8,14 +8,14 @@ from pathlib import Path
 
 
 def find_compiler(device_type: str) -> str | None:
-    """Triton builds its launchers with a C compiler, and a CPU's kernels need one for C++."""
+    """Returns the path of the compiler that is needed, or None. Triton needs one for C, and a CPU one for C++."""
     variable, usual = ("CC", ("gcc", "clang")) if device_type == "cuda" else ("CXX", ("g++", "clang++"))
     names = os.environ.get(variable, "").split()[:1] or usual
     return next(filter(None, map(shutil.which, names)), None)
 
 
 def missing_tool(device_type: str) -> str | None:
-    """What is missing, and how to get it."""
+    """Returns a clause that names the missing tool and how to get it, or None if all are there."""
     if device_type == "cuda" and not importlib.util.find_spec("triton"):
         return "Triton is not installed (install torch again, with its dependencies)"
     if not find_compiler(device_type):

@@ -63,6 +63,7 @@ def check_same_tokenizer(changes: Changes) -> None:
 
 
 def _names_other_tokenizer(changes: Changes) -> bool:
+    """Returns whether the settings name a tokenizer that differs from the checkpoint's."""
     saved = changes.checkpoint.identity.get("tokenizer")
     with suppress(TokenizerError):
         named = (
