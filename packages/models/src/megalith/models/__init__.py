@@ -3,7 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .config import BertConfig, GptConfig, HeadConfig, ModelConfig, MoeConfig, RotaryScaling, T5Config
+from .config import (
+    BertConfig,
+    EmbeddingConfig,
+    GptConfig,
+    HeadConfig,
+    ModelConfig,
+    MoeConfig,
+    RerankerConfig,
+    RotaryScaling,
+    T5Config,
+)
 from .errors import ModelError
 from .formats.hf import hf_class, hf_problem, save_hf_model, task_head
 from .formats.megatron_configs import ACTIVATIONS as MEGATRON_ACTIVATIONS
@@ -58,6 +68,7 @@ __all__ = [
     "BertConfig",
     "Completion",
     "Dropout",
+    "EmbeddingConfig",
     "Filler",
     "FinalStates",
     "Gpt",
@@ -72,6 +83,7 @@ __all__ = [
     "MoeConfig",
     "PreparedBatch",
     "Readout",
+    "RerankerConfig",
     "RotaryScaling",
     "StoredModel",
     "T5Config",

@@ -33,7 +33,7 @@ def prepare_batch(config: ModelConfig, batch: Mapping[str, Tensor | np.ndarray])
     GPT: `labels` [batch, length], already shifted; optionally `positions` and `documents`, of that shape.
     T5: `decoder_tokens` and `labels` [batch, target length].
     With a task's head, `labels` are [batch] classes or numbers, [batch, length] tags, or [batch, 2] ends of spans.
-    A multi-label head takes [batch, labels] of 0 and 1.
+    A multi-label head takes [batch, labels] of 0 and 1, and an embedding head needs no labels.
     """
     head = getattr(config, "head", None)
     numbers = {"labels"} if head and head.kind == "regression" else set()
@@ -46,6 +46,8 @@ def prepare_batch(config: ModelConfig, batch: Mapping[str, Tensor | np.ndarray])
     packing = _trimmed(config, lengths)
     inputs = {"tokens": _token_ids(config, tokens, packing), "real": packing.real, "slots": packing.slots}
     if head:
+        if head.embedding:
+            fields.setdefault("labels", torch.zeros_like(lengths))
         more = _task(config, head, fields, packing)
         count = (
             len(tokens) if numbers else int((more["labels"] >= 0).sum()) // more["labels"].shape[1:].numel()
@@ -70,9 +72,11 @@ def _task(
     labels = _field(fields, "labels", shape if head.kind == "tagging" else torch.Size([shape[0], *per_row]))
     if head.labels:
         _check_range("labels", labels, -1, 2 if head.multi_label else len(head.labels), "the model's head")
-    if not isinstance(config, BertConfig):
-        return {"predicted": lengths.cumsum(0) - 1, "labels": labels, "labelled": lengths > 0}
     is_first = packing.positions() == 0
+    pooling = head.pooling or ("first" if config.has_encoder else "last")
+    is_predicted = is_first.roll(-1) if pooling == "last" else is_first
+    if not isinstance(config, BertConfig):
+        return {"predicted": _where(is_predicted), "labels": labels, "labelled": lengths > 0}
     if head.kind == "tagging":
         labels = _pack(labels, packing)
         is_predicted, labels = labels >= 0, labels[labels >= 0]
@@ -80,9 +84,7 @@ def _task(
         if (labels >= lengths[:, None]).any():
             raise ModelError("the batch has spans that reach into its padding, beyond `lengths`")
         is_predicted = torch.ones_like(is_first)
-    else:
-        is_predicted = is_first
-    is_selected = is_predicted | is_first
+    is_selected = is_predicted | (is_first & (head.kind == "tagging")) | head.pools_all_tokens
     return _encoder(config, fields, packing, is_selected) | {
         "predicted": _where(is_predicted[is_selected]),
         "labels": labels,

@@ -66,8 +66,8 @@ def round_inputs(
         starts = torch.cat([inputs["document_starts"], packings[0].starts()[rows + 1 :]])
         rounded["document_starts"] = _extend(starts, _power_of_two(len(starts) - 1) + 1, int(starts[-1]))
 
-    axis = _predicted_axis(config)
-    rounded |= _round_predicted(inputs, packings[-1], axis)
+    axis, head = _predicted_axis(config), getattr(config, "head", None)
+    rounded |= _round_predicted(inputs, packings[-1], axis, bool(head and head.pools_all_tokens))
     sizes = {
         "tokens": len(packings[0].slots),
         "rows": len(packings[0].real),
@@ -112,7 +112,9 @@ def _with_filler_rows(packings: list[Packing], position_limit: int | None) -> li
     return rounded
 
 
-def _round_predicted(inputs: Mapping[str, Tensor], packing: Packing, axis: str) -> dict[str, Tensor]:
+def _round_predicted(
+    inputs: Mapping[str, Tensor], packing: Packing, axis: str, pools_all: bool
+) -> dict[str, Tensor]:
     """Returns `predicted` for the rounded `packing` and, for an encoder, the tokens that its last block computes."""
     predicted, tokens = inputs["predicted"], len(packing.slots)
     filler_firsts = packing.starts()[len(inputs["real"]) : -1].long()
@@ -134,9 +136,9 @@ def _round_predicted(inputs: Mapping[str, Tensor], packing: Packing, axis: str) 
     is_selected = torch.zeros(tokens, dtype=torch.bool).index_fill_(
         0, torch.cat([selected, filler_firsts]), True
     )
-    is_selected |= (~is_selected).cumsum(0) <= size - needed
+    is_selected |= ((~is_selected).cumsum(0) <= size - needed) | pools_all
     numbers = is_selected.cumsum(0) - 1
-    width = 1 if axis == "rows" else packing.real.shape[1]
+    width = 1 if axis == "rows" and not pools_all else packing.real.shape[1]
     selection = Packing.from_lengths(packing.pad(is_selected).sum(1), width)
     rounded = {
         "predicted": numbers[places],

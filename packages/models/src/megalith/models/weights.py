@@ -26,6 +26,7 @@ _FIRST_FIELDS = """
     scale_output final_dropout decoder_start_id
 """.split()
 _FIRST_MOE_FIELDS = "num_experts every router top_k capacity_factor balance_weight residual_network".split()
+_FIRST_HEAD_FIELDS = ("kind", "labels", "pooler", "dropout")
 
 
 def save_model(config: ModelConfig, weights: Mapping[str, Tensor], folder: Source) -> None:
@@ -44,6 +45,10 @@ def _without_unused(values: dict[str, Any], used: dict[str, Any]) -> dict[str, A
     if moe := kept.get("moe"):
         kept["moe"] = {
             field: moe[field] for field in moe if field in used["moe"] or field in _FIRST_MOE_FIELDS
+        }
+    if head := kept.get("head"):
+        kept["head"] = {
+            field: head[field] for field in head if field in used["head"] or field in _FIRST_HEAD_FIELDS
         }
     return kept
 

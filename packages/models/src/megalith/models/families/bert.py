@@ -13,8 +13,9 @@ from ..layers.attention import Context, two_sided_context
 from ..layers.block import Block
 from ..layers.embeddings import make_embedding
 from ..layers.final_states import FinalStates, Readout, own_losses
-from ..layers.heads import TaskHead, VocabularyCall, VocabularyHead, vocab_size
+from ..layers.heads import VocabularyCall, VocabularyHead, vocab_size
 from ..layers.norms import make_norm
+from ..layers.pooling import make_task_head, states_for_head
 from ..layers.stack import Stack
 from ..ops.activations import ACTIVATIONS
 from ..ops.varlen import SpanPlanner
@@ -75,7 +76,7 @@ class Bert(nn.Module):
             make_embedding(config.token_types, config.hidden_size) if config.token_types else None
         )
         self.encoder = Stack(config, (Block(config, n) for n in range(config.num_layers)), two_sided=True)
-        self.head = TaskHead(config.hidden_size, config.head, bias=True) if config.head else None
+        self.head = make_task_head(config.hidden_size, config.head, bias=True) if config.head else None
         if self.head is None and config.token_head_layers:
             self.token_head = TokenHead(config)
         self.sentence_head = SentenceHead(config) if config.sentence_head_layers and not self.head else None
@@ -121,7 +122,8 @@ class Bert(nn.Module):
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x}
         head, rows = self.head or getattr(self, "token_head", None), selected.index_select(0, predicted)
-        states = FinalStates(x.index_select(0, predicted), labels, packing, rows, head, self.embedding.weight)
+        x = states_for_head(self.config.head, x, selection.packing, predicted)
+        states = FinalStates(x, labels, packing, rows, head, self.embedding.weight)
         sums = {**(readout or self.readout)(states, task_inputs)}
         if self.sentence_head is not None:
             assert firsts is not None and sentence_labels is not None
@@ -136,9 +138,8 @@ class Bert(nn.Module):
             self._embed(inputs["tokens"], inputs.get("token_types")),
             Packing(inputs["real"], inputs["slots"]),
         )
-        x = self.encoder(x, self._context(x, packing, selection), selection=selection)[0].index_select(
-            0, inputs["predicted"]
-        )
+        x = self.encoder(x, self._context(x, packing, selection), selection=selection)[0]
+        x = states_for_head(self.config.head, x, selection.packing, inputs["predicted"])
         return self.token_head(x, self.embedding.weight) if self.head is None else self.head(x, packing)
 
     def logits(

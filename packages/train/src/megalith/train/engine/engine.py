@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megalith.parallel import Shard, World, load_shards
 from megalith.train.checkpoint.tensors import WEIGHTS
+from megalith.train.engine.gradient_cache import GradientCache
 from megalith.train.engine.loader import RankBatch
 from megalith.train.interfaces.optimizer import TrainedParameter
 from megalith.train.interfaces.randomness import seed_all
@@ -91,8 +92,8 @@ class Engine:
         """This rank's part of all that a checkpoint holds."""
         return self.weights() | self._optimizer_state()
 
-    def seed(self, step: int) -> None:
-        """A pure function of seed, step and place, so that a checkpoint needs no random state."""
+    def seed(self, step: int, *within: int) -> None:
+        """Seeds the generators by step, rank and any place `within` the step, so that checkpoints need no state."""
         world = self._world
         seed_all(
             self._config.seed,
@@ -100,6 +101,7 @@ class Engine:
             world.replicas.rank,
             world.pipeline.rank,
             world.tensor.rank,
+            *within,
             device=world.device,
         )
 
@@ -124,7 +126,10 @@ class Engine:
         # Dividing by the global counts makes the gradient independent of how the batch is dealt out.
         divisors = counts.clamp(min=1)
         factors = dict(zip(names, (loss_scale / self._world.context.size / divisors).float(), strict=True))
-        sums = self.model.run(batch.micro_batches, factors, batch.fillers)
+        if batch.joint:
+            sums = GradientCache(self.model, self._world, batch).train(factors, partial(self.seed, step))
+        else:
+            sums = self.model.run(batch.micro_batches, factors, batch.fillers)
         scaled_norm = self._parallel.finish_backward()
         self._update(lr, role_rates, scaled_norm, loss_scale)
         self._parallel.align_buffers()
@@ -155,7 +160,10 @@ class Engine:
         sums = {name: self._to_device(0) for name in self._spec.losses}
         counts: Counter[str] = Counter()
         for batch in batches:
-            found = self.model.run(batch.micro_batches, fillers=batch.fillers)
+            if batch.joint:
+                found = GradientCache(self.model, self._world, batch).evaluate()
+            else:
+                found = self.model.run(batch.micro_batches, fillers=batch.fillers)
             sums = {name: total + found.get(name, 0) for name, total in sums.items()}
             counts.update(batch.counts)
         self._parallel.drop_working_copies()

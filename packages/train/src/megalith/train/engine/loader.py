@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from megalith.parallel import World
+from megalith.parallel import Axis, World
 from megalith.train.config.run import RunConfig
 from megalith.train.devices import pinned_for, use_in_this_thread
 from megalith.train.engine.signals import ignore_stop_signals
 from megalith.train.errors import TrainError, is_user_error
 from megalith.train.interfaces.data import Samples
 from megalith.train.interfaces.importing import blame
+from megalith.train.interfaces.joint_loss import LOSS, JointBatch, JointSamples
 from megalith.train.interfaces.simple import DatasetItems
 from megalith.train.preflight.job import Job
 
@@ -36,12 +37,24 @@ class RankBatch:
     """How many terms each loss has in them."""
     work: Counter[str] = field(default_factory=Counter)
     """The spec's, and `samples`."""
+    joint: JointBatch | None = None
+    """The whole global batch, if its loss depends on all of it."""
+    samples: range = range(0)
+    """The samples of `joint` whose loss this rank computes."""
 
 
 class _Piece(NamedTuple):
     batch: Any
     samples: int
-    """0 for a filler."""
+    """Its rows, or 0 for a filler."""
+
+
+class _Share(NamedTuple):
+    """One rank's micro-batches. The other fields are as in `RankBatch`."""
+
+    pieces: list[_Piece]
+    joint: JointBatch | None = None
+    samples: range = range(0)
 
 
 def load_training(job: Job, world: World, batches: Iterable[np.ndarray]) -> Generator[RankBatch]:
@@ -68,7 +81,7 @@ def load_batches(
 ) -> Generator[RankBatch]:
     """This rank's share of each global batch of sample indices, in order. Close it when leaving early."""
     shares = _Shares(source, micro_size, world, job.config)
-    pieces: Iterator[list[_Piece] | Exception] = map(shares.__getitem__, batches)
+    pieces: Iterator[_Share | Exception] = map(shares.__getitem__, batches)
     if workers:
         loader = DataLoader(
             shares,
@@ -101,22 +114,30 @@ def load_batches(
         pieces = iter(())  # Ends the loader processes now, even if a traceback keeps this frame alive.
 
 
-class _Shares(Dataset[list[_Piece] | Exception]):
+class _Shares(Dataset[_Share | Exception]):
     """The ranks take turns at a global batch's micro-batches."""
 
     def __init__(self, source: Samples, micro_size: int, world: World, config: RunConfig) -> None:
         self._source, self._micro_size, self._config = source, micro_size, config
-        self._rank, self._ranks = world.data.rank, world.data.size
+        self._replicas = Axis(world.data.rank, world.data.size)  # A loader process cannot have its group.
 
-    def __getitem__(self, indices: np.ndarray) -> list[_Piece] | Exception:
+    def __getitem__(self, indices: np.ndarray) -> _Share | Exception:
         """A user's error is returned, since a loader process would wrap it in a traceback."""
-        per_rank = -(-len(indices) // (self._micro_size * self._ranks))
-        pieces = np.array_split(indices, per_rank * self._ranks)
+        source, rank, ranks = self._source, self._replicas.rank, self._replicas.size
+        count = -(-len(indices) // (self._micro_size * ranks)) * ranks
         try:
-            return [
-                _Piece(self._source.batch(piece if len(piece) else pieces[0]), len(piece))
-                for piece in pieces[self._rank :: self._ranks]
-            ]
+            if isinstance(source, JointSamples):
+                joint = source.joint_batch(indices, count)
+                own = [*enumerate(joint.sizes)][rank::ranks]
+                batches = [_Piece(joint.micro_batch(number if size else 0), size) for number, size in own]
+                return _Share(batches, joint, self._replicas.part(len(indices)))
+            pieces = np.array_split(indices, count)
+            return _Share(
+                [
+                    _Piece(source.batch(piece if len(piece) else pieces[0]), len(piece))
+                    for piece in pieces[rank::ranks]
+                ]
+            )
         except Exception as error:
             if is_user_error(blamed := blame(error, self._config)):
                 return blamed
@@ -127,10 +148,12 @@ def _unchanged(share: object) -> object:
     return share
 
 
-def _prepare(share: list[_Piece], job: Job, rounds: bool, device: torch.device) -> RankBatch:
+def _prepare(share: _Share, job: Job, rounds: bool, device: torch.device) -> RankBatch:
     spec = job.spec
-    batch = RankBatch(sum(not piece.samples for piece in share))
-    for piece in share:
+    batch = RankBatch(
+        sum(not piece.samples for piece in share.pieces), joint=share.joint, samples=share.samples
+    )
+    for piece in share.pieces:
         inputs, counts, work = spec.prepare(piece.batch)
         inputs = spec.rounded(inputs, job.task.sample_length) if rounds else inputs
         if counts.keys() != set(spec.losses) or work.keys() != set(spec.work):
@@ -142,4 +165,6 @@ def _prepare(share: list[_Piece], job: Job, rounds: bool, device: torch.device) 
         if piece.samples:
             batch.counts.update(counts)
             batch.work.update(work, samples=piece.samples)
+    if share.joint:  # Its micro-batches' rows are not its samples.
+        batch.counts[LOSS] = batch.work["samples"] = len(share.samples)
     return batch

@@ -37,14 +37,21 @@ class GraphedPasses:
         self._stream = torch.cuda.Stream()
         self._pool: Any = None
 
-    def run(self, micro_batches: Sequence[Tensors], factors: Tensors) -> dict[str, Tensor]:
+    def run(
+        self,
+        micro_batches: Sequence[Tensors],
+        factors: Tensors,
+        before_forward: Callable[[int, int], object] | None = None,
+    ) -> dict[str, Tensor]:
         """Leaves the summed gradients in the parameters, and returns the summed outputs."""
         for parameter, gradient in self._gradients.items():
             parameter.grad = gradient
         recordings = [self._recording(inputs, factors) for inputs in micro_batches]
         zero_all(self._gradients.values())
         sums: dict[str, Any] = defaultdict(int)
-        for recording, inputs in zip(recordings, micro_batches, strict=True):
+        for number, (recording, inputs) in enumerate(zip(recordings, micro_batches, strict=True)):
+            if before_forward:
+                before_forward(0, number)
             for buffers, values in ((recording.inputs, inputs), (recording.factors, factors)):
                 for name, buffer in buffers.items():
                     buffer.copy_(values[name], non_blocking=True)

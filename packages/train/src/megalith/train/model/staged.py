@@ -23,6 +23,8 @@ from megalith.train.model.transforms import in_order
 from megalith.train.model.transforms.precision import DTYPES, residual_dtype, weight_dtype
 
 Inputs = Mapping[str, Any]
+BeforeForward = Callable[[int, int], object]
+"""A function that is called before each forward pass, with the numbers of its stage and of its micro-batch."""
 
 
 class StagedModel:
@@ -69,8 +71,17 @@ class StagedModel:
         self._graphs = GraphedPasses(self._run_pipeline, trained) if config.hardware.cuda_graphs else None
         self._is_training: bool | None = None
 
+    @property
+    def replays_graphs(self) -> bool:
+        """Returns whether training replays CUDA graphs, so that no Python code runs inside its passes."""
+        return self._graphs is not None
+
     def run(
-        self, micro_batches: Sequence[Inputs], factors: Inputs | None = None, fillers: int = 0
+        self,
+        micro_batches: Sequence[Inputs],
+        factors: Inputs | None = None,
+        fillers: int = 0,
+        before_forward: BeforeForward | None = None,
     ) -> dict[str, Tensor]:
         """This rank's share of each of the model's sums; tensor-parallel peers have the same share.
 
@@ -80,11 +91,15 @@ class StagedModel:
         self._set_training(factors is not None)
         with torch.set_grad_enabled(factors is not None), self._inside(lambda transform: transform.passes()):
             if self._graphs and factors:
-                return self._graphs.run(micro_batches, factors)
-            return self._run_pipeline(micro_batches, factors, fillers)
+                return self._graphs.run(micro_batches, factors, before_forward)
+            return self._run_pipeline(micro_batches, factors, fillers, before_forward)
 
     def outputs(
-        self, micro_batches: Sequence[Inputs], readout: Readout, training: bool = False
+        self,
+        micro_batches: Sequence[Inputs],
+        readout: Readout,
+        training: bool = False,
+        before_forward: BeforeForward | None = None,
     ) -> list[dict[str, Tensor]]:
         """Returns what `readout` makes of each micro-batch's final states, on the device of every pipeline rank.
 
@@ -98,7 +113,9 @@ class StagedModel:
 
         self._set_training(training)
         with torch.no_grad(), self._inside(lambda transform: transform.passes()):
-            self._run_pipeline([{**inputs, "readout": keep} for inputs in micro_batches], None)
+            self._run_pipeline(
+                [{**inputs, "readout": keep} for inputs in micro_batches], None, 0, before_forward
+            )
         if self._world.pipeline.size == 1:
             return found
         return move_to(self._world.device, self._world.pipeline.gather(move_to(HOST, found))[-1])
@@ -107,12 +124,18 @@ class StagedModel:
         return move_to(self._world.device, inputs)
 
     def _run_pipeline(
-        self, micro_batches: Sequence[Inputs], factors: Inputs | None, fillers: int = 0
+        self,
+        micro_batches: Sequence[Inputs],
+        factors: Inputs | None,
+        fillers: int = 0,
+        before_forward: BeforeForward | None = None,
     ) -> dict[str, Tensor]:
         sums: dict[str, Any] = defaultdict(int)
         staging = self._staging
 
         def forward(stage: int, number: int, received: Inputs) -> tuple[Inputs, Tensor | None]:
+            if before_forward:
+                before_forward(stage, number)
             inputs, place = (
                 self.to_device(micro_batches[number]),
                 {"stage": self._stages[stage]} if staging else {},
