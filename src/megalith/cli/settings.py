@@ -10,6 +10,7 @@ _HELP = """
 \b
 SETTINGS is one of:
   FILE.yaml [key=value ...]   a native or NeMo 1.x file, and overrides
+  NAME [key=value ...]        a shipped config, such as gpt-small-fast
   --flag value ...            Megatron's flags
 
 megalith.<field>=value sets a native field in either. See `megalith explain`.

@@ -14,6 +14,7 @@ from megalith.train.dialects.megatron.programs import PROGRAMS
 from megalith.train.dialects.megatron.tasks import TASKS
 from megalith.train.dialects.nemo import hdf5, heads, pretraining, t5_pairs, tuning
 from megalith.train.dialects.option import Dialect
+from megalith.train.dialects.shipped import settings_file
 from megalith.train.dialects.yaml_file import read_overrides, read_yaml
 from megalith.train.errors import TrainError
 
@@ -90,7 +91,9 @@ def read_command_line(words: list[str]) -> CommandLine:
         )
     if _OVERRIDE.match(first) and not os.path.exists(first):  # noqa: PTH110  Never raises.
         return CommandLine(read_overrides(words, _is_text), None, overridden)
-    given = read_yaml(Path(first), words[1:], _is_text)
+    file = settings_file(first)
+    given = read_yaml(file, words[1:], _is_text)
+    # A user's plug-ins cannot lie beside a shipped config.
     return CommandLine(given, _nemo_dialect(given), overridden, Path(first).parent)
 
 
