@@ -8,11 +8,15 @@ from .config import (
     EmbeddingConfig,
     GptConfig,
     HeadConfig,
+    LatentAttentionConfig,
+    LayerDescription,
+    LocalRotary,
     ModelConfig,
     MoeConfig,
     RerankerConfig,
     RotaryScaling,
     T5Config,
+    unshaped_settings,
 )
 from .errors import ModelError
 from .formats.hf import hf_class, hf_problem, save_hf_model, task_head
@@ -36,9 +40,10 @@ if TYPE_CHECKING:
     from .generation.scheduler import cached_tokens
     from .generation.scoring import Likelihood, log_likelihoods
     from .generation.search import Completion
-    from .layers.experts import RESIDUAL_NETWORK_BLOCKS
+    from .layers.block import block_cost
     from .layers.final_states import FinalStates, Readout, state_positions
     from .layers.heads import VocabularyHead
+    from .layers.parts import Cost, Part, named_parts
     from .ops.attention import CAUSAL_BAND
     from .ops.dropout import Dropout
     from .ops.logits import Teacher
@@ -62,11 +67,11 @@ __all__ = [
     "FLEX_HEAD_WIDTHS",
     "GPU_CHUNK_ROWS",
     "MEGATRON_ACTIVATIONS",
-    "RESIDUAL_NETWORK_BLOCKS",
     "T5",
     "Bert",
     "BertConfig",
     "Completion",
+    "Cost",
     "Dropout",
     "EmbeddingConfig",
     "Filler",
@@ -74,13 +79,17 @@ __all__ = [
     "Gpt",
     "GptConfig",
     "HeadConfig",
+    "LatentAttentionConfig",
+    "LayerDescription",
     "LazyTensor",
     "LazyWeights",
     "Likelihood",
+    "LocalRotary",
     "Model",
     "ModelConfig",
     "ModelError",
     "MoeConfig",
+    "Part",
     "PreparedBatch",
     "Readout",
     "RerankerConfig",
@@ -91,6 +100,7 @@ __all__ = [
     "TokenScores",
     "VocabularyHead",
     "adapter_base",
+    "block_cost",
     "build_model",
     "cached_tokens",
     "check_weights",
@@ -107,6 +117,7 @@ __all__ = [
     "load_weights",
     "log_likelihoods",
     "merge_adapters",
+    "named_parts",
     "nemo_problem",
     "open_model",
     "prepare_batch",
@@ -122,6 +133,7 @@ __all__ = [
     "shapes_of",
     "state_positions",
     "task_head",
+    "unshaped_settings",
     "write_folder",
     "write_safetensors",
 ]
@@ -139,7 +151,8 @@ _NEEDS_TORCH = {
         "linear_log_probs",
         "linear_scores",
     ),
-    "layers.experts": ("RESIDUAL_NETWORK_BLOCKS",),
+    "layers.block": ("block_cost",),
+    "layers.parts": ("Cost", "Part", "named_parts"),
     "ops.dropout": ("Dropout",),
     "ops.attention": ("CAUSAL_BAND",),
     "ops.varlen": ("FLEX_HEAD_WIDTHS",),

@@ -78,5 +78,6 @@ def _sines_and_cosines(config: BertConfig) -> "Tensor":
 
     from ..layers.positions import rotary_angles
 
-    cos, sin = rotary_angles(config, torch.arange(config.max_positions))
+    assert config.rotary is not None
+    cos, sin = rotary_angles(config.rotary, torch.arange(config.max_positions))
     return torch.cat([sin, cos], dim=-1).squeeze(1)

@@ -1,7 +1,18 @@
 """A model's settings as data. Nothing here imports torch."""
 
 from .families import BertConfig, GptConfig, ModelConfig, T5Config, TransformerConfig
-from .sections import DenseLayer, EmbeddingConfig, HeadConfig, MoeConfig, RerankerConfig, RotaryScaling
+from .layers import LayerDescription, Rotary
+from .marks import unshaped_settings
+from .sections import (
+    DenseLayer,
+    EmbeddingConfig,
+    HeadConfig,
+    LatentAttentionConfig,
+    LocalRotary,
+    MoeConfig,
+    RerankerConfig,
+    RotaryScaling,
+)
 
 __all__ = [
     "BertConfig",
@@ -9,10 +20,15 @@ __all__ = [
     "EmbeddingConfig",
     "GptConfig",
     "HeadConfig",
+    "LatentAttentionConfig",
+    "LayerDescription",
+    "LocalRotary",
     "ModelConfig",
     "MoeConfig",
     "RerankerConfig",
+    "Rotary",
     "RotaryScaling",
     "T5Config",
     "TransformerConfig",
+    "unshaped_settings",
 ]

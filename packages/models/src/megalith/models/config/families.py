@@ -1,11 +1,23 @@
 """Architectures as data. A config and a seed determine a model's initial weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from .sections import Frozen, HeadConfig, MoeConfig, Probability, RotaryScaling
+from .layers import LayerDescription, Rotary
+from .marks import RARE, UNSHAPED
+from .sections import (
+    Activation,
+    Frozen,
+    HeadConfig,
+    LatentAttentionConfig,
+    LocalRotary,
+    MoeConfig,
+    Probability,
+    RotaryScaling,
+)
 
 
 class TransformerConfig(Frozen):
@@ -20,7 +32,7 @@ class TransformerConfig(Frozen):
     """Transformer blocks (in T5, those of the encoder)."""
     hidden_size: PositiveInt
     """Width of the residual stream."""
-    num_heads: PositiveInt
+    num_heads: Annotated[PositiveInt, UNSHAPED]
     """Attention heads."""
     num_kv_heads: PositiveInt | None = None
     """Key and value heads, for grouped-query attention; null gives each head its own."""
@@ -30,34 +42,40 @@ class TransformerConfig(Frozen):
     """Inner width of the MLP; null means 4 x hidden_size."""
     vocab_size: PositiveInt | None = None
     """Rows of the embedding table; null takes the tokenizer's size."""
-    positions: Literal["learned", "rotary", "relative", "alibi", "none"] = "learned"
+    positions: Annotated[Literal["learned", "rotary", "relative", "alibi", "none"], UNSHAPED] = "learned"
     """How a token's position is told: a learned table, rotary embeddings, T5's relative bias, ALiBi, or not at all."""
     max_positions: PositiveInt = 512
     """Longest sequence, and the rows of the learned position table. Relative positions have no limit."""
-    rotary_base: PositiveFloat = 10000
+    rotary_base: Annotated[PositiveFloat, UNSHAPED] = 10000
     """Base of the rotary frequencies."""
-    rotary_fraction: float = Field(1.0, gt=0, le=1)
+    rotary_fraction: Annotated[float, UNSHAPED] = Field(1.0, gt=0, le=1)
     """Share of each head's channels that rotary positions turn."""
-    rotary_interpolation: PositiveFloat = 1.0
+    rotary_interpolation: Annotated[PositiveFloat, UNSHAPED] = 1.0
     """Rotary positions are divided by this, to stretch a model over longer sequences."""
-    rotary_scaling: RotaryScaling | None = None
+    rotary_scaling: Annotated[RotaryScaling | None, RARE] = None
     relative_buckets: PositiveInt = 32
     """Distance buckets of the relative position bias."""
-    relative_max_distance: PositiveInt = 128
+    relative_max_distance: Annotated[PositiveInt, UNSHAPED] = 128
     """Distance beyond which the relative position bias stops changing."""
-    norm: Literal["layernorm", "rmsnorm"] = "layernorm"
-    """Kind of normalisation."""
-    norm_position: Literal["pre", "post", "stream"] = "pre"
+    norm: Annotated[Literal["layernorm", "rmsnorm", "rmsnorm1p"], UNSHAPED] = "layernorm"
+    """Kind of normalisation; rmsnorm1p is Gemma's, which multiplies by 1 + weight."""
+    norm_position: Annotated[Literal["pre", "post", "stream"], UNSHAPED] = "pre"
     """pre: norms before each branch and at the end. post: after each add. stream: as pre, on the residual too."""
     embedding_norm: bool | None = None
     """A norm on the embeddings; null has one only with post."""
-    norm_weights: bool = True
+    norm_weights: Annotated[bool, RARE] = True
     """Give the norms a learned scale, and a layernorm its bias."""
-    qk_norm: bool = False
-    """Norm each head's queries and keys, before any rotary positions."""
-    norm_epsilon: PositiveFloat = 1e-5
+    norm_bias: Annotated[bool, RARE] = True
+    """Give a layernorm that has weights a bias too."""
+    first_norm: Annotated[bool, RARE] = True
+    """The first block has a norm before attention; ModernBERT's follows the embeddings' norm, and has none."""
+    output_norms: Annotated[bool, RARE] = False
+    """Also norm each branch's output before the residual add, as Gemma does."""
+    qk_norm: Annotated[bool, UNSHAPED, RARE] = False
+    """Norm each head's queries and keys, before any rotary positions; with latent attention, their latents."""
+    norm_epsilon: Annotated[PositiveFloat, UNSHAPED] = 1e-5
     """Added to the variance in each norm."""
-    activation: Literal["gelu", "gelu_tanh", "relu", "squared_relu", "silu"] = "gelu_tanh"
+    activation: Annotated[Activation, UNSHAPED] = "gelu_tanh"
     """The MLP's activation; gelu is exact and gelu_tanh is its approximation."""
     gated: bool = False
     """Multiply the activation by a second projection (silu gives SwiGLU, gelu GEGLU)."""
@@ -65,12 +83,16 @@ class TransformerConfig(Frozen):
     """Give the blocks' linear layers biases."""
     qkv_bias: bool = False
     """Give the queries, keys and values biases even without `bias`."""
-    branches: Literal["sequential", "parallel", "parallel_one_norm"] = "sequential"
+    branches: Annotated[Literal["sequential", "parallel", "parallel_one_norm"], UNSHAPED, RARE] = "sequential"
     """Whether the MLP follows attention or runs beside it, behind a norm of its own or the same one."""
-    scale_attention: bool = True
+    scale_attention: Annotated[bool, UNSHAPED] = True
     """Divide attention scores by the square root of the head size."""
-    scale_by_layer: bool = False
+    attention_scale: Annotated[PositiveFloat | None, UNSHAPED, RARE] = None
+    """Multiply attention scores by this instead."""
+    scale_by_layer: Annotated[bool, UNSHAPED, RARE] = False
     """Multiply a position bias, and unscaled scores, by the block's number, as NeMo's layer scaling does."""
+    scale_embeddings: Annotated[bool, UNSHAPED, RARE] = False
+    """Multiply the token embeddings by the square root of hidden_size, as Gemma does."""
     tie_embeddings: bool = True
     """Use the embedding table as the output projection."""
     hidden_dropout: Probability = 0.1
@@ -89,12 +111,40 @@ class TransformerConfig(Frozen):
     """Start those matrices at zero instead."""
     embedding_init_std: PositiveFloat | None = None
     """Standard deviation of the initial token and position tables; null is init_std."""
-    logit_softcap: PositiveFloat | None = None
+    logit_softcap: Annotated[PositiveFloat | None, UNSHAPED, RARE] = None
     """The vocabulary's logits z become cap x tanh(z / cap)."""
     z_loss: float = Field(0, ge=0)
     """Weight of the logits' squared log-sum-exp, which is logged as `z_loss` and stays out of val_loss."""
     hf_type: str | None = None
     """The model_type that an export to Hugging Face takes if it can; null takes the first that fits."""
+
+    def layers(self) -> list[LayerDescription]:
+        """Returns the description of each block, in the order in which they run."""
+        return [self._layer(number) for number in range(self.num_layers)]
+
+    def _layer(self, number: int) -> LayerDescription:
+        """Returns the description of a stack's block, counting from 0. A family changes what it adds."""
+        bias_scale = number + 1.0 if self.scale_by_layer else 1.0
+        return LayerDescription(
+            attention="standard",
+            causal=not self.has_encoder,
+            window=None,
+            rotary=self.rotary,
+            scale=(self.attention_scale or self.head_width**-0.5) if self.scale_attention else bias_scale,
+            bias_scale=bias_scale,
+            cross_attention=False,
+            moe=None,
+            attention_norm=self.first_norm or number > 0,
+            mlp_norm=self.branches != "parallel_one_norm",
+            output_norms=self.output_norms,
+        )
+
+    @property
+    def rotary(self) -> Rotary | None:
+        """The rotary embedding of the layers that have none of their own; None with other positions."""
+        if self.positions != "rotary":
+            return None
+        return Rotary(self.rotary_width, self.rotary_base, self.rotary_interpolation, self.rotary_scaling)
 
     @property
     def kv_heads(self) -> int:
@@ -105,6 +155,11 @@ class TransformerConfig(Frozen):
     def head_width(self) -> int:
         """head_size, with its default filled in."""
         return self.head_size or self.hidden_size // self.num_heads
+
+    @property
+    def value_width(self) -> int:
+        """The width of one head's value."""
+        return self.head_width
 
     @property
     def ffn_width(self) -> int:
@@ -118,6 +173,7 @@ class TransformerConfig(Frozen):
 
     @property
     def has_position_bias(self) -> bool:
+        """Whether positions are told by a bias on the attention scores."""
         return self.positions in ("relative", "alibi")
 
     @property
@@ -127,6 +183,7 @@ class TransformerConfig(Frozen):
 
     @property
     def has_qkv_bias(self) -> bool:
+        """Whether the projections to queries, keys and values have biases."""
         return self.bias or self.qkv_bias
 
     @property
@@ -136,7 +193,7 @@ class TransformerConfig(Frozen):
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
-        if self.head_size is None and self.hidden_size % self.num_heads:
+        if self.head_size is None and not getattr(self, "latent", None) and self.hidden_size % self.num_heads:
             raise ValueError(
                 f"hidden_size ({self.hidden_size}) is not a multiple of num_heads ({self.num_heads}); "
                 "change one of them, or set head_size"
@@ -152,6 +209,16 @@ class TransformerConfig(Frozen):
     def _check_block(self) -> Self:
         if self.branches != "sequential" and (self.norm_position != "pre" or isinstance(self, T5Config)):
             raise ValueError("parallel branches are for a BERT or a GPT with norm_position pre")
+        if self.norm_position != "pre":
+            self._refuse_changes(
+                "first_norm", "output_norms", reason=f"with norm_position {self.norm_position}"
+            )
+        if self.norm != "layernorm" or not self.norm_weights:
+            self._refuse_changes("norm_bias", reason="unless the norm is a layernorm with weights")
+        if self.norm == "rmsnorm1p" and not self.norm_weights:
+            raise ValueError("without norm_weights, rmsnorm1p is rmsnorm; use that")
+        if not self.scale_attention:
+            self._refuse_changes("attention_scale", reason="without scale_attention")
         if self.scale_attention and not self.has_position_bias:
             self._refuse_changes("scale_by_layer", reason="on scaled scores with no position bias")
         return self
@@ -182,7 +249,38 @@ class TransformerConfig(Frozen):
         return self
 
 
-class BertConfig(TransformerConfig):
+class SingleStackConfig(TransformerConfig):
+    """What BERT and GPT share: one stack of blocks, some or all of which may attend within a sliding window."""
+
+    window: Annotated[PositiveInt | None, UNSHAPED, RARE] = None
+    """A sliding window: each token sees this many, itself included; in a BERT, this many on each side."""
+    window_pattern: Annotated[str, Field(pattern="^[LG]*L[LG]*$"), UNSHAPED, RARE] = "L"
+    """Which blocks are local (L, with the window) and which global (G). It repeats: Gemma 3's is LLLLLG."""
+    local_rotary: Annotated[LocalRotary | None, RARE] = None
+
+    def is_local(self, number: int) -> bool:
+        """Returns whether that block, counting from 0, attends within the window."""
+        return self.window is not None and self.window_pattern[number % len(self.window_pattern)] == "L"
+
+    def _layer(self, number: int) -> LayerDescription:
+        layer, own = super()._layer(number), self.local_rotary
+        if not self.is_local(number):
+            return layer
+        rotary = Rotary(self.rotary_width, own.base, own.interpolation, own.scaling) if own else layer.rotary
+        return replace(layer, window=self.window, rotary=rotary)
+
+    @model_validator(mode="after")
+    def _check_window(self) -> Self:
+        if self.window is None:
+            self._refuse_changes("window_pattern", "local_rotary", reason="without a window")
+        elif self.has_position_bias:
+            raise ValueError("a sliding window cannot be combined with ALiBi; leave one out")
+        if self.positions != "rotary":
+            self._refuse_changes("local_rotary", reason=f"with {self.positions} positions")
+        return self
+
+
+class BertConfig(SingleStackConfig):
     """An encoder with a masked-token head and, optionally, a two-way sentence head."""
 
     has_decoder: ClassVar[bool] = False
@@ -195,9 +293,22 @@ class BertConfig(TransformerConfig):
     """Linear layers in the sentence-pair head, with tanh between them; 0 leaves the head out."""
     token_head_layers: NonNegativeInt = 1
     """Hidden layers in the masked-token head, before the vocabulary projection; 0 leaves the head out."""
+    head_activation: Annotated[Activation | None, UNSHAPED, RARE] = None
+    """The masked-token head's activation; null is the blocks' with post, and else the exact GELU, as in Megatron."""
+    head_bias: Annotated[bool, RARE] = True
+    """Give biases to the hidden layers of the masked-token head and of a task's head."""
+    output_bias: Annotated[bool, RARE] = True
+    """Add a bias to the vocabulary's logits."""
+    classifier_pooling: Annotated[Literal["cls", "mean"], RARE] = "cls"
+    """ModernBERT: whether a new classifier reads the first token's state, or the mean of all."""
     pooler: bool = False
     """Carry a pretrained pooler, unchanged, where there is no sentence head and no task's head to use it."""
-    head: HeadConfig | None = None
+    head: Annotated[HeadConfig | None, RARE] = None
+
+    @property
+    def token_head_activation(self) -> Activation:
+        """head_activation, with its default filled in."""
+        return self.head_activation or (self.activation if self.norm_position == "post" else "gelu")
 
     @property
     def pooler_name(self) -> str | None:
@@ -209,20 +320,38 @@ class BertConfig(TransformerConfig):
         return "pooler" if self.pooler else None
 
 
-class GptConfig(TransformerConfig):
+class GptConfig(SingleStackConfig):
     """A causal decoder."""
 
     has_encoder: ClassVar[bool] = False
 
     family: Literal["gpt"] = "gpt"
     """Which kind of model this is."""
-    moe: MoeConfig | None = None
+    moe: Annotated[MoeConfig | None, RARE] = None
     """Mixture-of-experts settings; null is a dense model."""
     end_ids: tuple[NonNegativeInt, ...] = ()
     """Tokens that end a prediction, beside the tokenizer's EOS and end of document."""
-    window: PositiveInt | None = None
-    """A sliding window: each token sees this many, itself included."""
-    head: HeadConfig | None = None
+    latent: Annotated[LatentAttentionConfig | None, RARE] = None
+    head: Annotated[HeadConfig | None, RARE] = None
+
+    def _layer(self, number: int) -> LayerDescription:
+        moe = self.moe if number in self.expert_layers else None
+        return replace(super()._layer(number), attention="latent" if self.latent else "standard", moe=moe)
+
+    @property
+    def head_width(self) -> int:
+        """The width of one head's query and key."""
+        return self.latent.key_size + self.latent.rotary_size if self.latent else super().head_width
+
+    @property
+    def value_width(self) -> int:
+        """The width of one head's value."""
+        return self.latent.value_size if self.latent else self.head_width
+
+    @property
+    def rotary_width(self) -> int:
+        """Channels of each head that rotary positions turn."""
+        return self.latent.rotary_size if self.latent else super().rotary_width
 
     @property
     def expert_layers(self) -> Sequence[int]:
@@ -241,6 +370,15 @@ class GptConfig(TransformerConfig):
         return (self.moe and self.moe.ffn_size) or self.ffn_width
 
     @model_validator(mode="after")
+    def _check_latent(self) -> Self:
+        if self.latent and self.positions != "rotary":
+            raise ValueError("latent attention needs rotary positions; set positions: rotary")
+        if self.latent:
+            unused = ("num_kv_heads", "head_size", "rotary_fraction", "qkv_bias")
+            self._refuse_changes(*unused, reason="with latent attention, whose section has the sizes")
+        return self
+
+    @model_validator(mode="after")
     def _check_experts(self) -> Self:
         if self.moe and not self.expert_layers:
             raise ValueError(
@@ -254,8 +392,6 @@ class GptConfig(TransformerConfig):
                 f"the experts' grouped products need hidden_size ({self.hidden_size}) and ffn_size "
                 f"({self.expert_width}) to be multiples of 8; round them up"
             )
-        if self.window and self.has_position_bias:
-            raise ValueError("a sliding window cannot be combined with ALiBi; leave one out")
         if self.head and self.head.kind in ("tagging", "spans"):
             raise ValueError(f"a {self.head.kind} head needs an encoder, and a GPT sees no later token")
         return self
@@ -272,7 +408,7 @@ class T5Config(TransformerConfig):
     """The decoder uses the encoder's table of learned positions, as in Megatron's T5."""
     output_bias: bool = True
     """Add a bias to the logits."""
-    scale_output: bool = False
+    scale_output: Annotated[bool, UNSHAPED] = False
     """Divide the decoder's output by sqrt(hidden_size) before projecting it, as Google's T5 v1.0 does."""
     final_dropout: bool = False
     """Apply hidden_dropout after each stack's last norm too, as Google's T5 does."""
@@ -280,6 +416,11 @@ class T5Config(TransformerConfig):
     """The token that decoding starts from; null takes the tokenizer's BOS."""
     end_ids: tuple[NonNegativeInt, ...] = ()
     """Tokens that end a prediction, beside the tokenizer's EOS and end of document."""
+
+    def layers(self) -> list[LayerDescription]:
+        """Returns the descriptions of the encoder's blocks, and then the decoder's."""
+        decoder = (self._layer(number) for number in range(self.decoder_layers))
+        return [*super().layers(), *(replace(layer, causal=True, cross_attention=True) for layer in decoder)]
 
     @property
     def decoder_layers(self) -> int:

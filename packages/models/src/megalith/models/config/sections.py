@@ -1,17 +1,22 @@
-"""The sections inside a model's config: rotary scaling, experts, and a task's head."""
+"""The sections inside a model's config: rotary scaling, latent attention, experts, and a task's head."""
 
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from .marks import UNSHAPED
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "squared_relu", "silu"]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Frozen(BaseModel):
+    """The base of every config: it is immutable, and rejects unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     def _refuse_changes(self, *fields: str, reason: str) -> None:
-        """Values are compared with the defaults, so that a config written out in full reads back."""
+        """Raises if any of these fields differs from its default. A config that is written out in full passes."""
         for field in fields:
             if getattr(self, field) != type(self).model_fields[field].default:
                 raise ValueError(f"{field} has no effect {reason}; leave it out")
@@ -20,11 +25,11 @@ class Frozen(BaseModel):
 class RotaryScaling(Frozen):
     """Stretches the slow rotary frequencies over a longer context, and keeps the fast ones."""
 
-    kind: Literal["llama3", "yarn"]
+    kind: Annotated[Literal["llama3", "yarn"], UNSHAPED]
     """Llama 3's rule, or YaRN's."""
-    factor: PositiveFloat
+    factor: Annotated[PositiveFloat, UNSHAPED]
     """The slowest frequencies are divided by this."""
-    original_positions: PositiveInt
+    original_positions: Annotated[PositiveInt, UNSHAPED]
     """The context that the model first had."""
     slow_turns: PositiveFloat = 1
     """Channels that turn less often than this within that context are stretched in full."""
@@ -49,6 +54,33 @@ class RotaryScaling(Frozen):
         return self
 
 
+class LocalRotary(Frozen):
+    """The rotary embedding of the blocks that have the window, where it differs from that of the global blocks."""
+
+    base: Annotated[PositiveFloat, UNSHAPED] = 10000
+    """Base of their rotary frequencies."""
+    interpolation: Annotated[PositiveFloat, UNSHAPED] = 1.0
+    """Their positions are divided by this."""
+    scaling: RotaryScaling | None = None
+
+
+class LatentAttentionConfig(Frozen):
+    """Multi-head latent attention, as in DeepSeek-V3: keys and values are projected up from a narrow latent vector."""
+
+    query_rank: PositiveInt | None = None
+    """Width of the queries' latent; null projects them straight from the input."""
+    kv_rank: PositiveInt = 512
+    """Width of the latent of the keys and values."""
+    key_size: PositiveInt = 128
+    """Channels of each head's query and key that have no positions."""
+    rotary_size: PositiveInt = Field(64, multiple_of=2)
+    """Their further channels, with rotary positions. All heads share this part of the key."""
+    value_size: PositiveInt = 128
+    """Width of each head's value."""
+    interleaved: Annotated[bool, UNSHAPED] = True
+    """Rotate neighbouring channels as pairs, and not each channel with the one half-way along."""
+
+
 class MoeConfig(Frozen):
     """Experts that replace the MLP in some blocks."""
 
@@ -60,15 +92,21 @@ class MoeConfig(Frozen):
     """The blocks that have experts, counting from 0, in place of `every`."""
     ffn_size: PositiveInt | None = None
     """Inner width of an expert; null is that of the model's MLP."""
-    router: Literal["topk", "expert_choice"] = "topk"
+    router: Annotated[Literal["topk", "expert_choice"], UNSHAPED] = "topk"
     """topk: tokens choose experts. expert_choice: experts choose tokens, which is not causal."""
-    top_k: PositiveInt = 1
+    top_k: Annotated[PositiveInt, UNSHAPED] = 1
     """Experts that each token is sent to."""
-    scores: Literal["softmax", "sigmoid"] = "softmax"
+    groups: Annotated[PositiveInt, UNSHAPED] = 1
+    """Grouped routing: the experts form this many equal groups, and a token chooses among its best groups only."""
+    top_groups: Annotated[PositiveInt, UNSHAPED] = 1
+    """The groups that a token may choose from."""
+    group_score_experts: Annotated[PositiveInt | None, UNSHAPED] = None
+    """A group's score is the sum of this many of its best gates; null is top_k / top_groups, as in Megatron."""
+    scores: Annotated[Literal["softmax", "sigmoid"], UNSHAPED] = "softmax"
     """How the router's logits become gates."""
     renormalise: bool | None = None
     """Scale a token's chosen gates to a sum of 1; null does so when top_k is above 1."""
-    gate_scale: PositiveFloat = 1
+    gate_scale: Annotated[PositiveFloat, UNSHAPED] = 1
     """Multiplies the chosen gates."""
     capacity_factor: PositiveFloat | None = None
     """An expert's room per sequence, relative to an even share; null drops nothing (1.0 in expert choice)."""
@@ -95,10 +133,47 @@ class MoeConfig(Frozen):
         """renormalise, with its default filled in."""
         return self.top_k > 1 if self.renormalise is None else self.renormalise
 
+    @property
+    def scoring_experts(self) -> int:
+        """group_score_experts, with its default filled in."""
+        return self.group_score_experts or max(1, self.top_k // self.top_groups)
+
+    @property
+    def visits(self) -> float:
+        """How many experts a token passes, on average."""
+        return self.top_k if self.router == "topk" else self.capacity_factor or 1
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        if self.groups == 1:
+            self._refuse_changes("top_groups", "group_score_experts", reason="with one group")
+            return self
+        size, rest = divmod(self.num_experts, self.groups)
+        if rest:
+            raise ValueError(f"groups ({self.groups}) does not divide num_experts ({self.num_experts})")
+        if self.top_groups > self.groups:
+            raise ValueError(f"top_groups ({self.top_groups}) exceeds groups ({self.groups}); lower it")
+        if self.top_k > self.top_groups * size:
+            raise ValueError(
+                f"top_k ({self.top_k}) exceeds the {self.top_groups * size} experts in top_groups "
+                f"({self.top_groups}) groups; raise top_groups"
+            )
+        if self.scoring_experts > size:
+            raise ValueError(f"group_score_experts ({self.scoring_experts}) exceeds a group's {size} experts")
+        return self
+
     @model_validator(mode="after")
     def _check_router(self) -> Self:
         if self.router == "expert_choice":
-            unused = ("top_k", "balance_weight", "z_weight", "bias_rate", "renormalise", "gate_scale")
+            unused = (
+                "top_k",
+                "balance_weight",
+                "z_weight",
+                "bias_rate",
+                "renormalise",
+                "gate_scale",
+                "groups",
+            )
             self._refuse_changes(*unused, reason="with the expert_choice router")
         if self.layers:
             self._refuse_changes("every", reason="beside a list of layers")
@@ -167,8 +242,10 @@ class HeadConfig(Frozen):
     """A class or a number for each text, a tag for each word, an answer's first and last token, or a vector."""
     labels: tuple[str, ...] = ()
     """The names of the classes or the tags."""
-    pooler: Literal["tanh", "relu", "gelu", "gelu_tanh"] | None = None
+    pooler: Literal["tanh"] | Activation | None = None
     """The activation of a dense layer before the output; null has no such layer."""
+    norm: bool = False
+    """A norm after that layer, as in ModernBERT."""
     dropout: Probability = 0.0
     """Dropout before the output."""
     multi_label: bool = False
@@ -195,6 +272,8 @@ class HeadConfig(Frozen):
             raise ValueError("a head has an embedding section if its kind is embedding, and only then")
         if self.embedding:
             self._refuse_changes("pooler", "dropout", reason="in an embedding head")
+        if not self.pooler:
+            self._refuse_changes("norm", reason="without a pooler")
         if self.kind != "regression":
             self._refuse_changes("reranker", reason=f"in a {self.kind} head")
         if self.kind in ("tagging", "spans"):

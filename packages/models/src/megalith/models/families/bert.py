@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from ..config import BertConfig
 from ..errors import ModelError
 from ..layers.attention import Context, two_sided_context
-from ..layers.block import Block
 from ..layers.embeddings import make_embedding
 from ..layers.final_states import FinalStates, Readout, own_losses
 from ..layers.heads import VocabularyCall, VocabularyHead, vocab_size
@@ -28,11 +27,11 @@ class TokenHead(nn.Module):
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         width = config.hidden_size
-        # Megatron's head keeps the exact GELU, whatever the blocks use.
-        self.activation = config.activation if config.norm_position == "post" else "gelu"
-        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(config.token_head_layers))
+        self.activation = config.token_head_activation
+        layers = (nn.Linear(width, width, config.head_bias) for _ in range(config.token_head_layers))
+        self.layers = nn.ModuleList(layers)
         self.norm = make_norm(config)
-        self.vocabulary = VocabularyHead(config, bias=True)
+        self.vocabulary = VocabularyHead(config, bias=config.output_bias)
 
     def forward(
         self,
@@ -75,8 +74,8 @@ class Bert(nn.Module):
         self.type_embedding = (
             make_embedding(config.token_types, config.hidden_size) if config.token_types else None
         )
-        self.encoder = Stack(config, (Block(config, n) for n in range(config.num_layers)), two_sided=True)
-        self.head = make_task_head(config.hidden_size, config.head, bias=True) if config.head else None
+        self.encoder = Stack(config, config.layers())
+        self.head = make_task_head(config, config.head, bias=True) if config.head else None
         if self.head is None and config.token_head_layers:
             self.token_head = TokenHead(config)
         self.sentence_head = SentenceHead(config) if config.sentence_head_layers and not self.head else None
@@ -122,8 +121,8 @@ class Bert(nn.Module):
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x}
         head, rows = self.head or getattr(self, "token_head", None), selected.index_select(0, predicted)
-        x = states_for_head(self.config.head, x, selection.packing, predicted)
-        states = FinalStates(x, labels, packing, rows, head, self.embedding.weight)
+        read = states_for_head(self.config.head, x, selection.packing, predicted)
+        states = FinalStates(read, labels, packing, rows, head, self.embedding.weight)
         sums = {**(readout or self.readout)(states, task_inputs)}
         if self.sentence_head is not None:
             assert firsts is not None and sentence_labels is not None

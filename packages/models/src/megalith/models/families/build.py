@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..config import BertConfig, GptConfig, ModelConfig, T5Config
-from ..layers.attention import CrossAttention, SelfAttention
+from ..layers.attention import Attention
 from ..layers.experts import ResidualBlock
 from ..layers.mlp import Mlp
+from ..layers.norms import ZeroCentredRmsNorm
 from ..tensors.lazy import LazyTensor, LazyWeights
 from .bert import Bert
 from .gpt import Gpt
@@ -65,13 +66,13 @@ def _starts(model: Model) -> dict[Tensor, tuple[float, float]]:
     for stack in model.stacks() if config.scaled_init or config.zero_init else ():
         scaled = 0.0, 0.0 if config.zero_init else config.init_std / (2 * len(stack.blocks)) ** 0.5
         for module in stack.modules():
-            if isinstance(module, Mlp | SelfAttention | CrossAttention):
+            if isinstance(module, Mlp | Attention):
                 starts[
                     module.get_parameter("down.weight" if isinstance(module, Mlp) else "output.weight")
                 ] = scaled
     for module in model.modules():
         if isinstance(module, nn.LayerNorm | nn.RMSNorm) and module.weight is not None:
-            starts[module.weight] = 1, 0
+            starts[module.weight] = (0 if isinstance(module, ZeroCentredRmsNorm) else 1), 0
         elif isinstance(module, ResidualBlock):
             starts[module.down.weight] = 0, 0
         if isinstance(bias := getattr(module, "bias", None), Tensor):

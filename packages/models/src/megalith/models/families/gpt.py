@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ..config import GptConfig
 from ..layers.attention import Context
-from ..layers.block import Block
 from ..layers.embeddings import make_embedding
 from ..layers.final_states import FinalStates, Readout, own_losses
 from ..layers.heads import VocabularyHead, vocab_size
@@ -27,12 +26,8 @@ class Gpt(nn.Module):
         self.config = config
         self.planner = SpanPlanner(config)
         self.embedding = make_embedding(vocab_size(config), config.hidden_size)
-        has_experts = set(config.expert_layers)
-        blocks = (
-            Block(config, n, moe=config.moe if n in has_experts else None) for n in range(config.num_layers)
-        )
-        self.decoder = Stack(config, blocks, two_sided=False)
-        self.head = make_task_head(config.hidden_size, config.head, bias=False) if config.head else None
+        self.decoder = Stack(config, config.layers())
+        self.head = make_task_head(config, config.head, bias=False) if config.head else None
         if self.head is None:
             self.token_head = VocabularyHead(config, bias=False)
         self.readout: Readout = own_losses

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from ..config import T5Config
 from ..layers.attention import Context, Memory, two_sided_context
-from ..layers.block import Block
 from ..layers.embeddings import make_embedding
 from ..layers.final_states import FinalStates, Readout, own_losses
 from ..layers.heads import VocabularyHead, vocab_size
@@ -26,13 +25,11 @@ class T5(nn.Module):
         self.config = config
         self.planner = SpanPlanner(config)
         self.embedding = make_embedding(vocab_size(config), config.hidden_size)
-        blocks = (Block(config, n) for n in range(config.num_layers))
-        self.encoder = Stack(config, blocks, two_sided=True, final_dropout=config.final_dropout)
-        blocks = (Block(config, n, cross_attention=True) for n in range(config.decoder_layers))
+        layers = config.layers()
+        self.encoder = Stack(config, layers[: config.num_layers], final_dropout=config.final_dropout)
         self.decoder = Stack(
             config,
-            blocks,
-            two_sided=False,
+            layers[config.num_layers :],
             final_dropout=config.final_dropout,
             has_table=not config.share_positions,
         )

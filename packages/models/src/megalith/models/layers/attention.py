@@ -4,11 +4,12 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from ..config import TransformerConfig
+from ..config import LayerDescription, TransformerConfig
 from ..ops.attention import DotProduct, SpanProduct
 from ..ops.varlen import SpanPlanner, Spans
 from ..packing import Packing, Selection
 from .norms import make_norm
+from .parts import Cost, Part
 from .positions import rotate
 
 
@@ -55,7 +56,8 @@ class Context(NamedTuple):
     """If set, attention has no padding, and `mask` can only be a bias that all sequences share."""
     selected_spans: Spans | None = None
     """The same for the last block, when it serves a selection."""
-    rotary: tuple[Tensor, Tensor] | None = None
+    rotary: dict[str, tuple[Tensor, Tensor]] | None = None
+    """The cosines and sines of each rotary embedding in the stack, by the `repr` of its description."""
     memory: Memory | None = None
     """May be left out once its keys and values are in the cache."""
     memory_mask: Tensor | None = None
@@ -74,38 +76,42 @@ def _by_head(packed: Tensor, packing: Packing) -> Tensor:
     return packing.pad(packed).transpose(1, 2)
 
 
-class _Attention(nn.Module):
-    def __init__(self, config: TransformerConfig, number: int) -> None:
+class Attention(nn.Module):
+    """The base of every kind of attention. A kind makes the queries, keys and values, and has an `output` layer."""
+
+    output: nn.Module
+
+    def __init__(self, config: TransformerConfig, layer: LayerDescription) -> None:
         super().__init__()
-        self.query_norm, self.key_norm = (
-            make_norm(config, config.head_width) if config.qk_norm else nn.Identity() for _ in range(2)
-        )
-        self.dot_product, self.span_product = DotProduct(config, number), SpanProduct(config, number)
-        # Where ranks that each have some of the tokens trade them for some of the heads, and back.
+        self.rotary_name = repr(layer.rotary)
+        self.dot_product, self.span_product = DotProduct(config), SpanProduct(config)
+        for product in (self.dot_product, self.span_product):
+            product.scale, product.bias_scale, product.window = layer.scale, layer.bias_scale, layer.window
+        # Context parallelism trades tokens for heads here, and back.
         self.to_heads, self.to_rows = nn.Identity(), nn.Identity()
+        self.parts = {
+            "to_heads": Part(context="to_heads"),
+            "to_rows": Part(context="to_rows"),
+            "output": Part("row", lora="attention_output"),
+        }
 
+    @staticmethod
+    def cost(config: TransformerConfig) -> Cost:
+        """Returns what one token costs in this kind of attention."""
+        raise NotImplementedError
 
-class SelfAttention(_Attention):
-    """The rows of `qkv` go by key-value group: its query heads, its key, then its value."""
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context, selection: Selection | None
+    ) -> Tensor:
+        """Applies rotary positions, self-attention and the output layer to [tokens, heads, width] projections.
 
-    def __init__(self, config: TransformerConfig, number: int = 0) -> None:
-        super().__init__(config, number)
-        width = config.head_width
-        self.group_shape = (config.num_heads // config.kv_heads + 2, width)
-        self.qkv = nn.Linear(
-            config.hidden_size, (config.num_heads + 2 * config.kv_heads) * width, config.has_qkv_bias
-        )
-        self.output = nn.Linear(config.num_heads * width, config.hidden_size, config.bias)
-
-    def forward(self, x: Tensor, context: Context, selection: Selection | None = None) -> Tensor:
-        """[tokens, hidden] to the same, or to [selected, hidden]."""
+        Returns [tokens, hidden], or [selected, hidden].
+        """
         packing = context.packing
-        groups = self.qkv(x).unflatten(-1, (-1, *self.group_shape))
-        query, key, value = (part.flatten(1, 2) for part in groups.split([groups.shape[2] - 2, 1, 1], dim=2))
-        normed = self.query_norm(query).to(value.dtype), self.key_norm(key).to(value.dtype), value
-        query, key, value = (packing.trim(self.to_heads(part)) for part in normed)
+        query, key, value = (packing.trim(self.to_heads(part)) for part in (query, key, value))
         if context.rotary is not None:
-            query, key = rotate(query, *context.rotary), rotate(key, *context.rotary)
+            cos, sin = context.rotary[self.rotary_name]
+            query, key = rotate(query, cos, sin), rotate(key, cos, sin)
         if context.cache is not None:
             own = self.dot_product
             mixed = context.cache.attend(
@@ -126,19 +132,82 @@ class SelfAttention(_Attention):
         return self.output(self.to_rows(packing.pack(mixed)).flatten(1))
 
 
-class CrossAttention(_Attention):
-    """The rows of `key_value` go by head: its key, then its value."""
+def _head_norm(config: TransformerConfig) -> nn.Module:
+    return make_norm(config, config.head_width) if config.qk_norm else nn.Identity()
 
-    def __init__(self, config: TransformerConfig, number: int = 0) -> None:
-        super().__init__(config, number)
+
+class SelfAttention(Attention):
+    """Multi-head or grouped-query self-attention.
+
+    The rows of `qkv` go by key-value group (its query heads, its key, its value), so splitting rows splits heads.
+    """
+
+    def __init__(self, config: TransformerConfig, layer: LayerDescription) -> None:
+        super().__init__(config, layer)
+        width, group = config.head_width, config.num_heads // config.kv_heads
+        self.group_shape = (group + 2, width)
+        self.query_norm, self.key_norm = _head_norm(config), _head_norm(config)
+        self.qkv = nn.Linear(config.hidden_size, config.kv_heads * (group + 2) * width, config.has_qkv_bias)
+        self.output = nn.Linear(config.num_heads * width, config.hidden_size, config.bias)
+        self.parts |= {
+            "qkv": Part("column", lora="attention_qkv", fused_rows=(group * width, width, width)),
+            "query_norm": Part("per_head"),
+            "key_norm": Part("per_head"),
+        }
+
+    @staticmethod
+    def cost(config: TransformerConfig) -> Cost:
+        queries, keys = config.num_heads * config.head_width, config.kv_heads * config.head_width
+        grouped = {"num_kv_heads": config.num_kv_heads} if config.num_kv_heads else {}
+        return Cost(
+            weights=2 * config.hidden_size * (queries + keys),
+            attention_width=queries,
+            exchanged=2 * (queries + keys),
+            saved_split=(queries + keys) * (2 + (config.positions == "rotary") + config.qk_norm),
+            split_sizes={"num_heads": config.num_heads, **grouped},
+        )
+
+    def forward(self, x: Tensor, context: Context, selection: Selection | None = None) -> Tensor:
+        """Maps [tokens, hidden] to the same shape, or to [selected, hidden]."""
+        groups = self.qkv(x).unflatten(-1, (-1, *self.group_shape))
+        query, key, value = (part.flatten(1, 2) for part in groups.split([groups.shape[2] - 2, 1, 1], dim=2))
+        query, key = self.query_norm(query).to(value.dtype), self.key_norm(key).to(value.dtype)
+        return self.attend(query, key, value, context, selection)
+
+
+class CrossAttention(Attention):
+    """Attention from a decoder's tokens to the encoder's output. The rows of `key_value` go by head: key, value."""
+
+    def __init__(self, config: TransformerConfig, layer: LayerDescription) -> None:
+        super().__init__(config, layer)
         self.width = config.head_width
+        self.query_norm, self.key_norm = _head_norm(config), _head_norm(config)
         self.query = nn.Linear(config.hidden_size, config.num_heads * self.width, config.has_qkv_bias)
         self.key_value = nn.Linear(config.hidden_size, 2 * config.kv_heads * self.width, config.has_qkv_bias)
-        self.own_heads = nn.Identity()  # Such ranks all have the whole memory.
+        self.own_heads = nn.Identity()  # Every context-parallel rank has the encoder's whole output.
         self.output = nn.Linear(config.num_heads * self.width, config.hidden_size, config.bias)
+        self.parts |= {
+            "query": Part("column", lora="attention_qkv"),
+            "key_value": Part(
+                "column", lora="attention_qkv", whole_sequences=True, fused_rows=(self.width,) * 2
+            ),
+            "query_norm": Part("per_head"),
+            "key_norm": Part("per_head"),
+            "own_heads": Part(context="own_heads"),
+        }
+
+    @staticmethod
+    def cost(config: TransformerConfig) -> Cost:
+        queries, keys = config.num_heads * config.head_width, config.kv_heads * config.head_width
+        return Cost(
+            weights=2 * config.hidden_size * queries,
+            saved_split=2 * queries,
+            encoder_weights=2 * config.hidden_size * keys,
+            encoder_saved=2 * keys,
+        )
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """[tokens, hidden] to the same."""
+        """Maps [tokens, hidden] to the same shape."""
         packing, memory = context.packing, context.memory
         query = self.query(x).unflatten(-1, (-1, self.width))
         query = packing.trim(self.to_heads(self.query_norm(query).to(query.dtype)))

@@ -12,6 +12,7 @@ from ..ops.devices import compute_dtype
 from ..ops.grouped_matmul import grouped_mm
 from ..packing import Packing
 from .mlp import Mlp
+from .parts import Cost, Part
 from .routing import Router, RouterStats, route_expert_choice, route_top_k
 
 RESIDUAL_NETWORK_BLOCKS = 6
@@ -25,6 +26,7 @@ class StackedLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
         self.bias = nn.Parameter(torch.empty(experts, out_features)) if bias else None
         self.product = nn.Identity()  # Where a layer that is split by input sums its parts.
+        self.parts: dict[str, Part] = {}
         self.accumulating_product: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
         """Of rows, weight and the ends of each expert's rows. It adds the weight's gradient to the step's sum."""
 
@@ -47,8 +49,16 @@ class StackedLinear(nn.Module):
 
 
 class Experts(Mlp):
+    """The MLPs of all the routed experts, with their matrices stacked."""
+
     def __init__(self, config: TransformerConfig, moe: MoeConfig) -> None:
         super().__init__(config, moe.ffn_size, partial(StackedLinear, moe.num_experts))
+        self.parts = {
+            "gate": Part("stacked_column"),
+            "up": Part("stacked_column"),
+            "down": Part("stacked_row"),
+        }
+        self.down.parts = {"product": Part("sums_shards")}  # type: ignore[assignment]
 
 
 class ResidualBlock(nn.Module):
@@ -59,6 +69,7 @@ class ResidualBlock(nn.Module):
         self.norm = nn.LayerNorm(config.hidden_size, config.norm_epsilon)
         self.up = nn.Linear(config.hidden_size, 4 * config.hidden_size)
         self.down = nn.Linear(4 * config.hidden_size, config.hidden_size)
+        self.parts = {"up": Part("column"), "down": Part("row")}
 
     def forward(self, z: Tensor) -> Tensor:
         return z + self.down(self.up(self.norm(z)).relu())
@@ -78,6 +89,25 @@ class MixtureOfExperts(nn.Module):
         self.shared_gate = nn.Linear(config.hidden_size, 1, bias=False) if moe.shared_gate else None
         # Routing needs whole sequences, where a rank has only some of their tokens.
         self.all_rows, self.own_rows = nn.Identity(), nn.Identity()
+        # Every tensor-parallel rank routes all the tokens, and has a slice of each expert.
+        self.parts = {
+            "experts": Part("feeds_shards"),
+            "all_rows": Part(context="all_rows"),
+            "own_rows": Part(context="own_rows"),
+        }
+
+    @staticmethod
+    def cost(config: TransformerConfig, moe: MoeConfig) -> Cost:
+        """Returns what a token costs in the experts that it passes. The router's small matrix is left out."""
+        hidden, networks = config.hidden_size, RESIDUAL_NETWORK_BLOCKS * moe.residual_network
+        width = moe.visits * (moe.ffn_size or config.ffn_width) + (moe.shared_size or 0)
+        return Mlp.cost(config, width) + Cost(
+            expert_visits=moe.visits,
+            saved_split=4 * hidden * networks,
+            saved_whole=hidden * (2 * moe.visits - 1 + networks),
+            saved_fp32=hidden * (moe.visits + 1 + networks),
+            split_sizes={"moe.shared_size": moe.shared_size} if moe.shared_size else {},
+        )
 
     def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, RouterStats]:
         """[tokens, hidden] to the same."""

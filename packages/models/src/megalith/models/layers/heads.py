@@ -15,6 +15,7 @@ from ..ops.dropout import Dropout
 from ..ops.logits import Softmax, soft_capped
 from ..ops.vocabulary_loss import linear_cross_entropy
 from ..packing import Packing
+from .norms import make_norm
 
 
 def vocab_size(config: TransformerConfig) -> int:
@@ -74,19 +75,21 @@ def token_sums(loss: Tensor) -> dict[str, Tensor]:
 
 
 class TaskHead(nn.Module):
-    """An optional pooler, dropout, and a linear output."""
+    """Applies an optional dense layer (the pooler) and norm, then dropout and a linear output."""
 
-    def __init__(self, width: int, config: HeadConfig, *, bias: bool) -> None:
+    def __init__(self, model: TransformerConfig, config: HeadConfig, *, bias: bool) -> None:
         super().__init__()
-        self.config = config
-        self.pooler = nn.Linear(width, width) if config.pooler else None
+        self.config, width = config, model.hidden_size
+        self.pooler = nn.Linear(width, width, getattr(model, "head_bias", True)) if config.pooler else None
+        self.norm = make_norm(model) if config.norm else nn.Identity()
         self.dropout = Dropout(config.dropout)
         self.output = nn.Linear(width, config.outputs, bias)
 
     def forward(self, hidden: Tensor, packing: Packing) -> Tensor:
         """[rows, outputs] in fp32. Spans take every token, and give [batch, 2, length] with -inf at the padding."""
         if self.pooler is not None:
-            hidden = ACTIVATIONS.get(str(self.config.pooler), torch.tanh)(self.pooler(hidden))
+            activation = ACTIVATIONS.get(str(self.config.pooler), torch.tanh)
+            hidden = self.norm(activation(self.pooler(hidden)).to(hidden.dtype))
         logits = self.output(self.dropout(hidden)).float()
         if self.config.kind != "spans":
             return logits

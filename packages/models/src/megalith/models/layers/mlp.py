@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from ..config import TransformerConfig
 from ..ops.activations import ACTIVATIONS
 from ..ops.dropout import Dropout
+from .parts import Cost, Part
 
 
 class Projections(nn.Module):
@@ -17,7 +18,7 @@ class Projections(nn.Module):
 
 
 class Mlp(nn.Module):
-    """down(act(up(x))), or down(act(gate(x)) * up(x)) when gated."""
+    """Computes down(act(up(x))), or down(act(gate(x)) * up(x)) if it is gated."""
 
     def __init__(
         self,
@@ -33,9 +34,25 @@ class Mlp(nn.Module):
         self.project = Projections()
         self.activation = config.activation
         self.dropout = Dropout(config.ffn_dropout)
+        self.parts = {
+            "project": Part("shared_input"),
+            "gate": Part("shared_column", lora="mlp_in"),
+            "up": Part("shared_column", lora="mlp_in"),
+            "down": Part("row", lora="mlp_out"),
+        }
+
+    @staticmethod
+    def cost(config: TransformerConfig, width: float) -> Cost:
+        """Returns what a token costs in an MLP of that inner width."""
+        return Cost(
+            weights=(2 + config.gated) * config.hidden_size * width,
+            inner_width=width,
+            saved_split=((1 if config.activation == "relu" else 2) + 2 * config.gated) * width,
+            saved_masks=width * bool(config.ffn_dropout),
+        )
 
     def forward(self, x: Tensor, *groups: object) -> Tensor:
-        """[tokens, hidden] to the same. Stacked experts are also told which rows are whose."""
+        """Maps [tokens, hidden] to the same shape. `groups` tell stacked experts which rows belong to which."""
         activation = ACTIVATIONS[self.activation]
         inner, *gates = self.project(x, [self.up] if self.gate is None else [self.up, self.gate], *groups)
         inner = activation(gates[0]) * inner if gates else activation(inner)

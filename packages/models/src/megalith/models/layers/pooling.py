@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..config import EmbeddingConfig, HeadConfig
+from ..config import EmbeddingConfig, HeadConfig, TransformerConfig
 from ..errors import ModelError
 from ..ops.activations import ACTIVATIONS
 from ..packing import Packing
@@ -53,6 +53,8 @@ class EmbeddingHead(TaskHead):
         raise ModelError("an embedding model has no loss of its own; `predict` gives its vectors")
 
 
-def make_task_head(width: int, config: HeadConfig, *, bias: bool) -> TaskHead:
+def make_task_head(model: TransformerConfig, config: HeadConfig, *, bias: bool) -> TaskHead:
     """Returns the module for a task's head. `bias` says whether a classifier's output has one."""
-    return EmbeddingHead(width, config) if config.embedding else TaskHead(width, config, bias=bias)
+    return (
+        EmbeddingHead(model.hidden_size, config) if config.embedding else TaskHead(model, config, bias=bias)
+    )

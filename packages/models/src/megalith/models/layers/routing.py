@@ -62,7 +62,8 @@ def route_top_k(
 
     `bias` counts in the choice alone. The routes are those of the tokens that `own_rows` keeps.
     """
-    experts = (gates if bias is None else gates + bias).topk(moe.top_k, dim=-1).indices
+    scores = gates if bias is None else gates + bias
+    experts = _within_best_groups(scores.detach(), moe).topk(moe.top_k, dim=-1).indices
     weights = gates.gather(1, experts)
     if moe.renormalises:
         weights = weights / (weights.sum(-1, keepdim=True) + _TINY)
@@ -85,6 +86,17 @@ def route_top_k(
     experts, order = experts.flatten().sort(stable=True)
     routes = Routes(order // moe.top_k, experts, weights.flatten().index_select(0, order))
     return routes, RouterStats(chosen.sum(1), imbalance)
+
+
+def _within_best_groups(scores: Tensor, moe: MoeConfig) -> Tensor:
+    """Returns the [tokens, experts] scores with -inf for the experts outside each token's best groups."""
+    if moe.top_groups == moe.groups:
+        return scores
+    grouped = scores.unflatten(-1, (moe.groups, -1))
+    totals = grouped.topk(moe.scoring_experts, dim=-1).values.sum(-1)
+    best = totals.topk(moe.top_groups, dim=-1).indices
+    is_best = torch.zeros_like(totals, dtype=torch.bool).scatter(1, best, True)
+    return grouped.masked_fill(~is_best[..., None], -torch.inf).flatten(-2)
 
 
 def route_expert_choice(gates: Tensor, packing: Packing, moe: MoeConfig) -> tuple[Routes, RouterStats]:

@@ -1,11 +1,11 @@
 """A stack of blocks, with its positions and its one further norm."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..config import TransformerConfig
+from ..config import LayerDescription, TransformerConfig
 from ..ops.attention import causal_mask
 from ..ops.dropout import Dropout
 from ..packing import Selection
@@ -13,6 +13,7 @@ from .attention import Context
 from .block import Block
 from .embeddings import make_embedding
 from .norms import make_norm
+from .parts import Part
 from .positions import alibi_slopes, relative_buckets, rotary_angles
 from .routing import RouterStats
 
@@ -41,15 +42,15 @@ class Stack(nn.Module):
     def __init__(
         self,
         config: TransformerConfig,
-        blocks: Iterable[Block],
+        layers: Sequence[LayerDescription],
         *,
-        two_sided: bool,
         final_dropout: bool = False,
         has_table: bool = True,
     ) -> None:
         super().__init__()
         self.config = config
-        self.two_sided = two_sided
+        self.two_sided = not layers[0].causal
+        self.rotaries = {repr(layer.rotary): layer.rotary for layer in layers if layer.rotary}
         if config.positions == "learned" and has_table:
             self.position_embedding = make_embedding(config.max_positions, config.hidden_size)
         elif config.positions == "relative":
@@ -57,7 +58,7 @@ class Stack(nn.Module):
         self.dropout = Dropout(
             config.hidden_dropout if config.embedding_dropout is None else config.embedding_dropout
         )
-        self.blocks = nn.ModuleList(blocks)
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in layers)
         is_post = config.norm_position == "post"
         self.norm = nn.Identity() if is_post and not config.norms_embeddings else make_norm(config)
         self.embedding_norm = make_norm(config) if config.norms_embeddings and not is_post else nn.Identity()
@@ -69,7 +70,18 @@ class Stack(nn.Module):
             nn.Identity(),
             nn.Identity(),
         )  # Likewise, for the heads of a position bias.
-        self.selects_early = not config.has_position_bias
+        self.parts = {
+            "dropout": Part("residual_dropout"),
+            "final_dropout": Part("residual_dropout"),
+            "norm": Part("per_token"),
+            "embedding_norm": Part("per_token"),
+            "enter": Part("scatter_tokens", "own_rows"),
+            "leave": Part("gather_tokens", "all_rows"),
+            "slopes": Part("own_heads"),
+            "bias_heads": Part(context="own_heads"),
+            **({"relative_bias": Part("head_columns")} if config.positions == "relative" else {}),
+        }
+        self.selects_early = not config.has_position_bias and layers[-1].window is None
         """Whether the last block computes only the selected tokens."""
 
     def forward(
@@ -92,12 +104,15 @@ class Stack(nn.Module):
         if positions is None:
             positions = context.packing.positions()
         if config.positions == "rotary":
-            context = context._replace(rotary=rotary_angles(config, positions))
+            angles = {key: rotary_angles(rotary, positions) for key, rotary in self.rotaries.items()}
+            context = context._replace(rotary=angles)
         elif config.has_position_bias and context.cache is None:
             context = context._replace(mask=self._masked_bias(context), causal=False)
 
         is_post, early = config.norm_position == "post", selection if self.selects_early else None
         if stage.start == 0:
+            if config.scale_embeddings:  # The factor is rounded to the embeddings' dtype, as in Gemma.
+                x = x * x.new_full((), config.hidden_size**0.5)
             if config.positions == "learned":
                 x = x + (table or self.position_embedding)(positions)
             x = self.dropout((self.norm if is_post else self.embedding_norm)(self.enter(x)))

@@ -1,26 +1,21 @@
-"""The table of what each named module of our models does under context parallelism."""
+"""The context-parallel plan of our models, made from the roles that their layers declare."""
 
-from fnmatch import filter as matching
-
-from megalith.models import Model
-from megalith.parallel import AllRows, DealtSum, HeadsForRows, OwnHeads, OwnRows, Plan, RowsForHeads
+from megalith.models import Model, named_parts
+from megalith.parallel import AllRows, DealtSum, HeadsForRows, OwnHeads, OwnRows, Plan, RowsForHeads, Style
 from megalith.train.model.specs.tensor_plan import vocabulary_head
 
 
 def context_plan(model: Model, multiple: int) -> Plan:
-    """`multiple` is the ranks that sequence parallelism splits each run of tokens among."""
-    plan: Plan = {
-        "*coder.enter": OwnRows(multiple),
-        "*coder.leave": AllRows(),
-        "*coder.bias_heads": OwnHeads(),
-        "*attention.to_heads": RowsForHeads(),
-        "*attention.to_rows": HeadsForRows(multiple),
-        "*attention.own_heads": OwnHeads(),
-        "*.mlp.all_rows": AllRows(),
-        "*.mlp.own_rows": OwnRows(multiple),
-        vocabulary_head(model): DealtSum((0, 2)),
-        f"{vocabulary_head(model)}.own_rows": OwnRows(),
-        f"{vocabulary_head(model)}.all_rows": AllRows(),
+    """Returns the style of each module by name. Sequence parallelism splits a rank's tokens `multiple` ways again."""
+    styles = {
+        "own_rows": OwnRows(multiple),
+        "all_rows": AllRows(),
+        "own_heads": OwnHeads(),
+        "to_heads": RowsForHeads(),
+        "to_rows": HeadsForRows(multiple),
     }
-    names = [name for name, _ in model.named_modules()]
-    return {pattern: style for pattern, style in plan.items() if matching(names, pattern)}
+    plan: dict[str, Style] = {name: styles[part.context] for name, part in named_parts(model) if part.context}
+    if hasattr(model, "token_head"):
+        head = vocabulary_head(model)
+        plan |= {head: DealtSum((0, 2)), f"{head}.own_rows": OwnRows(), f"{head}.all_rows": AllRows()}
+    return plan

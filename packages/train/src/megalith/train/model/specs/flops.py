@@ -1,16 +1,18 @@
-"""The arithmetic that a step of our models needs."""
+"""Counts the floating-point operations of a training step of our models."""
 
+from collections import Counter
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 
-from megalith.models import GptConfig, ModelConfig, T5Config
+from megalith.models import Cost, LayerDescription, ModelConfig, block_cost
 
 WORK = ("padded", "real", "pairs", "predicted", "padded_targets", "real_targets", "target_pairs")
 
 
 def token_counts(batch: Mapping[str, np.ndarray]) -> dict[str, int]:
-    """Padded and real tokens, predictions, and the query-key pairs of each kind of attention."""
+    """Returns a batch's numbers of padded and real tokens, of predictions, and of query-key pairs."""
     lengths, labels = np.asarray(batch["lengths"]).astype(np.int64), np.asarray(batch["labels"])
     predicted, is_pair = (labels >= 0).reshape(len(labels), -1).sum(1), "decoder_tokens" in batch
     return {
@@ -24,21 +26,24 @@ def token_counts(batch: Mapping[str, np.ndarray]) -> dict[str, int]:
     }
 
 
+@lru_cache(maxsize=8)
+def layer_costs(model: ModelConfig) -> list[tuple[LayerDescription, Cost, int]]:
+    """Returns each distinct layer of the model, what a token costs in it, and how many such layers there are."""
+    return [(layer, block_cost(model, layer), count) for layer, count in Counter(model.layers()).items()]
+
+
 def step_flops(model: ModelConfig, counts: Mapping[str, float]) -> float:
-    """6 for each weight that a real token meets, and 12 x width for each pair; recomputation is not counted."""
-    hidden, width = model.hidden_size, model.num_heads * model.head_width
-    queries, keys = 2 * hidden * width, 2 * hidden * model.kv_heads * model.head_width
-    mlp = (2 + model.gated) * hidden * model.ffn_width
-    weights = model.num_layers * (queries + keys + mlp) * counts["real"]
-    weights += 0 if getattr(model, "head", None) else hidden * (model.vocab_size or 0) * counts["predicted"]
-    pairs = model.num_layers * counts["pairs"]
-    if isinstance(model, T5Config):
-        weights += model.decoder_layers * (
-            (2 * queries + keys + mlp) * counts["real_targets"] + keys * counts["real"]
-        )
-        pairs += model.decoder_layers * counts["target_pairs"]
-    elif isinstance(model, GptConfig) and (moe := model.moe):
-        visits = moe.top_k if moe.router == "topk" else moe.capacity_factor or 1
-        widths = visits * model.expert_width + (moe.shared_size or 0)
-        weights += len(model.expert_layers) * (widths / model.ffn_width - 1) * mlp * counts["real"]
-    return 6 * weights + 12 * width * pairs
+    """Returns the FLOPs of forward and backward for these `token_counts`, without any recomputation.
+
+    A real token costs 6 for each weight that it meets, and a query-key pair 12 x the width of attention.
+    """
+    vocabulary = 0 if getattr(model, "head", None) else model.vocab_size or 0
+    total = 6 * model.hidden_size * vocabulary * counts["predicted"]
+    for layer, cost, count in layer_costs(model):
+        tokens = counts["real_targets" if layer.cross_attention else "real"]
+        pairs = counts["target_pairs" if layer.cross_attention else "pairs"]
+        if layer.window and tokens:
+            pairs = tokens * layer.visible_keys(pairs / tokens)
+        weights = cost.weights * tokens + cost.encoder_weights * counts["real"]
+        total += count * (6 * weights + 12 * cost.attention_width * pairs)
+    return total

@@ -32,23 +32,6 @@ FREE_MODEL_FIELDS = (
     "bias_rate",
     "hf_type",
 )
-# These change what a model computes without changing any tensor's shape.
-_UNSHAPED = (
-    "num_heads",
-    "activation",
-    "norm_position",
-    "norm_epsilon",
-    "scale_attention",
-    "scale_output",
-    "rotary_fraction",
-    "rotary_base",
-    "rotary_interpolation",
-    "relative_max_distance",
-    "moe.router",
-    "moe.top_k",
-    *("moe.scores", "moe.gate_scale", "branches", "scale_by_layer", "logit_softcap", "window", "qk_norm"),
-    *("rotary_scaling.kind", "rotary_scaling.factor", "rotary_scaling.original_positions"),
-)
 # A pretrained encoder may come without these, or with ones that this run does not use.
 _OPTIONAL_WEIGHTS = {"bert": ("token_head.", "sentence_head.", "pooler.", "head."), "gpt": ("head.",)}
 _NEW_ROW_SPREAD = 0.1
@@ -75,7 +58,8 @@ def check_start(config: RunConfig, model: ModelConfig, task: Task) -> dict[str, 
         raise TrainError(f"`init_from` is {config.init_from}: {error}{settings}") from error
 
     problems, adjusted = _tokenizer_problems(source, config, task), []
-    for field in (f"model.{name}" for name in _UNSHAPED if source.records_settings()):
+    unshaped = models.unshaped_settings(source.config()) | models.unshaped_settings(model)
+    for field in (f"model.{name}" for name in unshaped if source.records_settings()):
         if (before := own.get(field)) == (now := wanted.get(field)):
             continue
         if _is_adjustment(field, before, now):

@@ -17,7 +17,7 @@ from megalith.train.interfaces.objective import Objective
 from megalith.train.interfaces.spec import Layout, ModelSpec, Prepared
 from megalith.train.interfaces.transform import Transform
 from megalith.train.model.specs.context_plan import context_plan
-from megalith.train.model.specs.flops import WORK, step_flops, token_counts
+from megalith.train.model.specs.flops import WORK, layer_costs, step_flops, token_counts
 from megalith.train.model.specs.kernels import Kernels
 from megalith.train.model.specs.stages import TransformerStages
 from megalith.train.model.specs.tensor_plan import tensor_plan, vocabulary_head
@@ -85,16 +85,15 @@ class TransformerSpec(ModelSpec):
         config, names = self.config, [name for name, _ in model.named_parameters()]
         last_layer = f"sentence_head.layers.{getattr(config, 'sentence_head_layers', 0) - 1}"
         heads = [f"{module}.weight" for module in (vocabulary_head(model), "head.output", last_layer)]
-        width = config.head_width
-        fused = {
-            "attention.qkv.weight": (config.num_heads // config.kv_heads * width, width, width),
-            "attention.key_value.weight": (width, width),
-        }
         statistics = {"expert_load": torch.zeros(len(experts), moe.num_experts).long()} if moe else {}
         return Layout(
             blocks=blocks,
             roles={name: "head" for name in names if name in heads},
-            fused_rows={name: rows for name in names for end, rows in fused.items() if name.endswith(end)},
+            fused_rows={
+                f"{name}.weight": part.fused_rows
+                for name, part in models.named_parts(model)
+                if part.fused_rows
+            },
             statistics={**statistics, **(self.objective.statistics if self.objective else {})},
             tensor_plan=tensor_plan(model, sequence=False),
             sequence_plan=tensor_plan(model, sequence=True),
@@ -123,14 +122,9 @@ class TransformerSpec(ModelSpec):
 
     def layout_problems(self, parallel: ParallelConfig) -> Iterator[str]:
         model, moe = self.config, self._moe
-        sizes = {
-            "num_heads": model.num_heads,
-            "num_kv_heads": model.num_kv_heads,
-            "ffn_size": model.ffn_width,
-            "moe.shared_size": moe and moe.shared_size,
-        }
+        sizes = {field: size for _, cost, _ in layer_costs(model) for field, size in cost.split_sizes.items()}
         for field, size in sizes.items():
-            if size and size % parallel.tensor:
+            if size % parallel.tensor:
                 yield f"`parallel.tensor` ({parallel.tensor}) does not divide `model.{field}` ({size})"
         if moe and moe.num_experts % parallel.expert:
             yield f"`parallel.expert` ({parallel.expert}) does not divide `model.moe.num_experts` ({moe.num_experts})"

@@ -3,10 +3,9 @@
 import functools
 import itertools
 from collections import Counter
-from fnmatch import filter as matching
 from typing import Literal, NamedTuple
 
-from megalith.models import BertConfig, GptConfig, ModelConfig, MoeConfig, T5Config
+from megalith.models import BertConfig, ModelConfig, T5Config, block_cost
 from megalith.train.config.run import RunConfig
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.tensor_plan import tensor_plan
@@ -17,18 +16,22 @@ Counted = Literal["weights", "gradients", "state"]
 
 
 def usual_vocabulary(model: ModelConfig) -> int:
+    """Returns the size of the family's original vocabulary, for estimates that are made without a tokenizer."""
     return {"bert": 30522, "gpt": 50257, "t5": 32128}[model.family]
 
 
 class Parameters(NamedTuple):
-    """Numbers of them on one tensor-parallel rank."""
+    """The numbers of dense and of expert parameters on one tensor-parallel rank."""
 
     dense: float
     expert: float
 
 
 class Workload:
-    """`length` is a sample's tokens and `target_length` a T5 decoder's; `predicted` of them reach the head."""
+    """Describes a model and its samples, whatever the layout.
+
+    `length` is a sample's tokens and `target_length` a T5 decoder's. `predicted` of them reach the head.
+    """
 
     def __init__(
         self, model: ModelConfig, length: int, target_length: int, masked_share: float, config: RunConfig
@@ -41,9 +44,9 @@ class Workload:
         self.predicted = (
             masked_share * length if isinstance(model, BertConfig) else self.target_length or length
         )
-        self.reach = min(length, getattr(model, "window", None) or length)
-        """How many keys a query meets at most."""
-        self.is_causal = isinstance(model, GptConfig)
+        self.layers = model.layers()
+        self.costs = [block_cost(model, layer) for layer in self.layers]
+        """What a token costs in each block."""
         self.blueprint = blueprint = Blueprint(TransformerSpec(model), config)
         roles, sizes = blueprint.roles(), {name: shape.numel() for name, shape in blueprint.shapes.items()}
         trained = {name: p.shape for name, p in blueprint.model.named_parameters() if p.requires_grad}
@@ -54,11 +57,10 @@ class Workload:
                 name: state_size(config.optimizer, roles[name], shape) for name, shape in trained.items()
             },
         }
-        layout, modules = blueprint.layout, [name for name, _ in blueprint.model.named_modules()]
+        layout = blueprint.layout
         self._split = {
             f"{module}.{own}"
-            for pattern, styles in tensor_plan(blueprint.model, sequence=False).items()
-            for module in matching(modules, pattern)
+            for module, styles in tensor_plan(blueprint.model, sequence=False).items()
             for style in styles
             for own in style.split_dims()
         }
@@ -70,15 +72,14 @@ class Workload:
         self.kinds = functools.cache(self._kinds)
 
     def _kinds(self, blocks: range) -> list[tuple[int, int]]:
-        """One block of each kind among these, and how many are like it."""
-        firsts: dict[tuple[bool, bool], int] = {}
-        alike = (firsts.setdefault((self.is_cross_attending(n), bool(self.experts(n))), n) for n in blocks)
-        return list(Counter(alike).items())
+        """Returns the number of one block of each kind among these, and how many blocks are like it."""
+        firsts: dict[object, int] = {}
+        return list(Counter(firsts.setdefault(self.layers[n], n) for n in blocks).items())
 
     def _parameters(
         self, stages: tuple[range, ...], tensor: int, in_blocks: bool, of: Counted = "weights"
     ) -> Parameters:
-        """Those that some stages hold, inside their blocks or outside them."""
+        """Counts the parameters that one tensor-parallel rank holds of these stages, inside or outside the blocks."""
         totals = [0.0, 0.0]
         for name in set().union(*map(self._block_names, itertools.chain(*stages))):
             if (name in self._in_blocks) == in_blocks:
@@ -88,29 +89,19 @@ class Workload:
         return Parameters(*totals)
 
     def is_cross_attending(self, block: int) -> bool:
-        return isinstance(self.model, T5Config) and block >= self.model.num_layers
+        """Returns whether the block belongs to a T5's decoder."""
+        return self.layers[block].cross_attention
 
     def tokens(self, block: int) -> int:
-        """Of one sample, in that block."""
+        """Returns how many tokens one sample has in that block."""
         return self.target_length if self.is_cross_attending(block) else self.length
 
-    def experts(self, block: int) -> MoeConfig | None:
-        model = self.model
-        return model.moe if isinstance(model, GptConfig) and block in model.expert_layers else None
-
-    def experts_per_token(self, block: int) -> float:
-        moe = self.experts(block)
-        return 1 if moe is None else moe.top_k if moe.router == "topk" else moe.capacity_factor or 1
-
-    def inner_width(self, block: int) -> float:
-        """Of all the MLPs that one token passes there."""
-        moe, width = self.experts(block), self.model.ffn_width
-        return (
-            self.experts_per_token(block) * (moe.ffn_size or width) + (moe.shared_size or 0) if moe else width
-        )
+    def visible_keys(self, block: int) -> float:
+        """Returns the most keys that a query sees in that block's self-attention."""
+        return self.layers[block].visible_keys(self.tokens(block))
 
     def received_rows(self, block: int, sequence_ranks: int) -> float:
-        """Rows of hidden_size that one sample brings to a stage which begins with that block."""
+        """Returns the rows of hidden_size that one sample sends to a pipeline stage that begins with that block."""
         if not self.is_cross_attending(block):
             return self.length / sequence_ranks if block else 0
         return self.length + (self.target_length / sequence_ranks if block > self.model.num_layers else 0)

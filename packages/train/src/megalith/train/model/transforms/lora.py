@@ -2,26 +2,18 @@
 
 import hashlib
 from collections.abc import Mapping
-from fnmatch import filter as matching
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from megalith.models import ADAPTER_FACTORS, BY_VOCABULARY, Dropout, merge_adapters
-from megalith.parallel import Exchange, Row, SharedDropout, Style
+from megalith.models import ADAPTER_FACTORS, BY_VOCABULARY, Dropout, merge_adapters, named_parts
+from megalith.parallel import Exchange, PartialGradients, Row, SharedDropout, Style
 from megalith.train.config.lora import LoraConfig
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.transform import Transform
 
-# Within a block. Routed experts are stacked, and no linear layers.
-_LAYERS = {
-    "attention_qkv": ("attention.qkv", "cross_attention.query", "cross_attention.key_value"),
-    "attention_output": ("attention.output", "cross_attention.output"),
-    "mlp_in": ("mlp.up", "mlp.gate", "mlp.shared.up", "mlp.shared.gate"),
-    "mlp_out": ("mlp.down", "mlp.shared.down"),
-}
 _PRETRAINED_PARTS = ("embedding", "type_embedding", "encoder", "decoder", "token_head", "pooler")
 
 
@@ -33,9 +25,8 @@ class Lora(Transform):
         for name, parameter in model.named_parameters():
             if stays_frozen(name) and not (self._config.embeddings and BY_VOCABULARY.fullmatch(name)):
                 parameter.requires_grad_(False)
-        targets, names = tuple(self._config.targets), [name for name, _ in model.named_modules()]
-        layers = [layer for target, own in _LAYERS.items() if target.startswith(targets) for layer in own]
-        chosen = [name for layer in layers for name in matching(names, f"*.blocks.*[0-9].{layer}")]
+        targets = tuple(self._config.targets)
+        chosen = [name for name, part in named_parts(model) if part.lora and part.lora.startswith(targets)]
         if not chosen:
             raise TrainError(
                 "`lora.targets` names only the MLP, but this model has routed experts in its place, which stay "
@@ -129,21 +120,30 @@ class _Adapted(Style):
         return module
 
 
+class _PartialFactors(Style):
+    """For an unsplit adapted layer that sees only this rank's tokens, and so a part of each factor's gradient."""
+
+    def partial_gradients(self) -> tuple[str, ...]:
+        return "lora_a", "lora_b"
+
+
 def with_adapted_layers(plan: Mapping[str, list[Style]], model: nn.Module) -> dict[str, list[Style]]:
-    """A tensor plan for plain linear layers, changed for those that are adapted."""
-    modules = dict(model.named_modules())
-    changed: dict[str, list[Style]] = {}
-    for pattern, styles in plan.items():
-        names = matching(modules, pattern)
-        if not any(isinstance(modules[name], AdaptedLinear) for name in names):
-            changed[pattern] = styles
+    """Returns the tensor plan, which names plain linear layers in full, with the styles that adapted layers need."""
+    changed = dict(plan)
+    for name, styles in plan.items():
+        if not isinstance(layer := model.get_submodule(name), AdaptedLinear):
+            continue
+        if not styles:  # Every rank computes the whole layer, and must get the same result.
+            changed[f"{name}.dropout"] = [SharedDropout()]
+        elif isinstance(styles[0], PartialGradients):
+            changed[name] = [_PartialFactors()]
         elif isinstance(row := styles[0], Row):
-            changed[pattern] = [_Adapted(by_input=True)]
-            changed[f"{pattern}.product"] = [Exchange(after="sum_scatter" if row.sequence else "sum")]
-            if modules[names[0]].dropout_on == "output":  # The parts of one sum lose the same entries.
-                changed[f"{pattern}.dropout"] = [SharedDropout()]
+            changed[name] = [_Adapted(by_input=True)]
+            changed[f"{name}.product"] = [Exchange(after="sum_scatter" if row.sequence else "sum")]
+            if layer.dropout_on == "output":  # The parts of one sum lose the same entries.
+                changed[f"{name}.dropout"] = [SharedDropout()]
         else:
-            changed[pattern] = [*styles, _Adapted(by_input=False)]
+            changed[name] = [*styles, _Adapted(by_input=False)]
     return changed
 
 

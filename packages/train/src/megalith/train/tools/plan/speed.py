@@ -43,12 +43,10 @@ def rank_traffic(place: Placement, pipeline_rank: int) -> Traffic:
         redone = len(place.recomputed(stage, pipeline_rank)) / len(stage) * (place.memory.recompute == "full")
         for block, count in work.kinds(stage):
             # Each branch sums its output going forward, and its input's gradient going back.
-            passes, cross = count * (2 + redone), work.is_cross_attending(block)
-            summed += passes * (2 + cross) * work.tokens(block) + count * cross * work.length
-            traded += passes * work.tokens(block)
-            routed += (
-                passes * 2 * work.tokens(block) * work.experts_per_token(block) * bool(work.experts(block))
-            )
+            passes, cost, cross = count * (2 + redone), work.costs[block], work.is_cross_attending(block)
+            summed += passes * cost.branches * work.tokens(block) + count * cross * work.length
+            traded += passes * work.tokens(block) * cost.exchanged / work.model.hidden_size
+            routed += passes * 2 * work.tokens(block) * cost.expert_visits
         summed += work.length * (stage.start == 0) + work.predicted * (stage[-1] == last_block)
     edges = [edge for stage in stages for edge in (stage.start, stage.stop) if edge <= last_block]
     passed = (
@@ -58,11 +56,9 @@ def rank_traffic(place: Placement, pipeline_rank: int) -> Traffic:
         passed += (
             4 * (work.model.vocab_size or 0) * work.model.hidden_size / layout.tensor / place.shard_ranks
         )
-    # Queries, keys, values and attention's result, in units of hidden_size.
-    heads = 2 * (work.model.num_heads + work.model.kv_heads) * work.model.head_width / work.model.hidden_size
     return Traffic(
         row * place.compute_bytes * summed * 2 * _ring(layout.tensor),
-        row * place.compute_bytes * traded * heads / layout.tensor * _ring(layout.context),
+        row * place.compute_bytes * traded / layout.tensor * _ring(layout.context),
         passed,
         row * place.compute_bytes * routed * _ring(layout.expert),
         sum(_data_traffic(place, pipeline_rank)),
@@ -121,11 +117,9 @@ def _pass_seconds(place: Placement, pipeline_rank: int) -> float:
         redone = len(place.recomputed(stage, pipeline_rank)) / len(stage)
         for block, count in work.kinds(stage):
             dense, expert = work.parameters((range(block, block + 1),), tensor, True)
-            moe, tokens = work.experts(block), work.tokens(block)
-            linear = tokens * (
-                dense + (expert * work.experts_per_token(block) / moe.num_experts if moe else 0)
-            )
-            attention = 2 * tokens * min(tokens, work.reach) * model.num_heads * model.head_width / tensor
+            moe, cost, tokens = work.layers[block].moe, work.costs[block], work.tokens(block)
+            linear = tokens * (dense + (expert * cost.expert_visits / moe.num_experts if moe else 0))
+            attention = 2 * tokens * work.visible_keys(block) * cost.attention_width / tensor
             again = redone * (attention + linear * (place.memory.recompute == "full"))
             total += count * (per_product * (3 * (linear + attention) + again) + _SECONDS_PER_BLOCK_PASS)
         if stage is place.all_stages[-1]:
