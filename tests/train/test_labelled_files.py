@@ -161,7 +161,7 @@ def test_nemos_parallel_files_give_tags_and_a_smaller_stride_more_windows(sets, 
         (
             "classification",
             "a.jsonl",
-            '{"text": "a", "label": ["x", "y"]}',
+            '{"text": "a", "label": [["x"], "y"]}',
             [],
             "a.jsonl, line 1: the label is",
         ),

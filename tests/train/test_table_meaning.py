@@ -58,7 +58,7 @@ def scores(*command):
         ([0.5, 1, 2.5, 4, -1], [], "line 6: the label is -1 and no other is below 0"),
         ([0.5, 1, 2.5, 4, -1], ["data.regression=true"], "labels from -1 to 4"),
         ([["joy"], ["fear"]], [], "2 labels: fear (1), joy (1)"),
-        ([["joy"], ["joy", "fear"]], [], "line 3: the label is ['joy', 'fear'], and multi-label"),
+        ([["joy"], ["joy", "fear"]], [], "The task is multi-label: a row has 1.50 labels"),
         (["27", "2", "8,20"], [], "line 4: the label '8,20' seems to be several labels"),
         (["27", "8,20", "3,12,14"], [], "seems to be several labels"),
         (["27", "8 20"], [], "seems to be several labels"),

@@ -65,7 +65,10 @@ _OWN_ROW = re.compile(rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair
     "--temperature", type=click.FloatRange(0), default=0.0, help="Above 0, sample at this temperature."
 )
 @click.option(
-    "--top-k", type=click.IntRange(0, 1 << 24), default=0, help="Sample from the likeliest K tokens."
+    "--top-k",
+    type=click.IntRange(0, 1 << 24),
+    default=0,
+    help="Sample from the likeliest K tokens; or give the probabilities of the K likeliest classes.",
 )
 @click.option(
     "--top-p",

@@ -90,11 +90,16 @@ def command(
     if as_json:
         click.echo(json.dumps(scores))
         return
+    per_class: Any = scores.pop("per_class", None)
     width = max(map(len, scores))
     for name, value in scores.items():
         click.echo(
             f"{name:<{width}}  {value:,}" if isinstance(value, int) else f"{name:<{width}}  {value:.4f}"
         )
+    if per_class:
+        from megalith.eval import render_classes
+
+        click.echo(f"\n{render_classes(per_class)}")
 
 
 def _is_first_process() -> bool:

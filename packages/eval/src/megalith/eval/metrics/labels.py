@@ -74,8 +74,11 @@ def joined_labels(labels: Collection[str]) -> str | None:
 
 
 def split_labels(text: str, separator: str) -> list[str]:
-    """Returns the labels of a text such as joy|fear. An empty text has none, and a space stands for any white space."""
-    return [label for part in text.split(separator.strip(" ") or None) if (label := part.strip())]
+    """Returns the labels of a text such as joy|fear or {'joy', 'fear'}. A space stands for any white space."""
+    text = text.strip()
+    is_bracketed = text[:1] + text[-1:] in ("[]", "{}", "()") and text.count(text[0]) == 1
+    parts = (text[1:-1] if is_bracketed else text).split(separator.strip(" ") or None)
+    return [label for part in parts if (label := part.strip().strip("'\"" * is_bracketed))]
 
 
 def are_indicators(rows: Iterable[Sequence[object]]) -> bool:

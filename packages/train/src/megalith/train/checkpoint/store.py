@@ -48,8 +48,10 @@ class StoredJob(Protocol):
     ) -> Checkpoint:
         """Returns the record of a checkpoint of this job, without the checksums of its files."""
 
-    def write_model(self, trained: LazyWeights, folder: Path) -> dict[str, str | None]:
-        """Writes the model with these weights into a new folder, and returns its identity."""
+    def write_model(
+        self, trained: LazyWeights, folder: Path, checkpoint: Checkpoint | None
+    ) -> dict[str, str | None]:
+        """Writes the model into a new folder, and returns its identity. The weights are any `checkpoint`'s."""
 
     def save_text_handling(self, folder: Path) -> None:
         """Writes the tokenizer and the prompt format, where the task has them."""
@@ -170,7 +172,7 @@ class Store:
                     checkpoint.path if checkpoint else scratch / "weights", verify=False
                 )
                 with exports.naming(self._folder / exports.EXPORT):
-                    identity = self._job.write_model(whole, scratch / "model")
+                    identity = self._job.write_model(whole, scratch / "model", checkpoint)
                     archive = exports.install(scratch / "model", self._folder, *steps, identity)
         if is_first:
             archives.after_export(self._job.config, self._folder / exports.EXPORT)

@@ -57,6 +57,8 @@ class TaskData(Section):
     """The model that messages suggest as `init_from`."""
     predicts_tokens: ClassVar[bool] = False
     """Whether the task trains the vocabulary head, and so drops any task head that `init_from` has."""
+    takes_teacher: ClassVar[bool] = False
+    """Whether the task trains the model's own head by its usual loss, so that `teacher` can add distillation."""
     is_tokenized: ClassVar[bool] = False
     """Whether the task's files hold token ids already, so that no setting changes what they contain."""
     builds_indices: ClassVar[bool] = False

@@ -105,8 +105,11 @@ def _override(tree: DictConfig, overrides: Sequence[str], is_text: IsText) -> Di
             )
         try:
             key, _, value = text.partition("=")
-            is_template = key.endswith("_template") and value.startswith("{")
-            value = "'{}'".format(value.replace("'", "''")) if is_template else hydra.as_yaml(value)
+            # These values are text, although YAML would read their punctuation as its own.
+            is_literal = (key.endswith("_template") and value.startswith("{")) or (
+                key.endswith("_separator") and value[:1] not in "'\"" and value != "null"
+            )
+            value = "'{}'".format(value.replace("'", "''")) if is_literal else hydra.as_yaml(value)
             check_depth(value, "its value")
             if value.startswith("{") and not _is_section(tree, key):
                 tree.merge_with_dotlist([f"{key}=null"])  # A mapping cannot be merged into a list.

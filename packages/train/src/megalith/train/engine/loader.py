@@ -67,6 +67,7 @@ def load_training(job: Job, world: World, batches: Iterable[np.ndarray]) -> Gene
         config.batch.micro_size,
         config.data.workers,
         config.hardware.cuda_graphs,
+        is_training=True,
     )
 
 
@@ -78,6 +79,8 @@ def load_batches(
     micro_size: int,
     workers: int = 0,
     rounds: bool = False,
+    *,
+    is_training: bool = False,
 ) -> Generator[RankBatch]:
     """This rank's share of each global batch of sample indices, in order. Close it when leaving early."""
     shares = _Shares(source, micro_size, world, job.config)
@@ -99,7 +102,7 @@ def load_batches(
         share = next(pieces, None)
         if isinstance(share, Exception):
             raise share
-        return None if share is None else _prepare(share, job, rounds, world.device)
+        return None if share is None else _prepare(share, job, rounds, world.device, is_training)
 
     try:
         if isinstance(source, DatasetItems) and not workers:
@@ -148,13 +151,13 @@ def _unchanged(share: object) -> object:
     return share
 
 
-def _prepare(share: _Share, job: Job, rounds: bool, device: torch.device) -> RankBatch:
+def _prepare(share: _Share, job: Job, rounds: bool, device: torch.device, is_training: bool) -> RankBatch:
     spec = job.spec
     batch = RankBatch(
         sum(not piece.samples for piece in share.pieces), joint=share.joint, samples=share.samples
     )
     for piece in share.pieces:
-        inputs, counts, work = spec.prepare(piece.batch)
+        inputs, counts, work = (spec.prepare if is_training else spec.prepare_evaluation)(piece.batch)
         inputs = spec.rounded(inputs, job.task.sample_length) if rounds else inputs
         if counts.keys() != set(spec.losses) or work.keys() != set(spec.work):
             raise TrainError(

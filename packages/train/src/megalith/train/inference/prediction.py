@@ -84,7 +84,8 @@ class Predictor:
         inputs = [texts] if isinstance(texts, str) else texts
         _refuse_broken_characters(inputs)
         job, offer = self._job(options)
-        if decoding != Decoding() and not job.writes_text:
+        # To a classifier, --top-k means the likeliest classes.
+        if decoding != Decoding(top_k=decoding.top_k * ("top_k" in offer.options)) and not job.writes_text:
             raise TrainError(f"{offer.description} writes no text; remove the decoding options.")
         runner = BatchRunner(self.model, self._device, batch_size, progress=progress)
         return job.predict(inputs, runner, decoding) if len(inputs) else []

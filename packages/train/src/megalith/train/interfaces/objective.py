@@ -24,11 +24,13 @@ class Objective(ABC):
     """Its further outputs, as zeros of their shape and type. Each is summed over the step, and logged."""
     fields: Collection[str] = ()
     """The entries of a batch that only it reads. They may hold anything, since the model is not given them."""
+    trains_only = False
+    """Whether evaluations leave it out, and report the head's own losses. `prepare` must then give some input."""
 
     @abstractmethod
     def prepare(
         self, batch: Mapping[str, Any], positions: Positions
-    ) -> tuple[Mapping[str, Any], Mapping[str, int]]:
+    ) -> tuple[Mapping[str, Any], Mapping[str, float]]:
         """Returns its own inputs for a micro-batch, and how many terms each of its losses has.
 
         It runs on the host, in the background. The inputs' names must differ from those of the model's own.

@@ -23,8 +23,8 @@ class Prepared(NamedTuple):
 
     inputs: Mapping[str, Any]
     """For `model(**inputs)`. Its tensors, nested or not, are moved to the device."""
-    counts: Mapping[str, int]
-    """How many terms each of the spec's `losses` has."""
+    counts: Mapping[str, float]
+    """How many terms each of the spec's `losses` has, or their summed weights. A step's total below 1 counts as 1."""
     work: Mapping[str, int] = {}
     """The amount of each kind of the spec's `work`."""
 
@@ -126,6 +126,10 @@ class ModelSpec(ABC):
     @abstractmethod
     def prepare(self, batch: Any) -> Prepared:
         """Takes what the samples' `batch` gives. It runs in the background."""
+
+    def prepare_evaluation(self, batch: Any) -> Prepared:
+        """Does what `prepare` does, for validation or the test. It may leave out what only training needs."""
+        return self.prepare(batch)
 
     def rounded(self, inputs: Mapping[str, Any], sample_length: int) -> Mapping[str, Any]:
         """Returns prepared inputs in one of a few sizes, for CUDA graphs. They must give the same sums and gradients.

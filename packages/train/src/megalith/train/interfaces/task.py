@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer
 from megalith.train.checkpoint.checkpoints import Checkpoint
 from megalith.train.checkpoint.prompts import PromptFormat
@@ -54,6 +55,13 @@ class Task(Plugin, ABC):
     def identity(self) -> dict[str, str | None]:
         """Returns what the trained model's ids and labels mean, such as its tokenizer. It is stored with the model."""
         return {"tokenizer": self.tokenizer.fingerprint if self.tokenizer else None}
+
+    def stored_model(self, model: ModelConfig, checkpoint: Checkpoint | None) -> ModelConfig:
+        """Returns the model's config with whatever validation has chosen, such as a threshold.
+
+        It is called for each checkpoint and for the export, whose weights are those of `checkpoint` if that is given.
+        """
+        return model
 
     def evaluation_portions(self, part: Part, evaluations: Sequence[Evaluation]) -> list[Portion]:
         """Returns the rows that `check` prints for these evaluations in its table of data."""

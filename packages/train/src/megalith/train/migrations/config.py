@@ -51,13 +51,15 @@ def upgrade_settings(values: Mapping[str, Any], overridden: Collection[str] = ()
         for field, value in values.items()
         if field in overridden or field not in outdated or outdated[field] != value
     }
+    if is_written_by_run(values) and values.get("data.kind") == "classification":
+        kept.setdefault("data.validation_share", 0.0)  # Those releases trained on every row.
     return kept | {"version": _CURRENT_VERSION}
 
 
 def upgrade_resolved_config(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a run's whole config, as nested plain data, in the current version.
 
-    A field that was added since, or whose default has changed, is absent from the result.
+    A field that was added since, or whose default has changed, is absent from the result unless it must keep a value.
     """
     config, before = copy.deepcopy(dict(stored)), flatten(stored)
     after = upgrade_settings(before)
@@ -67,6 +69,8 @@ def upgrade_resolved_config(stored: Mapping[str, Any]) -> dict[str, Any]:
         for key in sections:
             section = section[key]
         del section[name]
+    if "data.validation_share" in after.keys() - before.keys():
+        config["data"]["validation_share"] = after["data.validation_share"]
     if config["version"] == 1:  # It had one optimizer, and no callbacks.
         config["optimizer"].setdefault("kind", "adamw")
         config.setdefault("callbacks", [])

@@ -21,6 +21,7 @@ _FORMER_DEFAULTS = {
     "lora.embeddings": False,
     "data.validation.max_new_tokens": 128,
     "data.test.max_new_tokens": 128,
+    "data.validation_share": 0.0,
 }
 _LEFT_OUT_OF_DIGEST = ("checkpoint.resume", "duration.pause_every", "duration.pause_after_minutes")
 

@@ -58,11 +58,12 @@ class Job(Review):
         self, path: Path, progress: Progress, metrics: dict[str, Any], callbacks: dict[str, Any]
     ) -> Checkpoint:
         """Returns the record of a checkpoint of this job, without the checksums of its files."""
+        model = self.config.model and self.task.stored_model(self.config.model, None)
         return Checkpoint(
             path=path,
             progress=progress,
             metrics=metrics,
-            config=self.config.model_dump(mode="json"),
+            config=self.config.model_copy(update={"model": model}).model_dump(mode="json"),
             identity=self.identity(self.is_built_in),
             checksums={},
             data=list(self.data.files),
@@ -73,14 +74,16 @@ class Job(Review):
             inputs=self.inputs,
         )
 
-    def write_model(self, trained: LazyWeights, folder: Path) -> dict[str, str | None]:
-        """Writes the model with these weights into a new folder, and returns its identity."""
+    def write_model(
+        self, trained: LazyWeights, folder: Path, checkpoint: Checkpoint | None
+    ) -> dict[str, str | None]:
+        """Writes the model into a new folder, and returns its identity. The weights are any `checkpoint`'s."""
         weights: Mapping[str, Tensor] = trained
         for transform in reversed(self.spec.transforms(self.config)):
             weights = transform.export(weights)
         built_in = is_built_in(self.spec, shapes_of(weights))
         if self.spec.config and built_in:
-            save_model(self.spec.config, weights, folder)
+            save_model(self.task.stored_model(self.spec.config, checkpoint), weights, folder)
         else:
             settings = {"megalith_plugin": self.config.data.model_dump(mode="json")}
             write_folder(settings, weights, folder, has_buffers=True)

@@ -58,7 +58,9 @@ class TransformerSpec(ModelSpec):
     def build(self) -> nn.Module:
         model = models.build_model(self.config, device="meta")
         if self.objective:
-            model.readout = self.objective
+            model.readout = (
+                partial(_in_training_only, self.objective) if self.objective.trains_only else self.objective
+            )
         return model
 
     def initial_weights(self, seed: int) -> Mapping[str, Tensor]:
@@ -66,14 +68,25 @@ class TransformerSpec(ModelSpec):
 
     def prepare(self, batch: Mapping[str, Any]) -> Prepared:
         """Returns the model's prepared inputs and counts, with those of the objective if there is one."""
-        own_fields = self.objective.fields if self.objective else ()
-        for_model = {name: values for name, values in batch.items() if name not in own_fields}
-        inputs, counts = models.prepare_batch(self.config, for_model)
+        inputs, counts = self._prepare_for_model(batch)
         if self.objective:
             own_inputs, own_counts = self.objective.prepare(batch, models.state_positions(inputs))
             inputs = dict(**inputs, **own_inputs)  # This raises if a name is taken.
             counts = {name: count for name, count in counts.items() if name in self.losses} | dict(own_counts)
         return Prepared(inputs, counts, token_counts(batch))
+
+    def prepare_evaluation(self, batch: Mapping[str, Any]) -> Prepared:
+        """Leaves out an objective that is only for training."""
+        if not (self.objective and self.objective.trains_only):
+            return self.prepare(batch)
+        inputs, counts = self._prepare_for_model(batch)
+        return Prepared(inputs, dict.fromkeys(self.losses, 0) | counts, token_counts(batch))
+
+    def _prepare_for_model(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        own_fields = self.objective.fields if self.objective else ()
+        return models.prepare_batch(
+            self.config, {name: batch[name] for name in batch if name not in own_fields}
+        )
 
     def rounded(self, inputs: Mapping[str, Any], sample_length: int) -> Mapping[str, Any]:
         return models.round_inputs(self.config, inputs, whole_length=sample_length, fillers=self.fillers)
@@ -167,6 +180,15 @@ class TransformerSpec(ModelSpec):
             yield "masked: " + " | ".join(f"{span[0]}: {spell(labels[span])}" for span in spans if len(span))
             if "sentence_labels" in sample:
                 yield f"second part: {'does not follow' if sample['sentence_labels'] else 'follows'} the first"
+
+
+def _in_training_only(
+    objective: Objective, states: models.FinalStates, inputs: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """Returns the objective's losses or, for an evaluation's batch, which lacks its inputs, the head's own."""
+    if inputs:
+        return objective(states, inputs)
+    return dict.fromkeys(objective.losses, states.hidden.new_zeros(())) | states.model_losses()
 
 
 def _group_blocks(model: Model, size: int) -> list[nn.Module]:

@@ -29,7 +29,13 @@ _NOT_READING = (
     *FETCHING,
     *TRAINING_FILES,
     *("data.validation", "data.test", "data.head.", "data.shuffle", "data.drop_last"),
-    *("data.probabilities", "data.temperature"),
+    *(
+        "data.probabilities",
+        "data.temperature",
+        "data.class_weights",
+        "data.label_smoothing",
+        "data.threshold",
+    ),
 )
 # No task fills in a field of these sections, so one that is not at its default was set by the user.
 _SET_BY_USER_ONLY = ("model.", "lora.", "optimizer.", "schedule.", "batch.")
@@ -122,7 +128,7 @@ class Changes:
         """Returns the changes that can turn the same training files into other examples, such as a new template."""
         if self.config.data.is_tokenized:
             return []
-        settings = self.among("data.", but=_NOT_READING)
+        settings = self.among("data.", but=_NOT_READING) + self.among("data.validation_share")
         return settings + self.in_files("data.", but=(*_NOT_READING, *self.fields), verb="began with")
 
     def in_training_data(self, files: Sequence[DataFile]) -> list[str]:

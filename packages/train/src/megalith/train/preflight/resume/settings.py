@@ -23,7 +23,7 @@ _READING_FIELDS = (
     *FETCHING,
     *TRAINING_FILES,
     *("data.validation_prefixes", "data.test_prefixes", "data.validation.targets"),
-    *("data.columns", "data.header"),
+    *("data.columns", "data.header", "data.validation_share"),
 )
 _VALIDATION_FILES = (
     "data.validation_prefixes",

@@ -1,9 +1,10 @@
-"""Reads tables of texts, or pairs of texts, with a class or a number for each."""
+"""Reads tables of texts, or pairs of texts, with a class, several labels or a number for each."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
-from megalith.eval import names_a_class
+from megalith.eval import are_indicators, indicator, names_a_class, split_labels
 from megalith.indexed_data import Column, column_names, read_cell, read_table, table_format
 from megalith.train._common import usual_columns
 from megalith.train.errors import TrainError
@@ -19,6 +20,8 @@ _SECOND_TEXT = (
     r"text_pair|text_?[b12]|sentence_?[12ab]|question_?[12]?|#2_string|premise|hypothesis|context|passage|query|claim"
     r"|evidence|aspect|target"
 )
+# So many rows decide whether a file's lists name classes, or have a 0 or a 1 for each class.
+_DECIDING_ROWS = 1000
 
 
 def open_classified_table(file: str, form: InputFormat, labelled: bool) -> ExampleFile:
@@ -57,27 +60,47 @@ def _read_examples(file: str, table: Table, form: InputFormat) -> Iterator[Examp
     label_column = table.names.get("label")
     class_names = _class_names(file, label_column, form) if label_column else {}
     has_rows = has_text = False
-    for place, cells in table.rows:
+    first_rows = list(islice(table.rows, _DECIDING_ROWS if label_column else 0))
+    first_labels = [read_cell(cells["label"], place) for place, cells in first_rows]
+    width = 0
+    if all(isinstance(value, list) for value in first_labels) and are_indicators(first_labels):
+        width = len(first_labels[0])
+        class_names = {str(number): str(number) for number in range(width)}
+    for place, cells in chain(first_rows, table.rows):
         texts = tuple(text_of(cells[role], place, role) for role in ("text", "text_pair") if role in cells)
         has_rows, has_text = True, has_text or any(map(str.strip, texts))
-        label = _label_in(cells["label"], place) if "label" in cells else None
+        label = _label_in(cells["label"], place, form, width) if "label" in cells else None
         yield Example(place, texts, label, None, class_names)
     if label_column and has_rows and not has_text:
         raise TrainError(f"{file}: every text is empty. Give {form.column_option('text')} another column.")
 
 
-def _label_in(cell: Any, place: str) -> str:
+def _label_in(cell: Any, place: str, form: InputFormat, width: int) -> str | tuple[str, ...]:
+    """Returns a row's one label or, if its cell is a list of any other length or is to be split, all its labels.
+
+    `width` is the number of classes if each cell has a 0 or a 1 for each class, and otherwise 0.
+    """
     value = read_cell(cell, place)
-    if isinstance(value, list) and len(value) == 1:
-        (value,) = value
-    if isinstance(value, list | dict):
+    if width:
+        if not isinstance(value, list) or len(value) != width or None in map(indicator, value):
+            raise TrainError(
+                f"{place}: the labels are {str(value)[:40]}, but earlier rows have a 0 or a 1 for each of {width} "
+                "classes. Correct the row."
+            )
+        return tuple(str(number) for number, entry in enumerate(value) if indicator(entry))
+    entries = value if isinstance(value, list) else [value]
+    if any(isinstance(entry, list | dict) for entry in entries):
+        raise TrainError(f"{place}: the label is {str(value)[:40]}. Give one label, or a list of labels.")
+    if form.label_separator and not isinstance(value, list):
+        text = value if isinstance(value, str) else label_name(value)
+        return tuple(dict.fromkeys(map(label_name, split_labels(text, form.label_separator))))
+    labels = tuple(dict.fromkeys(map(label_name, entries)))
+    if "" in labels:
         raise TrainError(
-            f"{place}: the label is {str(value)[:40]}, and multi-label classification is not built. Give each row "
-            "one label."
+            f"{place}: the label is empty. Fill it in, or remove the row; if rows may have any number of labels, "
+            "write [] for none."
         )
-    if not (label := label_name(value)):
-        raise TrainError(f"{place}: the label is empty. Fill it in, or remove the row.")
-    return label
+    return labels[0] if len(entries) == 1 and not form.label_separator else labels
 
 
 def _class_names(file: str, label_column: str, form: InputFormat) -> dict[str, str]:

@@ -29,8 +29,8 @@ def refuse_joined_labels(seen: Sequence[SeenLabel], counts: Mapping[str, int]) -
     else:
         otherwise = "a number with a decimal comma, add `data.regression`=true"
     raise _first_row(seen, label).error(
-        f"the label {label[:60]!r} seems to be several labels, and multi-label classification is not built. "
-        f"Give each row one label; or, if this is {otherwise}."
+        f"the label {label[:60]!r} seems to be several labels. For multi-label classification, set "
+        f"`data.label_separator` to what stands between them; or, if this is {otherwise}."
     )
 
 
@@ -53,16 +53,21 @@ def is_regression(seen: Sequence[SeenLabel], counts: Mapping[str, int]) -> bool:
 def find_classes(seen: Sequence[SeenLabel], counts: Mapping[str, int], files: str) -> list[str]:
     """Returns the classes, sorted, without labels that mark a row as unlabelled. `files` is for error messages."""
     classes, rows = _without_unlabelled_marks(seen, counts), sum(counts.values())
-    if len(classes) < 2:
-        raise TrainError(
-            f"{files}: every label is {classes[0][:60]!r}. Give examples of two classes or more, or name "
-            "another column in `data.columns.label`."
-        )
     if len(classes) > max(_MANY_CLASSES, rows / 2):
         raise TrainError(
             f"{files}: {rows:,} rows have {len(classes):,} different labels, such as "
             f"{classes[0][:60]!r}. Name another column in `data.columns.label`, set `data.regression`=true, "
             "or list the classes in `data.labels`."
+        )
+    return sorted_classes(seen, classes, files)
+
+
+def sorted_classes(seen: Sequence[SeenLabel], classes: Sequence[str], files: str) -> list[str]:
+    """Returns the classes in order. Raises if they are too few, or if two may be one in different spellings."""
+    if len(classes) < 2:
+        raise TrainError(
+            f"{files}: every label is {classes[0][:60] if classes else []!r}. Give examples of two classes or more, "
+            "or name another column in `data.columns.label`."
         )
     refuse_similar_labels((label.first._replace(label=label.name) for label in seen), "label")
     are_integers = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in classes)

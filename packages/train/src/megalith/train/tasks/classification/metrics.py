@@ -13,11 +13,8 @@ from megalith.train.config.scoring import MetricConfig
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.predict_job import Prediction
 from megalith.train.tasks.labelled.label_index import LabelIndex
-from megalith.train.tasks.labelled.processor import HeadMetrics, unsuited_metric_error
+from megalith.train.tasks.labelled.processor import ClassReport, HeadMetrics, unsuited_metric_error
 from megalith.train.tasks.shared.cells import label_name
-
-MAX_LISTED_CLASSES = 20
-"""With more classes, a prediction has only the probability of its own class."""
 
 _CLASS_METRICS = ("accuracy", "f1", "binary_f1", "matthews_corr_coef", "average_precision")
 _CORRELATIONS = ("pearson_corr_coef", "spearman_corr_coef")
@@ -40,7 +37,36 @@ def classification_metrics(head: HeadConfig, metric: MetricConfig | None) -> Hea
         list(dict.fromkeys(keys)),
         partial(_class_scores, labels, options),
         _eval_options(main, options[main], labels),
+        partial(_class_report, labels),
     )
+
+
+def multi_label_metrics(head: HeadConfig, metric: MetricConfig | None) -> HeadMetrics:
+    """Returns micro and macro F1 and, if `metric` asks for it, the share of rows whose whole set is right."""
+    suited = ("micro_f1", "f1", "accuracy")
+    if metric and (metric.name not in suited or metric != MetricConfig(name=metric.name)):
+        raise unsuited_metric_error(metric, "multi-label", [f"{', '.join(suited)} with no options"])
+    keys = suited if metric and metric.name == "accuracy" else suited[:2]
+    return HeadMetrics(
+        keys,
+        partial(_set_scores, head.labels, keys),
+        "--metric micro_f1",
+        partial(_class_report, head.labels),
+    )
+
+
+def _set_scores(labels: Sequence[str], keys: Sequence[str], rows: Sequence[Prediction]) -> dict[str, float]:
+    scorer = Scorer("micro_f1", class_labels=labels)
+    scores = scorer.score([row["pred"] for row in rows], [row["label"] for row in rows])
+    scores["accuracy"] = sum(row["pred"] == row["label"] for row in rows) / len(rows)
+    return {key: scores[key] for key in keys}
+
+
+def _class_report(labels: Sequence[str], rows: Sequence[Prediction]) -> ClassReport:
+    """Returns the scores of each class that is wanted or predicted, in the head's order. One label is a set of one."""
+    scorer = Scorer("micro_f1", class_labels=labels)
+    report = scorer.per_class([row["pred"] for row in rows], [row["label"] for row in rows])
+    return {label: report.pop(label) for label in labels if label in report} | report
 
 
 def _check_metric(head: HeadConfig, metric: MetricConfig) -> None:
@@ -51,10 +77,6 @@ def _check_metric(head: HeadConfig, metric: MetricConfig) -> None:
         raise TrainError(
             f"the model knows its classes, so its metric {metric.name} takes only an average or a positive_class; "
             "remove the rest."
-        )
-    if metric.name == "average_precision" and len(head.labels) > MAX_LISTED_CLASSES:
-        raise TrainError(
-            f"average_precision takes {MAX_LISTED_CLASSES} classes at most; choose another metric."
         )
 
 

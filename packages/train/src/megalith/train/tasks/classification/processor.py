@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,13 +12,32 @@ from megalith.indexed_data import read_lines, table_format
 from megalith.train.config.scoring import MetricConfig
 from megalith.train.interfaces.predict_job import Prediction
 from megalith.train.tasks.classification.data import open_classified_table
-from megalith.train.tasks.classification.metrics import MAX_LISTED_CLASSES, classification_metrics
+from megalith.train.tasks.classification.metrics import classification_metrics
 from megalith.train.tasks.labelled.examples import Example, ExampleFile
 from megalith.train.tasks.labelled.processor import HeadMetrics, Processor
 from megalith.train.tasks.labelled.token_rows import LabelLayout, TokenRows
 from megalith.train.tasks.shared.cells import number_in
 from megalith.train.tasks.shared.cutting import cut_to, without_middle
 from megalith.train.tasks.shared.streaming import chunks
+
+# With more classes, a prediction lists all probabilities only if it is asked to.
+_MAX_LISTED_CLASSES = 20
+
+
+class Ranking(NamedTuple):
+    """The likeliest classes of one row, likeliest first."""
+
+    classes: np.ndarray
+    probabilities: np.ndarray
+
+    @classmethod
+    def of(cls, probabilities: np.ndarray, count: int) -> Self:
+        """Returns the `count` likeliest classes of one row's probabilities. Of equal ones, the first class leads."""
+        if count == 1:
+            classes = probabilities.argmax(0, keepdims=True)
+        else:
+            classes = np.argsort(-probabilities, kind="stable")[:count].astype(np.int32)
+        return cls(classes, probabilities[classes])
 
 
 class ClassificationProcessor(Processor):
@@ -37,8 +58,8 @@ class ClassificationProcessor(Processor):
         return ExampleFile(self.examples_of(read_lines(file)), description="lines")
 
     def labels_of(self, example: Example) -> Iterable[str]:
-        """Returns the example's one label."""
-        return [example.label]
+        """Returns the example's one label, or those of its list."""
+        return example.label if isinstance(example.label, tuple) else [example.label]
 
     def unlabelled_marks(self, counts: Mapping[str, int], class_names: Mapping[str, str]) -> set[str]:
         """Returns the labels such as -1 that are no class of the head or of the file, and mark a row as unlabelled."""
@@ -53,7 +74,7 @@ class ClassificationProcessor(Processor):
         text_count = self._text_count(examples)
         rows = TokenRows(self.template(text_count), self.label_layout)
         room = self.max_length - rows.template.size
-        targets = iter(self.targets(examples))
+        targets = map(self.targets_of, examples)
         for chunk in chunks(examples, lambda example: example.texts):
             columns = [
                 self.tokenizer.encode_batch(without_middle(example.texts[number], room) for example in chunk)
@@ -62,44 +83,89 @@ class ClassificationProcessor(Processor):
             for texts in zip(*columns, strict=True):
                 is_long = sum(map(len, texts)) > room
                 rows.add_row(
-                    _cut_longest_first(texts, room, self.form.cut) if is_long else texts, [next(targets)]
+                    _cut_longest_first(texts, room, self.form.cut) if is_long else texts, next(targets)
                 )
                 rows.end_example(is_long)
         return rows
 
-    def targets(self, examples: Sequence[Example]) -> list[float]:
-        """Returns what the head should give each example: its class's number, or its value. It is 0 with no label."""
-        target_of = self._class_number if self.head.labels else _value
-        return [0 if example.label is None else target_of(example) for example in examples]
+    def targets_of(self, example: Example) -> list[Any]:
+        """Returns what the head should give the example: its class's number, or its value. It is 0 with no label."""
+        if example.label is None:
+            return [0]
+        if isinstance(example.label, tuple):
+            fix = (
+                "use lists in the training files too"
+                if self.form.is_training
+                else "train a multi-label model"
+            )
+            raise example.error(
+                f"there are {len(example.label)} labels, but the model gives each row one. Give it one, or {fix}."
+            )
+        return [self.class_number(example, example.label) if self.head.labels else _value(example)]
 
-    def reduce(self, logits: np.ndarray) -> np.ndarray:
-        """Returns each row's likeliest class, its probability and, for few classes, all probabilities.
+    def class_number(self, example: Example, label: str) -> int:
+        """Returns the number of one of the example's labels, and raises if the head lacks it."""
+        number = self.label_index.find(label, example.class_names)
+        if number is None:
+            raise self.label_index.unknown_label_error(
+                example, label, noun="label", is_training=self.form.is_training
+            )
+        return number
 
-        A regression's number stays as it is.
-        """
+    def for_metric(self, metric: MetricConfig | None) -> Self:
+        """Returns a processor that lists every class's probability, if the metric is average precision."""
+        is_needed = metric is not None and metric.name == "average_precision"
+        return replace(self, form=replace(self.form, lists_probabilities=is_needed))
+
+    def reduce(self, logits: np.ndarray) -> Any:
+        """Returns a `Ranking` for each row, of as few classes as its prediction needs; or a regression's numbers."""
         if not self.head.labels:
             return logits
-        probabilities = _softmax(logits)
-        listed = [probabilities] if len(self.head.labels) <= MAX_LISTED_CLASSES else []
-        return np.column_stack([probabilities.argmax(1), probabilities.max(1), *listed])
+        return [Ranking.of(row, max(1, self.reported_classes)) for row in _softmax(logits)]
+
+    @property
+    def reported_classes(self) -> int:
+        """Returns of how many classes a prediction gives the probabilities, apart from those that it predicts."""
+        return len(self.head.labels) if self._lists_all or self.form.probabilities else self.form.top_k or 0
 
     def predictions(
-        self, examples: Sequence[Example], rows: TokenRows, outputs: Sequence[np.ndarray]
+        self, examples: Sequence[Example], rows: TokenRows, outputs: Sequence[Any]
     ) -> list[Prediction]:
-        """Returns each example's class with its probabilities, or its number."""
-        labels, predictions = self.head.labels, []
-        for example, output, target in zip(examples, outputs, self.targets(examples), strict=True):
+        """Returns each example's prediction with its probabilities, and any true label in the head's spelling."""
+        predictions = []
+        for example, output in zip(examples, outputs, strict=True):
             row: Prediction = dict(zip(("input", "input_pair"), example.texts, strict=False))
-            if labels:
-                row |= {"pred": labels[int(output[0])], "score": float(output[1])}
-                if len(output) > 2:
-                    row["probabilities"] = output[2:].tolist()
+            if self.head.labels:
+                row |= self.decide(output) | self._probabilities(output)
             else:
                 row["pred"] = float(output[0]) if math.isfinite(output[0]) else None
             if example.label is not None:
-                row["label"] = labels[int(target)] if labels else target
+                row["label"] = self.true_label(example)
             predictions.append(row)
         return predictions
+
+    def decide(self, ranking: Ranking) -> Prediction:
+        """Returns the likeliest class as `pred`, and its probability as `score`."""
+        return {"pred": self.head.labels[ranking.classes[0]], "score": float(ranking.probabilities[0])}
+
+    def true_label(self, example: Example) -> Any:
+        """Returns the example's class as the head spells it, or its number."""
+        (target,) = self.targets_of(example)
+        return self.head.labels[target] if self.head.labels else target
+
+    @property
+    def _lists_all(self) -> bool:
+        return len(self.head.labels) <= _MAX_LISTED_CLASSES or self.form.lists_probabilities
+
+    def _probabilities(self, ranking: Ranking) -> Prediction:
+        """Returns all `probabilities` in the labels' order, and `class_probabilities` by name, as each is wanted."""
+        (classes, probabilities), found = ranking, Prediction()
+        if self._lists_all:
+            found["probabilities"] = probabilities[np.argsort(classes)].tolist()
+        if self.form.probabilities or self.form.top_k:
+            names = (self.head.labels[number] for number in classes[: self.form.top_k])
+            found["class_probabilities"] = dict(zip(names, probabilities.tolist(), strict=False))
+        return found
 
     def metrics(self, examples: Sequence[Example], metric: MetricConfig | None) -> HeadMetrics:
         """Returns accuracy and F1 for classes, or the correlations for numbers."""
@@ -119,14 +185,6 @@ class ClassificationProcessor(Processor):
                     f"the model reads {'one text' if count == 1 else 'a pair of texts'}; give that."
                 )
         return count
-
-    def _class_number(self, example: Example) -> float:
-        number = self.label_index.find(example.label, example.class_names)
-        if number is None:
-            raise self.label_index.unknown_label_error(
-                example, example.label, noun="label", is_training=self.form.is_training
-            )
-        return number
 
 
 def _value(example: Example) -> float:

@@ -1,11 +1,12 @@
 """The settings of classification and regression."""
 
-from typing import ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from megalith.train.config.task_settings import IgnoredColumns
-from megalith.train.tasks.labelled.settings import LabelledData, check_distinct_labels
+from megalith.train.tasks.labelled.settings import ClassData, check_distinct_labels
 
 
 class ClassColumns(IgnoredColumns):
@@ -19,8 +20,8 @@ class ClassColumns(IgnoredColumns):
     """The column of labels; null is `label` or one of GLUE's. -1 is the last."""
 
 
-class ClassificationData(LabelledData):
-    """The `data` section for learning a class or a number for each text, or pair of texts."""
+class ClassificationData(ClassData):
+    """The `data` section for learning a class, several labels or a number for each text, or pair of texts."""
 
     families: ClassVar[tuple[str, ...]] = ("bert", "gpt")
 
@@ -32,10 +33,29 @@ class ClassificationData(LabelledData):
     """Predict a number. Null does so if all labels are numbers, and some are not integers."""
     cut: Literal["right", "left"] = "right"
     """Which end of an over-long text is lost."""
+    label_separator: str | None = Field(None, min_length=1)
+    """What stands between a row's labels, as in joy|fear. With it, a row may have any number of labels."""
+    threshold: float | None = Field(None, gt=0, lt=1)
+    """Several labels: predict those above this probability; null takes the best for validation's micro F1."""
+    validation_share: Literal["auto"] | Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the training texts to validate on instead; auto is a tenth, if there is no data.validation."""
+
+    @classmethod
+    def defaults(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Adds validation on a share of the training files, if there are no other files for it."""
+        share = {} if values.get("data.validation.files") else {"data.validation_share": "auto"}
+        return {**super().defaults(values), **share}
 
     @model_validator(mode="after")
     def _check_labels(self) -> Self:
         check_distinct_labels(self.labels)
         if self.regression and self.labels is not None:
             raise ValueError("`data.labels` names classes, and `data.regression` has none; keep one")
+        if self.regression:
+            fields = ("label_separator", "threshold", "class_weights", "label_smoothing")
+            self.refuse_changed("data", fields, "is for classes, and `data.regression` has none; keep one")
+        if self.validation and self.validation_share != "auto":
+            self.refuse_changed(
+                "data", ("validation_share",), "is for a run without `data.validation.files`; keep one"
+            )
         return self

@@ -19,13 +19,14 @@ _MIN_MICRO_BATCHES = 16
 
 
 class HeadEvaluation(Evaluation):
-    """Logs the loss and the head's metrics on one file. `stored_format` is the `InputFormat` as the model keeps it."""
+    """Logs the loss and the head's metrics on some examples. `stored_format` is the model's `InputFormat`."""
 
     watches = "head"
 
-    def __init__(self, processor: Processor, scored: ScoredSet, stored_format: str) -> None:
-        self._processor = processor
-        self.examples = processor.read_labelled(scored.file, scored.targets)
+    def __init__(
+        self, processor: Processor, scored: ScoredSet, examples: list[Example], stored_format: str
+    ) -> None:
+        self._processor, self.examples = processor.for_metric(scored.metric), examples
         self._predictions_file = scored.predictions_file()
         self.rows = processor.encode(self.examples)
         digest = digest_of(_digest(self.examples), stored_format, scored.metric)
@@ -42,22 +43,22 @@ class HeadEvaluation(Evaluation):
         self.indices = self.rows.longest_first(count)
         self.global_size = max(self.global_size, _MIN_MICRO_BATCHES * self.micro_size)
 
-    def keep(self, output: Any) -> np.ndarray:
+    def keep(self, output: Any) -> Any:
         """Returns what the predictions need of one micro-batch's logits."""
         return self._processor.reduce(np.asarray(output))
 
     def score(self, runner: Runner) -> dict[str, float]:
         """Returns the scores, which the first rank computes from the logits of the pass that found the loss."""
         outputs = runner.watched()
-        return runner.once(lambda: self._score_outputs(outputs))
+        return runner.once(lambda: self.score_rows(self.rows.split_outputs(outputs, self.indices)))
 
-    def _score_outputs(self, outputs: Sequence[np.ndarray]) -> dict[str, float]:
-        by_row = self.rows.split_outputs(outputs, self.indices)
-        predictions = self._processor.predictions(self.examples, self.rows, by_row)
+    def score_rows(self, outputs: Sequence[Any]) -> dict[str, float]:
+        """Returns the scores from each row's reduced logits, and writes any predictions. The first rank calls it."""
+        predictions = self._processor.predictions(self.examples, self.rows, outputs)
         scores = self._head_metrics.score(predictions)
         if self._predictions_file:
             write_rows(self._predictions_file, predictions)
-        return {key: scores[key] for key in self.metrics}
+        return {key: scores[key] for key in self._head_metrics.keys}
 
 
 def _digest(examples: Sequence[Example]) -> str:

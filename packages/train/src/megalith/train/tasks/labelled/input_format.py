@@ -26,6 +26,7 @@ _STORED_FIELDS = (
     "max_answer_length",
     "no_answer_threshold",
 )
+_STORED_IF_SET = ("ignored", "label_separator")
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,15 @@ class InputFormat:
     max_question_length: int = 64
     max_answer_length: int = 30
     no_answer_threshold: float | None = None
+    label_separator: str | None = None
+    threshold: float | None = None
+    """What replaces the threshold of a multi-label head."""
+    top_k: int | None = None
+    """How many of the likeliest classes a prediction names with their probabilities."""
+    probabilities: bool = False
+    """Whether a prediction names all classes with their probabilities."""
+    lists_probabilities: bool = False
+    """Whether a metric needs the probabilities of all classes, however many they are."""
     trained: "InputFormat | None" = None
     """The format of the first training file, with the columns that were found in it. Other files follow it."""
     is_training: bool = False
@@ -84,7 +94,7 @@ class InputFormat:
     def as_json(self) -> str:
         """Returns the format as it is stored with the model."""
         values = {"version": _FORMAT_VERSION} | {name: getattr(self, name) for name in _STORED_FIELDS}
-        return json.dumps({**values, "ignored": self.ignored} if self.ignored else values)
+        return json.dumps(values | {name: value for name in _STORED_IF_SET if (value := getattr(self, name))})
 
     @property
     def has_header(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -31,6 +31,9 @@ from megalith.train.tasks.labelled.token_rows import LabelLayout, TokenRows
 
 logger = logging.getLogger("megalith.train")
 
+ClassReport = dict[str, dict[str, float]]
+"""The `precision`, `recall`, `f1` and `support` of each class."""
+
 
 class HeadMetrics(NamedTuple):
     """How a head's predictions are scored. It must be picklable, since `test` sends it to its ranks."""
@@ -41,6 +44,8 @@ class HeadMetrics(NamedTuple):
     """Returns those scores, and perhaps more, from predictions that have their `label`."""
     eval_options: str
     """The options with which `megalith eval` gives the same."""
+    per_class: Callable[[Sequence[Prediction]], ClassReport] | None = None
+    """Returns the scores of each class from the same predictions, if the head has classes."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,11 @@ class Processor(ABC):
     needs_table: ClassVar[bool] = False
     """Whether a line of text is too little for an input."""
 
+    @classmethod
+    def serves(cls, head: HeadConfig | None) -> bool:
+        """Returns whether this is the processor for such a head."""
+        return head is not None and head.kind in cls.head_kinds and not head.multi_label
+
     @abstractmethod
     def open_file(self, file: str, targets: str | None, labelled: bool) -> ExampleFile:
         """Finds a file's columns, without its labels unless it is `labelled`. Callers use `open` or `read`."""
@@ -79,7 +89,7 @@ class Processor(ABC):
 
     @abstractmethod
     def predictions(
-        self, examples: Sequence[Example], rows: TokenRows, outputs: Sequence[np.ndarray]
+        self, examples: Sequence[Example], rows: TokenRows, outputs: Sequence[Any]
     ) -> list[Prediction]:
         """Returns each example's prediction, with any `label` that it has. `outputs` are each row's, from `reduce`."""
 
@@ -92,8 +102,12 @@ class Processor(ABC):
         """Returns the type and the shape of the rows' labels."""
         return LabelLayout()
 
-    def reduce(self, logits: np.ndarray) -> np.ndarray:
-        """Returns what `predictions` needs of one batch's logits. Keep it small, since a whole file's is held."""
+    def for_metric(self, metric: MetricConfig | None) -> Self:
+        """Returns a processor whose predictions have all that this metric reads."""
+        return self
+
+    def reduce(self, logits: np.ndarray) -> Any:
+        """Returns what `predictions` needs of each of a batch's logits. Keep it small: a whole file's is held."""
         return logits
 
     def unlabelled_marks(self, counts: Mapping[str, int], class_names: Mapping[str, str]) -> set[str]:
@@ -131,7 +145,7 @@ class Processor(ABC):
     ) -> tuple[list[Prediction], float]:
         """Runs the model on the examples' rows, and returns their predictions and the mean loss."""
 
-        def run_batch(indices: np.ndarray) -> tuple[np.ndarray, float, int]:
+        def run_batch(indices: np.ndarray) -> tuple[Any, float, int]:
             inputs, counts = runner.prepare(rows.batch(indices))
             logits = runner.model.predict(inputs)
             loss = runner.model.head.loss(logits, inputs["labels"])
@@ -187,6 +201,11 @@ class Processor(ABC):
             else:
                 logger.warning(f"{report}; raise `data.max_length` to keep them whole.")
         return report
+
+
+def describe_head(head: HeadConfig) -> str:
+    """Returns what messages call a model with this head."""
+    return f"a {'multi-label' if head.multi_label else head.kind} model"
 
 
 def unsuited_metric_error(metric: MetricConfig, head_kind: str, suited: Sequence[str]) -> TrainError:

@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from megalith.models import ModelConfig
 from megalith.train.config.scoring import MetricConfig, ScoredSets, check_one_for_each_file
 from megalith.train.config.section import Section
 from megalith.train.config.task_settings import FileList, FileWithTargets, SampleShape, Strings, TableData
+
+ClassWeights = Literal["balanced"] | list[NonNegativeFloat] | dict[str, NonNegativeFloat]
 
 
 class LabelledFiles(FileList):
@@ -86,6 +88,17 @@ class LabelledData(TableData):
             if isinstance(files, ScoredLabelledFiles):
                 files.check_sets(part, "files", has_metric=files.metric is not None)
         return self
+
+
+class ClassData(LabelledData):
+    """The base of the `data` section of a task whose head chooses among classes or tags."""
+
+    takes_teacher: ClassVar[bool] = True
+
+    class_weights: ClassWeights | None = None
+    """Each class's weight in the training loss: a list in the labels' order, a mapping by name, or balanced."""
+    label_smoothing: float = Field(0, ge=0, lt=1)
+    """The share of each training target that is spread evenly over all classes."""
 
 
 def check_distinct_labels(labels: list[str] | None) -> None:

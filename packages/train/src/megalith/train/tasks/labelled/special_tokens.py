@@ -30,7 +30,8 @@ class TokenTemplate:
             slots = [_Slot(cls, 0, _SPECIAL)]
             for text in range(text_count):
                 slots += [_Slot(0, text, text), _Slot(sep, text, _SPECIAL)]
-        highest_type = max(getattr(model, "token_types", 0) - 1, 0)
+        # A model without token types ignores them, but its teacher may need them.
+        highest_type = (getattr(model, "token_types", 0) or 2) - 1
         self._slots: list[_Slot] = []
         for slot in slots:
             continues_text = slot.text >= 0 and self._slots and self._slots[-1].text == slot.text

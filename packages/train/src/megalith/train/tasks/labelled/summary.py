@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from megalith.train.tasks.labelled.examples import Example, no_examples_error
+from megalith.train.tasks.labelled.held_out import text_key
 from megalith.train.tasks.labelled.processor import Processor
 from megalith.train.tasks.shared.cells import number_in
 from megalith.train.tasks.shared.streaming import cached
@@ -33,6 +34,10 @@ class FileSummary:
     label_counts: dict[str, int]
     first_places: dict[str, str]
     """Where each label first occurs."""
+    first_keys: dict[str, float]
+    """The `text_key` of the example in which each label first occurs."""
+    has_lists: bool
+    """Whether some row has a list of labels, and not one."""
 
     @classmethod
     def of(cls, processor: Processor, file: str, targets: str | None, cache_dir: str | None) -> Self:
@@ -76,17 +81,19 @@ def stored_labels(summaries: Sequence[FileSummary]) -> list[str]:
 
 def _summarise(processor: Processor, file: str, targets: str | None) -> dict[str, Any]:
     opened, digest = processor.open(file, targets), hashlib.sha256()
-    counts, first_places = Counter[str](), dict[str, str]()
-    rows, most_texts, example = 0, 0, None
+    counts, first_places, first_keys = Counter[str](), dict[str, str](), dict[str, float]()
+    rows, most_texts, example, has_lists = 0, 0, None, False
     for example in opened.examples:
         digest.update(example.content())
         rows += 1
         most_texts = max(most_texts, len(example.texts))
+        has_lists = has_lists or isinstance(example.label, tuple)
         for label in processor.labels_of(example):
             if len(counts) >= _MAX_LABELS and label not in counts:
                 label = _rounded(example, label)
             counts[label] += 1
-            first_places.setdefault(label, example.place)
+            if label not in first_places:
+                first_places[label], first_keys[label] = example.place, text_key(example)
     if example is None:
         raise no_examples_error(file, has_rows=False)
     return {
@@ -98,6 +105,8 @@ def _summarise(processor: Processor, file: str, targets: str | None) -> dict[str
         "class_names": dict(example.class_names),
         "label_counts": counts,
         "first_places": first_places,
+        "first_keys": first_keys,
+        "has_lists": has_lists,
     }
 
 

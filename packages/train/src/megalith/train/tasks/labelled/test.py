@@ -1,7 +1,7 @@
 """The base of the `test` jobs that score a model's head."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from megalith.models import HeadConfig
 from megalith.train.config.scoring import MetricConfig
@@ -11,7 +11,7 @@ from megalith.train.interfaces.opened_model import OpenedModel
 from megalith.train.interfaces.test_job import TestJob, TestRequest, TestResult
 from megalith.train.tasks.labelled.examples import Example
 from megalith.train.tasks.labelled.input_format import InputFormat
-from megalith.train.tasks.labelled.processor import Processor
+from megalith.train.tasks.labelled.processor import Processor, describe_head
 from megalith.train.tasks.labelled.token_rows import log_warnings
 
 
@@ -42,16 +42,17 @@ class HeadTest(TestJob):
     def offer(cls, model: OpenedModel, request: TestRequest) -> Offer | None:
         """Offers to score any model whose head the processor serves."""
         head = model.head
-        if head is None or head.kind not in cls.processor_class.head_kinds:
+        if head is None or not cls.processor_class.serves(head):
             return None
         options = ("header", "metric", "predictions", "max_length", *cls.own_options(head))
-        return Offer(Match.MODEL, f"a {head.kind} model", options, (*cls.processor_class.roles, "ignore"))
+        return Offer(Match.MODEL, describe_head(head), options, (*cls.processor_class.roles, "ignore"))
 
     def __init__(self, model: OpenedModel, request: TestRequest) -> None:
         processor = self.processor_class(self.input_format(model, request), model.tokenizer, model.config)
         self._examples = [example for files in request.sets() for example in processor.read_labelled(*files)]
-        self._processor = processor = self.adapt(processor, self._examples)
-        self._metrics = processor.metrics(self._examples, self.metric(request))
+        metric, self._reports_classes = self.metric(request), request.options.get("per_class")
+        self._processor = processor = self.adapt(processor, self._examples).for_metric(metric)
+        self._metrics = processor.metrics(self._examples, metric)
         self.eval_options = self._metrics.eval_options
         self._rows = processor.encode(self._examples)
         processor.report_long(", ".join(request.files), self._rows.long_examples, len(self._examples))
@@ -60,7 +61,10 @@ class HeadTest(TestJob):
     def run(self, runner: BatchRunner) -> TestResult:
         """Returns the head's scores, its loss where that has a meaning, and the predictions."""
         predictions, loss = self._processor.run(runner, self._examples, self._rows)
-        scores = self._metrics.score(predictions)
+        scores: dict[str, Any] = self._metrics.score(predictions)
         if self._rows.has_loss:
             scores["loss"] = loss
-        return TestResult(scores | {"total": len(predictions)}, predictions)
+        scores["total"] = len(predictions)
+        if self._reports_classes and self._metrics.per_class:
+            scores["per_class"] = self._metrics.per_class(predictions)
+        return TestResult(scores, predictions)

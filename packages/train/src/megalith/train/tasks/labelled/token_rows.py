@@ -24,7 +24,9 @@ class LabelLayout(NamedTuple):
 
     is_float: bool = False
     is_per_token: bool = False
-    """Whether each token has a label. Otherwise each row has the same number of labels."""
+    """Whether each token has a label. Otherwise each row has the same number of labels, or any of `classes`."""
+    classes: int = 0
+    """If not 0, a row lists any number of so many classes, and a batch has 0 or 1 for each class."""
 
 
 class TokenRows:
@@ -35,7 +37,7 @@ class TokenRows:
         self._layout = layout
         self._tokens, self._types = array.array("i"), array.array("b")
         self._labels: array.array[Any] = array.array("f" if layout.is_float else "i")
-        self._row_starts = array.array("q", [0])
+        self._row_starts, self._label_starts = array.array("q", [0]), array.array("q", [0])
         self._first_rows = [0]  # Where each example's rows begin, and where the last one's end.
         self.long_examples = 0
         """How many examples did not fit one row."""
@@ -53,6 +55,7 @@ class TokenRows:
         self._types.extend(types)
         self._labels.extend(labels)
         self._row_starts.append(len(self._tokens))
+        self._label_starts.append(len(self._labels))
 
     def end_example(self, is_long: bool) -> None:
         """Closes the current example. `is_long` says that it was cut, or took several rows."""
@@ -77,15 +80,14 @@ class TokenRows:
         """Returns these rows, padded."""
         return _pad([self._arrays(row) for row in indices], self._layout)
 
-    def split_outputs(self, outputs: Sequence[Any], indices: np.ndarray) -> list[np.ndarray]:
+    def split_outputs(self, outputs: Sequence[Any], indices: np.ndarray) -> list[Any]:
         """Returns each row's outputs in the rows' own order, from those of the batches that took `indices` in turn."""
-        batches = [np.asarray(output) for output in outputs]
         if self._layout.is_per_token:  # A batch then has one output for each token that has a label.
             labelled_before = np.concatenate([[0], np.cumsum(np.asarray(self._labels) >= 0)])
             labelled_in_row = np.diff(labelled_before[np.asarray(self._row_starts)])
-            by_row = np.split(np.concatenate(batches), np.cumsum(labelled_in_row[indices])[:-1])
+            by_row = np.split(np.concatenate(outputs), np.cumsum(labelled_in_row[indices])[:-1])
         else:
-            by_row = [row for batch in batches for row in batch]
+            by_row = [row for batch in outputs for row in batch]
         assert len(by_row) == len(indices)
         return [by_row[position] for position in np.argsort(indices)]
 
@@ -97,10 +99,8 @@ class TokenRows:
 
     def _arrays(self, row: int) -> list[np.ndarray]:
         """Returns a row's ids, token types and labels."""
-        tokens = labels = slice(self._row_starts[row], self._row_starts[row + 1])
-        if not self._layout.is_per_token:
-            labels_in_row = len(self._labels) // len(self)
-            labels = slice(row * labels_in_row, (row + 1) * labels_in_row)
+        tokens = slice(self._row_starts[row], self._row_starts[row + 1])
+        labels = slice(self._label_starts[row], self._label_starts[row + 1])
         return [
             np.asarray(self._tokens[tokens]),
             np.asarray(self._types[tokens]),
@@ -149,6 +149,10 @@ def _pad(rows: Sequence[Sequence[np.ndarray]], layout: LabelLayout) -> dict[str,
 
     if layout.is_per_token:
         stacked = padded(labels, NO_LABEL)
+    elif layout.classes:
+        stacked = np.zeros((len(labels), layout.classes), np.int8)
+        for row, classes in enumerate(labels):
+            stacked[row, classes] = 1
     else:
         stacked = np.array(labels)
         stacked = stacked[:, 0] if stacked.shape[1:] == (1,) else stacked

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from megalith.eval import Scorer
 from megalith.train.config.scoring import MetricConfig
 from megalith.train.interfaces.predict_job import Prediction
-from megalith.train.tasks.labelled.processor import HeadMetrics, unsuited_metric_error
+from megalith.train.tasks.labelled.processor import ClassReport, HeadMetrics, unsuited_metric_error
 
 
 def tagging_metrics(has_entities: bool, metric: MetricConfig | None) -> HeadMetrics:
@@ -14,8 +14,21 @@ def tagging_metrics(has_entities: bool, metric: MetricConfig | None) -> HeadMetr
     if metric and (metric.name not in suited or metric != MetricConfig(name=metric.name)):
         raise unsuited_metric_error(metric, "tagging", suited)
     if has_entities:
-        return HeadMetrics(["f1", "precision", "recall", "accuracy"], _entity_scores, "--metric entity_f1")
-    return HeadMetrics(["accuracy", "f1"], _word_scores, "--metric f1 --average macro --labels-are-strings")
+        return HeadMetrics(
+            ["f1", "precision", "recall", "accuracy"], _entity_scores, "--metric entity_f1", _entity_report
+        )
+    return HeadMetrics(
+        ["accuracy", "f1"], _word_scores, "--metric f1 --average macro --labels-are-strings", _word_report
+    )
+
+
+def _entity_report(rows: Sequence[Prediction]) -> ClassReport:
+    return Scorer("entity_f1").per_class([row["pred"] for row in rows], [row["label"] for row in rows])
+
+
+def _word_report(rows: Sequence[Prediction]) -> ClassReport:
+    predicted, wanted = ([tag for row in rows for tag in row[key]] for key in ("pred", "label"))
+    return Scorer("micro_f1", class_labels=sorted({*predicted, *wanted})).per_class(predicted, wanted)
 
 
 def _entity_scores(rows: Sequence[Prediction]) -> dict[str, float]:

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from megalith.train.config.section import Section
-from megalith.train.tasks.labelled.settings import LabelledData, check_distinct_labels
+from megalith.train.tasks.labelled.settings import ClassData, check_distinct_labels
 
 
 class TagColumns(Section):
@@ -17,7 +17,7 @@ class TagColumns(Section):
     """The column of their tags; null is `tags`, `ner_tags` or `labels`, and in CoNLL the last."""
 
 
-class TaggingData(LabelledData):
+class TaggingData(ClassData):
     """The `data` section for learning a tag for each word."""
 
     takes_target_files: ClassVar[bool] = True

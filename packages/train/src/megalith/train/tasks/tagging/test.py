@@ -14,5 +14,5 @@ class TaggingTest(HeadTest):
 
     @classmethod
     def own_options(cls, head: HeadConfig) -> Sequence[str]:
-        """Returns --references, which names files that have the tags line for line."""
-        return ["references"]
+        """Returns --references, which names files that have the tags line for line, and --per-class."""
+        return "references", "per_class"
