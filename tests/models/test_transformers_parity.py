@@ -35,7 +35,61 @@ GROUPED = {**COMMON, "num_key_value_heads": 2}
 SPARSE = {**GROUPED, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 ORIGINAL = {"original_max_position_embeddings": 16}
 DISTILLED = {"n_layers": 2, "dim": 16, "n_heads": 4, "hidden_dim": 24}
+GEMMA = {**GROUPED, "num_hidden_layers": 3, "head_dim": 6, "sliding_window": 3, "query_pre_attn_scalar": 5}
+LATENT = {"kv_lora_rank": 6, "qk_nope_head_dim": 5, "qk_rope_head_dim": 8, "v_head_dim": 3}
+DEEPSEEK = {
+    **SPARSE,
+    **LATENT,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+}
+MODERN = {
+    **COMMON,
+    **dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")),
+    "num_hidden_layers": 3,
+    "local_attention": 4,
+    "global_rope_theta": 50.0,
+    "local_rope_theta": 5.0,
+}
 PEERS = {
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        {**GEMMA, "sliding_window_pattern": 2, "rope_scaling": LINEAR_ROPE, "rope_local_base_freq": 5.0},
+    ),
+    "deepseek": (
+        "DeepseekV3ForCausalLM",
+        {
+            **DEEPSEEK,
+            "q_lora_rank": 7,
+            "max_position_embeddings": 64,
+            "rope_parameters": {**YARN, **ORIGINAL, "mscale": 0.7, "mscale_all_dim": 1.3},
+        },
+    ),
+    "deepseek_lite": (
+        "DeepseekV3ForCausalLM",
+        {
+            **DEEPSEEK,
+            "q_lora_rank": None,
+            "rope_interleave": False,
+            "n_shared_experts": 2,
+            "rms_norm_eps": 0.01,
+        },
+    ),
+    "modern": ("ModernBertForMaskedLM", {**MODERN, "classifier_pooling": "mean"}),
+    "modern_biased": (
+        "ModernBertForMaskedLM",
+        {
+            **MODERN,
+            **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), True),
+            **dict.fromkeys(("decoder_bias", "tie_word_embeddings"), False),
+            "classifier_activation": "silu",
+            "global_attn_every_n_layers": 2,
+        },
+    ),
     "llama3": ("LlamaForCausalLM", {**GROUPED, **STRETCHED, "rope_parameters": LLAMA3_ROPE | ORIGINAL}),
     "window": ("MistralForCausalLM", {**GROUPED, "sliding_window": 3}),
     "qwen2_yarn": ("Qwen2ForCausalLM", {**GROUPED, **STRETCHED, "rope_parameters": YARN | ORIGINAL}),

@@ -78,7 +78,7 @@ def test_a_failed_save_leaves_the_old_model(folder, monkeypatch):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("megalith.models.weights.write_safetensors", full_disk)
+    monkeypatch.setattr("megalith.models.formats.writing.write_safetensors", full_disk)
     with pytest.raises(ModelError, match="No space left"):
         save_model(tiny.config("gpt"), tiny.model("gpt").state_dict(), folder)
     assert load_model(folder).config.family == "bert"

@@ -27,6 +27,7 @@ from .formats.opening import adapter_base, open_model, read_config
 from .formats.peft import save_peft_adapter
 from .formats.safetensors_files import read_safetensors, write_safetensors
 from .formats.stored import BY_VOCABULARY, StoredModel
+from .formats.writing import write_folder
 from .tensors.adapters import ADAPTER_FACTORS, merge_adapters
 from .tensors.lazy import LazyTensor, LazyWeights, shapes_of
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from .families.bert import Bert
     from .families.build import Model, build_model, initial_weights
     from .families.gpt import Gpt
+    from .families.loading import check_weights, load_weights
     from .families.t5 import T5
     from .generation.generate import complete, generate
     from .generation.scheduler import cached_tokens
@@ -57,7 +59,7 @@ if TYPE_CHECKING:
         linear_scores,
     )
     from .rounding import Filler, round_inputs
-    from .weights import check_weights, load_model, load_weights, read_weights, save_model, write_folder
+    from .weights import load_model, read_weights, save_model
 
 __all__ = [
     "ADAPTER_FACTORS",
@@ -165,7 +167,8 @@ _NEEDS_TORCH = {
     "layers.heads": ("VocabularyHead",),
     "families.t5": ("T5",),
     "rounding": ("Filler", "round_inputs"),
-    "weights": ("check_weights", "load_model", "load_weights", "read_weights", "save_model", "write_folder"),
+    "families.loading": ("check_weights", "load_weights"),
+    "weights": ("load_model", "read_weights", "save_model"),
 }
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ..config import BertConfig, HeadConfig, ModelConfig
-from ..formats.stored import departures, require
+from ..config.limits import departures, require
 from ..tensors.lazy import Tensors
 from ..tensors.renaming import Rules, rename, zeros
 from .common.base import Architecture, Keys, Settings, classic_departures, common_keys, our_activation

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ..config import BertConfig, HeadConfig
-from ..formats.stored import departures
+from ..config.limits import departures
 from ..tensors.lazy import Tensors
 from .bert import Bert, encoder_departures
 from .common.base import Settings

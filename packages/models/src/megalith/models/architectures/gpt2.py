@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from ..config import GptConfig
-from ..formats.stored import departures, require
+from ..config.limits import departures, require
 from ..tensors.lazy import Tensors
 from .common.base import Architecture, Settings, classic_departures
 from .common.names import Names, within

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from ..config import GptConfig
-from ..formats.stored import departures, require
+from ..config.limits import departures, require
 from ..tensors.lazy import Tensors
 from .common.base import Architecture, Settings, classic_departures, common_keys
 from .common.names import Names, within
@@ -56,5 +56,5 @@ class GptNeoX(Architecture[GptConfig]):
     def to_settings(self, config: GptConfig) -> dict[str, object]:
         return super().to_settings(config) | {
             "use_parallel_residual": config.branches == "parallel",
-            "rope_scaling": rope_scaling(config),
+            "rope_scaling": rope_scaling(config.rotary_scaling, config.rotary_interpolation),
         }

@@ -4,7 +4,7 @@ import logging
 from typing import ClassVar
 
 from ..config import BertConfig
-from ..formats.stored import departures
+from ..config.limits import departures
 from .bert import Bert, encoder_keys
 from .common.base import Settings
 from .common.names import Names, within

@@ -1,6 +1,6 @@
 """Mistral, which is Llama with no biases and a sliding window."""
 
-from .llama import Decoder, decoder_keys
+from .common.decoder import Decoder, decoder_keys
 
 
 class Mistral(Decoder):
@@ -9,4 +9,3 @@ class Mistral(Decoder):
         *decoder_keys((32, 4096, 32, 14336, 32000), positions=131072, kv_heads=8),
         ("sliding_window", "window", 4096),
     )
-    expresses = (*Decoder.expresses, "window")

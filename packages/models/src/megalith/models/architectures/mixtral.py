@@ -3,10 +3,10 @@
 from typing import Any
 
 from ..config import GptConfig, MoeConfig
-from ..formats.stored import departures
+from ..config.limits import departures
 from .common.base import Settings
+from .common.decoder import decoder_keys
 from .common.experts import SparseDecoder, balance_weight
-from .llama import decoder_keys
 
 
 class Mixtral(SparseDecoder):

@@ -4,10 +4,10 @@ import re
 from typing import ClassVar
 
 from ..config import GptConfig
-from ..formats.stored import require
+from ..config.limits import require
 from ..tensors.lazy import Tensors
 from .common.base import Settings
-from .llama import Decoder, decoder_keys
+from .common.decoder import Decoder, decoder_keys
 
 _TURNED = re.compile(r"\.self_attn\.[qk]_proj\.")
 
@@ -25,7 +25,7 @@ class NanoChat(Decoder):
         "qk_norm": True,
         "embedding_norm": True,
     }
-    expresses = (*Decoder.expresses, "norm_weights", "qk_norm", "norms_embeddings", "logit_softcap")
+    expresses = (*Decoder.expresses, "norms_embeddings")
 
     def block_names(self) -> list[tuple[str, str]]:
         return [("mlp.up", "mlp.fc1"), ("mlp.down", "mlp.fc2"), *super().block_names()]

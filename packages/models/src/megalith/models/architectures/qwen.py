@@ -3,9 +3,9 @@
 from typing import Any, ClassVar
 
 from ..config import GptConfig
-from ..formats.stored import require
+from ..config.limits import require
 from .common.base import Settings
-from .llama import Decoder, decoder_keys
+from .common.decoder import Decoder, decoder_keys
 
 
 class Qwen2(Decoder):
@@ -34,4 +34,4 @@ class Qwen3(Qwen2):
     name, model_type = "Qwen3", "qwen3"
     keys = decoder_keys((32, 4096, 32, 22016, 151936), positions=32768, kv_heads=32, head_size=128)
     form: ClassVar[Settings] = {**Decoder.form, "qk_norm": True}
-    expresses = (*Decoder.expresses, "window", "qk_norm")
+    expresses = (*Decoder.expresses, "window")

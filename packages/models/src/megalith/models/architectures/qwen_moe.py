@@ -3,10 +3,10 @@
 from typing import Any, ClassVar
 
 from ..config import GptConfig, MoeConfig
-from ..formats.stored import require
+from ..config.limits import require
 from .common.base import Settings
+from .common.decoder import decoder_keys
 from .common.experts import SparseDecoder, balance_weight, placement
-from .llama import decoder_keys
 from .qwen import Qwen2, Qwen3
 
 

@@ -4,7 +4,7 @@ import re
 from typing import ClassVar
 
 from ..config import BertConfig
-from ..formats.stored import require
+from ..config.limits import require
 from ..tensors.accounting import without_first_rows
 from ..tensors.lazy import Tensors
 from ..tensors.renaming import concatenate, zeros

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..config import BertConfig, HeadConfig
-from ..formats.stored import departures, require
+from ..config.limits import departures, require
 from ..tensors.lazy import LazyTensor, Tensors
 from ..tensors.renaming import transpose_rows
 from .bert import Bert, encoder_departures, encoder_keys

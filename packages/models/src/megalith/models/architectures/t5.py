@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from ..config import T5Config
-from ..formats.stored import departures
+from ..config.limits import departures
 from ..tensors.accounting import are_equal
 from ..tensors.lazy import Tensors
 from .common.base import Architecture, Settings, our_activation, their_activation
@@ -95,7 +95,7 @@ class T5(Architecture[T5Config]):
         return super().read(config, stored)
 
     def to_settings(self, config: T5Config) -> dict[str, object]:
-        activation = their_activation(config)
+        activation = their_activation(config.activation)
         # There, gated-gelu means the approximation, so the exact form goes by another of its names.
         gated = {"gelu_new": "gelu", "gelu": "gelu_python"}.get(activation, activation)
         return super().to_settings(config) | {

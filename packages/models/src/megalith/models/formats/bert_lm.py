@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..config import BertConfig, ModelConfig
+from ..config.limits import require
 from ..errors import ModelError
 from ..tensors.lazy import Tensors
 from ..tensors.renaming import Rules, rename
 from .hf import config_from_hf, weights_from_hf
-from .stored import StoredModel, require
+from .stored import StoredModel
 
 _WORDS = "embeddings.word_embeddings.weight"
 _USUAL_HEAD_SIZE = 64

@@ -27,11 +27,8 @@ from .peft.merging import with_adapter
 from .safetensors_files import read_safetensors
 from .stored import StoredModel, reading_settings
 from .torch_files import read_torch_file, tensors_in
+from .writing import CONFIG_FILE, WEIGHTS_FILE, Source
 
-Source = str | os.PathLike[str]
-
-CONFIG_FILE = "config.json"
-WEIGHTS_FILE = "model.safetensors"
 VERSION_KEY = "megalith_format"
 VERSION = 1
 
@@ -146,7 +143,7 @@ class ModelFolder:
         self.find(GENERATION_FILE)  # Fetched, so that `_all_settings` finds it.
         if path := self.find(BASE_FILE):
             self._fingerprint = Fingerprint.from_json(_read_json(path))
-        if base.folder and not base.folder.is_native:
+        if isinstance(base.folder, ModelFolder) and not base.folder.is_native:
             settings, stored = base.folder._all_settings(), base.folder._stored()
         else:
             settings, stored = as_transformers(base.config, base.weights())
@@ -161,7 +158,7 @@ class ModelFolder:
         """Raises if this is an adapter that records its base, and the base is another model now."""
         if self._base_model is None:
             return
-        if self._base_model.folder:
+        if isinstance(self._base_model.folder, ModelFolder):
             self._base_model.folder._check_base()
         if self._fingerprint and (change := self._fingerprint.difference(self._base_model)):
             raise ModelError(

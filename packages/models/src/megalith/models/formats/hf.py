@@ -9,10 +9,11 @@ from ..architectures import ARCHITECTURES
 from ..architectures.common.base import Architecture, Settings
 from ..architectures.common.heads import stored_head, with_problem_type
 from ..config import HeadConfig, ModelConfig
+from ..config.limits import departures, require
 from ..errors import ModelError
 from ..tensors.accounting import tracked, warn_if_left_out
 from ..tensors.lazy import LazyWeights, Tensors, as_lazy
-from .stored import departures, require
+from .writing import write_folder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,10 +32,7 @@ def config_from_hf(settings: Settings, stored: Tensors) -> ModelConfig:
     """Raises ValueError for what we cannot express."""
     require(settings, quantization_config=None, add_cross_attention=False)
     reader = _reader(settings)
-    settings = {
-        **settings,
-        **{key: settings[alias] for alias, key in reader.aliases.items() if alias in settings},
-    }
+    settings = reader.flat_settings(settings)
     if reader.kind["family"] == "gpt":
         require(settings, is_causal=True)
     config = reader.to_config(settings, stored)
@@ -86,7 +84,7 @@ def save_hf_model(
     token_ids: Mapping[str, int | None] | None = None,
 ) -> None:
     """Writes model.safetensors and config.json. `token_ids` has any of `bos`, `eos`, `eod` and `pad`."""
-    from ..weights import check_weights, write_folder
+    from ..families.loading import check_weights  # This imports torch.
 
     if problem := hf_problem(config):
         raise ModelError(problem)
@@ -141,7 +139,9 @@ def _named_reader(settings: Settings) -> Architecture[ModelConfig] | None:
     model_type, classes = settings.get("model_type"), settings.get("architectures") or ()
     for reader in ARCHITECTURES:
         is_its_class = any(re.match(f"{reader.name}(For|Model|LMHead)", name) for name in classes)
-        if model_type == reader.model_type or (model_type is None and is_its_class):
+        if model_type in (reader.model_type, *reader.other_model_types) or (
+            model_type is None and is_its_class
+        ):
             return reader
     return None
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ..config import ModelConfig
-from .stored import require
+from ..config.limits import require
 
 Settings = Mapping[str, Any]
 

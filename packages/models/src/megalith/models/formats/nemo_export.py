@@ -15,6 +15,7 @@ import yaml
 from .._common.atomic import replacing
 from ..architectures.bert import Bert, encoder_departures
 from ..config import BertConfig, GptConfig, ModelConfig, T5Config
+from ..config.limits import departures, unusual
 from ..errors import ModelError
 from ..tensors.accounting import tracked, warn_if_left_out
 from ..tensors.lazy import LazyWeights, Tensors, as_lazy
@@ -22,7 +23,6 @@ from ..tensors.renaming import Rules, rename, zeros
 from .bert_lm import head_names
 from .checkpoints import NEMO_CONFIG, NEMO_WEIGHTS
 from .megatron_configs import ACTIVATIONS, KEYS, KEYS_BY_POSITIONS, OWN_KEY, POSITIONS
-from .stored import departures, unusual
 from .torch_files import write_torch_file
 
 if TYPE_CHECKING:
@@ -80,7 +80,9 @@ def nemo_problem(config: ModelConfig) -> str | None:
         found = encoder_departures(config) + departures(config, tie_embeddings=True, activation="gelu")
         found += ["it has no masked-token head"] * (not dict(config)["token_head_layers"])
     else:
-        found = departures(config, norm_position="pre", kv_heads=config.num_heads)
+        found = departures(
+            config, norm_position="pre", norm=("layernorm", "rmsnorm"), kv_heads=config.num_heads
+        )
         if _activation(config) is None:
             found.append(f"activation is {config.activation}, {'with' if config.gated else 'without'} a gate")
         if isinstance(config, GptConfig):
@@ -110,7 +112,7 @@ def save_nemo_model(
 
     `tokenizer` is that section of NeMo's config. It may refer to the files by their names.
     """
-    from ..weights import check_weights
+    from ..families.loading import check_weights  # This imports torch.
 
     if problem := nemo_problem(config):
         raise ModelError(problem)

@@ -5,8 +5,9 @@ import os
 from ..config import ModelConfig
 from ..errors import ModelError
 from .checkpoints import open_checkpoint
-from .folders import CONFIG_FILE, ModelFolder, Source, expanded
+from .folders import ModelFolder, expanded
 from .stored import StoredModel
+from .writing import CONFIG_FILE, Source
 
 
 def open_model(source: Source, *, hparams: Source | None = None) -> StoredModel:

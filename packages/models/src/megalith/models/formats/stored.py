@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, Protocol
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from ..config import ModelConfig
 from ..errors import ModelError
@@ -15,11 +16,27 @@ from ..tensors.accounting import left_out, tracked
 from ..tensors.lazy import LazyTensor, LazyWeights, Tensors
 from ..tensors.renaming import rename, with_mean_rows
 
-if TYPE_CHECKING:
-    from .folders import ModelFolder
-
 BY_VOCABULARY = re.compile(r"embedding\.weight|token_head\.(vocabulary\.)?(weight|bias)")
 """The tensors that have a row for each token."""
+
+
+class Folder(Protocol):
+    """The files of a model that has a config.json, or of an adapter, on disk or on the Hugging Face hub."""
+
+    settings: Mapping[str, Any]
+    """The content of config.json."""
+    is_native: bool
+    """Whether it is in our own format."""
+    base: str | None
+    """The model that it is an adapter for."""
+    commit: str | None
+    """On the hub, the commit that all its files are taken from."""
+
+    def find(self, filename: str, download: bool = True) -> Path | None:
+        """Returns the file of that name, or None if there is none."""
+
+    def further_weights(self) -> list[str]:
+        """Returns the names of any layers that are stored in subfolders and are not read."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +57,7 @@ class StoredModel:
     """NeMo's model config, or Megatron-LM's arguments. They name the tokenizer."""
     files: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
     """Readers of the other files that are packed with it, by name."""
-    folder: "ModelFolder | None" = None
+    folder: Folder | None = None
     """Its files, if it has a config.json or is an adapter."""
 
     @classmethod
@@ -62,6 +79,11 @@ class StoredModel:
         own, wanted = (getattr(one, "pooler_name", None) for one in (self.config, config))
         if own and wanted and own != wanted:
             tensors = rename(tensors, [(rf"^{wanted}\.", None), (rf"^{own}\.", f"{wanted}.")])
+        if (head := getattr(config, "head", None)) and head.norm and "token_head.norm.weight" in tensors:
+            # ModernBERT's task heads start from the hidden layer of its masked-token head.
+            tensors = rename(
+                tensors, [(r"^token_head\.layers\.0", "head.pooler"), (r"^token_head\.norm", "head.norm")]
+            )
         return LazyWeights(tensors)
 
     def left_out(self, weights: LazyWeights) -> list[str]:
@@ -101,43 +123,3 @@ def reading_settings(where: str) -> Iterator[None]:
     except (ValueError, TypeError, AttributeError, IndexError, RecursionError) as error:
         problem = str(error)
     raise ModelError(f"{where} cannot be used: {problem}") from None
-
-
-def require(settings: Mapping[str, object], **supported: object) -> None:
-    for key, value in supported.items():
-        if settings.get(key, value) != value:
-            raise ValueError(f"models with {key} = {settings[key]!r} are not supported")
-
-
-def departures(config: BaseModel, **allowed: object) -> list[str]:
-    """The settings that a format cannot express. A tuple allows any of its values."""
-    found = []
-    for key, wanted in allowed.items():
-        choices = wanted if isinstance(wanted, tuple) else (wanted,)
-        if (value := getattr(config, key)) not in choices:
-            only = " or ".join(map(str, choices))
-            shown = "set" if isinstance(value, BaseModel) else value
-            found.append(f"{_SPELLINGS.get(key, key)} is {shown}, not {only}")
-    return found
-
-
-def unusual(config: ModelConfig, *expressed: str) -> list[str]:
-    """Departures in what few formats have, apart from the fields that this one does express."""
-    plain = _PLAIN | {"norms_embeddings": config.norm_position == "post", "has_qkv_bias": config.bias}
-    return departures(
-        config, **{key: plain[key] for key in plain if key not in expressed and hasattr(config, key)}
-    )
-
-
-_PLAIN = dict.fromkeys(("rotary_scaling", "logit_softcap", "window", "moe", "head")) | {
-    "norm_weights": True,
-    "qk_norm": False,
-    "branches": "sequential",
-    "scale_by_layer": False,
-}
-_SPELLINGS = {
-    "kv_heads": "num_kv_heads",
-    "head_width": "head_size",
-    "norms_embeddings": "embedding_norm",
-    "has_qkv_bias": "qkv_bias",
-}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from ...config import HeadConfig, ModelConfig
-from ...formats.stored import departures, unusual
+from ...config.limits import departures, unusual
 from ...tensors.accounting import are_equal
 from ...tensors.lazy import Tensors
 from ...tensors.renaming import Rules, rename
@@ -36,7 +36,9 @@ class Architecture(ABC, Generic[Config]):
     name: str
     task = "ForCausalLM"  # With `name`, transformers' class.
     model_type: str
+    other_model_types: tuple[str, ...] = ()  # Those that are read too, and never written.
     kind: ClassVar[Settings]  # What makes a model one of these at all; `departures` has the other limits.
+    form: ClassVar[Settings] = {}  # Further fields that have one value in this architecture.
     keys: Keys
     aliases: ClassVar[Mapping[str, str]] = {}  # Further spellings of keys, which transformers lets win.
     fixed_settings: ClassVar[Settings] = {}  # Written whatever the tokenizer says.
@@ -46,8 +48,14 @@ class Architecture(ABC, Generic[Config]):
     embedding_copies: tuple[str, ...] = ()  # Transformers' further names for the embedding table.
     conv1d = False  # Blocks store matrices as [in, out], and `qkv` as all queries, all keys, all values.
     splits_qkv = True  # Into three projections.
-    expresses: tuple[str, ...] = ()  # Of the fields that are `unusual`.
+    expresses: tuple[str, ...] = ()  # The RARE fields that it can express, beside those in `keys` and `form`.
+    joined_layers: tuple[
+        str, ...
+    ] = ()  # Our layers of a block that are one matrix there, in the order of its rows.
     heads: tuple[str, ...] = ("classification", "regression")
+    poolings: tuple[
+        str, ...
+    ] = ()  # What a head may read, beside an encoder's first token or a decoder's last.
 
     @abstractmethod
     def names(self, config: Config) -> Names: ...
@@ -66,16 +74,37 @@ class Architecture(ABC, Generic[Config]):
     def head_names(self, head: HeadConfig) -> Names:
         return [("head.output", "score")]
 
+    def flat_settings(self, settings: Settings) -> Settings:
+        """Returns the settings of config.json with each one at the top level, under the key that `keys` has."""
+        return {
+            **settings,
+            **{key: settings[alias] for alias, key in self.aliases.items() if alias in settings},
+        }
+
+    def plain_name(self, name: str) -> str:
+        """Returns a stored tensor's name without the prefix that depends on the class it was saved from."""
+        return name.removeprefix(self.prefix)
+
+    def adapter_prefix(self, base: Settings) -> str:
+        """Returns what replaces `prefix` in the model that transformers builds from a base with these settings."""
+        return self.prefix
+
     def all_departures(self, config: Config) -> list[str]:
+        mapped = [*self.form, *(field for _, field, _ in self.keys if field)]
         found = (
             departures(config, **self.kind)
             + self.departures(config)
-            + unusual(config, "head", *self.expresses)
+            + unusual(config, "head", *mapped, *self.expresses)
         )
         if (head := getattr(config, "head", None)) and head.kind not in self.heads:
             found.append(f"it has a {head.kind} head")
-        elif head and head.pooler != (own := self.head(config, head.kind, head.labels).pooler):
-            found.append(f"head.pooler is {head.pooler}, not {own}")
+        elif head:
+            own, usual = self.head(config, head.kind, head.labels), "first" if config.has_encoder else "last"
+            poolings = (None, usual, *self.poolings)
+            found += [
+                f"head.{text}"
+                for text in departures(head, pooler=own.pooler, norm=own.norm, pooling=poolings)
+            ]
         return list(dict.fromkeys(found))
 
     def all_names(self, config: Config) -> Names:
@@ -99,13 +128,13 @@ class Architecture(ABC, Generic[Config]):
         settings: dict[str, Any] = {"model_type": self.model_type, "architectures": [self.class_name(config)]}
         for key, field, _ in self.keys:
             value = getattr(config, _FILLED_IN.get(field, field)) if field else None
-            settings[key] = their_activation(config) if field == "activation" else value
+            settings[key] = their_activation(config.activation) if field == "activation" else value
         head = getattr(config, "head", None)
         return settings | (head_settings(head) if head else {})
 
     def read(self, config: Config, stored: Tensors) -> Tensors:
         names = [(theirs.removeprefix(self.prefix), ours) for ours, theirs in self.all_names(config)]
-        tensors = {translate(name.removeprefix(self.prefix), names): stored[name] for name in stored}
+        tensors = {translate(self.plain_name(name), names): stored[name] for name in stored}
         tensors = rename(tensors, self.cleanup)
         if self.conv1d:
             tensors = regroup_qkv(transpose_blocks(tensors), 3, config.num_heads)
@@ -139,8 +168,8 @@ def our_activation(name: str) -> str:
     return _ACTIVATIONS[name]
 
 
-def their_activation(config: ModelConfig) -> str:
-    return next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
+def their_activation(name: str) -> str:
+    return next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == name)
 
 
 def common_keys(sizes: Sequence[int], *, positions: int, activation: str, tied: bool) -> Keys:

@@ -46,10 +46,10 @@ def _attention_factor(rope: Mapping[str, Any], factor: float) -> float | None:
     return rope.get("attention_factor")
 
 
-def rope_scaling(config: ModelConfig) -> dict[str, object] | None:
-    if (scaling := config.rotary_scaling) is None:
-        stretch = config.rotary_interpolation
-        return None if stretch == 1 else {"rope_type": "linear", "factor": stretch}
+def rope_scaling(scaling: RotaryScaling | None, interpolation: float) -> dict[str, object] | None:
+    """Returns transformers' `rope_scaling`, or None if positions are not scaled."""
+    if scaling is None:
+        return None if interpolation == 1 else {"rope_type": "linear", "factor": interpolation}
     turns = float(scaling.slow_turns), float(scaling.kept_turns)
     return {
         "rope_type": scaling.kind,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from ...errors import ModelError
 from ...tensors.accounting import made_from, tracked, warn_if_left_out
 from ...tensors.adapters import ADAPTER_FACTORS, adapted_layers, merge_adapters
 from ...tensors.lazy import LazyWeights, Tensors, as_lazy
+from ...tensors.renaming import concatenate, zeros
 from ..hf import _writer, hf_problem, token_settings
 from ..safetensors_files import write_safetensors
 from ..stored import BY_VOCABULARY, StoredModel
@@ -102,13 +104,22 @@ def save_peft_adapter(
         "bias": "none",
         "inference_mode": True,
     }
+    if wider := {_shortest_name(module, others): own for module, own in adapted.items() if own != rank}:
+        settings["rank_pattern"] = wider
+        settings["alpha_pattern"] = {module: alpha * own / rank for module, own in wider.items()}
+    prefix = target.adapter_prefix(base_model.folder.settings if base_model and base_model.folder else {})
+    if prefix != target.prefix:  # The base has other parts, whose modules may have the same names.
+        settings["exclude_modules"] = f"(?!{re.escape(prefix)}).*"
     if task is None:  # AutoPeftModel then needs the name of the class.
         settings["auto_mapping"] = {
             "base_model_class": target.class_name(config),
             "parent_library": "transformers",
         }
     (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
-    tensors = {PREFIX + name: tensor for name, tensor in (updates | in_full).items()}
+    tensors = {
+        PREFIX + re.sub(f"^{re.escape(target.prefix)}", prefix, name): tensor
+        for name, tensor in (updates | in_full).items()
+    }
     write_safetensors(LazyWeights(tensors), folder / ADAPTER_WEIGHTS[0])
     files = {ADAPTER_CONFIG: settings, BASE_FILE: fingerprint.to_json()}
     if head and head.kind != "spans":
@@ -122,18 +133,32 @@ def save_peft_adapter(
     warn_if_left_out(own, tensors, f"An adapter for transformers' {target.name}")
 
 
-def _their_factors(config: ModelConfig, whole: Tensors, factors: Tensors) -> tuple[Tensors, list[str]]:
-    """Returns the factors under peft's names, and the modules that they adapt."""
+def _their_factors(config: ModelConfig, whole: Tensors, factors: Tensors) -> tuple[Tensors, dict[str, int]]:
+    """Returns the factors under peft's names, and the rank of each module that they adapt."""
+    target, layers = _writer(config), adapted_layers(factors)
     tensors: Tensors = {}
-    modules = []
-    for layer in adapted_layers(factors):
+    ranks = {}
+    for group in dict.fromkeys(_joined_with(layer, target.joined_layers) for layer in layers):
+        # Updates to layers that are one matrix there become one update of their summed rank, with a block-diagonal B.
+        a = concatenate([factors[f"{layer}.lora_a"] for layer in group])
+        blocks = {}
+        for layer in group:
+            b = factors[f"{layer}.lora_b"]
+            row = [b if other == layer else zeros(*b.shape) for other in group]
+            blocks[f"{layer}.weight"] = concatenate(row, axis=1)
         # B has a row for each of the matrix's, so it is split and reordered as that is.
-        a, b = (factors[layer + factor] for factor in ADAPTER_FACTORS)
-        for name, part in _their_tensors(config, whole, {f"{layer}.weight": b}).items():
-            modules.append(module := name.removesuffix(".weight"))
+        for name, part in _their_tensors(config, whole, blocks).items():
+            module = name.removesuffix(".weight")
+            ranks[module] = a.shape[0]
             tensors[f"{module}.lora_A.weight"] = a
-            tensors[f"{module}.lora_B.weight"] = part.transposed() if _writer(config).conv1d else part
-    return tensors, modules
+            tensors[f"{module}.lora_B.weight"] = part.transposed() if target.conv1d else part
+    return tensors, ranks
+
+
+def _joined_with(layer: str, joined: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the layers that are one matrix with this one in transformers, itself included."""
+    own = next((name for name in joined if layer.endswith(f".{name}")), None)
+    return tuple(layer.removesuffix(own) + name for name in joined) if own else (layer,)
 
 
 def _their_tensors(config: ModelConfig, whole: Tensors, some: Tensors) -> Tensors:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ...config import ModelConfig
+from ...config import ModelConfig, unshaped_settings
 from ...tensors.lazy import LazyTensor, LazyWeights, Tensors
 from ..hf import as_transformers, config_from_hf, hf_problem
 from ..stored import StoredModel
@@ -16,13 +16,8 @@ _PROJECTIONS = 4
 _TOLERANCE = 1e-5
 """Relative to a tensor's norm. Taking an update out of a merged matrix again leaves errors near 1e-7."""
 _CHUNK_ELEMENTS = 1 << 22
-# The settings that change what a model computes without changing the shape of any tensor.
-_SETTINGS = """
-    family num_layers decoder_layers num_heads activation positions norm norm_position norm_epsilon scale_attention
-    scale_output branches qk_norm window logit_softcap relative_max_distance rotary_base rotary_fraction
-    rotary_interpolation rotary_scaling
-""".split()
-_MOE_SETTINGS = ("top_k", "scores", "renormalises", "gate_scale")
+# These are compared too, beside the fields that are marked UNSHAPED.
+_SETTINGS = ("family", "num_layers", "decoder_layers", "window", "scale_output", "classifier_pooling")
 
 
 @dataclass(frozen=True)
@@ -76,11 +71,11 @@ class Fingerprint:
 def _as_compared(config: ModelConfig, weights: LazyWeights) -> tuple[dict[str, Any], Tensors]:
     settings, tensors = as_transformers(config, weights)
     config = config_from_hf(settings, {})
-    values = {key: getattr(config, key, None) for key in _SETTINGS}
-    if scaling := config.rotary_scaling:
-        values["rotary_scaling"] = scaling.model_dump(mode="json", exclude_defaults=True)
+    values = {key: getattr(config, key, None) for key in _SETTINGS} | unshaped_settings(config)
+    scaling = config.rotary_scaling
+    values["rotary_scaling"] = scaling and scaling.model_dump(mode="json", exclude_defaults=True)
     if moe := getattr(config, "moe", None):
-        values |= {f"moe.{key}": getattr(moe, key) for key in _MOE_SETTINGS}
+        values["moe.renormalises"] = moe.renormalises
     return values, tensors
 
 

@@ -116,7 +116,7 @@ class _Model:
 
     def _own_name(self, name: str) -> str:
         name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
-        return re.sub(r"^embed_out\.", "lm_head.", name).removeprefix(self.reader.prefix)
+        return self.reader.plain_name(re.sub(r"^embed_out\.", "lm_head.", name))
 
 
 def _load_whole_tensors(model: _Model, adapter: Settings, given: Tensors) -> None:
