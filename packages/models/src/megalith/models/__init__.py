@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .architectures.common.local_layers import window_pattern
 from .config import (
     BertConfig,
     EmbeddingConfig,
@@ -136,6 +137,7 @@ __all__ = [
     "state_positions",
     "task_head",
     "unshaped_settings",
+    "window_pattern",
     "write_folder",
     "write_safetensors",
 ]

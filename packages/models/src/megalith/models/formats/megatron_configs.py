@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from ..architectures.common.local_layers import window_pattern
 from ..config import ModelConfig
 from ..config.limits import require
 
@@ -57,7 +58,7 @@ KEYS_BY_POSITIONS = {
 _NORMS = {"layernorm": "layernorm", "layernorm1p": "layernorm", "rmsnorm": "rmsnorm"}
 # Switches that change what a model computes, and leave no tensor that would give them away.
 _UNSUPPORTED = (
-    "headscale rotary_interleaved window_attn_skip_freq no_rope_freq mcore_customization_config "
+    "headscale rotary_interleaved no_rope_freq mcore_customization_config "
     "apply_embedding_scaling multi_latent_attention num_experts "
     "use_mup qk_l2_norm quick_geglu activation_func_clamp_value glu_linear_offset"
 )
@@ -170,11 +171,21 @@ def _stack(settings: Settings) -> dict[str, Any]:
         "qkv_bias": not settings.get("bias", True)
         and bool(settings.get("qkv_bias") or settings.get("add_qkv_bias")),
         **({"norm_position": "stream"} if settings.get("apply_residual_connection_post_layernorm") else {}),
-        **({"window": settings["window_size"][0] + 1} if settings.get("window_size") else {}),
+        **_window(settings),
         **(
             {"rotary_scaling": llama3_scaling(settings.get("rope_scaling_factor", 8))} if is_stretched else {}
         ),
     }
+
+
+def _window(settings: Settings) -> dict[str, Any]:
+    """Returns the fields of a sliding window. `window_attn_skip_freq` is a period of global layers, or a list."""
+    is_local = settings.get("window_attn_skip_freq") or [True]
+    if isinstance(is_local, int):
+        is_local = [(number + 1) % is_local > 0 for number in range(settings["num_layers"])]
+    if not (settings.get("window_size") and any(is_local)):
+        return {}
+    return {"window": settings["window_size"][0] + 1, "window_pattern": window_pattern(is_local)}
 
 
 def scales_by_layer(settings: Settings) -> bool:

@@ -13,8 +13,8 @@ from megalith.train.dialects.option import (
 _OTHER_ARCHITECTURES = [
     *unbuilt(
         """
-        multi-latent-attention experimental-attention-variant linear-attention-freq attention-output-gate qk-l2-norm
-        qk-clip no-rope-freq window-attn-skip-freq mrope-section quick-geglu activation-func-clamp-value
+        experimental-attention-variant linear-attention-freq attention-output-gate qk-l2-norm
+        qk-clip no-rope-freq mrope-section quick-geglu activation-func-clamp-value
         glu-linear-offset use-mup enable-mhc-connections mtp-num-layers is-hybrid-model hybrid-override-pattern
         hybrid-layer-pattern hybrid-attention-ratio hybrid-mlp-ratio heterogeneous-layers-config-* retro-add-retriever
         retro-project-dir retro-workdir
@@ -22,12 +22,11 @@ _OTHER_ARCHITECTURES = [
         "The block has no such part; docs/models.md lists what it has.",
     ),
     *unbuilt("softmax-type", "Attention has the usual softmax; use vanilla.", "vanilla"),
-    *unbuilt("rope-type", "Use --position-embedding-type rope or yarn.", "rope"),
     *unbuilt("spec", "A layer spec is code for Megatron Core; describe the block with flags.", "local"),
     *idle(
         """
-        q-lora-rank kv-lora-rank qk-head-dim qk-pos-emb-head-dim v-head-dim cache-mla-latents mla-down-proj-fusion dsa-*
-        no-dsa-* disable-dsa-* linear-* gdp-* mamba-* disable-mamba-mem-eff-path mup-* mhc-* mtp-* qk-clip-* retro-*
+        dsa-* no-dsa-* disable-dsa-* linear-* gdp-* mamba-* disable-mamba-mem-eff-path
+        mup-* mhc-* mtp-* qk-clip-* retro-*
     """,
         "It only configures an architecture that is refused when it is switched on.",
     ),

@@ -2,6 +2,7 @@
 
 import ast
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from megalith.train.dialects import rules
@@ -40,20 +41,27 @@ def _experts(value: Any, given: Given) -> dict[str, Any]:
     )
 
 
-def _layers(value: Any, given: Given) -> dict[str, Any]:
+def layer_pattern(value: Any, given: Given, is_set: Callable[[int, int], bool]) -> list[Any]:
+    """Returns a truth value for each layer, from a list expression such as [0]*1+[1]*11 or from a frequency.
+
+    `is_set(layer, frequency)` says what a frequency means for a layer, counting from 0.
+    """
     total = min(integer(given.get("--num-layers", 0)), _MOST_LAYERS)
     try:
         pattern = _evaluate(ast.parse(str(value).strip(), mode="eval").body)
     except SyntaxError:
         raise ValueError("give a number, or a pattern such as [0]*1+[1]*11") from None
     if isinstance(pattern, int):
-        pattern = [number % max(pattern, 1) == 0 for number in range(total)]
+        pattern = [is_set(number, max(pattern, 1)) for number in range(total)]
     if len(pattern) != total:
         raise ValueError(f"it has {len(pattern)} entries, for {total} layers")
+    return pattern
+
+
+def _layers(value: Any, given: Given) -> dict[str, Any]:
+    pattern = layer_pattern(value, given, lambda number, frequency: number % frequency == 0)
     layers = [number for number, has_experts in enumerate(pattern) if has_experts]
-    return (
-        {"model.moe.every": 1} if len(layers) == total else {"model.moe.every": 2, "model.moe.layers": layers}
-    )
+    return {"model.moe.every": 1} if all(pattern) else {"model.moe.every": 2, "model.moe.layers": layers}
 
 
 def _evaluate(node: ast.expr) -> Any:
@@ -141,12 +149,8 @@ OPTIONS = [
             ),
             on("--use-expert-residual-network", {"model.moe.residual_network": True}),
             on("--moe-layer-recompute", {"memory.recompute": "full"}, "Attention is recomputed too."),
-            *unbuilt(
-                "moe-router-num-groups moe-router-group-topk",
-                "Tokens choose among all the experts; remove it.",
-                False,
-                1,
-            ),
+            sets("--moe-router-group-topk", "model.moe.top_groups"),
+            *only_with("moe-router-group-topk", [sets("--moe-router-num-groups", "model.moe.groups")]),
             *unbuilt(
                 "moe-input-jitter-eps moe-router-force-load-balancing moe-router-force-biased",
                 "Routing draws no random numbers; remove it.",

@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
-from megalith.models import llama3_scaling
+from megalith.models import llama3_scaling, window_pattern
 from megalith.train.dialects import rules
+from megalith.train.dialects.megatron.experts import layer_pattern
 from megalith.train.dialects.megatron.rows import (
     idle,
     integer,
@@ -32,6 +33,9 @@ def _swiglu(_: Any, given: Given) -> dict[str, Any]:
 
 
 def position_kind(given: Given) -> str:
+    """Returns Megatron's name for the kind of positions. Latent attention brings its own, by default YaRN."""
+    if _LATENT in given and given.get("--position-embedding-type", "rope") in ("rope", "yarn", "none"):
+        return str(given.get("--rope-type", "yarn"))
     if "--use-rotary-position-embeddings" in given:
         return "rope"
     return str(
@@ -48,9 +52,7 @@ def _position_type(_: Any, given: Given) -> dict[str, Any]:
     if kind != "yarn":
         return {"model.positions": kind}
     factor = float(given.get("--rotary-scaling-factor", 1))
-    above, below = (
-        0.1 * float(given.get(flag, usual)) * math.log(max(factor, 1)) + 1 for flag, usual in _MSCALES.items()
-    )
+    above, below = (_yarn_correction(flag, given) for flag in _MSCALES)
     scaling = {
         "kind": "yarn",
         "factor": factor,
@@ -61,6 +63,33 @@ def _position_type(_: Any, given: Given) -> dict[str, Any]:
         "model.positions": "rotary",
         **{f"model.rotary_scaling.{name}": scaling[name] for name in scaling},
     }
+
+
+def _yarn_correction(flag: str, given: Given) -> float:
+    """Returns the factor by which YaRN, with that flag's mscale, sharpens attention."""
+    factor = float(given.get("--rotary-scaling-factor", 1))
+    return 0.1 * float(given.get(flag, _MSCALES[flag])) * math.log(max(factor, 1)) + 1
+
+
+def _latent_attention(_: Any, given: Given) -> dict[str, Any]:
+    fields = _position_type(None, given) | {"model.latent.kv_rank": 32}
+    if position_kind(given) == "yarn" and (correction := _yarn_correction("--mscale-all-dim", given)) != 1:
+        width = integer(given.get("--qk-head-dim", 128)) + integer(given.get("--qk-pos-emb-head-dim", 64))
+        fields["model.attention_scale"] = correction**2 / math.sqrt(max(width, 1))
+    return fields
+
+
+def _rope_type(value: Any, given: Given) -> dict[str, Any]:
+    if pick(value, {"rope": False, "yarn": True}) and _LATENT not in given:
+        raise ValueError(f"without {_LATENT}, use --position-embedding-type yarn")
+    return {}
+
+
+def _window_layers(value: Any, given: Given) -> dict[str, Any]:
+    is_local = layer_pattern(value, given, lambda number, frequency: (number + 1) % frequency > 0)
+    if any(is_local) and rules.window(given["--window-size"]):
+        return {"model.window_pattern": window_pattern(is_local)}
+    return {"model.window": None}
 
 
 def _llama3(_: Any, given: Given) -> dict[str, Any]:
@@ -79,6 +108,7 @@ def _no_bias(_: Any, given: Given) -> dict[str, Any]:
     return {"model.bias": False, "model.activation": "gelu"}
 
 
+_LATENT = "--multi-latent-attention"
 _MSCALES = {"--mscale": 1, "--mscale-all-dim": 0}
 
 _POSITIONS = [
@@ -133,14 +163,44 @@ _POSITIONS = [
             sets("--relative-attention-max-distance", "model.relative_max_distance"),
         ],
     ),
+    sets("--rope-type", "model.rotary_scaling.kind", _rope_type, "For latent attention: yarn, or rope."),
     *idle("rotary-interleaved", rules.SAME_PAIRS),
+]
+
+# The rotary flags come later, and override what latent attention starts from.
+_LATENT_ATTENTION = [
+    switch(
+        sets(
+            _LATENT,
+            "model.latent.kv_rank model.positions model.attention_scale",
+            _latent_attention,
+            "Positions are rotary, with YaRN unless --rope-type is rope. --qk-layernorm norms the latents.",
+        )
+    ),
+    *only_with(
+        "multi-latent-attention",
+        [
+            sets("--q-lora-rank", "model.latent.query_rank"),
+            sets("--kv-lora-rank", "model.latent.kv_rank"),
+            sets("--qk-head-dim", "model.latent.key_size"),
+            sets("--qk-pos-emb-head-dim", "model.latent.rotary_size"),
+            sets("--v-head-dim", "model.latent.value_size"),
+        ],
+    ),
+    *idle(
+        "cache-mla-latents mla-down-proj-fusion", "It changes only how Megatron computes latent attention."
+    ),
 ]
 
 OPTIONS = [
     *(sets(flag, "model.num_layers") for flag in ("--num-layers", "--encoder-num-layers")),
     sets("--hidden-size", "model.hidden_size"),
     sets("--num-attention-heads", "model.num_heads"),
-    sets("--kv-channels", "model.head_size"),
+    *when(
+        lambda given: _LATENT not in given,
+        "Latent attention has sizes of its own.",
+        [sets("--kv-channels", "model.head_size")],
+    ),
     on("--group-query-attention", {"model.num_kv_heads": 1}),
     *only_with("group-query-attention", [sets("--num-query-groups", "model.num_kv_heads")]),
     switch(
@@ -161,6 +221,7 @@ OPTIONS = [
     *(sets(flag, "model.norm_epsilon") for flag in ("--norm-epsilon", "--layernorm-epsilon")),
     on("--apply-residual-connection-post-layernorm", {"model.norm_position": "stream"}),
     on("--qk-layernorm", {"model.qk_norm": True}),
+    *_LATENT_ATTENTION,
     *_POSITIONS,
     on("--untie-embeddings-and-output-weights", {"model.tie_embeddings": False}),
     sets("--hidden-dropout", "model.hidden_dropout"),
@@ -184,6 +245,19 @@ OPTIONS = [
     *unbuilt("data-parallel-random-init", "Every replica starts from the same weights; remove it."),
 ]
 
-GPT = [converts("--window-size", "model.window", rules.window, "LEFT,0.")]
+GPT = [
+    converts("--window-size", "model.window", rules.window, "LEFT,0."),
+    *only_with(
+        "window-size",
+        [
+            sets(
+                "--window-attn-skip-freq",
+                "model.window_pattern",
+                _window_layers,
+                "N makes every Nth layer global; or a pattern of 1 for the window and 0 for global.",
+            )
+        ],
+    ),
+]
 BERT = [on("--bert-no-binary-head", {"model.sentence_head_layers": 0, "model.token_types": 0})]
 T5 = [sets("--decoder-num-layers", "model.num_decoder_layers")]
