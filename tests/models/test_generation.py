@@ -157,6 +157,7 @@ def test_log_likelihoods_equal_those_of_each_sequence_alone(family, monkeypatch)
         log_prob = logits.log_softmax(-1)[range(len(logits)), continuation].sum().item()
         expected.append((pytest.approx(log_prob, abs=1e-4), logits.argmax(-1).tolist() == continuation))
     assert log_likelihoods(model, pairs) == expected
+    assert log_likelihoods(model, pairs, batch_size=3) == expected
     shrink_sizes(monkeypatch)
     assert log_likelihoods(model, pairs) == expected
 

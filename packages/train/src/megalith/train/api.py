@@ -65,7 +65,7 @@ def train(
 
 def evaluate(
     model: str | Path,
-    inputs: str | Path | Sequence[str | Path],
+    inputs: str | Path | Sequence[str | Path] = (),
     *,
     references: str | Path | Sequence[str | Path] = (),
     columns: Mapping[str, str | int] | None = None,

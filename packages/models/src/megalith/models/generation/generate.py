@@ -44,7 +44,7 @@ def complete(
     A sequence ends at `eos_id`, which is one token or several; when `stop(prompt's number, new tokens)` is true; or
     when it fills the model's positions. Temperature 0 is greedy. Each prompt takes a fixed number of draws from the
     generator in turn, so samples do not depend on how prompts are batched. `batch_size` prompts run at a time; by
-    default, as many as suit the device and the cache's limit. `progress` is called with the number that are done.
+    default, as many as suit the device and the cache's limit. `progress` is called with 1 as each is done.
 
     All ranks that share a model must make the same call, with `cuda_graphs` off.
     """
@@ -72,9 +72,9 @@ def complete(
 
     with inference(model):
         scheduler = Scheduler(model, prompts, propose, beams, batch_size, cuda_graphs)
-        for done, _ in enumerate(scheduler.run(searches), 1):
+        for _ in scheduler.run(searches):
             if progress:
-                progress(done)
+                progress(1)
     return [search.best for search in searches]
 
 

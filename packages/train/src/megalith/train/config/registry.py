@@ -21,6 +21,9 @@ TASKS = {
 }
 """The folder of each `data.kind`. The first is the default."""
 
+UNTRAINED_TASKS = ["megalith.train.tasks.benchmarks"]
+"""The folders that only have jobs for `test` or `predict`."""
+
 Command = Literal["test", "predict"]
 
 
@@ -51,9 +54,9 @@ class CommandOption:
 class TaskContents:
     """What a task's folder provides. Each class is named as "module:Class", relative to the folder."""
 
-    settings: str
+    settings: str = ""
     """The `data` section of a run's settings: a subclass of `config.task_settings.TaskData`."""
-    task: str
+    task: str = ""
     """What `train`, `check` and `data batch` use: a subclass of `interfaces.task.Task`."""
     test_jobs: Sequence[str] = ()
     """What `test` can do: subclasses of `interfaces.test_job.TestJob`."""
@@ -65,28 +68,28 @@ class TaskContents:
 
 def settings_class(kind: str) -> Any:
     """Returns the class of the `data` section for a built-in kind."""
-    return _import_class(kind, _contents(kind).settings)
+    return _import_class(TASKS[kind], _contents(TASKS[kind]).settings)
 
 
 def task_class(kind: str) -> Any:
     """Returns the `Task` class that trains a built-in kind."""
-    return _import_class(kind, _contents(kind).task)
+    return _import_class(TASKS[kind], _contents(TASKS[kind]).task)
 
 
 def job_classes(command: Command) -> list[Any]:
     """Returns the jobs that all tasks have for `test` or `predict`, in the registry's order."""
     jobs = []
-    for kind in TASKS:
-        contents = _contents(kind)
+    for folder in _folders():
+        contents = _contents(folder)
         names = contents.test_jobs if command == "test" else contents.predict_jobs
-        jobs += [_import_class(kind, name) for name in names]
+        jobs += [_import_class(folder, name) for name in names]
     return jobs
 
 
 def task_options(command: Command) -> list[CommandOption]:
     """Returns the options that the tasks add to `test` or `predict`. One that several tasks share is listed once."""
     options: list[CommandOption] = []
-    for contents in map(_contents, TASKS):
+    for contents in map(_contents, _folders()):
         options += contents.test_options if command == "test" else contents.predict_options
     return list(dict.fromkeys(options))
 
@@ -105,9 +108,13 @@ def flag_of(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
 
 
-def _contents(kind: str) -> TaskContents:
-    return import_module(TASKS[kind]).CONTENTS
+def _folders() -> list[str]:
+    return [*TASKS.values(), *UNTRAINED_TASKS]
 
 
-def _import_class(kind: str, name: str) -> Any:
-    return resolve_name(f"{TASKS[kind]}.{name}")
+def _contents(folder: str) -> TaskContents:
+    return import_module(folder).CONTENTS
+
+
+def _import_class(folder: str, name: str) -> Any:
+    return resolve_name(f"{folder}.{name}")

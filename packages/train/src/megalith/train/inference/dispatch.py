@@ -14,7 +14,11 @@ from megalith.train.interfaces.opened_model import OpenedModel
 
 def choose_job(command: Command, model: OpenedModel, request: Any) -> tuple[Any, Offer]:
     """Asks every task's jobs for an offer, and returns the class that made the best, with its offer."""
-    offers = [(job, offer) for job in job_classes(command) if (offer := job.offer(model, request))]
+    lacks_files = command == "test" and not request.files
+    jobs = [job for job in job_classes(command) if not (lacks_files and job.reads_files)]
+    offers = [(job, offer) for job in jobs if (offer := job.offer(model, request))]
+    if not offers and lacks_files:
+        raise TrainError("there is nothing to score; give --input a file.")
     if not offers:
         raise TrainError(
             f"{model.name} has no task's head that `megalith {command}` can use. Give it one first, as with "

@@ -73,8 +73,6 @@ def _expand_patterns(names: Sequence[str]) -> list[str]:
     files: list[str] = []
     for name in names:
         files += [name] if indexed_prefix(name) else map(str, find_files(name))
-    if not files:
-        raise TrainError("there is nothing to score; give --input a file.")
     return files
 
 

@@ -41,6 +41,23 @@ class BatchRunner:
         """Returns whether this process is the one that should log."""
         return self.ranks is None or self.ranks.rank == 0
 
+    @property
+    def world_size(self) -> int:
+        """Returns how many ranks share the rows."""
+        return self.ranks.size if self.ranks else 1
+
+    def counter(self, total: int) -> Callable[[float], None]:
+        """Returns a function that adds finished rows of this rank's to the progress, for work that outlasts a batch."""
+        done = 0.0
+
+        def add(rows: float) -> None:
+            nonlocal done
+            done += rows * self.world_size  # The other ranks go at about the same pace.
+            if self.progress:
+                self.progress(min(round(done), total), total)
+
+        return add
+
     def without_progress(self) -> Self:
         """Returns a runner that reports no progress, for a quick pass that comes before a slow one."""
         return replace(self, progress=None)

@@ -58,6 +58,8 @@ class TestResult(NamedTuple):
 class TestJob(ABC):
     """One way to score a model. It is made in one process, and may then be pickled and sent to the ranks."""
 
+    reads_files = True
+    """Whether the job needs --input. Only one that does not is asked for an offer when there is no file."""
     eval_options = ""
     """The options with which `megalith eval` gives the same score from the predictions."""
     metrics: Mapping[str, Direction] = {}

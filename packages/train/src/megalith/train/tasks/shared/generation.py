@@ -28,7 +28,7 @@ def generate_all(
     `stop` takes a prompt's number and its new tokens, and returns whether that text is complete.
     """
     generator = torch.Generator().manual_seed(decoding.seed)
-    ranks = runner.ranks.size if runner.ranks else 1
+    ranks = runner.world_size
     order = np.argsort([-len(prompt) for prompt in prompts], kind="stable")
     size = _PROMPTS_PER_CALL * ranks
     shares = [
@@ -36,13 +36,7 @@ def generate_all(
         for start in range(0, len(order), size)
         for rank in range(ranks)
     ]
-    done = 0
-
-    def count_one(_: int) -> None:
-        nonlocal done
-        done += ranks  # The other ranks go at about the same pace.
-        if runner.progress:
-            runner.progress(min(done, len(prompts)), len(prompts))
+    count = runner.counter(len(prompts))
 
     def generate_share(rows: np.ndarray) -> list[Completion]:
         return complete(
@@ -57,7 +51,7 @@ def generate_all(
             generator=generator,
             stop=(lambda number, tokens: stop(int(rows[number]), tokens)) if stop else None,
             batch_size=runner.batch_size,
-            progress=count_one,
+            progress=count,
             # Among several ranks the model may be split, and collectives are not recorded.
             cuda_graphs=not dist.is_initialized() or dist.get_world_size() == 1,
         )
