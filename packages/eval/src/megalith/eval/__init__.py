@@ -15,6 +15,7 @@ from megalith.eval.metrics.labels import (
     names_a_class,
     split_labels,
 )
+from megalith.eval.metrics.retrieval import RETRIEVAL_DEPTH, RETRIEVAL_METRICS
 from megalith.eval.report.rendering import render_classes
 from megalith.eval.report.scoring import score_file
 from megalith.eval.scorer import METRICS, Scorer
@@ -22,6 +23,8 @@ from megalith.eval.scorer import METRICS, Scorer
 __all__ = [
     "METRICS",
     "NO_LABELS",
+    "RETRIEVAL_DEPTH",
+    "RETRIEVAL_METRICS",
     "EvalError",
     "Scorer",
     "are_indicators",

@@ -19,6 +19,7 @@ from megalith.eval.metrics.correlation import Correlation
 from megalith.eval.metrics.entities import EntityF1, join_tags, split_tags
 from megalith.eval.metrics.label_sets import LabelSets
 from megalith.eval.metrics.normalization import NORMALIZERS
+from megalith.eval.metrics.retrieval import RETRIEVAL_METRICS, Retrieval
 from megalith.eval.metrics.rouge import ROUGES, Rouge
 from megalith.eval.metrics.squad import SQUAD_VERSIONS, Squad
 from megalith.eval.metrics.string_match import StringMatch
@@ -32,6 +33,7 @@ _METRICS_WITHOUT_SETTINGS: dict[str, Callable[[], Metric[Any]]] = {
     "exact_string_match": StringMatch,
     **{name: partial(Correlation, name) for name in ("pearson_corr_coef", "spearman_corr_coef")},
     "entity_f1": EntityF1,
+    **{name: partial(Retrieval, name) for name in RETRIEVAL_METRICS},
     **{name: partial(SacreBleu, name) for name in ("bleu", "chrf")},
     **{name: partial(Rouge, name) for name in ("rouge", *ROUGES)},
 }
@@ -154,6 +156,7 @@ class Scorer:
         A label is one text, or a list of acceptable texts; an empty list marks an unanswerable question.
         For entity_f1, a prediction or a label is a list of tags, or one text with spaces between them.
         For micro_f1, each is a list of labels, which may be empty.
+        For ndcg@10 and its like, a prediction lists documents, best first, and a label the relevant ones.
         `best_spans` are the answers before any threshold, where `predictions` have been through one.
         No prediction raises an error, however bad, so that a weak model cannot end its own training.
         """
@@ -179,7 +182,7 @@ class Scorer:
         """Returns each prediction as one text."""
         if self._metric.reads_tags:
             return [each if isinstance(each, str | None) else join_tags(each) for each in predictions]
-        if isinstance(self._metric, LabelSets):
+        if isinstance(self._metric, LabelSets | Retrieval):
             return [each if isinstance(each, str | None) else ListText.of(each) for each in predictions]
         return cast(list[str], list(predictions))
 

@@ -59,10 +59,11 @@ def save_none_for_transformers(folder: str | os.PathLike[str]) -> None:
 
 
 def holds_classifier(folder: Path) -> bool:
-    """Returns whether the folder has a model or a peft adapter that classifies whole texts."""
+    """Returns whether the folder has a model or a peft adapter that classifies or embeds whole texts."""
     classes = _read(folder / "config.json").get("architectures") or ()
     is_adapter = _read(folder / "adapter_config.json").get("task_type") == "SEQ_CLS"
-    return is_adapter or any(name.endswith("ForSequenceClassification") for name in classes)
+    embeds = (folder / "modules.json").is_file()
+    return is_adapter or embeds or any(name.endswith("ForSequenceClassification") for name in classes)
 
 
 def add_space_before_words(pipeline: tokenizers.Tokenizer) -> None:
