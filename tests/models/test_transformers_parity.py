@@ -212,6 +212,8 @@ def test_logits_loss_and_gradients(name, tmp_path):
     [
         *(("bert", kind) for kind in ("classification", "regression", "tagging", "spans")),
         *((name, "classification") for name in ("roberta", "distilled", "roformer", "gpt2", "qwen3_moe")),
+        *(("modern", kind) for kind in ("classification", "regression", "tagging", "spans")),
+        *((name, "classification") for name in ("modern_biased", "deepseek")),
         ("roberta", "tagging"),
         ("distilled", "spans"),
     ],
@@ -246,12 +248,14 @@ def test_fine_tuned_heads_in_and_out(name, kind, tmp_path):
         assert_close(model(**inputs)["task_loss"] / counts["task_loss"], loss, 2e-5)
 
 
-def test_an_encoder_saved_without_a_head_loads(tmp_path):
-    model, peer = twins("bert", tmp_path, "Model")
+@pytest.mark.parametrize("name", ["bert", "modern"])
+def test_an_encoder_saved_without_a_head_loads(name, tmp_path):
+    model, peer = twins(name, tmp_path, "Model")
+    assert_same_hidden_states(model, exported(model, peer, tmp_path), tiny.batch()["tokens"])
     assert_same_hidden_states(model, peer, tiny.batch()["tokens"])
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "window", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "window", "qwen3_moe", "gemma3", "deepseek"])
 @pytest.mark.parametrize("beams", [1, 3])
 def test_a_batch_decodes_as_transformers_decodes_each_prompt(name, beams, tmp_path):
     model, peer = twins(name, tmp_path)
@@ -283,6 +287,7 @@ def test_a_bert_without_a_sentence_head_loads_without_one(tmp_path):
         ("FacebookAI/roberta-base", "RobertaForMaskedLM"),
         ("FacebookAI/xlm-roberta-base", "XLMRobertaForMaskedLM"),
         ("distilbert/distilbert-base-uncased", "DistilBertForMaskedLM"),
+        ("answerdotai/ModernBERT-base", "ModernBertForMaskedLM"),
         ("google-t5/t5-small", "T5ForConditionalGeneration"),
         ("google/flan-t5-small", "T5ForConditionalGeneration"),
         ("openai-community/gpt2", "GPT2LMHeadModel"),
@@ -294,7 +299,7 @@ def test_a_bert_without_a_sentence_head_loads_without_one(tmp_path):
 def test_published_models(name, class_name):
     model = load_model(hub(name))
     peer = getattr(transformers, class_name).from_pretrained(name, dtype=torch.float32)
-    ours, theirs, _ = both_logits(model, peer, batch_for(peer, (20, 5)))
+    ours, theirs, _ = both_logits(model, peer, batch_for(peer, (300 if "Modern" in name else 20, 5)))
     assert (ours - theirs).abs().max() < 1e-4 * theirs.abs().max()
 
 
