@@ -1,10 +1,14 @@
-"""Puts each of the kernels for spans to work on a CPU."""
+"""Puts each of the attention kernels to work on a CPU."""
+
+from functools import partial
 
 import torch
 from torch.nn import functional as F
-from torch.nn.attention import flex_attention
 
-from megalith.models.ops import varlen as spans
+from megalith.models.ops import attention, devices
+
+_FUNCTIONS = {"padded": "attend_in_rows", "loop": "_attend_one_by_one", "flash": "flash_attention"}
+COUNTS_FLASH_CALLS = {torch.ops.aten._flash_attention_forward: lambda *_, **__: 1}
 
 
 def flash_on_cpu(
@@ -28,41 +32,38 @@ def flash_on_cpu(
     if not torch.compiler.is_compiling():
         assert starts.diff().max() <= longest and key_starts.diff().max() <= longest_key
     rows, columns = torch.arange(query.shape[0])[:, None], torch.arange(key.shape[0])
-    visible = torch.bucketize(rows, starts, right=True) == torch.bucketize(columns, key_starts, right=True)
-    visible = visible & (columns <= rows) if causal else visible
+    runs = torch.bucketize(rows, starts, right=True)
+    visible = runs == torch.bucketize(columns, key_starts, right=True)
+    # Masks are aligned at the ends of the runs.
+    offsets = (columns - key_starts[runs]) - (rows - starts[runs])
+    visible = visible & (offsets <= 0) if causal else visible
     if window_size_left is not None:
-        visible = visible & (columns >= rows - window_size_left) & (columns <= rows + window_size_right)
+        visible = visible & (offsets >= -window_size_left) & (offsets <= window_size_right)
     parts = (part.transpose(0, 1) for part in (query, key, value))
     return [
         F.scaled_dot_product_attention(*parts, visible, rate, scale=scale, enable_gqa=True).transpose(0, 1)
     ]
 
 
-def allow_flex_on_cpu(monkeypatch):
-    """Torch refuses gradients there for want of a kernel, but its reference implementation has them."""
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-
-
-def stand_in_for_a_gpu(monkeypatch):
-    allow_flex_on_cpu(monkeypatch)
-    monkeypatch.setattr(spans, "has_fused_kernels", lambda _: True)
+def stand_in_for_flash(monkeypatch):
+    """Makes a CPU take a GPU's paths, in any dtype. A position bias is still padded, for want of Triton."""
+    monkeypatch.setattr(devices, "has_flash", lambda _: True)
+    monkeypatch.setattr(devices, "FLASH_DTYPES", (torch.float32, *devices.FLASH_DTYPES))
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_on_cpu)
 
 
-def use(kernel, model, monkeypatch):
-    """Returns a list that gets the kernel of each attention that runs, or "padded"."""
+def use(kernel, monkeypatch):
+    """Asks for "loop", "flash" or no particular kernel. Returns a list that gets the kernel of each attention."""
     if kernel == "loop":
-        monkeypatch.setattr(spans, "_SCORES_PER_TURN", 0)
-    elif kernel == "flex":
-        allow_flex_on_cpu(monkeypatch)
-        model.planner.flex = "always"
-    elif kernel == "gpu":
-        stand_in_for_a_gpu(monkeypatch)
-        model.planner.flex, model.planner.loops = "for_bias", False
+        monkeypatch.setattr(attention, "_SCORES_PER_TURN", 0)
+    elif kernel == "flash":
+        stand_in_for_flash(monkeypatch)
     used = []
-    for name, module in model.named_modules():
-        if name.endswith("span_product"):
-            module.register_forward_pre_hook(lambda _, arguments: used.append(arguments[3].kernel))
-        elif name.endswith("dot_product"):
-            module.register_forward_pre_hook(lambda *_: used.append("padded"))
+
+    def noted(name, attend, *arguments):
+        used.append(name)
+        return attend(*arguments)
+
+    for name, function in _FUNCTIONS.items():
+        monkeypatch.setattr(attention, function, partial(noted, name, getattr(attention, function)))
     return used

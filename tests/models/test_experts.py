@@ -118,6 +118,7 @@ def test_the_residual_network_starts_as_the_identity():
 
 
 def test_an_idle_expert_gets_no_gradient_from_a_kernel_that_leaves_it_unwritten(monkeypatch):
+    monkeypatch.setattr("megalith.models.ops.devices.capability", lambda _: (10, 0))
     grouped_mm = torch.nn.functional.grouped_mm
 
     def like_blackwell(left, right, offs):

@@ -16,7 +16,9 @@ def test_alibi_adds_what_bloom_adds():
         tiny.batch()["tokens"][:1],
     )
     masks, causal = [], torch.full((13, 13), -torch.inf).triu(1)
-    model.blocks()[0].attention.dot_product.register_forward_pre_hook(lambda _, args: masks.append(args[3]))
+    model.blocks()[0].attention.dot_product.register_forward_pre_hook(
+        lambda _, args: masks.append(args[3].bias)
+    )
     model.logits(tokens)
     theirs = build_alibi_tensor(torch.ones(1, 13), 6, torch.float32) + causal
     assert_close(masks[0][0].softmax(-1), theirs.softmax(-1))

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from megalith.models import build_model, prepare_batch
-from megalith.models.ops import attention as products
+from megalith.models.ops import padded_attention
 from tests.models import tiny
 from tests.models.tiny import assert_close, gradients, run, total
 
@@ -81,7 +81,7 @@ def test_half_precision_follows_fp32(family, dtype, autocast):
 
 @pytest.mark.parametrize("family", ["bert", "gpt", "llama", "google_t5"])
 def test_attention_with_dropout_computes_what_the_fused_kernel_does(family, monkeypatch):
-    monkeypatch.setattr(products, "CAUSAL_BAND", 4)
+    monkeypatch.setattr(padded_attention, "CAUSAL_BAND", 4)
     fused, spelled_out = tiny.model(family), tiny.model(family, attention_dropout=1e-9)
     assert_close(*(gradients(model, total(run(model, tiny.batch()))) for model in (fused, spelled_out)))
 

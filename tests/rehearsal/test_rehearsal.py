@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from megalith.train.preflight.toolchain import find_compiler
+from megalith.models import find_compiler
 from tests.rehearsal.cases import (
     CASES,
     COMMANDS,

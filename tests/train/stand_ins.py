@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megalith.models.ops import devices
-from megalith.models.ops import varlen as spans
 from megalith.train.preflight import settling
 
 
@@ -55,8 +54,7 @@ def allow_on_cpu(monkeypatch):
 
 def take_no_cpu_shortcuts(monkeypatch):
     """They read values, which costs a CPU nothing."""
-    for module in (devices, spans):
-        monkeypatch.setattr(module, "is_free_to_read", lambda _: False)
+    monkeypatch.setattr(devices, "is_free_to_read", lambda _: False)
 
 
 def install_cuda_graphs(monkeypatch):

@@ -11,15 +11,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from megalith.models import build_model, flex, prepare_batch
-from megalith.train import TrainError, load_settings, train
+from megalith.models import build_model, prepare_batch
+from megalith.train import load_settings, train
 from megalith.train.engine.engine import Engine
 from megalith.train.model.specs import flops
 from megalith.train.model.transforms.apex import has_apex
-from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.job import prepare_job
-from megalith.train.preflight.review import review_run
-from tests.models.kernels import stand_in_for_a_gpu
+from tests.models.kernels import stand_in_for_flash
 from tests.ranks import on_ranks
 from tests.support import megalith
 from tests.train import stand_ins
@@ -57,11 +55,10 @@ def test_compiled_blocks_take_every_length_without_compiling_again(configs, base
 
 
 @pytest.mark.parametrize(
-    ("kind", "shared", "kernel", "graphs", "stacks"),
-    [("pairs", RELATIVE, "auto", 4, 2), ("gpt", ("data.reset_attention_mask=true",), "flex", 3, 1)],
+    ("kind", "shared", "graphs"), [("pairs", RELATIVE, 4), ("gpt", ("data.reset_attention_mask=true",), 3)]
 )
-def test_flex_attention_gives_the_same_run_in_as_few_graphs(
-    configs, baseline, tmp_path, monkeypatch, kind, shared, kernel, graphs, stacks
+def test_variable_length_attention_gives_the_same_run_in_as_few_graphs(
+    configs, baseline, tmp_path, monkeypatch, kind, shared, graphs
 ):
     settings = (
         CALM_ADAM,
@@ -71,14 +68,12 @@ def test_flex_attention_gives_the_same_run_in_as_few_graphs(
         "batch.micro_size=8",
         "duration.steps=6",
     )
-    expected, plans, plan = baseline(kind, *settings), [], flex.FlexPlan.of
-    stand_ins.allow_on_cpu(monkeypatch)
-    stand_in_for_a_gpu(monkeypatch)
-    monkeypatch.setattr("megalith.train.model.specs.kernels._FLEX_BACKEND", "eager")
-    monkeypatch.setattr(flex.FlexPlan, "of", lambda *arguments: plans.append(1) or plan(*arguments))
-    choice = (*COMPILED, f"hardware.attention={kernel}")
-    assert train_and_count_graphs([configs[kind], f"run_dir={tmp_path}", *settings, *choice]) == (graphs, {})
-    assert len(plans) == 6 * stacks
+    expected = baseline(kind, *settings)
+    stand_in_for_flash(monkeypatch)
+    assert train_and_count_graphs([configs[kind], f"run_dir={tmp_path}", *settings, *COMPILED]) == (
+        graphs,
+        {},
+    )
     assert_same_run(Run(tmp_path), expected, 1e-5, scores=())
 
 
@@ -154,7 +149,6 @@ def test_apex_gives_the_same_run_and_shares_checkpoints(run, baseline, monkeypat
             marks=pytest.mark.skipif(has_apex(), reason="Apex is installed"),
         ),
         ("hardware.attention=cudnn", "needs a GPU"),
-        ("hardware.attention=flex", "needs a GPU"),
         ("precision.tf32=true", "needs a GPU"),
         ("precision.tf32=true precision.dtype=bf16", "needs precision.dtype to be fp32"),
         ("hardware.cuda_graphs=true memory.recompute=full", "cannot be used with memory.recompute"),
@@ -164,21 +158,6 @@ def test_apex_gives_the_same_run_and_shares_checkpoints(run, baseline, monkeypat
 def test_a_fast_path_that_cannot_work_is_refused(configs, tmp_path, settings, message):
     result = megalith("train", configs["gpt"], f"run_dir={tmp_path}", *settings.split())
     assert result.exit_code == 2 and message in result.stderr
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ("hardware.compile=false", "needs `hardware.compile`"),
-        ("hardware.compile_backend=eager", "inductor back end"),
-        ("model.head_size=8", "heads of 16 to 128 channels"),
-        ("hardware.cuda_graphs=true", "cannot be used with FlexAttention"),
-    ],
-)
-def test_flex_attention_is_refused_on_a_gpu_too_where_it_cannot_work(configs, settings, message):
-    config = load_settings([configs["gpt"], "hardware.attention=flex", "model.head_size=16", settings]).config
-    with pytest.raises(TrainError, match=message):
-        review_run(config, Devices("cuda", 1, 1), runs_here=False)
 
 
 @pytest.mark.parametrize("kernel", ["flash", "math"])

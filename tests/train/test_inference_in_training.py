@@ -1,17 +1,13 @@
 """What an evaluation asks of the model beyond its losses, where a GPU would differ from the CPU that runs this."""
 
 from types import SimpleNamespace
-from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from megalith import models
 from megalith.train.engine.engine import Engine
 from megalith.train.engine.evaluation import Evaluator
-from megalith.train.engine.loader import load_training
 from megalith.train.model.moving import move_to
 from tests.train.probes import probe
 
@@ -36,21 +32,6 @@ def test_ranks_whose_blocks_communicate_decode_the_same_tokens(configs, text):
     )
     assert split == alone * 2
     assert all(alone[0]), "rank 0 must want to go on where rank 1 would stop"
-
-
-def test_an_evaluation_does_not_run_flex_attention_uncompiled(configs):
-    def logits_and_later_choice(job, world):
-        staged, (batch,) = Engine(job, world).model, load_training(job, world, [np.arange(8)])
-        expected = staged.module.predict(batch.micro_batches[0])
-        staged.module.planner.flex = "always"
-        with (
-            patch.object(models.products, "flex_product", side_effect=AssertionError),
-            staged.whole() as model,
-        ):
-            torch.testing.assert_close(model.predict(batch.micro_batches[0]), expected)
-        return staged.module.planner.flex
-
-    assert probe(logits_and_later_choice, configs["gpt"], "1") == ["always"]
 
 
 def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host():

@@ -125,11 +125,11 @@ def placement(settings, ranks, per_node):
     return own_placement(config, workload(config), ranks, per_node)
 
 
-def test_t5s_scores_count_only_where_flex_attention_cannot_take_the_bias(configs):
+def test_t5s_scores_count_only_where_the_triton_kernel_cannot_take_the_bias(configs):
     relative = [configs["pairs"], "model.head_size=16", "model.positions=relative", "model.max_positions=512"]
     fused, *others = (
         scores(placement([*relative, "precision.dtype=bf16", *more], 1, 1), block=0)
-        for more in ([], ["hardware.attention=flash"], ["hardware.compile=false"])
+        for more in ([], ["hardware.attention=math"], ["precision.dtype=fp32"])
     )
     assert fused == 0 < min(others)
 

@@ -29,6 +29,7 @@ from .formats.peft import save_peft_adapter
 from .formats.safetensors_files import read_safetensors, write_safetensors
 from .formats.stored import BY_VOCABULARY, StoredModel
 from .formats.writing import write_folder
+from .ops.toolchain import find_compiler, missing_tool
 from .tensors.adapters import ADAPTER_FACTORS, merge_adapters
 from .tensors.lazy import LazyTensor, LazyWeights, shapes_of
 
@@ -47,10 +48,11 @@ if TYPE_CHECKING:
     from .layers.final_states import FinalStates, Readout, state_positions
     from .layers.heads import VocabularyHead
     from .layers.parts import Cost, Part, named_parts
-    from .ops.attention import CAUSAL_BAND
+    from .ops.biased_attention import BIASED_ATTENTION_MAX_WIDTH
     from .ops.dropout import Dropout
     from .ops.logits import Teacher
-    from .ops.varlen import FLEX_HEAD_WIDTHS
+    from .ops.padded_attention import CAUSAL_BAND
+    from .ops.references import use_references
     from .ops.vocabulary_loss import (
         CPU_CHUNK_ROWS,
         GPU_CHUNK_ROWS,
@@ -64,10 +66,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ADAPTER_FACTORS",
+    "BIASED_ATTENTION_MAX_WIDTH",
     "BY_VOCABULARY",
     "CAUSAL_BAND",
     "CPU_CHUNK_ROWS",
-    "FLEX_HEAD_WIDTHS",
     "GPU_CHUNK_ROWS",
     "MEGATRON_ACTIVATIONS",
     "T5",
@@ -108,6 +110,7 @@ __all__ = [
     "cached_tokens",
     "check_weights",
     "complete",
+    "find_compiler",
     "generate",
     "hf_class",
     "hf_problem",
@@ -120,6 +123,7 @@ __all__ = [
     "load_weights",
     "log_likelihoods",
     "merge_adapters",
+    "missing_tool",
     "named_parts",
     "nemo_problem",
     "open_model",
@@ -137,6 +141,7 @@ __all__ = [
     "state_positions",
     "task_head",
     "unshaped_settings",
+    "use_references",
     "window_pattern",
     "write_folder",
     "write_safetensors",
@@ -158,8 +163,9 @@ _NEEDS_TORCH = {
     "layers.block": ("block_cost",),
     "layers.parts": ("Cost", "Part", "named_parts"),
     "ops.dropout": ("Dropout",),
-    "ops.attention": ("CAUSAL_BAND",),
-    "ops.varlen": ("FLEX_HEAD_WIDTHS",),
+    "ops.padded_attention": ("CAUSAL_BAND",),
+    "ops.biased_attention": ("BIASED_ATTENTION_MAX_WIDTH",),
+    "ops.references": ("use_references",),
     "generation.generate": ("complete", "generate"),
     "generation.scheduler": ("cached_tokens",),
     "generation.scoring": ("Likelihood", "log_likelihoods"),

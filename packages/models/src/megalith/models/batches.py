@@ -13,6 +13,7 @@ from torch import Tensor
 from .config import BertConfig, GptConfig, HeadConfig, ModelConfig, T5Config, TransformerConfig
 from .errors import ModelError
 from .layers.heads import vocab_size
+from .ops.sequences import shared_prefix_inputs
 from .packing import Packing
 
 
@@ -31,6 +32,8 @@ def prepare_batch(config: ModelConfig, batch: Mapping[str, Tensor | np.ndarray])
     Every family takes `tokens` [batch, length], `lengths` [batch] and `labels`.
     BERT: `labels` and `token_types` [batch, length]; optionally `sentence_labels` [batch].
     GPT: `labels` [batch, length], already shifted; optionally `positions` and `documents`, of that shape.
+    In place of `documents`, `branches` is 0 in a row's shared prefix and then numbers the continuations after it.
+    A token sees the prefix and its own branch, and `positions` must count on from the prefix in each branch.
     T5: `decoder_tokens` and `labels` [batch, target length].
     With a task's head, `labels` are [batch] classes or numbers, [batch, length] tags, or [batch, 2] ends of spans.
     A multi-label head takes [batch, labels] of 0 and 1, and an embedding head needs no labels.
@@ -142,6 +145,10 @@ def _gpt(config: GptConfig, fields: dict[str, Tensor], packing: Packing) -> Prep
         documents = _pack(_field(fields, "documents", shape), packing)
         starts = _where((packing.positions() == 0) | (documents != documents.roll(1)))
         inputs["document_starts"] = torch.cat([starts, torch.tensor([len(documents)])]).int()
+    if "branches" in fields:
+        if "documents" in fields or "positions" not in fields:
+            raise ModelError("a batch with 'branches' needs 'positions', and cannot have 'documents'")
+        inputs |= shared_prefix_inputs(_pack(_field(fields, "branches", shape), packing), packing)
     return PreparedBatch(inputs, _balance_counts(config, inputs))
 
 

@@ -36,10 +36,6 @@ class Packing(NamedTuple):
         # Not a property, which older compilers cannot trace on a named tuple.
         return self.slots.shape[0] == self.real.numel()
 
-    def key_mask(self) -> Tensor | None:
-        """Returns a [batch, 1, 1, length] attention mask, or None if there is no padding to hide."""
-        return None if self.is_full() else self.real[:, None, None, :]
-
     def positions(self) -> Tensor:
         """Returns [tokens], each token's position in its sequence."""
         return self.slots % self.real.shape[1]
@@ -47,15 +43,6 @@ class Packing(NamedTuple):
     def starts(self) -> Tensor:
         """Returns [batch + 1] int32 offsets: where each sequence begins among the tokens, and where the last ends."""
         return torch.nn.functional.pad(self.real.sum(1).cumsum(0), (1, 0)).int()
-
-    def widened(self, multiple: int) -> "Packing":
-        """Returns the packing of the same tokens in a batch whose length is rounded up to a multiple."""
-        length = self.real.shape[1]
-        if not (extra := -length % multiple):
-            return self
-        return Packing(
-            torch.nn.functional.pad(self.real, (0, extra)), self.slots + self.slots // length * extra
-        )
 
     def trim(self, packed: Tensor) -> Tensor:
         """Drops the rows that sequence parallelism has added to make a multiple of its ranks."""

@@ -36,6 +36,7 @@ _FILLERS = {
     "token_types": Filler("tokens"),
     "positions": Filler("tokens"),
     "labelled": Filler("rows"),
+    "prefix_owners": Filler("own", -1),
     "firsts": Filler("rows"),
     "sentence_labels": Filler("rows", -1),
 }

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from ..config import BertConfig
 from ..errors import ModelError
-from ..layers.attention import Context, two_sided_context
+from ..layers.attention import Context
 from ..layers.embeddings import make_embedding
 from ..layers.final_states import FinalStates, Readout, own_losses
 from ..layers.heads import VocabularyCall, VocabularyHead, vocab_size
@@ -17,7 +17,6 @@ from ..layers.norms import make_norm
 from ..layers.pooling import make_task_head, states_for_head
 from ..layers.stack import Stack
 from ..ops.activations import ACTIVATIONS
-from ..ops.varlen import SpanPlanner
 from ..packing import Packing, Selection
 
 
@@ -69,7 +68,6 @@ class Bert(nn.Module):
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.config = config
-        self.planner = SpanPlanner(config)
         self.embedding = make_embedding(vocab_size(config), config.hidden_size)
         self.type_embedding = (
             make_embedding(config.token_types, config.hidden_size) if config.token_types else None
@@ -116,8 +114,7 @@ class Bert(nn.Module):
         selection = Selection(selected, Packing(selected_real, selected_slots))
         packing = Packing(real, slots)
         x = self._embed(tokens, token_types) if hidden is None else hidden
-        context = self._context(x, packing, selection)
-        x, _ = self.encoder(x, context, selection=selection, stage=stage)
+        x, _ = self.encoder(x, Context(packing), selection=selection, stage=stage)
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x}
         head, rows = self.head or getattr(self, "token_head", None), selected.index_select(0, predicted)
@@ -137,7 +134,7 @@ class Bert(nn.Module):
             self._embed(inputs["tokens"], inputs.get("token_types")),
             Packing(inputs["real"], inputs["slots"]),
         )
-        x = self.encoder(x, self._context(x, packing, selection), selection=selection)[0]
+        x = self.encoder(x, Context(packing), selection=selection)[0]
         x = states_for_head(self.config.head, x, selection.packing, inputs["predicted"])
         return self.token_head(x, self.embedding.weight) if self.head is None else self.head(x, packing)
 
@@ -161,11 +158,7 @@ class Bert(nn.Module):
 
     def _states(self, tokens: Tensor, token_types: Tensor | None, packing: Packing) -> Tensor:
         types = packing.pack(torch.zeros_like(tokens) if token_types is None else token_types)
-        return self.encoder(self._embed(packing.pack(tokens), types), Context(packing, packing.key_mask()))[0]
-
-    def _context(self, x: Tensor, packing: Packing, selection: Selection) -> Context:
-        context = two_sided_context(x, packing, self.planner)
-        return context._replace(selected_spans=context.spans and context.spans.asked_by(selection.packing))
+        return self.encoder(self._embed(packing.pack(tokens), types), Context(packing))[0]
 
     def _embed(self, tokens: Tensor, token_types: Tensor | None) -> Tensor:
         x = self.embedding(tokens)

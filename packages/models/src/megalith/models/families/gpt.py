@@ -13,8 +13,7 @@ from ..layers.final_states import FinalStates, Readout, own_losses
 from ..layers.heads import VocabularyHead, vocab_size
 from ..layers.pooling import make_task_head, states_for_head
 from ..layers.stack import Stack, Stats
-from ..ops.attention import causal_mask
-from ..ops.varlen import SpanPlanner
+from ..ops.sequences import Sequences
 from ..packing import Packing
 
 
@@ -24,7 +23,6 @@ class Gpt(nn.Module):
     def __init__(self, config: GptConfig) -> None:
         super().__init__()
         self.config = config
-        self.planner = SpanPlanner(config)
         self.embedding = make_embedding(vocab_size(config), config.hidden_size)
         self.decoder = Stack(config, config.layers())
         self.head = make_task_head(config, config.head, bias=False) if config.head else None
@@ -49,6 +47,7 @@ class Gpt(nn.Module):
         labelled: Tensor,
         positions: Tensor | None = None,
         document_starts: Tensor | None = None,
+        prefix_owners: Tensor | None = None,
         stage: range | None = None,
         hidden: Tensor | None = None,
         readout: Readout | None = None,
@@ -60,9 +59,8 @@ class Gpt(nn.Module):
         `readout` replaces the model's own for this call, and is given the `task_inputs`.
         """
         x, packing = self.embedding(tokens) if hidden is None else hidden, Packing(real, slots)
-        x, stats = self.decoder(
-            x, self._context(x, packing, document_starts), positions=positions, stage=stage
-        )
+        context = Context(packing, Sequences.within(packing, document_starts, prefix_owners))
+        x, stats = self.decoder(x, context, positions=positions, stage=stage)
         sums = self._expert_sums(stats, labelled)
         if stage and stage.stop < self.config.num_layers:
             return {"hidden": x, **sums}
@@ -74,8 +72,8 @@ class Gpt(nn.Module):
     def predict(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """The head's logits, with a row for each label of the inputs that `prepare_batch` made."""
         x, packing = self.embedding(inputs["tokens"]), Packing(inputs["real"], inputs["slots"])
-        context = self._context(x, packing, inputs.get("document_starts"))
-        x = self.decoder(x, context, positions=inputs.get("positions"))[0]
+        sequences = Sequences.within(packing, inputs.get("document_starts"), inputs.get("prefix_owners"))
+        x = self.decoder(x, Context(packing, sequences), positions=inputs.get("positions"))[0]
         x = states_for_head(self.config.head, x, packing, inputs["predicted"])
         return self.token_head(x, self.embedding.weight) if self.head is None else self.head(x, packing)
 
@@ -98,26 +96,7 @@ class Gpt(nn.Module):
         return packing.pad(self._states(tokens, packing))
 
     def _states(self, tokens: Tensor, packing: Packing) -> Tensor:
-        return self.decoder(self.embedding(packing.pack(tokens)), Context(packing, causal=True))[0]
-
-    def _context(self, x: Tensor, packing: Packing, document_starts: Tensor | None) -> Context:
-        # Whole rows need no mask, and then torch's own choice of kernel is the fastest.
-        window = self.config.window
-        wants_spans = (
-            document_starts is not None
-            or window
-            or self.config.has_position_bias
-            or self.planner.flex == "always"
-        )
-        spans = self.planner.within(x, packing, True, document_starts) if wants_spans else None
-        if spans is not None or document_starts is None:
-            return Context(packing, causal=True, spans=spans)
-        rows = torch.arange(len(packing.slots), device=document_starts.device)
-        # Padding becomes a document of its own, so that every query sees some key.
-        documents = packing.pad(torch.bucketize(rows, document_starts, right=True))[:, None]
-        same = documents[..., None] == documents[..., None, :]
-        earlier = causal_mask(same.shape[-1], same.device)
-        return Context(packing, same & (earlier.triu(1 - window) if window else earlier))
+        return self.decoder(self.embedding(packing.pack(tokens)), Context(packing))[0]
 
     def _expert_sums(self, stats: Stats, labelled: Tensor) -> dict[str, Tensor]:
         """Sequences without a label are left out."""

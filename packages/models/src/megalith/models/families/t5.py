@@ -5,16 +5,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..config import T5Config
-from ..layers.attention import Context, Memory, two_sided_context
+from ..layers.attention import Context, Memory
 from ..layers.embeddings import make_embedding
 from ..layers.final_states import FinalStates, Readout, own_losses
 from ..layers.heads import VocabularyHead, vocab_size
 from ..layers.stack import Stack
-from ..ops.varlen import SpanPlanner
+from ..ops.sequences import Sequences
 from ..packing import Packing
-
-# The GPU's kernel for masked attention aligns its rows, and the compiler would make a graph for each case.
-_LENGTH_MULTIPLES = {"cuda": 16}
 
 
 class T5(nn.Module):
@@ -23,7 +20,6 @@ class T5(nn.Module):
     def __init__(self, config: T5Config) -> None:
         super().__init__()
         self.config = config
-        self.planner = SpanPlanner(config)
         self.embedding = make_embedding(vocab_size(config), config.hidden_size)
         layers = config.layers()
         self.encoder = Stack(config, layers[: config.num_layers], final_dropout=config.final_dropout)
@@ -64,23 +60,21 @@ class T5(nn.Module):
         With `stage`, only those blocks run, on the `hidden` and `memory` that earlier stages returned.
         `readout` replaces the model's own for this call, and is given the `task_inputs`.
         """
-        multiple = _LENGTH_MULTIPLES.get(real.device.type, 1)
-        source = Packing(real, slots).widened(multiple)
-        target = Packing(decoder_real, decoder_slots).widened(multiple)
+        source, target = Packing(real, slots), Packing(decoder_real, decoder_slots)
         encoder_layers, layers = self.config.num_layers, len(self.blocks())
         stage = stage or range(layers)
         sent = {}
         if memory is None:
             x = self.embedding(tokens) if hidden is None else hidden
             blocks = range(stage.start, min(stage.stop, encoder_layers))
-            x, _ = self.encoder(x, two_sided_context(x, source, self.planner), stage=blocks)
+            x, _ = self.encoder(x, Context(source), stage=blocks)
             if stage.stop < encoder_layers:
                 return {"hidden": x}
             memory, hidden, sent = x, None, {"memory": x}
         if blocks := range(max(stage.start - encoder_layers, 0), stage.stop - encoder_layers):
             x = self.embedding(decoder_tokens) if hidden is None else hidden
             sent["hidden"], _ = self.decoder(
-                x, self._decoder_context(memory, source, target), stage=blocks, table=self._table()
+                x, _decoder_context(memory, source, target), stage=blocks, table=self._table()
             )
         if stage.stop < layers:
             return sent
@@ -110,8 +104,8 @@ class T5(nn.Module):
 
     def encode(self, tokens: Tensor, source: Packing, target: Packing) -> Context:
         """Runs the encoder on packed tokens, and gives the context in which to decode the target."""
-        memory, _ = self.encoder(self.embedding(tokens), Context(source, source.key_mask()))
-        return Context(target, causal=True, memory=Memory(memory, source), memory_mask=source.key_mask())
+        memory, _ = self.encoder(self.embedding(tokens), Context(source))
+        return _decoder_context(memory, source, target)
 
     def decode(self, tokens: Tensor, context: Context, positions: Tensor | None = None) -> Tensor:
         """Packed target tokens to the [tokens, hidden] states that the head projects."""
@@ -125,12 +119,6 @@ class T5(nn.Module):
     def _scaled(self, hidden: Tensor) -> Tensor:
         return hidden * self.config.hidden_size**-0.5 if self.config.scale_output else hidden
 
-    def _decoder_context(self, memory: Tensor, source: Packing, target: Packing) -> Context:
-        crossing = self.planner.between(memory, target, source)
-        return Context(
-            target,
-            causal=True,
-            spans=self.planner.within(memory, target, causal=True),
-            memory=Memory(memory, source, crossing),
-            memory_mask=source.key_mask() if crossing is None else None,
-        )
+
+def _decoder_context(memory: Tensor, source: Packing, target: Packing) -> Context:
+    return Context(target, memory=Memory(memory, Sequences.between(target, source)))

@@ -1,12 +1,13 @@
 """Self- and cross-attention. Head counts come from the tensors, so the code also runs on a shard."""
 
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from ..config import LayerDescription, TransformerConfig
-from ..ops.attention import DotProduct, SpanProduct
-from ..ops.varlen import SpanPlanner, Spans
+from ..ops.attention import DotProductAttention
+from ..ops.sequences import Sequences
 from ..packing import Packing, Selection
 from .norms import make_norm
 from .parts import Cost, Part
@@ -39,41 +40,24 @@ class Memory(NamedTuple):
     """The encoder's output."""
 
     hidden: Tensor
-    packing: Packing
-    spans: Spans | None = None
-    """From the decoder's tokens to these."""
+    sequences: Sequences
+    """Which of these tokens each of the decoder's attends to."""
 
 
 class Context(NamedTuple):
     """What all the blocks of a stack need besides the hidden states."""
 
     packing: Packing
-    mask: Tensor | None = None
-    """Broadcasts to [batch, heads, queries, keys]: true where a key is visible, or a bias on the scores."""
-    causal: bool = False
-    """Hide later keys. Never set together with a mask."""
-    spans: Spans | None = None
-    """If set, attention has no padding, and `mask` can only be a bias that all sequences share."""
-    selected_spans: Spans | None = None
-    """The same for the last block, when it serves a selection."""
+    sequences: Sequences | None = None
+    """Which tokens attend to which. If it is left out, the stack takes each row of the packing for one sequence."""
+    selected_sequences: Sequences | None = None
+    """The same for the last block, when it computes only the selected tokens. The stack sets it."""
     rotary: dict[str, tuple[Tensor, Tensor]] | None = None
     """The cosines and sines of each rotary embedding in the stack, by the `repr` of its description."""
     memory: Memory | None = None
     """May be left out once its keys and values are in the cache."""
-    memory_mask: Tensor | None = None
     cache: KeyValueCache | None = None
-    """If set, it computes all attention, and no mask or span is read."""
-
-
-def two_sided_context(x: Tensor, packing: Packing, planner: SpanPlanner) -> Context:
-    """An encoder's: every token sees its whole sequence."""
-    spans = planner.within(x, packing, causal=False)
-    return Context(packing, packing.key_mask() if spans is None else None, spans=spans)
-
-
-def _by_head(packed: Tensor, packing: Packing) -> Tensor:
-    """[tokens, heads, head size] to [batch, heads, length, head size]."""
-    return packing.pad(packed).transpose(1, 2)
+    """If set, it computes all attention, and `sequences` is not read."""
 
 
 class Attention(nn.Module):
@@ -84,9 +68,9 @@ class Attention(nn.Module):
     def __init__(self, config: TransformerConfig, layer: LayerDescription) -> None:
         super().__init__()
         self.rotary_name = repr(layer.rotary)
-        self.dot_product, self.span_product = DotProduct(config), SpanProduct(config)
-        for product in (self.dot_product, self.span_product):
-            product.scale, product.bias_scale, product.window = layer.scale, layer.bias_scale, layer.window
+        self.dot_product = DotProductAttention(
+            layer.scale, config.attention_dropout, layer.causal, layer.window, layer.bias_scale
+        )
         # Context parallelism trades tokens for heads here, and back.
         self.to_heads, self.to_rows = nn.Identity(), nn.Identity()
         self.parts = {
@@ -113,23 +97,15 @@ class Attention(nn.Module):
             cos, sin = context.rotary[self.rotary_name]
             query, key = rotate(query, cos, sin), rotate(key, cos, sin)
         if context.cache is not None:
-            own = self.dot_product
+            own = self.dot_product.rule
             mixed = context.cache.attend(
                 self, query, key, value, scale=own.scale, window=own.window, bias_scale=own.bias_scale
             )
             return self.output(self.to_rows(mixed).flatten(1))
         if selection is not None:
             query = query.index_select(0, selection.rows)
-        spans = context.spans if selection is None else context.selected_spans
-        if spans is not None:
-            mixed = self.span_product(query, key, value, spans, context.mask, context.causal)
-            return self.output(self.to_rows(mixed).flatten(1))
-
-        key, value = _by_head(key, packing), _by_head(value, packing)
-        if selection is not None:
-            packing = selection.packing
-        mixed = self.dot_product(_by_head(query, packing), key, value, context.mask, context.causal)
-        return self.output(self.to_rows(packing.pack(mixed)).flatten(1))
+        sequences = context.sequences if selection is None else context.selected_sequences
+        return self.output(self.to_rows(self.dot_product(query, key, value, sequences)).flatten(1))
 
 
 def _head_norm(config: TransformerConfig) -> nn.Module:
@@ -179,7 +155,7 @@ class CrossAttention(Attention):
     """Attention from a decoder's tokens to the encoder's output. The rows of `key_value` go by head: key, value."""
 
     def __init__(self, config: TransformerConfig, layer: LayerDescription) -> None:
-        super().__init__(config, layer)
+        super().__init__(config, replace(layer, causal=False, window=None))
         self.width = config.head_width
         self.query_norm, self.key_norm = _head_norm(config), _head_norm(config)
         self.query = nn.Linear(config.hidden_size, config.num_heads * self.width, config.has_qkv_bias)
@@ -213,16 +189,10 @@ class CrossAttention(Attention):
         query = packing.trim(self.to_heads(self.query_norm(query).to(query.dtype)))
         if context.cache is not None:
             projected = None if memory is None else self._project(memory)
-            mixed = context.cache.attend_to_memory(self, query, projected, scale=self.dot_product.scale)
+            mixed = context.cache.attend_to_memory(self, query, projected, scale=self.dot_product.rule.scale)
             return self.output(self.to_rows(mixed).flatten(1))
         assert memory is not None
-        if memory.spans is not None:
-            mixed = self.span_product(query, *self._project(memory), memory.spans, None, False)
-        else:
-            key, value = (_by_head(part, memory.packing) for part in self._project(memory))
-            mixed = packing.pack(
-                self.dot_product(_by_head(query, packing), key, value, context.memory_mask, False)
-            )
+        mixed = self.dot_product(query, *self._project(memory), memory.sequences)
         return self.output(self.to_rows(mixed).flatten(1))
 
     def _project(self, memory: Memory) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """A mixture of experts, stacked in 3-D parameters and run as grouped matrix products."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,8 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..config import MoeConfig, TransformerConfig
-from ..ops.devices import compute_dtype
-from ..ops.grouped_matmul import grouped_mm
+from ..ops.grouped_matmul import copy_to_experts, grouped_linear, sum_from_experts
 from ..packing import Packing
 from .mlp import Mlp
 from .parts import Cost, Part
@@ -27,25 +25,16 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(experts, out_features)) if bias else None
         self.product = nn.Identity()  # Where a layer that is split by input sums its parts.
         self.parts: dict[str, Part] = {}
-        self.accumulating_product: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-        """Of rows, weight and the ends of each expert's rows. It adds the weight's gradient to the step's sum."""
+        self.reference = False
 
     def forward(self, x: Tensor, owners: Tensor) -> Tensor:
-        """[rows, in] to [rows, out]. `owners` is each row's expert, in rising order."""
-        dtype = compute_dtype(self.weight)
-        owned = owners[:, None] == torch.arange(self.weight.shape[0], device=x.device)
-        x, weight, ends = x.to(dtype), self.weight.to(dtype), owned.sum(0).cumsum(0).int()
-        if (
-            self.accumulating_product
-            and self.weight.dtype == dtype
-            and weight.requires_grad
-            and x.requires_grad
-        ):
-            y = self.product(self.accumulating_product(x, weight, ends))
-        else:
-            y = self.product(grouped_mm(x, weight.mT, ends))
+        """Maps [rows, in] to [rows, out]. `owners` is each row's expert, in rising order."""
+        y = self.product(grouped_linear(x, self.weight, owners, self.reference))
+        if self.bias is None:
+            return y
         # As a product, the bias sums its gradient in fp32; indexing would sum it in half precision.
-        return y if self.bias is None else torch.addmm(y, owned.to(dtype), self.bias.to(dtype))
+        owned = owners[:, None] == torch.arange(self.bias.shape[0], device=x.device)
+        return torch.addmm(y, owned.to(y.dtype), self.bias.to(y.dtype))
 
 
 class Experts(Mlp):
@@ -80,7 +69,7 @@ class MixtureOfExperts(nn.Module):
 
     def __init__(self, config: TransformerConfig, moe: MoeConfig) -> None:
         super().__init__()
-        self.moe = moe
+        self.moe, self.reference = moe, False
         self.router = Router(config.hidden_size, moe)
         self.experts = Experts(config, moe)
         blocks = (ResidualBlock(config) for _ in range(RESIDUAL_NETWORK_BLOCKS))
@@ -121,8 +110,9 @@ class MixtureOfExperts(nn.Module):
             stats = stats._replace(
                 spread=packing.pad(logits.logsumexp(-1).square()).sum(1) / packing.real.sum(1)
             )
-        outputs = self.experts(x.index_select(0, routes.tokens), routes.experts) * routes.weights[:, None]
-        y = outputs.new_zeros(x.shape).index_add_(0, routes.tokens, outputs).to(x.dtype)
+        places = None if self.reference else routes.places
+        outputs = self.experts(copy_to_experts(x, routes.tokens, places), routes.experts)
+        y = sum_from_experts(outputs * routes.weights[:, None], routes.tokens, places, x.shape[0]).to(x.dtype)
         if self.residual_network is not None:
             top = self.own_rows(gates.amax(-1, keepdim=True)).to(y.dtype)
             y = torch.lerp(y, self.residual_network(y), F.pad(top, (0, 0, 0, len(y) - len(top))))

@@ -31,6 +31,8 @@ class Routes(NamedTuple):
     experts: Tensor
     weights: Tensor
     """The share of the expert's output that the token gets; 0 if the pair was dropped."""
+    places: Tensor | None = None
+    """[tokens, top k], where each token's pairs lie. None if tokens have unequal numbers of pairs."""
 
 
 class Router(nn.Module):
@@ -84,7 +86,8 @@ def route_top_k(
 
     weights, experts = own_rows(weights), own_rows(experts)
     experts, order = experts.flatten().sort(stable=True)
-    routes = Routes(order // moe.top_k, experts, weights.flatten().index_select(0, order))
+    places = order.scatter(0, order, torch.arange(order.shape[0], device=order.device)).view(-1, moe.top_k)
+    routes = Routes(order // moe.top_k, experts, weights.flatten().index_select(0, order), places)
     return routes, RouterStats(chosen.sum(1), imbalance)
 
 

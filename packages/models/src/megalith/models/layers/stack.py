@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..config import LayerDescription, TransformerConfig
-from ..ops.attention import causal_mask
 from ..ops.dropout import Dropout
+from ..ops.sequences import Sequences
 from ..packing import Selection
 from .attention import Context
 from .block import Block
@@ -106,10 +106,12 @@ class Stack(nn.Module):
         if config.positions == "rotary":
             angles = {key: rotary_angles(rotary, positions) for key, rotary in self.rotaries.items()}
             context = context._replace(rotary=angles)
-        elif config.has_position_bias and context.cache is None:
-            context = context._replace(mask=self._masked_bias(context), causal=False)
-
         is_post, early = config.norm_position == "post", selection if self.selects_early else None
+        if context.cache is None:
+            sequences = self._with_position_bias(context.sequences or Sequences.within(context.packing))
+            selected = sequences.asked_by(early.packing) if early else None
+            context = context._replace(sequences=sequences, selected_sequences=selected)
+
         if stage.start == 0:
             if config.scale_embeddings:  # The factor is rounded to the embeddings' dtype, as in Gemma.
                 x = x * x.new_full((), config.hidden_size**0.5)
@@ -133,15 +135,21 @@ class Stack(nn.Module):
     def position_bias(self, offsets: Tensor) -> Tensor:
         """Returns the [batch, heads, queries, keys] bias for [batch, queries, keys] key minus query positions."""
         if self.config.positions == "alibi":
-            slopes = self.slopes(alibi_slopes(self.config.num_heads, offsets.device)[None])
-            return -self.bias_heads(slopes)[..., None, None] * offsets.abs()[:, None]
+            return -self._own_slopes(offsets.device)[..., None, None] * offsets.abs()[:, None]
         buckets = relative_buckets(self.config, offsets, two_sided=self.two_sided)
         return self.bias_heads(self.relative_bias(buckets).permute(0, 3, 1, 2)).contiguous()
 
-    def _masked_bias(self, context: Context) -> Tensor:
-        """Returns the [batch or 1, heads, queries, keys] bias, with the context's mask folded in."""
-        real = context.packing.real
+    def _own_slopes(self, device: torch.device) -> Tensor:
+        """Returns ALiBi's slopes for this rank's heads, [1, heads]."""
+        return self.bias_heads(self.slopes(alibi_slopes(self.config.num_heads, device)[None]))
+
+    def _with_position_bias(self, sequences: Sequences) -> Sequences:
+        """Returns the sequences with the stack's ALiBi or relative bias, if it has one."""
+        real = sequences.keys.real
+        if self.config.positions == "alibi":
+            return sequences.with_alibi(self._own_slopes(real.device)[0], causal=not self.two_sided)
+        if self.config.positions != "relative":
+            return sequences
         positions = torch.arange(real.shape[1], device=real.device)[None]
         bias = self.position_bias(positions[:, None] - positions[:, :, None])
-        mask = causal_mask(real.shape[1], real.device) if context.causal else context.mask
-        return bias if mask is None else bias + torch.where(mask, 0.0, -torch.inf).to(bias.dtype)
+        return sequences.with_bias(bias, causal=not self.two_sided)

@@ -1,120 +1,131 @@
-"""softmax(QK')V, on a padded batch or on spans. It has no parameters, and selective recomputation repeats it."""
+"""Scaled dot-product attention on packed tokens, which picks a kernel for the device and the sequences."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
-from ..config import TransformerConfig
-from .devices import is_eager_cpu
+from . import devices
+from .biased_attention import biased_attention, fits_biased_attention
 from .dropout import Dropout
-from .flex_attention import flex_product
-from .torch_internals import variable_length_attention
-from .varlen import Spans
+from .padded_attention import AttentionRule, attend_in_rows, attend_unpadded, repeat_key_heads
+from .sequences import Sequences
+from .torch_internals import flash_attention
 
-CAUSAL_BAND = 128
-
-
-def causal_mask(length: int, device: torch.device) -> Tensor:
-    return torch.ones(length, length, dtype=torch.bool, device=device).tril()
+# One turn of the CPU's loop over the sequences costs as much as this many scores.
+_SCORES_PER_TURN = 20_000
 
 
-class _Product(nn.Module):
-    def __init__(self, config: TransformerConfig, number: int = 0) -> None:
-        """`number` is the block's, from 0."""
+class DotProductAttention(nn.Module):
+    """Computes softmax(QK' x scale + bias) V for one layer. Selective recomputation repeats this module.
+
+    With a `window`, a query sees only the keys that are less than that far from it.
+    """
+
+    def __init__(
+        self, scale: float, dropout: float, causal: bool, window: int | None = None, bias_scale: float = 1.0
+    ) -> None:
         super().__init__()
-        self.bias_scale = number + 1.0 if config.scale_by_layer else 1.0
-        self.scale = config.head_width**-0.5 if config.scale_attention else self.bias_scale
-        self.window: int | None = getattr(config, "window", None)
-        self.dropout = Dropout(config.attention_dropout)
+        self.rule = AttentionRule(scale, causal, window, 0.0, bias_scale)
+        self.dropout = Dropout(dropout)
+        self.reference = False
+        """Whether to use the plain version, which pads the rows and masks them."""
 
-    @property
-    def rate(self) -> float:
-        return self.dropout.p if self.training else 0.0
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, sequences: Sequences) -> Tensor:
+        """Maps queries [tokens, heads, width] to outputs [tokens, heads, value width].
 
-    def _dense(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-        """Takes [batch, heads, length, head size]; returns [batch, length, heads, head size]."""
-        if causal and self.window and query.shape[2] > self.window:
-            return self._in_windows(query, key, value, self.window)
-        if mask is not None and mask.is_floating_point():
-            mask = self._scaled(mask).to(query.dtype)
-        if self.rate and is_eager_cpu(query):
-            key, value = key.contiguous(), value.contiguous()
-            if causal:
-                return self._in_causal_bands(query, key, value)
-            return self._spelled_out(query, key, value, mask).transpose(1, 2)
-        grouped = query.shape[1] != key.shape[1]
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, self.rate, causal, scale=self.scale, enable_gqa=grouped
-        ).transpose(1, 2)
-
-    def _scaled(self, bias: Tensor) -> Tensor:
-        return bias if self.bias_scale == 1 else bias * self.bias_scale
-
-    def _in_windows(self, query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
-        """After the first, each run of `window` queries meets its own keys and the run before them."""
-        batch, _, length, _ = query.shape
-        first = self._dense(query[:, :, :window], key[:, :, :window], value[:, :, :window], None, True)
-
-        def runs(part: Tensor, with_previous: bool) -> Tensor:
-            cut = F.pad(part, (0, 0, 0, -length % window)).unflatten(2, (-1, window)).transpose(1, 2)
-            return (torch.cat([cut[:, :-1], cut[:, 1:]], dim=3) if with_previous else cut[:, 1:]).flatten(
-                0, 1
-            )
-
-        mask = torch.ones(window, 2 * window, dtype=torch.bool, device=query.device).tril(window).triu(1)
-        others = self._dense(runs(query, False), runs(key, True), runs(value, True), mask, False)
-        return torch.cat([first, others.unflatten(0, (batch, -1)).flatten(1, 2)[:, : length - window]], dim=1)
-
-    def _in_causal_bands(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each band of queries meets only the keys up to its end, which skips up to half of the scores."""
-        mask = causal_mask(query.shape[2], query.device)
-        mixed, end = [], 0
-        for band in query.split(CAUSAL_BAND, dim=2):
-            start, end = end, end + band.shape[2]
-            seen = key[:, :, :end], value[:, :, :end], mask[start:end, :end]
-            mixed.append(self._spelled_out(band, *seen).transpose(1, 2))
-        return torch.cat(mixed, dim=1)
-
-    def _spelled_out(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        """The CPU has no fused kernel with dropout, and torch's fallback draws its masks slowly."""
-        if (repeats := query.shape[1] // key.shape[1]) > 1:
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        scores = (query * self.scale) @ key.mT
-        if mask is not None:
-            scores += mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
-        return self.dropout(scores.softmax(-1)) @ value
-
-
-class DotProduct(_Product):
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-        return self._dense(query, key, value, mask, causal)
-
-
-class SpanProduct(_Product):
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, bias: Tensor | None, causal: bool
-    ) -> Tensor:
-        """Takes and returns [tokens, heads, head size]. `bias` is [1, heads, length, length]."""
-        if spans.flex is not None:
-            bias = None if bias is None else self._scaled(bias)
-            return flex_product(query, key, value, spans.flex, bias, self.scale, self.rate)
-        if spans.kernel == "loop":
-            return self._one_by_one(query, key, value, spans, bias, causal)
-        starts = spans.query_starts, spans.key_starts
-        longest = spans.queries.real.shape[1], spans.keys.real.shape[1]
-        return variable_length_attention(
-            query, key, value, starts, longest, self.rate, causal, self.scale, self.window
+        Keys and values are [keys, key heads, width or value width]. Consecutive query heads share a key head.
+        """
+        scale, causal, window, _, bias_scale = self.rule
+        rule = AttentionRule(
+            scale, causal, window, self.dropout.p if self.dropout.training else 0.0, bias_scale
         )
+        if self.reference:
+            key, value = repeat_key_heads(query, key, value)
+            # Recomputed, so that only one layer's mask exists at a time.
+            return checkpoint(attend_in_rows, query, key, value, sequences, rule, use_reentrant=False)
+        if (value_width := value.shape[2]) == query.shape[2]:
+            return _attend(query, key, value, sequences, rule)
+        # Fused kernels take one width, and channels of zeros change no product.
+        width = max(value_width, query.shape[2])
+        query, key, value = (_widened(part, width) for part in (query, key, value))
+        return _attend(query, key, value, sequences, rule)[..., :value_width]
 
-    def _one_by_one(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, bias: Tensor | None, causal: bool
-    ) -> Tensor:
-        query_lengths, key_lengths = spans.query_starts.diff().tolist(), spans.key_starts.diff().tolist()
-        mixed = []
-        for parts in zip(
-            query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True
-        ):
-            corner = None if bias is None else bias[..., : len(parts[0]), : len(parts[1])]
-            queries, keys, values = (part.transpose(0, 1)[None] for part in parts)
-            mixed.append(self._dense(queries, keys, values, corner, causal))
-        return torch.cat(mixed, dim=1).squeeze(0)
+
+def _widened(part: Tensor, width: int) -> Tensor:
+    return part if part.shape[2] == width else F.pad(part, (0, width - part.shape[2]))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, rule: AttentionRule) -> Tensor:
+    """Runs the fastest kernel that serves the case. On a GPU the choice depends on shapes, and never on values."""
+    has_bias = sequences.bias is not None or sequences.slopes is not None
+    if sequences.has_flash and query.dtype in devices.FLASH_DTYPES:
+        if has_bias:
+            if sequences.has_triton and fits_biased_attention(query, sequences):
+                keys_and_values = sequences.gather_keys(key), sequences.gather_keys(value)
+                return biased_attention(query, *keys_and_values, sequences, rule)
+        elif _fits_flash(query.shape[2], rule) and not _is_whole_rows(sequences, rule):
+            return _attend_with_flash(query, key, value, sequences, rule)
+    elif devices.is_free_to_read(query):
+        lengths = sequences.query_starts.diff().tolist(), sequences.key_starts.diff().tolist()
+        if _loop_pays(*lengths, query.shape[1], sequences, rule):
+            return _attend_one_by_one(query, key, value, *lengths, sequences, rule)
+    return attend_in_rows(query, key, value, sequences, rule)
+
+
+def _fits_flash(width: int, rule: AttentionRule) -> bool:
+    """Returns whether every card with flash attention can train heads of this width."""
+    return width % 8 == 0 and (width <= 192 or (width == 256 and not rule.dropout))
+
+
+def _is_whole_rows(sequences: Sequences, rule: AttentionRule) -> bool:
+    """Returns whether the rows need no mask but the causal one. Torch's own choice of kernel is then the fastest."""
+    return rule.causal and not (rule.window or sequences.has_documents) and sequences.queries.is_full()
+
+
+def _attend_with_flash(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, rule: AttentionRule
+) -> Tensor:
+    return flash_attention(
+        query,
+        sequences.gather_keys(key),
+        sequences.gather_keys(value),
+        (sequences.query_starts, sequences.key_starts),
+        (sequences.queries.real.shape[1], sequences.keys.real.shape[1]),
+        rule.dropout,
+        rule.causal,
+        rule.scale,
+        rule.window,
+    )
+
+
+def _loop_pays(
+    query_lengths: list[int], key_lengths: list[int], heads: int, sequences: Sequences, rule: AttentionRule
+) -> bool:
+    """Returns whether taking the sequences one by one saves more on padding than its turns cost."""
+    padded = sequences.queries.real.numel() * sequences.keys.real.shape[1]
+    if rule.window:
+        key_lengths = [min(length, 3 * rule.window) for length in key_lengths]
+    needed = sum(queries * keys for queries, keys in zip(query_lengths, key_lengths, strict=True))
+    return (padded - needed) * heads > _SCORES_PER_TURN * len(key_lengths)
+
+
+def _attend_one_by_one(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_lengths: list[int],
+    key_lengths: list[int],
+    sequences: Sequences,
+    rule: AttentionRule,
+) -> Tensor:
+    """Attends within each sequence on its own, without padding. Only a CPU knows the lengths without a wait."""
+    key, value = sequences.gather_keys(key), sequences.gather_keys(value)
+    bias, with_surplus = sequences.bias_table(rule.causal), [*key_lengths, len(key) - sum(key_lengths)]
+    runs = zip(
+        query[None].transpose(1, 2).split(query_lengths, dim=2),
+        key[None].transpose(1, 2).split(with_surplus, dim=2),
+        value[None].transpose(1, 2).split(with_surplus, dim=2),
+        strict=False,
+    )
+    return torch.cat([attend_unpadded(*run, bias, rule) for run in runs if run[0].shape[2]], dim=1).squeeze(0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def variable_length_attention(
+def flash_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -18,9 +18,11 @@ def variable_length_attention(
     scale: float,
     window: int | None = None,
 ) -> Tensor:
-    """Flash attention on [tokens, heads, head size]. Torch's public wrapper has no dropout."""
+    """Runs variable-length flash attention on [tokens, heads, width]. Torch's public wrapper has no dropout."""
     flash = torch.ops.aten._flash_attention_forward
-    reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    reach = (
+        {"window_size_left": window - 1, "window_size_right": 0 if causal else window - 1} if window else {}
+    )
     return flash(query, key, value, *starts, *longest, dropout, causal, False, scale=scale, **reach)[0]
 
 

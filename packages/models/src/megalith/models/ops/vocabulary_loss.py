@@ -164,6 +164,7 @@ class _SummedLosses(torch.autograd.Function):
         running_sum: RunningSum | None,
     ) -> Tensor:
         ctx.softmax, ctx.teacher, ctx.running_sum = softmax, teacher, running_sum
+        ctx.main_grad = getattr(weight, "main_grad", None)
         ctx.save_for_backward(hidden, weight, bias, labels)
         scale = None if hidden.dtype == torch.float16 else 1.0
         terms, ctx.gradients = _sweep(Operands(hidden, weight, bias), labels, softmax, teacher, scale)
@@ -178,7 +179,7 @@ class _SummedLosses(torch.autograd.Function):
         if gradients is None:
             gradients = _sweep(operands, labels, ctx.softmax, ctx.teacher, scale)[1]
             scale = torch.ones_like(scale)
-        return *_delivered(gradients, scale, operands, ctx.running_sum), None, None, None, None
+        return *_delivered(gradients, scale, operands, ctx.running_sum, ctx.main_grad), None, None, None, None
 
 
 class _LogProbs(torch.autograd.Function):
@@ -198,6 +199,7 @@ class _LogProbs(torch.autograd.Function):
         running_sum: RunningSum | None,
     ) -> Tensor:
         ctx.softmax, ctx.running_sum = softmax, running_sum
+        ctx.main_grad = getattr(weight, "main_grad", None)
         ctx.save_for_backward(hidden, weight, bias, labels)
         is_one_sweep = ctx.needs_input_grad[:3] == (True, False, False) and hidden.dtype != torch.float16
         scale = -1.0 if is_one_sweep else None
@@ -213,14 +215,19 @@ class _LogProbs(torch.autograd.Function):
         if gradients is None:
             gradients = _sweep(operands, labels, ctx.softmax, None, -scale)[1]
             scale = scale.new_ones(())
-        return *_delivered(gradients, scale, operands, ctx.running_sum), None, None, None
+        return *_delivered(gradients, scale, operands, ctx.running_sum, ctx.main_grad), None, None, None
 
 
 def _delivered(
-    gradients: Gradients, scale: Tensor, operands: Operands, running_sum: RunningSum | None
+    gradients: Gradients,
+    scale: Tensor,
+    operands: Operands,
+    running_sum: RunningSum | None,
+    main_grad: Tensor | None,
 ) -> list[Tensor | None]:
     """Returns the fp32 gradients times `scale`, in the operands' dtypes. A running sum takes the weight's."""
-    if gradients.weight is not None and running_sum and (total := running_sum(operands.weight)) is not None:
+    total = running_sum(operands.weight) if running_sum and gradients.weight is not None else main_grad
+    if gradients.weight is not None and total is not None:
         total.addcmul_(gradients.weight, scale)
         gradients = gradients._replace(weight=None)
     return [

@@ -28,8 +28,8 @@ class HardwareConfig(Section):
     """Compile each block with torch.compile; null does so on GPUs if the run is long enough to gain by it."""
     compile_backend: str = "inductor"
     """The torch.compile back end."""
-    attention: Literal["auto", "flash", "flex", "cudnn", "math"] = "auto"
-    """The attention kernel to try first. auto: flex for T5's bias, flash where lengths vary, else torch's choice."""
+    attention: Literal["auto", "flash", "cudnn", "math"] = "auto"
+    """The attention kernel to try first. auto: flash (Triton for a bias) where lengths vary, else torch's choice."""
     kernels: Literal["torch", "apex"] = "torch"
     """Whose fused optimizer and norms to use. Checkpoints move freely between the two."""
     cuda_graphs: bool = False

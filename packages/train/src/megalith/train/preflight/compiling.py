@@ -2,9 +2,9 @@
 
 import logging
 
+from megalith.models import missing_tool
 from megalith.train.interfaces.data import Order, Samples
 from megalith.train.preflight.review import Review
-from megalith.train.preflight.toolchain import missing_tool
 
 logger = logging.getLogger("megalith.train")
 
@@ -20,7 +20,7 @@ def choose_compile(review: Review, samples: Samples, order: Order) -> bool:
     config, hardware = review.config, review.config.hardware
     if hardware.compile is not None:
         return hardware.compile
-    if getattr(config.precision, "fp8", False) or hardware.attention == "flex":
+    if getattr(config.precision, "fp8", False):
         compiles = True  # Unfused, FP8's casts take longer than its products save.
     elif review.resumed:
         compiles = bool(review.resumed.config["hardware"]["compile"])

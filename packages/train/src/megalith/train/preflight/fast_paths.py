@@ -1,17 +1,19 @@
 """Refuses a fast path that cannot serve a run."""
 
+from megalith.models import missing_tool
 from megalith.train.config.run import HardwareConfig, RunConfig
 from megalith.train.errors import TrainError, raise_all
-from megalith.train.model.specs.kernels import allows_flex
 from megalith.train.model.transforms.apex import HOW_TO_INSTALL, has_apex
 from megalith.train.preflight.hardware import Devices
-from megalith.train.preflight.toolchain import missing_tool
 
 
 def check_compiler(hardware: HardwareConfig, devices: Devices) -> None:
     """Raises if the settings insist on compiling, and this machine lacks a tool for it."""
-    insists = hardware.compile or (hardware.compile is None and hardware.attention == "flex")
-    if insists and hardware.compile_backend == "inductor" and (missing := missing_tool(devices.kind)):
+    if (
+        hardware.compile
+        and hardware.compile_backend == "inductor"
+        and (missing := missing_tool(devices.kind))
+    ):
         raise TrainError(f"the model cannot be compiled, since {missing}; or set `hardware.compile`=false.")
 
 
@@ -23,19 +25,14 @@ def check_fast_paths(config: RunConfig, devices: Devices) -> None:
     needs_gpu = {
         "precision.tf32": config.precision.tf32,
         "hardware.kernels": hardware.kernels == "apex" and has_apex(),
-        "hardware.attention": hardware.attention in ("cudnn", "flex"),
+        "hardware.attention": hardware.attention == "cudnn",
         "hardware.cuda_graphs": hardware.cuda_graphs,
     }
     if devices.kind != "cuda":
         problems += [
             f"`{name}`, as it is set, needs a GPU; remove it." for name, does in needs_gpu.items() if does
         ]
-    if hardware.attention == "flex" and devices.kind == "cuda" and not allows_flex(hardware):
-        problems.append(
-            "`hardware.attention` is flex, which needs `hardware.compile` with the inductor back end."
-        )
     obstacles = {
-        "FlexAttention": hardware.attention == "flex",
         "several ranks": devices.ranks > 1,
         "`data.reset_attention_mask`": getattr(config.data, "reset_attention_mask", False),
         "`precision.half_weights`": config.precision.half_weights,

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from megalith.models import use_references
 from megalith.parallel import VocabularyShard
 from megalith.train import torch_internals
 from megalith.train.config.run import HardwareConfig
@@ -15,20 +17,12 @@ from megalith.train.interfaces.transform import Site, Transform
 from megalith.train.model.specs.tensor_plan import vocabulary_head
 from megalith.train.model.transforms.precision import weight_dtype
 
-# Any other would run FlexAttention's reference, which scores every pair of tokens.
-_FLEX_BACKEND = "inductor"
-
 # In order of preference: a case that one kernel cannot serve goes to the next.
 _KERNELS = {
     "cudnn": [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
     "flash": [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
     "math": [SDPBackend.MATH],
 }
-
-
-def allows_flex(hardware: HardwareConfig) -> bool:
-    is_compiled = hardware.compile is not False and hardware.compile_backend == _FLEX_BACKEND
-    return is_compiled and hardware.attention in ("auto", "flex")
 
 
 class Kernels(Transform):
@@ -44,7 +38,7 @@ class Kernels(Transform):
         )
         if (dtype := weight_dtype(precision)) and precision.fp32_residual:
             _keep_residual_in_fp32(model, dtype)
-        self._planner = model.planner
+        self._model = model
         self._stacks = model.stacks() if site.config.parallel.pipeline > 1 else []
         for stack in model.stacks() if site.config.parallel.context > 1 else ():
             stack.selects_early = False
@@ -60,12 +54,9 @@ class Kernels(Transform):
     def after_split(self, site: Site) -> None:
         if not self._hardware.compile:
             return
-        site.model.planner.loops = False
-        if allows_flex(self._hardware):
-            site.model.planner.flex = "always" if self._hardware.attention == "flex" else "for_bias"
         # So that the first graph takes any length. This follows FSDP2's hook, which swaps in unmarked views.
-        for block in site.layout.blocks if self._lengths_vary else ():
-            block.register_forward_pre_hook(_mark_lengths)
+        for block in site.layout.blocks:
+            block.register_forward_pre_hook(partial(_mark_lengths, self._lengths_vary))
 
     def passes(self) -> AbstractContextManager[object]:
         """The backward pass too may compute attention."""
@@ -75,20 +66,18 @@ class Kernels(Transform):
         # Torch may prefer cuDNN, which builds a new plan for every shape.
         return sdpa_kernel(_KERNELS.get(choice, _KERNELS["flash"]), set_priority=choice == "cudnn")
 
+    def plain(self) -> AbstractContextManager[object]:
+        return use_references(self._model)
+
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """A pipeline's ranks pass each other's blocks by, so every block must keep all its rows.
-
-        The blocks run uncompiled here, where FlexAttention would score every pair of a batch's tokens.
-        """
-        flex, self._planner.flex = self._planner.flex, "never"
+        """A pipeline's ranks pass each other's blocks by, so every block must keep all its rows."""
         early = [stack for stack in self._stacks if stack.selects_early]
         try:
             for stack in early:
                 stack.selects_early = False
             yield
         finally:
-            self._planner.flex = flex
             for stack in early:
                 stack.selects_early = True
 
@@ -103,9 +92,11 @@ def _keep_residual_in_fp32(model: Any, dtype: torch.dtype) -> None:
             module.register_forward_hook(lambda _, __, x: x.float())
 
 
-def _mark_lengths(_: nn.Module, arguments: tuple[Any, ...]) -> None:
+def _mark_lengths(lengths_vary: bool, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+    """Marks the sizes that may change as dynamic. Rows of one length may still differ in their int32 boundaries."""
     for tensor in torch_internals.tensors_in(arguments):
-        torch_internals.mark_dynamic(tensor, _length_dims(tensor))
+        if lengths_vary or tensor.dtype == torch.int32:
+            torch_internals.mark_dynamic(tensor, _length_dims(tensor))
 
 
 def _length_dims(tensor: Tensor) -> list[int]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megalith import models
-from megalith.models import FLEX_HEAD_WIDTHS, Model, ModelConfig, MoeConfig
+from megalith.models import Model, ModelConfig, MoeConfig
 from megalith.train.config.layout import ParallelConfig
 from megalith.train.config.run import RunConfig
 from megalith.train.config.task_settings import TableData
@@ -113,7 +113,7 @@ class TransformerSpec(ModelSpec):
             context_plan=partial(context_plan, model),
             stages=TransformerStages(model),
             experts=experts,
-            attentions=[product for one in attentions for product in (one.dot_product, one.span_product)],
+            attentions=[attention.dot_product for attention in attentions],
             group_blocks=partial(_group_blocks, model),
         )
 
@@ -154,11 +154,6 @@ class TransformerSpec(ModelSpec):
             yield "`parallel.context` cannot be used with experts that choose their tokens from the whole sequence"
 
     def problems(self, config: RunConfig) -> Iterator[str]:
-        if config.hardware.attention == "flex" and self.config.head_width not in FLEX_HEAD_WIDTHS:
-            yield (
-                f"`hardware.attention` is flex, which needs heads of {FLEX_HEAD_WIDTHS[0]} to "
-                f"{FLEX_HEAD_WIDTHS[-1]} channels, but these have {self.config.head_width}; use auto."
-            )
         varying = {
             "experts": self._moe,
             "a task's head": self._has_task,

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import torch
 
+from megalith.models import find_compiler, missing_tool
 from megalith.parallel import Axis, World, join_world
 from megalith.train.devices import device_name
 from megalith.train.engine.agreement import check_shared_folder
 from megalith.train.errors import TrainError
 from megalith.train.preflight.hardware import Devices, is_ampere_or_later
-from megalith.train.preflight.toolchain import find_compiler, missing_tool
 from megalith.train.tools.doctor.kernels import try_attention
 
 # For each kind of device: the side of the matrices, and the fp32 numbers in an all-reduce.

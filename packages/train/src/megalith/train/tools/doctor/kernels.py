@@ -28,13 +28,15 @@ def try_attention(device: torch.device, dtype: torch.dtype, compiles: bool) -> d
     names = _BACKENDS if on_gpu else ("flash", "math")
     kernels: dict[str, _Attention] = {name: partial(_with_backend, _BACKENDS[name]) for name in names}
     if on_gpu and compiles:
-        from torch.nn.attention.flex_attention import flex_attention
-
-        kernels["flex"] = torch.compile(flex_attention)
+        kernels["compiled"] = torch.compile(_formula)
     inputs = torch.randn(3, *_SHAPE, generator=torch.Generator().manual_seed(0))
-    query, key, value = inputs
-    expected = (query @ key.mT / _SHAPE[-1] ** 0.5).softmax(-1) @ value
+    expected = _formula(*inputs)
     return {name: _problem(kernel, inputs.to(device, dtype), expected) for name, kernel in kernels.items()}
+
+
+def _formula(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Returns attention by its formula. Compiling it shows whether Triton can build and run kernels."""
+    return (query @ key.mT / _SHAPE[-1] ** 0.5).softmax(-1) @ value
 
 
 def _with_backend(backend: SDPBackend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

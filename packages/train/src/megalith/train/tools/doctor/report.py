@@ -135,7 +135,7 @@ def _failures(found: Examination, device_type: str) -> Iterator[str]:
 def _warnings(found: Examination, device_type: str) -> Iterator[str]:
     if device_type != "cuda":
         return
-    if any(rank.missing_tool or rank.attention.get("flex") for rank in found.ranks):
+    if any(rank.missing_tool or rank.attention.get("compiled") for rank in found.ranks):
         yield "Compiling does not work everywhere. Mend what is named above, or train with hardware.compile=false."
     if found.idle_gpus:
         yield f"{found.idle_gpus} GPUs have no rank. Start one process for each node, or one for each GPU."

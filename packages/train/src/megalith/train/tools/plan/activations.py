@@ -46,10 +46,6 @@ def scores(place: Placement, block: int) -> float:
 
 def attention_saves(place: Placement, block: int) -> float:
     """Returns the bytes that attention saves on top of that, which selective recomputation avoids."""
-    model = place.work.model
-    if place.fuses_bias and model.attention_dropout:  # The outputs of FlexAttention's two calls.
-        width = place.work.costs[block].attention_width / place.parallel.tensor
-        return 2 * place.samples * place.work.tokens(block) * width * place.compute_bytes
     return scores(place, block) * (3 if _is_spelled_out(place) else 1)
 
 

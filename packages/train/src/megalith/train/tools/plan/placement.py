@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from megalith.models import FLEX_HEAD_WIDTHS
+from megalith.models import BIASED_ATTENTION_MAX_WIDTH
 from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.optimization import BatchConfig, PrecisionConfig
 from megalith.train.model.partition import shard_limit, stage_blocks
@@ -24,7 +24,7 @@ class Placement:
     ranks: int
     ranks_per_node: int
     on_gpu: bool = True
-    allows_flex: bool = True
+    allows_flash: bool = True
 
     @property
     def data_ranks(self) -> int:
@@ -58,10 +58,10 @@ class Placement:
 
     @property
     def fuses_bias(self) -> bool:
-        """Whether FlexAttention takes a position bias, so that no scores are stored."""
+        """Returns whether the Triton kernel takes a position bias, so that no scores are stored."""
         model = self.work.model
-        fits = model.has_position_bias and model.head_width in FLEX_HEAD_WIDTHS
-        return fits and self.on_gpu and self.allows_flex and self.compute_bytes == 2
+        fits = model.has_position_bias and model.head_width <= BIASED_ATTENTION_MAX_WIDTH
+        return fits and self.on_gpu and self.allows_flash and self.compute_bytes == 2
 
     @property
     def compute_bytes(self) -> int:

@@ -11,7 +11,6 @@ from megalith.train.config.data import PluginData
 from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
-from megalith.train.model.specs.kernels import allows_flex
 from megalith.train.model.specs.workload import Workload, usual_vocabulary
 from megalith.train.preflight.layouts import data_ranks, layout_problems, possible_layouts
 from megalith.train.preflight.timeline import BatchSizes
@@ -67,9 +66,9 @@ def own_placement(
     precision = config.precision
     if precision.dtype == "auto":
         precision = precision.model_copy(update={"dtype": "bf16"})
-    flex = allows_flex(config.hardware)
+    flash = config.hardware.attention in ("auto", "flash")
     return Placement(
-        work, config.parallel, config.memory, batch, precision, ranks, ranks_per_node, on_gpu, flex
+        work, config.parallel, config.memory, batch, precision, ranks, ranks_per_node, on_gpu, flash
     )
 
 

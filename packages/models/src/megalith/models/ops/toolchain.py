@@ -1,4 +1,4 @@
-"""Checks whether this machine has the tools that torch.compile needs at run time."""
+"""Finds the tools that Triton and Inductor need at run time to build kernels."""
 
 import importlib.util
 import os
@@ -8,14 +8,14 @@ from pathlib import Path
 
 
 def find_compiler(device_type: str) -> str | None:
-    """Returns the path of the compiler that is needed, or None. Triton needs one for C, and a CPU one for C++."""
+    """Returns the path of the C compiler for Triton's launchers, or of the C++ compiler for a CPU's kernels."""
     variable, usual = ("CC", ("gcc", "clang")) if device_type == "cuda" else ("CXX", ("g++", "clang++"))
     names = os.environ.get(variable, "").split()[:1] or usual
     return next(filter(None, map(shutil.which, names)), None)
 
 
 def missing_tool(device_type: str) -> str | None:
-    """Returns a clause that names the missing tool and how to get it, or None if all are there."""
+    """Returns which tool is missing and how to get it, or None if kernels can be built."""
     if device_type == "cuda" and not importlib.util.find_spec("triton"):
         return "Triton is not installed (install torch again, with its dependencies)"
     if not find_compiler(device_type):
