@@ -10,9 +10,10 @@ def load_in_transformers(folder):
     """By the Auto class of its kind, and with no weight left over or missing."""
     (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
     autos = {"PreTraining": "PreTraining", "MaskedLM": "MaskedLM", "Generation": "Seq2SeqLM"}
+    autos |= {"BertModel": ""}
     autos |= {task: task for task in ("SequenceClassification", "TokenClassification", "QuestionAnswering")}
     kind = next((auto for ending, auto in autos.items() if architecture.endswith(ending)), "CausalLM")
-    peer, report = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+    peer, report = getattr(transformers, f"AutoModelFor{kind}" if kind else "AutoModel").from_pretrained(
         folder, output_loading_info=True
     )
     assert type(peer).__name__ == architecture

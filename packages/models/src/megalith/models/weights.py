@@ -25,12 +25,12 @@ def save_model(config: ModelConfig, weights: Mapping[str, Tensor], folder: Sourc
 
 
 def read_weights(source: Source) -> LazyWeights:
-    """A model's tensors under our names. Each is read when it is asked for, and none is kept."""
+    """Returns a model's tensors under our names. Each is read when it is asked for, and none is kept."""
     return open_model(source).weights()
 
 
 def load_model(source: Source, *, config: ModelConfig | None = None, device: Device = "cpu") -> Model:
-    """The stored model in fp32 and in eval mode. A config given here replaces the stored one."""
+    """Returns the stored model in fp32 and in eval mode. A config given here replaces the stored one."""
     stored = open_model(source)
     model = build_model(config or stored.config, device="meta")
     weights = stored.weights(config)

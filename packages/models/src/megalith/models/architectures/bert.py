@@ -13,6 +13,7 @@ from .common.names import Names, within
 
 
 def encoder_keys(sizes: Sequence[int], positions: int) -> Keys:
+    """Returns the keys of an encoder like BERT, with these defaults. `sizes` are as for `common_keys`."""
     return (
         *common_keys(sizes, positions=positions, activation="gelu", tied=True),
         ("type_vocab_size", "token_types", 2),
@@ -23,6 +24,8 @@ def encoder_keys(sizes: Sequence[int], positions: int) -> Keys:
 
 
 class Bert(Architecture[BertConfig]):
+    """Converts BERT with any of its heads. Most other encoders are subclasses."""
+
     name, model_type = "Bert", "bert"
     kind: ClassVar[Settings] = {"family": "bert", "norm_position": "post", "positions": "learned"}
     keys = encoder_keys((12, 768, 12, 3072, 30522), positions=512)
@@ -76,6 +79,7 @@ class Bert(Architecture[BertConfig]):
         return encoder_departures(config) + self.head_departures(config, sentence_head_layers=(0, 2))
 
     def head_departures(self, config: BertConfig, **allowed: object) -> list[str]:
+        """Returns what the architecture cannot express of the pretraining heads."""
         return [] if config.head else departures(config, token_head_layers=(0, 1), **allowed)
 
     def to_config(self, settings: Settings, stored: Tensors) -> BertConfig:
@@ -118,6 +122,7 @@ class Bert(Architecture[BertConfig]):
         return super().export(config, {name: tensors[name] for name in tensors if not name.startswith(lacks)})
 
     def adapt(self, config: BertConfig, tensors: Tensors) -> None:
+        """Adds the token type embedding, and the second copy of the output bias, where transformers needs them."""
         tensors.setdefault("type_embedding.weight", zeros(2, config.hidden_size))
         if (
             not config.tie_embeddings and "token_head.vocabulary.bias" in tensors
@@ -126,4 +131,5 @@ class Bert(Architecture[BertConfig]):
 
 
 def encoder_departures(config: ModelConfig, positions: str = "learned") -> list[str]:
+    """Returns how the model's blocks differ from BERT's."""
     return classic_departures(config, positions) + departures(config, scale_attention=True)

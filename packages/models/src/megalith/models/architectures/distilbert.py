@@ -78,4 +78,4 @@ class DistilBert(Bert):
         }
 
     def adapt(self, config: BertConfig, tensors: Tensors) -> None:
-        """It needs nothing of what BERT does."""
+        """Changes nothing, since DistilBERT has no token types."""

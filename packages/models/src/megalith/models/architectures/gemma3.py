@@ -101,6 +101,7 @@ class Gemma3(Decoder):
         return super().read(config, {name: stored[name] for name in stored if not re.match(_VISION, name)})
 
     def adapt(self, config: GptConfig, tensors: Tensors) -> None:
+        """Subtracts 1 from the weights of a plain RMSNorm, since Gemma's multiplies by 1 + weight."""
         if config.norm == "rmsnorm":
             for name in [name for name in tensors if name.endswith("norm.weight")]:
                 tensors[name] = tensors[name].then(lambda scale: scale.float() - 1)

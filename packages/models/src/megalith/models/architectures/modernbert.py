@@ -141,6 +141,7 @@ class ModernBert(Architecture[BertConfig]):
         }
 
     def read(self, config: BertConfig, stored: Tensors) -> Tensors:
+        """Returns our tensors. `Wqkv` has all of Q, then K, then V, and `Wi` has the gate and then the up matrix."""
         tensors = regroup_qkv(super().read(config, stored), 3, config.num_heads)
         for name in [name for name in tensors if ".mlp.gate_up." in name]:
             both = tensors.pop(name)
@@ -150,6 +151,7 @@ class ModernBert(Architecture[BertConfig]):
         return rename(tensors, [(r"^token_head\.", None)] * bool(config.head))
 
     def adapt(self, config: BertConfig, tensors: Tensors) -> None:
+        """Reorders `qkv`, and joins each MLP's gate and up matrices."""
         tensors |= regroup_qkv(tensors, config.num_heads, 3)
         for name in [name for name in tensors if ".mlp.gate." in name]:
             halves = [tensors.pop(name), tensors.pop(name.replace(".gate.", ".up."))]

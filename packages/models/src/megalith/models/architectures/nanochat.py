@@ -42,7 +42,7 @@ class NanoChat(Decoder):
 
 
 def _halves_swapped(config: GptConfig, tensors: Tensors) -> Tensors:
-    """There, positions turn the other way round."""
+    """Swaps the two halves of each query and key head, since NanoChat rotates in the opposite direction."""
     shape = -1, 2, config.head_width // 2
     return tensors | {
         name: tensors[name].then(lambda rows: rows.unflatten(0, shape).flip(1).flatten(0, 2))

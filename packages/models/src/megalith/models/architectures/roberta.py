@@ -57,6 +57,7 @@ class Roberta(Bert):
         return tensors
 
     def adapt(self, config: BertConfig, tensors: Tensors) -> None:
+        """Also puts back, as zeros, the position rows that come before RoBERTa's first position."""
         super().adapt(config, tensors)
         tensors[_POSITIONS] = concatenate([zeros(_SKIPPED, config.hidden_size), tensors[_POSITIONS]])
 

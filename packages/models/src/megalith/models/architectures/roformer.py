@@ -66,7 +66,7 @@ class RoFormer(Bert):
 
 
 def _regrouped(tensors: Tensors, config: BertConfig, first: int, second: int) -> Tensors:
-    """There, neighbouring channels turn together; here, channel i pairs with channel i + half."""
+    """Reorders the rows of Q and K, since RoFormer pairs neighbouring channels and we pair i with i + half."""
     turned = [
         name for name in tensors if _TURNED.search(name) and tensors[name].shape[0] == config.hidden_size
     ]
@@ -74,6 +74,7 @@ def _regrouped(tensors: Tensors, config: BertConfig, first: int, second: int) ->
 
 
 def _sines_and_cosines(config: BertConfig) -> "Tensor":
+    """Returns the table of rotary angles that transformers saves among RoFormer's weights."""
     import torch
 
     from ..layers.positions import rotary_angles

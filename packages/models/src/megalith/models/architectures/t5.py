@@ -82,7 +82,7 @@ class T5(Architecture[T5Config]):
         return T5Config(**fields, decoder_start_id=next((start for start in starts if start is not None), 0))
 
     def read(self, config: T5Config, stored: Tensors) -> Tensors:
-        """Each stack and the head has its own stored matrix, or else the shared one."""
+        """Returns our tensors. Each stack and the head may have its own stored embedding, or use the shared one."""
         stored, names = dict(stored), self.embedding_copies
         if shared := next((stored[name] for name in ("shared.weight", *names) if name in stored), None):
             encoder, decoder = (stored.pop(name, shared) for name in names)
@@ -107,6 +107,7 @@ class T5(Architecture[T5Config]):
         }
 
     def adapt(self, config: T5Config, tensors: Tensors) -> None:
+        """Folds the attention scale into the queries, and gives an untied export its output matrix."""
         if config.scale_attention:  # There, scores are never scaled, so the queries are.
             for name in [name for name in tensors if name.endswith((".q.weight", ".query.weight"))]:
                 tensors[name] = tensors[name].then(lambda weight: weight.float() * config.head_width**-0.5)

@@ -1,4 +1,4 @@
-"""From a config to a model whose initial weights depend on nothing but the seed and their names."""
+"""Builds a model from its config. Each initial weight depends only on the seed and its name."""
 
 import hashlib
 from functools import partial
@@ -28,7 +28,7 @@ def build_model(config: GptConfig, *, seed: int = 0, device: Device = "cpu") -> 
 @overload
 def build_model(config: T5Config, *, seed: int = 0, device: Device = "cpu") -> T5: ...
 def build_model(config: ModelConfig, *, seed: int = 0, device: Device = "cpu") -> Model:
-    """A new fp32 model. The global generator is not touched. On "meta", the weights have shapes only."""
+    """Returns a new fp32 model, without using the global generator. On "meta", the weights have shapes only."""
     model = _empty_model(config)
     if torch.device(device).type != "meta":
         weights = {name: weight.to(device) for name, weight in initial_weights(config, seed=seed).items()}
@@ -37,7 +37,7 @@ def build_model(config: ModelConfig, *, seed: int = 0, device: Device = "cpu") -
 
 
 def initial_weights(config: ModelConfig, *, seed: int = 0) -> LazyWeights:
-    """Those of `build_model`, each drawn on the CPU when it is asked for."""
+    """Returns the weights that `build_model` starts with. Each is drawn on the CPU when it is asked for."""
     model = _empty_model(config)
     starts = _starts(model)
     return LazyWeights(
@@ -56,7 +56,7 @@ def _empty_model(config: ModelConfig) -> Model:
 
 
 def _starts(model: Model) -> dict[Tensor, tuple[float, float]]:
-    """Each parameter's mean and standard deviation."""
+    """Returns the mean and the standard deviation of each parameter's initial values."""
     config = model.config
     starts: dict[Tensor, tuple[float, float]] = dict.fromkeys(model.parameters(), (0.0, config.init_std))
     starts |= dict.fromkeys(model.buffers(), (0, 0))
@@ -81,6 +81,7 @@ def _starts(model: Model) -> dict[Tensor, tuple[float, float]]:
 
 
 def _initial_weight(name: str, shape: torch.Size, mean: float, std: float, seed: int) -> Tensor:
+    """Returns a constant tensor, or normal values from a generator that the seed and the name determine."""
     weight = torch.empty(shape, dtype=torch.float32, device="cpu")
     if not std:
         return weight.fill_(mean)

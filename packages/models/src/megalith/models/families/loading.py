@@ -41,6 +41,7 @@ def check_weights(
 def check_shapes(
     model: nn.Module, found: Mapping[str, Shape], what: str = "the weights", fresh: tuple[str, ...] = ()
 ) -> list[str]:
+    """Raises unless tensors of these shapes fit the model, and returns the names of the parameters that they lack."""
     wanted = {name: tuple(parameter.shape) for name, parameter in model.state_dict().items()}
     absent = [name for name in wanted if name not in found]
     unused = (*fresh, "pooler.")  # Nothing that a model computes depends on a pooler that no head has.

@@ -1,4 +1,4 @@
-"""NeMo's BERTLMModel, which is Hugging Face's encoder under NeMo's own heads, and that encoder alone."""
+"""Reads NeMo's BERTLMModel, which is Hugging Face's encoder under NeMo's own heads, and that encoder alone."""
 
 import re
 from collections.abc import Mapping
@@ -17,15 +17,17 @@ _USUAL_HEAD_SIZE = 64
 
 
 def holds_one(tensors: Tensors) -> bool:
+    """Returns whether the tensors are those of a Hugging Face BERT encoder."""
     return any(f"{prefix}{_WORDS}" in tensors for prefix in ("", "bert.", "bert_model."))
 
 
 def config_file(settings: Mapping[str, Any]) -> str:
+    """Returns the name of the encoder's config.json that NeMo's settings give, or an empty string."""
     return (settings.get("language_model") or {}).get("config_file") or ""
 
 
 def head_names(config: BertConfig) -> dict[str, str]:
-    """NeMo's names for the heads' modules, by ours. Its perceptrons count activations as layers."""
+    """Returns NeMo's names for the heads' modules, by ours. NeMo numbers activations as layers too."""
     hidden = [f"token_head.layers.{number}" for number in range(1, config.token_head_layers)]
     sentence = [f"sentence_head.layers.{number}" for number in range(config.sentence_head_layers)]
     return {
@@ -40,6 +42,7 @@ def head_names(config: BertConfig) -> dict[str, str]:
 
 
 def open_bert_lm(name: str, origin: str, stored: Tensors, settings: Mapping[str, Any]) -> StoredModel:
+    """Returns the model in these tensors. `name` and `origin` describe the file in messages."""
     pooler = stored.get("bert_model.pooler.dense.weight")
     if pooler and not pooler.read().any():  # An archive of ours has zeros where its model has no pooler.
         stored = rename(stored, [(r"^bert_model\.pooler\.", None)])
@@ -72,7 +75,10 @@ def open_bert_lm(name: str, origin: str, stored: Tensors, settings: Mapping[str,
 
 
 def _sizes(stored: Tensors) -> dict[str, int]:
-    """What the tensors tell of the config. The number of heads is that of the published BERTs."""
+    """Returns the config keys that the tensors' shapes give.
+
+    The number of heads is guessed from the usual head size.
+    """
     vocabulary, width = stored[_WORDS].shape
     return {
         "vocab_size": vocabulary,

@@ -19,6 +19,8 @@ from ..errors import ModelError
 
 @dataclass(frozen=True)
 class ByteRange:
+    """Refers to a range of bytes in a file, which is read only on request."""
+
     name: str
     """For messages."""
     descriptor: Callable[[], int]
@@ -28,15 +30,17 @@ class ByteRange:
 
     @classmethod
     def of(cls, path: Path) -> "ByteRange":
+        """Returns the range of a whole file."""
         return cls(str(path), partial(os.open, path, os.O_RDONLY), 0, path.stat().st_size)
 
     def part(self, start: int, size: int, name: str | None = None) -> "ByteRange":
+        """Returns a range inside this one, or raises if it reaches beyond the end."""
         if min(start, size) < 0 or start + size > self.size:
             raise damaged(self.name, "it ends early")
         return ByteRange(name or self.name, self.descriptor, self.start + start, size)
 
     def read_into(self, buffer: Any) -> None:
-        """Fills a buffer of this span's size."""
+        """Fills a buffer that has this range's size."""
         rest, descriptor = memoryview(buffer).cast("B"), self.descriptor()
         try:
             while rest:
@@ -53,32 +57,34 @@ class ByteRange:
         return bytes(content)
 
     def open(self) -> io.BufferedReader:
+        """Returns a seekable stream of just these bytes."""
         return io.BufferedReader(_Window(self))
 
 
 def damaged(name: str, cause: object) -> ModelError:
+    """Returns the error for a file that is truncated or corrupt."""
     return ModelError(f"{name} is cut short or damaged ({' '.join(str(cause).split())}); copy it again")
 
 
 def folder_members(folder: Path, levels: int = 2) -> dict[str, ByteRange]:
-    """The files in a folder and just below it, by relative path."""
+    """Returns the files in a folder, down to that many levels, by relative path."""
     paths = (path for level in range(levels) for path in folder.glob("*/" * level + "*"))
     return {path.relative_to(folder).as_posix(): ByteRange.of(path) for path in paths if path.is_file()}
 
 
 def archive_members(path: Path) -> dict[str, ByteRange]:
-    """The regular files of a tar archive, plain or gzipped, by relative path. Links are not followed."""
+    """Returns the regular files of a tar archive, plain or gzipped, by relative path. Links are not followed."""
     whole = ByteRange.of(path)
     try:
         if whole.part(0, 2).read() == b"\x1f\x8b":
-            whole = _Gunzipped(path).span()
+            whole = _Gunzipped(path).region()
         with whole.open() as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
             members = archive.getmembers()
             # Tarfile takes an archive that ends between two members for a whole one.
             whole.part(archive.offset, tarfile.BLOCKSIZE)
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise damaged(whole.name, f"as a tar archive: {error}") from None
-    spans = {}
+    regions = {}
     for member in members:
         name = PurePosixPath(member.name)
         if name.is_absolute() or ".." in name.parts:
@@ -87,12 +93,12 @@ def archive_members(path: Path) -> dict[str, ByteRange]:
                 "NeMo writes no such member; get the model from a source that you trust"
             )
         if member.isfile() and not member.issparse():
-            spans[str(name)] = whole.part(member.offset_data, member.size, f"{name} in {path}")
-    return spans
+            regions[str(name)] = whole.part(member.offset_data, member.size, f"{name} in {path}")
+    return regions
 
 
 class _Gunzipped:
-    """Gzip cannot seek, so its content goes to a nameless temporary file, which lasts while a span needs it."""
+    """Decompresses a file into a nameless temporary one, since gzip cannot seek. It lasts while a range needs it."""
 
     def __init__(self, path: Path) -> None:
         self._name = str(path)
@@ -101,13 +107,15 @@ class _Gunzipped:
             self._size, self._descriptor = copy.tell(), os.dup(copy.fileno())
         weakref.finalize(self, os.close, self._descriptor)
 
-    def span(self) -> ByteRange:
+    def region(self) -> ByteRange:
         return ByteRange(self._name, lambda: os.dup(self._descriptor), 0, self._size)
 
 
 class _Window(io.RawIOBase):
-    def __init__(self, span: ByteRange) -> None:
-        self._span, self._position = span, 0
+    """Presents a `ByteRange` as a raw stream."""
+
+    def __init__(self, region: ByteRange) -> None:
+        self._region, self._position = region, 0
 
     def readable(self) -> bool:
         return True
@@ -116,12 +124,12 @@ class _Window(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._span.size)[whence])
+        self._position = max(0, offset + (0, self._position, self._region.size)[whence])
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._span.size - self._position))
+        count = max(0, min(len(buffer), self._region.size - self._position))
         if count:
-            self._span.part(self._position, count).read_into(memoryview(buffer)[:count])
+            self._region.part(self._position, count).read_into(memoryview(buffer)[:count])
         self._position += count
         return count

@@ -34,7 +34,10 @@ _ROWS = {
 
 
 def open_checkpoint(path: Path, hparams: Path | None) -> StoredModel | None:
-    """None if the path is not one of NeMo's or Megatron-LM's. `hparams` replaces the stored settings."""
+    """Opens NeMo's or Megatron-LM's files, or returns None if the path is not one.
+
+    `hparams` replaces the stored settings.
+    """
     if path.is_dir():
         refuse_run(path)
         if (path / NEMO_CONFIG).is_file():
@@ -46,9 +49,10 @@ def open_checkpoint(path: Path, hparams: Path | None) -> StoredModel | None:
 
 
 def _open_archive(path: Path, members: Mapping[str, ByteRange], hparams: Path | None) -> StoredModel:
+    """Opens a .nemo archive, packed or unpacked, given its files."""
     sharded = {
-        name.removeprefix("model_weights/"): span
-        for name, span in members.items()
+        name.removeprefix("model_weights/"): region
+        for name, region in members.items()
         if name.startswith("model_weights/")
     }
     if NEMO_WEIGHTS in members:
@@ -61,7 +65,9 @@ def _open_archive(path: Path, members: Mapping[str, ByteRange], hparams: Path | 
         lacking = NEMO_CONFIG if ranks else NEMO_WEIGHTS
         raise ModelError(f"{path} has no {lacking}, so it is no whole .nemo archive; copy it again")
     settings = read_hparams(ByteRange.of(hparams) if hparams else members[NEMO_CONFIG])
-    files = {name: span.read for name, span in members.items() if "/" not in name and name != NEMO_WEIGHTS}
+    files = {
+        name: region.read for name, region in members.items() if "/" not in name and name != NEMO_WEIGHTS
+    }
     with reading_settings(f"the config of {path}"):
         if (packed := bert_lm.config_file(settings).removeprefix("nemo:")) in files:
             settings["language_model"]["config"] = json.loads(files[packed]())
@@ -69,6 +75,7 @@ def _open_archive(path: Path, members: Mapping[str, ByteRange], hparams: Path | 
 
 
 def _open_folder(path: Path, hparams: Path | None) -> StoredModel | None:
+    """Opens a Megatron-LM checkpoint folder, or returns None if the folder is not one."""
     folder = _latest_iteration(path) if (path / _LATEST).is_file() else path
     if RANK_FOLDER.fullmatch(folder.name):
         folder = folder.parent
@@ -95,6 +102,7 @@ def _open_folder(path: Path, hparams: Path | None) -> StoredModel | None:
 
 
 def _latest_iteration(path: Path) -> Path:
+    """Returns the folder of the iteration that Megatron-LM's tracker file names."""
     text = (path / _LATEST).read_text(encoding="utf-8-sig", errors="replace").strip()
     folder = path / (f"iter_{int(text):07d}" if text.isdecimal() else "release")
     if not (text.isdecimal() or text == "release") or not folder.is_dir():
@@ -105,7 +113,7 @@ def _latest_iteration(path: Path) -> Path:
 
 
 def _open_file(path: Path, hparams: Path | None) -> StoredModel | None:
-    """With model parallelism, a checkpoint is a file of this name in each rank's folder."""
+    """Opens a .ckpt or .pt file. With model parallelism, there is a file of this name in each rank's folder."""
     if RANK_FOLDER.fullmatch(path.parent.name):
         path = path.parent.parent / path.name
     elif path.is_file():
@@ -115,6 +123,7 @@ def _open_file(path: Path, hparams: Path | None) -> StoredModel | None:
 
 
 def _with_settings(path: Path, ranks: Ranks, hparams: Path | None, *, whole: bool) -> StoredModel:
+    """Opens the ranks' files with the settings that they hold, or else with those of an hparams.yaml."""
     first = next(iter(ranks.values()))
     is_lightning = "state_dict" in first or "hyper_parameters" in first
     is_megatron = not is_lightning and any(
@@ -159,7 +168,10 @@ def _model(
     whole: bool,
     layout: QkvLayout | None = None,
 ) -> StoredModel:
-    """`whole` says that the weights are not split, whatever the settings say of the run that made them."""
+    """Joins the ranks' tensors into one model.
+
+    `whole` says that the weights are not split, whatever the settings say of the run that made them.
+    """
     with reading_settings(f"the settings of {path}"):
         sizes = [
             1 if whole else int(settings.get(f"{kind}_model_parallel_size") or 1)

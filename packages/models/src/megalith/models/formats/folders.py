@@ -1,4 +1,4 @@
-"""A model in a folder with a config.json, or an adapter for one, on disk or on the Hugging Face hub."""
+"""Opens a model or an adapter in a folder with a config.json, on disk or on the Hugging Face hub."""
 
 import itertools
 import json
@@ -44,6 +44,7 @@ _KINDS = (
 
 
 def expanded(source: Source) -> Path:
+    """Returns the path with a leading ~ expanded."""
     return Path(os.path.expanduser(source))  # noqa: PTH111  Path's own raises for an unknown user.
 
 
@@ -51,7 +52,7 @@ class ModelFolder:
     """A folder with a config.json, on disk or on the Hugging Face hub."""
 
     def __init__(self, source: Source, depth: int = 0) -> None:
-        """`depth` counts the adapters that have led here."""
+        """Finds and reads the config. `depth` counts the adapters whose bases have led here."""
         self.name = os.fspath(source)
         path = expanded(source)
         if path.is_file():
@@ -88,6 +89,7 @@ class ModelFolder:
                 self.settings = with_model_type(self.settings, lambda: self._tensors)
 
     def open(self) -> StoredModel:
+        """Returns the model. Its weights are read only when they are asked for."""
         config = self._config()
         return StoredModel(config, lambda _: self._weights(config), self._everything, folder=self)
 
@@ -110,7 +112,7 @@ class ModelFolder:
             ]
 
     def _adapter_config(self, download: bool = True) -> Path | None:
-        """Where the folder has an adapter's weights, and no whole model's."""
+        """Returns the adapter's config file if the folder has an adapter's weights, and no whole model's."""
         path = self.find(ADAPTER_CONFIG, download)
         if not path or self._weight_files(downloads=[False]):
             return None
@@ -121,7 +123,7 @@ class ModelFolder:
         return next(filter(None, found), None)
 
     def _merge_into_base(self, depth: int) -> None:
-        """Its settings and tensors become those of a whole model."""
+        """Opens the adapter's base, and makes this folder's settings and tensors those of the merged model."""
         adapter, named = self.settings, self.settings.get("base_model_name_or_path")
         if not named or depth == _MOST_ADAPTERS:
             raise ValueError(
@@ -169,6 +171,7 @@ class ModelFolder:
         self._fingerprint = None  # The check reads the whole base, so it is done once.
 
     def _config(self) -> ModelConfig:
+        """Returns our config, from our own format or from transformers'."""
         with reading_settings(f"{self.name}/{CONFIG_FILE}"):
             if not self.is_native:
                 config_from_hf(self.settings, {})  # Refuses what it can before any weights are fetched.
@@ -179,6 +182,7 @@ class ModelFolder:
             return TypeAdapter(ModelConfig).validate_python(self.settings["model"])
 
     def _weights(self, config: ModelConfig) -> Tensors:
+        """Returns the tensors under our names."""
         self._check_base()
         with reading_settings(f"the weights of {self.name}"):
             return (
@@ -186,11 +190,13 @@ class ModelFolder:
             )
 
     def _everything(self) -> list[LazyTensor]:
+        """Returns every stored tensor, with those of an adapter's base."""
         if self._base_model:
             return [*self._base_model._stored(), *self._own.values()]
         return list(self._tensors.values())
 
     def _stored(self) -> Tensors:
+        """Returns the tensors under their stored names, or raises if there are none."""
         if not self._tensors:
             raise self._lacks(
                 f"{WEIGHTS_FILE} and no {_PICKLED_WEIGHTS_FILE}, whole or sharded"
@@ -199,6 +205,7 @@ class ModelFolder:
         return self._tensors
 
     def _lacks(self, what: str) -> ModelError:
+        """Returns the error for a missing file."""
         if self.folder:
             return ModelError(other_kind(self.folder) or f"{self.name} has no {what}")
         return ModelError(
@@ -206,7 +213,7 @@ class ModelFolder:
         )
 
     def _all_settings(self) -> Settings:
-        """Where the generation file has them, transformers starts and ends with its tokens, not the config's."""
+        """Returns the config with the start and end tokens of generation_config.json, which win in transformers."""
         path = self.find(GENERATION_FILE, download=False)
         generation = _read_json(path) if path else {}
         keys = ("eos_token_id", "decoder_start_token_id")
@@ -214,7 +221,7 @@ class ModelFolder:
 
     @cached_property
     def _tensors(self) -> Tensors:
-        """Empty for a config alone."""
+        """The tensors under their stored names; none if the folder has only a config."""
         if not (self.is_native or self._weight_files(downloads=[False])):
             # The weights are fetched last, so that a cache that has them has all that the hub had.
             for name in (GENERATION_FILE, _SENTENCE_MODULES):
@@ -224,6 +231,7 @@ class ModelFolder:
         )
 
     def _weight_files(self, downloads: Sequence[bool] = (False, True)) -> list[Path]:
+        """Returns the files that hold the weights, preferring safetensors."""
         # Any cached form of the weights comes before a question to the hub.
         for download, filename in itertools.product(downloads, (WEIGHTS_FILE, _PICKLED_WEIGHTS_FILE)):
             if single := self.find(filename, download):
@@ -233,6 +241,7 @@ class ModelFolder:
         return []
 
     def _shards(self, index: Path) -> list[Path]:
+        """Returns the files that an index of shards names."""
         places = _read_json(index).get("weight_map")
         if not isinstance(places, dict) or any(Path(str(name)).name != name for name in places.values()):
             raise ModelError(f"{index}: weight_map should name, for each tensor, a file in the same folder")
@@ -249,6 +258,7 @@ def _read_tensors(path: Path) -> Tensors:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file, or raises a `ModelError`."""
     try:
         # From bytes, json detects UTF-16 and byte-order marks itself.
         content = json.loads(path.read_bytes())

@@ -29,7 +29,7 @@ _EARLIEST = (
 
 
 def config_from_hf(settings: Settings, stored: Tensors) -> ModelConfig:
-    """Raises ValueError for what we cannot express."""
+    """Returns our config for a config.json and its weights. Raises ValueError for what we cannot express."""
     require(settings, quantization_config=None, add_cross_attention=False)
     reader = _reader(settings)
     settings = reader.flat_settings(settings)
@@ -56,22 +56,22 @@ def config_from_hf(settings: Settings, stored: Tensors) -> ModelConfig:
 
 
 def weights_from_hf(settings: Settings, config: ModelConfig, stored: Tensors) -> Tensors:
-    """`config` is the one that the checkpoint came with."""
+    """Returns transformers' tensors under our names. `config` is the one that the checkpoint came with."""
     return _reader(settings).read(config, stored)
 
 
 def task_head(config: ModelConfig, kind: str, labels: Sequence[str] = ()) -> HeadConfig:
-    """A new head for this model, in the form that transformers gives its architecture."""
+    """Returns a new head for this model, in the form that transformers gives its architecture."""
     return _writer(config.model_copy(update={"head": None})).head(config, kind, labels)
 
 
 def hf_class(config: ModelConfig) -> str:
-    """The name of the class that transformers loads this model as, if `hf_problem` finds nothing."""
+    """Returns the name of the class that transformers loads this model as, if `hf_problem` finds nothing."""
     return _writer(config).class_name(config)
 
 
 def hf_problem(config: ModelConfig) -> str | None:
-    """Why transformers has no such architecture; None if it has."""
+    """Returns why no architecture of transformers can express the model, or None if one can."""
     target = _writer(config)
     found = target.all_departures(config)
     return f"transformers' {target.name} cannot express this model: {'; '.join(found)}" if found else None
@@ -111,7 +111,7 @@ def token_settings(config: ModelConfig, given: Mapping[str, int | None]) -> dict
 
 
 def as_transformers(config: ModelConfig, weights: LazyWeights) -> tuple[Settings, Tensors]:
-    """The settings and tensors that `save_hf_model` would write. Raises ValueError if it would refuse."""
+    """Returns the settings and tensors that `save_hf_model` would write. Raises ValueError if it would refuse."""
     if problem := hf_problem(config):
         raise ValueError(problem)
     target = _writer(config)
@@ -136,6 +136,7 @@ def with_model_type(settings: Settings, read_tensors: Callable[[], Tensors]) -> 
 
 
 def _named_reader(settings: Settings) -> Architecture[ModelConfig] | None:
+    """Returns the architecture that the model_type names, or without one the class; None if it is unknown."""
     model_type, classes = settings.get("model_type"), settings.get("architectures") or ()
     for reader in ARCHITECTURES:
         is_its_class = any(re.match(f"{reader.name}(For|Model|LMHead)", name) for name in classes)
@@ -147,6 +148,7 @@ def _named_reader(settings: Settings) -> Architecture[ModelConfig] | None:
 
 
 def _reader(settings: Settings) -> Architecture[ModelConfig]:
+    """Returns the architecture of a config.json, or raises ValueError."""
     if reader := _named_reader(settings):
         return reader
     *others, last = (reader.model_type for reader in ARCHITECTURES)
@@ -156,7 +158,7 @@ def _reader(settings: Settings) -> Architecture[ModelConfig]:
 
 
 def _writer(config: ModelConfig) -> Architecture[ModelConfig]:
-    """If none can express the model, the nearest of its kind, to say why not."""
+    """Returns the architecture to export the model as. If none can express it, this is the nearest, to say why not."""
     family = [target for target in ARCHITECTURES if target.kind["family"] == config.family]
     similar = [target for target in family if not departures(config, **target.kind)] or family
     return min(

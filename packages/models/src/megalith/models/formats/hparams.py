@@ -1,4 +1,4 @@
-"""NeMo's model config, from a model_config.yaml, an hparams.yaml or a training file."""
+"""Reads NeMo's model config from a model_config.yaml, an hparams.yaml or a training file."""
 
 import re
 from typing import Any
@@ -12,25 +12,29 @@ _REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
 
 
 class _Loader(yaml.SafeLoader):
-    """Lightning tags Python objects. They are read as null."""
+    """Reads YAML safely. The Python objects that Lightning tags are read as null."""
 
 
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/", lambda *_: None)
 
 
-def read_hparams(span: ByteRange) -> dict[str, Any]:
+def read_hparams(region: ByteRange) -> dict[str, Any]:
+    """Returns the model's settings in a YAML file, with references resolved."""
     try:
-        content = _resolved(yaml.load(span.read(), _Loader), ())
+        content = _resolved(yaml.load(region.read(), _Loader), ())
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ModelError(f"{span.name} is not valid YAML ({' '.join(str(error).split())}); mend it") from None
+        raise ModelError(
+            f"{region.name} is not valid YAML ({' '.join(str(error).split())}); mend it"
+        ) from None
     if not (settings := model_section(content)):
         raise ModelError(
-            f"{span.name} holds no settings; it needs keys such as num_layers, or those under cfg"
+            f"{region.name} holds no settings; it needs keys such as num_layers, or those under cfg"
         )
     return settings
 
 
 def model_section(tree: Any) -> dict[str, Any]:
+    """Returns the model's settings, which may be nested under `cfg`, `model` or both."""
     for key in ("cfg", "model"):
         if isinstance(tree, dict) and isinstance(tree.get(key), dict):
             tree = tree[key]

@@ -1,4 +1,4 @@
-"""A model's files on the Hugging Face hub."""
+"""Fetches a model's files from the Hugging Face hub."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from ..errors import ModelError
 
 
 def where_hub_files_are() -> str:
-    """For a message about a file that `hub_file` did not find."""
+    """Returns where `hub_file` has looked, for a message about a file that it did not find."""
     from huggingface_hub import constants
 
     return "the cache (HF_HUB_OFFLINE is set)" if constants.HF_HUB_OFFLINE else "the Hugging Face hub"

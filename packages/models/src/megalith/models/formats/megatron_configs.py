@@ -1,4 +1,4 @@
-"""NeMo's model config and Megatron-LM's arguments, translated. An absent key takes its default there."""
+"""Translates NeMo's model config and Megatron-LM's arguments to our config. An absent key has its default there."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -74,7 +74,7 @@ _ARGUMENTS = {
 
 
 def stack_settings(settings: Settings, stack: str = "encoder") -> dict[str, Any]:
-    """Without nulls. NeMo's T5 has a section for each stack; its other models have their keys at the top."""
+    """Returns one stack's settings, without nulls. Only NeMo's T5 has a section for each stack."""
     return {
         key: value
         for part in (settings, settings.get(stack) or {})
@@ -84,7 +84,7 @@ def stack_settings(settings: Settings, stack: str = "encoder") -> dict[str, Any]
 
 
 def config_from_nemo(family: str, settings: Settings) -> ModelConfig:
-    """Raises ValueError for what we cannot express. The vocabulary's size is left for the weights to tell."""
+    """Returns our config, without its vocabulary size. Raises ValueError for what we cannot express."""
     top = stack_settings(settings)
     fields = _stack(top)
     if family == "t5":
@@ -111,7 +111,7 @@ def config_from_nemo(family: str, settings: Settings) -> ModelConfig:
 
 
 def nemo_settings(arguments: Settings) -> dict[str, Any]:
-    """Megatron-LM's arguments under NeMo's keys."""
+    """Returns Megatron-LM's arguments under NeMo's keys."""
     given = {_ARGUMENTS.get(key, key): value for key, value in arguments.items() if value is not None}
     norm = str(given.get("normalization", "layernorm")).lower()
     activations = {"swiglu": "swiglu", "squared_relu": "squared-relu"}
@@ -131,12 +131,16 @@ def nemo_settings(arguments: Settings) -> dict[str, Any]:
 
 
 def has_centred_norms(settings: Settings) -> bool:
+    """Returns whether the norms' weights are stored less 1."""
     top = stack_settings(settings)
     return top.get("normalization") == "layernorm1p" or bool(top.get("layernorm_zero_centered_gamma"))
 
 
 def most_padding(settings: Settings) -> int:
-    """Generous, since a checkpoint that has been split anew keeps the padding of its first split."""
+    """Returns the most rows that may pad the vocabulary.
+
+    It is generous, since a checkpoint that has been split anew keeps the padding of its first split.
+    """
     tokenizer, data = settings.get("tokenizer") or {}, settings.get("data") or {}
     has_further_tokens = tokenizer.get("additional_special_tokens") or data.get("dataset_type") == "ul2"
     if has_further_tokens or settings.get("override_vocab_size"):
@@ -146,6 +150,7 @@ def most_padding(settings: Settings) -> int:
 
 
 def _stack(settings: Settings) -> dict[str, Any]:
+    """Returns our config's fields for one stack of blocks."""
     require(settings, transformer_block_type="pre_ln", arch="transformer", attention_type="multihead")
     require(settings, num_moe_experts=1, softmax_type="vanilla")
     require({key: value for key, value in settings.items() if value}, **dict.fromkeys(_UNSUPPORTED.split()))
@@ -189,7 +194,11 @@ def _window(settings: Settings) -> dict[str, Any]:
 
 
 def scales_by_layer(settings: Settings) -> bool:
-    """NeMo divides scaled scores by the layer's number, and then multiplies all of the softmax's input by it."""
+    """Returns whether NeMo's layer scaling changes the result.
+
+    NeMo divides scaled scores by the layer's number, and then multiplies all of the softmax's input by it, so it
+    cancels unless there is a position bias or the scores are unscaled.
+    """
     has_bias = str(settings.get("position_embedding_type")).lower() in ("relative", "alibi")
     is_nemos = not any(
         settings.get(key) for key in ("mcore_gpt", "mcore_bert", "mcore_t5", "use_flash_attention")
@@ -199,11 +208,12 @@ def scales_by_layer(settings: Settings) -> bool:
 
 
 def llama3_scaling(factor: Any) -> dict[str, Any]:
+    """Returns the fields of Llama 3's rotary scaling, as Megatron and NeMo fix them."""
     return {"kind": "llama3", "factor": factor, "original_positions": 8192}
 
 
 def _pick(settings: Settings, key: str, choices: Mapping[str, Any]) -> Any:
-    """The first choice is the default."""
+    """Returns what a key's value stands for among the choices, of which the first is the default."""
     value = str(settings.get(key, next(iter(choices)))).lower()
     if value not in choices:
         raise ValueError(f"its {key} is {value!r}; {', '.join(choices)} are supported")

@@ -1,4 +1,4 @@
-"""The tensors of NeMo's and Megatron-LM's ranks, joined into one model under our names."""
+"""Joins the tensors of NeMo's and Megatron-LM's ranks into one model under our names."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ Stage = Sequence[Tensors]
 
 
 class QkvLayout(Enum):
-    """How the rows of a fused projection go within one shard."""
+    """Says how the rows of a fused projection are ordered within one shard."""
 
     INTERLEAVED = "[heads, parts, channels]"
     STACKED = "[parts, heads, channels]"
@@ -70,6 +70,7 @@ _FUSED_PARTS = {"qkv": 3, "key_value": 2}
 
 
 def family_of(stages: Sequence[Stage]) -> str:
+    """Returns "bert", "gpt" or "t5", judging by the weights' names."""
     names = "\n".join(name for stage in stages for name in stage[0])
     if "inter_attention" in names:
         return "t5"
@@ -79,7 +80,10 @@ def family_of(stages: Sequence[Stage]) -> str:
 def join_stages(
     name: str, stages: Sequence[Stage], config: ModelConfig, layout: QkvLayout = QkvLayout.INTERLEAVED
 ) -> Tensors:
-    """`stages` are in the order of their layers. Of a tensor that several hold, the first copy is taken."""
+    """Returns the whole model's tensors, given the stages in the order of their layers.
+
+    Of a tensor that several stages hold, the first copy is taken.
+    """
     if config.kv_heads % len(stages[0]):
         raise ValueError(
             f"{config.kv_heads} attention heads cannot have been split over {len(stages[0])} ranks"
@@ -115,7 +119,7 @@ def join_stages(
 
 
 def uncentre_norms(tensors: Tensors) -> Tensors:
-    """NeMo's layernorm1p stores a norm's scale less 1."""
+    """Returns the tensors with 1 added to each norm's weight, which NeMo's layernorm1p stores less 1."""
     return {
         name: tensor.then(lambda scale: scale.float() + 1) if name.endswith("norm.weight") else tensor
         for name, tensor in tensors.items()
@@ -123,7 +127,7 @@ def uncentre_norms(tensors: Tensors) -> Tensors:
 
 
 def _translate(shard: Tensors, config: ModelConfig, layout: QkvLayout, shards: int) -> Tensors:
-    """Rows are laid out shard by shard, so they are put in order before the shards are joined."""
+    """Returns one shard's tensors under our names, with their rows in our order, ready to be joined."""
     tensors = rename(shard, [*_COMMON, *_BY_FAMILY[config.family]])
     heads = config.num_heads // shards
     for name, tensor in list(tensors.items()):
@@ -146,6 +150,7 @@ def _translate(shard: Tensors, config: ModelConfig, layout: QkvLayout, shards: i
 
 
 def _join(name: str, parts: list[LazyTensor]) -> LazyTensor:
+    """Joins one tensor's tensor-parallel shards."""
     if _SPLIT_BY_ROWS.fullmatch(name) and parts[0].shape:
         return concatenate(parts, axis=0)
     if _SPLIT_BY_COLUMNS.fullmatch(name) and len(parts[0].shape) == 2:

@@ -75,7 +75,7 @@ _T5: Rules = [
 
 
 def nemo_problem(config: ModelConfig) -> str | None:
-    """Why NeMo 1.x has no such architecture; None if it has."""
+    """Returns why NeMo 1.x cannot express the model, or None if it can."""
     if _is_bert_lm(config):
         found = encoder_departures(config) + departures(config, tie_embeddings=True, activation="gelu")
         found += ["it has no masked-token head"] * (not dict(config)["token_head_layers"])
@@ -108,7 +108,7 @@ def save_nemo_model(
     files: Mapping[str, bytes] | None = None,
     tokenizer: Mapping[str, Any] | None = None,
 ) -> None:
-    """Replaces the archive in one step, and packs `files` in it.
+    """Writes a .nemo archive with `files` packed in it, replacing any earlier one atomically.
 
     `tokenizer` is that section of NeMo's config. It may refer to the files by their names.
     """
@@ -142,11 +142,13 @@ def _is_bert_lm(config: ModelConfig) -> bool:
 
 
 def _activation(config: ModelConfig) -> str | None:
+    """Returns NeMo's name for the MLP's activation and gate, or None if it has none."""
     wanted = config.activation.removesuffix("_tanh"), config.gated
     return next((name for name, meaning in ACTIVATIONS.items() if meaning == wanted), None)
 
 
 def _settings(config: ModelConfig, tokenizer: dict[str, Any]) -> dict[str, Any]:
+    """Returns the model_config.yaml of one of NeMo's Megatron models."""
     approximate = config.activation == "gelu_tanh"
     stack = {
         **{
@@ -199,6 +201,7 @@ def _settings(config: ModelConfig, tokenizer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tensors(config: ModelConfig, tensors: Tensors) -> Tensors:
+    """Returns the weights under the names of NeMo's Megatron models."""
     gating: Rules = [(r"mlp\.up", "mlp.dense_h_to_4h_2")] if config.gated else []
     if not isinstance(config, T5Config):
         return rename(tensors, [*gating, *_ONE_STACK])
@@ -209,6 +212,7 @@ def _tensors(config: ModelConfig, tensors: Tensors) -> Tensors:
 
 
 def _bert_lm_settings(config: BertConfig, tokenizer: dict[str, Any]) -> dict[str, Any]:
+    """Returns the model_config.yaml of NeMo's BERTLMModel."""
     name = "bert-base-cased" if tokenizer["type"] == "BertWordPieceCase" else "bert-base-uncased"
     vocabulary = tokenizer["vocab_file"]
     return {
@@ -233,6 +237,7 @@ def _bert_lm_settings(config: BertConfig, tokenizer: dict[str, Any]) -> dict[str
 
 
 def _bert_lm_tensors(config: BertConfig, tensors: Tensors) -> Tensors:
+    """Returns the weights under the names of NeMo's BERTLMModel."""
     tied = {**tensors, "token_head.vocabulary.weight": tensors["embedding.weight"]}
     heads = [(rf"^{re.escape(ours)}\.", f"{theirs}.") for ours, theirs in head_names(config).items()]
     width = config.hidden_size
@@ -242,6 +247,8 @@ def _bert_lm_tensors(config: BertConfig, tensors: Tensors) -> Tensors:
 
 
 def _write_archive(path: Path, members: Mapping[str, bytes], tensors: Tensors) -> None:
+    """Writes a tar archive of these files and the weights."""
+
     def add(name: str, stream: IO[bytes]) -> None:
         member = tarfile.TarInfo(f"./{name}")
         member.size = stream.seek(0, os.SEEK_END)

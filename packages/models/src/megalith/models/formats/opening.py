@@ -1,4 +1,4 @@
-"""Opening a model of any format, and reading its config, without torch."""
+"""Opens a model of any format, without importing torch."""
 
 import os
 
@@ -32,10 +32,10 @@ def open_model(source: Source, *, hparams: Source | None = None) -> StoredModel:
 
 
 def read_config(source: Source) -> ModelConfig:
-    """The architecture of anything that `open_model` opens."""
+    """Returns the config of anything that `open_model` opens."""
     return open_model(source).config
 
 
 def adapter_base(source: Source) -> str | None:
-    """The model that a folder or Hugging Face name is an adapter for; None if it is a model itself."""
+    """Returns the model that a folder or Hugging Face name is an adapter for, or None if it is a whole model."""
     return ModelFolder(source).base

@@ -35,7 +35,7 @@ def refuse_run(folder: Path) -> None:
 
 
 def other_kind(path: Path) -> str | None:
-    """What a file is, or what a folder holds in place of a model, and what to do; None if that is not known."""
+    """Returns what an unreadable file or folder is and what to do about it, or None if that is not known."""
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     for pattern, kind in _KINDS.items():
         for file in files:

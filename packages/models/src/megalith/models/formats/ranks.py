@@ -1,4 +1,4 @@
-"""The folders in which NeMo and Megatron-LM put each rank's file."""
+"""Reads the folders in which NeMo and Megatron-LM put each rank's file."""
 
 import itertools
 import re
@@ -18,24 +18,30 @@ RANK_FOLDER = re.compile(r"(?:mp|tp)_rank_(\d\d)(?:_(?:pp_rank_)?(\d{3}))?")
 
 
 def read_ranks(members: Mapping[str, ByteRange], *filenames: str) -> Ranks:
-    """The files of those names that lie in rank folders."""
+    """Reads the files of those names that lie in rank folders."""
     ranks = {}
-    for path, span in members.items():
+    for path, region in members.items():
         folder, _, filename = path.rpartition("/")
         if filename in filenames and (match := RANK_FOLDER.fullmatch(folder)):
-            ranks[int(match[1]), int(match[2] or 0)] = read_rank(span)
+            ranks[int(match[1]), int(match[2] or 0)] = read_rank(region)
     return dict(sorted(ranks.items()))
 
 
-def read_rank(span: ByteRange) -> dict[str, Any]:
-    content = read_torch_file(span)
+def read_rank(region: ByteRange) -> dict[str, Any]:
+    """Returns the dict in one rank's file, with lazy tensors."""
+    content = read_torch_file(region)
     if not isinstance(content, dict):
-        raise ModelError(f"{span.name} holds a pickled object, not a checkpoint; save its state_dict instead")
+        raise ModelError(
+            f"{region.name} holds a pickled object, not a checkpoint; save its state_dict instead"
+        )
     return content
 
 
 def stages_of(name: str, ranks: Ranks, tensor_size: int, pipeline_size: int) -> list[Stage]:
-    """The stages in the order of their layers. The sizes are the least that there should be."""
+    """Returns the pipeline stages in the order of their layers.
+
+    Raises if a rank is missing; the sizes are the least that there should be.
+    """
     tensor_ranks = range(max(tensor_size, *(tensor + 1 for tensor, _ in ranks)))
     pipeline_ranks = range(max(pipeline_size, *(pipeline + 1 for _, pipeline in ranks)))
     if missing := [rank for rank in itertools.product(tensor_ranks, pipeline_ranks) if rank not in ranks]:

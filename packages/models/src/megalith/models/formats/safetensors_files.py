@@ -1,4 +1,4 @@
-"""Safetensors files, read and written one tensor at a time."""
+"""Reads and writes safetensors files, one tensor at a time."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -22,6 +22,7 @@ _ROOM_PER_ENTRY = 160
 
 
 def read_safetensors(path: Path) -> dict[str, LazyTensor]:
+    """Returns the file's tensors, each of which is read when it is asked for."""
     with _open(path, "numpy") as file:
         names = file.keys()
         return {
@@ -33,7 +34,7 @@ def read_safetensors(path: Path) -> dict[str, LazyTensor]:
 def write_safetensors(
     weights: Mapping[str, "Tensor"], path: Path, *, has_buffers: bool = False
 ) -> dict[str, Shape]:
-    """Asks for each tensor once, in the mapping's order, and returns the shapes.
+    """Writes the weights and returns their shapes. It asks for each tensor once, in the mapping's order.
 
     The library's own writer needs all the tensors at once. Here the header is filled in last.
     """
@@ -57,6 +58,7 @@ def write_safetensors(
 
 
 def raw_bytes(tensor: "Tensor") -> memoryview:
+    """Returns the tensor's values as bytes, in row-major order."""
     import torch
 
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
@@ -70,6 +72,7 @@ def _read(path: Path, name: str) -> "Tensor":
 
 @contextmanager
 def _open(path: Path, framework: str) -> Iterator[Any]:
+    """Opens a safetensors file, and turns a failure into a message that names the cause."""
     try:
         with safe_open(path, framework) as file:
             yield file

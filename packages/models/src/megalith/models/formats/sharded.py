@@ -1,4 +1,4 @@
-"""Megatron-Core's `torch_dist` and `zarr` checkpoints: whole tensors, cut into chunks."""
+"""Reads Megatron-Core's `torch_dist` and `zarr` checkpoints, which hold whole tensors cut into chunks."""
 
 import itertools
 import json
@@ -28,12 +28,14 @@ _ZARR_DTYPES = {"<f4": ("float32", 4), "<f2": ("float16", 2), "bfloat16": ("bflo
 
 
 class _Chunk(NamedTuple):
+    """Holds a part of a tensor, and the index at which it starts."""
+
     corner: Shape
     tensor: LazyTensor
 
 
 def read_sharded(name: str, members: Mapping[str, ByteRange]) -> dict[str, Any]:
-    """The checkpoint as one rank would have saved it, were there only one."""
+    """Returns the checkpoint as a run on a single rank would have saved it."""
     common = members.get(COMMON)
     if INDEX in members:
         tensors, among_chunks = _read_torch_dist(name, members)
@@ -47,7 +49,7 @@ def read_sharded(name: str, members: Mapping[str, ByteRange]) -> dict[str, Any]:
 
 
 def _read_torch_dist(name: str, members: Mapping[str, ByteRange]) -> tuple[Tensors, ByteRange | None]:
-    """Also returns where later versions keep what the earlier put in common.pt."""
+    """Returns the weights, and the place where later versions keep what earlier ones put in common.pt."""
     with _reading_index(members[INDEX]), members[INDEX].open() as stream:
         index = InertUnpickler(stream).load().state
         places = {
@@ -55,7 +57,7 @@ def _read_torch_dist(name: str, members: Mapping[str, ByteRange]) -> tuple[Tenso
             for key, place in index["storage_data"].items()
         }
         _require_files(name, (place["relative_path"] for place in places.values()), members)
-        spans = {
+        regions = {
             key: members[place["relative_path"]].part(place["offset"], place["length"])
             for key, place in places.items()
         }
@@ -64,25 +66,27 @@ def _read_torch_dist(name: str, members: Mapping[str, ByteRange]) -> tuple[Tenso
             if entry.state and "chunks" in entry.state and not _NO_WEIGHT.search(key):
                 boxes = ((chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry.state["chunks"])
                 chunks = [
-                    _Chunk(corner, LazyTensor(shape, partial(_read_saved, spans[key, corner], shape)))
+                    _Chunk(corner, LazyTensor(shape, partial(_read_saved, regions[key, corner], shape)))
                     for corner, shape in boxes
                 ]
                 tensors |= _tensors(key, entry.state["size"], chunks)
-    return tensors, next((span for (key, _), span in spans.items() if key.startswith("common_state")), None)
+    return tensors, next(
+        (region for (key, _), region in regions.items() if key.startswith("common_state")), None
+    )
 
 
 def _read_zarr(name: str, members: Mapping[str, ByteRange]) -> Tensors:
-    """Each tensor is a folder of equal, uncompressed chunks, which are named by their place in the grid."""
+    """Returns the weights. Each is a folder of equal, uncompressed chunks, named by their place in the grid."""
     tensors: Tensors = {}
-    for path, span in members.items():
+    for path, region in members.items():
         key = path.removesuffix("/.zarray")
         if key == path or _NO_WEIGHT.search(key):
             continue
-        with _reading_index(span):
-            array = json.loads(span.read())
+        with _reading_index(region):
+            array = json.loads(region.read())
             if array["compressor"] or array["order"] != "C" or array["dtype"] not in _ZARR_DTYPES:
                 raise ModelError(
-                    f"{span.name} describes a compressed or quantized tensor, which cannot be read"
+                    f"{region.name} describes a compressed or quantized tensor, which cannot be read"
                 )
             (dtype, width), shape, sizes = (
                 _ZARR_DTYPES[array["dtype"]],
@@ -104,13 +108,14 @@ def _read_zarr(name: str, members: Mapping[str, ByteRange]) -> Tensors:
 
 
 @contextmanager
-def _reading_index(span: ByteRange) -> Iterator[None]:
+def _reading_index(region: ByteRange) -> Iterator[None]:
+    """Reports any error in the block as damage to that file."""
     try:
         yield
     except (ModelError, PermissionError):
         raise
     except Exception as error:  # A broken pickle can raise anything.
-        raise damaged(span.name, error) from None
+        raise damaged(region.name, error) from None
 
 
 def _require_files(name: str, wanted: Iterable[str], members: Mapping[str, ByteRange]) -> None:
@@ -118,14 +123,16 @@ def _require_files(name: str, wanted: Iterable[str], members: Mapping[str, ByteR
         raise ModelError(f"{name} lacks the shards {', '.join(missing)}; copy the checkpoint again")
 
 
-def _read_saved(span: ByteRange, shape: Shape) -> "Tensor":
-    chunk = read_torch_file(span)
+def _read_saved(region: ByteRange, shape: Shape) -> "Tensor":
+    """Reads one chunk, which is a file of `torch.save`, and checks its size."""
+    chunk = read_torch_file(region)
     if not isinstance(chunk, LazyTensor) or math.prod(chunk.shape) != math.prod(shape):
-        raise damaged(span.name, f"it does not hold what {INDEX} says")
+        raise damaged(region.name, f"it does not hold what {INDEX} says")
     return chunk.read()
 
 
 def _tensors(key: str, shape: Shape, chunks: list[_Chunk]) -> Tensors:
+    """Returns the tensor that the chunks make up, or one for each layer if its first axis counts layers."""
     if sum(math.prod(chunk.tensor.shape) for chunk in chunks) != math.prod(shape):
         raise ValueError(f"the chunks of {key} do not add up to the whole tensor")
     if not _STACKED.search(key):
@@ -140,6 +147,7 @@ def _tensors(key: str, shape: Shape, chunks: list[_Chunk]) -> Tensors:
 
 
 def _assemble(shape: Shape, chunks: list[_Chunk]) -> "Tensor":
+    """Reads the chunks into one tensor."""
     whole = None
     for corner, tensor in chunks:
         part = tensor.read().reshape(tensor.shape)

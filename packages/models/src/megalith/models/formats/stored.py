@@ -1,4 +1,4 @@
-"""What every reader returns."""
+"""`StoredModel`, which the reader of every format returns."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -62,14 +62,15 @@ class StoredModel:
 
     @classmethod
     def of(cls, config: ModelConfig, read: Callable[[], LazyWeights]) -> "StoredModel":
-        """A model whose tensors have our names already. `read` is called when they are first needed."""
+        """Returns a model whose tensors have our names already. `read` is called when they are first needed."""
         tensors = cache(lambda: tracked(read().tensors))
         return cls(config, lambda _: tensors(), lambda: tensors().values())
 
     def weights(self, config: ModelConfig | None = None) -> LazyWeights:
-        """The tensors under our names, for this model or for one with the given config.
+        """Returns the tensors under our names, for this model or for one with the given config.
 
-        For that one, padding beyond its vocabulary is left out, and a pooler has the name that it has there.
+        For that one, padding beyond its vocabulary is left out, and a head's pretrained layers have the names that
+        they have there.
         """
         tensors = dict(self._tensors(config))
         if config and (size := config.vocab_size) and self.is_padded_from(size):
@@ -87,13 +88,13 @@ class StoredModel:
         return LazyWeights(tensors)
 
     def left_out(self, weights: LazyWeights) -> list[str]:
-        """Names the weights in its files that these, which were made from its `weights`, do not carry on."""
+        """Returns the names of the stored weights that these, which were made from its `weights`, do not contain."""
         return left_out(self._stored(), weights.tensors) + (
             self.folder.further_weights() if self.folder else []
         )
 
     def with_vocabulary(self, size: int) -> "StoredModel":
-        """The model with rows for that many tokens. New rows are the mean of the others, as in transformers."""
+        """Returns the model with that many tokens. New rows are the mean of the others, as in transformers."""
 
         def tensors(config: ModelConfig | None) -> Tensors:
             return {
@@ -104,13 +105,13 @@ class StoredModel:
         return replace(self, config=self.config.model_copy(update={"vocab_size": size}), _tensors=tensors)
 
     def is_padded_from(self, vocab_size: int) -> bool:
-        """Whether the rows beyond that many can be padding. If there are more, some are another tokenizer's."""
+        """Returns whether the rows beyond that many can be padding. If there are more, some are another tokenizer's."""
         return 0 < (self.config.vocab_size or 0) - vocab_size <= self.most_padding
 
 
 @contextmanager
 def reading_settings(where: str) -> Iterator[None]:
-    """Turns whatever a translation of settings trips over into one message."""
+    """Turns any error that a translation of settings raises into one `ModelError` about `where`."""
     try:
         yield
         return

@@ -1,4 +1,4 @@
-"""What `torch.save` writes, read and written one tensor at a time."""
+"""Reads and writes the format of `torch.save`, one tensor at a time."""
 
 import io
 import pickle
@@ -43,33 +43,35 @@ _STORAGES = {
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 
 
-def read_torch_file(span: ByteRange) -> Any:
-    """The saved object, with `LazyTensor` for its tensors and `Inert` for objects of any class."""
+def read_torch_file(region: ByteRange) -> Any:
+    """Returns the saved object, with a `LazyTensor` for each tensor and an `Inert` for any other object."""
     try:
-        with span.open() as stream:
+        with region.open() as stream:
             opening = stream.peek(32)
             if opening.startswith(b"version https://git-lfs"):
                 raise ModelError(
-                    f"{span.name} is a Git LFS pointer; run `git lfs pull` to get the file itself"
+                    f"{region.name} is a Git LFS pointer; run `git lfs pull` to get the file itself"
                 )
-            return _read_zip(span, stream) if opening.startswith(b"PK") else _read_old_format(span, stream)
+            return (
+                _read_zip(region, stream) if opening.startswith(b"PK") else _read_old_format(region, stream)
+            )
     except (ModelError, PermissionError):
         raise
     except Exception as error:  # A broken pickle can raise anything.
-        raise damaged(span.name, f"as a PyTorch file: {error}") from None
+        raise damaged(region.name, f"as a PyTorch file: {error}") from None
 
 
-def read_raw(span: ByteRange, dtype: str) -> "Tensor":
-    """The bytes as a vector."""
+def read_raw(region: ByteRange, dtype: str) -> "Tensor":
+    """Reads the bytes as a vector of that dtype."""
     import torch
 
-    raw = torch.empty(span.size, dtype=torch.uint8, device="cpu")
-    span.read_into(raw.numpy())
+    raw = torch.empty(region.size, dtype=torch.uint8, device="cpu")
+    region.read_into(raw.numpy())
     return raw.view(getattr(torch, dtype))
 
 
 def tensors_in(tree: Any, prefix: str = "") -> Tensors:
-    """The tensors in nested dicts, under dotted names."""
+    """Returns the tensors in nested dicts, under dotted names."""
     if isinstance(tree, LazyTensor):
         return {prefix.removesuffix("."): tree}
     entries = tree.entries if isinstance(tree, Inert) else tree if isinstance(tree, dict) else {}
@@ -79,7 +81,7 @@ def tensors_in(tree: Any, prefix: str = "") -> Tensors:
 
 
 def write_torch_file(weights: Mapping[str, "Tensor"], stream: IO[bytes]) -> None:
-    """A state dict that `torch.load` reads. `torch.save` would need all the tensors at once."""
+    """Writes a state dict that `torch.load` reads. `torch.save` would need all the tensors at once."""
     records = OrderedDict()
     with zipfile.ZipFile(stream, "w") as archive:
         for key, name in enumerate(weights):
@@ -91,17 +93,20 @@ def write_torch_file(weights: Mapping[str, "Tensor"], stream: IO[bytes]) -> None
         archive.writestr("archive/version", "3\n")
 
 
-def _read_zip(span: ByteRange, stream: IO[bytes]) -> Any:
+def _read_zip(region: ByteRange, stream: IO[bytes]) -> Any:
+    """Reads the zip format of PyTorch 1.6 and later."""
     storages = {}
     with zipfile.ZipFile(stream) as archive:
         records = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         if "data.pkl" not in records or any(entry.compress_type for entry in records.values()):
-            raise ModelError(f"{span.name} is a zip archive, but not one that PyTorch saved; unzip it first")
+            raise ModelError(
+                f"{region.name} is a zip archive, but not one that PyTorch saved; unzip it first"
+            )
         for name, entry in records.items():
             # A record's data follows its 30-byte header, its name and its extra field.
-            lengths = struct.unpack("<HH", span.part(entry.header_offset + 26, 4).read())
+            lengths = struct.unpack("<HH", region.part(entry.header_offset + 26, 4).read())
             start = entry.header_offset + 30 + sum(lengths)
-            storages[name.removeprefix("data/")] = span.part(start, entry.file_size)
+            storages[name.removeprefix("data/")] = region.part(start, entry.file_size)
         with archive.open(records["data.pkl"]) as file:
             unpickler = _TensorUnpickler(file, storages)
             content = unpickler.load()
@@ -110,8 +115,8 @@ def _read_zip(span: ByteRange, stream: IO[bytes]) -> Any:
     return content
 
 
-def _read_old_format(span: ByteRange, stream: io.BufferedReader) -> Any:
-    """Before PyTorch 1.6: three pickles of preamble, the object, its storages' keys, and then their data."""
+def _read_old_format(region: ByteRange, stream: io.BufferedReader) -> Any:
+    """Reads the format before PyTorch 1.6: three pickles of preamble, the object, storage keys, and their data."""
     if not stream.peek(1).startswith(pickle.PROTO) or InertUnpickler(stream).load() != _OLD_MAGIC:
         raise ValueError("it does not begin like one")
     for _ in range(2):
@@ -122,13 +127,15 @@ def _read_old_format(span: ByteRange, stream: io.BufferedReader) -> Any:
     keys = InertUnpickler(stream).load()
     position = stream.tell()
     for key in keys:
-        size = int.from_bytes(span.part(position, 8).read(), "little") * unpickler.dtypes[key].width
-        storages[key] = span.part(position + 8, size)
+        size = int.from_bytes(region.part(position, 8).read(), "little") * unpickler.dtypes[key].width
+        storages[key] = region.part(position + 8, size)
         position += 8 + size
     return content
 
 
 class _TensorUnpickler(InertUnpickler):
+    """Unpickles tensors as `LazyTensor`s that point into the file."""
+
     def __init__(self, stream: IO[bytes], storages: Mapping[str, ByteRange]) -> None:
         known = {
             **{f"torch.{name}": dtype for name, dtype in _STORAGES.items()},
@@ -149,14 +156,15 @@ class _TensorUnpickler(InertUnpickler):
 def _lazy_tensor(
     storages: Mapping[str, ByteRange], storage: _Storage, offset: int, shape: Shape, strides: Shape
 ) -> LazyTensor:
+    """Returns a strided view of a storage, which reads only the bytes that it covers."""
     extent = (
         0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
     )
     name, width = storage.dtype
 
     def read() -> "Tensor":
-        span = storages[storage.key].part(offset * width, extent * width)
-        return read_raw(span, name).as_strided(shape, strides)
+        region = storages[storage.key].part(offset * width, extent * width)
+        return read_raw(region, name).as_strided(shape, strides)
 
     return LazyTensor(tuple(shape), read)
 

@@ -32,7 +32,7 @@ class Inert:
 
 
 class InertUnpickler(pickle.Unpickler):
-    """`known` gives our own stand-ins for some names, such as `torch.Size`. Every other name is `Inert`."""
+    """Unpickles every class and function as `Inert`, apart from the stand-ins that `known` gives by name."""
 
     def __init__(self, stream: IO[bytes], known: Mapping[str, Any] | None = None) -> None:
         super().__init__(stream, encoding="utf-8", errors="replace")
@@ -43,7 +43,7 @@ class InertUnpickler(pickle.Unpickler):
 
 
 def plain(value: Any, depth: int = 8) -> Any:
-    """The dicts, lists and values in an argparse Namespace or an OmegaConf tree. `depth` ends any cycle."""
+    """Returns the dicts, lists and values in an argparse Namespace or an OmegaConf tree. `depth` ends any cycle."""
     if depth == 0:
         return None
     if isinstance(value, Inert):

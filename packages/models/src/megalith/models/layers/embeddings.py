@@ -5,5 +5,5 @@ from torch import nn
 
 
 def make_embedding(rows: int, width: int) -> nn.Embedding:
-    """An embedding with no initial values: drawing them on the meta device imports the compiler."""
+    """Returns an embedding with no initial values, since drawing them on the meta device imports the compiler."""
     return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)

@@ -1,4 +1,4 @@
-"""Which expert gets which token. Every rule works within one sequence and draws no random numbers."""
+"""Decides which expert gets which token. Every rule works within one sequence and draws no random numbers."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -48,7 +48,7 @@ class Router(nn.Module):
         self.register_buffer("choice_bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        """[tokens, hidden] to [tokens, experts] logits."""
+        """Returns the [tokens, experts] logits of [tokens, hidden]."""
         with torch.autocast(x.device.type, enabled=False):
             return F.linear(x.float(), self.weight.float())
 
@@ -60,9 +60,10 @@ def route_top_k(
     bias: Tensor | None = None,
     own_rows: Callable[[Tensor], Tensor] = lambda rows: rows,
 ) -> tuple[Routes, RouterStats]:
-    """Each token takes its best experts. A full expert drops its lowest gates, and of equals the latest.
+    """Sends each token to its best experts, given [tokens, experts] gates.
 
-    `bias` counts in the choice alone. The routes are those of the tokens that `own_rows` keeps.
+    A full expert drops its lowest gates, and of equal ones the latest. `bias` affects only the choice, and not the
+    weights. The routes returned are those of the tokens that `own_rows` keeps.
     """
     scores = gates if bias is None else gates + bias
     experts = _within_best_groups(scores.detach(), moe).topk(moe.top_k, dim=-1).indices
@@ -103,7 +104,7 @@ def _within_best_groups(scores: Tensor, moe: MoeConfig) -> Tensor:
 
 
 def route_expert_choice(gates: Tensor, packing: Packing, moe: MoeConfig) -> tuple[Routes, RouterStats]:
-    """Each expert takes its best tokens of each sequence, and of equals the earliest."""
+    """Lets each expert take its best tokens of each sequence, and of equal ones the earliest."""
     factor = min(moe.capacity_factor or 1.0, moe.num_experts)
     capacity = (packing.real.sum(1, keepdim=True).double() * factor / moe.num_experts).long().clamp(min=1)
     most = max(1, int(packing.real.shape[1] * factor / moe.num_experts))

@@ -26,7 +26,10 @@ _STORED_TWICE = re.compile(r"embedding\.weight$|^token_head\.(vocabulary\.)?(wei
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """A tensor as it is stored. The shards of several ranks have one name, so origins compare by identity."""
+    """Identifies a tensor as it is stored.
+
+    The shards of several ranks have one name, so origins compare by identity.
+    """
 
     name: str
     tensor: LazyTensor
@@ -88,12 +91,13 @@ def left_out(stored: Iterable[LazyTensor], kept: Mapping[str, LazyTensor]) -> li
 
 
 def warn_if_left_out(stored: Tensors, written: Tensors, target: str) -> None:
-    """For the writer of a format. `stored` are the `tracked` tensors that it was given."""
+    """Warns of the `tracked` tensors in `stored` that a format's writer has not written."""
     if names := left_out(stored.values(), written):
         logger.warning(f"{target} has no place for these weights, so they are left out: {', '.join(names)}.")
 
 
 def are_equal(one: LazyTensor, other: LazyTensor) -> bool:
+    """Returns whether two tensors have the same values. It reads both, unless they are one or differ in shape."""
     return one is other or (one.shape == other.shape and one.read().equal(other.read()))
 
 

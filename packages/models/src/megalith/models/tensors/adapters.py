@@ -15,7 +15,7 @@ ADAPTER_FACTORS = (".lora_a", ".lora_b")
 
 
 def merge_adapters(weights: Mapping[str, "Tensor"], scale: float) -> LazyWeights:
-    """The plain model's weights. Each gains scale x BA when it is read."""
+    """Returns the weights of the model without adapters. Each adapted matrix gains scale x BA when it is read."""
     tensors = dict(as_lazy(weights))
     for layer in adapted_layers(tensors):
         a, b = (tensors.pop(layer + factor) for factor in ADAPTER_FACTORS)
@@ -24,11 +24,12 @@ def merge_adapters(weights: Mapping[str, "Tensor"], scale: float) -> LazyWeights
 
 
 def adapted_layers(tensors: Mapping[str, object]) -> list[str]:
+    """Returns the names of the layers that have LoRA factors."""
     return [name.removesuffix(".lora_a") for name in tensors if name.endswith(".lora_a")]
 
 
 def updated(weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float) -> LazyTensor:
-    """In fp32, since half precision would round much of an update away."""
+    """Returns weight + scale x BA in fp32, since half precision would round much of an update away."""
     return derived(weight.then(partial(_add_product, a, b, scale)), a, b)
 
 

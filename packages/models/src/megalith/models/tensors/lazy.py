@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor's shape, and how to get its values."""
+    """Holds a tensor's shape, and a function that reads its values."""
 
     shape: Shape
     read: Callable[[], "Tensor"]
@@ -21,14 +21,15 @@ class LazyTensor:
     def then(
         self, change: Callable[["Tensor"], "Tensor"], shape: Sequence[int] | None = None
     ) -> "LazyTensor":
-        """The changed tensor. Give its shape if that changes too."""
+        """Returns a tensor that applies `change` when it is read. Give its shape if that changes too."""
         return LazyTensor(self.shape if shape is None else tuple(shape), lambda: change(self.read()))
 
     def rows(self, start: int, stop: int) -> "LazyTensor":
+        """Returns the rows from `start` up to `stop`."""
         return self.then(lambda tensor: tensor[start:stop], (stop - start, *self.shape[1:]))
 
     def transposed(self) -> "LazyTensor":
-        """A vector stays as it is."""
+        """Returns the transposed matrix. A vector stays as it is."""
         return self.then(lambda tensor: tensor.t(), self.shape[::-1])
 
 
@@ -55,6 +56,7 @@ class LazyWeights(Mapping[str, "Tensor"]):
 
 
 def as_lazy(weights: Mapping[str, "Tensor"]) -> Tensors:
+    """Returns the weights as `LazyTensor`s, without reading any that are lazy already."""
     if isinstance(weights, LazyWeights):
         return weights.tensors
     return {
@@ -63,4 +65,5 @@ def as_lazy(weights: Mapping[str, "Tensor"]) -> Tensors:
 
 
 def shapes_of(weights: Mapping[str, "Tensor"]) -> dict[str, Shape]:
+    """Returns the shape of each weight, without reading any that are lazy."""
     return {name: tuple(tensor.shape) for name, tensor in as_lazy(weights).items()}

@@ -1,4 +1,4 @@
-"""What the converters of foreign weights share."""
+"""Renames, joins and reorders lazy tensors for the converters."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ Rules = Sequence[tuple[str, str | None]]
 
 
 def rename(weights: Mapping[str, T], rules: Rules) -> dict[str, T]:
-    """A name that no rule matches stays as it is, so that loading reports it."""
+    """Returns the weights renamed by the rules. A name that none matches stays, so that loading reports it."""
     renamed = {}
     for name, tensor in weights.items():
         for pattern, replacement in rules:
@@ -30,7 +30,7 @@ def rename(weights: Mapping[str, T], rules: Rules) -> dict[str, T]:
 
 
 def concatenate(parts: Sequence[LazyTensor], axis: int = 0, groups: int = 1) -> LazyTensor:
-    """With `groups`, takes the first group of each part, then the second of each, and so on."""
+    """Joins tensors along an axis. With `groups`, it takes the first group of each part, then the second, and so on."""
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
 
@@ -44,7 +44,7 @@ def concatenate(parts: Sequence[LazyTensor], axis: int = 0, groups: int = 1) -> 
 
 
 def transpose_rows(tensor: LazyTensor, outer: int, first: int, second: int) -> LazyTensor:
-    """Rows that go as [outer, first, second, rest] come to go as [outer, second, first, rest]."""
+    """Reorders the rows from [outer, first, second, rest] to [outer, second, first, rest]."""
     return tensor.then(
         lambda rows: rows.unflatten(0, (outer, first, second, -1)).transpose(1, 2).flatten(0, 3)
     )
@@ -60,6 +60,8 @@ def with_mean_rows(tensor: LazyTensor, rows: int) -> LazyTensor:
 
 
 def zeros(*shape: int) -> LazyTensor:
+    """Returns a lazy tensor of zeros."""
+
     def read() -> "Tensor":
         import torch
 

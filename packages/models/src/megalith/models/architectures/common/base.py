@@ -1,4 +1,4 @@
-"""What an architecture states, and how both reading and export follow from it."""
+"""The base class of the converters between our models and transformers'."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -33,6 +33,12 @@ _FILLED_IN = {"ffn_size": "ffn_width", "num_kv_heads": "kv_heads", "head_size": 
 
 
 class Architecture(ABC, Generic[Config]):
+    """Translates one of transformers' architectures to ours and back.
+
+    A subclass states its config keys, its weight names and what it cannot express. Reading and exporting both follow
+    from those.
+    """
+
     name: str
     task = "ForCausalLM"  # With `name`, transformers' class.
     model_type: str
@@ -58,20 +64,23 @@ class Architecture(ABC, Generic[Config]):
     ] = ()  # What a head may read, beside an encoder's first token or a decoder's last.
 
     @abstractmethod
-    def names(self, config: Config) -> Names: ...
+    def names(self, config: Config) -> Names:
+        """Returns pairs of our module path and transformers', apart from a task's head."""
 
     @abstractmethod
-    def departures(self, config: Config) -> list[str]: ...
+    def departures(self, config: Config) -> list[str]:
+        """Returns a phrase for each setting of ours that this architecture cannot express."""
 
     @abstractmethod
     def to_config(self, settings: Settings, stored: Tensors) -> Config:
-        """Only the weights can tell which heads a model has."""
+        """Returns our config for a config.json. The stored weights tell which heads the model has."""
 
     def head(self, config: Config, kind: Any, labels: Sequence[str]) -> HeadConfig:
-        """The form that a task's head has here."""
+        """Returns the config of a task's head in the form that transformers gives it in this architecture."""
         return HeadConfig(kind=kind, labels=tuple(labels))
 
     def head_names(self, head: HeadConfig) -> Names:
+        """Returns pairs of our module path and transformers' for a task's head."""
         return [("head.output", "score")]
 
     def flat_settings(self, settings: Settings) -> Settings:
@@ -90,6 +99,7 @@ class Architecture(ABC, Generic[Config]):
         return self.prefix
 
     def all_departures(self, config: Config) -> list[str]:
+        """Returns every reason why the model cannot be written in this architecture; none if it can."""
         mapped = [*self.form, *(field for _, field, _ in self.keys if field)]
         found = (
             departures(config, **self.kind)
@@ -108,11 +118,12 @@ class Architecture(ABC, Generic[Config]):
         return list(dict.fromkeys(found))
 
     def all_names(self, config: Config) -> Names:
+        """Returns the pairs of module paths of the model and of any task's head."""
         head = getattr(config, "head", None)
         return [*(self.head_names(head) if head else ()), *self.names(config)]
 
     def fields(self, settings: Settings, **converted: object) -> dict[str, Any]:
-        """Our config's fields: those that `keys` and `kind` give, and the converted ones."""
+        """Returns our config's fields: those that `keys` and `kind` give, and the converted ones."""
         fields = dict(self.kind)
         for key, field, default in self.keys:
             if field:
@@ -121,10 +132,12 @@ class Architecture(ABC, Generic[Config]):
         return fields | converted
 
     def class_name(self, config: Config) -> str:
+        """Returns the name of the class that transformers loads the model as."""
         head = getattr(config, "head", None)
         return self.name + (TASKS[head.kind] if head else self.task)
 
     def to_settings(self, config: Config) -> dict[str, Any]:
+        """Returns the content of config.json, apart from the special tokens."""
         settings: dict[str, Any] = {"model_type": self.model_type, "architectures": [self.class_name(config)]}
         for key, field, _ in self.keys:
             value = getattr(config, _FILLED_IN.get(field, field)) if field else None
@@ -133,6 +146,7 @@ class Architecture(ABC, Generic[Config]):
         return settings | (head_settings(head) if head else {})
 
     def read(self, config: Config, stored: Tensors) -> Tensors:
+        """Returns transformers' tensors under our names and in our layout."""
         names = [(theirs.removeprefix(self.prefix), ours) for ours, theirs in self.all_names(config)]
         tensors = {translate(self.plain_name(name), names): stored[name] for name in stored}
         tensors = rename(tensors, self.cleanup)
@@ -144,12 +158,16 @@ class Architecture(ABC, Generic[Config]):
         return tensors
 
     def has_own_head(self, config: Config, stored: Tensors) -> bool:
-        """Transformers keeps a stored head that differs from the matrix that it is said to be tied to."""
+        """Returns whether the stored output matrix differs from the embedding that it is said to be tied to.
+
+        Transformers keeps such a matrix, so we do too.
+        """
         tensors = self.read(config.model_copy(update={"tie_embeddings": False}), stored)  # type: ignore[arg-type]
         head, embedding = tensors.get(self.tied_head), tensors.get("embedding.weight")
         return head is not None and embedding is not None and not are_equal(head, embedding)
 
     def export(self, config: Config, tensors: Tensors) -> Tensors:
+        """Returns our tensors under transformers' names and in its layout."""
         if self.conv1d:
             tensors = transpose_blocks(regroup_qkv(tensors, config.num_heads, 3))
         elif self.splits_qkv:
@@ -159,21 +177,26 @@ class Architecture(ABC, Generic[Config]):
         return {translate(name, names): tensor for name, tensor in tensors.items()}
 
     def adapt(self, config: Config, tensors: Tensors) -> None:
-        """Before an export is renamed, makes up in its tensors for settings that transformers lacks."""
+        """Changes the tensors of an export in place, before they are renamed, to suit transformers' modules."""
 
 
 def our_activation(name: str) -> str:
+    """Returns our name for one of transformers' activations, or raises ValueError."""
     if name not in _ACTIVATIONS:
         raise ValueError(f"its activation is {name!r}; {', '.join(_ACTIVATIONS)} are supported")
     return _ACTIVATIONS[name]
 
 
 def their_activation(name: str) -> str:
+    """Returns transformers' name for one of our activations."""
     return next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == name)
 
 
 def common_keys(sizes: Sequence[int], *, positions: int, activation: str, tied: bool) -> Keys:
-    """What most architectures spell alike, given the defaults in which they differ."""
+    """Returns the keys that most architectures share.
+
+    `sizes` are the default layers, hidden size, heads, MLP width and vocabulary.
+    """
     layers, hidden, heads, inner, vocabulary = sizes
     return [
         ("num_hidden_layers", "num_layers", layers),
@@ -189,6 +212,7 @@ def common_keys(sizes: Sequence[int], *, positions: int, activation: str, tied: 
 
 
 def classic_departures(config: ModelConfig, positions: str = "learned") -> list[str]:
+    """Returns how the model differs from the original transformer: LayerNorm, biases, no gate, plain heads."""
     found = departures(config, positions=positions, norm="layernorm", gated=False, bias=True)
     heads = config.num_heads
     return found + departures(config, kv_heads=heads, head_width=config.hidden_size / heads)

@@ -21,6 +21,7 @@ def decoder_keys(
     epsilon: float = 1e-6,
     activation: str = "silu",
 ) -> Keys:
+    """Returns the keys of a decoder like Llama, with these defaults. `sizes` are as for `common_keys`."""
     return (
         *common_keys(sizes, positions=positions, activation=activation, tied=False),
         ("num_key_value_heads", "num_kv_heads", kv_heads),
@@ -33,7 +34,7 @@ def decoder_keys(
 
 
 class Decoder(Architecture[GptConfig]):
-    """`form` has the fields that the architecture fixes."""
+    """Converts a decoder with Llama's weight names. Subclasses change `form`, `block_names` and `own_fields`."""
 
     kind: ClassVar[Settings] = {"family": "gpt", "positions": "rotary"}
     form: ClassVar[Settings] = {"norm": "rmsnorm", "gated": True, "bias": False, "rotary_fraction": 1.0}
@@ -41,6 +42,7 @@ class Decoder(Architecture[GptConfig]):
     prefix = "model."
 
     def block_names(self) -> list[tuple[str, str]]:
+        """Returns pairs of our module path and transformers' within one block."""
         return [
             ("attention_norm", "input_layernorm"),
             *((f"attention.{part}", f"self_attn.{part[0]}_proj") for part in ("q", "k", "v", "output")),
@@ -63,7 +65,7 @@ class Decoder(Architecture[GptConfig]):
         )
 
     def own_fields(self, settings: Settings) -> dict[str, Any]:
-        """Those that `keys` and `form` do not give."""
+        """Returns the fields of our config that `keys` and `form` do not give."""
         return {}
 
     def position_fields(self, settings: Settings, fields: Settings) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What the decoders with experts share. Transformers stores each expert apart, and holds them stacked."""
+"""The converters that decoders with experts share. Transformers saves each expert apart, and we stack them."""
 
 import re
 from collections import defaultdict
@@ -34,6 +34,8 @@ _GROUP_SCORE_EXPERTS = 2
 
 
 class SparseDecoder(Decoder):
+    """Converts a decoder with experts. `moe_form` has the fields of `moe` that the architecture fixes."""
+
     moe_form: ClassVar[Settings] = _PLAIN_ROUTER | _PLAIN_EXPERTS
     expresses = (*Decoder.expresses, "moe")
     needs_experts = True
@@ -43,6 +45,7 @@ class SparseDecoder(Decoder):
         return [("mlp.router", "mlp.gate"), *experts, *super().block_names()]
 
     def moe_departures(self, config: GptConfig, moe: MoeConfig) -> list[str]:
+        """Returns a phrase for each further setting of the experts that the architecture cannot express."""
         return []
 
     def departures(self, config: GptConfig) -> list[str]:
@@ -52,6 +55,7 @@ class SparseDecoder(Decoder):
         return super().departures(config) + fixed + self.moe_departures(config, config.moe)
 
     def read(self, config: GptConfig, stored: Tensors) -> Tensors:
+        """Returns our tensors, from experts that are saved one by one or stacked with a joined gate and up matrix."""
         tensors: Tensors = {}
         apart: dict[str, dict[int, LazyTensor]] = defaultdict(dict)
         for name, tensor in super().read(config, stored).items():
@@ -74,6 +78,7 @@ class SparseDecoder(Decoder):
         return tensors
 
     def adapt(self, config: GptConfig, tensors: Tensors) -> None:
+        """Splits each stacked matrix into one for each expert."""
         read_whole = lru_cache(maxsize=1)(lambda stacked: stacked.read())  # Its experts are written in a row.
         for found in [*filter(None, map(_STACKED.fullmatch, tensors))]:
             stacked = tensors.pop(found[0])
@@ -148,6 +153,7 @@ class SigmoidSparseDecoder(SparseDecoder):
         return super().read(config, {name: stored[name] for name in kept})
 
     def adapt(self, config: GptConfig, tensors: Tensors) -> None:
+        """Adds the balancing bias and the shared expert, as zeros, where the model has none."""
         if moe := config.moe:
             blank = {"router.choice_bias": zeros(moe.num_experts)}
             if not moe.shared_size:  # Transformers builds the shared expert even with a width of 0.
@@ -174,13 +180,16 @@ class SigmoidSparseDecoder(SparseDecoder):
 
 
 def balance_weight(settings: Settings, top_k: int, layers: int) -> float:
-    """There, the loss counts only on request. It is a mean over the layers, and is top_k at an even load."""
+    """Returns our weight for transformers' balancing loss, which it computes only with `output_router_logits`.
+
+    Its loss is a mean over the layers and equals top_k at an even load; ours is a sum, and 1 for each layer.
+    """
     weight = settings.get("router_aux_loss_coef", 0.001) if settings.get("output_router_logits") else 0
     return weight * top_k / layers
 
 
 def placement(layers: list[int], total: int) -> dict[str, Any]:
-    """The fields of `moe` that give these blocks experts."""
+    """Returns the fields of `moe` that give these blocks experts."""
     return {"every": 1} if len(layers) == total else {"layers": layers}
 
 

@@ -1,4 +1,4 @@
-"""Fine-tuned heads, as transformers' classes and configs tell of them."""
+"""Recognises a fine-tuned head from transformers' class names, configs and weight names."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,13 +27,17 @@ def with_problem_type(head: HeadConfig, settings: Mapping[str, Any]) -> HeadConf
 
 
 def has_task_head(stored: Tensors) -> bool:
+    """Returns whether any of these tensors belongs to a classifier or another task's head."""
     return any(name.startswith(_HEADS) for name in stored)
 
 
 def stored_head(
     settings: Mapping[str, Any], stored: Tensors, kinds: tuple[str, ...]
 ) -> tuple[str, list[str]] | None:
-    """Its kind and its labels. `kinds` are those that the architecture has."""
+    """Returns the kind and the labels of a checkpoint's task head, or None if it has none.
+
+    Raises ValueError unless it is one of `kinds`.
+    """
     if not (name := next((name for name in stored if name.startswith(_HEADS)), None)):
         return None
     classes = " ".join(settings.get("architectures") or [])
@@ -54,6 +58,7 @@ def stored_head(
 
 
 def head_settings(head: HeadConfig) -> dict[str, Any]:
+    """Returns the keys of config.json that describe a task's head."""
     if head.kind == "spans":
         return {}
     labels = head.labels or ("LABEL_0",)

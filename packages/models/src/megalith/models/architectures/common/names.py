@@ -1,4 +1,4 @@
-"""Names and layouts of tensors, both ways."""
+"""Renames weights, and joins or splits the attention projections, in both directions."""
 
 import re
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ _FUSED = [(".attention.", "qkv.", "qkv"), (".cross_attention.", "key_value.", "k
 
 
 def within(ours: str, theirs: str, *parts: tuple[str, str]) -> Names:
-    """A module's own row, and those of its parts."""
+    """Returns the pair of paths of a module, and the pairs of its parts with those paths in front."""
     return [(ours, theirs), *((f"{ours}.{our}", f"{theirs}.{their}") for our, their in parts)]
 
 
 def translate(name: str, names: Names) -> str:
-    """A name that no row matches stays as it is, so that loading reports it."""
+    """Returns a weight's name on the other side. A name that no pair matches stays, so that loading reports it."""
     for source, target in sorted(names, key=lambda row: -row[0].count(".")):
         if match := re.match(re.escape(source).replace(r"\*", r"(\d+)") + r"(?=\.|$)", name):
             return target.replace("*", "{}").format(*match.groups()) + name[match.end() :]
@@ -28,17 +28,22 @@ def translate(name: str, names: Names) -> str:
 
 
 def transpose_blocks(tensors: Tensors) -> Tensors:
+    """Returns the tensors with every matrix inside a block transposed, as GPT-2's Conv1D needs."""
     matrices = [name for name in tensors if ".blocks." in name and len(tensors[name].shape) == 2]
     return tensors | {name: tensors[name].transposed() for name in matrices}
 
 
 def regroup_qkv(tensors: Tensors, first: int, second: int) -> Tensors:
+    """Returns the tensors with the rows of each `qkv` reordered from [first, second] to [second, first]."""
     fused = [name for name in tensors if ".qkv." in name]
     return tensors | {name: transpose_rows(tensors[name], 1, first, second) for name in fused}
 
 
 def fuse(tensors: Tensors, groups: int) -> None:
-    """Projections that do not fit together are left to be reported."""
+    """Joins separate Q, K and V projections in place, by key-value group.
+
+    Any that do not fit together stay, so that loading reports them.
+    """
     for module, fused, letters in _FUSED:
         first = f"{module}{letters[0]}."
         for name in [name for name in tensors if first in name]:
@@ -50,6 +55,7 @@ def fuse(tensors: Tensors, groups: int) -> None:
 
 
 def split(config: ModelConfig, name: str, tensor: LazyTensor) -> list[tuple[str, LazyTensor]]:
+    """Returns the separate projections in a fused one, with their names; any other tensor is returned as it is."""
     for module, fused, letters in _FUSED:
         if module + fused in name:
             return [(name.replace(fused, f"{letter}."), _part(config, tensor, letter)) for letter in letters]
@@ -57,7 +63,7 @@ def split(config: ModelConfig, name: str, tensor: LazyTensor) -> list[tuple[str,
 
 
 def _part(config: ModelConfig, fused: LazyTensor, letter: str) -> LazyTensor:
-    """Each key-value group has its query heads, if any, then its key, then its value."""
+    """Returns the rows of Q, K or V. Each key-value group has its query heads, if any, then its key and value."""
     groups, width = config.kv_heads, config.head_width
     first, count = {"q": (0, config.num_heads // groups), "k": (-2, 1), "v": (-1, 1)}[letter]
     return fused.then(

@@ -1,4 +1,4 @@
-"""Rotary settings, in both of transformers' spellings."""
+"""Translates rotary settings, which transformers 4 calls `rope_scaling` and transformers 5 `rope_parameters`."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ _TURNS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow
 
 
 def rotary_fields(settings: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-    """`fields` are those that the config's top level gave."""
+    """Returns our rotary fields. `fields` are those that the top level of config.json has already given."""
     rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
     kind = rope.get("rope_type", rope.get("type", "default"))
     fraction = rope.get("partial_rotary_factor") or settings.get("partial_rotary_factor")
@@ -38,6 +38,7 @@ def rotary_fields(settings: Mapping[str, Any], fields: Mapping[str, Any]) -> dic
 
 
 def _attention_factor(rope: Mapping[str, Any], factor: float) -> float | None:
+    """Returns YaRN's factor on the rotated channels, or None for its default."""
     if rope.get("attention_factor") is None and rope.get("mscale") and rope.get("mscale_all_dim"):
         above, below = (
             0.1 * rope[key] * math.log(max(factor, 1)) + 1 for key in ("mscale", "mscale_all_dim")
@@ -62,5 +63,6 @@ def rope_scaling(scaling: RotaryScaling | None, interpolation: float) -> dict[st
 
 
 def rope_departures(config: ModelConfig) -> list[str]:
+    """Returns what transformers cannot express of the rotary settings."""
     is_both = config.rotary_scaling and config.rotary_interpolation != 1
     return ["rotary_scaling and rotary_interpolation are both set"] if is_both else []

@@ -168,7 +168,10 @@ def _their_tensors(config: ModelConfig, whole: Tensors, some: Tensors) -> Tensor
 
 
 def _shortest_name(module: str, others: set[str]) -> str:
-    """Peft adapts every module whose name ends so. A class may add a pooler, whose layer is called dense."""
+    """Returns the shortest ending of a module's name that no unadapted module has, for peft's `target_modules`.
+
+    It is never just "dense", since a class may add a pooler with that name.
+    """
     parts = module.split(".")
     endings = (".".join(parts[start:]) for start in reversed(range(len(parts))))
     return next(end for end in endings if end != "dense" and not any(o.endswith(f".{end}") for o in others))

@@ -1,4 +1,4 @@
-"""A record of the model that an adapter was trained on, by which any other base is told apart."""
+"""Records the model that an adapter was trained on, so that any other base is noticed."""
 
 import hashlib
 import math
@@ -22,7 +22,7 @@ _SETTINGS = ("family", "num_layers", "decoder_layers", "window", "scale_output",
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """It describes a model as transformers holds it, so that a conversion of the base still matches."""
+    """Describes a model as transformers holds it, so that a conversion of the base still matches."""
 
     settings: dict[str, Any]
     vocab_size: int | None
@@ -31,7 +31,10 @@ class Fingerprint:
 
     @classmethod
     def of(cls, config: ModelConfig, weights: LazyWeights, replaced: Collection[str] = ()) -> "Fingerprint":
-        """`replaced` are transformers' names for the tensors that the adapter brings whole, which are left out."""
+        """Returns a model's fingerprint.
+
+        It leaves out the tensors that the adapter replaces, by transformers' names.
+        """
         settings, tensors = _as_compared(config, weights)
         kept = {name: tensor for name, tensor in tensors.items() if name not in replaced}
         records = {name: {"shape": list(one.shape), "sketch": _sketch(one)} for name, one in kept.items()}
@@ -39,6 +42,7 @@ class Fingerprint:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Fingerprint":
+        """Returns the fingerprint that `to_json` gave, or raises ValueError if its format is newer."""
         if content["format_version"] > _FORMAT_VERSION:
             raise ValueError("its base's fingerprint was written by a newer Megalith; upgrade to read it")
         return cls(dict(content["settings"]), content["vocab_size"], dict(content["tensors"]))
@@ -69,6 +73,7 @@ class Fingerprint:
 
 
 def _as_compared(config: ModelConfig, weights: LazyWeights) -> tuple[dict[str, Any], Tensors]:
+    """Returns the settings and tensors of the model after a round trip through transformers' format."""
     settings, tensors = as_transformers(config, weights)
     config = config_from_hf(settings, {})
     values = {key: getattr(config, key, None) for key in _SETTINGS} | unshaped_settings(config)

@@ -68,7 +68,7 @@ def with_adapter(
 
 
 class _Model:
-    """The base as transformers holds it in memory, where tied modules each have a name for the same tensor."""
+    """Holds the base as transformers does in memory, where tied modules each have a name for the same tensor."""
 
     def __init__(self, settings: Settings, stored: Tensors, *, new_head: bool) -> None:
         self.reader = reader = _reader(settings)
@@ -94,14 +94,15 @@ class _Model:
                 self.tensors |= {name: known[0] for name in group if name not in self.tensors}
 
     def place(self, name: str) -> str:
-        """The base's name for a tensor. Either side may lack the prefix, or have an older spelling."""
+        """Returns the base's name for a tensor. Either side may lack the prefix, or have an older spelling."""
         return self._places.setdefault(self._own_name(name), name) if name not in self.tensors else name
 
     def tied_to(self, name: str) -> list[str]:
-        """Every name that this tensor has."""
+        """Returns every name that this tensor has."""
         return next((group for group in self._tied if name in group), [name])
 
     def replace(self, name: str, tensor: LazyTensor) -> None:
+        """Sets a tensor, and counts the one that it replaces as used."""
         self.tensors[name] = derived(tensor, self.tensors[name]) if name in self.tensors else tensor
 
     def grow(self, least: int) -> int:
@@ -115,12 +116,17 @@ class _Model:
         return self.place(translate(name, self._names))
 
     def _own_name(self, name: str) -> str:
+        """Returns the name in the one spelling by which the base's and the adapter's names are compared."""
         name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
         return self.reader.plain_name(re.sub(r"^embed_out\.", "lm_head.", name))
 
 
 def _load_whole_tensors(model: _Model, adapter: Settings, given: Tensors) -> None:
-    """A module in modules_to_save is a copy, which is tied to nothing. Other tensors are loaded into the base."""
+    """Loads the tensors that the adapter has in full.
+
+    A module in `modules_to_save` is a copy, which is tied to nothing; any other tensor is loaded under all its tied
+    names.
+    """
     endings = (*(adapter.get("modules_to_save") or ()), *(adapter.get("modules_to_tie") or ()))
     copies: Tensors = {}
     for name, tensor in given.items():
@@ -140,6 +146,7 @@ def _load_whole_tensors(model: _Model, adapter: Settings, given: Tensors) -> Non
 
 
 def _token_indices(adapter: Settings, module: str) -> Sequence[int]:
+    """Returns the ids of the tokens whose rows of that module were trained."""
     indices = adapter.get("trainable_token_indices") or adapter.get("token_indices")
     if isinstance(indices, dict):
         indices = next((own for ending, own in indices.items() if module.endswith(ending)), None)
@@ -149,7 +156,7 @@ def _token_indices(adapter: Settings, module: str) -> Sequence[int]:
 
 
 def _replace_token_rows(model: _Model, token_rows: Tensors, indices: dict[str, Sequence[int]]) -> None:
-    """The embedding's trained rows reach the modules that are tied to it, unless those have rows of their own."""
+    """Writes the trained rows in. The embedding's reach the modules tied to it, unless those have their own."""
     names = {module: model.place(f"{module}.weight") for module in token_rows}
     for module, rows in token_rows.items():
         name = names[module]
@@ -162,7 +169,7 @@ def _replace_token_rows(model: _Model, token_rows: Tensors, indices: dict[str, S
 
 
 def _add_updates(model: _Model, adapter: Settings, factors: Tensors) -> None:
-    """An update to one of two tied matrices leaves the other as it is."""
+    """Adds each low-rank update to its matrix. An update to one of two tied matrices leaves the other as it is."""
     left = set(factors)
     for found in filter(None, map(_FACTOR.fullmatch, factors)):
         module, second = found[1], f"{found[1]}.lora_{found[2] or ''}B{found[3] or ''}"
@@ -187,6 +194,7 @@ def _misfit(module: str) -> ValueError:
 
 
 def _scale(adapter: Settings, module: str, rank: int) -> float:
+    """Returns the factor on a module's update, following `alpha_pattern` and `use_rslora`."""
     patterns = adapter.get("alpha_pattern") or {}
     own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
     return next(own, adapter.get("lora_alpha", 8)) / (rank**0.5 if adapter.get("use_rslora") else rank)
@@ -199,5 +207,5 @@ def _with_rows(indices: Sequence[int], rows: LazyTensor, weight: "Tensor") -> "T
 
 
 def _resized_rows(sizes: LazyTensor, weight: "Tensor") -> "Tensor":
-    """DoRA learns the length of each row apart from its direction."""
+    """Rescales each row to the length that DoRA has learnt for it."""
     return weight * (sizes.read().float().flatten() / weight.norm(dim=1))[:, None]

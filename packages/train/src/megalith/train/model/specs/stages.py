@@ -10,6 +10,8 @@ from megalith.train.interfaces.spec import Stages
 
 
 class TransformerStages(Stages):
+    """Splits one of our models into pipeline stages, each a range of its blocks."""
+
     carries = ("hidden", "memory")
     split_by_sequence = ("hidden",)
 
@@ -19,7 +21,7 @@ class TransformerStages(Stages):
         self.encoder_blocks = model.config.num_layers if isinstance(model.config, T5Config) else None
 
     def holds(self, stage: range) -> set[str]:
-        """Whatever is no embedding and no stack is a head, and the last stage's."""
+        """Returns the names of a stage's weights. Whatever is neither an embedding nor a stack is the last stage's."""
         model, own = self._model, {self._blocks[number] for number in stage}
         types = getattr(model, "type_embedding", None)
         parts: list[Any] = [*own, *[types] * (stage.start == 0)]
@@ -39,6 +41,7 @@ class TransformerStages(Stages):
         return held | {name for name, _ in model.named_parameters(recurse=False) if is_last}
 
     def receives(self, inputs: Mapping[str, Any], stage: range) -> dict[str, tuple[int, int]]:
+        """Returns the shape of each tensor that earlier stages send to this one for a micro-batch."""
         width = self._model.config.hidden_size
         source = len(inputs["tokens"]), width
         if self.encoder_blocks is None or stage.start < self.encoder_blocks:
@@ -48,4 +51,5 @@ class TransformerStages(Stages):
         return {"hidden": (len(inputs["decoder_tokens"]), width), "memory": source}
 
     def block_result(self, x: Tensor) -> tuple[Tensor, None]:
+        """Returns what a block would return if it left its input unchanged."""
         return x, None

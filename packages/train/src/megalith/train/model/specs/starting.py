@@ -1,4 +1,4 @@
-"""The pretrained weights that a run starts from, and the settings under which they keep their meaning."""
+"""Loads the pretrained weights that a run starts from, and checks that the run's settings suit them."""
 
 import logging
 from collections.abc import Mapping
@@ -89,7 +89,10 @@ def check_start(config: RunConfig, model: ModelConfig, task: Task) -> dict[str, 
 def starting_weights(
     config: RunConfig, model: ModelConfig, task: Task, ranks: Peers | None = None
 ) -> Mapping[str, Tensor]:
-    """Those that `init_from` has for this model. All of `ranks` must call this, and get those of the same step."""
+    """Returns the weights that `init_from` has for this model.
+
+    All of `ranks` must call this, and they get those of the same step.
+    """
     source, random = starting_model(config), models.initial_weights(model, seed=config.seed)
     if ranks:
         source.agree(ranks)
@@ -108,7 +111,7 @@ def with_new_tokens_trained(config: RunConfig, model: ModelConfig | None, task: 
 
 
 def _has_new_tokens(config: RunConfig, model: ModelConfig, task: Task) -> bool:
-    """Whether the run has tokens that `init_from` has not learnt. They may lie in spare rows of its table."""
+    """Returns whether the run has tokens that `init_from` has not learnt, even in spare rows of its embedding."""
     source = starting_model(config)
     if (model.vocab_size or 0) > (source.config().vocab_size or 0):
         return True
@@ -117,7 +120,10 @@ def _has_new_tokens(config: RunConfig, model: ModelConfig, task: Task) -> bool:
 
 
 def _is_adjustment(field: str, before: Any, now: Any) -> bool:
-    """Whether pretrained weights still work: a rounding matter, a longer context, or more or fewer experts a token."""
+    """Returns whether pretrained weights still work after this change of a setting.
+
+    They do if it is a matter of rounding, a longer context, another window, or more or fewer experts for a token.
+    """
     if field == "model.activation":
         return {before, now} == {"gelu", "gelu_tanh"}
     if field in ("model.rotary_base", "model.rotary_interpolation"):
@@ -130,6 +136,7 @@ def _is_adjustment(field: str, before: Any, now: Any) -> bool:
 
 
 def _tokenizer_problems(source: Pretrained, config: RunConfig, task: Task) -> list[str]:
+    """Returns a message if the run's tokenizer gives other ids than the pretrained model has learnt."""
     if task.tokenizer:
         change = source.other_ids(task.tokenizer, sentinels_may_move=True)
     else:
@@ -146,6 +153,7 @@ def _tokenizer_problems(source: Pretrained, config: RunConfig, task: Task) -> li
 def _pretrained_weights(
     source: Pretrained, model: ModelConfig, task: Task, random: Mapping[str, LazyTensor]
 ) -> LazyWeights:
+    """Returns the source's weights, adapted to the run's vocabulary and heads. `random` are the initial weights."""
     own = source.config()
     tensors = dict(source.weights(model).tensors)
     learnt = source.find_tokenizer()
@@ -184,7 +192,7 @@ def _pretrained_weights(
 def _for_head(
     tensors: dict[str, LazyTensor], head: HeadConfig, own: HeadConfig | None
 ) -> dict[str, LazyTensor]:
-    """A pretrained pooler is taken over, and an earlier task's head as far as it means the same."""
+    """Returns the tensors without the heads that a new task's head cannot take over. `own` is the stored head."""
     dropped = ["token_head.", "sentence_head.", "pooler."]
     if own and own.pooler != head.pooler:
         dropped.append("head.pooler.")
@@ -194,7 +202,10 @@ def _for_head(
 
 
 def _grown(random: LazyTensor, moves: Mapping[int, int], known: Tensor) -> Tensor:
-    """New rows lie near the mean of the others, so that their tokens are neither likely nor alike."""
+    """Returns an embedding with rows for new tokens, and with sentinels at their new ids.
+
+    New rows lie near the mean of the others, so that their tokens are neither likely nor alike.
+    """
     known, noise = known.float(), random.read()
     rows = known.mean(0) + _NEW_ROW_SPREAD * known.std(0) * noise / noise.std().clamp(min=1e-12)
     places = {old: old for old in range(len(known)) if old not in moves} | {
@@ -205,5 +216,8 @@ def _grown(random: LazyTensor, moves: Mapping[int, int], known: Tensor) -> Tenso
 
 
 def _sentence_task(source: Pretrained, model: ModelConfig) -> str:
-    """Where it is not recorded, Google's architecture stands for Google's task, and Megatron's for Megatron's."""
+    """Returns which sentence task a BERT has learnt.
+
+    If that is not recorded, a post-norm BERT is taken to have Google's, and a pre-norm one Megatron's.
+    """
     return source.identity().get("sentence_task") or ("next" if model.norm_position == "post" else "order")

@@ -1,4 +1,4 @@
-"""The table of layouts, and the overrides that choose each."""
+"""Formats the output of `megalith plan`: a table of layouts, and the overrides that choose each."""
 
 import json
 import math
@@ -24,6 +24,7 @@ _HEADINGS = (
 
 
 def list_layouts(settings: Settings, gpus: int, gpu_memory: float, gpus_per_node: int) -> str:
+    """Returns the table of the layouts that fit these GPUs, fastest first. `gpu_memory` is in GiB."""
     if not (gpus > 0 and gpus_per_node > 0 and 0 < gpu_memory < math.inf):
         raise TrainError("the numbers of GPUs and their memory must be above 0.")
     per_node, room = min(gpus, gpus_per_node), gpu_memory * GIB * USABLE_SHARE
@@ -66,7 +67,7 @@ def list_layouts(settings: Settings, gpus: int, gpu_memory: float, gpus_per_node
 
 
 def overrides(config: RunConfig, place: Placement) -> list[str]:
-    """Of native fields."""
+    """Returns the `field=value` arguments that change the config to this placement."""
     hardware = {"devices": place.ranks_per_node, "nodes": place.ranks // place.ranks_per_node}
     wanted = {
         "hardware": config.hardware.model_copy(update=hardware),
@@ -83,6 +84,7 @@ def overrides(config: RunConfig, place: Placement) -> list[str]:
 
 
 def _cells(candidate: Candidate, best: Candidate) -> list[str]:
+    """Returns a candidate's row of the table, with its time relative to the best one's."""
     place, layout, memory = candidate.place, candidate.place.parallel, candidate.memory
     return [
         *map(str, (layout.tensor, layout.context)),
@@ -98,6 +100,7 @@ def _cells(candidate: Candidate, best: Candidate) -> list[str]:
 
 
 def _nothing_fits(own: Placement, gpu_memory: float) -> TrainError:
+    """Returns the error that says why no layout fits, and how much the leanest needs."""
     leanest = search.leanest_layout(own)
     if leanest is None:
         return TrainError(

@@ -1,4 +1,4 @@
-"""The tensors that a rank holds at the fullest moment of a training step."""
+"""Estimates the memory that a rank's tensors take at the peak of a training step."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from megalith.train.tools.plan.placement import Placement
 
 
 class Memory(NamedTuple):
-    """Bytes. Each part is at its own largest."""
+    """Holds a rank's memory in bytes. Each part is at its own peak."""
 
     weights: float
     """The fp32 masters, and any working copies."""
@@ -20,12 +20,14 @@ class Memory(NamedTuple):
 
 
 def fullest_rank(place: Placement) -> Memory:
+    """Returns the memory of the pipeline rank that needs the most."""
     # Of stages that are alike the earliest holds the most, so only the first two and the last two can be it.
     ranks = range(place.parallel.pipeline)
     return max((rank_memory(place, rank) for rank in {*ranks[:2], *ranks[-2:]}), key=lambda m: m.total)
 
 
 def rank_memory(place: Placement, pipeline_rank: int) -> Memory:
+    """Returns the memory of one pipeline rank."""
     stages, sharding = place.stages(pipeline_rank), place.parallel.sharding
     parameters = place.parameters(stages)
     held, owned = sum(parameters), place.owned(parameters)
@@ -64,7 +66,7 @@ def rank_memory(place: Placement, pipeline_rank: int) -> Memory:
 
 
 def _in_flight(place: Placement, pipeline_rank: int) -> int:
-    """Forward passes through one stage that a rank has made before its first backward pass."""
+    """Returns how many forward passes through a stage a rank makes before its first backward pass."""
     ranks, per_rank, count = place.parallel.pipeline, place.parallel.virtual_stages, place.micro_batches
     later = ranks - pipeline_rank - 1
     if per_rank == 1:
@@ -75,7 +77,7 @@ def _in_flight(place: Placement, pipeline_rank: int) -> int:
 
 
 def _activations(place: Placement, pipeline_rank: int) -> tuple[float, float, float]:
-    """What is saved for backward, the scratch space on top of it, and the pipeline's buffers."""
+    """Returns the bytes saved for backward, the temporary bytes on top of them, and the pipeline's buffers."""
     stages, last_block = place.stages(pipeline_rank), place.all_stages[-1][-1]
     in_flight = _in_flight(place, pipeline_rank)
     saved = sum(_stage_saves(place, stage, pipeline_rank) for stage in stages) * in_flight / len(stages)
@@ -94,6 +96,7 @@ def _activations(place: Placement, pipeline_rank: int) -> tuple[float, float, fl
 
 
 def _stage_saves(place: Placement, stage: range, pipeline_rank: int) -> float:
+    """Returns the bytes that one micro-batch leaves on the device in a stage, after recomputation and offloading."""
     memory, recomputed = place.memory, place.recomputed(stage, pipeline_rank)
     offloads = memory.offload and memory.offload_activations and place.on_gpu
     on_host = (len(stage) - 1 if memory.offload_layers is None else memory.offload_layers) * offloads
@@ -109,7 +112,7 @@ def _stage_saves(place: Placement, stage: range, pipeline_rank: int) -> float:
 
 
 def _redone(place: Placement, block: int) -> float:
-    """What recomputation, or a fetch from the host, brings back at once."""
+    """Returns the bytes that recomputation, or a fetch from the host, brings back at once."""
     attention = activations.attention_saves(place, block)
     if place.memory.recompute == "full" or place.memory.offload:
         return _group_size(place) * (activations.block_saves(place, block) + attention)
@@ -117,5 +120,6 @@ def _redone(place: Placement, block: int) -> float:
 
 
 def _group_size(place: Placement) -> int:
+    """Returns how many blocks are recomputed as one unit."""
     is_grouped = place.memory.recompute == "full" and place.memory.recompute_method == "uniform"
     return min(max(1, place.memory.recompute_layers), len(place.all_stages[0])) if is_grouped else 1

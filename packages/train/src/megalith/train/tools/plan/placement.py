@@ -14,7 +14,7 @@ from megalith.train.preflight.layouts import data_ranks
 
 @dataclass(frozen=True)
 class Placement:
-    """The layout must be a possible one, and the global batch size and the number format settled."""
+    """Describes a run on some ranks. Its layout must be possible, and its batch size and dtype settled."""
 
     work: Workload
     parallel: ParallelConfig
@@ -32,7 +32,7 @@ class Placement:
 
     @property
     def replicas(self) -> int:
-        """The ranks that have the same weights, or share them out."""
+        """The number of ranks that have the same weights, or shard them among themselves."""
         return self.data_ranks * self.parallel.context
 
     @property
@@ -51,7 +51,7 @@ class Placement:
 
     @property
     def shard_ranks(self) -> int:
-        """Those among which the weights outside the experts are split."""
+        """The number of ranks among which the weights outside the experts are sharded."""
         if self.parallel.sharding == "none":
             return 1
         return math.gcd(shard_limit(self.parallel, self.ranks_per_node) or 0, self.replicas)
@@ -84,24 +84,25 @@ class Placement:
         return stage_blocks(self.work.blueprint.layout, self.parallel)
 
     def stages(self, pipeline_rank: int) -> tuple[range, ...]:
+        """Returns the ranges of blocks that one pipeline rank runs."""
         return tuple(self.all_stages[pipeline_rank :: self.parallel.pipeline])
 
     def parameters(
         self, stages: tuple[range, ...], *, inside: bool = True, outside: bool = True, of: Counted = "weights"
     ) -> Parameters:
-        """What one rank computes with, inside those stages' blocks and outside them."""
+        """Counts the parameters that one rank computes with, inside those stages' blocks and outside them."""
         places = [True] * inside + [False] * outside
         parts = [self.work.parameters(stages, self.parallel.tensor, place, of) for place in places]
         return Parameters(sum(p.dense for p in parts), sum(p.expert for p in parts) / self.parallel.expert)
 
     def owned(self, parameters: Parameters) -> float:
-        """How many of them a rank keeps the master weights of."""
+        """Returns how many of these parameters a rank keeps the fp32 master weights of."""
         is_apart = self.parallel.expert > 1 and self.parallel.sharding != "none"
         expert_ranks = self.replicas // self.parallel.expert if is_apart else self.shard_ranks
         return parameters.dense / self.shard_ranks + parameters.expert / expert_ranks
 
     def recomputed(self, stage: range, pipeline_rank: int) -> range:
-        """The blocks of a stage that recompute, wholly or selectively."""
+        """Returns the blocks of a stage that recompute, wholly or selectively."""
         memory = self.memory
         if memory.recompute_method == "block":
             return stage[

@@ -27,6 +27,8 @@ _VIRTUAL_STAGES = (1, 2, 4)
 
 
 class Candidate(NamedTuple):
+    """Holds a placement with its estimated peak memory and step time."""
+
     place: Placement
     memory: Memory
     seconds: float
@@ -37,7 +39,7 @@ class Candidate(NamedTuple):
 
 
 def workload(config: RunConfig) -> Workload:
-    """Where the tokenizer or the data cannot be opened, it warns and assumes the usual."""
+    """Returns the run's model and sample size. If no tokenizer opens, it warns and assumes the usual vocabulary."""
     if isinstance(data := config.data, PluginData):
         raise TrainError(f"`data.kind` is {data.kind}, and only the built-in tasks' memory can be estimated.")
     model = named_model(config)
@@ -59,7 +61,7 @@ def workload(config: RunConfig) -> Workload:
 def own_placement(
     config: RunConfig, work: Workload, ranks: int, ranks_per_node: int, on_gpu: bool = True
 ) -> Placement:
-    """The settings' layout as it stands, which may be an impossible one."""
+    """Returns the layout that the settings give, which may be an impossible one."""
     replicas = max(1, data_ranks(config.parallel, ranks))
     batch = config.batch.on(replicas)
     batch = batch.model_copy(update={"global_size": BatchSizes.of(batch, replicas).final, "accumulation": 1})
@@ -73,17 +75,18 @@ def own_placement(
 
 
 def is_possible(place: Placement) -> bool:
+    """Returns whether `megalith check` would accept the layout."""
     return not any(layout_problems(place.work.blueprint, place.parallel, place.batch, place.ranks))
 
 
 def fitting_layouts(own: Placement, room: float) -> list[Candidate]:
-    """Best first. Only what leaves the result alone differs from `own`."""
+    """Returns the layouts that fit in `room` bytes, fastest first. They all give the same result as `own`."""
     found = [best for split in _splits(own) if (best := _best_of(split, room))]
     return sorted(found, key=_merit)
 
 
 def leanest_layout(own: Placement) -> Candidate | None:
-    """None if no layout can run on so many ranks."""
+    """Returns the layout that needs the least memory, or None if none can run on so many ranks."""
     lean = (
         replace(split, parallel=split.parallel.model_copy(update={"sharding": sharding}), memory=memory)
         for split in _splits(own)
@@ -98,7 +101,7 @@ def _merit(candidate: Candidate) -> tuple[float, float]:
 
 
 def _splits(own: Placement) -> Iterator[Placement]:
-    """Every possible tensor, context, pipeline and expert size, with micro-batches of one."""
+    """Yields every possible combination of tensor, context, pipeline and expert sizes, with micro-batches of one."""
     single = own.batch.model_copy(update={"micro_size": 1})
     for layout in possible_layouts(
         own.work.blueprint, ParallelConfig(), single, own.ranks, own.work.length >= _LONG
@@ -110,6 +113,7 @@ def _splits(own: Placement) -> Iterator[Placement]:
 
 
 def _best_of(split: Placement, room: float) -> Candidate | None:
+    """Returns the fastest sharding, micro-batch size and recomputation that fit with this split, if any does."""
     shardings: list[dict[str, object]] = [{}]
     if split.replicas > 1:
         has_nodes = 1 < split.ranks_per_node // split.parallel.tensor < split.replicas

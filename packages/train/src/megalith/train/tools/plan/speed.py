@@ -1,4 +1,4 @@
-"""What a step communicates, and a rough time for it, which serves only to put layouts in order."""
+"""Estimates what a step communicates, and a rough time for it, which serves only to rank layouts."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _EXPOSED_SHARE = 0.5  # Of data-parallel traffic, which partly overlaps the pass
 
 
 class Traffic(NamedTuple):
-    """The bytes that the busiest rank sends in one step, along each axis, with ring collectives."""
+    """Holds the bytes that a rank sends in one step along each axis, with ring collectives."""
 
     tensor: float
     context: float
@@ -23,18 +23,20 @@ class Traffic(NamedTuple):
 
 
 def bubble(place: Placement) -> float:
-    """The share of a step that a pipeline rank spends waiting for the pipeline to fill and drain."""
+    """Returns the share of a step that a pipeline rank spends waiting for the pipeline to fill and drain."""
     ranks, per_rank, count = place.parallel.pipeline, place.parallel.virtual_stages, place.micro_batches
     # With fewer micro-batches than ranks, a rank also waits for each one to come round again.
     return 1 - per_rank * count / (per_rank * max(count, ranks) + min(count, ranks) - 1)
 
 
 def traffic(place: Placement) -> Traffic:
+    """Returns the traffic of the pipeline rank that sends the most."""
     ranks = range(place.parallel.pipeline)
     return max((rank_traffic(place, rank) for rank in {*ranks[:2], ranks[-1]}), key=sum)
 
 
 def rank_traffic(place: Placement, pipeline_rank: int) -> Traffic:
+    """Returns the traffic of one pipeline rank."""
     work, layout, stages = place.work, place.parallel, place.stages(pipeline_rank)
     last_block = place.all_stages[-1][-1]
     row = place.micro_batches * place.samples * work.model.hidden_size
@@ -66,7 +68,7 @@ def rank_traffic(place: Placement, pipeline_rank: int) -> Traffic:
 
 
 def _data_traffic(place: Placement, pipeline_rank: int) -> tuple[float, float]:
-    """Among the ranks that share out a copy of the weights, and between the copies."""
+    """Returns the data-parallel bytes sent within a group that shards the weights, and between such groups."""
     sharding, passes = place.parallel.sharding, place.micro_batches
     parameters = place.parameters(place.stages(pipeline_rank))
     reductions = passes if sharding in ("gradients", "full") else 1
@@ -85,14 +87,16 @@ def _data_traffic(place: Placement, pipeline_rank: int) -> tuple[float, float]:
 
 
 def _ring(ranks: int) -> float:
+    """Returns the share of a tensor that each rank sends in one ring all-gather or reduce-scatter."""
     return (ranks - 1) / ranks
 
 
 def step_seconds(place: Placement) -> float:
+    """Returns a rough time for one step, from its arithmetic, its traffic and the pipeline's bubble."""
     layout, sent = place.parallel, traffic(place)
 
     def seconds(size: float, span: int) -> float:
-        """`span` is how many neighbouring ranks hold the whole group."""
+        """Returns the time to send `size` bytes in a group that is spread over `span` neighbouring ranks."""
         is_local = span <= place.ranks_per_node and (
             place.ranks_per_node % span == 0 or place.ranks == place.ranks_per_node
         )
@@ -109,7 +113,7 @@ def step_seconds(place: Placement) -> float:
 
 
 def _pass_seconds(place: Placement, pipeline_rank: int) -> float:
-    """One micro-batch forward and back through a rank's stages."""
+    """Returns the time of one micro-batch's forward and backward passes through a rank's stages."""
     work, model, tensor = place.work, place.work.model, place.parallel.tensor
     per_product = 2 * place.samples / _FLOPS
     total = 0.0
