@@ -78,8 +78,13 @@ _OWN_ROW = re.compile(rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair
 )
 @click.option("--seed", type=SEED, default=0, help="The seed for sampling.")
 @click.option(
-    "--batch-size", type=COUNT, help="Rows at once.  [default: 32, or for a head what suits their length]"
+    "--stop", metavar="TEXT", multiple=True, help="End each prediction before this text. Repeatable."
 )
+@click.option("--logprobs", is_flag=True, help="Add each new token's log-probability, and their sum.")
+@click.option(
+    "--batch-size", type=COUNT, help="Rows at once.  [default: what suits the device and their length]"
+)
+@click.option("--dtype", type=click.Choice(["fp32", "bf16", "fp16"]), default="fp32", show_default=True)
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: a GPU if there is one]")
 def command(
     model: str,
@@ -93,6 +98,7 @@ def command(
     hparams: str | None,
     batch_size: int | None,
     device: str | None,
+    dtype: str,
     **options: Any,
 ) -> None:
     """Answer inputs with T5, continue them or chat with GPT, fill their [MASK]s with BERT, or label them with a head.
@@ -117,13 +123,15 @@ def command(
     sources += input_files("predict", options)
     # The output is opened first, so that a bad path fails before the work.
     with nullcontext() if output == "-" else open_output(output, sources, _is_earlier_output) as file:
-        predictor = Predictor(model, hparams=hparams, tokenizer=tokenizer, device=device)
+        predictor = Predictor(
+            model, hparams=hparams, tokenizer=tokenizer, device=device, dtype=dtype, owns_process=True
+        )
         inputs: Sequence[Any] = list(zip(texts, cycle(pairs))) if pairs else texts
         if input_file is not None:
             inputs = predictor.read(input_file, columns=columns, header=header, **options)
         with show_progress("Predicting", "rows") as report:
             rows = predictor.rows(inputs, decoding, batch_size=batch_size, progress=report, **options)
-        if texts and file is None:
+        if texts and file is None and not decoding.logprobs:
             for line in predictor.lines(rows, **options):
                 echo_text(line)
         else:

@@ -21,9 +21,7 @@ def _columns_by_role(entries: tuple[str, ...]) -> dict[str, str]:
 
 @click.command(cls=ListCommand)
 @click.argument("model")
-@click.option(
-    "--input", "inputs", metavar="FILE...", multiple=True, required=True, help="The files, scored as one set."
-)
+@click.option("--input", "inputs", metavar="FILE...", multiple=True, help="The files, scored as one set.")
 @click.option(
     "--references",
     metavar="FILE...",
@@ -73,12 +71,15 @@ def command(
     """Run a model on data and score it, without training.
 
     The model's head decides the job: classes or numbers, tags, or answers to questions. A T5 is scored on pairs.
-    A GPT gets its perplexity on text or an indexed dataset, and its loss on the answers of chats.
+    A GPT gets its perplexity on text or an indexed dataset, its loss on the answers of chats, and its accuracy on
+    multiple choice.
 
     \b
       megalith test runs/classifier --input test.csv --column label=category
       megalith test distilbert/distilgpt2 --input book.txt --window 1024 --stride 512
       megalith test distilbert/distilgpt2 --input lambada.jsonl --metric last_word
+      megalith test runs/gpt --input arc.jsonl --shots 5 --examples arc_train.jsonl
+      megalith test runs/gpt --lm-eval piqa hellaswag
     """
     from megalith.train import evaluate
 

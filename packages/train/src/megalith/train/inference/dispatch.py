@@ -10,6 +10,7 @@ from megalith.train.config.registry import Command, CommandOption, flag_of, job_
 from megalith.train.errors import TrainError, did_you_mean
 from megalith.train.interfaces.offer import Offer
 from megalith.train.interfaces.opened_model import OpenedModel
+from megalith.train.model.transforms.precision import DTYPES
 
 
 def choose_job(command: Command, model: OpenedModel, request: Any) -> tuple[Any, Offer]:
@@ -55,6 +56,13 @@ def given_task_options(command: Command, values: Mapping[str, Any]) -> dict[str,
         elif entries := list(value) if isinstance(value, list | tuple) else [value]:
             given[name] = tuple(_checked(option, entry) for entry in entries)
     return given
+
+
+def choose_dtype(name: str) -> torch.dtype:
+    """Returns the type that --dtype names."""
+    if name not in DTYPES:
+        raise TrainError(f"--dtype is {name}; use one of {', '.join(DTYPES)}.")
+    return DTYPES[name]
 
 
 def choose_device(kind: str | None) -> torch.device:

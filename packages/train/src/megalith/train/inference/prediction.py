@@ -5,8 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from megalith.train.config.registry import job_classes
+from megalith.train.engine.cpu_tuning import tune_cpu
 from megalith.train.errors import TrainError
-from megalith.train.inference.dispatch import choose_device, choose_job, given_task_options, refuse_unused
+from megalith.train.inference.dispatch import (
+    choose_device,
+    choose_dtype,
+    choose_job,
+    given_task_options,
+    refuse_unused,
+)
 from megalith.train.interfaces.batch_runner import BatchRunner
 from megalith.train.interfaces.offer import Offer
 from megalith.train.interfaces.opened_model import OpenedModel
@@ -19,7 +27,8 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 class Predictor:
     """A model with its tokenizer: T5 answers an input, GPT continues it, BERT fills its masks, a head labels it.
 
-    `model` is anything that `convert` reads, and `hparams` and `tokenizer` are as there. The methods' `options` are
+    `model` is anything that `convert` reads, and `hparams` and `tokenizer` are as there. `dtype` is that of its
+    weights, and `owns_process` allows settings that speed up the whole process. The methods' `options` are
     those that the tasks add to `megalith predict`, such as `chat=True` and `no_answer_threshold=1.5`.
     """
 
@@ -30,11 +39,18 @@ class Predictor:
         hparams: str | Path | None = None,
         tokenizer: str | Path | None = None,
         device: str | None = None,
+        dtype: str = "fp32",
+        owns_process: bool = False,
     ) -> None:
         self._opened = OpenedModel(model, hparams, tokenizer)
         self.tokenizer = self._opened.tokenizer
         self._device = choose_device(device)
+        self._dtype = choose_dtype(dtype)
         self.model = self._opened.load(self._device)
+        for parameter in self.model.parameters():  # Once, since autocast would do it again for every token.
+            parameter.data = parameter.data.to(self._dtype)
+        if owns_process and self._device.type == "cpu":
+            tune_cpu(self.model)
 
     def read(
         self,
@@ -45,6 +61,8 @@ class Predictor:
         **options: Any,
     ) -> Sequence[Any]:
         """Returns the inputs that a table, or a file of lines, has for this model. `columns` are names by role."""
+        for job_class in job_classes("predict"):
+            options = options | job_class.options_for_file(self._opened, str(file), columns or {})
         job, offer = self._job(options)
         first_role = offer.columns[0] if offer.columns else ""
         columns = {role or first_role: name for role, name in (columns or {}).items()}
@@ -61,7 +79,7 @@ class Predictor:
         **options: Any,
     ) -> list[Any]:
         """Returns only the `pred` of each of the `rows`."""
-        job, _ = self._job(options)
+        job, _ = self._job(options, [] if isinstance(texts, str) else texts)
         rows = self.rows(texts, decoding, batch_size=batch_size, progress=progress, **options)
         return [row[job.result_key] for row in rows]
 
@@ -77,17 +95,17 @@ class Predictor:
         """Returns a row for each input, in order, with its `input`, its `pred` and whatever else the task reports.
 
         A lone string is one input. A head that reads two texts takes a pair, such as a question and its context, and
-        a tagger also takes a list of words. With `chat`, an input is a user's message or a list of messages, and an
+        a tagger also takes a list of words. A GPT answers a list of messages, or with `chat` a user's message, and an
         answer's `reasoning` is kept apart. A row has `truncated` if the model's positions, or an answer's default
         length, ran out before its text had ended. `progress` is called with the number of rows done, and the total.
         """
         inputs = [texts] if isinstance(texts, str) else texts
         _refuse_broken_characters(inputs)
-        job, offer = self._job(options)
+        job, offer = self._job(options, inputs)
         # To a classifier, --top-k means the likeliest classes.
         if decoding != Decoding(top_k=decoding.top_k * ("top_k" in offer.options)) and not job.writes_text:
             raise TrainError(f"{offer.description} writes no text; remove the decoding options.")
-        runner = BatchRunner(self.model, self._device, batch_size, progress=progress)
+        runner = BatchRunner(self.model, self._device, batch_size, self._dtype, progress)
         return job.predict(inputs, runner, decoding) if len(inputs) else []
 
     def lines(self, rows: Sequence[dict[str, Any]], **options: Any) -> list[str]:
@@ -95,7 +113,10 @@ class Predictor:
         job, _ = self._job(options)
         return [job.as_text(row) for row in rows]
 
-    def _job(self, options: Mapping[str, Any]) -> tuple[PredictJob, Offer]:
+    def _job(self, options: Mapping[str, Any], inputs: Sequence[Any] = ()) -> tuple[PredictJob, Offer]:
+        """Returns the job that suits the model, the options and these inputs, with its offer."""
+        for job_class in job_classes("predict"):
+            options = {**options, **job_class.options_for_inputs(self._opened, inputs)}
         given = given_task_options("predict", options)
         job_class, offer = choose_job("predict", self._opened, given)
         refuse_unused(offer, given, ())

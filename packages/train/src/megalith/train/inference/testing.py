@@ -15,7 +15,7 @@ from megalith.train.checkpoint.outputs import check_output
 from megalith.train.config.registry import input_files
 from megalith.train.engine.cpu_tuning import tune_cpu
 from megalith.train.errors import TrainError
-from megalith.train.inference.dispatch import choose_device, choose_job, refuse_unused
+from megalith.train.inference.dispatch import choose_device, choose_dtype, choose_job, refuse_unused
 from megalith.train.interfaces.batch_runner import BatchRunner, ProgressCallback
 from megalith.train.interfaces.opened_model import OpenedModel
 from megalith.train.interfaces.test_job import TestJob, TestRequest, TestResult, indexed_prefix
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("megalith.train")
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 # The ranks meet only after their last batch, and one may be much slower than another.
 _TIMEOUT_SECONDS = 24 * 3600
@@ -46,8 +45,7 @@ class RunOptions:
 
 def run_test(model: OpenedModel, request: TestRequest, options: RunOptions) -> dict[str, float]:
     """Returns the model's scores on the request's files, which may be glob patterns, and writes any predictions."""
-    if options.dtype not in _DTYPES:
-        raise TrainError(f"--dtype is {options.dtype}; use one of {', '.join(_DTYPES)}.")
+    choose_dtype(options.dtype)
     device = choose_device(options.device)
     request = replace(request, files=_expand_patterns(request.files))
     output = _predictions_path(model, request)
@@ -95,7 +93,7 @@ def _load_runner(model: OpenedModel, device: torch.device, options: RunOptions) 
     module = model.load(device)
     if options.owns_process and device.type == "cpu":
         tune_cpu(module)
-    return BatchRunner(module, device, options.batch_size, _DTYPES[options.dtype], options.progress)
+    return BatchRunner(module, device, options.batch_size, choose_dtype(options.dtype), options.progress)
 
 
 def _run_on_ranks(job: TestJob, model: OpenedModel, device: torch.device, options: RunOptions) -> TestResult:

@@ -28,6 +28,10 @@ class Decoding:
     top_p: float = 1.0
     """Tokens are sampled from the likeliest ones that add up to this probability."""
     seed: int = 0
+    stop: str | Sequence[str] = ()
+    """A text ends before the first of these strings."""
+    logprobs: bool = False
+    """Whether each row also has its `tokens`, their `logprobs`, and the sum of those as `logprob`."""
 
 
 class PredictJob(ABC):
@@ -42,6 +46,16 @@ class PredictJob(ABC):
     @abstractmethod
     def offer(cls, model: OpenedModel, options: Mapping[str, Any]) -> Offer | None:
         """Returns an offer if this job suits the model. `options` are the tasks' `predict_options` that are set."""
+
+    @classmethod
+    def options_for_file(cls, model: OpenedModel, file: str, columns: Mapping[str, str]) -> dict[str, Any]:
+        """Returns the options that go without saying for this file, as --chat does for one of conversations."""
+        return {}
+
+    @classmethod
+    def options_for_inputs(cls, model: OpenedModel, inputs: Sequence[Any]) -> dict[str, Any]:
+        """Returns the options that go without saying for these inputs."""
+        return {}
 
     def __init__(self, model: OpenedModel, options: Mapping[str, Any]) -> None:
         self.model, self.options = model, options

@@ -10,6 +10,7 @@ CONTENTS = TaskContents(
     predict_options=[
         CommandOption(
             "chat", "Answer each input as a user's message, by the tokenizer's chat template.", bool
-        )
+        ),
+        CommandOption("system", "The system message of each chat. It implies --chat.", metavar="TEXT"),
     ],
 )

@@ -1,18 +1,22 @@
 """Answers chats with a GPT, or completes the prompts of a model that was tuned on a prompt template."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from megalith.indexed_data import read_lines, table_format
+from megalith.indexed_data import Column, DataError, column_names, read_lines, table_format
 from megalith.tokenize import Answer, Chat, TokenizerError
+from megalith.train._common.usual_columns import MESSAGES
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.offer import Match, Offer
 from megalith.train.interfaces.opened_model import OpenedModel
 from megalith.train.interfaces.predict_job import Prediction
 from megalith.train.tasks.chat.settings import ChatFormat, is_chat_tuned, max_chat_length
 from megalith.train.tasks.shared.chats.columns import columns_like_training
-from megalith.train.tasks.shared.chats.tables import ChatTable, Conversation
+from megalith.train.tasks.shared.chats.messages import Message
+from megalith.train.tasks.shared.chats.tables import ChatTable, Conversation, add_system_message
+from megalith.train.tasks.shared.columns import find_column
 from megalith.train.tasks.shared.generation_job import GenerationJob
 from megalith.train.tasks.shared.text_inputs import INPUT_COLUMNS
 
@@ -37,10 +41,27 @@ class ChatPrediction(PromptCompletion):
 
     @classmethod
     def offer(cls, model: OpenedModel, options: Mapping[str, Any]) -> Offer | None:
-        """Offers to serve a GPT if --chat is given."""
-        if not (model.is_causal_lm and options.get("chat")):
+        """Offers to serve a GPT if --chat or --system is given."""
+        if not (model.is_causal_lm and options.keys() & {"chat", "system"}):
             return None
-        return Offer(Match.OPTION, "--chat", ["chat"], ("prompt", "messages", "context", "ignore"))
+        return Offer(Match.OPTION, "--chat", ["chat", "system"], ("prompt", "messages", "context", "ignore"))
+
+    @classmethod
+    def options_for_file(cls, model: OpenedModel, file: str, columns: Mapping[str, str]) -> dict[str, Any]:
+        """Returns --chat for a table that has whole conversations, and no column of plain inputs."""
+        if not model.is_causal_lm:
+            return {}
+        if columns or not table_format(file):
+            return {"chat": True} if "messages" in columns else {}
+        keys = []
+        with suppress(DataError):  # Reading the file reports it.
+            keys = column_names(file, [Column([*MESSAGES, *INPUT_COLUMNS], "")])
+        return {"chat": True} if find_column(MESSAGES, keys) and not find_column(INPUT_COLUMNS, keys) else {}
+
+    @classmethod
+    def options_for_inputs(cls, model: OpenedModel, inputs: Sequence[Any]) -> dict[str, Any]:
+        """Returns --chat if any input is a list of messages."""
+        return {"chat": True} if model.is_causal_lm and any(map(_is_conversation, inputs)) else {}
 
     def read(self, file: str, columns: Mapping[str, str], header: bool | None) -> Sequence[Any]:
         """Returns a text file's lines, or a table's conversations without the answers that end them."""
@@ -57,6 +78,8 @@ class ChatPrediction(PromptCompletion):
             where, messages, tools = (
                 given if isinstance(given, Conversation) else (f"input {number}", given, None)
             )
+            if (system := self.options.get("system")) is not None:
+                messages = _with_system(messages, system, where)
             try:
                 prompt = chat.prompt(messages, tools=tools)
             except TokenizerError as error:
@@ -87,6 +110,23 @@ class ChatPrediction(PromptCompletion):
             )
         allow_special = ChatFormat.of(self.model.identity).allow_special
         return Chat(self.model.tokenizer, allow_special=bool(allow_special))
+
+
+def _is_conversation(given: Any) -> bool:
+    return isinstance(given, Conversation) or (
+        isinstance(given, list) and any(isinstance(one, dict) for one in given)
+    )
+
+
+def _with_system(given: Any, system: str, where: str) -> list[Message]:
+    """Returns new messages that start with this system message, which goes before the text of any that they have."""
+    messages = (
+        [{"role": "user", "content": given}] if isinstance(given, str) else [dict(one) for one in given]
+    )
+    if not system.strip() and not any(message["role"] == "system" for message in messages):
+        return [{"role": "system", "content": system}, *messages]  # This replaces a template's default one.
+    add_system_message(messages, system)
+    return messages
 
 
 def answer_fields(answer: Answer) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from megalith.tokenize import Tokenizer
+from megalith.train.errors import TrainError
 
 # Enough tokens for one character in bytes, and for the decoder to know whether a word has a space before it.
 _MARGIN = 4
@@ -13,6 +14,8 @@ class StopStrings:
 
     def __init__(self, tokenizer: Tokenizer, strings: Iterable[str]) -> None:
         self._tokenizer, self._strings = tokenizer, list(strings)
+        if "" in self._strings:
+            raise TrainError("a stop string is empty, and would end every text at once; leave it out.")
         special = map(tokenizer.token_to_id, set(self._strings) & set(tokenizer.special_spellings))
         self.end_ids = sorted(token for token in special if token is not None)
         self._reach = max((len(text.encode()) for text in self._strings), default=0) + _MARGIN
@@ -25,6 +28,17 @@ class StopStrings:
         tail = self._tokenizer.decode_after(before, tokens[-self._reach :])
         return any(text in tail for text in self._strings)
 
-    def cut(self, text: str) -> str:
-        """Returns the text up to its first stop string."""
-        return text[: min((text.index(stop) for stop in self._strings if stop in text), default=len(text))]
+    def cut(self, text: str, *, is_stripped: bool = False) -> str:
+        """Returns the text up to its first stop string. One that `is_stripped` may lack that string's white space."""
+        starts = [text.index(stop) for stop in self._strings if stop in text]
+        if is_stripped and not starts:
+            starts = [len(text) - len(stop.strip()) for stop in self._strings if text.endswith(stop.strip())]
+        return text[: min(starts, default=len(text))]
+
+    def tokens_before(self, prompt: Sequence[int], tokens: list[int]) -> list[int]:
+        """Returns the tokens without those at the end that add nothing to the text before the stop string."""
+        lead, count = prompt[-_MARGIN:], len(tokens)
+        kept = self.cut(self._tokenizer.decode_after(lead, tokens))
+        while count and self._tokenizer.decode_after(lead, tokens[: count - 1]).startswith(kept):
+            count -= 1
+        return tokens[:count]

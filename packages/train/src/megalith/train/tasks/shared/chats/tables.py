@@ -136,14 +136,14 @@ def prompt_in(cells: dict[str, Any], column: str, where: str, *, is_csv: bool) -
 
 def with_system_and_tools(messages: list[Message], cells: dict[str, Any], where: str) -> Conversation:
     """Returns the messages, which it changes in place, with what the row's `system` and `tools` columns hold."""
-    _add_system_message(messages, content_in(cells.get("system"), where))
+    add_system_message(messages, content_in(cells.get("system"), where))
     tools = tools_in(cells.get("tools"), where)
     drop_filler_arguments(messages, tools)
     return Conversation(where, messages, tools or None)
 
 
-def _add_system_message(messages: list[Message], system: str) -> None:
-    """Puts the text of a row's `system` column first, unless one of the row's own system messages has it already."""
+def add_system_message(messages: list[Message], system: str) -> None:
+    """Puts a system message's text first, unless one of the conversation's own system messages has it already."""
     if not system.strip():
         return
     existing = [message for message in messages if message["role"] in ("system", "developer")]
