@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from megalith.models.ops import onednn
 from megalith.models.ops.logit_chunks import CPU_TILE_COLUMNS
 from megalith.train import train
-from megalith.train.model import onednn
+from tests.models import tiny
 from tests.train.runs import CALM_ADAM, Run, assert_same_run
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
@@ -46,7 +47,7 @@ def test_a_layer_on_onednn_has_the_plain_layers_derivatives(sizes, has_bias, is_
     layer = nn.Linear(inputs, outputs, has_bias).requires_grad_(not is_frozen)
     x = torch.randn(rows, 2 * inputs)[:, ::2] if is_strided else torch.randn(rows, inputs)
     expected = derivatives(copy.deepcopy(layer).double(), x)
-    onednn.use_onednn(layer)
+    layer = onednn.OneDnnLinear(layer)
     with onednn_calls() as product:
         for actual, wanted in zip(derivatives(layer, x), expected, strict=True):
             torch.testing.assert_close(actual, wanted, rtol=0, atol=1e-5 * max(1, wanted.abs().max()))
@@ -54,8 +55,7 @@ def test_a_layer_on_onednn_has_the_plain_layers_derivatives(sizes, has_bias, is_
 
 
 def test_what_onednn_cannot_do_or_would_slow_is_left_to_torch():
-    layer, x = nn.Linear(4, 4), torch.randn(8, 4)
-    onednn.use_onednn(layer)
+    layer, x = onednn.OneDnnLinear(nn.Linear(4, 4)), torch.randn(8, 4)
     with onednn_calls(smallest=8 * 4 * 4) as product:
         layer(x[1:]), layer(x.expand(8, 8, 4)), torch.vmap(layer)(x.expand(2, 8, 4))
         copy.deepcopy(layer).double()(x.double())
@@ -64,6 +64,17 @@ def test_what_onednn_cannot_do_or_would_slow_is_left_to_torch():
         assert not product.called
         layer(x)
         assert product.called
+
+
+def test_decoding_takes_onednn_for_few_rows_in_the_blocks_and_the_head(monkeypatch):
+    model, tokens = tiny.model("gpt"), torch.tensor([[3, 4, 5]])
+    expected = model.logits(tokens)
+    monkeypatch.setattr(onednn, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(onednn, "SMALLEST_DECODING_WEIGHT", 1)
+    onednn.use_fast_cpu_linear(model)
+    with torch.no_grad(), onednn_calls(smallest=2**26) as product:
+        torch.testing.assert_close(model.logits(tokens), expected)
+    assert product.call_count == 4 * len(model.blocks()) + 1
 
 
 @pytest.mark.parametrize(
@@ -81,7 +92,7 @@ def test_onednn_is_chosen_only_where_mkl_holds_back(name, is_recent, expected):
 
 def test_a_run_on_onednn_is_the_plain_run(configs, baseline, tmp_path, monkeypatch):
     expected, settings = baseline("bert", CALM_ADAM), (CALM_ADAM, "memory.recompute=full")
-    monkeypatch.setattr("megalith.train.engine.cpu_tuning.onednn_is_faster", lambda: True)
+    monkeypatch.setattr("megalith.models.ops.onednn.onednn_is_faster", lambda: True)
     monkeypatch.setattr(
         "megalith.models.ops.vocabulary_loss.CPU_CHUNK_ROWS", 4
     )  # So that later chunks add to the first.
@@ -97,7 +108,7 @@ def test_a_run_on_onednn_is_the_plain_run(configs, baseline, tmp_path, monkeypat
 MANY_SHAPES = """
 import torch
 from megalith.train.engine.cpu_tuning import tune_cpu
-from megalith.train.torch_internals import onednn_linear
+from megalith.models.ops.torch_internals import onednn_linear
 
 tune_cpu(torch.nn.Identity())
 for rows in [*range(2, 202), 201, 2]:

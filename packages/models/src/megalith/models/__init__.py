@@ -50,7 +50,9 @@ if TYPE_CHECKING:
     from .layers.parts import Cost, Part, named_parts
     from .ops.biased_attention import BIASED_ATTENTION_MAX_WIDTH
     from .ops.dropout import Dropout
+    from .ops.flash_attention_3 import flash_attention_3, has_flash_attention_3
     from .ops.logits import Teacher
+    from .ops.onednn import use_fast_cpu_linear
     from .ops.padded_attention import CAUSAL_BAND
     from .ops.references import use_references
     from .ops.vocabulary_loss import (
@@ -111,7 +113,9 @@ __all__ = [
     "check_weights",
     "complete",
     "find_compiler",
+    "flash_attention_3",
     "generate",
+    "has_flash_attention_3",
     "hf_class",
     "hf_problem",
     "initial_weights",
@@ -141,6 +145,7 @@ __all__ = [
     "state_positions",
     "task_head",
     "unshaped_settings",
+    "use_fast_cpu_linear",
     "use_references",
     "window_pattern",
     "write_folder",
@@ -165,6 +170,8 @@ _NEEDS_TORCH = {
     "ops.dropout": ("Dropout",),
     "ops.padded_attention": ("CAUSAL_BAND",),
     "ops.biased_attention": ("BIASED_ATTENTION_MAX_WIDTH",),
+    "ops.flash_attention_3": ("flash_attention_3", "has_flash_attention_3"),
+    "ops.onednn": ("use_fast_cpu_linear",),
     "ops.references": ("use_references",),
     "generation.generate": ("complete", "generate"),
     "generation.scheduler": ("cached_tokens",),

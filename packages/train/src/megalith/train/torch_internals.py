@@ -40,12 +40,3 @@ def recomputing_from_the_default_generator() -> AbstractContextManager[object]:
     from torch._functorch import config
 
     return config.patch(graphsafe_rng_functionalization=False)
-
-
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """It has no gradient. The public way to oneDNN copies each operand into a layout of its own."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-def is_inside_func_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()

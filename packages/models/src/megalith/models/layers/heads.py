@@ -12,7 +12,7 @@ from ..errors import ModelError
 from ..ops.activations import ACTIVATIONS
 from ..ops.devices import RunningSum
 from ..ops.dropout import Dropout
-from ..ops.logits import Softmax, soft_capped
+from ..ops.logits import Operands, Softmax
 from ..ops.vocabulary_loss import linear_cross_entropy
 from ..packing import Packing
 from .norms import make_norm
@@ -58,7 +58,7 @@ class VocabularyHead(nn.Module):
         if call is not None:
             return self._run(call, hidden, weight)
         if labels is None:
-            logits = soft_capped(F.linear(hidden, weight, self.bias), self.softmax.cap)
+            logits = self.softmax.logits(Operands(hidden, weight, self.bias))
             return self.softmax.part.whole(logits) if self.softmax.part else logits
         return linear_cross_entropy(hidden, weight, self.bias, labels, self.softmax, self.running_sum)
 

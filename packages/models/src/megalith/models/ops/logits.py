@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .devices import Linear
 
@@ -59,7 +60,12 @@ class Softmax(NamedTuple):
     """Whether to use the plain formulas, with autograd's gradients."""
 
     def linear_for(self, operands: Operands) -> Linear | None:
+        """Returns a faster function than `F.linear` for these operands, if there is one."""
         return self.faster_linear(operands.hidden, operands.weight) if self.faster_linear else None
+
+    def logits(self, operands: Operands) -> Tensor:
+        """Returns this rank's logits, [rows, columns], with the cap applied."""
+        return soft_capped((self.linear_for(operands) or F.linear)(*operands), self.cap)
 
     def own_columns(self, labels: Tensor) -> Tensor:
         """Returns each label's column among this rank's logits, or -1 if it has none."""

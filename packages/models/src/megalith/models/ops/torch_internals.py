@@ -30,6 +30,15 @@ def mark_rows_dynamic(tensor: Tensor) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Does what `F.linear` does, without gradients. The public way to oneDNN first copies each operand."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def is_inside_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def tensor_rebuilder() -> Callable[..., Any]:
-    """What `torch.save` names for each tensor."""
+    """Returns the function that `torch.save` names for each tensor."""
     return torch._utils._rebuild_tensor_v2

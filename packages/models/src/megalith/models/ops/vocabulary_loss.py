@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn import functional as F
 
 from . import devices, vocabulary_reference
 from .devices import RunningSum, compute_dtype
 from .distillation import DistillationChunk
 from .logit_chunks import Fp32CpuChunk, Gradients, TiledChunk
-from .logits import Operands, Softmax, Teacher, soft_capped
+from .logits import Operands, Softmax, Teacher, logits_at, soft_capped
 
 CPU_CHUNK_ROWS = 512
 GPU_CHUNK_ROWS = 4096
@@ -100,12 +99,12 @@ def linear_scores(
     softmax, dtype = softmax or Softmax(), compute_dtype(weight)
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     first_id, chunks = softmax.part.first_id if softmax.part else 0, []
+    uncapped = softmax._replace(cap=None)  # The cap is applied in fp32.
     for rows, own in zip(
         hidden.to(dtype).split(SMALL_CHUNK_ROWS), (labels - first_id).split(SMALL_CHUNK_ROWS), strict=True
     ):
-        logits = soft_capped(F.linear(rows, weight, bias).float(), softmax.cap)
-        column = own.clamp(0, len(weight) - 1)
-        label_logit = logits.gather(1, column[:, None])[:, 0].where(column == own, 0)
+        logits = soft_capped(uncapped.logits(Operands(rows, weight, bias)).float(), softmax.cap)
+        label_logit = logits_at(logits, own[:, None])[:, 0]
         largest, argmax = logits.max(1)
         log_total = largest + logits.sub_(largest[:, None]).exp_().sum(1).log()
         chunks.append((log_total, label_logit, largest, argmax + first_id))

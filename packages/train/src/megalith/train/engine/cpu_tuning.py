@@ -6,7 +6,7 @@ import platform
 
 from torch import nn
 
-from megalith.train.model.onednn import onednn_is_faster, use_onednn
+from megalith.models import use_fast_cpu_linear
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -18,8 +18,7 @@ def tune_cpu(model: nn.Module) -> None:
     """Call it before the model first runs. It cannot be undone."""
     _keep_freed_memory()
     _keep_few_kernels()
-    if onednn_is_faster():  # Only here: with all its kernels kept, it would cost gigabytes.
-        use_onednn(model)
+    use_fast_cpu_linear(model)
 
 
 def _keep_freed_memory() -> None:

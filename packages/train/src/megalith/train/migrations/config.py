@@ -1,12 +1,15 @@
 """Upgrades native settings: a user's YAML file, a run's config.yaml, or the config in a checkpoint."""
 
 import copy
+import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from megalith.train.config.fields import flatten
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
+
+logger = logging.getLogger("megalith.train")
 
 _CURRENT_VERSION = RunConfig.model_fields["version"].default
 
@@ -43,6 +46,10 @@ def upgrade_settings(values: Mapping[str, Any], overridden: Collection[str] = ()
     version = values.get("version", _CURRENT_VERSION)
     if isinstance(version, int) and version > _CURRENT_VERSION:
         raise TrainError(f"these settings are in format version {version}; upgrade Megalith to read them")
+    if values.get("hardware.attention") == "flex":
+        if not is_written_by_run(values):
+            logger.warning("`hardware.attention` is read as auto, since a Triton kernel has replaced flex.")
+        values = {field: value for field, value in values.items() if field != "hardware.attention"}
     if version not in (1, 2):
         return dict(values)
     outdated = _OUTDATED_DEFAULTS[version] if is_written_by_run(values) else {}

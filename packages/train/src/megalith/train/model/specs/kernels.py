@@ -1,7 +1,7 @@
 """The settings that reach inside our models: attention kernels, the loss's softmax, and the residual's type."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megalith.models import use_references
+from megalith.models import flash_attention_3, has_flash_attention_3, use_references
 from megalith.parallel import VocabularyShard
 from megalith.train import torch_internals
 from megalith.train.config.run import HardwareConfig
@@ -26,6 +26,8 @@ _KERNELS = {
 
 
 class Kernels(Transform):
+    """Applies the run's choice of attention kernel, softmax precision and residual dtype to a built-in model."""
+
     def __init__(self, hardware: HardwareConfig, lengths_vary: bool) -> None:
         self._hardware, self._lengths_vary = hardware, lengths_vary
 
@@ -39,6 +41,8 @@ class Kernels(Transform):
         if (dtype := weight_dtype(precision)) and precision.fp32_residual:
             _keep_residual_in_fp32(model, dtype)
         self._model = model
+        wants_flash_3 = hardware.attention == "auto" and not model.config.attention_dropout
+        self._uses_flash_3 = wants_flash_3 and has_flash_attention_3(site.world.device)
         self._stacks = model.stacks() if site.config.parallel.pipeline > 1 else []
         for stack in model.stacks() if site.config.parallel.context > 1 else ():
             stack.selects_early = False
@@ -58,16 +62,27 @@ class Kernels(Transform):
         for block in site.layout.blocks:
             block.register_forward_pre_hook(partial(_mark_lengths, self._lengths_vary))
 
-    def passes(self) -> AbstractContextManager[object]:
-        """The backward pass too may compute attention."""
+    @contextmanager
+    def passes(self) -> Iterator[None]:
+        """Chooses among torch's attention kernels, for the backward pass too."""
         choice = self._hardware.attention
-        if choice == "auto" and not self._lengths_vary:
-            return nullcontext()
-        # Torch may prefer cuDNN, which builds a new plan for every shape.
-        return sdpa_kernel(_KERNELS.get(choice, _KERNELS["flash"]), set_priority=choice == "cudnn")
+        with ExitStack() as stack:
+            if self._uses_flash_3:
+                stack.enter_context(flash_attention_3())
+            # Left to itself, torch may prefer cuDNN, which builds a new plan for every shape.
+            if choice != "auto" or self._lengths_vary or self._uses_flash_3:
+                kernels = _KERNELS.get(choice, _KERNELS["flash"])
+                stack.enter_context(sdpa_kernel(kernels, set_priority=choice == "cudnn"))
+            yield
 
-    def plain(self) -> AbstractContextManager[object]:
-        return use_references(self._model)
+    @contextmanager
+    def plain(self) -> Iterator[None]:
+        uses_flash_3, self._uses_flash_3 = self._uses_flash_3, False
+        try:
+            with use_references(self._model):
+                yield
+        finally:
+            self._uses_flash_3 = uses_flash_3
 
     @contextmanager
     def inference(self) -> Iterator[None]:
