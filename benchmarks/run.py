@@ -11,6 +11,7 @@ from pathlib import Path
 SCRIPTS = {
     **dict.fromkeys(("banking77", "test-classifier", "test-qa"), ("finetuning/heads.py", True)),
     "lora": ("finetuning/lora.py", False),
+    "modernbert": ("modernbert.py", True),
     "time-to-loss": ("time_to_loss.py", False),
 }
 

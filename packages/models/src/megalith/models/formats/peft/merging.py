@@ -84,7 +84,8 @@ class _Model:
         has_output = dict(config).get("token_head_layers") != 0 and not dict(config).get("head")
         is_tied = config.tie_embeddings and has_output and not new_head
         self._inputs = [self.embedding, *reader.embedding_copies]
-        self._biases = [self._ours("token_head.vocabulary.bias"), getattr(reader, "second_bias", "")]
+        second_bias = getattr(reader, "second_bias", None)
+        self._biases = [self._ours("token_head.vocabulary.bias"), *([second_bias] if second_bias else [])]
         self._tied = [
             [*self._inputs, *[self.output] * is_tied],
             self._biases,
