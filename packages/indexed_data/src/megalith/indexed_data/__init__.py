@@ -4,6 +4,7 @@ from megalith.indexed_data._common.columns import Column
 from megalith.indexed_data._common.table_formats import table_format
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.hdf5.folder import Hdf5Samples, shard_records, write_hdf5
+from megalith.indexed_data.indexed.cache import user_cache
 from megalith.indexed_data.indexed.dataset import IndexedDataset
 from megalith.indexed_data.indexed.records import Records, RecordWriter, cached_records
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord
@@ -94,6 +95,7 @@ __all__ = [
     "table_format",
     "temperature_probabilities",
     "tokenizer_records",
+    "user_cache",
     "verify_dataset",
     "whole_documents",
     "write_hdf5",

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from megalith.train.interfaces.predict_job import Decoding
     from megalith.train.interfaces.simple import SimpleTask
     from megalith.train.interfaces.spec import Layout, ModelSpec, Prepared, Stages
-    from megalith.train.interfaces.task import Task
+    from megalith.train.interfaces.task import RunStart, Task
     from megalith.train.interfaces.transform import Site, Transform
     from megalith.train.model.specs.transformer import TransformerSpec
     from megalith.train.tasks.shared.text import open_tokenizer
@@ -51,6 +51,7 @@ __all__ = [
     "Rows",
     "Run",
     "RunConfig",
+    "RunStart",
     "Runner",
     "Samples",
     "Settings",
@@ -105,7 +106,7 @@ _EXPORTS = {
     "interfaces.predict_job": ("Decoding",),
     "interfaces.simple": ("SimpleTask",),
     "interfaces.spec": ("Layout", "ModelSpec", "Prepared", "Stages"),
-    "interfaces.task": ("Task",),
+    "interfaces.task": ("RunStart", "Task"),
     "interfaces.transform": ("Site", "Transform"),
     "model.specs.transformer": ("TransformerSpec",),
     "tasks.shared.text": ("open_tokenizer",),

@@ -21,6 +21,16 @@ def end_ids(config: ModelConfig, tokenizer: Tokenizer) -> list[int]:
     ]
 
 
+def classifier_pad_id(config: ModelConfig, tokenizer: Tokenizer | None) -> int | None:
+    """Returns the padding token that a GPT classifier gets in transformers, which reads the last other token.
+
+    It is None if the tokenizer ends each text with that token.
+    """
+    own = (getattr(tokenizer, f"{role}_id", None) for role in ("pad", "eos", "eod"))
+    pad = next((choice for choice in (*own, *getattr(config, "end_ids", ())) if choice is not None), None)
+    return None if tokenizer and tokenizer.template([-1])[-1] == pad else pad
+
+
 @dataclass(frozen=True)
 class PromptFormat:
     """Describes how a text becomes a model's input. It is stored as prompts.json."""

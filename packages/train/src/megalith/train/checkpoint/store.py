@@ -53,8 +53,8 @@ class StoredJob(Protocol):
     ) -> dict[str, str | None]:
         """Writes the model into a new folder, and returns its identity. The weights are any `checkpoint`'s."""
 
-    def save_text_handling(self, folder: Path) -> None:
-        """Writes the tokenizer and the prompt format, where the task has them."""
+    def save_beside_tensors(self, folder: Path) -> None:
+        """Writes the tokenizer, the prompt format and the task's own files, where it has them."""
 
 
 class Store:
@@ -210,7 +210,7 @@ class Store:
                     own |= save_frozen(frozen, draft, earlier, ranks)
                 shares = ranks.decide(own, lambda shares: [shares] + [[]] * (ranks.size - 1))
                 if is_first:
-                    self._job.save_text_handling(draft)
+                    self._job.save_beside_tensors(draft)
                     sums = {name: value for share in shares for name, value in share.items()}
                     others = [p for p in draft.iterdir() if p.is_file() and p.name not in sums]
                     sums |= {p.name: checkpoints.checksum(p) for p in others}

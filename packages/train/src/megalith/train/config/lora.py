@@ -1,13 +1,10 @@
 """Settings for low-rank adaptation."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from megalith.train.config.section import Section
-
-DEFAULTS: dict[str, Any] = {"optimizer.lr": 3e-4}
-"""The native fields that a run with LoRA gets unless it sets them. They win over those of its data."""
 
 Target = Literal["attention", "attention_qkv", "attention_output", "mlp", "mlp_in", "mlp_out"]
 _Targets = Annotated[

@@ -18,6 +18,8 @@ TASKS = {
     "tagging": "megalith.train.tasks.tagging",
     "spans": "megalith.train.tasks.spans",
     "chat": "megalith.train.tasks.chat",
+    "preference": "megalith.train.tasks.preference",
+    "reward": "megalith.train.tasks.reward",
 }
 """The folder of each `data.kind`. The first is the default."""
 

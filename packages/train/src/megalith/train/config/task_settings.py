@@ -63,6 +63,10 @@ class TaskData(Section):
     """Whether the task's files hold token ids already, so that no setting changes what they contain."""
     builds_indices: ClassVar[bool] = False
     """Whether the task keeps sample indices in `data.cache_dir`, which `check --build-indices` builds."""
+    model_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The fields of `model` that replace a pretrained model's, unless the run sets them."""
+    lora_defaults: ClassVar[Mapping[str, Any]] = {"optimizer.lr": 3e-4}
+    """The native fields that a run with LoRA gets unless it sets them. They win over those of `defaults`."""
 
     if TYPE_CHECKING:  # Each subclass declares the field itself, which decides its place in a stored config.
         kind: str

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from megalith.train.config import lora
 from megalith.train.config.data import data_class
 from megalith.train.migrations.later_defaults import defaults_begun_without
 
@@ -26,7 +25,7 @@ def with_defaults(values: Mapping[str, Any], resumed: Mapping[str, Any] = {}) ->
     init_from = values.get("init_from") or resumed.get("init_from")  # A resume may leave it out.
     defaults = dict(data_class(values).defaults({**values, "init_from": init_from}))
     if any(field.startswith("lora.") for field in given):
-        defaults |= lora.DEFAULTS
+        defaults |= data_class(values).lora_defaults
     if "batch.micro_size" in defaults and "batch.micro_size" not in given:
         defaults["batch.shared"] = (
             True  # The devices share the default batch, so more of them give the same result.

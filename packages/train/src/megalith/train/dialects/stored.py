@@ -32,14 +32,15 @@ def resumed_checkpoint(values: Mapping[str, Any]) -> Checkpoint | None:
 def with_model(values: dict[str, Any], resumed: Checkpoint | None) -> dict[str, Any]:
     """Adds the model fields that the settings leave out: those of the resumed checkpoint, or else of `init_from`."""
     source, has_own_model = values.get("init_from"), "model.num_layers" in values
+    for_task = dict(data_class(values).model_defaults)
     if resumed and resumed.config["model"] and (source is not None or not has_own_model):
         model = flatten(resumed.config["model"], "model.") | resumed.pretrained_settings
         if values.get("model.family") in (None, model["model.family"]):
-            return model | values
+            return model | for_task | values
     if source is not None:
         pretrained = _pretrained_config(values)
         _check_pretrained_suits(pretrained, values)
-        return flatten(_with_heads_for_task(pretrained, values), "model.") | values
+        return flatten(_with_heads_for_task(pretrained, values), "model.") | for_task | values
     has_files = "data.train.sources" in values or "data.train.files" in values
     if has_files and not has_own_model and ":" not in str(values.get("data.kind")):
         example = data_class(values).example_model

@@ -3,7 +3,8 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -60,12 +61,7 @@ class Engine:
         shards = parallel.shards()
         self.parameters_on_rank = sum(shard.tensor.numel() for shard in shards.values())
         if not job.resumed:
-            known = (
-                starting_weights(config, spec.config, job.task, world.side_channel)
-                if config.init_from and spec.config
-                else {}
-            )
-            parallel.load(blueprint.initial_weights(known))
+            self._load_initial_weights(job, blueprint)
         else:
             load_shards(self.weights(), job.resumed.path)
         self._trained = [
@@ -82,6 +78,24 @@ class Engine:
         )
         if job.resumed and config.checkpoint.load_optimizer:
             load_shards(self._optimizer_state(), job.resumed.path)
+
+    @contextmanager
+    def initial_weights(self, job: Job) -> Iterator[None]:
+        """Gives a resumed run's model the weights that it began with, and then those of its checkpoint again."""
+        if job.resumed:
+            self._load_initial_weights(job, Blueprint(job.spec, job.config))
+        yield
+        if job.resumed:
+            load_shards(self.weights(), job.resumed.path)
+
+    def _load_initial_weights(self, job: Job, blueprint: Blueprint) -> None:
+        config, model = job.config, job.spec.config
+        known = (
+            starting_weights(config, model, job.task, self._world.side_channel)
+            if model and config.init_from
+            else {}
+        )
+        self._parallel.load(blueprint.initial_weights(known))
 
     def weights(self) -> dict[str, Shard]:
         """This rank's part of them, and of the buffers, under their keys in a checkpoint."""

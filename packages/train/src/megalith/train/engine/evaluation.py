@@ -121,13 +121,16 @@ class Evaluator:
 
     @torch.no_grad()
     def _results(self, evaluation: Evaluation) -> dict[str, float]:
-        regularisers = self._job.spec.regularisers
-        found = (
-            self._watch(evaluation, evaluation.watches) if evaluation.watches else self._losses(evaluation)
-        )
-        losses = {name: value for name, value in found.items() if name not in regularisers}
-        scores = evaluation.score(self)
+        spec, found = self._job.spec, {}
+        if evaluation.watches:
+            found = self._watch(evaluation, evaluation.watches)
+        elif not evaluation.scores_losses:
+            found = self._losses(evaluation)
+        scores = dict(evaluation.score(self))
         self._watched = []
+        if evaluation.scores_losses:
+            found = {name: scores.pop(name) for name in spec.losses if name in scores}
+        losses = {name: value for name, value in found.items() if name not in spec.regularisers}
         if scores.keys() != evaluation.metrics.keys():
             raise TrainError(
                 f"an evaluation scores {[*scores]}, but its `metrics` are {[*evaluation.metrics]}."

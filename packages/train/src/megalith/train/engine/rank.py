@@ -5,12 +5,15 @@ import logging
 import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from megalith.parallel import World, join_world
 from megalith.train.callbacks.calling import Callbacks
+from megalith.train.callbacks.terminal import Terminal
 from megalith.train.checkpoint.run_folder import claim
 from megalith.train.checkpoint.store import Store
 from megalith.train.checkpoint.tensors import damage_among
@@ -18,11 +21,13 @@ from megalith.train.config.run import RunConfig
 from megalith.train.engine.agreement import check_shared_folder, other_checkpoint, shared_facts
 from megalith.train.engine.cpu_tuning import tune_cpu
 from megalith.train.engine.engine import Engine
+from megalith.train.engine.evaluation import Evaluator
 from megalith.train.engine.trainer import Trainer
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.callback import Row
 from megalith.train.interfaces.importing import importable
 from megalith.train.interfaces.randomness import keeping_random_state
+from megalith.train.interfaces.task import RunStart
 from megalith.train.model.partition import shard_limit
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.job import Job, prepare_job
@@ -102,6 +107,9 @@ def _train(job: Job, world: World, owns_process: bool) -> Row:
         notes.append(f"Warning: the checkpoint {job.resumed.path} is damaged: {damage}.")
         job = _prepare_again(job, job.resumed.path)
     engine = Engine(job, world)
+    if owns_process and world.device.type == "cpu":
+        tune_cpu(engine.model.module)
+    _start_task(job, world, engine)
     world.barrier()  # Every rank has read its weights, so the folder may change.
     with ExitStack() as stack:
         has_steps = job.timeline.last_step > job.progress.step
@@ -114,9 +122,27 @@ def _train(job: Job, world: World, owns_process: bool) -> Row:
         for note in (*notes, job.describe()):
             callbacks.note(note)
         stack.enter_context(callbacks)
-        if owns_process and world.device.type == "cpu":
-            tune_cpu(engine.model.module)
         return Trainer(job, world, engine, stack.enter_context(Store(job, world)), callbacks).run()
+
+
+def _start_task(job: Job, world: World, engine: Engine) -> None:
+    """Lets the task run the model before training. This comes before the run folder changes, since it may refuse."""
+
+    def samples_ahead() -> np.ndarray:
+        is_ahead = np.zeros(len(job.samples), bool)
+        for indices, _ in job.batches_ahead():
+            is_ahead[indices] = True
+        return np.flatnonzero(is_ahead)
+
+    start = RunStart(
+        runner=Evaluator(job, engine, world),
+        evaluations=[evaluation for part in job.evaluations.values() for evaluation in part],
+        ranks=world.size,
+        samples_ahead=samples_ahead,
+        initial_weights=partial(engine.initial_weights, job),
+        note=Terminal().note if world.rank == 0 else lambda _: None,
+    )
+    job.task.start(start)
 
 
 def _waste(job: Job, world: World) -> Iterator[str]:

@@ -2,11 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, NoReturn
-
-import numpy as np
 
 from megalith.parallel import World, load_shards
 from megalith.train.callbacks.calling import Callbacks
@@ -51,10 +48,10 @@ class Trainer:
             self._start()
         else:
             self._end_short_epoch()
-        loader = load_training(job, self._world, (indices for indices, _ in self._batches_ahead()))
+        loader = load_training(job, self._world, (indices for indices, _ in self._job.batches_ahead()))
         logging_seconds = 0.0
         with closing(loader), StopRequest() as request:
-            for batch_indices, next_position in self._batches_ahead():
+            for batch_indices, next_position in self._job.batches_ahead():
                 lr = self._learning_rate(self._config.schedule, self._config.optimizer.lr)
                 callbacks.call("before_step")
                 began = time.perf_counter()
@@ -97,7 +94,7 @@ class Trainer:
     def _end_short_epoch(self) -> None:
         """After a resume at a larger batch size, the rows that an epoch has left may make no batch."""
         progress, timeline, validation = self._progress, self._job.timeline, self._config.validation
-        batch = next(self._batches_ahead(), None)
+        batch = next(self._job.batches_ahead(), None)
         if batch is None or timeline.epochs is None or validation.every:
             return
         (indices, after), before, length = batch, progress.data_position, timeline.epochs.length
@@ -106,18 +103,6 @@ class Trainer:
         is_scored = "val_loss" in self._job.resumed.metrics
         if timeline.validates(validation, progress.step, before, progress.data_position) and not is_scored:
             self._log_evaluation(self._evaluator.evaluate("validation"))
-
-    def _batches_ahead(self) -> Iterator[tuple[np.ndarray, int]]:
-        """Each remaining step's sample indices, and the data position after it."""
-        order, timeline, progress = self._job.order, self._job.timeline, self._progress
-
-        def walk(step: int, consumed: int, position: int) -> Iterator[tuple[np.ndarray, int]]:
-            for _ in range(step, timeline.last_step):
-                indices, position = order.take(position, timeline.sizes.at(consumed))
-                consumed += len(indices)
-                yield indices, position
-
-        return walk(progress.step, progress.consumed_samples, progress.data_position)
 
     def _step(self, batch: RankBatch, lr: float, stops: bool) -> tuple[StepResult, float]:
         """Also returns the loss scale that it took."""
@@ -161,7 +146,7 @@ class Trainer:
             "parameters_on_rank": self._engine.parameters_on_rank,
             "skipped": result.skipped,
             **result.losses,
-            **result.statistics,
+            **job.task.logged(result.statistics, samples),
         }
         if self._peak_flops and (flops := job.spec.flops(result.work)):
             row["mfu"] = flops / seconds / self._peak_flops

@@ -12,7 +12,7 @@ from megalith.train.checkpoint.archives import write_nemo
 from megalith.train.checkpoint.destinations import check_destination
 from megalith.train.checkpoint.exports import naming, write_record
 from megalith.train.checkpoint.pretrained import Pretrained
-from megalith.train.checkpoint.prompts import end_ids
+from megalith.train.checkpoint.prompts import classifier_pad_id, end_ids
 from megalith.train.errors import TrainError
 
 logger = logging.getLogger("megalith.train")
@@ -87,10 +87,8 @@ def _token_ids(model: Pretrained, config: models.ModelConfig) -> dict[str, int |
     ids = {role: getattr(tokenizer, f"{role}_id", None) for role in ("bos", "eos", "eod", "pad")}
     if config.has_encoder or not getattr(config, "head", None):
         return ids
-    choices = (ids["pad"], ids["eos"], ids["eod"], *getattr(config, "end_ids", ()))
-    ids["pad"] = next((choice for choice in choices if choice is not None), None)
-    if tokenizer and tokenizer.template([-1])[-1] == ids["pad"]:
-        ids["pad"] = None
+    ids["pad"] = classifier_pad_id(config, tokenizer)
+    if ids["pad"] is None and any(ids[role] is not None for role in ("eos", "eod")):
         logger.warning(
             "The tokenizer ends each text with its padding token, which transformers would skip. So config.json has "
             "no pad_token_id, and transformers classifies one text at a time."

@@ -59,6 +59,8 @@ class Evaluation:
     """The samples to evaluate, each once."""
     watches: str | None = None
     """The name of a module whose outputs are kept while the loss is computed, so that `score` needs no second pass."""
+    scores_losses = False
+    """Whether `score` also returns the mean of each of the model's losses, so that they need no pass of their own."""
 
     def __init__(
         self,

@@ -1,8 +1,12 @@
 """The base class of tasks, built in or the user's own: what the trainer needs in order to train a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer
@@ -10,9 +14,24 @@ from megalith.train.checkpoint.checkpoints import Checkpoint
 from megalith.train.checkpoint.prompts import PromptFormat
 from megalith.train.config.run import RunConfig
 from megalith.train.interfaces.data import Portion, TrainingData
-from megalith.train.interfaces.evaluation import Evaluation, Part
+from megalith.train.interfaces.evaluation import Evaluation, Part, Runner
 from megalith.train.interfaces.plugin import Plugin
 from megalith.train.interfaces.spec import ModelSpec
+
+
+class RunStart(NamedTuple):
+    """Holds what a task may use before the first step. Every rank must make the same calls."""
+
+    runner: Runner
+    evaluations: Sequence[Evaluation]
+    """Those of validation and of the test."""
+    ranks: int
+    samples_ahead: Callable[[], np.ndarray]
+    """Returns the distinct indices of the samples that the remaining steps train on, in rising order."""
+    initial_weights: Callable[[], AbstractContextManager[None]]
+    """Returns a context in which the model has the weights that the run began with, even after a resume."""
+    note: Callable[[str], None]
+    """Shows a line to the user."""
 
 
 class Task(Plugin, ABC):
@@ -46,6 +65,19 @@ class Task(Plugin, ABC):
     def evaluations(self, part: Part) -> Sequence[Evaluation]:
         """Returns the sets to evaluate for "validation" or "test". It is not called for a part that is turned off."""
         return []
+
+    def start(self, start: RunStart) -> None:
+        """Runs the model once before training, as for a reference's outputs. It is called again after each resume."""
+
+    def save_state(self, folder: Path) -> None:
+        """Writes files of the task's own into a new checkpoint, where a resume finds them in `resumed.path`.
+
+        Only the first rank calls it, perhaps in the background.
+        """
+
+    def logged(self, statistics: Mapping[str, Any], samples: int) -> Mapping[str, Any]:
+        """Returns what a step logs of the model's statistics, which are sums over its samples."""
+        return statistics
 
     def tokens(self, work: Mapping[str, float]) -> tuple[float, float]:
         """Returns a step's tokens, with padding and without, from its `samples` and the spec's `work`."""

@@ -1,10 +1,11 @@
 """A run that has passed its checks and has its samples in order. This is what each rank is given."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from megalith.models import LazyWeights, save_model, shapes_of, write_folder
@@ -42,6 +43,18 @@ class Job(Review):
             ) from None
         config = with_values(review.config, hardware={"compile": choose_compile(review, samples, order)})
         return cls(**vars(review) | {"config": config}, samples=samples, order=order)
+
+    def batches_ahead(self) -> Iterator[tuple[np.ndarray, int]]:
+        """Yields each remaining step's sample indices, and the data position after it."""
+        order, timeline, progress = self.order, self.timeline, self.progress
+
+        def walk(step: int, consumed: int, position: int) -> Iterator[tuple[np.ndarray, int]]:
+            for _ in range(step, timeline.last_step):
+                indices, position = order.take(position, timeline.sizes.at(consumed))
+                consumed += len(indices)
+                yield indices, position
+
+        return walk(progress.step, progress.consumed_samples, progress.data_position)
 
     def describe(self) -> str:
         """Returns the line that announces the run: its model, devices, length and folder."""
@@ -91,6 +104,11 @@ class Job(Review):
             Adapter.of(self.config.model_dump(mode="json"), trained, self.frozen).save(folder)
         self.save_text_handling(folder)
         return self.identity(built_in)
+
+    def save_beside_tensors(self, folder: Path) -> None:
+        """Writes what a checkpoint holds apart from its tensors and its record."""
+        self.save_text_handling(folder)
+        self.task.save_state(folder)
 
     def save_text_handling(self, folder: Path) -> None:
         """Writes the tokenizer and the prompt format, where the task has them."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import megalith.indexed_data
+import megalith.models
 import megalith.tokenize
 from megalith.indexed_data import Records, RecordWriter, cached_records
 from megalith.tokenize import Tokenizer, definition_digest
@@ -65,15 +66,16 @@ def cached(
     """
 
     def key() -> object:
-        return _code_digest(), tokenizer and definition_digest(tokenizer), settings
+        return code_digest(), tokenizer and definition_digest(tokenizer), settings
 
     return cached_records(build, [file for file in files if file], key, cache_dir)
 
 
 @cache
-def _code_digest() -> str:
-    """Returns a digest of the code that makes examples, so that an upgrade never meets stale ones."""
-    libraries = [Path(str(package.__file__)).parent for package in (megalith.indexed_data, megalith.tokenize)]
+def code_digest() -> str:
+    """Returns a digest of the code that makes examples and runs models, so that no upgrade meets a stale cache."""
+    packages = megalith.indexed_data, megalith.models, megalith.tokenize
+    libraries = [Path(str(package.__file__)).parent for package in packages]
     train = Path(__file__).parents[2]
     digest = hashlib.sha256()
     for folder in (*libraries, train):

@@ -1,0 +1,200 @@
+"""The reference model's log-probabilities: computed once before training, cached, and kept in each checkpoint."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from megalith.indexed_data import user_cache
+from megalith.train._common.atomic import replacing
+from megalith.train.checkpoint.checkpoints import Checkpoint
+from megalith.train.checkpoint.pretrained import Pretrained
+from megalith.train.config.run import RunConfig
+from megalith.train.errors import TrainError, is_user_error
+from megalith.train.interfaces.data import digest_of
+from megalith.train.interfaces.evaluation import Evaluation
+from megalith.train.interfaces.task import RunStart
+from megalith.train.tasks.preference.objective import PreferenceObjective
+from megalith.train.tasks.shared.preferences.objective import PairSamples
+from megalith.train.tasks.shared.preferences.pairs import PairSet
+from megalith.train.tasks.shared.preferences.scoring import joined
+from megalith.train.tasks.shared.streaming import code_digest
+
+REFERENCE_KEY = "reference"
+"""The key of `Task.identity` under which a model keeps its `ReferenceModel`."""
+
+# The name has the format's version. It holds [pairs, 2] under each file's digest, with NaN for pairs not yet needed.
+_FILE = "reference-1.safetensors"
+_BATCHES_AT_ONCE = 16
+_SECONDS_BETWEEN_NOTES = 60
+
+
+@dataclass(frozen=True)
+class ReferenceModel:
+    """Names the model that a run started from."""
+
+    location: str | None
+    """None stands for the random weights of `seed`."""
+    hparams: str | None
+    seed: int
+    digest: str | None = None
+    """Of its weights, once they have been read."""
+
+    @classmethod
+    def of(cls, config: RunConfig) -> "ReferenceModel":
+        """Returns the model that a new run starts from, by a name that holds in any working directory."""
+        location = config.init_from and Pretrained(config.init_from, config.init_hparams).location
+        return cls(_absolute(location), _absolute(config.init_hparams), config.seed)
+
+    @classmethod
+    def recorded(cls, identity: Mapping[str, str | None]) -> "ReferenceModel | None":
+        """Returns the one that a `Task.identity` has, if it has any."""
+        stored = identity.get(REFERENCE_KEY)
+        return cls(**json.loads(stored)) if stored else None
+
+    def as_json(self) -> str:
+        """Returns what `recorded` reads."""
+        return json.dumps(asdict(self))
+
+
+def weights_digest(model: Pretrained) -> str:
+    """Returns a digest of all of a model's weights, which it reads one at a time."""
+    digest, weights = hashlib.sha256(), model.weights()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].float().contiguous().numpy().data)
+    return digest.hexdigest()[:32]
+
+
+class Reference:
+    """Holds two numbers for each pair, so that no second model is needed while training."""
+
+    def __init__(self, config: RunConfig, resumed: Checkpoint | None) -> None:
+        self._config = config
+        self.model = (resumed and ReferenceModel.recorded(resumed.identity)) or ReferenceModel.of(config)
+        self._known = load_file(resumed.path / _FILE) if resumed and _FILE in resumed.checksums else {}
+
+    def __call__(self, pairs: PairSet, numbers: np.ndarray) -> np.ndarray:
+        """Returns [pairs, 2], the log-probabilities of these pairs' answers. They are NaN until `complete` has run."""
+        return self._of(pairs)[numbers]
+
+    def save(self, folder: Path) -> None:
+        """Writes all that is known into a checkpoint's folder."""
+        (folder / _FILE).write_bytes(save(self._known))
+
+    def complete(
+        self, needed: Sequence[tuple[PairSet, np.ndarray]], objective: PreferenceObjective, start: RunStart
+    ) -> None:
+        """Finds the values of the needed pairs that lack them, in the cache or with the run's initial weights.
+
+        Every rank must call this.
+        """
+        with ExitStack() as stack:
+            is_checked = is_loaded = False
+            for pairs, numbers in needed:
+                if not len(numbers := numbers[np.isnan(self._of(pairs)[numbers, 0])]):
+                    continue
+                if not is_checked:
+                    self.model, is_checked = start.runner.once(lambda: self._checked_model(pairs)), True  # noqa: B023
+                file = self._cache_file(pairs, numbers, start.ranks)
+                if (values := start.runner.once(lambda: _read_cache(file, len(numbers)))) is None:  # noqa: B023
+                    if not is_loaded:
+                        stack.enter_context(start.initial_weights())
+                        is_loaded = True
+                    values = self._compute(pairs, numbers, objective, start)
+                    start.runner.once(lambda: _write_cache(file, values))  # noqa: B023
+                self._of(pairs)[numbers] = values
+
+    def _of(self, pairs: PairSet) -> np.ndarray:
+        if pairs.digest not in self._known:
+            self._known[pairs.digest] = np.full((len(pairs), 2), np.nan, np.float32)
+        return self._known[pairs.digest]
+
+    def _checked_model(self, pairs: PairSet) -> ReferenceModel:
+        """Returns the reference with its digest. Raises if a resumed run's `init_from` is gone or has changed."""
+        config = self._config
+        problem = "has other weights now" if config.init_from else f"came from `seed`={self.model.seed}"
+        try:
+            source = config.init_from and Pretrained(config.init_from, config.init_hparams)
+            digest = weights_digest(source) if source else f"seed {config.seed}"
+        except Exception as error:
+            if not (self.model.digest and is_user_error(error)):
+                raise
+            digest, problem = "", "cannot be read any more"
+        if self.model.digest not in (None, digest):
+            raise TrainError(
+                f"{pairs.file} has pairs that the checkpoint holds no reference for, and the model that the run "
+                f"started from, {config.init_from or 'a random one'}, {problem}. Restore it, or resume with the "
+                "files and the length that the run had."
+            )
+        return replace(self.model, digest=digest)
+
+    def _cache_file(self, pairs: PairSet, numbers: np.ndarray, ranks: int) -> Path:
+        """Returns the entry for these pairs. Its key has all that changes even their rounding, so it changes no run."""
+        config, rows = self._config, hashlib.sha256(numbers.tobytes()).hexdigest()
+        hardware = config.hardware.model_dump(exclude={"timeout_minutes"})
+        device = torch.cuda.get_device_name() if torch.cuda.is_initialized() else "cpu"
+        how = config.precision, config.parallel, config.batch, config.lora is None, hardware, device, ranks
+        key = digest_of(
+            self.model.digest, config.model, pairs.digest, rows, how, torch.__version__, code_digest()
+        )
+        folder = getattr(config.data, "cache_dir", None)
+        return (
+            Path(folder).expanduser() if folder else user_cache("references")
+        ) / f"reference-{key}.safetensors"
+
+    def _compute(
+        self, pairs: PairSet, numbers: np.ndarray, objective: PreferenceObjective, start: RunStart
+    ) -> np.ndarray:
+        """Returns the engine's log-probabilities of these pairs. Every rank must call this."""
+        start.note(f"Computing the reference's log-probabilities of {len(numbers):,} pairs of {pairs.file}.")
+        micro_size, global_size = self._config.batch.micro_size, self._config.batch.global_size or 1
+        results, noted = [], time.monotonic()
+        for first in range(0, len(numbers), step := _BATCHES_AT_ONCE * global_size):
+            part = Evaluation(PairSamples([pairs]), micro_size=micro_size, global_size=global_size)
+            part.indices = numbers[first : first + step]
+            results += start.runner.read(part, objective.log_probs)
+            if time.monotonic() - noted > _SECONDS_BETWEEN_NOTES:
+                start.note(f"  {first + len(part.indices):,} of {len(numbers):,} pairs")
+                noted = time.monotonic()
+        values = joined(results)["log_probs"].numpy()
+        if not (is_finite := np.isfinite(values).all(1)).all():
+            raise TrainError(
+                f"{pairs.place(numbers[is_finite.argmin()])}: the model that the run starts from gives this pair no "
+                "finite log-probability. Use a wider `precision.dtype`, or a model that has not diverged."
+            )
+        return values
+
+
+def _absolute(name: str | None) -> str | None:
+    is_local = name and os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111  Never raises.
+    return str(Path(name).expanduser().resolve()) if name and is_local else name
+
+
+def _read_cache(file: Path, count: int) -> np.ndarray | None:
+    """Returns a cache entry's values, or None if it is absent or damaged."""
+    with suppress(OSError, SafetensorError):
+        for name, values in load_file(file).items():
+            if name == _checksum(values) and values.shape == (count, 2):
+                return values
+    return None
+
+
+def _write_cache(file: Path, values: np.ndarray) -> None:
+    with suppress(OSError):  # The run needs no cache, since its checkpoints have the values.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as draft:
+            draft.write_bytes(save({_checksum(values): values}))
+
+
+def _checksum(values: np.ndarray) -> str:
+    return hashlib.sha256(values.tobytes()).hexdigest()
