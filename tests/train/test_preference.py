@@ -212,10 +212,15 @@ def test_test_measures_from_the_recorded_reference_or_says_that_it_cannot(folder
 
 @pytest.mark.parametrize(
     "model",
-    ["model.positions=alibi", "model.window=5", "model.moe.num_experts=2 model.moe.capacity_factor=1"],
+    [
+        "model.max_positions=36",
+        "model.positions=alibi",
+        "model.window=5",
+        "model.moe.num_experts=2 model.moe.capacity_factor=1",
+    ],
 )
 def test_an_answers_reward_does_not_depend_on_the_other_answer(folder, tmp_path, model):
-    """These models would tell if the answers met in their row. They start from random weights."""
+    """These models would tell if the answers met in their row. The first has fewer positions than that row has tokens."""
     sizes = (
         "model.family=gpt model.num_layers=2 model.hidden_size=16 model.num_heads=2 model.max_positions=80"
     )

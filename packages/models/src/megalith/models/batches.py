@@ -46,7 +46,8 @@ def prepare_batch(config: ModelConfig, batch: Mapping[str, Tensor | np.ndarray])
     tokens = _field(fields, "tokens")
     lengths = _field(fields, "lengths", tokens.shape[:1])
     _check_range("lengths", lengths, 0, tokens.shape[1] + 1, "the batch's width")
-    packing = _trimmed(config, lengths)
+    # A row of branches may be longer than any sequence in it, and its positions are checked instead.
+    packing = _trimmed(None if "branches" in fields else config, lengths)
     inputs = {"tokens": _token_ids(config, tokens, packing), "real": packing.real, "slots": packing.slots}
     if head:
         if head.embedding:
@@ -189,11 +190,12 @@ def _field(fields: dict[str, Tensor], key: str, shape: torch.Size | None = None)
     return values
 
 
-def _trimmed(config: TransformerConfig, lengths: Tensor) -> Packing:
+def _trimmed(config: TransformerConfig | None, lengths: Tensor) -> Packing:
     """Returns the packing of these lengths. An empty row keeps one token, since attention needs a key."""
     lengths = lengths.clamp(min=1)
     longest = int(lengths.max())
-    check_length(config, longest)
+    if config:
+        check_length(config, longest)
     return Packing.from_lengths(lengths, longest)
 
 

@@ -58,7 +58,9 @@ def round_inputs(
     sides = [prefix for prefix in ("", "decoder_") if f"{prefix}real" in inputs]
     exact = [Packing(inputs[f"{prefix}real"], inputs[f"{prefix}slots"]) for prefix in sides]
     is_whole = len(exact) == 1 and exact[0].is_full() and exact[0].real.shape[1] == whole_length
-    packings = exact if is_whole else _with_filler_rows(exact, config.position_limit)
+    # Only rows that have no positions of their own are bound by the model's.
+    limit = None if "prefix_owners" in inputs else config.position_limit
+    packings = exact if is_whole else _with_filler_rows(exact, limit)
     for prefix, packing in zip(sides, packings, strict=True):
         rounded[f"{prefix}real"], rounded[f"{prefix}slots"] = packing
     if "decoder_tokens" in inputs:
