@@ -220,7 +220,7 @@ def test_test_measures_from_the_recorded_reference_or_says_that_it_cannot(folder
     ],
 )
 def test_an_answers_reward_does_not_depend_on_the_other_answer(folder, tmp_path, model):
-    """These models would tell if the answers met in their row. The first has fewer positions than that row has tokens."""
+    """These models would tell if the answers met in their row. The first has fewer positions than that row."""
     sizes = (
         "model.family=gpt model.num_layers=2 model.hidden_size=16 model.num_heads=2 model.max_positions=80"
     )

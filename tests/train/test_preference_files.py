@@ -12,7 +12,7 @@ from megalith.tokenize import load_tokenizer
 from megalith.train import TrainError
 from megalith.train.tasks.preference.objective import AnswerEncoder
 from megalith.train.tasks.shared.preferences.pairs import read_pairs
-from megalith.train.tasks.shared.preferences.settings import PairFormat
+from megalith.train.tasks.shared.preferences.settings import ComparisonFormat
 from megalith.train.tasks.shared.preferences.table import Comparison
 from megalith.train.tasks.shared.showing import marked
 from tests.formats import every_format
@@ -39,7 +39,7 @@ def read(tokenizer, tmp_path):
 
     def texts(rows, **form):
         file = write_lines(tmp_path / "pairs.jsonl", rows) if isinstance(rows, list) else rows
-        encoder = AnswerEncoder(tokenizer, MODEL, PairFormat(**form), datetime.now())
+        encoder = AnswerEncoder(tokenizer, MODEL, ComparisonFormat(**form), datetime.now())
         pairs = read_pairs(str(file), encoder, is_training=True)
         return [
             [marked(tokenizer, ids.tolist(), marks) for ids, marks in pairs[n]] for n in range(len(pairs))
@@ -112,7 +112,7 @@ TEXTS = st.text("ab", min_size=1, max_size=12)
 def test_any_cut_leaves_a_common_prompt_and_the_start_of_each_answer(
     tokenizer, prompt, one, other, length, side
 ):
-    encoder = AnswerEncoder(tokenizer, MODEL, PairFormat(max_length=length, cut=side), datetime.now())
+    encoder = AnswerEncoder(tokenizer, MODEL, ComparisonFormat(max_length=length, cut=side), datetime.now())
     ((row, whole),) = encoder.encode([Comparison("here", prompt, [one, other])])
     cut = encoder.fit(row, whole)
     assert cut[0].ids[cut[0].marks == 0].tolist() == cut[1].ids[cut[1].marks == 0].tolist() != []

@@ -11,14 +11,14 @@ from torch.nn import functional as F
 from megalith.models import FinalStates, ModelConfig, linear_log_probs
 from megalith.train.errors import TrainError
 from megalith.train.tasks.preference.settings import PreferenceLoss
-from megalith.train.tasks.shared.preferences.encoder import PairEncoder, Tokens
-from megalith.train.tasks.shared.preferences.objective import PairObjective, PairValues, padded
+from megalith.train.tasks.shared.preferences.encoder import ComparisonEncoder, Tokens
+from megalith.train.tasks.shared.preferences.objective import ComparisonObjective, PairValues, padded
 from megalith.train.tasks.shared.preferences.table import Comparison
 
 _NO_LABEL = -1
 
 
-class AnswerEncoder(PairEncoder):
+class AnswerEncoder(ComparisonEncoder):
     """Tokenizes pairs for their answers' log-probabilities, so that each sequence ends where its answer does."""
 
     def encode_alike(self, rows: Sequence[Comparison]) -> Iterator[list[Tokens]]:
@@ -49,7 +49,7 @@ class _Segment(NamedTuple):
         return cls(sequence.ids[start:stop], labels, np.arange(start, stop))
 
 
-class PreferenceObjective(PairObjective):
+class PreferenceObjective(ComparisonObjective):
     """Compares the log-probabilities of a pair's answers, less those of the reference, which a batch has as `baseline`.
 
     A pair is one row: the tokens that both sequences start with, then the rest of the chosen one, then the rest of the

@@ -24,8 +24,8 @@ from megalith.train.interfaces.data import digest_of
 from megalith.train.interfaces.evaluation import Evaluation
 from megalith.train.interfaces.task import RunStart
 from megalith.train.tasks.preference.objective import PreferenceObjective
-from megalith.train.tasks.shared.preferences.objective import PairSamples
-from megalith.train.tasks.shared.preferences.pairs import PairSet
+from megalith.train.tasks.shared.preferences.objective import ComparisonSamples
+from megalith.train.tasks.shared.preferences.pairs import ComparisonSet
 from megalith.train.tasks.shared.preferences.scoring import joined
 from megalith.train.tasks.shared.streaming import code_digest
 
@@ -83,7 +83,7 @@ class Reference:
         self.model = (resumed and ReferenceModel.recorded(resumed.identity)) or ReferenceModel.of(config)
         self._known = load_file(resumed.path / _FILE) if resumed and _FILE in resumed.checksums else {}
 
-    def __call__(self, pairs: PairSet, numbers: np.ndarray) -> np.ndarray:
+    def __call__(self, pairs: ComparisonSet, numbers: np.ndarray) -> np.ndarray:
         """Returns [pairs, 2], the log-probabilities of these pairs' answers. They are NaN until `complete` has run."""
         return self._of(pairs)[numbers]
 
@@ -92,7 +92,10 @@ class Reference:
         (folder / _FILE).write_bytes(save(self._known))
 
     def complete(
-        self, needed: Sequence[tuple[PairSet, np.ndarray]], objective: PreferenceObjective, start: RunStart
+        self,
+        needed: Sequence[tuple[ComparisonSet, np.ndarray]],
+        objective: PreferenceObjective,
+        start: RunStart,
     ) -> None:
         """Finds the values of the needed pairs that lack them, in the cache or with the run's initial weights.
 
@@ -114,12 +117,12 @@ class Reference:
                     start.runner.once(lambda: _write_cache(file, values))  # noqa: B023
                 self._of(pairs)[numbers] = values
 
-    def _of(self, pairs: PairSet) -> np.ndarray:
+    def _of(self, pairs: ComparisonSet) -> np.ndarray:
         if pairs.digest not in self._known:
             self._known[pairs.digest] = np.full((len(pairs), 2), np.nan, np.float32)
         return self._known[pairs.digest]
 
-    def _checked_model(self, pairs: PairSet) -> ReferenceModel:
+    def _checked_model(self, pairs: ComparisonSet) -> ReferenceModel:
         """Returns the reference with its digest. Raises if a resumed run's `init_from` is gone or has changed."""
         config = self._config
         problem = "has other weights now" if config.init_from else f"came from `seed`={self.model.seed}"
@@ -138,7 +141,7 @@ class Reference:
             )
         return replace(self.model, digest=digest)
 
-    def _cache_file(self, pairs: PairSet, numbers: np.ndarray, ranks: int) -> Path:
+    def _cache_file(self, pairs: ComparisonSet, numbers: np.ndarray, ranks: int) -> Path:
         """Returns the entry for these pairs. Its key has all that changes even their rounding, so it changes no run."""
         config, rows = self._config, hashlib.sha256(numbers.tobytes()).hexdigest()
         hardware = config.hardware.model_dump(exclude={"timeout_minutes"})
@@ -153,14 +156,14 @@ class Reference:
         ) / f"reference-{key}.safetensors"
 
     def _compute(
-        self, pairs: PairSet, numbers: np.ndarray, objective: PreferenceObjective, start: RunStart
+        self, pairs: ComparisonSet, numbers: np.ndarray, objective: PreferenceObjective, start: RunStart
     ) -> np.ndarray:
         """Returns the engine's log-probabilities of these pairs. Every rank must call this."""
         start.note(f"Computing the reference's log-probabilities of {len(numbers):,} pairs of {pairs.file}.")
         micro_size, global_size = self._config.batch.micro_size, self._config.batch.global_size or 1
         results, noted = [], time.monotonic()
         for first in range(0, len(numbers), step := _BATCHES_AT_ONCE * global_size):
-            part = Evaluation(PairSamples([pairs]), micro_size=micro_size, global_size=global_size)
+            part = Evaluation(ComparisonSamples([pairs]), micro_size=micro_size, global_size=global_size)
             part.indices = numbers[first : first + step]
             results += start.runner.read(part, objective.log_probs)
             if time.monotonic() - noted > _SECONDS_BETWEEN_NOTES:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
 from megalith.train.config.section import Section
-from megalith.train.tasks.shared.preferences.settings import PairData
+from megalith.train.tasks.shared.preferences.settings import ComparisonData
 
 LOSS_KEY = "preference_loss"
 """The key of `Task.identity` under which a model keeps its `PreferenceLoss`."""
@@ -52,7 +52,7 @@ class PreferenceLoss(Section):
         return self
 
 
-class PreferenceData(PreferenceLoss, PairData):
+class PreferenceData(PreferenceLoss, ComparisonData):
     """The `data` section for preference tuning of a GPT."""
 
     families: ClassVar[tuple[str, ...]] = ("gpt",)

@@ -14,15 +14,15 @@ from megalith.train.tasks.preference.objective import AnswerEncoder, PreferenceO
 from megalith.train.tasks.preference.reference import REFERENCE_KEY, Reference
 from megalith.train.tasks.preference.settings import LOSS_KEY, PreferenceData, PreferenceLoss
 from megalith.train.tasks.shared.chats.tokenizer import with_turn_end
-from megalith.train.tasks.shared.preferences.objective import PairSamples
-from megalith.train.tasks.shared.preferences.pairs import PairSet
-from megalith.train.tasks.shared.preferences.task import PairTask
+from megalith.train.tasks.shared.preferences.objective import ComparisonSamples
+from megalith.train.tasks.shared.preferences.pairs import ComparisonSet
+from megalith.train.tasks.shared.preferences.task import ComparisonTask
 
 # The reference of so few pairs is computed even if the run ends before it meets them, so that it can be extended.
 _FEW_PAIRS = 256
 
 
-class PreferenceTask(PairTask):
+class PreferenceTask(ComparisonTask):
     """DPO, IPO and SimPO. The reference is the model that the run started from, even after a resume."""
 
     encoder_class = AnswerEncoder
@@ -45,9 +45,9 @@ class PreferenceTask(PairTask):
         """Returns the settings of the loss, as JSON."""
         return self.data.model_dump_json(include=set(PreferenceLoss.model_fields), exclude_defaults=True)
 
-    def samples_of(self, sets: list[PairSet]) -> PairSamples:
+    def samples_of(self, sets: list[ComparisonSet]) -> ComparisonSamples:
         """Returns the samples of some files, with the reference's log-probabilities if the loss has any."""
-        return PairSamples(sets, self._reference if self.data.has_reference else None)
+        return ComparisonSamples(sets, self._reference if self.data.has_reference else None)
 
     def start(self, start: RunStart) -> None:
         """Finds the reference's log-probabilities of the pairs that the run will train on or evaluate."""
@@ -59,7 +59,7 @@ class PreferenceTask(PairTask):
         owners, numbers = self.samples.locate(rows)
         needed = [(pairs, numbers[owners == owner]) for owner, pairs in enumerate(self.samples.sets)]
         for evaluation in start.evaluations:
-            assert isinstance(evaluation.source, PairSamples)
+            assert isinstance(evaluation.source, ComparisonSamples)
             needed.append((evaluation.source.sets[0], evaluation.indices))
         self._reference.complete(needed, self.objective, start)
 

@@ -17,19 +17,19 @@ from megalith.train.interfaces.test_job import TestRequest, TestResult
 from megalith.train.tasks.preference.objective import AnswerEncoder, PreferenceObjective
 from megalith.train.tasks.preference.reference import ReferenceModel, weights_digest
 from megalith.train.tasks.preference.settings import LOSS_KEY, PreferenceLoss
-from megalith.train.tasks.shared.preferences.objective import PairSamples
+from megalith.train.tasks.shared.preferences.objective import ComparisonSamples
 from megalith.train.tasks.shared.preferences.scoring import (
     COLUMNS,
     SCORES,
     TEST_OPTIONS,
-    PairTest,
+    ComparisonTest,
     holds_pairs,
 )
 
 logger = logging.getLogger("megalith.train")
 
 
-class PreferenceTest(PairTest):
+class PreferenceTest(ComparisonTest):
     """Gives the scores of a preference run's validation. A model with no reference is scored by likelihood alone."""
 
     objective: PreferenceObjective
@@ -77,7 +77,7 @@ class PreferenceTest(PairTest):
             del reference_runner
             sets, self._reference = self.samples.sets, None
             by_set = dict(zip(sets, np.split(values, np.cumsum(self.samples.lengths)[:-1]), strict=True))
-            self.samples = PairSamples(sets, lambda pairs, numbers: by_set[pairs][numbers])
+            self.samples = ComparisonSamples(sets, lambda pairs, numbers: by_set[pairs][numbers])
         return super().run(runner)
 
     def _load(self, reference: ReferenceModel, device: torch.device) -> Any:

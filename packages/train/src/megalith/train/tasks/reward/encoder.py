@@ -9,12 +9,12 @@ from megalith.tokenize import EncodedChat, RenderedChat
 from megalith.train.checkpoint.prompts import classifier_pad_id
 from megalith.train.tasks.labelled.special_tokens import TokenTemplate
 from megalith.train.tasks.shared.cutting import cut_to, without_middle
-from megalith.train.tasks.shared.preferences.encoder import PairEncoder, Tokens
+from megalith.train.tasks.shared.preferences.encoder import ComparisonEncoder, Tokens
 from megalith.train.tasks.shared.preferences.table import Comparison
 from megalith.train.tasks.shared.streaming import chunks
 
 
-class RewardEncoder(PairEncoder):
+class RewardEncoder(ComparisonEncoder):
     """Gives a GPT all that the chat template writes. An encoder gets the prompt and the answer as a pair of texts."""
 
     reads_margin = True

@@ -10,10 +10,10 @@ from torch.nn import functional as F
 
 from megalith.models import FinalStates, ModelConfig
 from megalith.train.tasks.shared.preferences.encoder import Tokens
-from megalith.train.tasks.shared.preferences.objective import PairObjective, PairValues, padded
+from megalith.train.tasks.shared.preferences.objective import ComparisonObjective, PairValues, padded
 
 
-class RewardObjective(PairObjective):
+class RewardObjective(ComparisonObjective):
     """A pair's loss is -log sigmoid(chosen score - rejected score - margin). Each sequence is a row of its own."""
 
     losses = ("reward_loss",)

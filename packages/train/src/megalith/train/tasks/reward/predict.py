@@ -19,7 +19,7 @@ from megalith.train.tasks.shared.chats.settings import ChatColumns
 from megalith.train.tasks.shared.chats.tables import ChatTable, Conversation
 from megalith.train.tasks.shared.cutting import warn_of_cuts
 from megalith.train.tasks.shared.preferences.scoring import COLUMNS, columns_for, like_training
-from megalith.train.tasks.shared.preferences.table import Comparison, PairTable, has_pairs
+from megalith.train.tasks.shared.preferences.table import Comparison, ComparisonTable, has_pairs
 from megalith.train.tasks.shared.text_inputs import read_text_inputs
 
 _CHAT_COLUMNS = ("messages", "prompt", "response", "context")
@@ -43,7 +43,7 @@ class RewardPrediction(PredictJob):
             is_pairs = not columns.keys() - set(COLUMNS) and has_pairs(file, pair_columns)
             if is_pairs or columns.keys() & {"chosen", "rejected"}:
                 form = like_training(self.model, RewardEncoder, columns=pair_columns).form
-                return list(PairTable(file, form, is_training=False, reads_margin=False))
+                return list(ComparisonTable(file, form, is_training=False, reads_margin=False))
             named: dict[str, Any] = {role: columns.get(role) for role in _CHAT_COLUMNS}
             chat_columns = ChatColumns(**named, ignore=pair_columns.ignore)
             if any(named.values()) or is_chat_file(file, chat_columns):

@@ -5,13 +5,13 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeFloat
 
-from megalith.train.tasks.shared.preferences.settings import PairData
+from megalith.train.tasks.shared.preferences.settings import ComparisonData
 
 CENTER_KEY = "center_weight"
 """The key of `Task.identity` under which a reward model keeps `data.center_weight`."""
 
 
-class RewardData(PairData):
+class RewardData(ComparisonData):
     """The `data` section for training a reward model."""
 
     families: ClassVar[tuple[str, ...]] = ("gpt", "bert")

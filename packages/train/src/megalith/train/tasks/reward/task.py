@@ -4,10 +4,10 @@ from megalith.models import ModelConfig, task_head
 from megalith.train.tasks.reward.encoder import RewardEncoder
 from megalith.train.tasks.reward.objective import RewardObjective
 from megalith.train.tasks.reward.settings import CENTER_KEY, RewardData
-from megalith.train.tasks.shared.preferences.task import PairTask
+from megalith.train.tasks.shared.preferences.task import ComparisonTask
 
 
-class RewardTask(PairTask):
+class RewardTask(ComparisonTask):
     """A reward model, which is a sequence classifier with one output."""
 
     encoder_class = RewardEncoder

@@ -6,10 +6,10 @@ from megalith.train.interfaces.test_job import TestRequest
 from megalith.train.tasks.reward.encoder import RewardEncoder
 from megalith.train.tasks.reward.objective import RewardObjective, scores_answers
 from megalith.train.tasks.reward.settings import CENTER_KEY
-from megalith.train.tasks.shared.preferences.scoring import COLUMNS, TEST_OPTIONS, PairTest, holds_pairs
+from megalith.train.tasks.shared.preferences.scoring import COLUMNS, TEST_OPTIONS, ComparisonTest, holds_pairs
 
 
-class RewardTest(PairTest):
+class RewardTest(ComparisonTest):
     """Gives the loss, the accuracy and the margin of any model whose head has one output."""
 
     @classmethod

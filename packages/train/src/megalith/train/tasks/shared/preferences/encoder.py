@@ -15,7 +15,7 @@ from megalith.train.errors import TrainError
 from megalith.train.tasks.shared.chats.encoder import ChatEncoder
 from megalith.train.tasks.shared.chats.tables import Conversation
 from megalith.train.tasks.shared.cutting import both_ends, without_middle
-from megalith.train.tasks.shared.preferences.settings import PairFormat
+from megalith.train.tasks.shared.preferences.settings import ComparisonFormat
 from megalith.train.tasks.shared.preferences.table import Comparison
 from megalith.train.tasks.shared.streaming import chunks
 
@@ -32,7 +32,7 @@ class Tokens(NamedTuple):
         return Tokens(self.ids[positions], self.marks[positions])
 
 
-class PairEncoder:
+class ComparisonEncoder:
     """Tokenizes comparisons for a GPT. An answer's tokens are those that chat tuning would train.
 
     `now` is the time for templates that write the date. A subclass decides what its model reads of each sequence.
@@ -40,7 +40,9 @@ class PairEncoder:
 
     reads_margin: ClassVar[bool] = False
 
-    def __init__(self, tokenizer: Tokenizer, model: ModelConfig, form: PairFormat, now: datetime) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, model: ModelConfig, form: ComparisonFormat, now: datetime
+    ) -> None:
         self.tokenizer, self.model, self.form, self.now = tokenizer, model, form, now
         self.max_length = form.length_for(model)
 

@@ -13,9 +13,9 @@ from megalith.models import FinalStates, ModelConfig
 from megalith.train.interfaces.objective import Objective, Positions
 from megalith.train.interfaces.spec import Prepared
 from megalith.train.model.specs.transformer import TransformerSpec
-from megalith.train.tasks.shared.preferences.pairs import PairSet
+from megalith.train.tasks.shared.preferences.pairs import ComparisonSet
 
-Baseline = Callable[[PairSet, np.ndarray], np.ndarray]
+Baseline = Callable[[ComparisonSet, np.ndarray], np.ndarray]
 """Returns [pairs, 2] for some pairs of a set: what is subtracted from the model's score of each answer."""
 
 
@@ -28,16 +28,16 @@ class PairValues(NamedTuple):
     """[pairs] for each term of the loss."""
 
 
-class PairSamples(Concatenation):
+class ComparisonSamples(Concatenation):
     """The pairs of several files. A batch has each pair's sequences, its margin and its baseline."""
 
-    def __init__(self, sets: Sequence[PairSet], baseline: Baseline | None = None) -> None:
+    def __init__(self, sets: Sequence[ComparisonSet], baseline: Baseline | None = None) -> None:
         sources: Any = sets
         super().__init__(sources)
         self.sets, self._baseline = sets, baseline
 
     def batch(self, indices: np.ndarray) -> dict[str, Any]:
-        """Returns these pairs, in the form that `PairSpec.prepare` takes."""
+        """Returns these pairs, in the form that `ComparisonSpec.prepare` takes."""
         owners, numbers = self.locate(indices)
         margins, baseline = np.zeros(len(indices), np.float32), np.zeros((len(indices), 2), np.float32)
         for owner in np.unique(owners):
@@ -50,7 +50,7 @@ class PairSamples(Concatenation):
         return {"pairs": sequences, "lengths": lengths, "margins": margins, "baseline": baseline}
 
 
-class PairObjective(Objective):
+class ComparisonObjective(Objective):
     """A loss that is a mean over pairs. Each step also logs the accuracy, the margin and both answers' rewards."""
 
     statistics = dict.fromkeys(("accuracy", "margin", "chosen_reward", "rejected_reward"), torch.zeros(()))
@@ -61,7 +61,7 @@ class PairObjective(Objective):
 
     @abstractmethod
     def lay_out(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the model's batch for one of `PairSamples`, with its own [pairs, ...] tensors as `pair_inputs`."""
+        """Returns the model's batch for some pairs, with its own [pairs, ...] tensors as `pair_inputs`."""
 
     @abstractmethod
     def pair_values(self, states: FinalStates, inputs: Mapping[str, Tensor]) -> PairValues:
@@ -83,12 +83,12 @@ class PairObjective(Objective):
         return {**losses, **statistics_of(rewards)}
 
 
-class PairSpec(TransformerSpec):
-    """A model that takes the batches of `PairSamples`."""
+class ComparisonSpec(TransformerSpec):
+    """A model that takes the batches of `ComparisonSamples`."""
 
-    objective: PairObjective
+    objective: ComparisonObjective
 
-    def __init__(self, objective: PairObjective) -> None:
+    def __init__(self, objective: ComparisonObjective) -> None:
         super().__init__(objective.model, objective)
 
     def prepare(self, batch: Mapping[str, Any]) -> Prepared:
@@ -97,10 +97,10 @@ class PairSpec(TransformerSpec):
 
 
 def statistics_of(rewards: Tensor) -> dict[str, Tensor]:
-    """Returns each of `PairObjective.statistics` for each pair of [pairs, 2] rewards. A tie counts as wrong."""
+    """Returns each of `ComparisonObjective.statistics` for each pair of [pairs, 2] rewards. A tie counts as wrong."""
     chosen, rejected = rewards.unbind(1)
     values = (chosen > rejected).float(), chosen - rejected, chosen, rejected
-    return dict(zip(PairObjective.statistics, values, strict=True))
+    return dict(zip(ComparisonObjective.statistics, values, strict=True))
 
 
 def padded(rows: Sequence[np.ndarray], fill: int = 0) -> np.ndarray:

@@ -14,9 +14,9 @@ from megalith.indexed_data import Records, RecordWriter
 from megalith.train.errors import TrainError
 from megalith.train.tasks.shared.chats.encoder import writes_date
 from megalith.train.tasks.shared.cutting import warn_of_cuts
-from megalith.train.tasks.shared.preferences.encoder import PairEncoder, Tokens
-from megalith.train.tasks.shared.preferences.settings import PairFormat
-from megalith.train.tasks.shared.preferences.table import Comparison, PairTable
+from megalith.train.tasks.shared.preferences.encoder import ComparisonEncoder, Tokens
+from megalith.train.tasks.shared.preferences.settings import ComparisonFormat
+from megalith.train.tasks.shared.preferences.table import Comparison, ComparisonTable
 from megalith.train.tasks.shared.streaming import cached
 from megalith.train.tasks.shared.tokenizer_checks import refuse_special_tokens
 
@@ -33,7 +33,7 @@ _REASONS = {
 }
 
 
-class PairSet:
+class ComparisonSet:
     """The tokenized pairs of one file."""
 
     def __init__(self, file: str, records: Records) -> None:
@@ -64,10 +64,10 @@ class PairSet:
 
 
 def read_pairs(
-    file: str, encoder: PairEncoder, *, is_training: bool, cache_dir: str | None = None
-) -> PairSet:
+    file: str, encoder: ComparisonEncoder, *, is_training: bool, cache_dir: str | None = None
+) -> ComparisonSet:
     """Returns a file's pairs, and warns of those that are cut or left out. Raises if most of them are left out."""
-    form, model = encoder.form.model_dump(include=set(PairFormat.model_fields)), encoder.model
+    form, model = encoder.form.model_dump(include=set(ComparisonFormat.model_fields)), encoder.model
     date = encoder.now.date() if writes_date(encoder.tokenizer) else None
     # The model decides the special tokens around a text, and whether it has token types.
     reads = model.family, getattr(model, "token_types", 0), getattr(model, "end_ids", ())
@@ -91,12 +91,14 @@ def read_pairs(
     warn_of_cuts(
         facts["cut"], facts["rows"], f"pairs of {file} are cut to {encoder.max_length:,} tokens", setting
     )
-    return PairSet(file, records)
+    return ComparisonSet(file, records)
 
 
-def _write_pairs(file: str, encoder: PairEncoder, is_training: bool, writer: RecordWriter) -> dict[str, Any]:
+def _write_pairs(
+    file: str, encoder: ComparisonEncoder, is_training: bool, writer: RecordWriter
+) -> dict[str, Any]:
     """Writes a record for each pair that can be learnt from, and returns the facts of the file."""
-    table = PairTable(file, encoder.form, is_training=is_training, reads_margin=encoder.reads_margin)
+    table = ComparisonTable(file, encoder.form, is_training=is_training, reads_margin=encoder.reads_margin)
     rows = _checked(iter(table), file, encoder, is_training)
     digest, counts, skipped = hashlib.sha256(), Counter(rows=0, cut=0, tokens=0, plain=0), Counter[str]()
     places: dict[str, list[str]] = {}
@@ -133,7 +135,7 @@ def _write_pairs(file: str, encoder: PairEncoder, is_training: bool, writer: Rec
 
 
 def _checked(
-    rows: Iterator[Comparison], file: str, encoder: PairEncoder, is_training: bool
+    rows: Iterator[Comparison], file: str, encoder: ComparisonEncoder, is_training: bool
 ) -> Iterator[Comparison]:
     """Returns the rows. Raises if there are none, or if the first ones of a run's file are full of special tokens."""
     first = list(itertools.islice(rows, _SAMPLE_ROWS))

@@ -16,15 +16,24 @@ from megalith.train.interfaces.data import digest_of
 from megalith.train.interfaces.evaluation import Direction, Evaluation, Runner
 from megalith.train.interfaces.opened_model import OpenedModel
 from megalith.train.interfaces.test_job import TestJob, TestRequest, TestResult
-from megalith.train.tasks.shared.preferences.encoder import PairEncoder
-from megalith.train.tasks.shared.preferences.objective import PairObjective, PairSamples, PairSpec
+from megalith.train.tasks.shared.preferences.encoder import ComparisonEncoder
+from megalith.train.tasks.shared.preferences.objective import (
+    ComparisonObjective,
+    ComparisonSamples,
+    ComparisonSpec,
+)
 from megalith.train.tasks.shared.preferences.pairs import read_pairs
-from megalith.train.tasks.shared.preferences.settings import FORMAT_KEY, TIME_KEY, PairColumns, PairFormat
+from megalith.train.tasks.shared.preferences.settings import (
+    FORMAT_KEY,
+    TIME_KEY,
+    ComparisonColumns,
+    ComparisonFormat,
+)
 from megalith.train.tasks.shared.preferences.table import has_pairs
 from megalith.train.tasks.shared.scored_sets import ScoredSet
 
 SCORES: Mapping[str, Direction] = {"accuracy": "max", "margin": "max"}
-COLUMNS = tuple(PairColumns.model_fields)
+COLUMNS = tuple(ComparisonColumns.model_fields)
 TEST_OPTIONS = ("predictions", "max_length", "plain_text")
 
 Columns = Mapping[str, Tensor]
@@ -36,7 +45,7 @@ def joined(batches: Sequence[Columns]) -> Columns:
     return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
 
 
-def prediction_rows(samples: PairSamples, indices: np.ndarray, values: Columns) -> list[dict[str, Any]]:
+def prediction_rows(samples: ComparisonSamples, indices: np.ndarray, values: Columns) -> list[dict[str, Any]]:
     """Returns a row for each pair. Its `input` is the pair's place, and its `pred` the answer that is preferred."""
     rewards = zip(values["chosen_reward"].tolist(), values["rejected_reward"].tolist(), strict=True)
     return [
@@ -51,15 +60,15 @@ def prediction_rows(samples: PairSamples, indices: np.ndarray, values: Columns) 
     ]
 
 
-class PairEvaluation(Evaluation):
+class ComparisonEvaluation(Evaluation):
     """Logs the loss, the accuracy and the margin on one file, all from one pass."""
 
     metrics = SCORES
     scores_losses = True
-    source: PairSamples
+    source: ComparisonSamples
 
     def __init__(
-        self, samples: PairSamples, objective: PairObjective, scored: ScoredSet, loss: object
+        self, samples: ComparisonSamples, objective: ComparisonObjective, scored: ScoredSet, loss: object
     ) -> None:
         """`loss` stands for the settings that decide what the scores mean."""
         digest = digest_of(samples.sets[0].digest, loss)
@@ -74,9 +83,11 @@ class PairEvaluation(Evaluation):
         return {name: float(values[name].double().mean()) for name in (*SCORES, *self._objective.losses)}
 
 
-def like_training(model: OpenedModel, encoder_class: type[PairEncoder], **changes: Any) -> PairEncoder:
+def like_training(
+    model: OpenedModel, encoder_class: type[ComparisonEncoder], **changes: Any
+) -> ComparisonEncoder:
     """Returns an encoder with the format of the model's run, if it had one, and the `changes` that are not None."""
-    stored = PairFormat.model_validate_json(model.identity.get(FORMAT_KEY) or "{}")
+    stored = ComparisonFormat.model_validate_json(model.identity.get(FORMAT_KEY) or "{}")
     given = {name: value for name, value in changes.items() if value is not None}
     if "plain_text" in given:
         if (word := str(given["plain_text"]).lower()) not in ("true", "false"):
@@ -91,13 +102,13 @@ def like_training(model: OpenedModel, encoder_class: type[PairEncoder], **change
     return encoder_class(model.tokenizer, model.config, stored.model_copy(update=given), now)
 
 
-def columns_for(model: OpenedModel, file: str, options: Mapping[str, str]) -> PairColumns:
+def columns_for(model: OpenedModel, file: str, options: Mapping[str, str]) -> ComparisonColumns:
     """Returns training's columns if the file has them, and otherwise the usual ones, with those of --column."""
-    trained = PairFormat.model_validate_json(model.identity.get(FORMAT_KEY) or "{}").columns
+    trained = ComparisonFormat.model_validate_json(model.identity.get(FORMAT_KEY) or "{}").columns
     named: dict[str, Any] = {role: name for role, name in options.items() if role in COLUMNS}
     named["ignore"] = [*(trained.ignore or ()), *filter(None, options.get("ignore", "").split(","))] or None
     like_trained = trained.model_copy(update=named)
-    return like_trained if has_pairs(file, like_trained) else PairColumns(**named)
+    return like_trained if has_pairs(file, like_trained) else ComparisonColumns(**named)
 
 
 def holds_pairs(model: OpenedModel, request: TestRequest) -> bool:
@@ -109,15 +120,17 @@ def holds_pairs(model: OpenedModel, request: TestRequest) -> bool:
     return not is_other and has_pairs(file, columns_for(model, file, request.columns))
 
 
-class PairTest(TestJob):
+class ComparisonTest(TestJob):
     """Reads preferences as the model's training did, and scores them. A subclass sets `objective` and `samples`."""
 
     eval_options = "--metric accuracy"
     metrics: Mapping[str, Direction] = {"loss": "min", **SCORES}
-    objective: PairObjective
-    samples: PairSamples
+    objective: ComparisonObjective
+    samples: ComparisonSamples
 
-    def read(self, model: OpenedModel, request: TestRequest, encoder_class: type[PairEncoder]) -> PairSamples:
+    def read(
+        self, model: OpenedModel, request: TestRequest, encoder_class: type[ComparisonEncoder]
+    ) -> ComparisonSamples:
         """Returns the pairs of all the files."""
         changes = {"max_length": request.max_length, "plain_text": request.options.get("plain_text")}
         sets = []
@@ -125,7 +138,7 @@ class PairTest(TestJob):
             columns = columns_for(model, file, request.columns)
             encoder = like_training(model, encoder_class, columns=columns, **changes)
             sets.append(read_pairs(file, encoder, is_training=False))
-        return PairSamples(sets)
+        return ComparisonSamples(sets)
 
     def run(self, runner: BatchRunner) -> TestResult:
         """Returns the means over the pairs, and each pair's rewards."""
@@ -137,7 +150,7 @@ class PairTest(TestJob):
 
     def values(self, runner: BatchRunner, readout: Readout) -> Columns:
         """Returns what the readout gives for each pair with the runner's model, in the files' order."""
-        spec = PairSpec(self.objective)
+        spec = ComparisonSpec(self.objective)
 
         def values_of(rows: np.ndarray) -> Columns:
             inputs = spec.prepare(self.samples.batch(rows)).inputs

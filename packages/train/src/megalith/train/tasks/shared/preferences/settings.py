@@ -19,12 +19,12 @@ from megalith.train.config.task_settings import (
 from megalith.train.tasks.shared.chats.settings import DEFAULT_MAX_LENGTH
 
 FORMAT_KEY = "preference_format"
-"""The key of `Task.identity` under which a model keeps its `PairFormat`."""
+"""The key of `Task.identity` under which a model keeps its `ComparisonFormat`."""
 TIME_KEY = "chat_time"
 """The key under which it keeps the time that its chat template wrote."""
 
 
-class PairColumns(IgnoredColumns):
+class ComparisonColumns(IgnoredColumns):
     """The columns of a table of preferences."""
 
     prompt: str | None = None
@@ -37,7 +37,7 @@ class PairColumns(IgnoredColumns):
     """The column of texts that follow the question, after a blank line; null is `input`, `context` or `passage`."""
 
 
-class PairFiles(FileList):
+class ComparisonFiles(FileList):
     """Files of preferences."""
 
     files: Strings
@@ -48,14 +48,14 @@ class PairFiles(FileList):
         return [(file, None) for file in self.files]
 
 
-class ScoredPairs(ScoredSets, PairFiles):
+class ScoredComparisons(ScoredSets, ComparisonFiles):
     """The preferences of validation or the test."""
 
 
-class PairFormat(Section):
+class ComparisonFormat(Section):
     """The settings that turn a row into tokens. They are stored with the model, for `test` and `predict`."""
 
-    columns: PairColumns = PairColumns()
+    columns: ComparisonColumns = ComparisonColumns()
     max_length: int | None = Field(None, ge=4)
     """The most tokens of a prompt with one answer; null is the model's limit, and 2,048 at most."""
     cut: Literal["right", "left", "drop"] = "right"
@@ -74,7 +74,7 @@ class PairFormat(Section):
         return self.max_length or min(DEFAULT_MAX_LENGTH, model.max_positions)
 
 
-class PairData(PairFormat, TableData):
+class ComparisonData(ComparisonFormat, TableData):
     """The base of the `data` section of a task that trains on preferences. A subclass narrows `kind`."""
 
     example_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,9 +94,9 @@ class PairData(PairFormat, TableData):
     kind: str
     drop_last: bool = False
     """Skip the rows that do not fill an epoch's last batch."""
-    train: PairFiles
-    validation: ScoredPairs | None = None
-    test: ScoredPairs | None = None
+    train: ComparisonFiles
+    validation: ScoredComparisons | None = None
+    test: ScoredComparisons | None = None
     chat_template: str | None = None
     """A Jinja file, in place of the tokenizer's own chat template. The model keeps it."""
 
@@ -124,7 +124,7 @@ class PairData(PairFormat, TableData):
     @model_validator(mode="after")
     def _check_file_lists(self) -> Self:
         for part, files in self.file_lists():
-            if isinstance(files, ScoredPairs):
+            if isinstance(files, ScoredComparisons):
                 files.refuse_changed(f"data.{part}", ("metrics",), f"means nothing to {self.kind} data")
                 files.check_sets(part, "files", has_metric=False)
         return self

@@ -19,7 +19,7 @@ from megalith.train.tasks.shared.chats.columns import (
 from megalith.train.tasks.shared.chats.messages import Message, history_in, messages_in, turns_in
 from megalith.train.tasks.shared.chats.tables import prompt_in, with_system_and_tools
 from megalith.train.tasks.shared.columns import column_setting
-from megalith.train.tasks.shared.preferences.settings import PairColumns, PairFormat
+from megalith.train.tasks.shared.preferences.settings import ComparisonColumns, ComparisonFormat
 from megalith.train.tasks.shared.unread_columns import UnreadColumns
 
 ANSWERS = {"chosen": ("chosen", "chosen_response"), "rejected": ("rejected", "rejected_response")}
@@ -68,7 +68,7 @@ class Comparison(NamedTuple):
         return not all(turns[-1]["content"].strip() or "tool_calls" in turns[-1] for turns in self.answers)
 
 
-def has_pairs(file: str, given: PairColumns) -> bool:
+def has_pairs(file: str, given: ComparisonColumns) -> bool:
     """Returns whether the file is a table with a column of chosen answers and one of rejected ones."""
     with suppress(DataError):
         columns = _answer_columns(given).values()
@@ -77,13 +77,13 @@ def has_pairs(file: str, given: PairColumns) -> bool:
     return False
 
 
-class PairTable:
+class ComparisonTable:
     """A file of preferences. With `is_training`, its error messages name settings, and otherwise options.
 
     Only a reward model reads a `margin` column.
     """
 
-    def __init__(self, file: str, form: PairFormat, *, is_training: bool, reads_margin: bool) -> None:
+    def __init__(self, file: str, form: ComparisonFormat, *, is_training: bool, reads_margin: bool) -> None:
         self._file, self._plain_text, self._is_training = file, form.plain_text, is_training
         self._is_csv = table_format(file) in ("csv", "tsv")
         given = form.columns
@@ -92,7 +92,7 @@ class PairTable:
         if not keys:
             raise TrainError(f"{file} has no rows. Give a file with examples.")
         if (
-            given == PairColumns()
+            given == ComparisonColumns()
             and _ALTERNATING.find(keys)
             and not any(c.find(keys) for c in columns.values())
         ):
@@ -217,7 +217,7 @@ class PairTable:
         return pair
 
 
-def _answer_columns(given: PairColumns) -> dict[str, Column]:
+def _answer_columns(given: ComparisonColumns) -> dict[str, Column]:
     return {
         role: Column([name] if (name := getattr(given, role)) else usual, f"`data.columns.{role}`")
         for role, usual in ANSWERS.items()

@@ -15,42 +15,51 @@ from megalith.train.interfaces.task import Task
 from megalith.train.tasks.shared import text
 from megalith.train.tasks.shared.chats.encoder import writes_date
 from megalith.train.tasks.shared.chats.tokenizer import prepare_tokenizer
-from megalith.train.tasks.shared.preferences.encoder import PairEncoder
-from megalith.train.tasks.shared.preferences.objective import PairObjective, PairSamples, PairSpec
-from megalith.train.tasks.shared.preferences.pairs import PairSet, read_pairs
-from megalith.train.tasks.shared.preferences.scoring import PairEvaluation
-from megalith.train.tasks.shared.preferences.settings import FORMAT_KEY, TIME_KEY, PairData, PairFormat
+from megalith.train.tasks.shared.preferences.encoder import ComparisonEncoder
+from megalith.train.tasks.shared.preferences.objective import (
+    ComparisonObjective,
+    ComparisonSamples,
+    ComparisonSpec,
+)
+from megalith.train.tasks.shared.preferences.pairs import ComparisonSet, read_pairs
+from megalith.train.tasks.shared.preferences.scoring import ComparisonEvaluation
+from megalith.train.tasks.shared.preferences.settings import (
+    FORMAT_KEY,
+    TIME_KEY,
+    ComparisonData,
+    ComparisonFormat,
+)
 from megalith.train.tasks.shared.scored_sets import ScoredSet, build_evaluations
 from megalith.train.tasks.shared.showing import marked
 from megalith.train.tasks.shared.training_files import MixedRows, read_training_files
 
 
-class PairTask(Task):
+class ComparisonTask(Task):
     """Reads the files of preferences. A subclass gives the model and its loss."""
 
-    encoder_class: ClassVar[type[PairEncoder]]
-    data: PairData
-    encoder: PairEncoder
-    objective: PairObjective
-    samples: PairSamples
+    encoder_class: ClassVar[type[ComparisonEncoder]]
+    data: ComparisonData
+    encoder: ComparisonEncoder
+    objective: ComparisonObjective
+    samples: ComparisonSamples
     """The training pairs."""
 
     @abstractmethod
-    def make_objective(self, model: ModelConfig, uses_template: bool) -> PairObjective:
+    def make_objective(self, model: ModelConfig, uses_template: bool) -> ComparisonObjective:
         """Returns the loss, with the model as the task needs it. `uses_template` is whether the pairs are chats."""
 
     @abstractmethod
     def loss_settings(self) -> object:
         """Returns the settings that decide what the loss and the scores mean."""
 
-    def samples_of(self, sets: list[PairSet]) -> PairSamples:
+    def samples_of(self, sets: list[ComparisonSet]) -> ComparisonSamples:
         """Returns the samples of some files."""
-        return PairSamples(sets)
+        return ComparisonSamples(sets)
 
     def open(self) -> None:
         """Prepares the tokenizer and the model, and tokenizes the training files."""
         data = self.config.data
-        assert isinstance(data, PairData)
+        assert isinstance(data, ComparisonData)
         self.data = data
         tokenizer = text.open_tokenizer(self.config, self.resumed)
         # No token can be added here, since the pretrained model is the measure of the answers.
@@ -82,7 +91,7 @@ class PairTask(Task):
 
     def model(self) -> ModelSpec:
         """Returns the model with the task's loss."""
-        return PairSpec(self.objective)
+        return ComparisonSpec(self.objective)
 
     def training_data(self) -> TrainingData:
         """Returns the pairs of all training files, joined."""
@@ -107,7 +116,7 @@ class PairTask(Task):
 
     def identity(self) -> dict[str, str | None]:
         """Adds the format, by which `test` and `predict` read their inputs as training did."""
-        identity, fields = super().identity(), set(PairFormat.model_fields)
+        identity, fields = super().identity(), set(ComparisonFormat.model_fields)
         identity[FORMAT_KEY] = self.encoder.form.model_dump_json(include=fields, exclude_defaults=True)
         if writes_date(self.encoder.tokenizer):
             identity[TIME_KEY] = self.encoder.now.isoformat()
@@ -130,14 +139,14 @@ class PairTask(Task):
         for name, (ids, marks) in zip(("chosen:  ", "rejected:"), sample["pairs"], strict=True):
             yield f"{name} {marked(self.encoder.tokenizer, ids.tolist(), marks)}"
 
-    def _read(self, file: str) -> PairSet:
+    def _read(self, file: str) -> ComparisonSet:
         return read_pairs(file, self.encoder, is_training=True, cache_dir=self.data.cache_dir)
 
     def _evaluation(self, scored: ScoredSet) -> Evaluation:
         samples = self.samples_of([self._read(scored.file)])
-        return PairEvaluation(samples, self.objective, scored, self.loss_settings())
+        return ComparisonEvaluation(samples, self.objective, scored, self.loss_settings())
 
-    def _check_format(self, sets: list[PairSet], uses_template: bool) -> None:
+    def _check_format(self, sets: list[ComparisonSet], uses_template: bool) -> None:
         """Raises if a setting of the format would be ignored, since no training row has that form."""
         has_texts = any(pairs.facts["plain"] for pairs in sets)
         if self.data.chat_template and not uses_template:
