@@ -5,9 +5,14 @@ from functools import partial
 import torch
 from torch.nn import functional as F
 
-from megalith.models.ops import attention, devices
+from megalith.models.ops import attention, cpu_attention, devices
 
-_FUNCTIONS = {"padded": "attend_in_rows", "loop": "_attend_one_by_one", "flash": "flash_attention"}
+_FUNCTIONS = [
+    ("padded", attention, "attend_in_rows"),
+    ("padded", cpu_attention, "attend_in_rows"),
+    ("loop", cpu_attention, "_attend_one_by_one"),
+    ("flash", attention, "flash_attention"),
+]
 COUNTS_FLASH_CALLS = {torch.ops.aten._flash_attention_forward: lambda *_, **__: 1}
 
 
@@ -55,7 +60,7 @@ def stand_in_for_flash(monkeypatch):
 def use(kernel, monkeypatch):
     """Asks for "loop", "flash" or no particular kernel. Returns a list that gets the kernel of each attention."""
     if kernel == "loop":
-        monkeypatch.setattr(attention, "_SCORES_PER_TURN", 0)
+        monkeypatch.setattr(cpu_attention, "_SCORES_PER_TURN", 0)
     elif kernel == "flash":
         stand_in_for_flash(monkeypatch)
     used = []
@@ -64,6 +69,6 @@ def use(kernel, monkeypatch):
         used.append(name)
         return attend(*arguments)
 
-    for name, function in _FUNCTIONS.items():
-        monkeypatch.setattr(attention, function, partial(noted, name, getattr(attention, function)))
+    for name, module, function in _FUNCTIONS:
+        monkeypatch.setattr(module, function, partial(noted, name, getattr(module, function)))
     return used

@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from megalith.models.ops import attention, devices, padded_attention
+from megalith.models.ops import cpu_attention, devices, padded_attention
 from tests.models import kernels
 from tests.models.attention_cases import Case
 
@@ -37,10 +37,21 @@ def test_attention_is_the_formula(path, case):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(padded_attention, "SMALLEST_WINDOW_BLOCK", 2)
         patch.setattr(padded_attention, "CAUSAL_BAND", 4)
-        patch.setattr(attention, "_loop_pays", lambda *_: path == "loop")
+        patch.setattr(cpu_attention, "_loop_pays", lambda *_: path == "loop")
         if path == "flash":
             kernels.stand_in_for_flash(patch)
         case.assert_right(reference=path == "reference")
+
+
+@settings(max_examples=20)
+@given(cases())
+@example(Case([[3, 9], [0, 2], [2, 0], [4, 8], [1, 1]], "cross", dropout=0.25))
+@example(Case([[9, 1, 2], [8, 5]], "documents", causal=True, heads=(4, 2), dropout=0.25))
+def test_half_precision_in_groups_or_one_by_one_is_the_formula(case):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu_attention, "_LENGTH_STEP", 3)
+        patch.setattr(cpu_attention, "_loop_pays", lambda *_: True)
+        case.assert_right(dtype=torch.float16, tolerance=3e-3)
 
 
 def scores_computed(case):

@@ -80,7 +80,7 @@ def test_branches_that_share_a_prefix_equal_whole_sequences(kernel, is_rounded, 
             alone = {key: batch[key][row, None, columns] for key in ("tokens", "labels")}
             expected += run(model, alone | {"lengths": torch.tensor([len(columns)])})["token_loss"]
     inputs = prepare_batch(model.config, batch | {"branches": branches, "positions": positions}).inputs
-    monkeypatch.setattr(kernels.attention, "_SCORES_PER_TURN", 10**9)
+    monkeypatch.setattr(kernels.cpu_attention, "_SCORES_PER_TURN", 10**9)
     used = kernels.use(kernel, monkeypatch)
     loss = model(**round_inputs(model.config, inputs) if is_rounded else inputs)["token_loss"]
     assert used == [kernel] * 2

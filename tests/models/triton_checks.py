@@ -30,7 +30,7 @@ def take_the_triton_path():
     """Also makes any other path fail, and fills new tensors with NaN, so that what a kernel leaves out shows."""
     devices.has_flash = devices.has_triton = lambda _: True
     devices.FLASH_DTYPES = torch.float32, torch.float16
-    attention.attend_in_rows = None
+    attention.attend_in_rows = attention.attend_on_cpu = None
 
     def poisoned(tensor, *shape, new_empty=torch.Tensor.new_empty, **options):
         result = new_empty(tensor, *shape, **options)

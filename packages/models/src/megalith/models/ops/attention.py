@@ -1,19 +1,16 @@
 """Scaled dot-product attention on packed tokens, which picks a kernel for the device and the sequences."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from . import devices
 from .biased_attention import biased_attention, fits_biased_attention
+from .cpu_attention import attend_on_cpu
 from .dropout import Dropout
-from .padded_attention import AttentionRule, attend_in_rows, attend_unpadded, repeat_key_heads
+from .padded_attention import AttentionRule, attend_in_rows, repeat_key_heads
 from .sequences import Sequences
 from .torch_internals import flash_attention
-
-# One turn of the CPU's loop over the sequences costs as much as this many scores.
-_SCORES_PER_TURN = 20_000
 
 
 class DotProductAttention(nn.Module):
@@ -67,9 +64,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, rul
         elif _fits_flash(query.shape[2], rule) and not _is_whole_rows(sequences, rule):
             return _attend_with_flash(query, key, value, sequences, rule)
     elif devices.is_free_to_read(query):
-        lengths = sequences.query_starts.diff().tolist(), sequences.key_starts.diff().tolist()
-        if _loop_pays(*lengths, query.shape[1], sequences, rule):
-            return _attend_one_by_one(query, key, value, *lengths, sequences, rule)
+        return attend_on_cpu(query, key, value, sequences, rule)
     return attend_in_rows(query, key, value, sequences, rule)
 
 
@@ -97,35 +92,3 @@ def _attend_with_flash(
         rule.scale,
         rule.window,
     )
-
-
-def _loop_pays(
-    query_lengths: list[int], key_lengths: list[int], heads: int, sequences: Sequences, rule: AttentionRule
-) -> bool:
-    """Returns whether taking the sequences one by one saves more on padding than its turns cost."""
-    padded = sequences.queries.real.numel() * sequences.keys.real.shape[1]
-    if rule.window:
-        key_lengths = [min(length, 3 * rule.window) for length in key_lengths]
-    needed = sum(queries * keys for queries, keys in zip(query_lengths, key_lengths, strict=True))
-    return (padded - needed) * heads > _SCORES_PER_TURN * len(key_lengths)
-
-
-def _attend_one_by_one(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    query_lengths: list[int],
-    key_lengths: list[int],
-    sequences: Sequences,
-    rule: AttentionRule,
-) -> Tensor:
-    """Attends within each sequence on its own, without padding. Only a CPU knows the lengths without a wait."""
-    key, value = sequences.gather_keys(key), sequences.gather_keys(value)
-    bias, with_surplus = sequences.bias_table(rule.causal), [*key_lengths, len(key) - sum(key_lengths)]
-    runs = zip(
-        query[None].transpose(1, 2).split(query_lengths, dim=2),
-        key[None].transpose(1, 2).split(with_surplus, dim=2),
-        value[None].transpose(1, 2).split(with_surplus, dim=2),
-        strict=False,
-    )
-    return torch.cat([attend_unpadded(*run, bias, rule) for run in runs if run[0].shape[2]], dim=1).squeeze(0)

@@ -11,7 +11,7 @@ from .dropout import dropout
 from .sequences import Sequences, locate
 
 CAUSAL_BAND = 128
-SMALLEST_WINDOW_BLOCK = 64
+SMALLEST_WINDOW_BLOCK = 32
 
 
 class AttentionRule(NamedTuple):
