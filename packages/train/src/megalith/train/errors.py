@@ -26,7 +26,7 @@ _IN_BACKTICKS = re.compile(r"`([\w.-]+)`")
 # A native field is one of the config's top-level values, or a dotted name in one of its sections.
 _NATIVE_FIELD = re.compile(
     r"version|run_dir|seed|init_from|init_hparams|callbacks|plugin_path"
-    r"|(model|lora|tokenizer|data|batch|duration|optimizer|schedule|precision|hardware|parallel|memory|validation"
+    r"|(model|lora|teacher|tokenizer|data|batch|duration|optimizer|schedule|precision|hardware|parallel|memory|validation"
     r"|checkpoint|log)(\.\w+)+"
 )
 

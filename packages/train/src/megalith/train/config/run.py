@@ -11,6 +11,7 @@ from megalith.train.config.lora import LoraConfig
 from megalith.train.config.optimization import BatchConfig, OptimizerConfig, PrecisionConfig, ScheduleConfig
 from megalith.train.config.section import PluginSection, Section
 from megalith.train.config.task_settings import Strings
+from megalith.train.config.teacher import TeacherConfig
 
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -223,6 +224,7 @@ class RunConfig(Section):
     """A Lightning hparams.yaml, or a file with NeMo's model keys, in place of the settings that init_from holds."""
     model: ModelConfig | None = None
     lora: LoraConfig | None = None
+    teacher: TeacherConfig | None = None
     tokenizer: TokenizerConfig | None = None
     data: DataConfig
     batch: BatchConfig
@@ -261,6 +263,10 @@ class RunConfig(Section):
             raise ValueError("`init_hparams` describes a checkpoint, but `init_from` names none")
         if self.model is None and "data" not in self.plugins:
             raise ValueError("there is no model: set `init_from`, or `model.family` and its sizes")
+        if self.teacher and not self.data.takes_teacher:
+            raise ValueError(
+                f"`teacher.model` is for pretraining, chat, classification and tagging, not {self.data.kind}; remove it"
+            )
         if self.schedule.min_lr > self.optimizer.lr:
             raise ValueError(
                 f"`schedule.min_lr` ({self.schedule.min_lr}) is above `optimizer.lr` ({self.optimizer.lr}); lower it"

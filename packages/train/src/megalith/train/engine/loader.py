@@ -20,6 +20,7 @@ from megalith.train.interfaces.data import Samples
 from megalith.train.interfaces.importing import blame
 from megalith.train.interfaces.joint_loss import LOSS, JointBatch, JointSamples
 from megalith.train.interfaces.simple import DatasetItems
+from megalith.train.model.frozen import frozen_inputs
 from megalith.train.preflight.job import Job
 
 _BATCHES_AHEAD = 2
@@ -159,6 +160,9 @@ def _prepare(share: _Share, job: Job, rounds: bool, device: torch.device, is_tra
     for piece in share.pieces:
         inputs, counts, work = (spec.prepare if is_training else spec.prepare_evaluation)(piece.batch)
         inputs = spec.rounded(inputs, job.task.sample_length) if rounds else inputs
+        if spec.frozen_models:
+            round_to = job.task.sample_length if rounds else None
+            inputs = {**inputs, **frozen_inputs(spec, piece.batch, is_training, round_to)}
         if counts.keys() != set(spec.losses) or work.keys() != set(spec.work):
             raise TrainError(
                 f"{spec.name} prepares counts of {[*counts]} and work of {[*work]}, but declares the losses "

@@ -84,6 +84,19 @@ class Layout:
     """For recomputing so many blocks as one: gives the modules `f({number: block}, ...)` that then run them."""
 
 
+class FrozenModel(NamedTuple):
+    """A second model that a run reads and never trains or saves, such as a teacher. It is split like the trained one.
+
+    Its weights are its spec's initial ones, and a resume is refused if they have changed. For each micro-batch it runs
+    first, without dropout or gradients, on what its own spec prepares from the same batch. The trained model's last
+    stage then gets the dict that it returns as one more input, under the frozen model's name.
+    """
+
+    spec: "ModelSpec"
+    trains_only: bool = False
+    """Whether validation and the test leave it out."""
+
+
 class ModelSpec(ABC):
     """Builds a model, and says how to feed and split it.
 
@@ -109,6 +122,8 @@ class ModelSpec(ABC):
     """Whether CUDA graphs can record its passes: they never read a tensor on the host, and branch only on shapes."""
     fillers: Mapping[str, Filler] = {}
     """How each input that a task adds to those of `megalith.models` grows when a batch is rounded."""
+    frozen_models: Mapping[str, FrozenModel] = {}
+    """The models whose outputs this one takes as inputs, by the names of those inputs."""
 
     @property
     def name(self) -> str:

@@ -22,8 +22,8 @@ _NORMS = (nn.LayerNorm, nn.RMSNorm)
 class Blueprint:
     """Holds the whole model, usually on the meta device. Without a `config`, the spec's transforms are left out."""
 
-    def __init__(self, spec: ModelSpec, config: RunConfig | None = None) -> None:
-        self.spec, self._seed = spec, config.seed if config else 0
+    def __init__(self, spec: ModelSpec, config: RunConfig | None = None, *, is_frozen: bool = False) -> None:
+        self.spec, self._seed, self._is_frozen = spec, config.seed if config else 0, is_frozen
         self.transforms: Sequence[Transform] = spec.transforms(config) if config else []
         with keeping_random_state():
             seed_all(self._seed)
@@ -32,6 +32,8 @@ class Blueprint:
                 raise TrainError(f"{spec.name} must be an nn.Module, but is a {type(self.model).__name__}.")
             for transform in self.transforms:
                 transform.change(self.model)
+        if is_frozen:
+            self.model.requires_grad_(False)
         if any(nn.parameter.is_lazy(parameter) for parameter in self.model.parameters()):
             raise TrainError(
                 f"{spec.name} has lazy layers; run it once where it is built, so that they have sizes."
@@ -56,6 +58,11 @@ class Blueprint:
         self.frozen = frozenset(filter(stays_frozen, tensors.keys() - trained) if self.is_adapted else ())
         """Those of them that LoRA leaves as they are. A plug-in may change what it freezes, so that is not here."""
         self._own_values = {name: p.detach() for name, p in parameters.items() if not p.is_meta}
+        without_lora = config and config.model_copy(update={"lora": None})
+        self.frozen_models: dict[str, Blueprint] = {
+            name: Blueprint(frozen.spec, without_lora, is_frozen=True)
+            for name, frozen in spec.frozen_models.items()
+        }
 
     def roles(self) -> dict[str, Role]:
         """Returns each parameter's role, such as matrix or bias, which decides its weight decay and optimizer."""
@@ -85,7 +92,9 @@ class Blueprint:
         """Yields a message for each mistake in the spec that no setting could mend."""
         name, model, layout = self.spec.name, self.model, self.layout
         parameters, modules = dict(model.named_parameters()), dict(model.named_modules())
-        if not any(parameter.requires_grad for parameter in parameters.values()):
+        for frozen in self.frozen_models.values():
+            yield from frozen.faults()
+        if not (self._is_frozen or any(parameter.requires_grad for parameter in parameters.values())):
             yield f"{name} has no parameter to train."
         weights = self.initial_weights()
         empty = [key for key in parameters if key not in weights]

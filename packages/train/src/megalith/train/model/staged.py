@@ -16,6 +16,7 @@ from megalith.train.errors import TrainError
 from megalith.train.interfaces.spec import Stages
 from megalith.train.interfaces.transform import Site, Transform
 from megalith.train.model.blueprint import Blueprint
+from megalith.train.model.frozen import frozen_settings, named, own_part, weights_digest
 from megalith.train.model.graphs import GraphedPasses
 from megalith.train.model.moving import HOST, move_to
 from megalith.train.model.partition import shard_limit, stage_blocks
@@ -68,8 +69,12 @@ class StagedModel:
         for transform in self._transforms:
             transform.after_split(site)
         trained = (parameter for parameter in self.parallel.parameters.values() if parameter.requires_grad)
-        self._graphs = GraphedPasses(self._run_pipeline, trained) if config.hardware.cuda_graphs else None
+        records = config.hardware.cuda_graphs and blueprint.trained_count
+        self._graphs = GraphedPasses(self._run_pipeline, trained) if records else None
         self._is_training: bool | None = None
+        self.frozen_models = {
+            name: _load_frozen(one, config, world) for name, one in blueprint.frozen_models.items()
+        }
 
     @property
     def replays_graphs(self) -> bool:
@@ -131,17 +136,14 @@ class StagedModel:
         before_forward: BeforeForward | None = None,
     ) -> dict[str, Tensor]:
         sums: dict[str, Any] = defaultdict(int)
-        staging = self._staging
 
         def forward(stage: int, number: int, received: Inputs) -> tuple[Inputs, Tensor | None]:
             if before_forward:
                 before_forward(stage, number)
-            inputs, place = (
-                self.to_device(micro_batches[number]),
-                {"stage": self._stages[stage]} if staging else {},
+            inputs, sent = self._run_frozen(
+                stage, number, {**self.to_device(micro_batches[number]), **received}
             )
-            with self._inside(lambda transform: transform.forward(number)):
-                outputs = self.module(**inputs, **received, **place)
+            outputs = self._forward(stage, number, inputs)
             if "readout" not in inputs:
                 self._check(outputs)
             counts = number < len(micro_batches) - fillers
@@ -149,20 +151,50 @@ class StagedModel:
                 sums[name] += outputs[name].detach().double()
             terms = [outputs[name] * factor for name, factor in (factors or {}).items() if name in outputs]
             loss = sum(terms[1:], terms[0]) if terms else None
-            return {**received, **outputs}, loss if counts or loss is None else loss * 0
+            return {**received, **outputs, **sent}, loss if counts or loss is None else loss * 0
 
         def shapes(stage: int, number: int) -> dict[str, tuple[int, ...]]:
-            assert staging is not None
-            return {
-                name: (-(-rows // self._sequence_ranks) if name in staging.split_by_sequence else rows, *rest)
-                for name, (rows, *rest) in staging.receives(
-                    micro_batches[number], self._stages[stage]
-                ).items()
-            }
+            found = self._received_shapes(stage, micro_batches[number])
+            for name, frozen in self.frozen_models.items():
+                if own := own_part(name, micro_batches[number]):
+                    found |= named(name, frozen._received_shapes(stage, own))
+            return found
 
         before_backward = None if factors is None else self.parallel.before_backward
         self._pipeline.run(forward, shapes, len(micro_batches), before_backward)
         return sums
+
+    def _forward(self, stage: int, number: int, inputs: Inputs) -> Any:
+        """Runs one pipeline stage of the module on the micro-batch of that number."""
+        with self._inside(lambda transform: transform.forward(number)):
+            return self.module(**inputs, **({"stage": self._stages[stage]} if self._staging else {}))
+
+    def _run_frozen(self, stage: int, number: int, inputs: Inputs) -> tuple[Inputs, Inputs]:
+        """Runs the same stage of each frozen model that has inputs among these.
+
+        It returns the trained model's inputs, which on the last stage include the frozen models' outputs, and the
+        activations that their next stages need.
+        """
+        remaining, sent = dict(inputs), {}
+        for name, frozen in self.frozen_models.items():
+            if own := own_part(name, inputs):
+                remaining = {key: remaining[key] for key in remaining.keys() - named(name, own).keys()}
+                with torch.no_grad():
+                    outputs = frozen._forward(stage, number, own)
+                if stage == len(self._stages) - 1:
+                    remaining[name] = outputs
+                else:
+                    sent |= named(name, outputs)
+        return remaining, sent
+
+    def _received_shapes(self, stage: int, inputs: Inputs) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each activation that this rank is sent for that stage of a micro-batch."""
+        staging = self._staging
+        assert staging is not None
+        return {
+            name: (-(-rows // self._sequence_ranks) if name in staging.split_by_sequence else rows, *rest)
+            for name, (rows, *rest) in staging.receives(inputs, self._stages[stage]).items()
+        }
 
     def _check(self, outputs: Any) -> None:
         """Every rank must sum the same things, and only a pipeline's stages may each lack some."""
@@ -227,6 +259,20 @@ class StagedModel:
             for transform in self._transforms:
                 stack.enter_context(context(transform))
             yield
+
+
+def _load_frozen(blueprint: Blueprint, config: RunConfig, world: World) -> StagedModel:
+    """Splits a frozen model like the trained one, and loads this rank's part of it. Every rank must call this."""
+    if world.size > 1 and len(set(world.everyone.gather(weights_digest(blueprint)))) > 1:
+        raise TrainError(
+            f"the ranks find different weights for {blueprint.spec.name}. The nodes must share its folder; if it is a "
+            "run that is still training, name one of its checkpoints."
+        )
+    weights = blueprint.initial_weights()
+    staged = StagedModel(blueprint, frozen_settings(blueprint, config), world)
+    staged.parallel.load(weights)
+    staged.module.eval()
+    return staged
 
 
 def _relay(

@@ -29,6 +29,8 @@ def model_problems(config: RunConfig, blueprint: Blueprint, ranks: int) -> Itera
     """Yields each reason why the task's model cannot be trained with these settings, on so many ranks."""
     yield from blueprint.faults()
     yield from blueprint.spec.problems(config)
+    for frozen in blueprint.frozen_models.values():
+        yield from (f"for {frozen.spec.name}, {problem}" for problem in frozen.spec.problems(config))
     yield from _ignored_model_settings(config, blueprint.spec)
     yield from _reserved_output_names(blueprint)
     yield from _settings_without_parts(config, blueprint)

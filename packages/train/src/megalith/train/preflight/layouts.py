@@ -2,12 +2,14 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
 
 from megalith.train.config.layout import ParallelConfig
 from megalith.train.config.optimization import BatchConfig
 from megalith.train.errors import TrainError
 from megalith.train.model.blueprint import Blueprint
+from megalith.train.model.frozen import frozen_layout
 from megalith.train.model.partition import stage_blocks
 
 _SIZES = ("tensor", "pipeline", "virtual_stages", "expert", "context")
@@ -30,7 +32,7 @@ def _model_problems(model: Blueprint, layout: ParallelConfig) -> Iterator[str]:
         "tensor": (not layout.sequence and parts.tensor_plan is None, "tensor plan"),
         "pipeline": (parts.stages is None, "stages"),
         "context": (parts.context_plan is None, "context plan"),
-        "expert": (not parts.experts, "experts"),
+        "expert": (not any(one.layout.experts for one in (model, *model.frozen_models.values())), "experts"),
     }
     for field, (is_missing, part) in undeclared.items():
         if is_missing and getattr(layout, field) > 1:
@@ -43,6 +45,9 @@ def _model_problems(model: Blueprint, layout: ParallelConfig) -> Iterator[str]:
     elif parts.stages and layout.pipeline > 1 and not all(stage_blocks(parts, layout)):
         stages = layout.pipeline * layout.virtual_stages
         yield f"`parallel.pipeline` ({layout.pipeline}) makes {stages} stages, and some would have no layer"
+    for frozen in model.frozen_models.values():
+        for problem in _model_problems(frozen, frozen_layout(frozen.layout, layout)):
+            yield f"for {frozen.spec.name}, " + re.sub(r"`model\.([\w.]+)`", r"its \1", problem)
 
 
 def layout_problems(

@@ -57,6 +57,8 @@ class Review:
     block_count: int
     frozen: frozenset[str]
     """The names of the weights that training never changes, and that the run's checkpoints therefore share."""
+    frozen_digests: dict[str, str]
+    """The digests of the frozen models, such as a teacher, which a checkpoint stores in place of their weights."""
     is_built_in: bool
     """Whether the checkpoints hold one of Megalith's own models."""
     data: TrainingData
@@ -84,7 +86,11 @@ class Review:
 
     def identity(self, is_built_in: bool) -> dict[str, str | None]:
         """Returns the task's identity for a checkpoint or an export. If the model is a plug-in's, it names that."""
-        return self.task.identity() | ({} if is_built_in else {"plugin": self.config.data.kind})
+        return (
+            self.task.identity()
+            | self.frozen_digests
+            | ({} if is_built_in else {"plugin": self.config.data.kind})
+        )
 
     def describe_splits(self) -> str:
         """Returns a text such as ", tensor parallel 2", which is empty if the model is not split."""
@@ -153,6 +159,7 @@ def review_run(
         trained_count=blueprint.trained_count,
         block_count=len(blueprint.layout.blocks),
         frozen=blueprint.frozen,
+        frozen_digests=opened.frozen_digests,
         is_built_in=built_in,
         data=data,
         evaluations=evaluations,

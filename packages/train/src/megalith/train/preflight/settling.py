@@ -16,6 +16,7 @@ from megalith.train.interfaces.randomness import seed_all
 from megalith.train.interfaces.spec import ModelSpec
 from megalith.train.interfaces.task import Task
 from megalith.train.model.blueprint import Blueprint
+from megalith.train.model.frozen import IDENTITY_PREFIX, weights_digest
 from megalith.train.model.specs.starting import with_new_tokens_trained
 from megalith.train.preflight.fast_paths import check_compiler, check_fast_paths
 from megalith.train.preflight.hardware import Devices, choose_devices, choose_dtype
@@ -24,6 +25,7 @@ from megalith.train.preflight.plugins import Given, Plugins, make_plugins
 from megalith.train.preflight.resume.choice import newest_sound_checkpoint
 from megalith.train.preflight.resume.model import check_same_start
 from megalith.train.preflight.timeline import BatchSizes
+from megalith.train.tasks.distillation.teacher import with_teacher
 
 T = TypeVar("T")
 
@@ -35,6 +37,8 @@ class OpenedTask:
     plugins: Plugins
     blueprint: Blueprint
     data: TrainingData
+    frozen_digests: dict[str, str]
+    """The digest of each frozen model's weights, under its key in a checkpoint's identity."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +132,7 @@ def _settle_for_task(
     task.config, task.resumed = with_options.model_copy(update={"init_from": init_from}), resumed
     task.open()
     spec = expect_type(task.model(), ModelSpec, task, "model")  # type: ignore[type-abstract]
+    spec = with_teacher(spec, task) if requested.teacher else spec
     for_model = with_new_tokens_trained(task.config, spec.config, task)
     blueprint = Blueprint(spec, for_model)
     data = expect_type(task.training_data(), TrainingData, task, "training_data")  # type: ignore[type-abstract]
@@ -135,7 +140,8 @@ def _settle_for_task(
     # Only blocks are compiled, so a model that has none is not compiled unless the user insists.
     compiles = for_model.hardware.compile if blueprint.layout.blocks else bool(requested.hardware.compile)
     config = with_values(for_model, hardware={"compile": compiles}).model_copy(update={"model": spec.config})
-    return config, OpenedTask(plugins, blueprint, data)
+    digests = {IDENTITY_PREFIX + name: weights_digest(one) for name, one in blueprint.frozen_models.items()}
+    return config, OpenedTask(plugins, blueprint, data, digests)
 
 
 def expect_type(result: Any, expected: type[T], task: Task, method: str) -> T:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from megalith.train.checkpoint.progress import Progress, initial_loss_scale
 from megalith.train.interfaces.data import TrainingData
 from megalith.train.preflight.resume.changes import Changes, input_checksums
-from megalith.train.preflight.resume.model import check_same_model
+from megalith.train.preflight.resume.model import check_same_frozen_models, check_same_model
 from megalith.train.preflight.resume.progress import is_finished, resumed_progress
 from megalith.train.preflight.resume.settings import check_changed_settings
 from megalith.train.preflight.settling import OpenedTask, SettledRun
@@ -34,6 +34,7 @@ def plan_start(run: SettledRun, opened: OpenedTask, validation: str | None, *, w
 
     changes = Changes(config, run.resumed, inputs)
     check_same_model(changes, opened.plugins.task, opened.blueprint)
+    check_same_frozen_models(changes, opened.frozen_digests, opened.blueprint)
     trained_tokens = data.trained_tokens(run.resumed)
     progress = resumed_progress(changes, data)
     timeline = plan_timeline(config, run.batch_sizes, data, progress)

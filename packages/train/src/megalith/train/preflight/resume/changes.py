@@ -38,7 +38,7 @@ _NOT_READING = (
     ),
 )
 # No task fills in a field of these sections, so one that is not at its default was set by the user.
-_SET_BY_USER_ONLY = ("model.", "lora.", "optimizer.", "schedule.", "batch.")
+_SET_BY_USER_ONLY = ("model.", "lora.", "teacher.", "optimizer.", "schedule.", "batch.")
 _CHECKED_BYTES = 1 << 26
 
 

@@ -1,6 +1,6 @@
 """Refuses to resume a checkpoint with another model, tokenizer, optimizer or `init_from`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -51,6 +51,14 @@ def check_same_model(changes: Changes, task: Task, blueprint: Blueprint) -> None
         fatal += [*changes.in_reading(), shapes[0]]
     if fatal:
         _refuse(changes, fatal)
+
+
+def check_same_frozen_models(changes: Changes, digests: Mapping[str, str], blueprint: Blueprint) -> None:
+    """Raises if a frozen model, such as the teacher, has other weights than when the checkpoint was saved."""
+    for (key, digest), frozen in zip(digests.items(), blueprint.frozen_models.values(), strict=True):
+        if changes.checkpoint.identity.get(key, digest) != digest:
+            cause = f"{frozen.spec.name} has other weights than the run has used so far"
+            _refuse(changes, [*changes.among("teacher.model"), cause])
 
 
 def check_same_tokenizer(changes: Changes) -> None:

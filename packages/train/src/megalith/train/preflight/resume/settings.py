@@ -24,6 +24,7 @@ _READING_FIELDS = (
     *TRAINING_FILES,
     *("data.validation_prefixes", "data.test_prefixes", "data.validation.targets"),
     *("data.columns", "data.header", "data.validation_share"),
+    "teacher.model",
 )
 _VALIDATION_FILES = (
     "data.validation_prefixes",
@@ -35,6 +36,7 @@ _AFFECT_TRAINING = (
     "seed",
     "model.",
     "data.",
+    "teacher.",
     "optimizer.",
     "schedule.",
     "batch.global_size",

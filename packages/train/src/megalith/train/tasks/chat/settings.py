@@ -114,6 +114,7 @@ class ChatData(ChatFormat, TableData):
     families: ClassVar[tuple[str, ...]] = ("gpt",)
     example_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     predicts_tokens: ClassVar[bool] = True
+    takes_teacher: ClassVar[bool] = True
 
     kind: Literal["chat"] = "chat"
     drop_last: bool = False

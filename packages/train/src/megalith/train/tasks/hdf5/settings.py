@@ -20,6 +20,7 @@ class Hdf5Data(EpochData):
     families: ClassVar[tuple[str, ...]] = ("bert",)
     implied_by: ClassVar[str | None] = "path"
     predicts_tokens: ClassVar[bool] = True
+    takes_teacher: ClassVar[bool] = True
     is_tokenized: ClassVar[bool] = True
 
     kind: Literal["hdf5"] = "hdf5"

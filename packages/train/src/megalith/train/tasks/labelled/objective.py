@@ -24,10 +24,12 @@ class WeightedLoss(Objective):
     losses = ("task_loss",)
     trains_only = True
 
-    def __init__(self, head: HeadConfig, weights: Sequence[float] | None, smoothing: float) -> None:
-        self._is_multi_label, self._smoothing = head.multi_label, smoothing
+    def __init__(
+        self, head: HeadConfig, weights: Sequence[float] | None = None, smoothing: float = 0
+    ) -> None:
+        self._is_one_class, self._smoothing = bool(head.labels) and not head.multi_label, smoothing
         self._weights = torch.tensor(weights or [1.0] * head.outputs, dtype=torch.float32)
-        if not head.multi_label:
+        if self._is_one_class:
             # Only their ratios matter, and the trainer takes a count below 1 for an empty batch.
             self._weights /= self._weights[self._weights > 0].min()
 
@@ -36,14 +38,17 @@ class WeightedLoss(Objective):
     ) -> tuple[Mapping[str, Any], Mapping[str, float]]:
         """Returns the weights, and this micro-batch's part of the loss's divisor."""
         labels = torch.as_tensor(batch["labels"])
-        divisor = len(labels) if self._is_multi_label else self._weights[labels[labels >= 0]].double().sum()
+        divisor = self._weights[labels[labels >= 0]].double().sum() if self._is_one_class else len(labels)
         return {"class_weights": self._weights}, {"task_loss": float(divisor)}
 
     def __call__(self, states: FinalStates, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Returns the summed loss."""
+        return {"task_loss": self.of_logits(states.head_logits(), states, inputs)}
+
+    def of_logits(self, logits: Tensor, states: FinalStates, inputs: Mapping[str, Any]) -> Tensor:
+        """Returns the summed loss of the head's logits, which are [n, labels]."""
         head: Any = states.head
-        logits = states.head_logits()
-        return {"task_loss": head.loss(logits, states.labels, inputs["class_weights"], self._smoothing)}
+        return head.loss(logits, states.labels, inputs["class_weights"], self._smoothing)
 
 
 def class_weights(setting: ClassWeights, counts: Mapping[str, int], rows: int | None) -> list[float]:

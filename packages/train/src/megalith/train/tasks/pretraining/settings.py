@@ -31,6 +31,7 @@ class IndexedData(TaskData):
         "reset_attention_mask": ("gpt",),
     }
     predicts_tokens: ClassVar[bool] = True
+    takes_teacher: ClassVar[bool] = True
     is_tokenized: ClassVar[bool] = True
     builds_indices: ClassVar[bool] = True
 

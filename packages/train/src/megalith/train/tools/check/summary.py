@@ -80,6 +80,10 @@ def _run(review: Review, memory: str | None, read_as: str | None) -> list[str]:
     rows = [
         ("Read as", read_as),
         ("Model", model),
+        *(
+            ("Frozen", f"{one.spec.name}, split like the model and never saved")
+            for one in review.spec.frozen_models.values()
+        ),
         ("Plug-ins", ", ".join(section.kind for section in config.plugins.values())),
         ("Tokenizer", _tokenizer(review)),
         ("Devices", f"{devices}; {config.precision.dtype}"),
