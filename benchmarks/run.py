@@ -10,6 +10,7 @@ from pathlib import Path
 # Any other name is one of training/workloads.py. Each script, and whether it takes its workloads' names.
 SCRIPTS = {
     **dict.fromkeys(("banking77", "test-classifier", "test-qa"), ("finetuning/heads.py", True)),
+    **dict.fromkeys(("arc", "answers", "one-answer"), ("language_model.py", True)),
     "lora": ("finetuning/lora.py", False),
     "modernbert": ("modernbert.py", True),
     "time-to-loss": ("time_to_loss.py", False),

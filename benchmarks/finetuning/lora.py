@@ -11,7 +11,6 @@ import itertools
 import json
 import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
@@ -21,14 +20,13 @@ from typing import Any
 
 import torch
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+sys.path.append(str(Path(__file__).parents[1]))
+from side_by_side import peak_bytes
+from smollm2 import MODEL, random_text, write_stand_in
+
 SIDES = ("megalith", "transformers", "transformers-sorted")
 ON_GPU = torch.cuda.is_available()
 RANK, ALPHA, RATE, MAX_LENGTH = 8, 16, 3e-4, 512
-TEMPLATE = (
-    "{% for m in messages %}<s> {{ m.role }} {{ m.content }} </s> {% endfor %}"
-    "{% if add_generation_prompt %}<s> assistant {% endif %}"
-)
 
 
 def now() -> tuple[float, float]:
@@ -98,37 +96,11 @@ def peer(model: str, folder: Path, options: argparse.Namespace) -> tuple[list[An
     return clocks, losses
 
 
-def peak_bytes() -> int:
-    if ON_GPU:
-        return torch.cuda.max_memory_allocated()
-    if sys.platform == "linux":  # There, getrusage starts from the parent's peak.
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 def random_inputs(folder: Path) -> tuple[str, Any]:
-    import tokenizers
-    import transformers
-
-    words = ["<s>", "</s>", "user", "assistant", *(f"w{number}" for number in range(49148))]
-    engine = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "w0")
-    )
-    engine.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=engine, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
-    ).save_pretrained(folder / "model")
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": len(words)}
-    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-    config = transformers.LlamaConfig(**sizes, **heads, tie_word_embeddings=True, eos_token_id=1)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
+    write_stand_in(folder / "model")
     rng = random.Random(0)
-
-    def text(least: int, spread: float) -> str:
-        return " ".join(rng.choices(words[4:], k=least + int(rng.lognormvariate(spread, 1.1))))
-
     return str(folder / "model"), (
-        {"prompt": text(60, 3.6), "response": text(1, 3.7)} for _ in itertools.count()
+        {"prompt": random_text(rng, 60, 3.6), "response": random_text(rng, 1, 3.7)} for _ in itertools.count()
     )
 
 

@@ -63,7 +63,17 @@ def _faster_linear(x: Tensor, weight: Tensor) -> Linear | None:
         return None
     if 0 < len(x) <= _FEW_ROWS and weight.numel() >= SMALLEST_DECODING_WEIGHT and not torch.is_grad_enabled():
         return _linear_of_few_rows
-    return _linear if len(x) * weight.numel() >= SMALLEST_PRODUCT else None
+    if len(x) * weight.numel() < SMALLEST_PRODUCT:
+        return None
+    return _linear if torch.is_grad_enabled() else _linear_of_rounded_rows
+
+
+def _linear_of_rounded_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Pads the rows by at most a sixteenth, since oneDNN keeps a kernel of a megabyte or two for each shape."""
+    rows = len(x)
+    if not x.is_contiguous() or not (extra := -rows % (1 << max(0, rows.bit_length() - 5))):
+        return _linear(x, weight, bias)
+    return onednn_linear(torch.cat([x, x.new_zeros(extra, x.shape[1])]), weight, bias)[:rows]
 
 
 def _linear_of_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -15,7 +15,7 @@ _KEPT_KERNELS = 128
 
 
 def tune_cpu(model: nn.Module) -> None:
-    """Call it before the model first runs. It cannot be undone."""
+    """Speeds up the model and the whole process. Call it before the model first runs. It cannot be undone."""
     _keep_freed_memory()
     _keep_few_kernels()
     use_fast_cpu_linear(model)

@@ -98,4 +98,5 @@ class OpenedModel:
         model = models.build_model(self.config, device="meta").to_empty(device=device).eval()
         # A BERT may have been saved without its sentence head, which filling masks does not use.
         models.load_weights(model, self.source.weights(), fresh=("sentence_head.",))
+        models.use_fast_cpu_linear(model)
         return model
