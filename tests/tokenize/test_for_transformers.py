@@ -156,3 +156,15 @@ def test_the_frame_the_length_and_token_types_can_be_chosen(tmp_path):
     }
     tokenizer.save_for_transformers(tmp_path, token_types=True)
     assert AutoTokenizer.from_pretrained(tmp_path)("a", "a").token_type_ids == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("has_start", [False, True])
+def test_the_template_names_only_the_tokens_that_it_adds(tmp_path, has_start):
+    """llama.cpp's converter takes any last entry for the end token, and would add it to every prompt."""
+    tokenizer = trained("GPT2BPETokenizer")
+    before = [tokenizer.eod_id] * has_start
+    tokenizer.save_for_transformers(tmp_path, around=(before, []))
+    template = json.loads((tmp_path / "tokenizer.json").read_text(encoding="utf-8"))["post_processor"]
+    named = [entry["SpecialToken"]["id"] for entry in template.get("single", ()) if "SpecialToken" in entry]
+    assert named == ["<|endoftext|>"] * has_start
+    assert AutoTokenizer.from_pretrained(tmp_path)("a").input_ids == before + tokenizer.encode("a")

@@ -15,6 +15,9 @@ import click
     "[default: nemo for a .nemo name, or else megalith]",
 )
 @click.option(
+    "--dtype", type=click.Choice(["fp32", "bf16", "fp16"]), help="The weights' type.  [default: the source's]"
+)
+@click.option(
     "--hparams", metavar="FILE", help="The hparams.yaml of a checkpoint, in place of its own settings."
 )
 @click.option(

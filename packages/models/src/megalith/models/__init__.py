@@ -31,6 +31,7 @@ from .formats.stored import BY_VOCABULARY, StoredModel
 from .formats.writing import write_folder
 from .ops.toolchain import find_compiler, missing_tool
 from .tensors.adapters import ADAPTER_FACTORS, merge_adapters
+from .tensors.dtypes import in_dtype
 from .tensors.lazy import LazyTensor, LazyWeights, shapes_of
 
 if TYPE_CHECKING:
@@ -118,6 +119,7 @@ __all__ = [
     "has_flash_attention_3",
     "hf_class",
     "hf_problem",
+    "in_dtype",
     "initial_weights",
     "linear_distillation",
     "linear_log_probs",

@@ -282,12 +282,15 @@ class Tokenizer(ABC):
 
     def _wrapper(self, before: list[int], after: list[int]) -> TemplateProcessing:
         """Returns a post-processor that puts these ids before and after each text."""
-        # The template's syntax could misread a token's own spelling, so the two ends get plain names.
-        ends = [
-            {"id": name, "ids": ids, "tokens": [self.id_to_token(i) or "" for i in ids]}
-            for name, ids in (("before", before), ("after", after))
-        ]
-        return TemplateProcessing("before $A after", "before $A after before $B after", special_tokens=ends)
+        # llama.cpp's converter takes the entries' names for tokens. So each has its own spelling, unless the
+        # template's syntax would misread that.
+        tokens = {i: self.id_to_token(i) or "" for i in (*before, *after)}
+        names = {
+            i: token if re.fullmatch(r"[^\s:$]+", token) else f"token-{i}" for i, token in tokens.items()
+        }
+        first, second = ([*map(names.get, before), text, *map(names.get, after)] for text in ("$A", "$B"))
+        entries = [{"id": names[i], "ids": [i], "tokens": [token]} for i, token in tokens.items()]
+        return TemplateProcessing(first, first + second, special_tokens=entries)
 
     def _frame(self, is_pair: bool) -> Frame:
         """Returns the template for one text, or for a pair of texts."""

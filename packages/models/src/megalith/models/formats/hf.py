@@ -12,10 +12,12 @@ from ..config import HeadConfig, ModelConfig
 from ..config.limits import departures, require
 from ..errors import ModelError
 from ..tensors.accounting import tracked, warn_if_left_out
+from ..tensors.dtypes import in_dtype
 from ..tensors.lazy import LazyWeights, Tensors, as_lazy
 from .writing import write_folder
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 # The architectures that are older than the key model_type, each with a key of its config and its embedding table.
@@ -82,8 +84,12 @@ def save_hf_model(
     weights: Mapping[str, "Tensor"],
     folder: str | os.PathLike[str],
     token_ids: Mapping[str, int | None] | None = None,
+    dtype: "torch.dtype | None" = None,
 ) -> None:
-    """Writes model.safetensors and config.json. `token_ids` has any of `bos`, `eos`, `eod` and `pad`."""
+    """Writes model.safetensors and config.json. `token_ids` has any of `bos`, `eos`, `eod` and `pad`.
+
+    The weights are rounded to `dtype`. Without one they keep their own, and transformers is told the embedding's.
+    """
     from ..families.loading import check_weights  # This imports torch.
 
     if problem := hf_problem(config):
@@ -91,9 +97,14 @@ def save_hf_model(
     target, tensors = _writer(config), tracked(as_lazy(weights))
     check_weights(config, LazyWeights(tensors))
     exported, ids = target.export(config, tensors), token_settings(config, token_ids or {})
-    write_folder(
-        {**target.to_settings(config), **ids, **target.fixed_settings}, LazyWeights(exported), folder
-    )
+    stated = dtype or weights["embedding.weight"].dtype
+    settings = {
+        **target.to_settings(config),
+        **ids,
+        **target.fixed_settings,
+        "dtype": str(stated).removeprefix("torch."),
+    }
+    write_folder(settings, LazyWeights(in_dtype(exported, stated, rounds=dtype is not None)), folder)
     warn_if_left_out(tensors, exported, f"transformers' {target.name}")
 
 

@@ -52,14 +52,14 @@ def after_export(config: RunConfig, export: Path) -> None:
         write_nemo(Pretrained(export), Path(config.checkpoint.nemo_path).expanduser())
 
 
-def write_nemo(model: Pretrained, path: Path) -> None:
-    """Writes a model and its tokenizer as a .nemo archive, which replaces any earlier one atomically."""
+def write_nemo(model: Pretrained, path: Path, weights: models.LazyWeights | None = None) -> None:
+    """Writes a model, or these weights of it, as a .nemo archive with its tokenizer. It appears atomically."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_text_handling(Path(folder))
         packed = {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir())}
     tokenizer = model.find_tokenizer()
     section = _tokenizer_section(tokenizer, packed) if tokenizer else None
-    models.save_nemo_model(model.config(), model.weights(), path, packed, section)
+    models.save_nemo_model(model.config(), weights or model.weights(), path, packed, section)
 
 
 def _tokenizer_section(tokenizer: Tokenizer, files: Collection[str]) -> dict[str, Any] | None:

@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import Literal, get_args
 
+import torch
+
 from megalith import models
 from megalith.tokenize import TokenizerError, save_none_for_transformers
 from megalith.train._common.atomic import replacing
@@ -14,6 +16,7 @@ from megalith.train.checkpoint.exports import naming, write_record
 from megalith.train.checkpoint.pretrained import Pretrained
 from megalith.train.checkpoint.prompts import classifier_pad_id, end_ids
 from megalith.train.errors import TrainError
+from megalith.train.inference.dispatch import choose_dtype
 
 logger = logging.getLogger("megalith.train")
 
@@ -28,12 +31,13 @@ def convert(
     hparams: str | Path | None = None,
     tokenizer: str | Path | None = None,
     base: str | Path | None = None,
+    dtype: str | None = None,
 ) -> None:
     """Writes a model in another format, as `megalith convert` does. The destination must be new.
 
     The destination appears only when it is complete. Without `to`, a name that ends in .nemo gets an archive, and any
     other a Megalith folder. LoRA is merged into the weights, unless `to` is "peft". Then `base` may say where the
-    model that the run started from is now.
+    model that the run started from is now. `dtype` is "fp32", "bf16" or "fp16"; without it, no weight is rounded.
     """
     path = Path(destination).expanduser().resolve()
     to = to or ("nemo" if path.suffix == ".nemo" else "megalith")
@@ -41,6 +45,9 @@ def convert(
         raise TrainError(f"cannot convert to {to!r}; choose megalith, hf, nemo or peft.")
     if base is not None and to != "peft":
         raise TrainError("--base names an adapter's base, and is only for --to peft; leave it out.")
+    if dtype is not None and to == "peft":
+        raise TrainError("--dtype is for whole models, and an adapter is written in fp32; leave it out.")
+    wanted = None if dtype is None else choose_dtype(dtype)
     check_destination(destination, path, to)
     model = Pretrained(source, hparams, tokenizer=tokenizer)
     config = model.config()
@@ -52,23 +59,34 @@ def convert(
     weights = model.weights()
     models.check_weights(config, weights)
     left_out = model.left_out(weights)
+    if dtype is None and to != "peft" and _has_merged_adapter(model):
+        wanted = torch.float32  # The base's type would round much of the update away.
+    if to in ("megalith", "nemo"):
+        own = wanted or weights["embedding.weight"].dtype
+        weights = models.LazyWeights(models.in_dtype(weights.tensors, own, rounds=wanted is not None))
     if to == "nemo":
-        write_nemo(model, path)
+        write_nemo(model, path, weights)
     elif to == "peft":
         _write_adapter(model, weights, path, source, base)
     else:
-        _write_folder(model, weights, path, to)
+        _write_folder(model, weights, path, to, wanted)
     if left_out:
         logger.warning(f"The model does not use these weights of {source}, so they are left out: {left_out}.")
     _warn_unless_tokenizer(model)
     logger.info(model.statement(config) or "Not carried over: any optimizer state and data position.")
 
 
-def _write_folder(model: Pretrained, weights: models.LazyWeights, path: Path, to: Format) -> None:
+def _has_merged_adapter(model: Pretrained) -> bool:
+    return bool(model.adapter() or (model.stored.folder and model.stored.folder.base))
+
+
+def _write_folder(
+    model: Pretrained, weights: models.LazyWeights, path: Path, to: Format, dtype: torch.dtype | None
+) -> None:
     config = model.config()
     with replacing(path) as draft, naming(path):
         if to == "hf":
-            models.save_hf_model(config, weights, draft, _token_ids(model, config))
+            models.save_hf_model(config, weights, draft, _token_ids(model, config), dtype)
             _save_tokenizer_for_transformers(model, config, draft)
         else:
             models.save_model(config, weights, draft)
