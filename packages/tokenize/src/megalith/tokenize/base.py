@@ -113,6 +113,11 @@ class Tokenizer(ABC):
         return padded_batch(examples, self._frame(pairs is not None), pad_id, max_length, pad_to, cut)
 
     @property
+    def text_vocab_size(self) -> int:
+        """Returns `vocab_size` less Gemma 3's last token, which stands for images and has no row in its text models."""
+        return self.vocab_size - (self.id_to_token(self.vocab_size - 1) == "<image_soft_token>")
+
+    @property
     def chat_template(self) -> str | None:
         """Returns the Jinja template that turns a conversation into one text, if there is one. `Chat` applies it."""
         return self._chat_templates.get("default")

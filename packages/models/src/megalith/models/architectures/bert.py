@@ -66,7 +66,9 @@ class Bert(Architecture[BertConfig]):
     def head(self, config: BertConfig, kind: Any, labels: Sequence[str]) -> HeadConfig:
         pooler = None if kind in ("tagging", "spans") else self.pooler
         dropout = 0 if kind == "spans" else config.hidden_dropout
-        return HeadConfig(kind=kind, labels=tuple(labels), pooler=pooler, dropout=dropout)
+        return HeadConfig(
+            kind=kind, labels=tuple(labels), pooler=pooler, dropout=dropout, pooling=config.pooling_of(kind)
+        )
 
     def head_names(self, head: HeadConfig) -> Names:
         return (

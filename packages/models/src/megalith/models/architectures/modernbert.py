@@ -76,11 +76,8 @@ class ModernBert(Architecture[BertConfig]):
         ]
 
     def head(self, config: BertConfig, kind: Any, labels: Sequence[str]) -> HeadConfig:
-        takes_mean = config.classifier_pooling == "mean" and kind not in ("tagging", "spans")
-        pooler = config.token_head_activation
-        return HeadConfig(
-            kind=kind, labels=tuple(labels), pooler=pooler, norm=True, pooling="mean" if takes_mean else None
-        )
+        pooler, pooling = config.token_head_activation, config.pooling_of(kind)
+        return HeadConfig(kind=kind, labels=tuple(labels), pooler=pooler, norm=True, pooling=pooling)
 
     def head_names(self, head: HeadConfig) -> Names:
         return [("head.pooler", "head.dense"), ("head.norm", "head.norm"), ("head.output", "classifier")]

@@ -300,7 +300,7 @@ class BertConfig(SingleStackConfig):
     output_bias: Annotated[bool, RARE] = True
     """Add a bias to the vocabulary's logits."""
     classifier_pooling: Annotated[Literal["cls", "mean"], RARE] = "cls"
-    """ModernBERT: whether a new classifier reads the first token's state, or the mean of all."""
+    """Whether a new classifier reads the first token's state, or the mean of all."""
     pooler: bool = False
     """Carry a pretrained pooler, unchanged, where there is no sentence head and no task's head to use it."""
     head: Annotated[HeadConfig | None, RARE] = None
@@ -309,6 +309,10 @@ class BertConfig(SingleStackConfig):
     def token_head_activation(self) -> Activation:
         """head_activation, with its default filled in."""
         return self.head_activation or (self.activation if self.norm_position == "post" else "gelu")
+
+    def pooling_of(self, kind: str) -> Literal["mean"] | None:
+        """Returns the `pooling` that classifier_pooling gives a new head of that kind."""
+        return "mean" if self.classifier_pooling == "mean" and kind not in ("tagging", "spans") else None
 
     @property
     def pooler_name(self) -> str | None:

@@ -31,7 +31,7 @@ def open_stored_model(location: Location, hparams: str | Path | None) -> models.
     if model.folder and model.folder.base and has_vocabulary(model):
         # As in peft, an adapter's model has a row for each token of the adapter's own tokenizer.
         with suppress(TokenizerError):  # Whoever needs the tokenizer is told what is wrong with it.
-            if (size := load_tokenizer(location.name).vocab_size) > (model.config.vocab_size or 0):
+            if (size := load_tokenizer(location.name).text_vocab_size) > (model.config.vocab_size or 0):
                 return model.with_vocabulary(size)
     return model
 

@@ -154,6 +154,8 @@ class TransformerSpec(ModelSpec):
             yield "`parallel.context` cannot be used with experts that choose their tokens from the whole sequence"
 
     def problems(self, config: RunConfig) -> Iterator[str]:
+        if config.optimizer.centred_norms and self.config.norm == "rmsnorm1p":
+            yield "`optimizer.centred_norms` decays weights toward 1, but rmsnorm1p's are centred on 0; turn it off."
         varying = {
             "experts": self._moe,
             "a task's head": self._has_task,

@@ -97,6 +97,8 @@ def with_vocabulary(config: RunConfig, tokenizer: Tokenizer, *, may_grow: bool =
     A `model.vocab_size` that is too small is refused, unless the model is pretrained or `may_grow` is set.
     """
     model = named_model(config)
+    if model.vocab_size == tokenizer.text_vocab_size:
+        return model
     is_fixed = not (may_grow or config.init_from)
     if is_fixed and model.vocab_size and model.vocab_size < tokenizer.vocab_size:
         raise TrainError(
