@@ -60,7 +60,7 @@ def round_inputs(
     is_whole = len(exact) == 1 and exact[0].is_full() and exact[0].real.shape[1] == whole_length
     # Only rows that have no positions of their own are bound by the model's.
     limit = None if "prefix_owners" in inputs else config.position_limit
-    packings = exact if is_whole else _with_filler_rows(exact, limit)
+    packings = exact if is_whole else _with_filler_rows(exact, limit, whole_length)
     for prefix, packing in zip(sides, packings, strict=True):
         rounded[f"{prefix}real"], rounded[f"{prefix}slots"] = packing
     if "decoder_tokens" in inputs:
@@ -93,17 +93,21 @@ def _predicted_axis(config: ModelConfig) -> str:
     return "tokens" if head.kind == "spans" else "rows"
 
 
-def _with_filler_rows(packings: list[Packing], position_limit: int | None) -> list[Packing]:
+def _with_filler_rows(
+    packings: list[Packing], position_limit: int | None, longest: int | None
+) -> list[Packing]:
     """Returns each packing with rounded numbers of tokens and columns, and all with the same rounded number of rows."""
     rows = len(packings[0].real)
     widths = [max(_power_of_two(packing.real.shape[1]), _SMALLEST_WIDTH) for packing in packings]
+    # Filler rows are no longer than a sample may be, so a teacher with more positions gets the same ones.
+    rooms = [min(width // 2, longest or width, position_limit or width) for width in widths]
     widths = [min(width, position_limit or width) for width in widths]
     # Each filler row needs a token, and together they must have room for a whole step between two sizes.
     added = _round_up(rows, steps=4) - rows + 1
     while True:
         totals = [_round_up(len(packing.slots) + added, 8, _SMALLEST_TOKEN_STEP) for packing in packings]
         steps = [_step(total, 8, _SMALLEST_TOKEN_STEP) for total in totals]
-        spare = max(-(-step // max(width - 1, 1)) for step, width in zip(steps, widths, strict=True))
+        spare = max(-(-step // max(room - 1, 1)) for step, room in zip(steps, rooms, strict=True))
         if (needed := _round_up(rows, steps=4) - rows + spare) <= added:
             break
         added = needed
