@@ -56,7 +56,7 @@ def test_documents_keep_their_masks_and_whole_rows_get_no_filler(lengths):
     batch |= {"documents": columns // 4, "positions": columns % 4}
     rounded = assert_rounding_changes_nothing(tiny.model("top_k"), batch, whole_length=11)
     assert len(rounded["tokens"]) == (128 if lengths == LENGTHS else 22)
-    assert len(rounded["document_starts"]) in (8 + 1, 16 + 1)
+    assert len(rounded["document_starts"]) - 1 == (32 if lengths == LENGTHS else 8)
 
 
 def test_a_tasks_own_inputs_grow_as_declared():
