@@ -12,7 +12,7 @@ from megalith.train.dialects import hydra
 from megalith.train.dialects.megatron import command
 from megalith.train.dialects.megatron.programs import PROGRAMS
 from megalith.train.dialects.megatron.tasks import TASKS
-from megalith.train.dialects.nemo import hdf5, heads, pretraining, t5_pairs, tuning
+from megalith.train.dialects.nemo import aligner, hdf5, heads, pretraining, t5_pairs, tuning
 from megalith.train.dialects.option import Dialect
 from megalith.train.dialects.shipped import settings_file
 from megalith.train.dialects.yaml_file import read_overrides, read_yaml
@@ -29,6 +29,8 @@ DIALECTS = (
     pretraining.T5,
     t5_pairs.GLUE,
     tuning.GPT,
+    aligner.DPO,
+    aligner.REWARD,
     heads.GLUE,
     heads.TEXT,
     heads.TOKENS,
@@ -39,6 +41,8 @@ DIALECTS = (
 
 # The starts of keys that tell NeMo's files apart. The first match wins.
 _SIGNS = (
+    (aligner.DPO, "trainer.dpo. model.dpo."),
+    (aligner.REWARD, "trainer.rm. model.reward_model_type"),
     (heads.GLUE, "model.task_name"),
     (heads.TEXT, "model.classifier_head. model.dataset.num_classes"),
     (heads.TOKENS, "model.train_ds.labels_file model.dataset.pad_label"),

@@ -37,6 +37,8 @@ _KNOWN_FILES = {
 }
 _MOST_FILES = 32
 _SCRIPTS = re.compile(r"(megatron_(?:gpt|bert|t5))_pretraining\.py")
+_INHERITED = {"encoder_seq_length": None, "tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
+_ALIGNER_FILES = {"train_gpt_dpo.py": "gpt_dpo", "train_reward_model.py": "training_rm"}
 
 
 def register_resolvers() -> None:
@@ -79,8 +81,9 @@ def file_and_overrides(words: Sequence[str]) -> list[str] | None:
             chosen[part] = value if equals else next(rest, "")
         else:
             overrides.append(word)
-    usual = script and _SCRIPTS.fullmatch(script.name)
-    if not (name := chosen.get("name") or (f"{usual[1]}_config" if usual else None)):
+    found = script and _SCRIPTS.fullmatch(script.name)
+    usual = f"{found[1]}_config" if found else script and _ALIGNER_FILES.get(script.name)
+    if not (name := chosen.get("name") or usual):
         return None
     folder = (script.parent if script else Path()) / chosen.get("path", "conf" if script else "")
     return [str(folder / _with_suffix(name)), *overrides]
@@ -88,6 +91,15 @@ def file_and_overrides(words: Sequence[str]) -> list[str] | None:
 
 def _with_suffix(name: str) -> str:
     return name if name.endswith((".yaml", ".yml")) else f"{name}.yaml"
+
+
+def with_inherited_keys(tree: DictConfig) -> DictConfig:
+    """Adds the keys that NeMo-Aligner's files refer to, and leave to the pretrained model's settings."""
+    keys: Any = OmegaConf.to_container(tree, resolve=False)
+    if "pretrained_checkpoint" in keys and isinstance(keys.get("model"), dict):
+        for key in _INHERITED.keys() - keys["model"].keys():
+            tree.model[key] = _INHERITED[key]
+    return tree
 
 
 def composed(path: Path, parse: Callable[[Path], DictConfig]) -> DictConfig:

@@ -55,7 +55,7 @@ def read_yaml(path: Path, overrides: Sequence[str], is_text: IsText) -> dict[str
         raise TrainError(
             f"{path} does not fit the files that its defaults name: {_one_line(error)}"
         ) from error
-    return _resolve(_override(tree, overrides, is_text))
+    return _resolve(hydra.with_inherited_keys(_override(tree, overrides, is_text)))
 
 
 def read_unresolved(path: Path) -> dict[str, Any]:

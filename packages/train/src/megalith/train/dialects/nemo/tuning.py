@@ -146,7 +146,7 @@ def _targets(modules: Any) -> list[str]:
     ]
 
 
-_PEFT = [
+PEFT = [
     sets(
         "peft_scheme",
         "lora.rank",
@@ -209,7 +209,7 @@ def _decodes(given: Given) -> bool:
     )
 
 
-def _within_positions(values: Given) -> dict[str, Any]:
+def within_positions(values: Given) -> dict[str, Any]:
     """Returns the lengths lowered to the model's position limit, as NeMo lowers them."""
     limit = values.get("model.max_positions")
     lengths = {
@@ -262,7 +262,7 @@ GPT = Dialect(
                 ),
                 *no_effect("data.chat_prompt_tokens.*", "It is read only with model.data.chat."),
                 *no_effect("test_ds.*", "NeMo reads only model.data.test_ds."),
-                *under("peft", _PEFT),
+                *under("peft", PEFT),
             ],
         ),
         *under(
@@ -291,5 +291,5 @@ GPT = Dialect(
         "data.prompt_template": "{input} {output}",
         "data.drop_last": True,
     },
-    for_model=_within_positions,
+    for_model=within_positions,
 )

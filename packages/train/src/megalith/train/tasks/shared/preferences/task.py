@@ -1,5 +1,6 @@
 """The base of the tasks that train on pairs of a chosen and a rejected answer."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from datetime import datetime
@@ -32,6 +33,8 @@ from megalith.train.tasks.shared.preferences.settings import (
 from megalith.train.tasks.shared.scored_sets import ScoredSet, build_evaluations
 from megalith.train.tasks.shared.showing import marked
 from megalith.train.tasks.shared.training_files import MixedRows, read_training_files
+
+logger = logging.getLogger("megalith.train")
 
 
 class ComparisonTask(Task):
@@ -147,8 +150,13 @@ class ComparisonTask(Task):
         return ComparisonEvaluation(samples, self.objective, scored, self.loss_settings())
 
     def _check_format(self, sets: list[ComparisonSet], uses_template: bool) -> None:
-        """Raises if a setting of the format would be ignored, since no training row has that form."""
+        """Raises if a setting of the format would be ignored, and warns of a template that the model may not know."""
         has_texts = any(pairs.facts["plain"] for pairs in sets)
+        if uses_template and self.encoder.tokenizer.chat_template is None:
+            logger.warning(
+                'The tokenizer has no chat template, so the pairs are written as "User: ..." and "Assistant: ...". '
+                "If the model has learnt another form, give `data.chat_template`, or texts with `data.plain_text`=true."
+            )
         if self.data.chat_template and not uses_template:
             raise TrainError(
                 "`data.chat_template` is set, but no training pair goes through a template; remove it."
