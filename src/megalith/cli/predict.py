@@ -1,11 +1,12 @@
 """`megalith predict`: writes a trained model's prediction for each input."""
 
-import json
+import io
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import fields
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,7 +17,9 @@ from megalith.cli.task_options import with_task_options
 from megalith.cli.terminal import echo_text
 
 # A row that this command wrote. One with a label comes from a validation or a test, and must not be replaced.
-_OWN_ROW = re.compile(rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair)": (?!.*, "label": ).*\}\n')
+_OWN_ROW = re.compile(
+    rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair|embedding)": (?!.*, "label": ).*\}\n'
+)
 
 
 @click.command()
@@ -43,7 +46,10 @@ _OWN_ROW = re.compile(rb'\{"input": ("([^"\\]|\\.)*+"|\[.*\]), "(pred|input_pair
 )
 @with_task_options("predict")
 @click.option(
-    "--output", metavar="FILE", default="-", help="Where the JSON lines go.  [default: standard output]"
+    "--output",
+    metavar="FILE",
+    default="-",
+    help="Where the JSON lines go; for vectors also a .npy or .parquet file.  [default: standard output]",
 )
 @click.option(
     "--tokenizer",
@@ -129,14 +135,26 @@ def command(
         inputs: Sequence[Any] = list(zip(texts, cycle(pairs))) if pairs else texts
         if input_file is not None:
             inputs = predictor.read(input_file, columns=columns, header=header, **options)
-        with show_progress("Predicting", "rows") as report:
-            rows = predictor.rows(inputs, decoding, batch_size=batch_size, progress=report, **options)
         if texts and file is None and not decoding.logprobs:
+            with show_progress("Predicting", "rows") as report:
+                rows = predictor.rows(inputs, decoding, batch_size=batch_size, progress=report, **options)
             for line in predictor.lines(rows, **options):
                 echo_text(line)
-        else:
-            for row in rows:
-                click.echo(json.dumps(row).encode(), file)
+            return
+        # On a terminal, the rows wait until the progress bar has gone.
+        stdout, held = click.get_binary_stream("stdout"), io.BytesIO()
+        target = file or (held if stdout.isatty() else stdout)
+        with show_progress("Predicting", "rows") as report:
+            predictor.write(
+                inputs,
+                target,
+                decoding,
+                suffix=Path(output).suffix,
+                batch_size=batch_size,
+                progress=report,
+                **options,
+            )
+        click.echo(held.getvalue(), stdout, nl=False)
 
 
 def _is_earlier_output(head: bytes) -> bool:

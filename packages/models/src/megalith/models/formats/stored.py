@@ -59,6 +59,8 @@ class StoredModel:
     """Readers of the other files that are packed with it, by name."""
     folder: Folder | None = None
     """Its files, if it has a config.json or is an adapter."""
+    unread_modules: str | None = None
+    """Why the modules that sentence-transformers keeps in its folder cannot be honoured, if it has such."""
 
     @classmethod
     def of(cls, config: ModelConfig, read: Callable[[], LazyWeights]) -> "StoredModel":

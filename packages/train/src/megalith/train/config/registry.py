@@ -20,6 +20,8 @@ TASKS = {
     "chat": "megalith.train.tasks.chat",
     "preference": "megalith.train.tasks.preference",
     "reward": "megalith.train.tasks.reward",
+    "embedding": "megalith.train.tasks.embedding",
+    "reranking": "megalith.train.tasks.reranking",
 }
 """The folder of each `data.kind`. The first is the default."""
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from megalith.train.config.registry import job_classes
 from megalith.train.engine.cpu_tuning import tune_cpu
@@ -81,7 +81,7 @@ class Predictor:
         """Returns only the `pred` of each of the `rows`."""
         job, _ = self._job(options, [] if isinstance(texts, str) else texts)
         rows = self.rows(texts, decoding, batch_size=batch_size, progress=progress, **options)
-        return [row[job.result_key] for row in rows]
+        return list(map(job.result, rows))
 
     def rows(
         self,
@@ -100,18 +100,41 @@ class Predictor:
         length, ran out before its text had ended. `progress` is called with the number of rows done, and the total.
         """
         inputs = [texts] if isinstance(texts, str) else texts
-        _refuse_broken_characters(inputs)
-        job, offer = self._job(options, inputs)
-        # To a classifier, --top-k means the likeliest classes.
-        if decoding != Decoding(top_k=decoding.top_k * ("top_k" in offer.options)) and not job.writes_text:
-            raise TrainError(f"{offer.description} writes no text; remove the decoding options.")
+        job = self._checked_job(inputs, decoding, options)
         runner = BatchRunner(self.model, self._device, batch_size, self._dtype, progress)
         return job.predict(inputs, runner, decoding) if len(inputs) else []
+
+    def write(
+        self,
+        inputs: Sequence[Any],
+        file: IO[bytes],
+        decoding: Decoding = Decoding(),
+        *,
+        suffix: str = ".jsonl",
+        batch_size: int | None = None,
+        progress: Callable[[int, int], object] | None = None,
+        **options: Any,
+    ) -> None:
+        """Writes the `rows` to an open file as JSON Lines. Vectors are streamed, and may be ".npy" or ".parquet"."""
+        job = self._checked_job(inputs, decoding, options)
+        runner = BatchRunner(self.model, self._device, batch_size, self._dtype, progress)
+        job.write(inputs, runner, decoding, file, suffix.lower())
 
     def lines(self, rows: Sequence[dict[str, Any]], **options: Any) -> list[str]:
         """Returns each of the `rows` as the plain text that `megalith predict --text` prints."""
         job, _ = self._job(options)
         return [job.as_text(row) for row in rows]
+
+    def _checked_job(
+        self, inputs: Sequence[Any], decoding: Decoding, options: Mapping[str, Any]
+    ) -> PredictJob:
+        """Returns the job for these inputs. Raises for a broken input, or decoding options that it would ignore."""
+        _refuse_broken_characters(inputs)
+        job, offer = self._job(options, inputs)
+        # To a classifier, --top-k means the likeliest classes.
+        if decoding != Decoding(top_k=decoding.top_k * ("top_k" in offer.options)) and not job.writes_text:
+            raise TrainError(f"{offer.description} writes no text; remove the decoding options.")
+        return job
 
     def _job(self, options: Mapping[str, Any], inputs: Sequence[Any] = ()) -> tuple[PredictJob, Offer]:
         """Returns the job that suits the model, the options and these inputs, with its offer."""

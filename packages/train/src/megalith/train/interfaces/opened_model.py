@@ -35,7 +35,9 @@ class OpenedModel:
     @cached_property
     def source(self) -> Pretrained:
         """Returns the model's files."""
-        return Pretrained(self.name, self.hparams, tokenizer=self.tokenizer_source)
+        source = Pretrained(self.name, self.hparams, tokenizer=self.tokenizer_source)
+        source.refuse_unread_modules()
+        return source
 
     @cached_property
     def config(self) -> models.ModelConfig:

@@ -1,10 +1,12 @@
 """What a task gives `megalith predict`: a job that reads inputs and makes a prediction for each."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
 
+from megalith.train.errors import TrainError
 from megalith.train.interfaces.batch_runner import BatchRunner
 from megalith.train.interfaces.offer import Offer
 from megalith.train.interfaces.opened_model import OpenedModel
@@ -68,6 +70,21 @@ class PredictJob(ABC):
     def predict(self, inputs: Sequence[Any], runner: BatchRunner, decoding: Decoding) -> list[Prediction]:
         """Returns a row for each input, in order. The inputs come from `read`, from --text, or from Python."""
 
+    def write(
+        self, inputs: Sequence[Any], runner: BatchRunner, decoding: Decoding, file: IO[bytes], suffix: str
+    ) -> None:
+        """Writes the rows as JSON Lines. `suffix` ends the file's name, and may ask for a format that a job adds."""
+        if suffix in (".npy", ".parquet"):
+            raise TrainError(
+                f"only an embedding model's vectors can be written as {suffix}; name a .jsonl file."
+            )
+        for row in self.predict(inputs, runner, decoding) if len(inputs) else ():
+            file.write(json.dumps(row).encode() + b"\n")
+
+    def result(self, row: Prediction) -> Any:
+        """Returns the prediction itself from a row."""
+        return row[self.result_key]
+
     def as_text(self, row: Prediction) -> str:
         """Returns the line that `predict --text` prints for a row."""
-        return str(row[self.result_key])
+        return str(self.result(row))

@@ -105,6 +105,13 @@ class Pretrained:
         """Lists, for a message, the stored weights that `weights`, a selection from `self.weights()`, leaves out."""
         return ", ".join(self.stored.left_out(weights))
 
+    def refuse_unread_modules(self) -> None:
+        """Raises if this is a model of sentence-transformers whose vectors or scores cannot be reproduced."""
+        if self._files.snapshot is None and (problem := self.stored.unread_modules):
+            raise TrainError(
+                f"{problem}. To use the bare transformer, copy the folder and remove its modules.json."
+            )
+
     def adapter(self) -> Adapter | None:
         """Returns the weights that were trained, if this is a LoRA run's checkpoint or export."""
         return open_adapter(self._files)

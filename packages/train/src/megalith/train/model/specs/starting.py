@@ -194,7 +194,7 @@ def _for_head(
 ) -> dict[str, LazyTensor]:
     """Returns the tensors without the heads that a new task's head cannot take over. `own` is the stored head."""
     dropped = ["token_head.", "sentence_head.", "pooler."]
-    if own and own.pooler != head.pooler:
+    if own and not own.embedding and own.pooler != head.pooler:
         dropped.append("head.pooler.")
     if own and (own.kind, own.labels) != (head.kind, head.labels):
         dropped.append("head.output.")

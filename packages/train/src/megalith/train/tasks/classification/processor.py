@@ -17,7 +17,7 @@ from megalith.train.tasks.labelled.examples import Example, ExampleFile
 from megalith.train.tasks.labelled.processor import HeadMetrics, Processor
 from megalith.train.tasks.labelled.token_rows import LabelLayout, TokenRows
 from megalith.train.tasks.shared.cells import number_in
-from megalith.train.tasks.shared.cutting import cut_to, without_middle
+from megalith.train.tasks.shared.cutting import cut_longest_first, without_middle
 from megalith.train.tasks.shared.streaming import chunks
 
 # With more classes, a prediction lists all probabilities only if it is asked to.
@@ -83,7 +83,7 @@ class ClassificationProcessor(Processor):
             for texts in zip(*columns, strict=True):
                 is_long = sum(map(len, texts)) > room
                 rows.add_row(
-                    _cut_longest_first(texts, room, self.form.cut) if is_long else texts, next(targets)
+                    cut_longest_first(texts, room, self.form.cut) if is_long else texts, next(targets)
                 )
                 rows.end_example(is_long)
         return rows
@@ -192,15 +192,6 @@ def _value(example: Example) -> float:
     if value is None:
         raise example.error(f"the label {example.label[:60]!r} is no number. Correct it.")
     return value
-
-
-def _cut_longest_first(texts: Sequence[list[int]], room: int, side: str) -> list[list[int]]:
-    """Returns one text or two in `room` tokens, as transformers cuts them: the longer first, keeping any odd token."""
-    lengths = [room]
-    if len(texts) == 2:
-        shorter = min(*map(len, texts), room // 2)
-        lengths = [room - shorter, shorter] if len(texts[0]) > len(texts[1]) else [shorter, room - shorter]
-    return [cut_to(ids, length, side) for ids, length in zip(texts, lengths, strict=True)]
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:

@@ -202,7 +202,7 @@ class LabelledTask(Task):
         kind, labels = self.choose_head(existing)
         head = task_head(model, kind, labels)
         if existing and existing.kind == kind:
-            head = existing.model_copy(update={"labels": head.labels})
+            head = existing.model_copy(update={"labels": head.labels, "reranker": None})
         settings = self._data.head
         pooler = {"usual": head.pooler, "none": None}.get(settings.pooler, settings.pooler)
         dropout = head.dropout if settings.dropout is None else settings.dropout

@@ -1,6 +1,7 @@
 """Cuts over-long texts to a length, and tells the user how many were cut."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -21,6 +22,15 @@ def both_ends(length: int, room: int) -> np.ndarray:
         return np.arange(length)
     head = room // 2
     return np.concatenate([np.arange(head), np.arange(length - (room - head), length)])
+
+
+def cut_longest_first(texts: Sequence[list[int]], room: int, side: str) -> list[list[int]]:
+    """Returns one text or two in `room` tokens, as transformers cuts them: the longer first, keeping any odd token."""
+    lengths = [room]
+    if len(texts) == 2:
+        shorter = min(*map(len, texts), room // 2)
+        lengths = [room - shorter, shorter] if len(texts[0]) > len(texts[1]) else [shorter, room - shorter]
+    return [cut_to(ids, length, side) for ids, length in zip(texts, lengths, strict=True)]
 
 
 def without_middle(text: str, max_length: int) -> str:

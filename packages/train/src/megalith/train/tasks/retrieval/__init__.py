@@ -1,0 +1,1 @@
+"""What embedding models and rerankers share: their files, their settings and their scores."""
