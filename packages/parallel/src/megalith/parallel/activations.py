@@ -10,6 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from megalith.parallel.data_parallel.arguments import tensors_in
+from megalith.parallel.devices import host_buffer_like
 from megalith.parallel.torch_internals import view_base
 
 
@@ -45,7 +46,7 @@ def offload_saved_tensors(*, activations: bool = True, weights: bool = False) ->
             kept = tensor.detach()
             return lambda: kept
         values = _unexpanded(tensor.detach())
-        host = torch.empty_like(values, device="cpu", pin_memory=tensor.is_cuda)
+        host = host_buffer_like(values)
         host.copy_(values, non_blocking=True)
         return partial(_restore, host, tensor.shape, tensor.stride(), tensor.device)
 

@@ -39,11 +39,13 @@ _METADATA_PARTS = {
 
 
 class Shard(NamedTuple):
-    """A box within a larger tensor."""
+    """Holds a box of a larger tensor, and where in that it lies."""
 
     tensor: Tensor
     offsets: tuple[int, ...]
     whole_shape: tuple[int, ...]
+    saved_dtype: torch.dtype | None = None
+    """The dtype in which it is saved, if that is not the tensor's."""
 
 
 def deal_out(shards: Mapping[str, Shard], ranks: Peers) -> list[str]:
@@ -199,7 +201,8 @@ class _Saver(dcp.DefaultSavePlanner):
         self._shards = shards
 
     def resolve_data(self, write_item: planner.WriteItem) -> Tensor:
-        return self._shards[write_item.index.fqn].tensor
+        shard = self._shards[write_item.index.fqn]
+        return shard.tensor.cpu().to(shard.saved_dtype) if shard.saved_dtype else shard.tensor
 
 
 class _Loader(dcp.DefaultLoadPlanner):
@@ -216,7 +219,7 @@ def _chunk(shard: Shard) -> metadata.ChunkStorageMetadata:
 
 
 def _write_item(name: str, shard: Shard) -> planner.WriteItem:
-    properties = metadata.TensorProperties(shard.tensor.dtype)
+    properties = metadata.TensorProperties(shard.saved_dtype or shard.tensor.dtype)
     data = planner.TensorWriteData(_chunk(shard), properties, torch.Size(shard.whole_shape))
     return planner.WriteItem(
         metadata.MetadataIndex(name, shard.offsets), planner.WriteItemType.SHARD, tensor_data=data

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from megalith.parallel.cluster.environment import Ranks, launcher_ranks, this_node
 from megalith.parallel.cluster.roll_call import call_roll, first_difference
 from megalith.parallel.cluster.side_channel import SideChannel
-from megalith.parallel.communication.world import World, backend_for
+from megalith.parallel.communication.world import World
+from megalith.parallel.devices import backend_for, select_device, usable_gpus
 from megalith.parallel.errors import ClusterError, PeerError
 
 _GLOO_CANNOT_CONNECT = "gloo.*(connectFullMesh|connection refused|unable to find (address|interface))"
@@ -39,11 +39,8 @@ def join_world(
     ClusterError. A dead peer, or one that keeps any group waiting past the timeout, raises a PeerError; a process
     that is stuck in a collective when a peer dies is ended. A process group that exists already is used, and left open.
     """
-    ranks, device = _own_place(), torch.device("cpu")
-    gpus = (gpu_indices or range(torch.cuda.device_count())) if device_type == "cuda" else ()
-    if gpus:
-        device = torch.device("cuda", gpus[ranks.local_rank % len(gpus)])
-        torch.cuda.set_device(device)
+    ranks, gpus = _own_place(), usable_gpus(device_type, gpu_indices)
+    device = select_device(gpus, ranks.local_rank)
     timeout, borrowed = timedelta(seconds=timeout_seconds), dist.is_initialized()
     store, channel = (
         _meet(ranks, timeout) if ranks.size > 1 else (None, SideChannel(0, 1, {}, timeout_seconds))
@@ -153,7 +150,7 @@ def _explained(
     if not isinstance(error, dist.DistBackendError):
         return None
     advice = "NCCL_SOCKET_IFNAME names the network to use, and a container needs a large /dev/shm."
-    if ranks.local_size > torch.cuda.device_count():
+    if ranks.local_size > len(usable_gpus("cuda", None)):
         advice = "NCCL may be unable to reach GPUs that are hidden from a task; give srun --gpu-bind=none."
     return ClusterError(
         f"NCCL failed on rank {ranks.rank} ({' '.join(text.split())}). {advice} With NCCL_DEBUG=WARN it says more, "

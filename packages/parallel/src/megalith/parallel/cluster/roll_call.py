@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megalith.parallel.communication.peers import Peers
+from megalith.parallel.devices import gpu_id
 from megalith.parallel.errors import ClusterError
 
 
@@ -26,10 +27,10 @@ class _Member(NamedTuple):
 
 def call_roll(ranks: Peers, local_rank: int, device: torch.device, gpu_indices: Sequence[int]) -> Census:
     """Raises on every rank if some have no GPU, or share one. `gpu_indices` are those that this rank could use."""
-    own = _gpu_id(device.index) if device.type == "cuda" else None
+    own = gpu_id(device.index) if gpu_indices else None
     # NCCL tells hosts apart by this variable too, and lets ranks that differ in it share a GPU.
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
-    member = _Member(host, local_rank, own, [*map(_gpu_id, gpu_indices)])
+    member = _Member(host, local_rank, own, [*map(gpu_id, gpu_indices)])
     return ranks.decide(member, lambda members: [_count(members)] * ranks.size)
 
 
@@ -47,11 +48,6 @@ def first_difference(ranks: Peers, values: Mapping[str, Any]) -> str | None:
         return next(differences, None)
 
     return ranks.decide((socket.gethostname(), dict(values)), lambda entries: [compare(entries)] * ranks.size)
-
-
-def _gpu_id(index: int) -> str:
-    """The same in every process, whichever GPUs are hidden from it."""
-    return str(torch.cuda.get_device_properties(index).uuid)
 
 
 def _count(members: list[_Member]) -> Census:

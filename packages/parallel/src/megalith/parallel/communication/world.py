@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from megalith.parallel.communication.peers import Peers
+from megalith.parallel.devices import backend_for
 
 T = TypeVar("T")
 
@@ -54,6 +55,18 @@ class Axis(Peers):
         share = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
         _reduce_scatter(share, tensor.contiguous(), group=self.group)
         return share
+
+    def start_sum(self, tensor: Tensor) -> Any:
+        """Starts an all-reduce in place, and returns a handle to `wait` on."""
+        return dist.all_reduce(tensor, group=self.group, async_op=True)
+
+    def start_sum_share(self, share: Tensor, tensor: Tensor) -> Any:
+        """Starts a reduce-scatter of a flat tensor into this rank's `share`, and returns a handle to `wait` on."""
+        return _reduce_scatter(share, tensor, group=self.group, async_op=True)
+
+    def start_gather(self, gathered: Tensor, tensor: Tensor) -> Any:
+        """Starts an all-gather of the ranks' flat tensors, end to end, and returns a handle to `wait` on."""
+        return _all_gather(gathered, tensor, group=self.group, async_op=True)
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
         """Overwrites every rank's tensor with that of the axis's rank `source`."""
@@ -145,7 +158,3 @@ class World:
         if (key := str(rows.tolist())) not in self._groups:
             self._groups[key] = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=self._timeout)[0]
         return self._groups[key]
-
-
-def backend_for(device: torch.device) -> str:
-    return "nccl" if device.type == "cuda" else "gloo"

@@ -1,40 +1,46 @@
-"""Linear layers whose backward pass does less waiting and copying than autograd's.
+"""A linear layer with its own backward pass, for tensor parallelism, half-precision weights and FP8.
 
-The input's gradient is summed over the tensor ranks while the weight's is computed. With half-precision weights,
-that product is added straight to the step's fp32 sum.
+The input's gradient is summed over the tensor ranks while the weight's gradient is computed. With half-precision
+weights, that product is added straight to the weight's fp32 `main_grad`.
 """
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrize import is_parametrized
 
-from megalith.parallel import torch_internals
+from megalith.parallel import devices, torch_internals
 from megalith.parallel.communication.collectives import Operation, exchange
 from megalith.parallel.communication.world import Axis
+from megalith.parallel.layers.fp8 import Fp8Weight, quantize_rows, quantize_weight
 
 
-class Projection(nn.Linear):
-    """Made from an nn.Linear, in place, by `of`."""
+class ParallelLinear(nn.Linear):
+    """Takes the place of an nn.Linear, and shares its parameters and hooks. `of` makes one."""
 
-    before: Operation | None
-    """copy or gather_copy."""
-    after: Operation | None
-    """sum or sum_scatter. The bias is added after it."""
-    axis: Axis
-    accumulates: bool
-    """Needs `mark_working_copies` on the unit of FSDP2 that holds it."""
+    def __init__(self, layer: nn.Module) -> None:
+        nn.Module.__init__(self)
+        vars(self).update(vars(layer))
+        self.before: Operation | None = None
+        """The collective that the input passes through: copy or gather_copy."""
+        self.after: Operation | None = None
+        """The collective that the product passes through before the bias is added: sum or sum_scatter."""
+        self.axis = Axis()
+        self.accumulates = False
+        """Whether the backward pass adds the weight's gradient to `weight.main_grad` itself."""
+        self.uses_fp8 = False
+        """Whether the forward product and the input's gradient are computed in FP8. They must otherwise be in bf16."""
+        self.fp8_weight: Fp8Weight | None = None
+        """The weight in FP8, if something keeps that up to date. Otherwise each forward pass casts it."""
 
     @classmethod
-    def of(cls, layer: nn.Module) -> "Projection":
-        if not isinstance(layer, cls):
-            layer.__class__ = cls
-            vars(layer).update(before=None, after=None, axis=Axis(), accumulates=False)
-        return cast(Projection, layer)
+    def of(cls, layer: nn.Module) -> "ParallelLinear":
+        """Returns the layer itself if it is of this class, and otherwise a replacement for it."""
+        return layer if isinstance(layer, cls) else cls(layer)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.after is None:
@@ -44,112 +50,162 @@ class Projection(nn.Linear):
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether all that it computes is known from its weight and bias."""
-    has_usual_forward = type(module).forward in (nn.Linear.forward, Projection.forward)
+    """Returns whether a module computes nothing but `x @ weight.T + bias`."""
+    has_usual_forward = type(module).forward in (nn.Linear.forward, ParallelLinear.forward)
     return has_usual_forward and "forward" not in vars(module) and not is_parametrized(module)
+
+
+class _Call(NamedTuple):
+    """Holds the arguments of `_Products` that are not differentiated."""
+
+    before: Operation | None
+    axis: Axis
+    main_grads: list[Tensor | None]
+    fp8_weights: list[Fp8Weight | None]
 
 
 def project(
     x: Tensor, layers: Sequence[Any], before: Operation | None, axis: Axis, *, with_bias: bool = True
 ) -> Sequence[Tensor]:
-    """Each plain linear layer's result for one input, which first passes through `before`."""
+    """Returns each plain linear layer's result for one input of [..., in], which first passes through `before`."""
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    accumulates = x.requires_grad and all(
-        getattr(layer, "accumulates", False) and layer.weight.dtype == dtype for layer in layers
-    )
-    weights = [layer.weight.to(dtype) for layer in layers]
-    biases = [layer.bias.to(dtype) if with_bias and layer.bias is not None else None for layer in layers]
-    if before is None and not accumulates:
+    weights, biases, call = [], [], _Call(before, axis, [], [])
+    is_plain = before is None
+    for layer in layers:
+        weight, bias, is_ours = layer.weight, layer.bias, isinstance(layer, ParallelLinear)
+        accumulates = is_ours and layer.accumulates and torch.is_grad_enabled()
+        uses_fp8 = is_ours and layer.uses_fp8 and dtype == torch.bfloat16
+        is_plain = is_plain and not (accumulates or uses_fp8)
+        weights.append(_cast(weight, dtype))
+        biases.append(_cast(bias, dtype) if with_bias and bias is not None else None)
+        call.main_grads.append(getattr(weight, "main_grad", None) if accumulates else None)
+        call.fp8_weights.append(_fp8_weight(layer, weights[-1]) if uses_fp8 else None)
+    if is_plain:
         return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-    return _Products.apply(x.to(dtype), before, axis, accumulates, *weights, *biases)
+    if x.dim() == 2:
+        return _Products.apply(_cast(x, dtype), call, *weights, *biases)
+    results = _Products.apply(_cast(x, dtype).reshape(-1, x.shape[-1]), call, *weights, *biases)
+    leading = [*x.shape[:-1]]
+    if before == "gather_copy":
+        leading[0] *= axis.size
+    return [y.view(*leading, y.shape[1]) for y in results]
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # The test is faster than an idle `to`.
+
+
+def _fp8_weight(layer: ParallelLinear, weight: Tensor) -> Fp8Weight:
+    return quantize_weight(weight.detach()) if layer.fp8_weight is None else layer.fp8_weight
 
 
 class _Products(torch.autograd.Function):
+    """Multiplies [rows, in] by several weights. Its parameters are all the weights, and then all the biases."""
+
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, before: Operation | None, axis: Axis, accumulates: bool, *parameters: Any
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, call: _Call, *parameters: Any) -> tuple[Tensor, ...]:
         weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
-        x = axis.stack(x).flatten(0, 1) if before == "gather_copy" else x
-        ctx.before, ctx.axis, ctx.accumulates = before, axis, accumulates
+        x = call.axis.stack(x).flatten(0, 1) if call.before == "gather_copy" else x
+        # Its tensors are not among the saved ones, which may be offloaded and must not change before backward.
+        ctx.call = call
         ctx.save_for_backward(x, *weights)
-        return tuple(F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        results, quantized = [], None
+        for weight, bias, fp8 in zip(weights, biases, call.fp8_weights, strict=True):
+            if fp8 is None:
+                results.append(F.linear(x, weight, bias))
+                continue
+            quantized = quantize_rows(x) if quantized is None else quantized
+            y = devices.fp8_product(*quantized, fp8.values, fp8.scales, fast=True)
+            results.append(y if bias is None else y + bias)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *weights), needs, axis = ctx.saved_tensors, ctx.needs_input_grad[4:], ctx.axis
-        errors, trained = [each.reshape(-1, each.shape[-1]) for each in gradients], [*needs[: len(weights)]]
-        group = axis.group.group_name if ctx.before else None
-        parts = axis.size if ctx.before == "gather_copy" else 1
-        differentiate = _differentiate_in_graph if torch.compiler.is_compiling() else _differentiate
-        of_input, *others = differentiate(x, errors, weights, trained, ctx.accumulates, group, parts)
-        made = list(others)  # Torch 2.11's compiler takes a starred name for a tuple.
-        of_weights = [made.pop(0) if is_trained and not ctx.accumulates else None for is_trained in trained]
-        of_biases = [error.sum(0) if needs[len(weights) + n] else None for n, error in enumerate(errors)]
-        return of_input, None, None, None, *of_weights, *of_biases
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (x, *weights), call, needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad
+        count = len(weights)
+        trained = [*needs[2 : 2 + count]]
+        grad_input = _input_gradient(grad_outputs, weights, call.fp8_weights) if needs[0] else None
+        grad_weights = [
+            weight.new_empty(weight.shape) if is_trained and main_grad is None else None
+            for weight, is_trained, main_grad in zip(weights, trained, call.main_grads, strict=True)
+        ]
+        targets = [
+            own if total is None else total for own, total in zip(grad_weights, call.main_grads, strict=True)
+        ]
+        adds = [total is not None for total in call.main_grads]
+        operands = (
+            [*compress(targets, trained)],
+            [*compress(adds, trained)],
+            [*compress(grad_outputs, trained)],
+            x,
+        )
+        is_compiling = torch.compiler.is_compiling()
+        if grad_input is not None and call.before is not None:
+            parts = call.axis.size if call.before == "gather_copy" else 1
+            overlap = _sum_meanwhile_op if is_compiling else _sum_meanwhile
+            share = overlap(grad_input, call.axis.group.group_name, parts, *operands)
+            grad_input = share if parts > 1 else grad_input
+        elif any(trained):
+            (_weight_gradients_op if is_compiling else _weight_gradients)(*operands)
+        grad_biases = [grad.sum(0) if needs[2 + count + n] else None for n, grad in enumerate(grad_outputs)]
+        return grad_input, None, *grad_weights, *grad_biases
 
 
-def _differentiate(
-    x: Tensor,
-    errors: list[Tensor],
-    weights: list[Tensor],
-    trained: list[bool],
-    accumulates: bool,
-    group: str | None,
-    parts: int,
-) -> list[Tensor]:
-    """The input's gradient, summed over `group` and cut into `parts`; then any that are not accumulated."""
-    of_input = errors[0] @ weights[0]
-    for error, weight in zip(errors[1:], weights[1:], strict=True):
-        of_input.addmm_(error, weight)
-    of_input, rows, of_weights = of_input.view(x.shape), x.reshape(-1, x.shape[-1]), []
-    if group is not None:
-        of_input = torch_internals.start_sum(of_input, group, parts)
-    for error, weight in compress(zip(errors, weights, strict=True), trained):
-        if accumulates:
-            _accumulate(weight, error, rows)
+def _input_gradient(
+    grad_outputs: Sequence[Tensor], weights: Sequence[Tensor], fp8_weights: Sequence[Fp8Weight | None]
+) -> Tensor:
+    """Returns the sum of `grad_output @ weight` over the layers, as [rows, in]."""
+    total: Any = None
+    for grad_output, weight, fp8 in zip(grad_outputs, weights, fp8_weights, strict=True):
+        if fp8 is None:
+            total = grad_output @ weight if total is None else total.addmm_(grad_output, weight)
         else:
-            of_weights.append(error.T @ rows)
-    return [of_input if group is None else torch_internals.finish_sum(of_input), *of_weights]
+            quantized = quantize_rows(grad_output)
+            part = devices.fp8_product(*quantized, fp8.transposed, fp8.transposed_scales, fast=False)
+            total = part if total is None else total + part
+    return total
 
 
-# One operator, since Inductor would move the weights' products out from between the sum's start and its end.
-_differentiate_in_graph = torch.library.custom_op(
-    "megalith::linear_backward", _differentiate, mutates_args=()
+def _weight_gradients(targets: list[Tensor], adds: list[bool], grad_outputs: list[Tensor], x: Tensor) -> None:
+    """Writes `grad_output.T @ x` to each target, or adds it where `adds` says so."""
+    for target, is_added, grad_output in zip(targets, adds, grad_outputs, strict=True):
+        if is_added:
+            devices.add_product(target, grad_output.T, x)
+        else:
+            torch.mm(grad_output.T, x, out=target)
+
+
+def _sum_meanwhile(
+    grad_input: Tensor,
+    group: str,
+    parts: int,
+    targets: list[Tensor],
+    adds: list[bool],
+    grad_outputs: list[Tensor],
+    x: Tensor,
+) -> Tensor:
+    """Runs `_weight_gradients` while `grad_input` is summed over the process group of that name.
+
+    With one part, the sum is left in `grad_input`. With more, it returns this rank's rows of the sum.
+    """
+    started = torch_internals.start_sum(grad_input, group, parts)
+    _weight_gradients(targets, adds, grad_outputs, x)
+    total = torch_internals.finish_sum(started)
+    return total if parts > 1 else total.new_empty(0)
+
+
+# The compiler cannot trace a product that adds to a wider tensor.
+_weight_gradients_op = torch.library.custom_op(
+    "megalith::weight_gradients", _weight_gradients, mutates_args=("targets",)
+)
+# This is one operator, since Inductor would move the products out from between the sum's start and its end.
+_sum_meanwhile_op = torch.library.custom_op(
+    "megalith::weight_gradients_during_sum", _sum_meanwhile, mutates_args=("grad_input", "targets")
 )
 
 
-@_differentiate_in_graph.register_fake
-def _gradient_shapes(
-    x: Tensor,
-    errors: list[Tensor],
-    weights: list[Tensor],
-    trained: list[bool],
-    accumulates: bool,
-    group: str | None,
-    parts: int,
-) -> list[Tensor]:
-    of_weights = (
-        [] if accumulates else [weight.new_empty(weight.shape) for weight in compress(weights, trained)]
-    )
-    return [x.new_empty(x.shape[0] // parts, *x.shape[1:]), *of_weights]
-
-
-def _accumulate(weight: Tensor, error: Tensor, rows: Tensor) -> None:
-    """A step's first gradient goes where autograd would put it, and FSDP2 starts its sum from that."""
-    total, parameter = torch_internals.accumulated_gradient(weight), torch_internals.working_copy(weight)
-    if total is None:
-        parameter.grad = error.T @ rows if parameter.grad is None else parameter.grad.addmm_(error.T, rows)
-    else:
-        add_weight_gradient(total, error, rows)
-
-
-def add_weight_gradient(total: Tensor, error: Tensor, rows: Tensor, *, is_first: bool = False) -> None:
-    """`total` may be wider than the factors. With `is_first`, it has their type and no values yet."""
-    if total.dtype == rows.dtype:
-        total.addmm_(error.T, rows, beta=0 if is_first else 1)
-    elif total.is_cuda:
-        torch.addmm(total, error.T, rows, out_dtype=total.dtype, out=total)
-    else:
-        total.add_(error.T @ rows)  # A CPU has no product with a wider result.
+@_sum_meanwhile_op.register_fake
+def _share_shape(grad_input: Tensor, group: str, parts: int, *_: Any) -> Tensor:
+    shape = (grad_input.shape[0] // parts, *grad_input.shape[1:]) if parts > 1 else (0,)
+    return grad_input.new_empty(shape)

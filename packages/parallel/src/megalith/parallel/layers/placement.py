@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+import torch
 from torch import Tensor, nn
 
 from megalith.parallel.communication.world import Axis
 from megalith.parallel.layers.tensor import Style
+from megalith.parallel.torch_internals import convert_tensors, own_parameters
 
 Plan = Mapping[str, Style | Sequence[Style]]
 """Styles by module name; a name may have shell wildcards."""
@@ -15,7 +17,7 @@ Plan = Mapping[str, Style | Sequence[Style]]
 
 @dataclass
 class Placement:
-    """A box within the whole parameter."""
+    """Describes the box within a whole parameter that this rank holds."""
 
     shape: tuple[int, ...]
     box: list[range]
@@ -24,21 +26,23 @@ class Placement:
     has_partial_gradient: bool = False
 
     def split(self, dim: int, axis: Axis) -> None:
+        """Narrows the box along one dimension to this rank's share."""
         share = axis.part(len(self.box[dim]))
         self.box[dim] = self.box[dim][share.start : share.stop]
         self.copies //= axis.size
 
     def cut(self, whole: Tensor) -> Tensor:
+        """Returns the box as a view of the whole tensor."""
         return whole[tuple(slice(side.start, side.stop) for side in self.box)]
 
 
 def apply_plan(model: nn.Module, plan: Plan, axis: Axis, placements: Mapping[str, Placement]) -> None:
-    """Restyles the modules, and narrows the placements. The parameters themselves stay whole."""
-    names = [name for name, _ in model.named_modules()]
+    """Applies each style to its modules, and narrows the placements. The parameters themselves stay whole."""
+    names = dict.fromkeys(name for name, _ in model.named_modules())
     first_names = {id(parameter): name for name, parameter in model.named_parameters()}
     split_along: dict[str, int] = {}
     for pattern, styles in plan.items():
-        matches = [name for name in names if fnmatchcase(name, pattern)]
+        matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
         if not matches:
             raise ValueError(f"the plan names {pattern!r}, but the model has no such module")
         for name in matches:
@@ -72,5 +76,30 @@ def cut_parameters(model: nn.Module, placements: Mapping[str, Placement]) -> Non
 
 
 def set_parameter(model: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    """Replaces the parameter of that dotted name."""
     module, _, own_name = name.rpartition(".")
     setattr(model.get_submodule(module), own_name, parameter)
+
+
+def parameter_homes(model: nn.Module) -> dict[str, list[tuple[dict[str, nn.Parameter | None], str]]]:
+    """Returns, by each parameter's first name, every dict and key under which a module holds it."""
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    homes: dict[str, list[tuple[dict[str, nn.Parameter | None], str]]] = {
+        name: [] for name in first_names.values()
+    }
+    for module in model.modules():
+        for key, parameter in own_parameters(module).items():
+            if parameter is not None:
+                homes[first_names[parameter]].append((own_parameters(module), key))
+    return homes
+
+
+def move_to_device(model: nn.Module, device: torch.device) -> None:
+    """Moves a model. Unlike `to_empty`, this keeps tied weights tied, and keeps the values of tensors that have any."""
+    homes = parameter_homes(model)
+    convert_tensors(
+        model, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+    )
+    for (first_home, first_key), *others in homes.values():
+        for home, key in others:
+            home[key] = first_home[first_key]

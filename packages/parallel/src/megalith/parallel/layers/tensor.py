@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megalith.parallel.communication.collectives import Operation, exchange
 from megalith.parallel.communication.world import Axis
-from megalith.parallel.layers.linear import Projection, is_plain_linear, project
+from megalith.parallel.layers.linear import ParallelLinear, is_plain_linear, project
 
 
 class Style:
@@ -80,7 +80,7 @@ class Column(Style):
         before: Operation = "gather_copy" if self.sequence else "copy"
         if not is_plain_linear(module):
             return Exchange(before=before).apply(module, axis)
-        layer = Projection.of(module)
+        layer = ParallelLinear.of(module)
         layer.before, layer.axis = before, axis
         return layer
 
@@ -104,7 +104,7 @@ class _SharedInput(nn.Module):
         self.before, self.axis = before, axis
 
     def forward(self, x: Tensor, layers: Sequence[nn.Module]) -> Sequence[Tensor]:
-        if all(isinstance(layer, Projection) or type(layer) is nn.Linear for layer in layers):
+        if all(isinstance(layer, ParallelLinear) or type(layer) is nn.Linear for layer in layers):
             return project(x, layers, self.before, self.axis)
         x = exchange(x, self.before, self.axis)
         return [layer(x) for layer in layers]
@@ -128,7 +128,7 @@ class Row(Style):
                 f"Row is for nn.Linear, and would discard the forward of this {type(module).__name__}; split its "
                 "parameters with Split, and sum its result with Exchange"
             )
-        layer = Projection.of(module)
+        layer = ParallelLinear.of(module)
         layer.after, layer.axis = "sum_scatter" if self.sequence else "sum", axis
         return layer
 

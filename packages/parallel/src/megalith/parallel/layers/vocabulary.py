@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from megalith.parallel.communication.collectives import exchange
 from megalith.parallel.communication.world import Axis
-from megalith.parallel.data_parallel.accumulation import look_up
+from megalith.parallel.layers.embedding import look_up
 from megalith.parallel.layers.tensor import Style
 
 
@@ -62,8 +62,7 @@ class _SplitEmbedding(nn.Module):
         super().__init__()
         self.weight, self.axis = embedding.weight, axis
         self.shard = VocabularyShard(embedding.num_embeddings, axis)
-        self.running_sum = None
 
     def forward(self, ids: Tensor) -> Tensor:
         places, is_here = self.shard.localise(ids)
-        return exchange(look_up(places, self.weight, self.running_sum) * is_here[..., None], "sum", self.axis)
+        return exchange(look_up(places, self.weight) * is_here[..., None], "sum", self.axis)
