@@ -106,8 +106,7 @@ def test_trains_like_the_cpu(trial):
     trial.assert_close(trial.on_device(), trial.on_cpu())
 
 
-def test_accumulates_experts_directly(trial, monkeypatch):
-    monkeypatch.setattr("megalith.parallel.data_parallel.accumulation.SMALLEST_EXPERT", 0)
+def test_accumulates_experts_directly(trial):
     trial.assert_close(trial.on_device(), trial.on_cpu())
 
 

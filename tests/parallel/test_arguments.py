@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from megalith.parallel import ParallelModel, join_world
+from tests.parallel.test_model import part
+from tests.ranks import on_ranks
 
 
 @dataclass
@@ -39,8 +41,7 @@ class Network(nn.ModuleList):
         return sum(extras.penalties)
 
 
-@pytest.mark.parametrize("sharding", ["optimizer", "full"])
-def test_what_a_block_writes_to_its_arguments_reaches_the_caller(sharding):
+def compare_with_a_plain_model(sharding):
     torch.manual_seed(0)
     plain = Network(Block(3, 3) for _ in range(3))
     wrapped, x, outcomes, reduced = copy.deepcopy(plain), torch.randn(2, 3), [], []
@@ -60,5 +61,12 @@ def test_what_a_block_writes_to_its_arguments_reaches_the_caller(sharding):
             assert state["leaves"][0] is leaf
             outcomes.append([loss, state["stream"].hidden, leaf.grad])
         torch.testing.assert_close(*outcomes)
-        torch.testing.assert_close(parallel.gradients(), {n: p.grad for n, p in plain.named_parameters()})
+        shards = parallel.shards()
+        expected = {name: world.size * part(p.grad, shards[name]) for name, p in plain.named_parameters()}
+        torch.testing.assert_close(parallel.gradients(), expected)
         assert "2.weight" in reduced[0]
+
+
+@pytest.mark.parametrize("sharding", ["gradients", "full"])
+def test_what_a_block_writes_to_its_arguments_reaches_the_caller(sharding):
+    on_ranks(compare_with_a_plain_model, 2, sharding)

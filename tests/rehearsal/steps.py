@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.dry_run import JOBS, alone_as, even_load, large_job
-from megalith.parallel import Axis, ParallelModel, accumulation
+from megalith.parallel import Axis, ParallelModel
 from megalith.train import load_settings
 from megalith.train.engine.engine import Engine
 from megalith.train.engine.evaluation import Evaluator
@@ -91,7 +91,6 @@ def _refusals():
 
 def main(configs, output, *names):
     install()
-    accumulation.SMALLEST_EXPERT = 0  # The cases' experts stand for large ones.
     results = {"mistakes": _refusals()}
     cases, commands = CASES | MORE_CASES | LARGE, COMMANDS | MORE_COMMANDS
     for name in names:

@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -124,21 +123,18 @@ def assert_experts_get_no_pass_of_their_own(calls, experts):
     matrices = (4 * HIDDEN, HIDDEN), (HIDDEN, 4 * HIDDEN)
     assert "add_.Tensor" not in operators_on(calls, *((experts, *shape) for shape in matrices))
     assert "add_.Tensor" not in operators_on(calls, *matrices)
-    # The host reads the experts' rows for each matrix and micro-batch, all asked for before the head was queued.
-    order = [name for name, _ in calls if name in ("record", "synchronize", "logsumexp")]
-    assert [name for name, _ in groupby(order)] == ["record", "logsumexp", "synchronize"] * 2
-    assert order.count("synchronize") == 2 * 2
+    assert "synchronize" not in [name for name, _ in calls]
 
 
 def assert_matrices_get_no_pass_of_their_own(calls):
     on = partial(operators_on, calls)
 
-    # The second micro-batch's four products in each of two blocks go straight to the sum.
+    # Each micro-batch's four products in each of two blocks go straight to the sum.
     of_blocks = on((3 * HIDDEN, HIDDEN), (HIDDEN, HIDDEN), (4 * HIDDEN, HIDDEN), (HIDDEN, 4 * HIDDEN))
-    assert (of_blocks.count("addmm.dtype_out"), of_blocks.count("add_.Tensor")) == (2 * 4, 0)
+    assert (of_blocks.count("addmm.dtype_out"), of_blocks.count("add_.Tensor")) == (2 * 2 * 4, 0)
     aligned = (VOCABULARY - VOCABULARY % 64, HIDDEN)
     assert (on(aligned).count("addmm.dtype_out"), on(aligned).count("add_.Tensor")) == (2, 0)
-    # Only the first micro-batch makes the table's gradient whole, from its two uses.
+    # Neither use of the embedding makes a gradient for autograd to add.
     of_table = on((VOCABULARY, HIDDEN))
     assert not {"constant_pad_nd", "zero_", "add_.Tensor"} & set(of_table)
-    assert [of_table.count(name) for name in ("add.Tensor", "addcmul_", "index_put_")] == [1, 1, 1]
+    assert [of_table.count(name) for name in ("add.Tensor", "addcmul_", "index_put_")] == [0, 2, 2]

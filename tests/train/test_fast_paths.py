@@ -215,10 +215,10 @@ def test_mfu_is_logged_on_a_known_card(run, baseline, monkeypatch):
 
 
 def half_weight_gradients(job, world):
-    """Of a step whose products add to FSDP2's sums, and of one that leaves that to autograd and FSDP2."""
+    """Compares a step whose products add to `main_grad` with one that leaves every gradient to autograd."""
     results = []
-    for way in (nullcontext(), patch("megalith.parallel.model.accumulate_directly")):
-        with way, patch("megalith.parallel.data_parallel.accumulation.SMALLEST_EXPERT", 0):
+    for way in (nullcontext(), patch("megalith.parallel.data_parallel.flat._accumulate_in_products")):
+        with way:
             engine = Engine(job, world)
         with patch.object(
             Engine, "_update", lambda self, *_: results.append(self.model.parallel.gradients())

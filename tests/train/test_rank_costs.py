@@ -24,18 +24,35 @@ def held(configs):
     return measure
 
 
-@pytest.mark.parametrize("text", ["2 tensor=2", "2 pipeline=2", "2 sharding=optimizer", "2 sharding=full"])
+@pytest.mark.parametrize("text", ["2 tensor=2", "2 pipeline=2", "2 sharding=gradients", "2 sharding=full"])
 def test_two_ranks_halve_weights_and_optimizer_state_and_never_hold_the_whole(held, text):
     whole = held("1")["resting"]
     assert 0.5 <= held(text)["resting"] / whole < 0.54  # Norms and a tied embedding are on both.
     assert held(text)["building"] - held(text)["resting"] <= 4 * 4 * HIDDEN * HIDDEN  # The largest tensor.
 
 
+@pytest.mark.parametrize(
+    ("text", "per_parameter"),
+    [
+        ("2", 12 + 4),
+        ("1 precision.dtype=bf16 precision.half_weights=true", 12 + 2 + 4),
+        ("2 sharding=optimizer", 12 / 2 + 4 + 4),
+        ("2 sharding=optimizer precision.dtype=bf16 precision.half_weights=true", 12 / 2 + 2 + 4),
+    ],
+)
+def test_flat_buffers_hold_one_working_copy_and_one_gradient_and_never_the_whole_masters(
+    held, text, per_parameter
+):
+    parameters = held("1")["resting"] / 12
+    assert 1 <= held(text)["resting"] / parameters / per_parameter < 1.04  # Small parameters are padded.
+    assert held(text)["building"] - held(text)["resting"] <= 4 * 4 * HIDDEN * HIDDEN
+
+
 def test_expert_parallelism_halves_the_experts(held):
     expert = 8 * HIDDEN * HIDDEN + 5 * HIDDEN
     elsewhere = (LAYERS // 2) * 2 * expert
-    spared = held("1", "moe")["resting"] - held("2 expert=2", "moe")["resting"]
-    assert spared == 12 * elsewhere  # A weight and its two moments.
+    spared = held("2", "moe")["resting"] - held("2 expert=2", "moe")["resting"]
+    assert spared == 16 * elsewhere  # A weight, its gradient and its two moments.
 
 
 def test_each_stage_of_zero_spares_something_more(held):
@@ -43,8 +60,10 @@ def test_each_stage_of_zero_spares_something_more(held):
         held(f"2 sharding={what}")["extra"] for what in ("optimizer", "gradients", "full")
     )
     weights = held("1")["resting"] / 3
-    assert optimizer[1] - optimizer[0] == pytest.approx(weights, rel=0.01)  # The first pass's gradients.
-    assert gradients[1] - gradients[0] == pytest.approx(weights / 2, rel=0.01)
+    assert optimizer[1] == optimizer[0]  # Its gradients are there from the start.
+    assert gradients[1] - gradients[0] == pytest.approx(weights / 2, rel=0.01)  # The first pass's gradients.
+    resting = held("2 sharding=optimizer")["resting"] - held("2 sharding=gradients")["resting"]
+    assert resting + optimizer[1] - gradients[1] >= weights / 2
     assert gradients[0] - full[0] >= 4 * LAYERS * MATRICES
 
 
@@ -87,7 +106,7 @@ def test_a_pipeline_recomputes_less_on_later_ranks_and_in_partial_micro_batches(
     assert at_first_backward("memory.partial_micro_batches=1") == [first - layer, last]
 
 
-BLOCKS, UNITS, MICRO = 2, 3, 2  # FSDP2's units are the blocks and the root. Each rank has two micro-batches.
+BLOCKS, UNITS, MICRO = 2, 3, 2  # The units are the blocks and the root. Each rank has two micro-batches.
 COUNTS, NORM, LOSSES = 1, 1, 1
 REPLICATED = {"allreduce": COUNTS + NORM + LOSSES}
 WHOLE_BATCH = "batch.micro_size=8"
@@ -119,8 +138,8 @@ WHOLE_BATCH = "batch.micro_size=8"
         ),
         # Activations and the running loss for each of four micro-batches, and the tied embedding's gradient.
         ("gpt", "2 pipeline=2", {"send": 2 * 4, "recv": 2 * 4, "allreduce": 1 + NORM + LOSSES}),
-        # The counts, and the rows there and back in each pass. The experts are a unit of their own.
-        ("moe", "2 expert=2", {"alltoall": MICRO * (1 + 4), "allreduce": UNITS + 1 + COUNTS + NORM + LOSSES}),
+        # The counts, and the rows there and back in each pass. Each expert has only one copy.
+        ("moe", "2 expert=2", {"alltoall": MICRO * (1 + 4), "allreduce": UNITS + COUNTS + NORM + LOSSES}),
     ],
 )
 def test_a_step_calls_just_these_collectives(configs, kind, text, expected):
