@@ -53,7 +53,8 @@ def ours(configs):
             for step in gradients:
                 for skip, spoil in ((1.0, math.nan), (0.0, 8)):
                     for parameter in parameters:
-                        parameter.gradient, parameter.lr = step[parameter.name] * spoil, config.lr
+                        parameter.gradient = step[parameter.name] * spoil
+                    optimizer.set_rates(config.lr, {})
                     optimizer.step(config.lr, torch.tensor(8.0), torch.tensor(skip))
         return {parameter.name: parameter.weight for parameter in parameters}
 

@@ -63,7 +63,7 @@ class Engine:
         if not job.resumed:
             self._load_initial_weights(job, blueprint)
         else:
-            load_shards(self.weights(), job.resumed.path)
+            self._parallel.load_checkpoint(job.resumed.path, WEIGHTS)
         self._trained = [
             TrainedParameter(
                 name, roles[name], shard, partial(parallel.gather, name), name in stacks, fused.get(name, ())
@@ -72,7 +72,7 @@ class Engine:
             if parallel.parameters[name].requires_grad
         ]
         self._optimizer = copy.copy(job.plugins.optimizer)
-        self._optimizer.world = world
+        self._optimizer.world, self._optimizer.parameters = world, self._trained
         self._optimizer.start(
             self._trained, config.optimizer, job.progress.updates - job.progress.optimizer_origin
         )
@@ -86,7 +86,7 @@ class Engine:
             self._load_initial_weights(job, Blueprint(job.spec, job.config))
         yield
         if job.resumed:
-            load_shards(self.weights(), job.resumed.path)
+            self._parallel.load_checkpoint(job.resumed.path, WEIGHTS)
 
     def _load_initial_weights(self, job: Job, blueprint: Blueprint) -> None:
         config, model = job.config, job.spec.config
@@ -198,7 +198,8 @@ class Engine:
             divisor *= ((scaled_norm / loss_scale + 1e-6) / clip).clamp(min=1)
         gradients = self._parallel.gradients()
         for parameter in self._trained:
-            parameter.gradient, parameter.lr = gradients[parameter.name], role_rates.get(parameter.role, lr)
+            parameter.gradient = gradients[parameter.name]
+        self._optimizer.set_rates(lr, role_rates)
         self._optimizer.step(lr, divisor, (~scaled_norm.isfinite()).float())
         for parameter in self._trained:
             del parameter.gradient

@@ -1,6 +1,6 @@
 """An optimizer works on a rank's own parts of the weights, so that one piece of code serves every layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -32,6 +32,8 @@ class TrainedParameter:
     """Where several matrices take turns down its rows, as Q, K and V do: the rows that each has in a turn."""
     lr: float = field(init=False)
     """This step's rate for its role; there during a step."""
+    rate: Tensor = field(init=False)
+    """The same as an fp32 scalar on the device, at a fixed address, for a `capturable` optimizer."""
     gradient: Tensor = field(init=False)
     """Of the global batch's mean loss; there during a step."""
     state: dict[str, Tensor] = field(default_factory=dict)
@@ -53,6 +55,9 @@ class Optimizer(Plugin):
 
     state_names: Sequence[str] = ()
     """Each parameter gets a tensor of each name, shaped like its part, at first zero. Checkpoints carry them."""
+    capturable: bool = False
+    """Whether a CUDA graph may record `step` once and replay it. Then it must read no value on the host, call no
+    collective, keep its counts in tensors, take each parameter's `rate`, and change nothing when `skip` is 1."""
     updates: int
     """How many the run has applied before this one."""
     world: World
@@ -69,6 +74,21 @@ class Optimizer(Plugin):
         self.parameters, self.updates = parameters, updates
         for parameter in parameters:
             parameter.state = {name: torch.zeros_like(parameter.weight) for name in self.state_names}
+
+    def set_rates(self, lr: float, role_rates: Mapping[str, float]) -> None:
+        """Gives each parameter its `lr` and `rate` for the next step. The trainer calls it, outside any graph."""
+        for role, rate in self._role_rates.items():
+            rate.fill_(role_rates.get(role, lr))
+        for parameter in self.parameters:
+            parameter.lr, parameter.rate = (
+                role_rates.get(parameter.role, lr),
+                self._role_rates[parameter.role],
+            )
+
+    @cached_property
+    def _role_rates(self) -> dict[str, Tensor]:
+        roles = dict.fromkeys(parameter.role for parameter in self.parameters)
+        return {role: torch.zeros((), device=self.world.device) for role in roles}
 
     def update(self, parameters: Sequence[TrainedParameter], lr: float) -> None:
         """Changes the weights. The gradients are finite, unscaled and clipped."""

@@ -33,7 +33,7 @@ class _Job(NamedTuple):
     owner: int
 
     def senders(self) -> list[int]:
-        """One rank for each box, which is the owner where it can be."""
+        """Returns one rank for each box, which is the owner where it can be."""
         by_box = {box: rank for rank, box in self.holders.items()} | {self.holders[self.owner]: self.owner}
         return sorted(by_box.values())
 
@@ -47,7 +47,7 @@ class Parts:
     """Knows which rank has which part of each trained parameter. Every rank must call each method."""
 
     def __init__(self, shards: Mapping[str, Shard], stacks: Collection[str], world: World) -> None:
-        self._ranks, self._device = world.everyone, world.device
+        self._world, self._ranks, self._device = world, world.everyone, world.device
         own = {
             name: (shard.whole_shape, name in stacks, _Box(shard.offsets, tuple(shard.tensor.shape)))
             for name, shard in shards.items()
@@ -70,8 +70,13 @@ class Parts:
             if self._holders[name].get(box, [])[:1] == [self._ranks.rank]
         }
 
+    @property
+    def are_split(self) -> bool:
+        """Returns whether any rank has only a part of some parameter."""
+        return bool(self._split)
+
     def sum(self, values: Mapping[str, Tensor], length: Callable[[Shape], int]) -> dict[str, Tensor]:
-        """From a vector for each of this rank's parameters, its sum over the parts, with copies counted once.
+        """Takes a vector for each of this rank's parameters, and returns its sum over the parts. Copies count once.
 
         `length` gives the vector's length from the whole parameter's shape. It takes one collective.
         """
@@ -85,21 +90,30 @@ class Parts:
         self._ranks.sum(flat)
         return {name: totals.get(name, value).to(value.dtype) for name, value in values.items()}
 
-    def deal_out(self, names: Collection[str]) -> "Dealt":
-        """Shares the work on these parameters among the ranks that hold them. Each rank names its own."""
+    def deal_out(self, names: Collection[str], batch_entries: int = 0) -> "Dealt":
+        """Divides the work on these parameters among the ranks that hold them. Each rank names its own.
+
+        A rank works on one parameter at a time, or on as many as have `batch_entries` entries in all.
+        """
         wanted = {name for own in self._ranks.gather(set(names)) for name in own}
         teams = [team for name in self._shapes if name in wanted for team in self._teams(name)]
         loads = [0] * self._ranks.size
-        queues: list[list[_Job]] = [[] for _ in loads]
-        for name, shape, holders in sorted(teams, key=lambda team: -_cost(team[1])):
+        queues: list[list[list[_Job]]] = [[] for _ in loads]
+        for name, shape, holders in sorted(teams, key=lambda team: (-_cost(team[1]), team[1])):
             owner = min(holders, key=lambda rank: (loads[rank], rank))
             loads[owner] += _cost(shape)
-            queues[owner].append(_Job(name, shape, holders, owner))
-        rounds = [[job for job in jobs if job] for jobs in itertools.zip_longest(*queues)]
-        return Dealt(rounds, self._ranks.rank, self._exchange)
+            batches = queues[owner]
+            if (
+                not batches
+                or sum(math.prod(job.shape) for job in batches[-1]) + math.prod(shape) > batch_entries
+            ):
+                batches.append([])
+            batches[-1].append(_Job(name, shape, holders, owner))
+        rounds = [[*itertools.chain(*batches)] for batches in itertools.zip_longest(*queues, fillvalue=())]
+        return Dealt(rounds, self._world)
 
     def _teams(self, name: str) -> Iterator[tuple[str, Shape, dict[int, _Box]]]:
-        """Each is what a job works on, and the ranks that share it."""
+        """Yields each job's parameter, the shape that it works on, and the ranks that share it."""
         whole = self._shapes[name]
         pieces: dict[tuple[int, Shape], dict[_Box, list[int]]] = defaultdict(dict)
         for box, ranks in self._holders[name].items():
@@ -122,29 +136,15 @@ class Parts:
                     },
                 )
 
-    def _exchange(self, sent: Mapping[int, Tensor], shapes: Mapping[int, Shape]) -> dict[int, Tensor]:
-        """Both are by the other rank: what goes to it, and the shape of what comes from it."""
-        ranks = range(self._ranks.size)
-        outgoing = [sent[rank].numel() if rank in sent else 0 for rank in ranks]
-        incoming = [math.prod(shapes[rank]) if rank in shapes else 0 for rank in ranks]
-        received = torch.empty(sum(incoming), device=self._device)
-        flat = torch.cat([received[:0], *(sent[rank].flatten().float() for rank in sorted(sent))])
-        dist.all_to_all_single(received, flat, incoming, outgoing, group=self._ranks.group)
-        parts = received.split(incoming)
-        return {rank: parts[rank].view(shape) for rank, shape in shapes.items()}
-
-
-_Exchange = Callable[[Mapping[int, Tensor], Mapping[int, Shape]], dict[int, Tensor]]
-
 
 class Dealt:
-    """In each round a rank works on one job at most, so that few whole tensors exist at once."""
+    """Works through the jobs in rounds, each of which gives a rank one batch, so that few whole tensors exist."""
 
-    def __init__(self, rounds: list[list[_Job]], rank: int, exchange: _Exchange) -> None:
-        self._rank, self._exchange = rank, exchange
+    def __init__(self, rounds: list[list[_Job]], world: World) -> None:
+        self._world = world
         self._rounds = [
             (
-                [(job, job.senders()) for job in jobs if rank in job.holders],
+                [(job, job.senders()) for job in jobs if world.rank in job.holders],
                 any(len(job.senders()) > 1 for job in jobs),
                 any(len(job.holders) > 1 for job in jobs),
             )
@@ -156,29 +156,61 @@ class Dealt:
 
         Of a stack, the function may be given only some members. Every rank must call this.
         """
-        me = self._rank
+        self.apply_to_batches(lambda wholes: {name: function(name, wholes[name]) for name in wholes}, parts)
+
+    def apply_to_batches(
+        self, function: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]], parts: Mapping[str, Tensor]
+    ) -> None:
+        """Does what `apply` does, with a function of several wholes by name. That may change them in place."""
+        me = self._world.rank
         for jobs, gathers, scatters in self._rounds:
-            own, senders = next(((job, senders) for job, senders in jobs if job.owner == me), (None, []))
-            others = [job for job, _ in jobs if job.owner != me]
-            sent = {job.owner: parts[job.name] for job, ranks in jobs if job.owner != me and me in ranks}
-            shapes = {rank: own.holders[rank].shape for rank in senders if own and rank != me}
-            received = self._exchange(sent, shapes) if gathers else {}
-            results = {}
-            if own:
-                whole = part = parts[own.name]
-                if received:
-                    whole = part.new_empty(own.shape)
-                    for rank, piece in (received | {me: part}).items():
-                        own.cut(whole, rank).copy_(piece)
-                whole = function(own.name, whole)
-                part.copy_(own.cut(whole, me))
-                results = {rank: own.cut(whole, rank) for rank in own.holders if rank != me}
+            own = [(job, senders) for job, senders in jobs if job.owner == me]
+            others = [(job, senders) for job, senders in jobs if job.owner != me]
+            wholes = {}
+            for job, senders in own:
+                wholes[job.name] = part = parts[job.name]
+                if len(senders) > 1:
+                    wholes[job.name] = part.new_empty(job.shape)
+                    job.cut(wholes[job.name], me).copy_(part)
+            if gathers:
+                self._exchange(
+                    [(job.owner, parts[job.name]) for job, senders in others if me in senders],
+                    [
+                        (rank, job.cut(wholes[job.name], rank))
+                        for job, senders in own
+                        for rank in senders
+                        if rank != me
+                    ],
+                )
+            results = function(wholes)
+            for job, _ in own:
+                if results[job.name] is not parts[job.name]:
+                    parts[job.name].copy_(job.cut(results[job.name], me))
             if scatters:
-                received = self._exchange(results, {job.owner: job.holders[me].shape for job in others})
-                for job in others:
-                    parts[job.name].copy_(received[job.owner])
+                self._exchange(
+                    [
+                        (rank, job.cut(results[job.name], rank))
+                        for job, _ in own
+                        for rank in job.holders
+                        if rank != me
+                    ],
+                    [(job.owner, parts[job.name]) for job, _ in others],
+                )
+
+    def _exchange(self, sent: list[tuple[int, Tensor]], targets: list[tuple[int, Tensor]]) -> None:
+        """Sends each tensor to its rank, and fills each target from its rank, in order, with one collective."""
+        sent, targets = (sorted(pairs, key=lambda pair: pair[0]) for pairs in (sent, targets))
+        outgoing, incoming = ([0] * self._world.size for _ in range(2))
+        for counts, pairs in ((outgoing, sent), (incoming, targets)):
+            for rank, tensor in pairs:
+                counts[rank] += tensor.numel()
+        received = torch.empty(sum(incoming), device=self._world.device)
+        flat = torch.cat([received[:0], *(tensor.flatten().float() for _, tensor in sent)])
+        dist.all_to_all_single(received, flat, incoming, outgoing, group=self._world.everyone.group)
+        for (_, target), values in zip(targets, received.split([t.numel() for _, t in targets]), strict=True):
+            target.copy_(values.view(target.shape))
 
 
 def _cost(shape: Shape) -> int:
-    """Of a product of a matrix with itself."""
+    """Returns the multiplications in the product of a matrix of that shape with its transpose."""
     return math.prod(shape) * min(shape[-2:], default=1)

@@ -63,6 +63,7 @@ class StagedModel:
             sharding=sizes.sharding,
             shard_ranks=shard_limit(sizes, world.ranks_per_node),
             weight_dtype=weight_dtype(config.precision),
+            constants=blueprint.frozen,
             reduce_dtype=DTYPES[config.precision.reduce_dtype],
             find_unused=not spec.uses_every_parameter,
         )

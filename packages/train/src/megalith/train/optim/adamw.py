@@ -1,4 +1,4 @@
-"""AdamW on a rank's own parts of the weights. Its one pass also unscales, clips and skips."""
+"""AdamW on a rank's own parts of the weights. The same kernel unscales and clips the gradients, and skips a step."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ from megalith.train.interfaces.optimizer import Optimizer, TrainedParameter
 
 
 class AdamW(Optimizer):
+    """Calls torch's fused kernel, which keeps the step counts and reads the rates on the device."""
+
     state_names = ("mean", "variance")
+    capturable = True
 
     def start(self, parameters: Sequence[TrainedParameter], config: AdamMoments, updates: int) -> None:
         super().start(parameters, config, updates)
@@ -43,7 +46,7 @@ class AdamW(Optimizer):
                 amsgrad=False,
                 beta1=config.beta1,
                 beta2=config.beta2,
-                lr=group[0].lr,
+                lr=group[0].rate,
                 weight_decay=weight_decay * self._is_decoupled,
                 eps=config.epsilon,
                 maximize=False,
@@ -51,15 +54,15 @@ class AdamW(Optimizer):
         self._recentre(skip)
 
     def _decay_gradients(self, divisor: Tensor) -> None:
-        """For plain Adam. The gradients are yet to be divided."""
+        """Adds the weight decay to the gradients, as plain Adam does. They have not been divided by `divisor` yet."""
         for parameter in () if self._is_decoupled else self.parameters:
             if decay := self._config.decay_of(parameter.role):
                 centre = float(self._config.is_centred(parameter.role))
                 parameter.gradient.addcmul_(parameter.weight - centre, divisor, value=decay)
 
     def _recentre(self, skip: Tensor) -> None:
-        """Decay toward 1 is decay toward 0, and this."""
+        """Adds the constant that turns the norms' decay toward 0 into a decay toward 1."""
         config = self._config
         for parameter in self.parameters if config.is_centred("norm") and self._is_decoupled else ():
             if parameter.role == "norm":
-                parameter.weight.add_(1 - skip, alpha=parameter.lr * config.decay_of("norm"))
+                parameter.weight.addcmul_(1 - skip, parameter.rate, value=config.decay_of("norm"))

@@ -12,7 +12,9 @@ from megalith.train.optim.adamw import AdamW
 
 
 class ApexAdamW(AdamW):
-    """FusedAdam in its capturable form, which takes the scale and the skip from the device."""
+    """Calls Apex's FusedAdam in the form that reads the gradients' scale and the overflow flag on the device."""
+
+    capturable = False  # Each step rebinds its counts and gradients in Python.
 
     def start(self, parameters: Sequence[TrainedParameter], config: AdamMoments, updates: int) -> None:
         super().start(parameters, config, updates)
@@ -46,7 +48,7 @@ class ApexAdamW(AdamW):
 
 
 class _Scaler:
-    """The two things that FusedAdam asks of torch's GradScaler."""
+    """Stands in for torch's GradScaler, with the two methods that FusedAdam calls."""
 
     def __init__(self, divisor: Tensor, skip: Tensor) -> None:
         self._divisor, self._skip = divisor, skip

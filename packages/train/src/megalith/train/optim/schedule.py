@@ -47,7 +47,7 @@ def learning_rate(
 def role_schedules(
     config: ScheduleConfig, optimizer: OptimizerConfig
 ) -> dict[str, tuple[ScheduleConfig, float]]:
-    """For each role with rates of its own: the schedule with its floor, and its peak."""
+    """Returns the schedule and the peak rate of each role of parameter that has rates of its own."""
     found = {}
     for role, own in optimizer.roles if isinstance(optimizer, BuiltInOptimizer) else ():
         if own.lr is not None or own.min_lr is not None:

@@ -1,4 +1,4 @@
-"""How much state each optimizer keeps, for estimates of memory."""
+"""Says how much state each optimizer keeps, for estimates of memory."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from megalith.train.config.optimizers import AdafactorConfig, MuonConfig, Optimi
 
 
 def state_size(config: OptimizerConfig, role: str, shape: Sequence[int]) -> int:
-    """The fp32 numbers for one trained parameter. A plug-in is taken to keep as many as AdamW."""
+    """Returns how many fp32 numbers are kept for one parameter. A plug-in is assumed to keep as many as AdamW."""
     size = math.prod(shape)
     if isinstance(config, AdafactorConfig):
         return (factors_length(shape) or size) + size * bool(config.beta1)
@@ -15,5 +15,5 @@ def state_size(config: OptimizerConfig, role: str, shape: Sequence[int]) -> int:
 
 
 def factors_length(shape: Sequence[int]) -> int:
-    """Adafactor's: one for each row and each column of each matrix."""
+    """Returns the number of Adafactor's factors: one for each row and each column of each matrix."""
     return math.prod(shape[:-2]) * sum(shape[-2:]) if len(shape) > 1 else 0

@@ -34,12 +34,13 @@ def model_problems(config: RunConfig, blueprint: Blueprint, ranks: int) -> Itera
     yield from _ignored_model_settings(config, blueprint.spec)
     yield from _reserved_output_names(blueprint)
     yield from _settings_without_parts(config, blueprint)
-    is_wrapped = ranks > 1 or config.precision.half_weights or config.parallel.sharding != "none"
-    if is_wrapped and (
-        scalars := [name for name, value in blueprint.model.named_parameters() if not value.dim()]
+    if (
+        ranks > 1
+        and config.parallel.sharding != "none"
+        and (scalars := [name for name, value in blueprint.model.named_parameters() if not value.dim()])
     ):
         name = blueprint.spec.name
-        yield f"{scalars[0]} of {name} has no dimensions, so ranks cannot share it; give it the shape [1]."
+        yield f"{scalars[0]} of {name} has no dimensions, so ranks cannot shard it; give it the shape [1]."
 
 
 def task_problems(config: RunConfig, task: Task, data: TrainingData) -> Iterator[str]:
