@@ -21,7 +21,7 @@ from ..packing import Packing, Selection
 
 
 class TokenHead(nn.Module):
-    """Dense, activation and norm; any further hidden layers; then the vocabulary."""
+    """Predicts masked tokens: a dense layer, an activation and a norm; any further layers; then the vocabulary."""
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
@@ -39,6 +39,7 @@ class TokenHead(nn.Module):
         labels: Tensor | None = None,
         call: VocabularyCall | None = None,
     ) -> Tensor:
+        """Returns what `VocabularyHead` does, for the transformed [tokens, hidden]."""
         activation = ACTIVATIONS[self.activation]
         first, *others = self.layers
         hidden = self.norm(activation(first(hidden)).to(hidden.dtype))
@@ -48,7 +49,7 @@ class TokenHead(nn.Module):
 
 
 class SentenceHead(nn.Module):
-    """Two logits from the state of a sequence's first token."""
+    """Computes two logits from the state of a sequence's first token."""
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
@@ -106,7 +107,7 @@ class Bert(nn.Module):
         readout: Readout | None = None,
         **task_inputs: Any,
     ) -> dict[str, Tensor]:
-        """The summed losses of the inputs that `prepare_batch` made.
+        """Returns the summed losses of the inputs that `prepare_batch` made.
 
         With `stage`, only those blocks run, on the `hidden` that the stage before them returned.
         `readout` replaces the model's own for this call, and is given the `task_inputs`.
@@ -128,7 +129,7 @@ class Bert(nn.Module):
         return sums
 
     def predict(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """The head's logits, with a row for each label of the inputs that `prepare_batch` made."""
+        """Returns the head's logits, with a row for each label of the inputs that `prepare_batch` made."""
         selection = Selection(inputs["selected"], Packing(inputs["selected_real"], inputs["selected_slots"]))
         x, packing = (
             self._embed(inputs["tokens"], inputs.get("token_types")),
@@ -141,7 +142,7 @@ class Bert(nn.Module):
     def logits(
         self, tokens: Tensor, lengths: Tensor | None = None, token_types: Tensor | None = None
     ) -> Tensor:
-        """[batch, length, vocabulary] for right-padded [batch, length] tokens; zeros at the padding."""
+        """Returns [batch, length, vocabulary] for right-padded [batch, length] tokens, with zeros at the padding."""
         if not hasattr(self, "token_head"):
             raise ModelError(
                 "this encoder has no masked-token head; use `hidden_states`, or `predict` for a task's head"
@@ -152,7 +153,7 @@ class Bert(nn.Module):
     def hidden_states(
         self, tokens: Tensor, lengths: Tensor | None = None, token_types: Tensor | None = None
     ) -> Tensor:
-        """The encoder's output, [batch, length, hidden], for the arguments of `logits`; zeros at the padding."""
+        """Returns the encoder's output, [batch, length, hidden], for the arguments of `logits`."""
         packing = Packing.of(tokens, lengths)
         return packing.pad(self._states(tokens, token_types, packing))
 

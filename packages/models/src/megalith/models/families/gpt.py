@@ -18,7 +18,7 @@ from ..packing import Packing
 
 
 class Gpt(nn.Module):
-    """GPT-2, Llama and their mixtures of experts. Made by `build_model`."""
+    """A causal decoder, dense or with experts, such as GPT-2, Llama, Gemma or DeepSeek. `build_model` makes it."""
 
     def __init__(self, config: GptConfig) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class Gpt(nn.Module):
         readout: Readout | None = None,
         **task_inputs: Any,
     ) -> dict[str, Tensor]:
-        """The summed losses of the inputs that `prepare_batch` made, and the experts' load.
+        """Returns the summed losses of the inputs that `prepare_batch` made, and the experts' load.
 
         With `stage`, only those blocks run, on the `hidden` that the stage before them returned.
         `readout` replaces the model's own for this call, and is given the `task_inputs`.
@@ -70,7 +70,7 @@ class Gpt(nn.Module):
         return (readout or self.readout)(states, task_inputs) | sums
 
     def predict(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """The head's logits, with a row for each label of the inputs that `prepare_batch` made."""
+        """Returns the head's logits, with a row for each label of the inputs that `prepare_batch` made."""
         x, packing = self.embedding(inputs["tokens"]), Packing(inputs["real"], inputs["slots"])
         sequences = Sequences.within(packing, inputs.get("document_starts"), inputs.get("prefix_owners"))
         x = self.decoder(x, Context(packing, sequences), positions=inputs.get("positions"))[0]
@@ -86,12 +86,12 @@ class Gpt(nn.Module):
             self.decoder.get_buffer(f"blocks.{number}.mlp.router.choice_bias").add_(step)
 
     def logits(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """[batch, length, vocabulary] for right-padded [batch, length] tokens; zeros at the padding."""
+        """Returns [batch, length, vocabulary] for right-padded [batch, length] tokens, with zeros at the padding."""
         packing = Packing.of(tokens, lengths)
         return packing.pad(self.token_head(self._states(tokens, packing), self.embedding.weight))
 
     def hidden_states(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The decoder's output, [batch, length, hidden], for the arguments of `logits`; zeros at the padding."""
+        """Returns the decoder's output, [batch, length, hidden], for the arguments of `logits`."""
         packing = Packing.of(tokens, lengths)
         return packing.pad(self._states(tokens, packing))
 
@@ -99,7 +99,7 @@ class Gpt(nn.Module):
         return self.decoder(self.embedding(packing.pack(tokens)), Context(packing))[0]
 
     def _expert_sums(self, stats: Stats, labelled: Tensor) -> dict[str, Tensor]:
-        """Sequences without a label are left out."""
+        """Returns the experts' load and their balancing loss, without the sequences that have no label."""
         moe = self.config.moe
         if moe is None:
             return {}

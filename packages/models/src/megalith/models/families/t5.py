@@ -55,7 +55,7 @@ class T5(nn.Module):
         readout: Readout | None = None,
         **task_inputs: Any,
     ) -> dict[str, Tensor]:
-        """The summed loss of the inputs that `prepare_batch` made.
+        """Returns the summed loss of the inputs that `prepare_batch` made.
 
         With `stage`, only those blocks run, on the `hidden` and `memory` that earlier stages returned.
         `readout` replaces the model's own for this call, and is given the `task_inputs`.
@@ -83,7 +83,7 @@ class T5(nn.Module):
         return (readout or self.readout)(states, task_inputs)
 
     def logits(self, tokens: Tensor, decoder_tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """[batch, target length, vocabulary]. `lengths` are those of the right-padded source tokens."""
+        """Returns [batch, target length, vocabulary]. `lengths` are those of the right-padded source tokens."""
         source, target = Packing.of(tokens, lengths), Packing.of(decoder_tokens)
         hidden = self.decode(target.pack(decoder_tokens), self.encode(source.pack(tokens), source, target))
         return target.pad(self.token_head(hidden, self.embedding.weight))
@@ -91,7 +91,10 @@ class T5(nn.Module):
     def hidden_states(
         self, tokens: Tensor, lengths: Tensor | None = None, *, decoder_tokens: Tensor | None = None
     ) -> Tensor:
-        """The encoder's output, [batch, length, hidden] with zeros at the padding; given its tokens, the decoder's."""
+        """Returns the encoder's output, or given `decoder_tokens` the decoder's.
+
+        It is [batch, length, hidden], with zeros at the padding.
+        """
         source = Packing.of(tokens, lengths)
         target = source if decoder_tokens is None else Packing.of(decoder_tokens)
         context = self.encode(source.pack(tokens), source, target)
@@ -108,7 +111,7 @@ class T5(nn.Module):
         return _decoder_context(memory, source, target)
 
     def decode(self, tokens: Tensor, context: Context, positions: Tensor | None = None) -> Tensor:
-        """Packed target tokens to the [tokens, hidden] states that the head projects."""
+        """Maps packed target tokens to the [tokens, hidden] states that the head projects."""
         return self._scaled(
             self.decoder(self.embedding(tokens), context, positions=positions, table=self._table())[0]
         )

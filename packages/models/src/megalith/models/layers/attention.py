@@ -196,6 +196,7 @@ class CrossAttention(Attention):
         return self.output(self.to_rows(mixed).flatten(1))
 
     def _project(self, memory: Memory) -> tuple[Tensor, Tensor]:
+        """Returns the keys and values of the encoder's output, each [tokens, heads, width]."""
         key, value = self.own_heads(self.key_value(memory.hidden).unflatten(-1, (-1, 2, self.width))).unbind(
             2
         )

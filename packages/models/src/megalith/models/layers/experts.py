@@ -51,7 +51,7 @@ class Experts(Mlp):
 
 
 class ResidualBlock(nn.Module):
-    """z + W2 relu(W1 LayerNorm(z)), whatever norm and activation the rest of the model has."""
+    """Computes z + W2 relu(W1 LayerNorm(z)), whatever norm and activation the rest of the model has."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class ResidualBlock(nn.Module):
 
 
 class MixtureOfExperts(nn.Module):
-    """Takes the place of a block's MLP."""
+    """Takes the place of a block's MLP: it routes each token to some experts, and sums their weighted outputs."""
 
     def __init__(self, config: TransformerConfig, moe: MoeConfig) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class MixtureOfExperts(nn.Module):
         )
 
     def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, RouterStats]:
-        """[tokens, hidden] to the same."""
+        """Maps [tokens, hidden] to the same shape, and also returns the router's statistics."""
         moe, logits = self.moe, packing.trim(self.all_rows(self.router(x)))
         gates = logits.softmax(-1) if moe.scores == "softmax" else logits.sigmoid()
         if moe.router == "topk":

@@ -86,7 +86,10 @@ class TaskHead(nn.Module):
         self.output = nn.Linear(width, config.outputs, bias)
 
     def forward(self, hidden: Tensor, packing: Packing) -> Tensor:
-        """[rows, outputs] in fp32. Spans take every token, and give [batch, 2, length] with -inf at the padding."""
+        """Returns [rows, outputs] in fp32.
+
+        A head for answer spans takes every token, and returns [batch, 2, length] with -inf at the padding.
+        """
         if self.pooler is not None:
             activation = ACTIVATIONS.get(str(self.config.pooler), torch.tanh)
             hidden = self.norm(activation(self.pooler(hidden)).to(hidden.dtype))

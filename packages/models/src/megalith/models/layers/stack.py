@@ -27,7 +27,7 @@ class BlockGroup(nn.Module):
     def forward(
         self, blocks: dict[int, nn.Module], x: Tensor, context: Context, selection: Selection | None
     ) -> tuple[Tensor, Stats]:
-        """`selection` applies to the last of them."""
+        """Returns the output of these blocks, and their routers' statistics. `selection` applies to the last block."""
         all_stats = {}
         for number, block in blocks.items():
             x, stats = block(x, context, selection if number == max(blocks) else None)
@@ -37,7 +37,7 @@ class BlockGroup(nn.Module):
 
 
 class Stack(nn.Module):
-    """Positions, blocks and one more norm: after the last block if pre-norm, else before the first."""
+    """Adds positions, runs the blocks, and has one more norm: after the last block if pre-norm, else before the first."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Stack(nn.Module):
         stage: range | None = None,
         table: nn.Module | None = None,
     ) -> tuple[Tensor, Stats]:
-        """Embedded [tokens, hidden] to the same, or to [selected, hidden].
+        """Maps embedded [tokens, hidden] to the final states of all tokens, or of the selected ones.
 
         With `stage`, only those blocks run, and `x` is what the block before them gave.
         `table` has the learned positions, if they are another stack's.

@@ -26,12 +26,13 @@ _KERNELS = {
 
 
 class Kernels(Transform):
-    """Applies the run's choice of attention kernel, softmax precision and residual dtype to a built-in model."""
+    """Applies a run's settings for attention, the loss and the residual stream to one of our models."""
 
     def __init__(self, hardware: HardwareConfig, lengths_vary: bool) -> None:
         self._hardware, self._lengths_vary = hardware, lengths_vary
 
     def before_split(self, site: Site) -> None:
+        """Sets the residual stream's dtype, and tells the vocabulary head about its shard and its precision."""
         model, precision, hardware, tensor = (
             site.model,
             site.config.precision,
@@ -86,7 +87,7 @@ class Kernels(Transform):
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """A pipeline's ranks pass each other's blocks by, so every block must keep all its rows."""
+        """Makes every block compute all its tokens, since a pipeline's ranks skip each other's blocks in inference."""
         early = [stack for stack in self._stacks if stack.selects_early]
         try:
             for stack in early:

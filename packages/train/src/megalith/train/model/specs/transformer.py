@@ -1,4 +1,4 @@
-"""BERT, GPT and T5, as the trainer sees any model."""
+"""Describes BERT, GPT and T5 to the trainer, through the interface that any model has."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -92,6 +92,7 @@ class TransformerSpec(ModelSpec):
         return models.round_inputs(self.config, inputs, whole_length=sample_length, fillers=self.fillers)
 
     def layout(self, model: Any) -> Layout:
+        """Returns the model's blocks, experts and attention modules, and its plans for each kind of parallelism."""
         blocks, moe, self._is_adapted = model.blocks(), self._moe, is_adapted(model)
         experts = [block.mlp.experts for block in blocks if block.has_experts]
         attentions = [one for b in blocks for one in (b.attention, b.cross_attention) if one is not None]
@@ -134,6 +135,7 @@ class TransformerSpec(ModelSpec):
         return total
 
     def layout_problems(self, parallel: ParallelConfig) -> Iterator[str]:
+        """Yields a message for each of the model's sizes that this layout cannot split."""
         model, moe = self.config, self._moe
         sizes = {field: size for _, cost, _ in layer_costs(model) for field, size in cost.split_sizes.items()}
         for field, size in sizes.items():
@@ -154,6 +156,7 @@ class TransformerSpec(ModelSpec):
             yield "`parallel.context` cannot be used with experts that choose their tokens from the whole sequence"
 
     def problems(self, config: RunConfig) -> Iterator[str]:
+        """Yields a message for each of the run's other settings that does not suit the model."""
         if config.optimizer.centred_norms and self.config.norm == "rmsnorm1p":
             yield "`optimizer.centred_norms` decays weights toward 1, but rmsnorm1p's are centred on 0; turn it off."
         varying = {
@@ -166,7 +169,7 @@ class TransformerSpec(ModelSpec):
             yield f"`hardware.cuda_graphs` cannot be used with {what}; turn it off."
 
     def describe(self, sample: Mapping[str, np.ndarray], spell: Callable[[np.ndarray], str]) -> Iterator[str]:
-        """One row of a batch as lines of text, given what spells ids."""
+        """Yields one row of a batch as lines of text. `spell` turns token ids into text."""
         labels = sample["labels"]
         yield f"input:  {spell(sample['tokens'][: sample['lengths']])}"
         if self.config.family == "t5":
@@ -189,6 +192,7 @@ def _in_training_only(
 
 
 def _group_blocks(model: Model, size: int) -> list[nn.Module]:
+    """Makes each stack run its blocks in groups of that size, and returns the modules that run the groups."""
     for stack in model.stacks():
         stack.group_size = size
     return [stack.group for stack in model.stacks()]
