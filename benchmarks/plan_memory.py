@@ -29,6 +29,7 @@ VOCABULARY = 4000
 M_MMAP_THRESHOLD = -3
 TWO = "hardware.devices=2"
 NO_DROPOUT = "model.hidden_dropout=0 model.attention_dropout=0"
+GATED = f"model.gated=true model.activation=silu model.positions=rotary {NO_DROPOUT}"
 CASES = {
     "GPT": "",
     "no dropout": NO_DROPOUT,
@@ -38,7 +39,9 @@ CASES = {
     "full recompute": "memory.recompute=full",
     "bf16 autocast": "precision.dtype=bf16",
     "bf16 weights": "precision.dtype=bf16 precision.half_weights=true",
-    "Llama": f"model.norm=rmsnorm model.gated=true model.activation=silu model.positions=rotary {NO_DROPOUT}",
+    "Llama": f"{GATED} model.norm=rmsnorm",
+    "Gemma 3": f"{GATED} model.norm=rmsnorm1p model.qk_norm=true model.output_norms=true model.window=64",
+    "latent attention": f"{GATED} model.norm=rmsnorm model.qk_norm=true model.latent.kv_rank=64",
     "4 experts": "model.moe.num_experts=4",
     "BERT": "model.family=bert",
     "T5": "model.family=t5 tokenizer.extra_ids=100",

@@ -107,7 +107,7 @@ class ModernBert(Architecture[BertConfig]):
         activation = our_activation(settings.get("classifier_activation", "gelu"))
         return BertConfig(
             **fields,
-            head_activation=None if activation == "gelu" else activation,  # type: ignore[arg-type]
+            head_activation=None if activation == "gelu" else activation,
             sentence_head_layers=0,
             token_head_layers=int(not stored or "head.dense.weight" in stored),
         )

@@ -37,7 +37,7 @@ class BlockGroup(nn.Module):
 
 
 class Stack(nn.Module):
-    """Adds positions, runs the blocks, and has one more norm: after the last block if pre-norm, else before the first."""
+    """Adds positions and runs the blocks. Its own norm follows pre-norm blocks, or precedes post-norm ones."""
 
     def __init__(
         self,

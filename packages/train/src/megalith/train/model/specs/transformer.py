@@ -157,7 +157,7 @@ class TransformerSpec(ModelSpec):
 
     def problems(self, config: RunConfig) -> Iterator[str]:
         """Yields a message for each of the run's other settings that does not suit the model."""
-        if config.optimizer.centred_norms and self.config.norm == "rmsnorm1p":
+        if getattr(config.optimizer, "centred_norms", False) and self.config.norm == "rmsnorm1p":
             yield "`optimizer.centred_norms` decays weights toward 1, but rmsnorm1p's are centred on 0; turn it off."
         varying = {
             "experts": self._moe,
