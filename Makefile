@@ -41,8 +41,7 @@ gpu-wheels:
 	$(PYTHON) benchmarks/gpu_wheels.py $(ARGS)
 
 # Uses the active Python, and wheels/ for what that lacks. PARTS= picks some parts; each writes $(OUT)/<part>.json.
-PARTS ?= smoke tests tests-flex bert-base-4 bert-hdf5-16 bert-hdf5-64 gpt-0.125b gpt-0.125b-moe gpt-1.3b gpt-1.3b-no-dropout t5-base \
-	banking77 test-classifier test-qa lora
+PARTS ?= speed smoke tests
 OUT ?= runs/gpu-check
 
 gpu-check:

@@ -11,12 +11,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from gpu_smoke import run_smoke
+from gpu_speed import run_speed
 from host_python import host_environment
 from isolated import Case, run_cases
 from wheel_needs import ROOT
 
-# FlexAttention takes long to compile.
-TEST_PARTS = {"tests": "not flex", "tests-flex": "flex"}
+PARTS = ("smoke", "speed", "tests")
+ON_CPU = os.environ.get("MEGALITH_TEST_DEVICE") == "cpu"
 # Each smoke case holds a context on the GPU for each of its ranks.
 MOST_JOBS = 16
 
@@ -25,11 +26,9 @@ def run_python(environment: dict[str, str], *arguments: object) -> bool:
     return not subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, env=environment).returncode
 
 
-def run_tests(part: str, output: Path, environment: dict[str, str]) -> bool:
+def run_tests(output: Path, environment: dict[str, str]) -> bool:
     report = output.with_suffix(".xml")
-    passed = run_python(
-        environment, "-m", "pytest", "tests/gpu", "-k", TEST_PARTS[part], "--quiet", f"--junitxml={report}"
-    )
+    passed = run_python(environment, "-m", "pytest", "tests/gpu", "--quiet", f"--junitxml={report}")
     cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
     outcomes = {case.get("name"): next((child.tag for child in case), "passed") for case in cases}
     output.write_text(json.dumps(outcomes, indent=1) + "\n")
@@ -43,19 +42,20 @@ def require_gpu(environment: dict[str, str]) -> None:
     if result.outcome != "passed":
         sys.exit(
             f"{sys.executable} finds no GPU ({result.reason}). On a CPU, use `make test` and `make bench`, "
-            "or rehearse with `MEGALITH_TEST_DEVICE=cpu make gpu-check PARTS=smoke`."
+            "or rehearse with `MEGALITH_TEST_DEVICE=cpu make gpu-check`."
         )
 
 
 def parse_options() -> argparse.Namespace:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", help="smoke, tests, tests-flex, or a workload of `make bench`")
+    parser.add_argument("parts", nargs="+", help=f"{', '.join(PARTS)}, or a workload of `make bench`")
     parser.add_argument("--output", type=Path, required=True, help="the folder for the JSON files")
+    parser.add_argument("--deadline", type=float, default=465, help="seconds for smoke, and for speed")
+    parser.add_argument("--workloads", nargs="+", default=[], help="the speed part times only these")
     smoke = parser.add_argument_group("the smoke part")
     smoke.add_argument("--cases", nargs="+", default=[], help="only these")
     smoke.add_argument("--jobs", type=int, default=min(cores, MOST_JOBS), help="cases at a time")
-    smoke.add_argument("--deadline", type=float, default=450, help="seconds (default: %(default)s)")
     options = parser.parse_args()
     if options.jobs < 1 or not options.deadline > 0:
         parser.error("--jobs and --deadline must be above 0")
@@ -68,7 +68,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     environment = host_environment(with_tests=True)
-    if os.environ.get("MEGALITH_TEST_DEVICE") != "cpu" or set(options.parts) - {"smoke", *TEST_PARTS}:
+    if not ON_CPU or set(options.parts) - set(PARTS):
         require_gpu(environment)
     options.output.mkdir(parents=True, exist_ok=True)
     failed = []
@@ -76,8 +76,10 @@ def main() -> None:
         output = options.output.resolve() / f"{part}.json"
         if part == "smoke":
             passed = run_smoke(output, environment, options.cases, options.jobs, began + options.deadline)
-        elif part in TEST_PARTS:
-            passed = run_tests(part, output, environment)
+        elif part == "speed":
+            passed = run_speed(output, environment, options.workloads, ON_CPU, began + options.deadline)
+        elif part == "tests":
+            passed = run_tests(output, environment)
         else:
             passed = run_python(environment, "benchmarks/run.py", part, "--json", output)
         if not passed:

@@ -1,18 +1,21 @@
 """What `make gpu-check` rests on: the runner of its cases, ranks that share a GPU, and an offline host's wheels."""
 
+import json
 import os
 import signal
+import subprocess
 import sys
 import time
 import zipfile
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from benchmarks.isolated import Case, run_cases
-from benchmarks.wheel_needs import Requirement, allows, choose_wheels, newest_here
+from benchmarks.wheel_needs import ROOT, Requirement, allows, choose_wheels, newest_here
 from megalith.parallel import join_world
 from tests.gpu.ranks import on_hosts
 from tests.gpu.smoke_cases import CASES, obstacle
@@ -45,6 +48,25 @@ def test_the_deadline_ends_the_running_cases_and_starts_no_other(tmp_path):
     results = run_cases(cases, 2, began + 0.5, tmp_path, os.environ)
     assert {r.name: r.outcome for r in results} == {"a": "timed out", "b": "timed out", "c": "not run"}
     assert time.monotonic() - began < 10
+
+
+@pytest.mark.slow
+def test_the_speed_part_runs_at_toy_size(tmp_path):
+    workloads = ["bert4", "lora", "gpt1300d0", "gpt1300d0-fp8"]
+    command = [
+        sys.executable,
+        "benchmarks/gpu_check.py",
+        "speed",
+        "--output",
+        tmp_path,
+        "--workloads",
+        *workloads,
+    ]
+    subprocess.run(command, env=os.environ | {"MEGALITH_TEST_DEVICE": "cpu"}, cwd=ROOT, check=True)
+    report = json.loads((tmp_path / "speed.json").read_text())
+    assert [row["workload"] for row in report["workloads"]] == workloads
+    assert all(row["ratio"] > 0 and row["busy"] > 0 for row in report["workloads"])
+    assert len(report["trainers"]) == 7, "bf16 and FP8 share one peer"
 
 
 def join_on_one_card():

@@ -26,7 +26,7 @@ def megalith(folder: Path, overrides: list[str]) -> tuple[list[float], float]:
 def peer(folder: Path, name: str, dtype: str) -> tuple[list[float], float]:
     """A plain loop with autocast, clipping and fused AdamW. Its batches are ready-made, and it logs nothing."""
     import torch
-    from peers import megatron_core_peer, transformers_peer
+    from peers import own_loss, training_step, transformers_model
     from pydantic import TypeAdapter
 
     from megalith.models import ModelConfig
@@ -34,24 +34,13 @@ def peer(folder: Path, name: str, dtype: str) -> tuple[list[float], float]:
     config = TypeAdapter(ModelConfig).validate_python(
         json.loads((folder / "settings.yaml").read_text())["model"]
     )
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "megatron-core":
-        model, loss = megatron_core_peer(config)
-    else:
-        model, loss = transformers_peer(config, compiled=name.endswith("compiled"))
-    model.to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    model = transformers_model(config).to("cuda" if torch.cuda.is_available() else "cpu")
+    forward = torch.compile(model) if name.endswith("compiled") else model
+    step = training_step(model, own_loss(forward, config.family), dtype)
     steps = torch.load(folder / "batches.pt", weights_only=True)
     ends = [time.time()]
     for micro_batches in steps:
-        for batch in micro_batches:
-            with torch.autocast(device, torch.bfloat16, enabled=dtype == "bf16"):
-                value = loss({key: tensor.to(device, non_blocking=True) for key, tensor in batch.items()})
-            (value / len(micro_batches)).backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        assert norm.isfinite()
+        assert step(micro_batches).isfinite()
         ends.append(time.time())
     return [stop - start for start, stop in pairwise(ends)], ends[1]
 

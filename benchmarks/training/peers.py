@@ -1,109 +1,113 @@
-"""The other libraries' models, in our config's shapes. Each comes with a function from a batch to its loss."""
+"""Transformers' models in our configs' shapes, and the plain training step that they are timed with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-Loss = Callable[[dict[str, Tensor]], Tensor]
+from megalith.models import initial_weights
+from megalith.models.formats.hf import as_transformers
+
+Batch = dict[str, Tensor]
+Loss = Callable[[Batch], Tensor]
 
 
-def transformers_peer(config: Any, compiled: bool) -> tuple[nn.Module, Loss]:
+def transformers_model(config: Any, classes: int = 0) -> nn.Module:
+    """Returns a model with random weights. Megatron's BERT becomes Google's, which has SDPA."""
     import transformers as hf
 
-    if config.family == "bert":
-        kind, settings = hf.BertForPreTraining, hf.BertConfig()
+    if config.positions == "rotary":
+        written = as_transformers(config, initial_weights(config))[0]
+        kind, settings = getattr(hf, written["architectures"][0]), hf.AutoConfig.for_model(**written)
+        settings.pad_token_id = 0
+    elif config.family == "bert":
+        kind = hf.BertForSequenceClassification if classes else hf.BertForPreTraining
+        settings = hf.BertConfig(num_labels=classes or 2)
         settings.num_hidden_layers, settings.intermediate_size = config.num_layers, config.ffn_width
         settings.hidden_size, settings.num_attention_heads = config.hidden_size, config.num_heads
         settings.hidden_dropout_prob = config.hidden_dropout
         settings.attention_probs_dropout_prob = config.attention_dropout
     elif config.family == "gpt":
         kind, settings = hf.GPT2LMHeadModel, hf.GPT2Config(activation_function="gelu_pytorch_tanh")
-        settings.n_layer, settings.n_embd, settings.n_head = (
-            config.num_layers,
-            config.hidden_size,
-            config.num_heads,
-        )
-        settings.n_positions, settings.attn_pdrop = config.max_positions, config.attention_dropout
+        settings.n_layer, settings.n_embd = config.num_layers, config.hidden_size
+        settings.n_head, settings.n_positions = config.num_heads, config.max_positions
+        settings.attn_pdrop = config.attention_dropout
         settings.resid_pdrop = settings.embd_pdrop = config.hidden_dropout
     else:
         kind, settings = hf.T5ForConditionalGeneration, hf.T5Config(dropout_rate=config.hidden_dropout)
         settings.num_layers = settings.num_decoder_layers = config.num_layers
-        settings.d_model, settings.d_ff, settings.num_heads = (
-            config.hidden_size,
-            config.ffn_width,
-            config.num_heads,
-        )
+        settings.d_model, settings.d_ff = config.hidden_size, config.ffn_width
+        settings.num_heads = config.num_heads
     # Tensor cores want aligned sizes, and a careful user would pad the vocabulary for them.
-    settings.vocab_size = _aligned(config.vocab_size) if torch.cuda.is_available() else config.vocab_size
+    settings.vocab_size = (
+        -(-config.vocab_size // 128) * 128 if torch.cuda.is_available() else config.vocab_size
+    )
     settings.use_cache = False
-    model = kind._from_config(settings, attn_implementation="sdpa" if kind._supports_sdpa else "eager")
-    forward = torch.compile(model) if compiled else model
+    return kind._from_config(settings, attn_implementation="sdpa" if kind._supports_sdpa else "eager")
 
-    def loss(batch: dict[str, Tensor]) -> Tensor:
+
+def own_loss(forward: Callable[..., Any], family: str) -> Loss:
+    """Returns a function from one of our trainer's batches to the loss that the model computes itself."""
+
+    def loss(batch: Batch) -> Tensor:
         tokens, labels = batch["tokens"], batch["labels"].where(batch["labels"] >= 0, -100)
-        if config.family == "gpt":
+        if family == "gpt":
             return forward(input_ids=tokens, labels=tokens).loss
-        mask = (torch.arange(tokens.shape[1], device=tokens.device) < batch["lengths"][:, None]).long()
-        if config.family == "bert":
-            more = {"token_type_ids": batch["token_types"], "next_sentence_label": batch["sentence_labels"]}
-        else:
-            more = {"decoder_input_ids": batch["decoder_tokens"]}
-        return forward(input_ids=tokens, attention_mask=mask, labels=labels, **more).loss
+        names = {"next_sentence_label": "sentence_labels", "decoder_input_ids": "decoder_tokens"}
+        more = {theirs: batch[ours] for theirs, ours in names.items() if ours in batch}
+        return forward(input_ids=tokens, labels=labels, **_encoder_inputs(batch), **more).loss
 
-    return model, loss
+    return loss
 
 
-def megatron_core_peer(config: Any) -> tuple[nn.Module, Loss]:
-    """Its GPT on one GPU, with SDPA in the place of the attention that Transformer Engine would supply."""
-    from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-    from megatron.core.transformer import TransformerConfig
+def compiled_by_block(model: Any, family: str, lengths_vary: bool) -> Loss:
+    """Compiles each block, and the head together with the loss. That starts far sooner than compiling the whole."""
+    for blocks in model.base_model.modules():
+        if isinstance(blocks, nn.ModuleList) and type(blocks[0]).__name__.endswith(("Block", "Layer")):
+            for block in blocks:
+                block.compile(dynamic=lengths_vary or None)
+    if family == "t5" or not hasattr(model, "lm_head" if family == "gpt" else "cls"):
+        return own_loss(model, family)
 
-    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    parallel_state.initialize_model_parallel()
-    model_parallel_cuda_manual_seed(0)
-    settings = TransformerConfig(
-        num_layers=config.num_layers,
-        hidden_size=config.hidden_size,
-        num_attention_heads=config.num_heads,
-        hidden_dropout=config.hidden_dropout,
-        attention_dropout=config.attention_dropout,
-        bias_activation_fusion=True,
-        bias_dropout_fusion=True,
-        cross_entropy_loss_fusion=True,
-    )
-    spec = get_gpt_layer_local_spec()
-    spec.submodules.self_attention.submodules.core_attention = _FusedAttention
-    model = GPTModel(
-        settings,
-        spec,
-        _aligned(config.vocab_size),
-        config.max_positions,
-        share_embeddings_and_output_weights=True,
+    @torch.compile(dynamic=lengths_vary or None)
+    def head_loss(states: Sequence[Tensor], labels: Sequence[Tensor]) -> Tensor:
+        logits = [model.lm_head(*states)] if family == "gpt" else model.cls(*states)
+        pairs = zip(logits, labels, strict=True)
+        return sum(
+            F.cross_entropy(one.flatten(0, -2).float(), ids.flatten(), ignore_index=-1) for one, ids in pairs
+        )
+
+    def loss(batch: Batch) -> Tensor:
+        if family == "gpt":
+            return head_loss(model.base_model(input_ids=batch["tokens"])[:1], [batch["labels"]])
+        states = model.base_model(input_ids=batch["tokens"], **_encoder_inputs(batch))[:2]
+        return head_loss(states, [batch["labels"], batch["sentence_labels"]])
+
+    return loss
+
+
+def _encoder_inputs(batch: Batch) -> Batch:
+    mask = torch.arange(batch["tokens"].shape[1], device=batch["tokens"].device) < batch["lengths"][:, None]
+    return {"attention_mask": mask.long()} | (
+        {"token_type_ids": batch["token_types"]} if "token_types" in batch else {}
     )
 
-    def loss(batch: dict[str, Tensor]) -> Tensor:
-        positions = torch.arange(batch["tokens"].shape[1], device="cuda").expand_as(batch["tokens"])
-        return model(batch["tokens"], positions, None, labels=batch["labels"]).mean()
 
-    return model, loss
+def training_step(model: nn.Module, loss: Loss, dtype: str) -> Callable[[list[Batch]], Tensor]:
+    """Returns a step over some micro-batches, with autocast, clipping and fused AdamW. It gives the gradient's norm."""
+    trained = [weight for weight in model.train().parameters() if weight.requires_grad]
+    optimizer, device = torch.optim.AdamW(trained, lr=1e-4, fused=True), trained[0].device
 
+    def step(micro_batches: list[Batch]) -> Tensor:
+        for batch in micro_batches:
+            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == "bf16"):
+                value = loss({key: tensor.to(device, non_blocking=True) for key, tensor in batch.items()})
+            (value / len(micro_batches)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return norm
 
-class _FusedAttention(nn.Module):
-    def __init__(self, config: Any, **_: Any) -> None:
-        super().__init__()
-        self.rate = config.attention_dropout
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-        """[length, batch, heads, head size] to [length, batch, hidden]."""
-        parts = (part.permute(1, 2, 0, 3) for part in (query, key, value))
-        mixed = nn.functional.scaled_dot_product_attention(*parts, dropout_p=self.rate, is_causal=True)
-        return mixed.permute(2, 0, 1, 3).flatten(2)
-
-
-def _aligned(size: int) -> int:
-    return -(-size // 128) * 128
+    return step

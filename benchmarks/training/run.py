@@ -1,10 +1,9 @@
-"""The real trainer beside its peers, on the same batches: on a GPU if there is one, else on the CPU.
+"""Times the real trainer beside its peers on the same batches, at sizes for a CPU. race.py has those for a GPU.
 
 python benchmarks/training/run.py [WORKLOAD...] [--json FILE] [--squad dev-v1.1.json] [--set KEY=VALUE]
 """
 
 import argparse
-import importlib.util
 import itertools
 import json
 import os
@@ -17,63 +16,40 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import numpy as np
 import torch
-from inputs import write_inputs
+from inputs import model_config, trainers_batches, write_settings
 from rich.console import Console
 from rich.table import Table
-from workloads import OURS, WORKLOADS, Workload
+from workloads import CPU_WORKLOADS, Workload
 
-from megalith.train import load_settings
 from megalith.train.devices import peak_flops
 from megalith.train.model.specs.flops import step_flops, token_counts
-from megalith.train.model.transforms.apex import has_apex
 from megalith.train.preflight.hardware import cpu_is_fast_at_bf16
-from megalith.train.preflight.job import prepare_job
 
 ON_GPU = torch.cuda.is_available()
 Row = dict[str, Any]
 
 
-def save_batches(workload: Workload, folder: Path) -> tuple[int, float]:
+def save_batches(workload: Workload, settings: Path) -> tuple[int, float]:
     """Saves the trainer's batches for the peers. Returns the tokens and the needed FLOPs of the timed steps."""
-    job = prepare_job(load_settings([folder / "settings.yaml", f"run_dir={folder / 'unused'}"]).config)
-    steps, position = [], 0
-    for _ in range(workload.warmup + workload.steps):
-        indices, position = job.order.take(position, workload.global_size)
-        steps.append([job.samples.batch(piece) for piece in indices.reshape(-1, workload.micro_size)])
-    as_tensors = [
-        [{key: torch.from_numpy(values.astype(np.int64)) for key, values in batch.items()} for batch in step]
-        for step in steps
-    ]
-    torch.save(as_tensors, folder / "batches.pt")
+    steps = trainers_batches(workload, settings)
+    torch.save(steps, settings.with_name("batches.pt"))
     counts = Counter()
     for batch in itertools.chain(*steps[workload.warmup :]):
-        counts.update(token_counts(batch))
+        counts.update(token_counts({key: ids.numpy() for key, ids in batch.items()}))
     tokens = counts["real"] + counts["real_targets"] if workload.data == "pairs" else counts["padded"]
-    return tokens, step_flops(job.config.model, counts)
-
-
-def is_installed(trainer: str) -> bool:
-    found = {"megalith-apex": has_apex(), "megatron-core": importlib.util.find_spec("megatron")}.get(
-        trainer, True
-    )
-    if not found:
-        print(f"{trainer} is left out, since it is not installed.", file=sys.stderr)
-    return bool(found)
+    return tokens, step_flops(model_config(workload), counts)
 
 
 def measure(workload: Workload, options: argparse.Namespace) -> list[Row]:
     rows = []
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        (folder / "settings.yaml").write_text(json.dumps(write_inputs(workload, folder, options.squad)))
-        tokens, flops = save_batches(workload, folder)
-        for name in options.only or filter(is_installed, ("megalith", *workload.variants, *workload.peers)):
-            overrides = [*options.set, *OURS.get(name, ())]
+        tokens, flops = save_batches(workload, write_settings(workload, folder, options.squad))
+        for name in options.only or ("megalith", *workload.peers):
             command = [sys.executable, Path(__file__).with_name("contender.py"), folder, name, options.dtype]
             began = time.time()
-            process = subprocess.run([*command, *overrides], capture_output=True, text=True)
+            process = subprocess.run([*command, *options.set], capture_output=True, text=True)
             row: Row = {"workload": workload.name, "trainer": name}
             if process.returncode:
                 row["error"] = process.stderr[-2000:]
@@ -135,7 +111,7 @@ def show(rows: list[Row], title: str) -> None:
 
 
 def main() -> None:
-    known = {workload.name: workload for workload in WORKLOADS["gpu" if ON_GPU else "cpu"]}
+    known = {workload.name: workload for workload in CPU_WORKLOADS}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -151,7 +127,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=("fp32", "bf16"), default=fastest)
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(known):
-        parser.error(f"no workload {', '.join(unknown)} on this hardware; choose from {', '.join(known)}")
+        parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(known)}")
 
     hardware = torch.cuda.get_device_name() if ON_GPU else f"{os.cpu_count()} CPU cores"
     title = f"{hardware}, {options.dtype}, torch {torch.__version__}"
