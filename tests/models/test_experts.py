@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from megalith.models import MoeConfig, build_model
+from megalith.models import MoeConfig, build_model, use_references
 from megalith.models.layers.experts import MixtureOfExperts, StackedLinear
 from megalith.models.packing import Packing
 from tests.models import tiny
@@ -136,3 +136,18 @@ def test_an_idle_expert_gets_no_gradient_from_a_kernel_that_leaves_it_unwritten(
         assert torch.equal(
             layer.weight.grad, owners.bincount(minlength=4)[:, None, None].expand(4, 8, 8).float()
         )
+
+
+@pytest.mark.parametrize("backend", [None, pytest.param("inductor", marks=pytest.mark.slow)])
+def test_experts_add_their_gradients_to_a_main_grad_as_the_reference_gives_them(backend):
+    model = tiny.model("capacity", bias=False)
+    layer, packing = model.blocks()[0].mlp, Packing.from_lengths(torch.tensor([7, 3]), 7)
+    x, weights = torch.randn(10, 16, requires_grad=True), list(layer.experts.parameters())
+    with use_references(model):
+        expected = torch.autograd.grad(layer(x, packing)[0].square().sum(), [x, *weights])
+    for weight in weights:
+        weight.main_grad = torch.ones_like(weight)
+    forward = torch.compile(layer, backend=backend, fullgraph=True) if backend else layer
+    forward(x, packing)[0].square().sum().backward()
+    assert_close([x.grad, *(weight.main_grad - 1 for weight in weights)], list(expected))
+    assert all(weight.grad is None or not weight.grad.any() for weight in weights)

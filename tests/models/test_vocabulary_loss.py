@@ -98,6 +98,16 @@ def test_the_full_logits_never_exist(distils):
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 4 * rows * columns / 5
 
 
+@pytest.mark.parametrize("loss", [vocabulary_loss.linear_cross_entropy, linear_log_probs])
+def test_a_main_grad_takes_the_weights_gradient(loss):
+    operands, labels = problem(9, 11)
+    expected, weight = torch.autograd.grad(3 * loss(*operands, labels).sum(), operands[1])[0], operands[1]
+    weight.main_grad = torch.ones_like(weight)
+    (3 * loss(*operands, labels).sum()).backward()
+    assert weight.grad is None
+    assert_close(weight.main_grad, expected + 1)
+
+
 def split_losses():
     with join_world(tensor=2) as world:
         check_split_losses(world.tensor, rows=9, columns=11)

@@ -8,7 +8,7 @@ from megalith import models
 from megalith.train import Objective, TransformerSpec
 
 
-def plain_losses(hidden, weight, bias, labels, softmax, running_sum, weights):
+def plain_losses(hidden, weight, bias, labels, softmax, weights):
     return weights * F.cross_entropy(
         F.linear(hidden, weight, bias), labels, ignore_index=-1, reduction="none"
     )

@@ -51,9 +51,9 @@ class FinalStates:
     def over_vocabulary(
         self, function: Callable[..., Tensor], *row_inputs: Tensor, summed: bool = False
     ) -> Tensor:
-        """Returns `function(hidden, weight, bias, labels, softmax, running_sum, *row_inputs)` in the vocabulary head.
+        """Returns `function(hidden, weight, bias, labels, softmax, *row_inputs)` in the vocabulary head.
 
-        The first six arguments are those of `linear_cross_entropy`, so `weight` is this tensor rank's part. Each of
+        The first five arguments are those of `linear_cross_entropy`, so `weight` is this tensor rank's part. Each of
         `row_inputs` is [n, ...]. The function returns [n, ...] or, with `summed`, a sum over the rows whose label is
         not -1. Context ranks each compute some of the rows, and all get the whole result.
         """

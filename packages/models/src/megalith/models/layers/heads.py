@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from ..config import HeadConfig, TransformerConfig
 from ..errors import ModelError
 from ..ops.activations import ACTIVATIONS
-from ..ops.devices import RunningSum
 from ..ops.dropout import Dropout
 from ..ops.logits import Operands, Softmax
 from ..ops.vocabulary_loss import linear_cross_entropy
@@ -42,7 +41,6 @@ class VocabularyHead(nn.Module):
         self.weight = None if config.tie_embeddings else nn.Parameter(torch.empty(rows, config.hidden_size))
         self.bias = nn.Parameter(torch.empty(rows)) if bias else None
         self.softmax = Softmax(cap=config.logit_softcap, z_weight=config.z_loss)
-        self.running_sum: RunningSum | None = None
         # Context parallelism splits a call's rows among its ranks here, and gathers the results.
         self.own_rows, self.all_rows = nn.Identity(), nn.Identity()
 
@@ -60,11 +58,11 @@ class VocabularyHead(nn.Module):
         if labels is None:
             logits = self.softmax.logits(Operands(hidden, weight, self.bias))
             return self.softmax.part.whole(logits) if self.softmax.part else logits
-        return linear_cross_entropy(hidden, weight, self.bias, labels, self.softmax, self.running_sum)
+        return linear_cross_entropy(hidden, weight, self.bias, labels, self.softmax)
 
     def _run(self, call: VocabularyCall, hidden: Tensor, weight: Tensor) -> Tensor:
         labels = self.own_rows(call.labels + 1) - 1  # Rows are padded with zeros, which become -1.
-        operands = self.own_rows(hidden), weight, self.bias, labels, self.softmax, self.running_sum
+        operands = self.own_rows(hidden), weight, self.bias, labels, self.softmax
         result = call.function(*operands, *map(self.own_rows, call.row_inputs))
         return self.all_rows(result[None]).sum(0) if call.summed else self.all_rows(result)[: len(hidden)]
 

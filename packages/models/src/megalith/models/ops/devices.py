@@ -13,9 +13,6 @@ FLASH_DTYPES = (torch.bfloat16, torch.float16)
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Does what `F.linear` does."""
 
-RunningSum = Callable[[Tensor], Tensor | None]
-"""Gives a weight's gradient over the step so far, in fp32, if its backward pass may add straight to that."""
-
 
 def is_eager_cpu(x: Tensor) -> bool:
     """Returns whether `x` is on the CPU, and the caller is not being compiled."""

@@ -3,6 +3,7 @@
 Every function takes `hidden` [rows, width], `weight` [vocabulary, width], `bias` [vocabulary] or None, and `labels`
 [rows], of which -1 counts for nothing. Results are in fp32. Where `softmax.part` says that the vocabulary is split,
 `weight` and `bias` are this rank's part, all its ranks must call, and the caller sums the gradient of `hidden`.
+If the weight has a `main_grad`, the fast versions add its gradient to that fp32 sum.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import devices, vocabulary_reference
-from .devices import RunningSum, compute_dtype
+from .devices import compute_dtype
 from .distillation import DistillationChunk
 from .logit_chunks import Fp32CpuChunk, Gradients, TiledChunk
 from .logits import Operands, Softmax, Teacher, logits_at, soft_capped
@@ -36,14 +37,13 @@ def linear_cross_entropy(
     bias: Tensor | None,
     labels: Tensor,
     softmax: Softmax | None = None,
-    running_sum: RunningSum | None = None,
 ) -> Tensor:
     """Returns cross_entropy(linear(hidden, weight, bias), labels, reduction="sum").
 
     With a `z_weight` the result is [2], the cross-entropy and the z-loss. The first carries the gradient of both.
     """
     softmax = softmax or Softmax()
-    sums = _summed_losses(_operands(hidden, weight, bias), labels, softmax, None, running_sum)
+    sums = _summed_losses(_operands(hidden, weight, bias), labels, softmax, None)
     if not softmax.z_weight:
         return sums[0]
     return torch.stack([sums[0] - sums[0].detach() + sums[1].detach(), sums[2].detach()])
@@ -56,7 +56,6 @@ def linear_distillation(
     labels: Tensor,
     softmax: Softmax,
     teacher: Teacher,
-    running_sum: RunningSum | None = None,
 ) -> Tensor:
     """Returns [4] sums over the labelled rows: the loss, cross-entropy, z-loss, and KL(teacher || student).
 
@@ -71,7 +70,7 @@ def linear_distillation(
         weight=teacher.weight.detach().to(dtype),
         bias=None if teacher.bias is None else teacher.bias.detach().to(dtype),
     )
-    return _summed_losses(_operands(hidden, weight, bias), labels, softmax, teacher, running_sum)
+    return _summed_losses(_operands(hidden, weight, bias), labels, softmax, teacher)
 
 
 def linear_log_probs(
@@ -80,14 +79,13 @@ def linear_log_probs(
     bias: Tensor | None,
     labels: Tensor,
     softmax: Softmax | None = None,
-    running_sum: RunningSum | None = None,
 ) -> Tensor:
     """Returns each label's log-probability, [rows], which is 0 for a label of -1. It has gradients, and no z-loss."""
     operands, softmax = _operands(hidden, weight, bias), (softmax or Softmax())._replace(z_weight=0)
     if softmax.reference:
         return -vocabulary_reference.row_losses(operands, labels, softmax, None, SMALL_CHUNK_ROWS)[0]
     if torch.is_grad_enabled():
-        return _LogProbs.apply(*operands, labels, softmax, running_sum)
+        return _LogProbs.apply(*operands, labels, softmax)
     return -_sweep(operands, labels, softmax)[0][0]
 
 
@@ -124,13 +122,12 @@ def _summed_losses(
     labels: Tensor,
     softmax: Softmax,
     teacher: Teacher | None,
-    running_sum: RunningSum | None,
 ) -> Tensor:
     """Returns the weighted loss, followed by the sum of each of its terms."""
     if softmax.reference:
         terms = vocabulary_reference.row_losses(operands, labels, softmax, teacher, SMALL_CHUNK_ROWS)
     elif torch.is_grad_enabled():
-        return _SummedLosses.apply(*operands, labels, softmax, teacher, running_sum)
+        return _SummedLosses.apply(*operands, labels, softmax, teacher)
     else:
         terms = _sweep(operands, labels, softmax, teacher)[0]
     return _totals(terms, teacher)
@@ -160,9 +157,8 @@ class _SummedLosses(torch.autograd.Function):
         labels: Tensor,
         softmax: Softmax,
         teacher: Teacher | None,
-        running_sum: RunningSum | None,
     ) -> Tensor:
-        ctx.softmax, ctx.teacher, ctx.running_sum = softmax, teacher, running_sum
+        ctx.softmax, ctx.teacher = softmax, teacher
         ctx.main_grad = getattr(weight, "main_grad", None)
         ctx.save_for_backward(hidden, weight, bias, labels)
         scale = None if hidden.dtype == torch.float16 else 1.0
@@ -178,7 +174,7 @@ class _SummedLosses(torch.autograd.Function):
         if gradients is None:
             gradients = _sweep(operands, labels, ctx.softmax, ctx.teacher, scale)[1]
             scale = torch.ones_like(scale)
-        return *_delivered(gradients, scale, operands, ctx.running_sum, ctx.main_grad), None, None, None, None
+        return *_delivered(gradients, scale, operands, ctx.main_grad), None, None, None
 
 
 class _LogProbs(torch.autograd.Function):
@@ -195,9 +191,8 @@ class _LogProbs(torch.autograd.Function):
         bias: Tensor | None,
         labels: Tensor,
         softmax: Softmax,
-        running_sum: RunningSum | None,
     ) -> Tensor:
-        ctx.softmax, ctx.running_sum = softmax, running_sum
+        ctx.softmax = softmax
         ctx.main_grad = getattr(weight, "main_grad", None)
         ctx.save_for_backward(hidden, weight, bias, labels)
         is_one_sweep = ctx.needs_input_grad[:3] == (True, False, False) and hidden.dtype != torch.float16
@@ -214,20 +209,15 @@ class _LogProbs(torch.autograd.Function):
         if gradients is None:
             gradients = _sweep(operands, labels, ctx.softmax, None, -scale)[1]
             scale = scale.new_ones(())
-        return *_delivered(gradients, scale, operands, ctx.running_sum, ctx.main_grad), None, None, None
+        return *_delivered(gradients, scale, operands, ctx.main_grad), None, None
 
 
 def _delivered(
-    gradients: Gradients,
-    scale: Tensor,
-    operands: Operands,
-    running_sum: RunningSum | None,
-    main_grad: Tensor | None,
+    gradients: Gradients, scale: Tensor, operands: Operands, main_grad: Tensor | None
 ) -> list[Tensor | None]:
-    """Returns the fp32 gradients times `scale`, in the operands' dtypes. A running sum takes the weight's."""
-    total = running_sum(operands.weight) if running_sum and gradients.weight is not None else main_grad
-    if gradients.weight is not None and total is not None:
-        total.addcmul_(gradients.weight, scale)
+    """Returns the fp32 gradients times `scale`, in the operands' dtypes. A `main_grad` takes the weight's instead."""
+    if gradients.weight is not None and main_grad is not None:
+        main_grad.addcmul_(gradients.weight, scale)
         gradients = gradients._replace(weight=None)
     return [
         None if gradient is None or operand is None else _scaled(gradient, scale, operand.dtype)
