@@ -117,7 +117,8 @@ COMMANDS = {
         _tuning("gpt", "chat", "chats.jsonl", f"{_CHAT} parallel.sharding=full"),
         (
             "test --input {folder}/chats.jsonl --metric chrf --max-new-tokens 2",
-            f"{_PREDICT} --chat --temperature 1 --top-p 0.9",
+            f"{_PREDICT} --chat --temperature 1 --top-p 0.9 --logprobs --dtype bf16",
+            "test --input {folder}/choices.jsonl --dtype bf16",
         ),
         "validation_chrf",
     ),

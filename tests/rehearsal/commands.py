@@ -12,11 +12,13 @@ from tests.train.labelled import WORDS, write_lines, write_sets
 
 
 def write_files(folder):
-    """Writes a few pairs, chats and texts, and the labelled sets of each head."""
+    """Writes a few pairs, chats, texts and questions, and the labelled sets of each head."""
     texts = [" ".join(WORDS[:length]) for length in (2, 3, 5, 4)]
     write_lines(folder / "pairs.jsonl", [{"source": text, "target": WORDS[0]} for text in texts])
     write_lines(folder / "chats.jsonl", [{"prompt": text, "response": WORDS[0]} for text in texts])
     write_lines(folder / "texts.jsonl", [{"text": text} for text in texts])
+    choices = [{"question": text, "choices": [WORDS[0], texts[0]], "answer": 0} for text in texts]
+    write_lines(folder / "choices.jsonl", choices)
     write_sets(folder)
 
 

@@ -163,6 +163,8 @@ def install():
         "_lazy_init": None,
         "set_device": None,
         "synchronize": None,
+        "get_sync_debug_mode": 0,
+        "set_sync_debug_mode": None,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "current_device": 0,
         "device_count": 1,

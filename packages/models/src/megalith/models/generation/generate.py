@@ -107,13 +107,13 @@ def check_sequences(config: ModelConfig, sequences: Sequence[Tokens]) -> None:
 
 @contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
-    """Turns dropout and gradients off for a while."""
+    """Turns dropout and gradients off for a while. Not by inference mode, in which FSDP2 cannot gather weights."""
     was_training = model.training
     model.eval()
     # Not cuDNN, which would build a new plan for every length.
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     try:
-        with torch.inference_mode(), sdpa_kernel(kernels):
+        with torch.no_grad(), sdpa_kernel(kernels):
             yield
     finally:
         model.train(was_training)

@@ -44,6 +44,11 @@ def lazy_zeros(like: Tensor, *shape: int) -> Tensor:
     return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
 
+def has_graphs(device: torch.device) -> bool:
+    """Returns whether the device can replay recorded work."""
+    return device.type == "cuda"
+
+
 class _Recording(NamedTuple):
     graph: Any
     inputs: Tensor
@@ -58,7 +63,7 @@ class StepGraphs:
     """
 
     def __init__(self, device: torch.device, enabled: bool) -> None:
-        self.is_on = enabled and device.type == "cuda"
+        self.is_on = enabled and has_graphs(device)
         self._device = device
         self._seen: set[Hashable] = set()
         self._checked: set[Hashable] = set()
