@@ -18,7 +18,7 @@ def decode_and_score(job, world):
         shrink_sizes(monkeypatch)
         monkeypatch.setattr("megalith.train.engine.evaluation._MOST_ROWS", 1)
         written = Evaluator(job, engine, world).generate(
-            prompts, eos_id=range(0, 70, 4), max_new_tokens=5, batch_size=2
+            prompts, eos_id=range(0, 80, 4), max_new_tokens=5, batch_size=2
         )
         with engine.model.whole() as model:
             scores = log_likelihoods(
