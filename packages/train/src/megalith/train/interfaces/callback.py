@@ -1,4 +1,4 @@
-"""Code that follows a run, and may end it."""
+"""The base class of callbacks, which observe a run, add to its log, and may stop or pause it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ Row = dict[str, Any]
 
 @dataclass
 class Run:
-    """What a callback is told of the run, and can ask of it."""
+    """Tells a callback the state of the run, and takes its requests to stop or pause."""
 
     config: RunConfig
     rank: int
-    """Only rank 0 should write files."""
+    """This process's global rank. Only rank 0 should write files."""
     model: nn.Module
-    """This rank's part."""
+    """The model, with only this rank's share of the parameters."""
     last_step: int
     note: Callable[[str], None]
     """Shows a line of text, if this is rank 0."""
@@ -32,11 +32,12 @@ class Run:
 
     @property
     def step(self) -> int:
-        """How many have been taken, before any resume too."""
+        """Returns the number of steps taken so far, including those before a resume."""
         return self._progress.step
 
     @property
     def folder(self) -> Path:
+        """Returns the run folder."""
         return Path(self.config.run_dir)
 
     def stop(self) -> None:
@@ -49,43 +50,46 @@ class Run:
 
 
 class Callback(Plugin):
-    """`callbacks` lists them. Every rank has its own, and calls them in that order. Every method is optional."""
+    """Is called at each point of a run, in the order of the `callbacks` setting. Every method is optional.
+
+    Each rank has its own instance.
+    """
 
     is_optional = False
-    """If true, its failure is a warning, and the run goes on without it."""
+    """Whether an error in the callback only gives a warning, after which the run goes on without it."""
 
     @property
     def name(self) -> str:
-        """For messages, and for its state in a checkpoint."""
+        """Returns the name under which messages and checkpoints know the callback."""
         return type(self).__name__
 
     def on_start(self, run: Run) -> None:
-        """At each start and resume, once the weights and any state are loaded."""
+        """Runs when the run starts or resumes, after the weights and any saved state are loaded."""
 
     def before_step(self, run: Run) -> None:
-        """Before a step's batch is taken."""
+        """Runs before each step takes its batch."""
 
     def on_step(self, run: Run, row: Row) -> None:
-        """After every step, with what metrics.jsonl would get. Numbers that are added to `row` are logged."""
+        """Runs after each step, with the step's row for metrics.jsonl. Numbers that it adds to `row` are logged."""
 
     def on_evaluation(self, run: Run, metrics: Row) -> None:
-        """After a validation, and after the test. Numbers that are added to `metrics` are logged."""
+        """Runs after each validation and after the test. Numbers that it adds to `metrics` are logged."""
 
     def on_row(self, run: Run, row: Row) -> None:
-        """With each row that metrics.jsonl gets."""
+        """Runs for each row that is written to metrics.jsonl."""
 
     def on_checkpoint(self, run: Run, path: Path) -> None:
-        """Once it is complete. Training waits for that if any callback defines this."""
+        """Runs when a checkpoint is complete. If any callback defines this, training waits for each save."""
 
     def on_end(self, run: Run, latest: Row) -> None:
-        """When the run has finished, and not when it pauses. `latest` is what `train` returns."""
+        """Runs when the run has finished, but not when it pauses. `latest` is what `train` returns."""
 
     def close(self) -> None:
-        """However the process's part in the run ends."""
+        """Runs last, whether the run has finished, paused or failed."""
 
     def state(self) -> Any:
-        """What a checkpoint should carry, as JSON can hold it. Rank 0's is saved."""
+        """Returns what each checkpoint should store for the callback, as JSON data. Only rank 0's is saved."""
         return None
 
     def load_state(self, state: Any) -> None:
-        """Takes that back, on every rank."""
+        """Restores what `state` returned. On a resume, it runs on every rank."""

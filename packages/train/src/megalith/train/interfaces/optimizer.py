@@ -1,4 +1,4 @@
-"""An optimizer works on a rank's own parts of the weights, so that one piece of code serves every layout."""
+"""The base class of optimizers. Each updates only this rank's shards, so that the same code serves every layout."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,41 +17,41 @@ from megalith.train.interfaces.spec import Role
 
 @dataclass
 class TrainedParameter:
-    """This rank's part of a parameter that is not frozen. The part may be empty."""
+    """Holds this rank's shard of a parameter that is not frozen. The shard may be empty."""
 
     name: str
     role: Role
-    """matrix, embedding, head, norm or bias."""
+    """What the parameter is: matrix, embedding, head, norm or bias."""
     shard: Shard
-    """Where the part lies in the whole."""
+    """The shard's values, and where they lie in the whole parameter."""
     gather: Callable[[Tensor], Tensor]
-    """From each rank's part of a tensor like the weight, the whole. All must call it, in the same order."""
+    """Returns the whole of a tensor that is sharded like the weight. All ranks must call it, in the same order."""
     is_stack: bool = False
-    """Whether its first dimension counts experts."""
+    """Whether it stacks the matrices of several experts along its first dimension."""
     fused_rows: Sequence[int] = ()
-    """Where several matrices take turns down its rows, as Q, K and V do: the rows that each has in a turn."""
+    """If it interleaves several matrices by rows, as a fused QKV does: the rows of each in one group."""
     lr: float = field(init=False)
-    """This step's rate for its role; there during a step."""
+    """This step's learning rate for the parameter's role. It is set before each step."""
     rate: Tensor = field(init=False)
     """The same as an fp32 scalar on the device, at a fixed address, for a `capturable` optimizer."""
     gradient: Tensor = field(init=False)
-    """Of the global batch's mean loss; there during a step."""
+    """The shard's gradient of the global batch's mean loss. It is valid only during a step."""
     state: dict[str, Tensor] = field(default_factory=dict)
-    """The optimizer's `state_names`. Change them in place."""
+    """A tensor for each of the optimizer's `state_names`. Change them in place."""
 
     @property
     def weight(self) -> Tensor:
-        """The part of the master weight. Change it in place."""
+        """Returns this rank's shard of the fp32 master weight. Change it in place."""
         return self.shard.tensor
 
     def part_of(self, whole: Tensor) -> Tensor:
-        """The inverse of `gather`."""
+        """Returns this rank's shard of a tensor that has the whole parameter's shape. It undoes `gather`."""
         corners = zip(self.shard.offsets, self.weight.shape, strict=True)
         return whole[tuple(slice(start, start + size) for start, size in corners)]
 
 
 class Optimizer(Plugin):
-    """`optimizer.kind` names one. The trainer keeps `optimizer.lr`, its schedule, and `optimizer.clip`."""
+    """Updates the weights; `optimizer.kind` names one. The trainer schedules the learning rate and clips gradients."""
 
     state_names: Sequence[str] = ()
     """Each parameter gets a tensor of each name, shaped like its part, at first zero. Checkpoints carry them."""
@@ -59,18 +59,18 @@ class Optimizer(Plugin):
     """Whether a CUDA graph may record `step` once and replay it. Then it must read no value on the host, call no
     collective, keep its counts in tensors, take each parameter's `rate`, and change nothing when `skip` is 1."""
     updates: int
-    """How many the run has applied before this one."""
+    """The number of updates that the run has applied before this one."""
     world: World
-    """The run's ranks; there from `start` on."""
+    """The run's ranks. It is set before `start` is called."""
 
     @cached_property
     def parts(self) -> Parts:
-        """For sums over a parameter's parts, and for sharing out work on whole ones. Every rank must use it alike."""
+        """Returns the helper that sums over a parameter's shards or gathers them. All ranks must use it alike."""
         stacks = [parameter.name for parameter in self.parameters if parameter.is_stack]
         return Parts({parameter.name: parameter.shard for parameter in self.parameters}, stacks, self.world)
 
     def start(self, parameters: Sequence[TrainedParameter], config: Any, updates: int) -> None:
-        """Called once on each rank, before any state is loaded. `config` is the settings' `optimizer`."""
+        """Creates the state, once on each rank, before a checkpoint fills it. `config` is the `optimizer` section."""
         self.parameters, self.updates = parameters, updates
         for parameter in parameters:
             parameter.state = {name: torch.zeros_like(parameter.weight) for name in self.state_names}
@@ -95,7 +95,10 @@ class Optimizer(Plugin):
         raise TrainError(f"the optimizer {type(self).__name__} does not define update.")
 
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
-        """Divides the gradients and updates, unless `skip` is 1. A fused kernel can spare this wait for the device."""
+        """Divides the gradients by `divisor` and calls `update`, unless `skip` is 1.
+
+        Reading `skip` waits for the device, so an optimizer with a fused kernel may override this.
+        """
         if not skip.item():
             for parameter in self.parameters:
                 parameter.gradient.div_(divisor)
@@ -103,7 +106,7 @@ class Optimizer(Plugin):
             self.updates += 1
 
     def state(self) -> dict[str, Shard]:
-        """This rank's part of what checkpoints carry, by key. A resume fills these tensors in place."""
+        """Returns this rank's shard of each tensor that a checkpoint stores, by key. A resume fills them in place."""
         return {
             f"{name}.{parameter.name}": parameter.shard._replace(tensor=tensor)
             for parameter in self.parameters

@@ -1,4 +1,4 @@
-"""Work on whole parameters, by ranks that each hold parts of them."""
+"""Lets an optimizer compute on whole parameters, although each rank holds only shards of them."""
 
 import itertools
 import math
@@ -19,17 +19,19 @@ _MOST_COPIES = 8
 
 
 class _Box(NamedTuple):
+    """Says where a shard starts in its whole tensor, and what shape it has."""
+
     offsets: Shape
     shape: Shape
 
 
 class _Job(NamedTuple):
-    """A whole parameter, or some whole members of a stack, and the rank that works on it."""
+    """Assigns a whole parameter, or some whole experts of a stack, to the rank `owner`, which computes on it."""
 
     name: str
     shape: Shape
     holders: Mapping[int, _Box]
-    """By rank; the offsets count from the job's own corner."""
+    """Each rank's shard. The offsets count from the start of the job's own tensor."""
     owner: int
 
     def senders(self) -> list[int]:
@@ -38,6 +40,7 @@ class _Job(NamedTuple):
         return sorted(by_box.values())
 
     def cut(self, whole: Tensor, rank: int) -> Tensor:
+        """Returns that rank's shard of the job's whole tensor, as a view."""
         return whole[
             tuple(slice(start, start + size) for start, size in zip(*self.holders[rank], strict=True))
         ]

@@ -1,4 +1,4 @@
-"""The shortest way in: a plain module, a map-style dataset and a loss."""
+"""`SimpleTask`, which trains a plain module on a map-style dataset with a loss for each sample."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -19,42 +19,44 @@ from megalith.train.torch_internals import share_contents
 
 
 class SimpleTask(Task):
-    """Define `build_model`, `dataset` and `loss`. Checkpoints and the export have the module's own names."""
+    """Trains the module of `build_model` on `dataset` by `loss`. Checkpoints keep the module's own parameter names."""
 
     metrics: Mapping[str, Direction] = {}
     """What `measure` returns, each with the direction that is better: "min" or "max"."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """On the CPU, with its initial weights. Parameters without `requires_grad` are frozen."""
+        """Returns the module on the CPU, with its initial weights. Parameters without `requires_grad` are frozen."""
 
     @abstractmethod
     def dataset(self, part: Literal["train", "validation", "test"]) -> Any:
-        """Anything with `len` and `[i]`, or None for a part that there is not.
+        """Returns the part's dataset, which is anything with `len` and `[i]`, or None if the task has no such part.
 
         An item may draw from the global generators, which are seeded by its index and its epoch.
         """
 
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> Tensor:
-        """One for each sample, as `reduction="none"` gives. Any further dimensions are averaged."""
+        """Returns each sample's loss, [batch, ...], as `reduction="none"` does. Further dimensions are averaged."""
 
     def measure(self, model: Any, batch: Any) -> Mapping[str, Tensor]:
-        """Each of `metrics` for each sample. Their means are logged."""
+        """Returns a [batch] tensor for each of `metrics`. Their means over an evaluation are logged."""
         return {}
 
     def collate(self, items: list[Any]) -> Any:
-        """Makes a batch, as a DataLoader would."""
+        """Joins items into a batch, by default as a DataLoader does."""
         return default_collate(items)
 
     def blocks(self, model: Any) -> Sequence[nn.Module]:
-        """The layers to shard, recompute and compile one by one."""
+        """Returns the layers to shard, recompute and compile one by one."""
         return []
 
     def model(self) -> ModelSpec:
+        """Returns the spec that wraps the module and its loss."""
         return _Spec(self)
 
     def training_data(self) -> TrainingData:
+        """Returns the items of the dataset "train", epoch by epoch."""
         if (items := self._items("train")) is None:
             raise TrainError(
                 f'{type(self).__name__}.dataset("train") gives None; there is nothing to train on.'
@@ -62,10 +64,12 @@ class SimpleTask(Task):
         return _Epochs(items, self.config)
 
     def evaluations(self, part: Part) -> Sequence[Evaluation]:
+        """Returns one evaluation of the part's dataset, or none if there is no such dataset."""
         items = self._items(part)
         return [] if items is None else [_Measured(items, self)]
 
     def _items(self, part: Literal["train", "validation", "test"]) -> "DatasetItems | None":
+        """Returns the part's dataset as samples, and raises if it is empty or cannot be indexed."""
         if (dataset := self.dataset(part)) is None:
             return None
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
@@ -77,7 +81,10 @@ class SimpleTask(Task):
 
 
 class DatasetItems:
-    """Index `epoch * length + i` is item i. It seeds the global generators, so it cannot share them with a step."""
+    """Gives a dataset's items as batches. The index `epoch * length + i` stands for item i in that epoch.
+
+    It seeds the global generators for each item, so it must not run in a thread beside a training step.
+    """
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], *entropy: int) -> None:
         self._dataset, self._collate, self._entropy = dataset, collate, entropy
@@ -86,6 +93,7 @@ class DatasetItems:
         return len(self._dataset)
 
     def batch(self, indices: np.ndarray) -> dict[str, Any]:
+        """Returns the collated items as `batch`, and their number as `size`."""
         items = []
         for index in indices.tolist():
             seed_all(*self._entropy, index)
@@ -99,6 +107,8 @@ class DatasetItems:
 
 
 class _Epochs(Rows):
+    """Adds the epoch to each index, so that an item's random draws differ between epochs."""
+
     def samples(self, requests: Sequence[int]) -> tuple[Samples, Order]:
         return self._source, self
 
@@ -108,7 +118,7 @@ class _Epochs(Rows):
 
 
 class _WithLoss(nn.Module):
-    """Has the network's own parameters and children, so that their names get no prefix."""
+    """Wraps the user's module so that it returns the summed loss. Parameter names get no prefix from the wrapper."""
 
     def __init__(self, network: nn.Module, task: SimpleTask) -> None:
         super().__init__()
@@ -126,6 +136,8 @@ class _WithLoss(nn.Module):
 
 
 class _Spec(ModelSpec):
+    """Describes a `SimpleTask`'s module to the trainer."""
+
     def __init__(self, task: SimpleTask) -> None:
         self._task = task
 
@@ -145,6 +157,8 @@ class _Spec(ModelSpec):
 
 
 class _Measured(Evaluation):
+    """Logs the loss and the means of a `SimpleTask`'s `measure`."""
+
     def __init__(self, items: DatasetItems, task: SimpleTask) -> None:
         super().__init__(items)
         self.metrics, self._task = task.metrics, task
@@ -164,7 +178,10 @@ class _Measured(Evaluation):
 
 
 def _each(values: Any, size: int, method: str) -> Tensor:
-    """[size]. A lone number could be a mean or a sum, and a wrong guess would make the layout matter."""
+    """Returns one value for each sample, [size], and raises if `values` has no such dimension.
+
+    A single number could be a mean or a sum, and a wrong guess would make the result depend on the layout.
+    """
     if not (isinstance(values, Tensor) and values.shape[:1] == (size,)):
         found = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
         raise TrainError(

@@ -1,4 +1,4 @@
-"""What the trainer needs to know of any model."""
+"""The interface by which a task describes its model: how to build it, feed it, and split it over ranks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -19,69 +19,73 @@ Role = Literal["matrix", "embedding", "head", "norm", "bias"]
 
 
 class Prepared(NamedTuple):
-    """One micro-batch, on the host."""
+    """Holds one micro-batch on the host, ready for the model."""
 
     inputs: Mapping[str, Any]
-    """For `model(**inputs)`. Its tensors, nested or not, are moved to the device."""
+    """The keywords of `model(**inputs)`. Their tensors, nested or not, are moved to the device."""
     counts: Mapping[str, float]
     """How many terms each of the spec's `losses` has, or their summed weights. A step's total below 1 counts as 1."""
     work: Mapping[str, int] = {}
-    """The amount of each kind of the spec's `work`."""
+    """The micro-batch's amount of each quantity in the spec's `work`, such as its tokens."""
 
 
 class Stages(ABC):
-    """How a model runs in a pipeline, where each stage is a range of the layout's blocks.
+    """Describes how a model runs in a pipeline, where each stage is a range of the layout's blocks.
 
-    `model(**inputs, **received, stage=blocks)` runs only those, with what comes before the first or after the last.
-    It returns its own loss terms, and the activations that it made for later stages.
+    `model(**inputs, **received, stage=blocks)` runs only those blocks. The first stage also runs what comes before
+    them, such as the embedding, and the last what comes after. Each returns its own loss terms, and the activations for
+    later stages.
     """
 
     carries: Sequence[str] = ("hidden",)
-    """The names of those activations."""
+    """The names of the activations that pass between stages."""
     split_by_sequence: Sequence[str] = ()
-    """Those of which, under sequence or context parallelism, a rank has only its share of the rows."""
+    """The activations of which a rank has only its share of the tokens, under sequence or context parallelism."""
     encoder_blocks: int | None = None
-    """How many blocks an encoder has, where a decoder follows."""
+    """The number of the encoder's blocks, if a decoder follows them."""
 
     @abstractmethod
     def holds(self, stage: range) -> Collection[str]:
-        """The parameters and buffers that a stage uses, by name. Each needs some stage."""
+        """Returns the names of the parameters and buffers that a stage uses. Each must be in some stage."""
 
     @abstractmethod
     def receives(self, inputs: Mapping[str, Any], stage: range) -> Mapping[str, Sequence[int]]:
-        """The shape of each activation that a stage after the first is given."""
+        """Returns the shape of each activation that a stage after the first receives for a micro-batch."""
 
     def block_result(self, x: Tensor) -> Any:
-        """What a block returns if it changes nothing; for running the whole model in an evaluation."""
+        """Returns what a block would if it left `x` unchanged. In an evaluation, this replaces other ranks' blocks."""
         return x
 
 
 @dataclass
 class Layout:
-    """The parts of a built model. Each that is declared allows more settings; `check` refuses the others."""
+    """Names the parts of a built model. Each part allows more settings, and `check` refuses those that lack theirs."""
 
     blocks: Sequence[nn.Module] = ()
-    """What is sharded, recomputed, offloaded and compiled as one. Every pass must run them all."""
+    """The layers that are each sharded, recomputed, offloaded and compiled as a unit. Every pass must run them all."""
     roles: Mapping[str, Role] = field(default_factory=dict)
-    """By parameter name. Otherwise the module's type tells, and a vector that is no bias counts as a norm's."""
+    """Parameters' roles by name. Any other's follows from its module's type; a vector is a bias or a norm's scale."""
     fused_rows: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """By name, for a weight down whose rows matrices take turns, as Q, K and V do: the rows of each in a turn."""
+    """For each weight that interleaves several matrices by rows, as a fused QKV does: the rows of each in one group."""
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
-    """Further outputs, as zeros of their shape and type. Each is summed over the step, and logged."""
+    """The outputs other than losses, as zeros of their shape and type. Each is summed over a step and logged."""
     tensor_plan: Plan | None = None
-    """For `parallel.tensor`: styles of `megalith.parallel` by module name."""
+    """The tensor-parallel style of each module that is split, by its name. `megalith.parallel` has the styles."""
     sequence_plan: Plan | None = None
-    """The same, with `parallel.sequence`."""
+    """The plan that replaces `tensor_plan` when `parallel.sequence` is on."""
     context_plan: Callable[[int], Plan] | None = None
-    """For `parallel.context`, given the sequence-parallel ranks. Its ranks' mean output must be one rank's."""
+    """Returns the plan for `parallel.context`, given the number of sequence-parallel ranks.
+
+    The mean of the context ranks' outputs must equal the output of a single rank.
+    """
     stages: Stages | None = None
-    """For `parallel.pipeline`."""
+    """How the model runs in a pipeline, which `parallel.pipeline` needs."""
     experts: Sequence[nn.Module] = ()
-    """For `parallel.expert`, as `megalith.parallel.ParallelModel` takes them."""
+    """The modules of stacked experts that `parallel.expert` divides among ranks, as `ParallelModel` takes them."""
     attentions: Sequence[nn.Module] = ()
-    """What selective recomputation runs again."""
+    """The attention modules that selective recomputation runs again in the backward pass."""
     group_blocks: Callable[[int], Sequence[nn.Module]] | None = None
-    """For recomputing so many blocks as one: gives the modules `f({number: block}, ...)` that then run them."""
+    """Takes how many blocks to recompute as a unit, and returns the modules `f({number: block}, ...)` that run them."""
 
 
 class FrozenModel(NamedTuple):
@@ -107,17 +111,17 @@ class ModelSpec(ABC):
     losses: Sequence[str] = ("loss",)
     """The names of the summed losses. Their means add up to the logged `loss`."""
     regularisers: Sequence[str] = ()
-    """Those among them that are no measure of the model, and stay out of `val_loss`."""
+    """The losses that only steer training, such as the experts' balancing loss. They stay out of `val_loss`."""
     perplexity_loss: str | None = None
-    """The one whose exponential is a perplexity."""
+    """The name of the loss whose exponential is the perplexity, if there is one."""
     work: Sequence[str] = ()
-    """What `prepare` counts, for `flops` and the task's `tokens`, which reads `padded` and `real`."""
+    """The names of the quantities that `prepare` counts for `flops`. The task's `tokens` reads `padded` and `real`."""
     config: ModelConfig | None = None
-    """Set if this is one of Megalith's own architectures."""
+    """The architecture, if the model is one of Megalith's own."""
     needs_autocast = True
-    """Whether it does so even with `precision.half_weights`, as a model with fp32 inputs does."""
+    """Whether the model needs autocast even with `precision.half_weights`, as one with fp32 inputs does."""
     uses_every_parameter = False
-    """Whether every pass does, which saves looking for those without a gradient."""
+    """Whether every pass gives every parameter a gradient, so that the trainer need not look for unused ones."""
     recordable = False
     """Whether CUDA graphs can record its passes: they never read a tensor on the host, and branch only on shapes."""
     fillers: Mapping[str, Filler] = {}
@@ -127,20 +131,20 @@ class ModelSpec(ABC):
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """Returns what messages call the model."""
         return type(self).__name__
 
     @abstractmethod
     def build(self) -> nn.Module:
-        """On the CPU, where the generators are seeded alike on every rank; or, to save memory, on "meta"."""
+        """Returns the whole model: on the CPU, with generators that are seeded alike on all ranks, or on "meta"."""
 
     def initial_weights(self, seed: int) -> Mapping[str, Tensor]:
-        """Whole tensors for the parameters that are on "meta". They are asked for one at a time."""
+        """Returns the unsplit values of the parameters that are on "meta". They are read one at a time."""
         return {}
 
     @abstractmethod
     def prepare(self, batch: Any) -> Prepared:
-        """Takes what the samples' `batch` gives. It runs in the background."""
+        """Turns what the samples' `batch` returns into the model's inputs. It runs in a background thread."""
 
     def prepare_evaluation(self, batch: Any) -> Prepared:
         """Does what `prepare` does, for validation or the test. It may leave out what only training needs."""
@@ -154,25 +158,29 @@ class ModelSpec(ABC):
         return inputs
 
     def layout(self, model: Any) -> Layout:
+        """Returns the parts of a model that `build` has made. With none, only data parallelism is possible."""
         return Layout()
 
     def transforms(self, config: RunConfig) -> Sequence["Transform"]:
-        """Its own, beside those that the settings ask for."""
+        """Returns the model's own transforms, which are applied beside those that the settings ask for."""
         return []
 
     def after_step(self, model: Any, statistics: Mapping[str, Tensor]) -> None:  # noqa: B027
-        """Follows each update on every rank, with the global batch's statistics on the device. It may set buffers."""
+        """Runs on every rank after each update, with the step's statistics on the device. It may set buffers."""
 
     def flops(self, work: Mapping[str, float]) -> float | None:
-        """Of a step's two passes, for the logged `mfu`."""
+        """Returns the FLOPs of a step's forward and backward passes, for the logged `mfu`, if they are known."""
         return None
 
     def layout_problems(self, parallel: ParallelConfig) -> Iterator[str]:
-        """Why these sizes do not suit the model, such as a width that they do not divide."""
+        """Yields each reason why the model cannot be split this way, such as a width that the ranks do not divide."""
         return iter(())
 
     def problems(self, config: RunConfig) -> Iterator[str]:
-        """Why the model cannot have these settings. This refuses those that only a model itself can honour."""
+        """Yields each reason why the model cannot run with these settings.
+
+        By default it refuses the settings that a model would have to implement itself.
+        """
         wanted = {
             "precision.fp32_residual": config.precision.fp32_residual,
             "precision.half_softmax": config.precision.half_softmax,

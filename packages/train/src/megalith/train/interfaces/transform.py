@@ -1,4 +1,4 @@
-"""A change to a model, or to how it runs."""
+"""The base class of transforms, which change a model or how it runs, as LoRA, mixed precision and compiling do."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,20 +12,20 @@ from megalith.train.interfaces.spec import Layout
 
 
 class Site(NamedTuple):
-    """Where a transform is applied."""
+    """Holds the model that a transform is applied to, and its place among the ranks."""
 
     config: RunConfig
     model: Any
     layout: Layout
     world: World
     stages: Sequence[range]
-    """The blocks of this rank's pipeline stages."""
+    """The range of blocks in each of this rank's pipeline stages."""
     in_flight: int
-    """How many micro-batches the rank holds at once."""
+    """How many micro-batches' activations the rank holds at once."""
 
 
 class Transform:
-    """Every method is optional. They are listed in the order of their calls."""
+    """Changes a model or how it runs. Every method is optional, and they are listed in the order of their calls."""
 
     tolerance = 0.0
     """The relative error of the gradient that the start-up check allows, if this transform computes less exactly."""
@@ -34,21 +34,21 @@ class Transform:
         """Adds, replaces or freezes parameters, before the spec's `layout` is asked for. `check` calls it too."""
 
     def before_split(self, site: Site) -> None:
-        """Wraps or swaps modules, and keeps the parameters."""
+        """Wraps or replaces modules before the model is split over ranks. It must keep their parameters."""
 
     def after_split(self, site: Site) -> None:
-        """The model is now this rank's part."""
+        """Changes the model after it is split, when it has only this rank's share of the parameters."""
 
     def passes(self) -> AbstractContextManager[object]:
-        """Spans a batch's forward and backward passes."""
+        """Returns a context that is entered around all of a batch's forward and backward passes."""
         return nullcontext()
 
     def forward(self, micro_batch: int) -> AbstractContextManager[object]:
-        """Spans one forward pass."""
+        """Returns a context that is entered around the forward pass of the micro-batch with that number."""
         return nullcontext()
 
     def inference(self) -> AbstractContextManager[object]:
-        """Spans an evaluation's own calls to the model."""
+        """Returns a context that is entered while an evaluation calls the model itself, as it does to generate."""
         return nullcontext()
 
     def plain(self) -> AbstractContextManager[object]:
@@ -60,5 +60,5 @@ class Transform:
         return nullcontext()
 
     def export(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Whole weights as trained, to those of model/. It may be called on a transform that has seen no model."""
+        """Turns the trained, unsplit weights into those of model/. The transform may never have seen a model."""
         return weights
