@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from megalith.train import (
+    FrozenModel,
     ModelSpec,
     Predictor,
     Prepared,
@@ -24,7 +25,6 @@ from megalith.train import (
     train,
 )
 from megalith.train.checkpoint.tensors import read_checkpoint_weights
-from megalith.train.interfaces.spec import FrozenModel
 from megalith.train.preflight.job import prepare_job
 from tests.ranks import on_ranks
 from tests.tokenize.test_chat import TURNS, write_folder

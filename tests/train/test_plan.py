@@ -53,6 +53,18 @@ def test_the_estimate_is_near_the_bytes_of_real_tensors(configs, kind, settings)
     assert outcome.estimated_peak == pytest.approx(outcome.meter.peak, rel=0.1)
 
 
+def test_the_estimate_counts_a_teacher(configs, baseline):
+    teacher = baseline("gpt", "model.hidden_size=192", "duration.steps=1", "checkpoint.enabled=false").folder
+    arguments = [configs["gpt"], *WIDER.split(), "batch.micro_size=8", "batch.global_size=16"]
+    alone, taught = (
+        metered_step(prepare_job(load_settings([*arguments, *more]).config), fake=False)
+        for more in ([], [f"teacher.model={teacher}"])
+    )
+    assert taught.meter.peak > 1.3 * alone.meter.peak
+    assert taught.estimated_peak == pytest.approx(taught.meter.peak, rel=0.1)
+    assert "Weights include the teacher's" in plan([*arguments, f"teacher.model={teacher}"], gpus=4)
+
+
 @pytest.mark.slow
 def test_the_trainers_step_runs_the_large_model_as_one_rank_of_512(tmp_path):
     outcome = metered_step(

@@ -23,9 +23,10 @@ if TYPE_CHECKING:
     from megalith.train.interfaces.plugin import Plugin
     from megalith.train.interfaces.predict_job import Decoding
     from megalith.train.interfaces.simple import SimpleTask
-    from megalith.train.interfaces.spec import Layout, ModelSpec, Prepared, Stages
+    from megalith.train.interfaces.spec import FrozenModel, Layout, ModelSpec, Prepared, Stages
     from megalith.train.interfaces.task import RunStart, Task
     from megalith.train.interfaces.transform import Site, Transform
+    from megalith.train.model.specs.pretrained import PretrainedSpec
     from megalith.train.model.specs.transformer import TransformerSpec
     from megalith.train.tasks.shared.text import open_tokenizer
     from megalith.train.tools.commands import check, doctor, plan, report, show_batch
@@ -37,6 +38,7 @@ __all__ = [
     "DataFile",
     "Decoding",
     "Evaluation",
+    "FrozenModel",
     "Layout",
     "ModelSpec",
     "Objective",
@@ -47,6 +49,7 @@ __all__ = [
     "Portion",
     "Predictor",
     "Prepared",
+    "PretrainedSpec",
     "Problem",
     "Rows",
     "Run",
@@ -105,9 +108,10 @@ _EXPORTS = {
     "interfaces.plugin": ("Plugin",),
     "interfaces.predict_job": ("Decoding",),
     "interfaces.simple": ("SimpleTask",),
-    "interfaces.spec": ("Layout", "ModelSpec", "Prepared", "Stages"),
+    "interfaces.spec": ("FrozenModel", "Layout", "ModelSpec", "Prepared", "Stages"),
     "interfaces.task": ("RunStart", "Task"),
     "interfaces.transform": ("Site", "Transform"),
+    "model.specs.pretrained": ("PretrainedSpec",),
     "model.specs.transformer": ("TransformerSpec",),
     "tasks.shared.text": ("open_tokenizer",),
     "tools.commands": ("check", "doctor", "plan", "report", "show_batch"),

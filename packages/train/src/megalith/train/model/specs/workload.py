@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from megalith.models import BertConfig, ModelConfig, T5Config, block_cost
 from megalith.train.config.run import RunConfig
+from megalith.train.interfaces.spec import FrozenModel
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.tensor_plan import tensor_plan
 from megalith.train.model.specs.transformer import TransformerSpec
@@ -30,11 +31,18 @@ class Parameters(NamedTuple):
 class Workload:
     """Describes a model and its samples, whatever the layout.
 
-    `length` is a sample's tokens and `target_length` a T5 decoder's. `predicted` of them reach the head.
+    `length` is a sample's tokens and `target_length` a T5 decoder's. `predicted` of them reach the head. A frozen
+    `teacher` has a workload of its own.
     """
 
     def __init__(
-        self, model: ModelConfig, length: int, target_length: int, masked_share: float, config: RunConfig
+        self,
+        model: ModelConfig,
+        length: int,
+        target_length: int,
+        masked_share: float,
+        config: RunConfig,
+        teacher: ModelConfig | None = None,
     ) -> None:
         self.model, self.length, self.target_length = (
             model,
@@ -47,7 +55,14 @@ class Workload:
         self.layers = model.layers()
         self.costs = [block_cost(model, layer) for layer in self.layers]
         """What a token costs in each block."""
-        self.blueprint = blueprint = Blueprint(TransformerSpec(model), config)
+        spec = TransformerSpec(model)
+        self.teacher: Workload | None = None
+        if teacher:
+            self.teacher = Workload(
+                teacher, length, target_length, masked_share, config.model_copy(update={"lora": None})
+            )
+            spec.frozen_models = {"teacher": FrozenModel(TransformerSpec(teacher))}
+        self.blueprint = blueprint = Blueprint(spec, config)
         roles, sizes = blueprint.roles(), {name: shape.numel() for name, shape in blueprint.shapes.items()}
         trained = {name: p.shape for name, p in blueprint.model.named_parameters() if p.requires_grad}
         self._sizes: dict[Counted, dict[str, int]] = {

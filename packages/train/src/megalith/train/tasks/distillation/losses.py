@@ -39,7 +39,7 @@ class HeadDistillation(Objective):
         logits, weight = states.head_logits(), self._settings.weight
         labels = states.labels[:, 0] if self._head.multi_label else states.labels
         is_real = ~labels.isnan() if labels.is_floating_point() else labels >= 0
-        distances = self._distances(logits, _with_rows(inputs[TEACHER]["logits"], len(logits)))
+        distances = self._distances(logits, inputs[TEACHER]["logits"])
         return {
             "task_loss": (1 - weight) * self._on_labels.of_logits(logits, states, inputs),
             LOSS: weight * distances.where(is_real, 0).sum(),
@@ -89,7 +89,7 @@ class TokenDistillation(Objective):
         def sums(
             hidden: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor, softmax: Any, *rest: Any
         ) -> Tensor:
-            operands = _with_rows(given["hidden"], len(hidden)), given["weight"], given.get("bias")
+            operands = given["hidden"], given["weight"], given.get("bias")
             teacher = Teacher(*operands, self._cap, temperature, ce_weight, kl_weight)
             return linear_distillation(hidden, matrix, bias, labels, softmax, teacher, *rest)
 
@@ -116,8 +116,3 @@ class TokenDistillation(Objective):
 
         states.over_vocabulary(keep, summed=True)
         return found
-
-
-def _with_rows(values: Tensor, rows: int) -> Tensor:
-    """Returns [rows, width] of [n, width]. Under CUDA graphs, two models may have unequally many filler rows."""
-    return values if len(values) == rows else F.pad(values, (0, 0, 0, rows - len(values)))

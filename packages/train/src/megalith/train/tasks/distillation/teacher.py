@@ -133,7 +133,7 @@ def _check_tokenizer(teacher: OpenedModel, student: ModelConfig, task: Task) -> 
         raise _unsuited(
             teacher,
             f"has another tokenizer: {change}. Name a teacher with the student's tokenizer, or start the student from "
-            "a model with the teacher's; for a new student, set `tokenizer.source` to the teacher",
+            f"a model with the teacher's; for a new student, set `tokenizer.source`={source.location}",
         )
 
 

@@ -55,6 +55,8 @@ def list_layouts(settings: Settings, gpus: int, gpu_memory: float, gpus_per_node
         f"Memory is the fullest rank's, in GiB; its parts do not peak together. Up to {room / GIB:.3g} fits.",
         "Sent is the GiB that the busiest rank sends in a step. Time is a rough estimate, relative to the first row.",
     ]
+    if work.teacher:
+        lines.append(f"Weights include the teacher's {work.teacher.blueprint.parameter_count:,} parameters.")
     if not yours:
         lines.append("The layout as set cannot run on so many GPUs; `megalith check` says why.")
     elif yours["as set"].memory.total > room:

@@ -61,8 +61,20 @@ def rank_memory(place: Placement, pipeline_rank: int) -> Memory:
     as_backward_starts = (accumulated * alternates, saved + scratch + buffers)
     as_backward_ends = (max(accumulated, reduced) + in_transit, still_saved + buffers)
     weights, optimizer = 4 * owned + working, 4 * place.owned(place.parameters(stages, of="state"))
+    weights += _frozen_weights(place.teacher, pipeline_rank) if place.teacher else 0
     peak = weights + optimizer + max(sum(as_backward_starts), sum(as_backward_ends))
     return Memory(weights, as_backward_ends[0], optimizer, as_backward_starts[1], peak)
+
+
+def _frozen_weights(place: Placement, pipeline_rank: int) -> float:
+    """Returns the bytes of a frozen model's weights, which have no fp32 masters beside half-precision ones."""
+    stages = place.stages(pipeline_rank)
+    parameters = place.parameters(stages)
+    count = place.owned(parameters)
+    if place.shard_ranks > 1:  # The block that runs and the next one are whole.
+        block = max(sum(place.parameters((range(n, n + 1),), outside=False)) for n in stages[-1][-2:])
+        count += min(sum(parameters), sum(place.parameters(stages, inside=False)) + 2 * block)
+    return count * place.weight_bytes
 
 
 def _in_flight(place: Placement, pipeline_rank: int) -> int:
@@ -86,13 +98,26 @@ def _activations(place: Placement, pipeline_rank: int) -> tuple[float, float, fl
         of_rows, of_matrix = activations.head_saves(place)
         waiting = place.micro_batches - 1 if in_flight >= place.micro_batches * len(stages) else 0
         saved += of_matrix + waiting * (of_rows + of_matrix)
-        scratch = max(scratch, of_rows + activations.head_scratch(place))
+        # A teacher's chunk of logits stands beside the student's.
+        of_teacher = activations.head_scratch(place.teacher) if place.teacher else 0
+        scratch = max(scratch, of_rows + activations.head_scratch(place) + of_teacher)
+    if (
+        teacher := place.teacher
+    ):  # Its forward pass holds one block's activations, before the student's begins.
+        blocks = teacher.stages(pipeline_rank)[-1][-2:]
+        scratch = max(scratch, max(activations.block_saves(teacher, n) for n in blocks) - saved / in_flight)
 
     # The pipeline engine keeps a buffer for every micro-batch of a step, in each direction.
+    exchanged = sum(_exchanged(one, pipeline_rank) for one in (place, place.teacher) if one)
+    return saved, scratch, exchanged * (place.micro_batches + in_flight / len(stages))
+
+
+def _exchanged(place: Placement, pipeline_rank: int) -> float:
+    """Returns the bytes of one micro-batch's activations that a pipeline rank receives and sends."""
+    stages, last_block = place.stages(pipeline_rank), place.all_stages[-1][-1]
     edges = [edge for stage in stages for edge in (stage.start, stage.stop) if edge <= last_block]
     rows = sum(place.work.received_rows(edge, place.sequence_ranks) for edge in edges)
-    row_bytes = place.batch.micro_size * place.work.model.hidden_size * place.residual_bytes
-    return saved, scratch, rows * row_bytes * (place.micro_batches + in_flight / len(stages))
+    return rows * place.batch.micro_size * place.work.model.hidden_size * place.residual_bytes
 
 
 def _stage_saves(place: Placement, stage: range, pipeline_rank: int) -> float:

@@ -1,12 +1,13 @@
 """A run's settings on a number of ranks, and the sizes that follow from them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from megalith.models import BIASED_ATTENTION_MAX_WIDTH
 from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.optimization import BatchConfig, PrecisionConfig
+from megalith.train.model.frozen import frozen_layout
 from megalith.train.model.partition import shard_limit, stage_blocks
 from megalith.train.model.specs.workload import Counted, Parameters, Workload
 from megalith.train.preflight.layouts import data_ranks
@@ -82,6 +83,19 @@ class Placement:
     @cached_property
     def all_stages(self) -> list[range]:
         return stage_blocks(self.work.blueprint.layout, self.parallel)
+
+    @cached_property
+    def teacher(self) -> "Placement | None":
+        """Returns the same for the run's frozen teacher, if it has one."""
+        work = self.work.teacher
+        if work is None:
+            return None
+        return replace(
+            self,
+            work=work,
+            parallel=frozen_layout(work.blueprint.layout, self.parallel),
+            memory=MemoryConfig(),
+        )
 
     def stages(self, pipeline_rank: int) -> tuple[range, ...]:
         """Returns the ranges of blocks that one pipeline rank runs."""

@@ -11,9 +11,11 @@ from megalith.train.config.data import PluginData
 from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
+from megalith.train.model.specs.pretrained import without_unused_heads
 from megalith.train.model.specs.workload import Workload, usual_vocabulary
 from megalith.train.preflight.layouts import data_ranks, layout_problems, possible_layouts
 from megalith.train.preflight.timeline import BatchSizes
+from megalith.train.tasks.distillation.teacher import open_teacher
 from megalith.train.tasks.shared.text import check_length, named_model, open_tokenizer
 from megalith.train.tools.plan.memory import Memory, fullest_rank
 from megalith.train.tools.plan.placement import Placement
@@ -55,7 +57,8 @@ def workload(config: RunConfig) -> Workload:
     shape = data.sample_shape(model)
     if shape.length_field:
         check_length(model, shape.length, shape.length_field)
-    return Workload(model, shape.length, shape.target_length, shape.masked_share, config)
+    teacher = without_unused_heads(open_teacher(config.teacher).config) if config.teacher else None
+    return Workload(model, shape.length, shape.target_length, shape.masked_share, config, teacher)
 
 
 def own_placement(

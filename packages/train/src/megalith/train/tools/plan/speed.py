@@ -32,7 +32,16 @@ def bubble(place: Placement) -> float:
 def traffic(place: Placement) -> Traffic:
     """Returns the traffic of the pipeline rank that sends the most."""
     ranks = range(place.parallel.pipeline)
-    return max((rank_traffic(place, rank) for rank in {*ranks[:2], ranks[-1]}), key=sum)
+    own = max((rank_traffic(place, rank) for rank in {*ranks[:2], ranks[-1]}), key=sum)
+    if place.teacher is None:
+        return own
+    # A teacher has no backward pass, but its activations share the pipeline's buffers in both directions.
+    tensor, context, pipeline, expert, _ = traffic(place.teacher)
+    weights = place.teacher.parameters(place.teacher.stages(0))
+    gathered = (sum(weights) - place.teacher.owned(weights)) * place.weight_bytes * place.micro_batches
+    return Traffic(
+        *map(sum, zip(own, (tensor / 2, context / 2, pipeline, expert / 2, gathered), strict=True))
+    )
 
 
 def rank_traffic(place: Placement, pipeline_rank: int) -> Traffic:
@@ -128,4 +137,5 @@ def _pass_seconds(place: Placement, pipeline_rank: int) -> float:
             total += count * (per_product * (3 * (linear + attention) + again) + _SECONDS_PER_BLOCK_PASS)
         if stage is place.all_stages[-1]:
             total += per_product * 3 * work.predicted * (model.vocab_size or 0) * model.hidden_size / tensor
-    return total
+    # A teacher makes only the forward pass, which is a third of the work.
+    return total + (_pass_seconds(place.teacher, pipeline_rank) / 3 if place.teacher else 0)
