@@ -1,6 +1,7 @@
-"""Writes three small real tasks from the documentation inside Python's standard library.
+"""Writes four small real tasks from the documentation inside Python's standard library.
 
 topics     Which of five areas of the library a sentence describes. CSV, with `text` and `label`.
+subjects   Which of those areas one or two sentences describe. CSV, with `text` and `labels` such as files|numbers.
 names      Which words of a lower-cased sentence are names, such as Unicode or HTTP. CoNLL.
 questions  Which of a module's functions does something. SQuAD's JSON.
 
@@ -58,6 +59,13 @@ def parts(rows: list) -> Iterator[tuple[str, list]]:
     )
 
 
+def joined(rows: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Yields every three rows as two: one as it is, and one with the other two texts and their areas."""
+    for alone, (first, area), (second, other) in zip(rows[::3], rows[1::3], rows[2::3], strict=False):
+        yield alone
+        yield f"{first} {second}", "|".join(sorted({area, other}))
+
+
 def tagged(sentence: str) -> str:
     lines, before = [], "O"
     for place, word in enumerate(re.findall(r"\w+|\S", sentence)):
@@ -89,6 +97,8 @@ if __name__ == "__main__":
     for part, rows in parts(even):
         with (folder / f"topics.{part}.csv").open("w", newline="", encoding="utf-8") as table:
             csv.writer(table).writerows([("text", "label"), *rows])
+        with (folder / f"subjects.{part}.csv").open("w", newline="", encoding="utf-8") as table:
+            csv.writer(table).writerows([("text", "labels"), *joined(rows)])
         (folder / f"names.{part}.conll").write_text(
             "\n".join(tagged(text) for text, _ in rows), encoding="utf-8"
         )
