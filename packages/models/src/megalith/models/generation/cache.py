@@ -32,8 +32,9 @@ class SlotCache:
             ]
         return self.layers[layer]
 
-    def copy(self, sources: Tensor, targets: Tensor, length: int) -> None:
-        """Copies the first `length` positions of some slots to others."""
+    def copy(self, pairs: Tensor, length: int) -> None:
+        """Copies the first `length` positions of some slots to others. `pairs` is [2, copies]: from, and to."""
+        sources, targets = pairs
         for parts in self.layers.values():
             for part in parts:
                 part[targets, :, :length] = part[sources, :, :length]

@@ -20,7 +20,7 @@ from .prefixes import PromptReader, Request
 
 Tokens = Sequence[int]
 
-# A graph attends to a power of two of keys, and at least this many.
+# Fewer would save little work, and take further graphs.
 _FEWEST_GRAPH_KEYS = 256
 
 
@@ -80,19 +80,20 @@ class _CachedDecoder(ABC):
         inputs = self._append(slots, tokens)
         if not self._graphs.is_on:
             return self._logits(*self._runs(slots), inputs.to(self._device))
+        # A graph runs a power of two of slots, idle ones included, and a power of two of keys.
         count = min(self._cache.slots, 1 << max(slots).bit_length())
         longest = max(_FEWEST_GRAPH_KEYS, *(self._lengths[slot] for slot in slots))
         keys = min(self._cache.capacity, 1 << (longest - 1).bit_length())
         every = torch.zeros(len(inputs), count, dtype=torch.int64)
         every[0], every[1] = torch.arange(count), self._cache.capacity - 1
         every[:, slots] = inputs
-        runs = ([Run(slice(count), slice(count), length)] for length in (keys, self._source_capacity))
-        logits = self._graphs.run(partial(self._logits, *runs), every, (count, keys))
+        own, sources = (Run(slice(count), slice(count), length) for length in (keys, self._source_capacity))
+        logits = self._graphs.run(partial(self._logits, [own], [sources]), every, (count, keys))
         return logits if len(slots) == count else logits[slots]
 
     def fork(self, sources: list[int], targets: list[int]) -> None:
         pairs = torch.tensor([sources, targets], device=self._device)
-        self._cache.copy(*pairs, max(self._lengths[slot] for slot in sources))
+        self._cache.copy(pairs, max(self._lengths[slot] for slot in sources))
         for source, target in zip(sources, targets, strict=True):
             self._lengths[target] = self._lengths[source]
 
@@ -173,7 +174,7 @@ class _T5Decoder(_CachedDecoder):
             ):  # Else it held another beam of that prompt.
                 self._prompts[target] = self._prompts[source]
                 self._source_lengths[target] = length = self._source_lengths[source]
-                self._sources.copy(*torch.tensor([[source], [target]], device=self._device), length)
+                self._sources.copy(torch.tensor([[source], [target]], device=self._device), length)
 
     def _encode(self, slots: list[int], prompts: Sequence[Tokens]) -> Tensor:
         """Runs the encoder, and then the first step, in which each layer stores its keys of the encoder's output."""

@@ -121,10 +121,20 @@ def _with_home(name: str) -> str:
 @contextmanager
 def _harness_errors(names: list[str]) -> Iterator[None]:
     """Reports a task's failure, such as a data set that cannot be had, as the user's to fix. Prints go to stderr."""
+    from datasets.exceptions import DatasetsError
     from jinja2 import TemplateError
     from yaml import YAMLError
 
-    mistakes = (OSError, ImportError, KeyError, ValueError, AssertionError, TemplateError, YAMLError)
+    mistakes = (
+        OSError,
+        DatasetsError,
+        ImportError,
+        KeyError,
+        ValueError,
+        AssertionError,
+        TemplateError,
+        YAMLError,
+    )
     try:
         with redirect_stdout(sys.stderr):
             yield

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -95,7 +96,7 @@ class HarnessModel(LM):
         )
         sampling = {name: options.pop(name) for name in ("temperature", "top_k", "top_p") if name in options}
         if options.pop("do_sample"):
-            decoding = Decoding(**{"temperature": 1.0} | sampling)
+            decoding = replace(Decoding(temperature=1.0), **sampling)
         else:
             decoding = Decoding(beams=options.pop("num_beams", 1))
         if options.pop("repetition_penalty", 1) != 1 or options:

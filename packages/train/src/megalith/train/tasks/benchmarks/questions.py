@@ -66,7 +66,8 @@ def _choices_in(cell: Any, where: str) -> tuple[list[str], list[str]]:
     The cell is a list of texts; or a list of objects, or an object of lists, with `text` and `label`, as in ARC; or an
     object that has each choice under its label.
     """
-    value, labels = read_cell(cell, where), []
+    value = read_cell(cell, where)
+    labels: Any = []
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         value, labels = value["text"], value.get("label") or []
     elif isinstance(value, dict):
