@@ -19,6 +19,7 @@ _SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 COLUMNS = {
     "classification": {"text": (2.5, 0.5)},  # banking77
     "chat": {"prompt": (4.2, 0.6), "response": (4.3, 0.8)},  # dolly
+    "embedding": {"query": (2.5, 0.3), "positive": (5.0, 0.36)},  # SQuAD's questions and paragraphs
     "preference": {"prompt": (4.2, 0.6), "chosen": (4.3, 0.8), "rejected": (4.3, 0.8)},
 }
 CLASSES = 77

@@ -124,5 +124,6 @@ GPU_WORKLOADS = [
 MORE_GPU_WORKLOADS = [
     Workload("llama2b", _LLAMA_2B, "documents", 4096, 2, 16, settings=_LONG, **_LARGE),
     Workload("modernbert", _MODERNBERT, "sentences", 2048, 8, 8, 10, settings=_LONG),
+    Workload("embedding", _GOOGLE_BERT, "embedding", 512, 64, 256, 10, peers=()),
     Workload("dpo", _LLAMA_1B, "preference", 512, 8, 8, 12, peers=(), settings=_LORA),
 ]

@@ -8,13 +8,11 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-import torch
 import yaml
 
-from megalith.models.experts import StackedLinear
 from megalith.parallel import PeerError
 from megalith.train import Decoding, Predictor, doctor, evaluate, train
-from tests.gpu import test_training
+from tests.gpu import test_kernels
 from tests.gpu.ranks import must_share, on_hosts, train_as_a_task, train_on, with_one_visible_gpu
 from tests.gpu.smoke_cases import BF16, CASES, FP16, ON_CPU
 from tests.nodes import on_two_nodes
@@ -30,10 +28,29 @@ COMMON = (
     f"{CALM_ADAM} optimizer.lr=1e-3 optimizer.weight_decay=0 model.hidden_size=64 model.head_size=32 "
     "model.init_std=0.15 hardware.compile=false validation.test_batches=0 log.progress=false"
 )
-# Enough tokens for several of FlexAttention's blocks. The other kinds have too few rows.
+# Enough tokens for several tiles of a kernel. The other kinds have too few rows.
 BATCHES = dict.fromkeys(("bert", "gpt", "moe", "t5"), "batch.micro_size=32 batch.global_size=64")
 # Relative errors of the losses, the gradient norm, and the change in each weight tensor.
 EXACT, HALF = (1e-3, 1e-2, 0.03), (0.01, 0.08, 0.3)
+
+# Each task's model, and its row for a source, a target and another word.
+TASKS = {
+    "chat": ("gpt", lambda source, target, _: {"prompt": source, "response": target}),
+    "classification": ("bert", lambda source, *_: {"text": source, "label": source.split()[0]}),
+    "embedding": (
+        "bert",
+        lambda source, target, word: {"query": f"{word} {target}", "positive": f"{source} {word}"},
+    ),
+    "reranking": (
+        "bert",
+        lambda source, target, word: {"query": f"{word} {target}", "positive": source, "negatives": [word]},
+    ),
+    "preference": (
+        "gpt",
+        lambda source, target, word: {"prompt": source, "chosen": target, "rejected": word},
+    ),
+    "reward": ("gpt", lambda source, target, word: {"prompt": source, "chosen": target, "rejected": word}),
+}
 
 
 class Trial:
@@ -84,29 +101,44 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def chat_config(configs, corpus):  # noqa: F811
-    """A GPT that learns the pairs as chats, and whose validation writes the answers."""
-    config, data = yaml.safe_load(configs["gpt"].read_text()), {"kind": "chat"}
-    for part, name in (("train", "train"), ("validation", "dev")):
-        sides = ((corpus / f"{name}.{side}").read_text().splitlines() for side in ("src", "tgt"))
-        rows = [{"prompt": source, "response": target} for source, target in zip(*sides, strict=True)]
-        data[part] = {"files": str(write_lines(corpus / f"{name}.jsonl", rows))}
-    data["validation"] |= {"metric": {"name": "exact_string_match"}, "max_new_tokens": 6}
-    config["model"]["max_positions"] = 128
-    (corpus / "chat.yaml").write_text(yaml.safe_dump(config | {"data": data}))
-    return corpus / "chat.yaml"
+def task_configs(configs, corpus):  # noqa: F811
+    """A config for each fine-tuning task, with rows made from the pairs. A chat's validation writes answers."""
+    paths = {}
+    for kind, (family, make_row) in TASKS.items():
+        config, data = yaml.safe_load(configs[family].read_text()), {"kind": kind}
+        for part, name in (("train", "train"), ("validation", "dev")):
+            sides = ((corpus / f"{name}.{side}").read_text().splitlines() for side in ("src", "tgt"))
+            rows = [
+                make_row(source, target, WORDS[5 + n])
+                for n, (source, target) in enumerate(zip(*sides, strict=True))
+            ]
+            data[part] = {"files": str(write_lines(corpus / f"{kind}.{name}.jsonl", rows))}
+        if kind == "chat":
+            data["validation"] |= {"metric": {"name": "exact_string_match"}, "max_new_tokens": 6}
+        config["model"]["max_positions"] = 128
+        paths[kind] = corpus / f"{kind}.yaml"
+        paths[kind].write_text(yaml.safe_dump(config | {"data": data}))
+    return paths
 
 
 @pytest.fixture
-def trial(name, configs, chat_config, tmp_path):  # noqa: F811
-    return Trial(CASES[name], configs | {"chat": chat_config}, tmp_path)
+def trial(name, configs, task_configs, tmp_path):  # noqa: F811
+    return Trial(CASES[name], configs | task_configs, tmp_path)
 
 
 def test_trains_like_the_cpu(trial):
     trial.assert_close(trial.on_device(), trial.on_cpu())
 
 
-def test_accumulates_experts_directly(trial):
+def test_distils_like_the_cpu(trial):
+    teacher = trial.on_cpu("teacher", "seed=7 model.num_layers=3 validation.batches=0").folder
+    trial.case = replace(trial.case, shared=f"{trial.case.shared} teacher.model={teacher}")
+    trial.assert_close(trial.on_device(), trial.on_cpu())
+
+
+def test_adapts_like_the_cpu(trial):
+    base = trial.on_cpu("base", "validation.batches=0").folder
+    trial.case = replace(trial.case, shared=f"{trial.case.shared} init_from={base} lora.rank=16")
     trial.assert_close(trial.on_device(), trial.on_cpu())
 
 
@@ -155,15 +187,23 @@ def test_predicts_like_the_cpu(trial):
 def test_scores_like_the_cpu(trial, corpus):  # noqa: F811
     """What `megalith test` does: the loss, and decoding."""
     folder, ranks = trial.on_cpu(more="model.tie_embeddings=false").folder, trial.case.ranks
-    score = partial(evaluate, folder, [corpus / "train.jsonl"], metric="chrf", max_new_tokens=6, batch_size=8)
+    score = partial(
+        evaluate, folder, [corpus / "chat.train.jsonl"], metric="chrf", max_new_tokens=6, batch_size=8
+    )
     on_device = partial(score, device="cpu" if ON_CPU else "cuda", devices=ranks)
     got, wanted = on_hosts(on_device, ranks)[0] if must_share(ranks) else on_device(), score(device="cpu")
     assert got["loss"] == pytest.approx(wanted["loss"], rel=EXACT[0])
     assert wanted["chrf"] > 0 and got["chrf"] == pytest.approx(wanted["chrf"], rel=0.1)
 
 
-def test_drops_keys_like_the_reference(trial, monkeypatch):
-    test_training.test_flex_with_dropout_equals_its_reference(monkeypatch)
+def test_attends_like_the_formula(name, monkeypatch):
+    for case in test_kernels.TRITON_CASES if "triton" in name else test_kernels.FLASH_CASES:
+        test_kernels.test_attention(case, monkeypatch)
+
+
+def test_sums_experts_gradients(name):
+    for has_main_grad in (False, True):
+        test_kernels.test_experts_gradients(has_main_grad)
 
 
 def test_profiles(trial):
@@ -177,16 +217,6 @@ def test_profiles(trial):
 def test_passes_the_doctor(trial, tmp_path):
     diagnosis = doctor(tmp_path, devices=1)
     assert not diagnosis.failures and "does not" not in diagnosis.text, diagnosis.text
-
-
-def test_gives_idle_experts_no_gradient(trial):
-    device = "cpu" if ON_CPU else "cuda"
-    torch.full((2**24,), torch.nan, device=device)  # What the allocator hands out next.
-    for owners in ([1] * 40 + [3] * 9, []):
-        layer, owners = StackedLinear(4, 256, 256, bias=False), torch.tensor(owners, dtype=torch.int64)
-        torch.nn.init.ones_(layer.to(device, torch.bfloat16).weight)
-        layer(layer.weight.new_ones(len(owners), 256), owners.to(device)).sum().backward()
-        assert (layer.weight.grad.cpu() == owners.bincount(minlength=4)[:, None, None]).all()
 
 
 def test_trains_with_one_visible_gpu_for_each_rank(trial, tmp_path):

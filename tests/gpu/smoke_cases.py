@@ -15,7 +15,7 @@ ON_CPU = os.environ.get("MEGALITH_TEST_DEVICE") == "cpu"
 @dataclass(frozen=True)
 class Case:
     kind: str
-    """One of the `configs` fixture's or "chat", unless the test chooses."""
+    """One of the `configs` fixture's or of smoke.py's `TASKS`, unless the test chooses."""
     fast: str = ""
     """Settings that must not change the result. Without them, a case is eager, in fp32 and on one GPU."""
     shared: str = ""
@@ -31,6 +31,16 @@ COMPILED, GRAPHS = "hardware.compile=true", "hardware.cuda_graphs=true"
 OVERFLOWING = f"{FP16} precision.initial_scale={2**24}"
 RELATIVE = "model.positions=relative model.max_positions=512"
 MODERN = "model.positions=rotary model.num_kv_heads=2 model.norm=rmsnorm model.gated=true"
+LOCAL = "model.window=5 model.window_pattern=LG model.local_rotary.base=20"
+GEMMA = f"{MODERN} {LOCAL} model.norm=rmsnorm1p model.qk_norm=true model.output_norms=true model.scale_embeddings=true"
+MODERNBERT = (
+    f"{LOCAL} model.positions=rotary model.gated=true model.first_norm=false model.embedding_norm=true"
+)
+DEEPSEEK = (
+    "model.positions=rotary model.head_size=null model.latent.query_rank=32 model.latent.kv_rank=16 "
+    "model.latent.key_size=32 model.latent.rotary_size=16 model.latent.value_size=32 model.moe.top_k=2 "
+    "model.moe.groups=2 model.moe.top_groups=1 model.moe.scores=sigmoid model.moe.shared_size=64"
+)
 DOCUMENTS = "data.reset_attention_mask=true data.reset_position_ids=true"
 DROPOUT = "model.hidden_dropout=0.1 model.attention_dropout=0.1"
 # Takes the path of dropout and keeps every key, so that a run without it is still the reference.
@@ -41,11 +51,12 @@ DECODES = "decodes_like_the_cpu"
 
 CASES = {
     # The slowest to compile come first.
-    "flex-dropout": Case("t5", f"{COMPILED} {BF16} {FAINT_DROPOUT}", f"{RELATIVE} {UNSCORED}"),
-    "flex-bias": Case("pairs", f"{COMPILED} {FP16} {HALF_WEIGHTS} memory.recompute=selective", RELATIVE),
-    "flex-documents": Case("gpt", f"{COMPILED} {BF16} hardware.attention=flex", f"{DOCUMENTS} {UNSCORED}"),
-    "flex-dropout-kernel": Case("", COMPILED, test="drops_keys_like_the_reference"),
-    "compiled-t5": Case("t5", f"{COMPILED} {BF16} hardware.attention=flash", f"{RELATIVE} {UNSCORED}"),
+    "triton-dropout": Case("t5", f"{COMPILED} {BF16} {FAINT_DROPOUT}", f"{RELATIVE} {UNSCORED}"),
+    "triton-bias": Case("pairs", f"{COMPILED} {FP16} memory.recompute=selective", RELATIVE),
+    "triton-alibi": Case("gpt", BF16, f"{DOCUMENTS} model.positions=alibi"),
+    "triton-kernel": Case("", BF16, test="attends_like_the_formula"),
+    "triton-experts": Case("", BF16, test="sums_experts_gradients"),
+    "compiled-gemma": Case("gpt", f"{COMPILED} {BF16}", f"{GEMMA} {UNSCORED}"),
     "compiled-bert": Case("bert", f"{COMPILED} {BF16}", "model.positions=rotary"),
     "compiled-dropout": Case("bert", f"{COMPILED} {FP16}", f"{DROPOUT} {UNSCORED}", "resumes"),
     "compiled-recompute": Case(
@@ -57,9 +68,7 @@ CASES = {
     "doctor": Case("", COMPILED, test="passes_the_doctor"),
     "compiled-gpt-offload": Case("gpt", f"{COMPILED} {BF16} {HALF_WEIGHTS} memory.offload=true", MODERN),
     "compiled-experts": Case("moe", f"{COMPILED} {BF16} memory.recompute=full", f"{DOCUMENTS} {UNSCORED}"),
-    "compiled-large-experts": Case(
-        "moe", f"{COMPILED} {BF16} {HALF_WEIGHTS}", UNSCORED, "accumulates_experts_directly"
-    ),
+    "compiled-experts-top-2": Case("moe", f"{COMPILED} {BF16}", f"model.moe.top_k=2 {UNSCORED}"),
     "compiled-graphs": Case("bert", f"{COMPILED} {BF16} {GRAPHS}", UNSCORED),
     "compiled-ranks": Case(
         "gpt", f"{COMPILED} {BF16} parallel.tensor=2 parallel.sequence=true", UNSCORED, ranks=2
@@ -84,8 +93,18 @@ CASES = {
     "decoding-chat-sharded": Case("chat", "parallel.sharding=full", MODERN, DECODES),
     "experts-fp32": Case("moe", "", "model.moe.router=expert_choice model.moe.residual_network=true"),
     "experts-bf16": Case("moe", BF16, "model.moe.top_k=2 model.moe.capacity_factor=1"),
-    "experts-idle": Case("", BF16, test="gives_idle_experts_no_gradient"),
     "experts-fp16": Case("moe", FP16),
+    "deepseek": Case("moe", BF16, DEEPSEEK),
+    "modernbert": Case("bert", BF16, MODERNBERT),
+    "classification": Case("classification", BF16),
+    "embedding": Case("embedding", BF16),
+    "reranking": Case("reranking", BF16),
+    "preference": Case("preference", BF16, "model.positions=rotary"),
+    "reward": Case("reward", BF16),
+    "distillation": Case("gpt", BF16, test="distils_like_the_cpu"),
+    "lora": Case("chat", BF16, MODERN, "adapts_like_the_cpu"),
+    "muon": Case("gpt", BF16, "optimizer.kind=muon"),
+    "flash-kernel": Case("", BF16, test="attends_like_the_formula"),
     "attention-flash": Case("gpt", f"{BF16} hardware.attention=flash", MODERN),
     "attention-cudnn": Case("gpt", f"{BF16} hardware.attention=cudnn"),
     "attention-math": Case("bert", f"{BF16} hardware.attention=math"),
@@ -127,13 +146,12 @@ CASES = {
 def obstacle(name: str, gpus: list[tuple[int, int]], has_apex: bool) -> str | None:
     """Why a machine with GPUs of these compute capabilities cannot run the case."""
     case = CASES[name]
-    is_flex = name.startswith("flex")
     if ON_CPU:
-        needs_cuda = is_flex or any(word in case.fast for word in (GRAPHS, "=cudnn", "=apex", "tf32"))
+        needs_cuda = any(word in case.fast for word in (GRAPHS, "=cudnn", "=apex", "tf32"))
         return "needs CUDA" if needs_cuda else None
     if not gpus:
         return "needs a GPU"
-    if (is_flex or BF16 in case.fast or "tf32" in case.fast) and gpus[0] < (8, 0):
+    if (name.startswith("triton") or BF16 in case.fast or "tf32" in case.fast) and gpus[0] < (8, 0):
         return "needs an Ampere GPU or a later one"
     return "Apex is not installed" if "=apex" in case.fast and not has_apex else None
 

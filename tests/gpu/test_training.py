@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from megalith.models.ops.flex_attention import FlexPlan, flex_product
 from megalith.train.model.transforms.apex import has_apex
 from tests.gpu.test_parallel import ON_CPU, pytestmark  # noqa: F401
 from tests.train.conftest import baseline, configs, corpus, run  # noqa: F401
@@ -45,7 +44,7 @@ def test_eager(check, kind, precision):
         ("bert", "bf16", ()),
         ("bert", "fp16", ()),
         ("moe", "bf16", ("data.reset_attention_mask=true",)),
-        ("pairs", "bf16", (*RELATIVE, "hardware.attention=flash")),
+        ("pairs", "bf16", RELATIVE),
     ],
 )
 def test_compiled(check, kind, dtype, shared):
@@ -58,28 +57,11 @@ def test_compiled(check, kind, dtype, shared):
     [
         ("pairs", "precision.dtype=bf16", RELATIVE),
         ("pairs", "precision.dtype=fp16 precision.half_weights=1 memory.recompute=selective", RELATIVE),
-        ("gpt", "hardware.attention=flex", ("data.reset_attention_mask=true",)),
+        ("gpt", "precision.dtype=bf16", ("model.positions=alibi", "data.reset_attention_mask=true")),
     ],
 )
-def test_flex(check, kind, fast, shared):
+def test_position_biases(check, kind, fast, shared):
     check(kind, *fast.split(), shared=shared)
-
-
-@needs_real_gpu
-def test_flex_with_dropout_equals_its_reference(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.fallback_random", True)
-    starts = torch.tensor([0, 150, 151, 152, 153, 300], dtype=torch.int32, device="cuda")
-    plan = FlexPlan.of(starts, starts, 300, 300, causal=False)
-    leaves = [
-        torch.randn(shape, device="cuda", requires_grad=True)
-        for shape in [(300, 2, 64)] * 3 + [(1, 2, 150, 150)]
-    ]
-    direction, results = torch.randn_like(leaves[0]), []
-    for product, dtype in ((torch.compile(flex_product), torch.float16), (flex_product, torch.float32)):
-        torch.manual_seed(0)
-        mixed = product(*(leaf.to(dtype) for leaf in leaves[:3]), plan, leaves[3], 0.1, 0.3).float()
-        results.append([mixed, *torch.autograd.grad(mixed, leaves, direction)])
-    torch.testing.assert_close(*results, atol=0.02, rtol=0.01)
 
 
 def test_compiled_with_half_weights_and_offloading(check):
