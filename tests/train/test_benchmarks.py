@@ -92,6 +92,7 @@ def test_batches_change_nothing(baseline, tmp_path, kind):
         ({"text": ["x", "y"], "label": ["1", "2"]}, "1", 0),
         ([{"text": "x", "label": "B"}, {"text": "y", "label": "A"}], "A", 1),
         ({"A": "x", "B": "y"}, "B", 1),
+        ({"1": "x", "2": "y"}, 2, 1),
     ],
 )
 def test_an_answer_is_a_number_a_letter_or_a_text(tmp_path, choices, answer, number):
@@ -104,7 +105,9 @@ def test_where_choices_are_numbers_the_other_rows_show_what_an_answer_means(tmp_
     for clear, number in (("0", 1), ("x", 0)):
         file = write_table(tmp_path / "a.csv", header, unclear, ["q", '["x", "y"]', clear], delimiter=";")
         assert [one.answer for one in read_questions(str(file), {}, None)] == [number, 0]
-    with pytest.raises(TrainError, match="line 2: the answer could be a choice's text, or its number"):
+    with pytest.raises(
+        TrainError, match="line 2: the answer could be a choice's text or label, or its number"
+    ):
         read_questions(str(write_table(tmp_path / "a.csv", header, unclear)), {}, None)
 
 
@@ -116,6 +119,7 @@ def test_where_choices_are_numbers_the_other_rows_show_what_an_answer_means(tmp_
         ({"answer": "D"}, [], "line 2: the answer is 'D'"),
         ({"answer": None}, [], "line 2: the answer is missing"),
         ({"choices": "x, y"}, [], "line 2: the choices are 'x, y'; give a list"),
+        ({"question": ""}, [], "line 2: the question is empty"),
         ({"choices": ["x", " "]}, [], "line 2: a choice is empty"),
         ({"choices": ["x", "the " * 40]}, [], "line 2: a choice has 40 tokens"),
         ({}, ["--shots", 1], "--shots needs --examples"),
@@ -155,10 +159,10 @@ def write_task(folder, name, rows, **settings):
     return str(folder / f"{name}.yaml")
 
 
-def choice_task(folder, name, rows):
+def choice_task(folder, name, rows, sampler="first_n", **settings):
     columns = {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "answer"}
-    shots = {"fewshot_split": "test", "fewshot_config": {"sampler": "first_n"}}
-    return write_task(folder, name, rows, output_type="multiple_choice", **columns, **shots)
+    shots = {"fewshot_split": "test", "fewshot_config": {"sampler": sampler}}
+    return write_task(folder, name, rows, output_type="multiple_choice", **columns, **shots, **settings)
 
 
 def run_peer(model, tasks, **options):
@@ -206,7 +210,7 @@ def test_the_three_kinds_of_task_score_as_with_transformers(tmp_path, model, cha
     parts = {"doc_to_text": "start", "doc_to_target": "end"}
     until = {"until": [",", "\n\n"], "max_gen_toks": 8}
     tasks = [
-        choice_task(tmp_path, "choose", questions(3)),
+        choice_task(tmp_path, "choose", questions(3), sampler="default", num_fewshot=1),
         write_task(tmp_path, "last", rows, output_type="loglikelihood", **parts),
         write_task(
             tmp_path, "roll", rows, output_type="loglikelihood_rolling", doc_to_text="", doc_to_target="text"
@@ -222,6 +226,8 @@ def test_the_three_kinds_of_task_score_as_with_transformers(tmp_path, model, cha
         if key.endswith(",none") and "stderr" not in key
     }
     assert len(expected) == 8 and scores == pytest.approx(expected | {"total": 12}, rel=1e-3)
+    contexts = [row["input"] for row in read_lines(output) if row["task"] == "choose"]
+    assert contexts == [sample["arguments"][0][0] for sample in report["samples"]["choose"]]
     written = [row["pred"] for row in read_lines(output) if row["task"] == "write"]
     assert written == [sample["filtered_resps"] for sample in report["samples"]["write"]]
 
@@ -239,6 +245,8 @@ def test_the_harness_runs_a_checkpoint_as_it_is(baseline, tmp_path, kind):
     for ours, theirs in zip(read_lines(tmp_path / "a"), read_lines(tmp_path / "b"), strict=True):
         assert ours["log_likelihoods"] == pytest.approx([value for value, _ in theirs["pred"]], abs=1e-4)
     assert evaluate(folder, lm_eval=tmp_path / "own.yaml", limit=2)["total"] == 2
+    if kind == "gpt":
+        assert evaluate(folder, lm_eval=tmp_path / "own.yaml", shots=1, devices=2) == scores
     file.unlink()
     with pytest.raises(TrainError, match=r"cannot run .*own.yaml: FileNotFoundError"):
         evaluate(folder, lm_eval=tmp_path / "own.yaml")

@@ -1,6 +1,8 @@
 """Runs tasks of lm-evaluation-harness on a model of ours. The library is an optional dependency."""
 
 import json
+import logging
+import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -8,6 +10,8 @@ from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from megalith.train.checkpoint.prompts import end_ids
 from megalith.train.errors import TrainError, did_you_mean
@@ -19,8 +23,11 @@ from megalith.train.interfaces.randomness import keeping_random_state
 from megalith.train.interfaces.test_job import TestJob, TestRequest, TestResult
 from megalith.train.tasks.benchmarks.continuations import ContinuationEncoder
 
+logger = logging.getLogger("megalith.train")
+
 _OPTIONS = ("lm_eval", "include_path", "shots", "limit", "chat", "max_length", "predictions")
 _NO_FILTER = "none"
+_SEED = 1234
 
 
 class HarnessTest(TestJob):
@@ -52,29 +59,30 @@ class HarnessTest(TestJob):
         self._keeps_rows = request.predictions is not None
         self._encoder = ContinuationEncoder(model, request, allow_special=True)
         self._end_ids = end_ids(model.config, model.tokenizer)
-        self._manager: Any = None
-        with _harness_errors(self._names):
-            tasks = self._task_manager().load(self._names)["tasks"]
-        self.metrics = dict(_directions(tasks))
+        with _running_harness(self._names):
+            self._loaded: Any = self._load()
+        self.metrics = dict(_directions(self._loaded["tasks"]))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leaves the harness's index of tasks out, so that each rank builds its own."""
-        return vars(self) | {"_manager": None}
+        """Leaves the loaded tasks out, so that each rank loads its own."""
+        return vars(self) | {"_loaded": None}
 
     def run(self, runner: BatchRunner) -> TestResult:
         """Returns the scores of every task and group. Each rank makes all the requests, and they share the work."""
-        from lm_eval import simple_evaluate
+        from lm_eval import evaluate
 
         from megalith.train.tasks.benchmarks.harness_model import HarnessModel
 
-        with keeping_random_state(), _harness_errors(self._names):  # The harness seeds the global generators.
-            report = simple_evaluate(
+        with _running_harness(self._names):
+            self._loaded = self._loaded or self._load()
+            for task in self._loaded["tasks"].values():
+                task.set_fewshot_seed(_SEED)
+            report = evaluate(
                 HarnessModel(runner, self._encoder, self._end_ids),
-                tasks=self._names,
-                task_manager=self._task_manager(),
-                num_fewshot=self._options.get("shots"),
+                self._loaded,
                 limit=self._options.get("limit"),
                 apply_chat_template=bool(self._options.get("chat")),
+                fewshot_as_multiturn=True,
                 log_samples=self._keeps_rows,
                 bootstrap_iters=0,
             )
@@ -90,28 +98,38 @@ class HarnessTest(TestJob):
         ]
         return TestResult(scores, rows)
 
+    def _load(self) -> Any:
+        """Returns the harness's tasks and groups, with their data and their number of shots."""
+        loaded, shots = self._task_manager().load(self._names), self._options.get("shots")
+        for name, task in loaded["tasks"].items():
+            own = task.get_config("num_fewshot")
+            if own == 0 and shots:
+                logger.warning(f"The task {name} takes no shots, so --shots does not apply to it.")
+            else:
+                task.set_config("num_fewshot", (own or 0) if shots is None else shots)
+        return loaded
+
     def _task_manager(self) -> Any:
         """Returns the index of tasks. The library's own take seconds to list, so they are left out if unneeded."""
         from lm_eval.tasks import TaskManager
 
-        if self._manager is None:
-            folders = [_with_home(folder) for folder in self._options.get("include_path", ())]
-            if absent := [folder for folder in folders if not Path(folder).is_dir()]:
-                raise TrainError(f"--include-path {absent[0]} is no folder; correct it.")
-            files = [Path(name) for name in self._names if Path(name).is_file()]
-            manager = TaskManager(include_path=folders, include_defaults=False)
-            is_local = all(name in manager.all_subtasks or Path(name) in files for name in self._names)
-            if not is_local or any(b"group:" in file.read_bytes() for file in files):
-                # A group's file may name the tasks beside it.
-                manager = TaskManager(include_path=[*(file.parent for file in files), *folders])
-            for name in self._names:
-                if name not in manager.all_tasks and Path(name) not in files:
-                    raise TrainError(
-                        f"lm-evaluation-harness has no task {name}.{did_you_mean(name, manager.all_tasks)} Give a "
-                        "task's name or its YAML file; --include-path adds a folder of tasks."
-                    )
-            self._manager = manager
-        return self._manager
+        folders = [_with_home(folder) for folder in self._options.get("include_path", ())]
+        if absent := [folder for folder in folders if not Path(folder).is_dir()]:
+            raise TrainError(f"--include-path {absent[0]} is no folder; correct it.")
+        files = [Path(name) for name in self._names if Path(name).is_file()]
+        manager = TaskManager(include_path=folders, include_defaults=False)
+        is_local = all(name in manager.all_subtasks or Path(name) in files for name in self._names)
+        # A group's file may name the tasks beside it.
+        beside = [file.parent for file in files if b"group:" in file.read_bytes()]
+        if beside or not is_local:
+            manager = TaskManager(include_path=[*beside, *folders])
+        for name in self._names:
+            if name not in manager.all_tasks and Path(name) not in files:
+                raise TrainError(
+                    f"lm-evaluation-harness has no task {name}.{did_you_mean(name, manager.all_tasks)} Give a "
+                    "task's name or its YAML file; --include-path adds a folder of tasks."
+                )
+        return manager
 
 
 def _with_home(name: str) -> str:
@@ -119,8 +137,11 @@ def _with_home(name: str) -> str:
 
 
 @contextmanager
-def _harness_errors(names: list[str]) -> Iterator[None]:
-    """Reports a task's failure, such as a data set that cannot be had, as the user's to fix. Prints go to stderr."""
+def _running_harness(names: list[str]) -> Iterator[None]:
+    """Seeds the global generators for a while as the harness's own command does, and sends its prints to stderr.
+
+    A task's failure, such as a data set that cannot be had, is reported as the user's to fix.
+    """
     from datasets.exceptions import DatasetsError
     from jinja2 import TemplateError
     from yaml import YAMLError
@@ -136,7 +157,9 @@ def _harness_errors(names: list[str]) -> Iterator[None]:
         YAMLError,
     )
     try:
-        with redirect_stdout(sys.stderr):
+        with keeping_random_state(), redirect_stdout(sys.stderr):
+            random.seed(0)
+            np.random.seed(_SEED)
             yield
     except mistakes as error:
         if getattr(error, "is_user_error", False):

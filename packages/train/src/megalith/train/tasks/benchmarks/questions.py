@@ -42,13 +42,13 @@ def read_questions(file: str, named: Mapping[str, str], header: bool | None) -> 
         if all(cell in (None, "") for cell in cells):
             continue
         where, (question, listed, answer) = f"{file}, {place}", cells
-        if question is None:
-            raise TrainError(f"{where}: the question is missing. Fill it in, or remove the row.")
         choices, labels = _choices_in(listed, where)
         readings = _readings(answer, choices, labels, where)
         rows.append((where, text_of(question, where, "question"), choices, readings))
     if not rows:
         raise TrainError(f"{file} has no question. Give a file that has some.")
+    if 0 < len(unasked := [where for where, text, *_ in rows if not text.strip()]) < len(rows):
+        raise TrainError(f"{unasked[0]}: the question is empty. Fill it in, or remove the row.")
 
     # Where a row's choices are themselves numbers or letters, the other rows show how the file writes its answers.
     clear = [set(readings) for *_, readings in rows if len(set(readings.values())) == 1]
@@ -103,7 +103,7 @@ def _readings(answer: Any, choices: list[str], labels: list[str], where: str) ->
             "letter": list(letters if name.isupper() else letters.lower()),
         }
     else:
-        options = {"number": numbers}
+        options = {"number": numbers, "label": labels}
     if readings := {way: names.index(name) for way, names in options.items() if name in names}:
         return readings
     shown = (
@@ -124,8 +124,8 @@ def _answer(readings: dict[str, int], usual: set[str], has_only_texts: bool, whe
     for ways in (readings.keys(), readings.keys() & usual):
         if len(meant := {readings[way] for way in ways}) == 1:
             return meant.pop()
-    if has_only_texts and "number" in readings:
+    if "text" not in readings or (has_only_texts and "number" in readings):
         raise TrainError(
-            f"{where}: the answer could be a choice's text, or its number from 0. Write it as a letter from A."
+            f"{where}: the answer could be a choice's text or label, or its number from 0. Write it as a letter."
         )
     return readings["text"]
