@@ -98,8 +98,8 @@ def evaluate(
     for name, count in (lengths | {"devices": devices, "batch_size": batch_size}).items():
         if count is not None and count < 1:
             raise TrainError(f"{name} is {count}; give 1 or more.")
-    from megalith.train.inference.dispatch import given_task_options
     from megalith.train.inference.testing import RunOptions, run_test
+    from megalith.train.interfaces.dispatch import given_task_options
     from megalith.train.interfaces.opened_model import OpenedModel
     from megalith.train.interfaces.test_job import TestRequest
 

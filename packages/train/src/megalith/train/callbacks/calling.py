@@ -25,7 +25,7 @@ class Callbacks:
     def __init__(self, job: Job, world: World, model: nn.Module) -> None:
         config, self._world, self._theirs = job.config, world, list(job.plugins.callbacks)
         if config.duration.patience:
-            measure = [config.checkpoint.monitor, *(one.digest for one in job.evaluations["validation"])]
+            measure = [config.checkpoint.monitor, *(job.validation_digest or "").split("+")]
             self._theirs.append(EarlyStopping(job.direction, measure))
         terminal = Terminal() if world.rank == 0 else None
         self.note: Callable[[str], None] = terminal.note if terminal else lambda _: None

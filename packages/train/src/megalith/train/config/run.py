@@ -78,8 +78,8 @@ class SuiteConfig(Section):
 
     name: str = Field(pattern=r"^\w[\w.-]*$")
     """Each score is logged as validation_<name>_<score>."""
-    files: Strings
-    """What `megalith test` takes as --input."""
+    files: Strings | None = None
+    """What `megalith test` takes as --input. Only a suite with `lm_eval` has none."""
 
 
 class ValidationConfig(Section):

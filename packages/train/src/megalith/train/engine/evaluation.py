@@ -3,20 +3,22 @@
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from megalith.models import Readout, cached_tokens, generate
+from megalith.models import FinalStates, Readout, cached_tokens, generate
 from megalith.parallel import Axis, World
 from megalith.train.engine.engine import Engine
 from megalith.train.engine.loader import RankBatch, load_batches
 from megalith.train.errors import TrainError
+from megalith.train.interfaces.batch_runner import BatchRunner
 from megalith.train.interfaces.evaluation import Evaluation, Part
 from megalith.train.model.moving import HOST, move_to
 from megalith.train.preflight.job import Job
+from megalith.train.preflight.suites import Suite
 
 FP16_OVERFLOW = (
     "the model's activations overflow in fp16, as Google's T5 checkpoints often do, and no loss scale can help; "
@@ -46,6 +48,7 @@ class Evaluator:
     def evaluate(self, part: Part) -> dict[str, float]:
         """Under the names that are logged."""
         results = [self._results(evaluation) for evaluation in self._job.evaluations[part]]
+        results += map(self._suite_results, self._job.suites if part == "validation" else ())
         return {name: metric.value(results) for name, metric in self._job.metrics[part].items()}
 
     def outputs(self, evaluation: Evaluation, function: Callable[[Any, Mapping[str, Any]], T]) -> list[T]:
@@ -92,17 +95,10 @@ class Evaluator:
             raise TrainError(
                 f"{self._job.spec.name} is none of Megalith's own, so decode with `outputs` instead."
             )
-        # Replicas that gather each block together, or exchange rows for experts, cannot decode at their own pace.
-        layout = self._job.config.parallel
-        in_lockstep = layout.sharding == "full" or layout.expert > 1
-        replicas = Axis() if in_lockstep else self._world.data
         by_length = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
-        rows = by_length[replicas.rank :: replicas.size]
         length = max(map(len, prompts), default=0) + max_new_tokens
-        with (
-            self._engine.model.whole() as model,
-            _sharing_logits(model, self._world.replicas) if in_lockstep else nullcontext(),
-        ):
+        with self._whole_model() as (model, replicas):
+            rows = by_length[replicas.rank :: replicas.size]
             outputs = generate(
                 model,
                 [prompts[row] for row in rows],
@@ -118,6 +114,43 @@ class Evaluator:
     def once(self, function: Callable[[], T]) -> T:
         own: Any = function() if self._world.rank == 0 else None
         return self._world.everyone.gather(own)[0]
+
+    @contextmanager
+    def _whole_model(self) -> Iterator[tuple[Any, Axis]]:
+        """Yields the model for calls of any kind, and the ranks among which its rows may be divided."""
+        # Replicas that gather each block together, or exchange rows for experts, cannot go at their own pace.
+        layout = self._job.config.parallel
+        in_lockstep = layout.sharding == "full" or layout.expert > 1
+        with (
+            self._engine.model.whole() as model,
+            _sharing_logits(model, self._world.replicas) if in_lockstep else nullcontext(),
+        ):
+            yield model, Axis() if in_lockstep else self._world.data
+
+    def _suite_results(self, suite: Suite) -> dict[str, float]:
+        """Returns the scores that `megalith test` would give the model as it is now."""
+        world = self._world
+
+        def head_losses(states: FinalStates, _: object) -> dict[str, torch.Tensor]:
+            # Context ranks each sum over some of the tokens, and their mean is the whole sum.
+            shares = states.model_losses()
+            return {
+                name: world.context.sum(share.clone()) / world.context.size for name, share in shares.items()
+            }
+
+        self._engine.seed(_NO_STEP)
+        with self._whole_model() as (model, replicas):
+            kind = world.device.type
+            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+            objective, model.readout = model.readout, head_losses
+            try:
+                scores = suite.job.run(
+                    BatchRunner(model, world.device, suite.batch_size, dtype, ranks=replicas)
+                ).scores
+            finally:
+                model.readout = objective
+        # Every rank must rank checkpoints by the same values, whatever its own rounding.
+        return self.once(lambda: {name: float(scores.get(name, math.nan)) for name in suite.job.metrics})
 
     @torch.no_grad()
     def _results(self, evaluation: Evaluation) -> dict[str, float]:
@@ -183,4 +216,9 @@ def _sharing_logits(model: Any, ranks: Axis) -> AbstractContextManager[object]:
     A GPU adds experts' outputs in varying order. A rank that a rounding error made stop early would hang the others.
     """
     head = getattr(model, "token_head", torch.nn.Identity())  # `generate` explains why a model has none.
-    return head.register_forward_hook(lambda _, __, logits: ranks.broadcast(logits.contiguous(), 0))
+
+    def share(_: object, arguments: tuple[Any, ...], result: Any) -> Any:
+        gives_logits = len(arguments) == 2  # With labels, it gives a loss.
+        return ranks.broadcast(result.contiguous(), 0) if gives_logits else result
+
+    return head.register_forward_hook(share)

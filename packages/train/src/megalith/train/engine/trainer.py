@@ -31,7 +31,7 @@ class Trainer:
         self._config, self._progress = job.config, job.progress
         self._evaluator, self._store = Evaluator(job, engine, world), store
         self._latest: Row = dict(job.resumed.metrics) if job.resumed else {}
-        if job.resumed and not job.evaluations["validation"] and job.timeline.last_step > job.progress.step:
+        if job.resumed and not job.metrics["validation"] and job.timeline.last_step > job.progress.step:
             # No later validation will replace these scores, which are not those of the final model.
             self._latest = {name: value for name, value in self._latest.items() if not name.startswith("val")}
         self._saved_updates = job.resumed.progress.updates if job.resumed else None
@@ -100,7 +100,7 @@ class Trainer:
         (indices, after), before, length = batch, progress.data_position, timeline.epochs.length
         progress.data_position = max(before, (after - len(indices)) // length * length)
         assert self._job.resumed is not None
-        is_scored = "val_loss" in self._job.resumed.metrics
+        is_scored = self._job.metrics["validation"].keys() <= self._job.resumed.metrics.keys()
         if timeline.validates(validation, progress.step, before, progress.data_position) and not is_scored:
             self._log_evaluation(self._evaluator.evaluate("validation"))
 
@@ -279,7 +279,7 @@ class Trainer:
         is_earlier = exported is not None and exported.progress.step != step
         if exported and is_earlier:
             self._latest = exported.metrics | {"last_step": step}
-        if is_earlier or "val_loss" not in self._latest:
+        if is_earlier or self._job.metrics["validation"].keys() - self._latest.keys():
             # That step may have had no validation, or other data. This also renews the prediction files.
             self._latest |= self._evaluator.evaluate("validation")
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,15 +9,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from megalith.eval import write_rows
-from megalith.indexed_data import find_files
 from megalith.train.checkpoint.outputs import check_output
 from megalith.train.config.registry import input_files
 from megalith.train.engine.cpu_tuning import tune_cpu
 from megalith.train.errors import TrainError
-from megalith.train.inference.dispatch import choose_device, choose_dtype, choose_job, refuse_unused
+from megalith.train.inference.devices import choose_device, choose_dtype
 from megalith.train.interfaces.batch_runner import BatchRunner, ProgressCallback
+from megalith.train.interfaces.dispatch import make_test_job, with_files_found
 from megalith.train.interfaces.opened_model import OpenedModel
-from megalith.train.interfaces.test_job import TestJob, TestRequest, TestResult, indexed_prefix
+from megalith.train.interfaces.test_job import TestJob, TestRequest, TestResult
 from megalith.train.tasks.shared.prediction_files import is_predictions_file
 
 if TYPE_CHECKING:
@@ -47,11 +46,9 @@ def run_test(model: OpenedModel, request: TestRequest, options: RunOptions) -> d
     """Returns the model's scores on the request's files, which may be glob patterns, and writes any predictions."""
     choose_dtype(options.dtype)
     device = choose_device(options.device)
-    request = replace(request, files=_expand_patterns(request.files))
+    request = with_files_found(request)
     output = _predictions_path(model, request)
-    job_class, offer = choose_job("test", model, request)
-    refuse_unused(offer, request.given_options(), request.columns)
-    job: TestJob = job_class(model, request)
+    job = make_test_job(model, request)
 
     is_launched = any(os.environ.get(name, "1") != "1" for name in _WORLD_SIZE_VARIABLES)
     if options.devices == 1 and not is_launched:
@@ -65,13 +62,6 @@ def run_test(model: OpenedModel, request: TestRequest, options: RunOptions) -> d
         if job.eval_options:
             logger.info(f"To score the predictions again: megalith eval {output} {job.eval_options}")
     return result.scores
-
-
-def _expand_patterns(names: Sequence[str]) -> list[str]:
-    files: list[str] = []
-    for name in names:
-        files += [name] if indexed_prefix(name) else map(str, find_files(name))
-    return files
 
 
 def _predictions_path(model: OpenedModel, request: TestRequest) -> Path | None:

@@ -82,7 +82,7 @@ class OpenedModel:
     @cached_property
     def prompts(self) -> PromptFormat:
         """Returns how an input is cut and wrapped in special tokens: as in training, or else as the tokenizer says."""
-        if recorded := self.source.prompts():
+        if recorded := self.recorded_prompts():
             return recorded
         tokenizer, config = self.tokenizer, self.config
         if not config.has_decoder:
@@ -94,6 +94,10 @@ class OpenedModel:
         if config.has_encoder:
             return PromptFormat(before, after, config.position_limit, "right", _DEFAULT_TARGET_LENGTH)
         return PromptFormat(before, after, config.position_limit, "left")
+
+    def recorded_prompts(self) -> PromptFormat | None:
+        """Returns the format that the model's training recorded, if it recorded any."""
+        return self.source.prompts()
 
     def load(self, device: torch.device) -> Any:
         """Returns the module with its weights on the device, in fp32 and in evaluation mode."""

@@ -16,6 +16,7 @@ from megalith.train.preflight.metrics import Metric, name_metrics
 from megalith.train.preflight.resume.changes import Changes, input_checksums
 from megalith.train.preflight.resume.model import check_same_tokenizer
 from megalith.train.preflight.settling import OpenedTask, SettledRun, expect_type
+from megalith.train.preflight.suites import Suite
 
 Evaluations = dict[Part, Sequence[Evaluation]]
 
@@ -90,6 +91,13 @@ def _evaluations(task: Task, config: RunConfig, part: Part) -> list[Evaluation]:
     return found
 
 
-def validation_digest(evaluations: Evaluations) -> str | None:
-    """Returns a text that changes with the validation data, or None if there is no such data."""
-    return "+".join(evaluation.digest for evaluation in evaluations["validation"]) or None
+def validation_digest(config: RunConfig, evaluations: Evaluations, suites: Sequence[Suite]) -> str | None:
+    """Returns a text that changes with the validation data, or None if there is no such data.
+
+    A suite counts only if it is monitored, so that others may come and go while the checkpoints keep their ranks.
+    """
+    monitored = [one for one in suites if config.checkpoint.monitor in map(one.logged_name, one.job.metrics)]
+    return (
+        "+".join([*(one.digest for one in evaluations["validation"]), *(one.digest for one in monitored)])
+        or None
+    )

@@ -16,7 +16,6 @@ from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.data import Order, Samples
 from megalith.train.model.blueprint import is_built_in
-from megalith.train.preflight.checks import validation_digest
 from megalith.train.preflight.compiling import choose_compile
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.plugins import Given
@@ -82,7 +81,7 @@ class Job(Review):
             data=list(self.data.files),
             trained_tokens=self.trained_tokens,
             pretrained_settings=self.pretrained_settings,
-            validation=validation_digest(self.evaluations),
+            validation=self.validation_digest,
             callbacks=callbacks,
             inputs=self.inputs,
         )

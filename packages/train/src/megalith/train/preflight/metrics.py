@@ -68,7 +68,7 @@ def monitored_direction(config: RunConfig, validation: Mapping[str, Metric]) -> 
             else "`duration.patience` counts validations, and this run has none; add validation data, or remove it."
         )
     # Many config files name a monitor and have no validation data. Their newest checkpoint counts as the best.
-    if checkpoint.enabled and validation and checkpoint.monitor not in known:
+    if checkpoint.enabled and validation and checkpoint.monitor not in (*known, "val_loss"):
         raise TrainError(
             f"`checkpoint.monitor` is {checkpoint.monitor}, which is never logged; use one of {', '.join(known)}."
         )

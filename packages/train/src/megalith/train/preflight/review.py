@@ -35,6 +35,7 @@ from megalith.train.preflight.outputs import check_run_outputs
 from megalith.train.preflight.plugins import Given, Plugins
 from megalith.train.preflight.settling import settle_run
 from megalith.train.preflight.start import complete_progress, plan_start
+from megalith.train.preflight.suites import Suite, open_suites, with_suite_metrics
 from megalith.train.preflight.timeline import Timeline
 
 logger = logging.getLogger("megalith.train")
@@ -63,7 +64,9 @@ class Review:
     """Whether the checkpoints hold one of Megalith's own models."""
     data: TrainingData
     evaluations: dict[Part, Sequence[Evaluation]]
+    suites: Sequence[Suite]
     metrics: dict[Part, dict[str, Metric]]
+    validation_digest: str | None
     direction: Direction
     """Whether a lower or a higher monitored value is better."""
     timeline: Timeline
@@ -133,14 +136,21 @@ def review_run(
         if check_outputs:
             check_archives(config, built_in)
     evaluations, metrics = open_evaluations(config, opened, problems)
+    suites = open_suites(config, opened.plugins.task, blueprint.spec, problems)
+    digest = validation_digest(config, evaluations, suites)
     with problems.noting():
-        direction = monitored_direction(config, metrics["validation"])
+        metrics["validation"] = with_suite_metrics(
+            metrics["validation"], suites, len(evaluations["validation"])
+        )
+        # A suite that could not be opened may have the monitored score.
+        if len(suites) == len(config.validation.suites):
+            direction = monitored_direction(config, metrics["validation"])
     pretrained_settings = resumed.pretrained_settings if resumed else {}
     with problems.noting():
         if config.init_from and config.model and not resumed:
             pretrained_settings = check_start(config, config.model, opened.plugins.task)
     with problems.noting():
-        start = plan_start(run, opened, validation_digest(evaluations), will_train=check_outputs)
+        start = plan_start(run, opened, digest, will_train=check_outputs)
     with problems.noting():
         data.check()
     problems.raise_any()
@@ -163,7 +173,9 @@ def review_run(
         is_built_in=built_in,
         data=data,
         evaluations=evaluations,
+        suites=suites,
         metrics=metrics,
+        validation_digest=digest,
         direction=direction,
         timeline=start.timeline,
         resumed=resumed,

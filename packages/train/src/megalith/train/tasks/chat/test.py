@@ -17,6 +17,7 @@ from megalith.train.tasks.shared.generation_scoring import (
     asks_for_text_metric,
     perplexity,
     predict_greedily,
+    score_directions,
 )
 
 _COLUMNS = ("messages", "prompt", "response", "context", "ignore")
@@ -51,8 +52,10 @@ class ChatTest(TestJob):
         default_limit = max(chats.default_max_new_tokens(length) for chats in self._sets)
         self._max_new_tokens = request.max_new_tokens or default_limit
         self._metric = TextMetric(request) if generates else None
+        self.metrics = {"loss": "min", "perplexity": "min"}
         if self._metric:
             self.eval_options = self._metric.eval_options
+            self.metrics = {**score_directions(self._metric.scorer), **self.metrics}
             for chats in self._sets:
                 self._metric.scorer.check_labels(
                     [question.reference for question in chats.questions], chats.file

@@ -57,6 +57,10 @@ class HeadTest(TestJob):
         self._rows = processor.encode(self._examples)
         processor.report_long(", ".join(request.files), self._rows.long_examples, len(self._examples))
         log_warnings(self._rows.warnings)
+        self.metrics = {
+            **dict.fromkeys(self._metrics.keys, "max"),
+            **({"loss": "min"} if self._rows.has_loss else {}),
+        }
 
     def run(self, runner: BatchRunner) -> TestResult:
         """Returns the head's scores, its loss where that has a meaning, and the predictions."""

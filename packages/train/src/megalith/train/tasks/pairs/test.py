@@ -12,7 +12,12 @@ from megalith.train.tasks.pairs.pair_format import PairFormat
 from megalith.train.tasks.pairs.samples import PairEncoder
 from megalith.train.tasks.pairs.texts import PairTexts
 from megalith.train.tasks.shared.cutting import warn_of_cuts
-from megalith.train.tasks.shared.generation_scoring import METRIC_OPTIONS, TextMetric, predict_greedily
+from megalith.train.tasks.shared.generation_scoring import (
+    METRIC_OPTIONS,
+    TextMetric,
+    predict_greedily,
+    score_directions,
+)
 
 _DEFAULT_SOURCE_LENGTH = 512
 _OPTIONS = ("references", "header", "metric", "predictions", "max_length", "max_new_tokens", *METRIC_OPTIONS)
@@ -31,6 +36,7 @@ class PairTest(TestJob):
     def __init__(self, model: OpenedModel, request: TestRequest) -> None:
         self._metric = TextMetric(request)
         self.eval_options = self._metric.eval_options
+        self.metrics = {**score_directions(self._metric.scorer), "loss": "min"}
         self._sources: list[str] = []
         self._targets: list[str] = []
         for file, references in request.sets():

@@ -1,7 +1,7 @@
 """Tests a GPT as LAMBADA does: by whether its likeliest tokens spell each passage's last word."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from megalith.indexed_data import Column, column_names, read_lines, table_format
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.batch_runner import BatchRunner
+from megalith.train.interfaces.evaluation import Direction
 from megalith.train.interfaces.offer import Match, Offer
 from megalith.train.interfaces.opened_model import OpenedModel
 from megalith.train.interfaces.test_job import TestJob, TestRequest, TestResult
@@ -34,6 +35,7 @@ class LastWordTest(TestJob):
     """Scores the share of last words whose every token is the likeliest, given the true tokens before it."""
 
     eval_options = "--metric exact_string_match"
+    metrics: Mapping[str, Direction] = {"accuracy": "max", "last_word_perplexity": "min"}
 
     @classmethod
     def offer(cls, model: OpenedModel, request: TestRequest) -> Offer | None:

@@ -13,7 +13,7 @@ from megalith.train.interfaces.batch_runner import BatchRunner
 from megalith.train.interfaces.offer import Match, Offer
 from megalith.train.interfaces.opened_model import OpenedModel
 from megalith.train.interfaces.test_job import TestJob, TestRequest, TestResult, indexed_prefix
-from megalith.train.tasks.shared.generation_scoring import asks_for_text_metric, perplexity
+from megalith.train.tasks.shared.generation_scoring import LOSS_METRICS, asks_for_text_metric, perplexity
 
 _LARGEST_DEFAULT_WINDOW = 2048
 _TEXTS_AT_ONCE = 256
@@ -28,6 +28,8 @@ class ScoredTokens(NamedTuple):
 
 class PerplexityTest(TestJob):
     """Scores every token of each document once, apart from the first."""
+
+    metrics = dict.fromkeys(LOSS_METRICS, "min")
 
     @classmethod
     def offer(cls, model: OpenedModel, request: TestRequest) -> Offer | None:

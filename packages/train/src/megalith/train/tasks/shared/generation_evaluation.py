@@ -7,7 +7,8 @@ from typing import Any
 
 from megalith.eval import Scorer, write_predictions
 from megalith.train.interfaces.data import Samples
-from megalith.train.interfaces.evaluation import Direction, Evaluation, Runner
+from megalith.train.interfaces.evaluation import Evaluation, Runner
+from megalith.train.tasks.shared.generation_scoring import score_directions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +33,7 @@ class GenerationEvaluation(Evaluation):
     def __init__(self, source: Samples, name: str | None, generation: GenerationSet, **options: Any) -> None:
         super().__init__(source, name, **options)
         self._generation = generation
-        scorer = generation.scorer
-        better: Direction = "max" if scorer.higher_is_better else "min"
-        metrics: dict[str, Direction] = dict.fromkeys(scorer.keys, better)
-        if scorer.counts_unknown:
-            metrics["unknown_predictions"] = "min"
-        self.metrics = metrics | {scorer.name: better}
+        self.metrics = score_directions(generation.scorer)
 
     def score(self, runner: Runner) -> dict[str, float]:
         """Generates on all ranks, and returns the scores that the first one computes."""

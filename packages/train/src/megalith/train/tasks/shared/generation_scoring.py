@@ -8,6 +8,7 @@ from typing import Any
 from megalith.eval import Scorer
 from megalith.train.config.registry import flag_of
 from megalith.train.interfaces.batch_runner import BatchRunner
+from megalith.train.interfaces.evaluation import Direction
 from megalith.train.interfaces.test_job import TestRequest, TestResult
 from megalith.train.tasks.shared.generation import generate_all
 
@@ -30,6 +31,15 @@ def perplexity(mean_loss: float) -> float:
 def asks_for_text_metric(request: TestRequest) -> bool:
     """Returns whether --metric names a metric that compares generated text with references."""
     return request.metric not in (None, *LOSS_METRICS)
+
+
+def score_directions(scorer: Scorer) -> dict[str, Direction]:
+    """Returns the scorer's scores that a run logs, each with "min" or "max", whichever is better."""
+    better: Direction = "max" if scorer.higher_is_better else "min"
+    directions: dict[str, Direction] = dict.fromkeys(scorer.keys, better)
+    if scorer.counts_unknown:
+        directions["unknown_predictions"] = "min"
+    return directions | {scorer.name: better}
 
 
 class TextMetric:

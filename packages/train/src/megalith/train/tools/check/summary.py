@@ -90,7 +90,8 @@ def _run(review: Review, memory: str | None, read_as: str | None) -> list[str]:
         ("Memory", memory),
         ("Batch", _batch(review, replicas)),
         ("Length", _length(review)),
-        ("Validation", f"every {interval}, and at the end" if review.evaluations["validation"] else "none"),
+        ("Validation", f"every {interval}, and at the end" if review.metrics["validation"] else "none"),
+        ("Suites", "; ".join(f"{one.name}: {', '.join(one.job.metrics)}" for one in review.suites)),
         ("Folder", f"{config.run_dir}; {start}"),
         *_exports(review),
     ]

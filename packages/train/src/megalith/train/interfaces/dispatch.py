@@ -1,16 +1,16 @@
-"""What `test` and `predict` do alike: check the tasks' options, and choose a job and a device."""
+"""Checks the tasks' options and chooses a job, for `test`, `predict` and a run's validation suites."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from megalith.indexed_data import find_files
 from megalith.train.config.registry import Command, CommandOption, flag_of, job_classes, task_options
 from megalith.train.errors import TrainError, did_you_mean
 from megalith.train.interfaces.offer import Offer
 from megalith.train.interfaces.opened_model import OpenedModel
-from megalith.train.model.transforms.precision import DTYPES
+from megalith.train.interfaces.test_job import TestJob, TestRequest, indexed_prefix
 
 
 def choose_job(command: Command, model: OpenedModel, request: Any) -> tuple[Any, Offer]:
@@ -26,6 +26,21 @@ def choose_job(command: Command, model: OpenedModel, request: Any) -> tuple[Any,
             "`megalith train init_from=MODEL data.kind=classification data.train.files=train.csv`."
         )
     return max(offers, key=lambda entry: entry[1].match)
+
+
+def with_files_found(request: TestRequest) -> TestRequest:
+    """Returns the request with each glob pattern replaced by its files."""
+    files: list[str] = []
+    for name in request.files:
+        files += [name] if indexed_prefix(name) else map(str, find_files(name))
+    return replace(request, files=files)
+
+
+def make_test_job(model: OpenedModel, request: TestRequest) -> TestJob:
+    """Returns the job that suits the model and the request best, once it has read and checked its files."""
+    job_class, offer = choose_job("test", model, request)
+    refuse_unused(offer, request.given_options(), request.columns)
+    return job_class(model, request)
 
 
 def refuse_unused(offer: Offer, options: Iterable[str], roles: Collection[str]) -> None:
@@ -56,20 +71,6 @@ def given_task_options(command: Command, values: Mapping[str, Any]) -> dict[str,
         elif entries := list(value) if isinstance(value, list | tuple) else [value]:
             given[name] = tuple(_checked(option, entry) for entry in entries)
     return given
-
-
-def choose_dtype(name: str) -> torch.dtype:
-    """Returns the type that --dtype names."""
-    if name not in DTYPES:
-        raise TrainError(f"--dtype is {name}; use one of {', '.join(DTYPES)}.")
-    return DTYPES[name]
-
-
-def choose_device(kind: str | None) -> torch.device:
-    """Returns the device that --device names, or else a GPU if there is one."""
-    if kind == "cuda" and not torch.cuda.is_available():
-        raise TrainError("there is no GPU; give --device cpu.")
-    return torch.device(kind or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def _checked(option: CommandOption, value: Any) -> Any:
