@@ -59,7 +59,7 @@ def test_the_logged_scores_are_those_of_test_and_training_is_unchanged(folder, s
     assert suite_scores(scored) == pytest.approx(expected, rel=1e-4)
     assert scored.steps_with("validation_quiz_accuracy") == [2, 3]
     assert_same_run(scored, tune(folder, tmp_path / "plain"))
-    assert "validation_quiz_accuracy_norm" in report(scored.folder)
+    assert all(f"validation_{name}" in report(scored.folder) for name in ("quiz_accuracy", "book_loss"))
 
 
 @pytest.mark.parametrize(
