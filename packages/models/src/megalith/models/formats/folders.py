@@ -25,6 +25,7 @@ from .peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FILE, GENERATION_FILE, H
 from .peft.fingerprint import Fingerprint
 from .peft.merging import with_adapter
 from .safetensors_files import read_safetensors
+from .sentence_transformers import MODULES_FILE, transformer_subfolder, with_sentence_modules
 from .stored import StoredModel, reading_settings
 from .torch_files import read_torch_file, tensors_in
 from .writing import CONFIG_FILE, WEIGHTS_FILE, Source
@@ -35,7 +36,6 @@ VERSION = 1
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _PICKLED_WEIGHTS_FILE = "pytorch_model.bin"
 _FIRST_BERT_CONFIG = "bert_config.json"
-_SENTENCE_MODULES = "modules.json"
 _MOST_ADAPTERS = 8
 _KINDS = (
     "give a folder with config.json and weights, a Hugging Face name, a .nemo or .ckpt file, "
@@ -63,6 +63,7 @@ class ModelFolder:
         )
         if self.folder is None and not is_name:
             raise ModelError(f"{self.name} does not exist; {_KINDS}")
+        self.subfolder = transformer_subfolder(self.folder) if self.folder else ""
         self._repository, _, self._revision = self.name.partition("@")
         config_file = (
             self._adapter_config(download=False)
@@ -91,25 +92,26 @@ class ModelFolder:
     def open(self) -> StoredModel:
         """Returns the model. Its weights are read only when they are asked for."""
         config = self._config()
-        return StoredModel(config, lambda _: self._weights(config), self._everything, folder=self)
+        model = StoredModel(config, lambda _: self._weights(config), self._everything, folder=self)
+        return model if self.is_native else with_sentence_modules(model, self)
 
     def find(self, filename: str, download: bool = True) -> Path | None:
         """Returns the file of that name, or None if there is none. A hub that fails to answer raises."""
+        return self.find_module_file(Path(self.subfolder, filename).as_posix(), download)
+
+    def find_module_file(self, filename: str, download: bool = True) -> Path | None:
+        """Does what `find` does, from the top of the folder even if it has a `subfolder`."""
         if self.folder is None:
             return hub_file(self._repository, self._revision or None, filename, download=download)
         path = self.folder / filename
         return path if path.is_file() else None
 
-    def further_weights(self) -> list[str]:
-        """Names the layers that sentence-transformers keeps in subfolders, and applies after the model."""
-        path = self.find(_SENTENCE_MODULES, download=False)
-        with reading_settings(str(path)):
-            modules = json.loads(path.read_bytes()) if path else []
-            return [
-                f"the layer in {module['path']}/"
-                for module in modules
-                if not module["type"].endswith(("Transformer", ".Pooling", ".Normalize", ".Dropout"))
-            ]
+    def read_module_tensors(self, subfolder: str) -> Tensors:
+        """Returns the weights that one of sentence-transformers' modules keeps in a subfolder."""
+        for download, name in itertools.product((False, True), (WEIGHTS_FILE, _PICKLED_WEIGHTS_FILE)):
+            if path := self.find_module_file(f"{subfolder}/{name}", download):
+                return _read_tensors(path)
+        raise ModelError(f"{self.name} lacks {subfolder}/{WEIGHTS_FILE}; copy the model again")
 
     def _adapter_config(self, download: bool = True) -> Path | None:
         """Returns the adapter's config file if the folder has an adapter's weights, and no whole model's."""
@@ -224,7 +226,7 @@ class ModelFolder:
         """The tensors under their stored names; none if the folder has only a config."""
         if not (self.is_native or self._weight_files(downloads=[False])):
             # The weights are fetched last, so that a cache that has them has all that the hub had.
-            for name in (GENERATION_FILE, _SENTENCE_MODULES):
+            for name in (GENERATION_FILE, MODULES_FILE):
                 self.find(name)
         return tracked(
             {name: one for path in self._weight_files() for name, one in _read_tensors(path).items()}

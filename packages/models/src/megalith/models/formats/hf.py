@@ -14,6 +14,12 @@ from ..errors import ModelError
 from ..tensors.accounting import tracked, warn_if_left_out
 from ..tensors.dtypes import in_dtype
 from ..tensors.lazy import LazyWeights, Tensors, as_lazy
+from .sentence_transformers import (
+    reranker_settings,
+    without_dense_layers,
+    without_embedding_head,
+    write_sentence_modules,
+)
 from .writing import write_folder
 
 if TYPE_CHECKING:
@@ -69,12 +75,16 @@ def task_head(config: ModelConfig, kind: str, labels: Sequence[str] = ()) -> Hea
 
 def hf_class(config: ModelConfig) -> str:
     """Returns the name of the class that transformers loads this model as, if `hf_problem` finds nothing."""
-    return _writer(config).class_name(config)
+    bare = without_embedding_head(config)
+    target = _writer(bare)
+    if bare is config:
+        return target.class_name(config)
+    return target.name + ("TextModel" if target.model_type.endswith("_text") else "Model")
 
 
 def hf_problem(config: ModelConfig) -> str | None:
     """Returns why no architecture of transformers can express the model, or None if one can."""
-    target = _writer(config)
+    target = _writer(config := without_embedding_head(config))
     found = target.all_departures(config)
     return f"transformers' {target.name} cannot express this model: {'; '.join(found)}" if found else None
 
@@ -94,17 +104,21 @@ def save_hf_model(
 
     if problem := hf_problem(config):
         raise ModelError(problem)
-    target, tensors = _writer(config), tracked(as_lazy(weights))
-    check_weights(config, LazyWeights(tensors))
-    exported, ids = target.export(config, tensors), token_settings(config, token_ids or {})
+    bare, everything = without_embedding_head(config), tracked(as_lazy(weights))
+    check_weights(config, LazyWeights(everything))
+    target, tensors = _writer(bare), without_dense_layers(everything)
+    exported, ids = target.export(bare, tensors), token_settings(config, token_ids or {})
     stated = dtype or weights["embedding.weight"].dtype
     settings = {
-        **target.to_settings(config),
+        **target.to_settings(bare),
+        "architectures": [hf_class(config)],
+        **reranker_settings(config),
         **ids,
         **target.fixed_settings,
         "dtype": str(stated).removeprefix("torch."),
     }
     write_folder(settings, LazyWeights(in_dtype(exported, stated, rounds=dtype is not None)), folder)
+    write_sentence_modules(config, in_dtype(everything, stated, rounds=dtype is not None), folder)
     warn_if_left_out(tensors, exported, f"transformers' {target.name}")
 
 
@@ -125,10 +139,10 @@ def as_transformers(config: ModelConfig, weights: LazyWeights) -> tuple[Settings
     """Returns the settings and tensors that `save_hf_model` would write. Raises ValueError if it would refuse."""
     if problem := hf_problem(config):
         raise ValueError(problem)
-    target = _writer(config)
+    target = _writer(config := without_embedding_head(config))
     ends = {"eos_token_id": list(getattr(config, "end_ids", ()))}
     settings = {**target.to_settings(config), **ends, **target.fixed_settings}
-    return settings, target.export(config, weights.tensors)
+    return settings, target.export(config, without_dense_layers(weights.tensors))
 
 
 def with_model_type(settings: Settings, read_tensors: Callable[[], Tensors]) -> Settings:

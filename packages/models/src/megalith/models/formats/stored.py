@@ -1,7 +1,7 @@
 """`StoredModel`, which the reader of every format returns."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -23,6 +23,10 @@ BY_VOCABULARY = re.compile(r"embedding\.weight|token_head\.(vocabulary\.)?(weigh
 class Folder(Protocol):
     """The files of a model that has a config.json, or of an adapter, on disk or on the Hugging Face hub."""
 
+    name: str
+    """What the user called it."""
+    subfolder: str
+    """Where config.json and the tokenizer are. It is empty except in sentence-transformers' oldest layout."""
     settings: Mapping[str, Any]
     """The content of config.json."""
     is_native: bool
@@ -35,8 +39,11 @@ class Folder(Protocol):
     def find(self, filename: str, download: bool = True) -> Path | None:
         """Returns the file of that name, or None if there is none."""
 
-    def further_weights(self) -> list[str]:
-        """Returns the names of any layers that are stored in subfolders and are not read."""
+    def find_module_file(self, filename: str, download: bool = True) -> Path | None:
+        """Does what `find` does, from the top of the folder even if it has a `subfolder`."""
+
+    def read_module_tensors(self, subfolder: str) -> Tensors:
+        """Returns the weights that one of sentence-transformers' modules keeps in a subfolder."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,8 @@ class StoredModel:
     """Its files, if it has a config.json or is an adapter."""
     unread_modules: str | None = None
     """Why the modules that sentence-transformers keeps in its folder cannot be honoured, if it has such."""
+    unread_weights: Sequence[str] = ()
+    """Those of them that have weights."""
 
     @classmethod
     def of(cls, config: ModelConfig, read: Callable[[], LazyWeights]) -> "StoredModel":
@@ -91,9 +100,7 @@ class StoredModel:
 
     def left_out(self, weights: LazyWeights) -> list[str]:
         """Returns the names of the stored weights that these, which were made from its `weights`, do not contain."""
-        return left_out(self._stored(), weights.tensors) + (
-            self.folder.further_weights() if self.folder else []
-        )
+        return left_out(self._stored(), weights.tensors) + list(self.unread_weights)
 
     def with_vocabulary(self, size: int) -> "StoredModel":
         """Returns the model with that many tokens. New rows are the mean of the others, as in transformers."""

@@ -50,6 +50,7 @@ def convert(
     wanted = None if dtype is None else choose_dtype(dtype)
     check_destination(destination, path, to)
     model = Pretrained(source, hparams, tokenizer=tokenizer)
+    model.refuse_unread_modules()
     config = model.config()
     checks = {"hf": models.hf_problem, "peft": models.hf_problem, "nemo": models.nemo_problem}
     if problem := to in checks and checks[to](config):
@@ -103,7 +104,7 @@ def _token_ids(model: Pretrained, config: models.ModelConfig) -> dict[str, int |
     """
     tokenizer = model.find_tokenizer()
     ids = {role: getattr(tokenizer, f"{role}_id", None) for role in ("bos", "eos", "eod", "pad")}
-    if config.has_encoder or not getattr(config, "head", None):
+    if config.has_encoder or not (head := getattr(config, "head", None)) or head.embedding:
         return ids
     ids["pad"] = classifier_pad_id(config, tokenizer)
     if ids["pad"] is None and any(ids[role] is not None for role in ("eos", "eod")):
@@ -204,10 +205,12 @@ def _save_tokenizer_for_transformers(model: Pretrained, config: models.ModelConf
         save_none_for_transformers(folder)
         return
     prompts, head = model.prompts(), getattr(config, "head", None)
+    reading = head and (head.embedding or head.reranker)
+    limit = (reading.max_length if reading else None) or config.position_limit
     try:
         tokenizer.save_for_transformers(
             folder,
-            max_length=config.position_limit or (prompts.max_length if prompts else None),
+            max_length=limit or (prompts.max_length if prompts else None),
             encoder=not config.has_decoder,
             token_types=getattr(config, "token_types", 0) > 1,
             around=(prompts.before, prompts.after) if prompts else None,

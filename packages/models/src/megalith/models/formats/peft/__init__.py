@@ -16,6 +16,12 @@ from ...tensors.lazy import LazyWeights, Tensors, as_lazy
 from ...tensors.renaming import concatenate, zeros
 from ..hf import _writer, hf_problem, token_settings
 from ..safetensors_files import write_safetensors
+from ..sentence_transformers import (
+    reranker_settings,
+    without_dense_layers,
+    without_embedding_head,
+    write_sentence_modules,
+)
 from ..stored import BY_VOCABULARY, StoredModel
 from .fingerprint import Fingerprint
 
@@ -62,7 +68,10 @@ def save_peft_adapter(
     """
     if problem := hf_problem(config):
         raise ModelError(problem)
-    target, whole, own = _writer(config), as_lazy(weights), as_lazy(trained)
+    # An embedding model's adapter is for the bare transformer, and has sentence-transformers' files beside it.
+    given, config = config, without_embedding_head(config)
+    embeds = given is not config
+    target, (whole, own) = _writer(config), (without_dense_layers(as_lazy(one)) for one in (weights, trained))
     if base_model and (base_model.config.vocab_size or 0) < (config.vocab_size or 0):
         own = {name: whole[name] for name in whole if BY_VOCABULARY.fullmatch(name)} | own
     own = tracked(own)
@@ -90,6 +99,7 @@ def save_peft_adapter(
     heads = {_outer_module(name.removeprefix(target.prefix)) for name in in_full.keys() - tables.keys()}
     head = getattr(config, "head", None)
     task = TASKS[head.kind][0] if head else _PRETRAINING_TASKS[config.family]
+    task = "FEATURE_EXTRACTION" if embeds else task
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "base_model_name_or_path": base,
@@ -110,6 +120,8 @@ def save_peft_adapter(
     prefix = target.adapter_prefix(base_model.folder.settings if base_model and base_model.folder else {})
     if prefix != target.prefix:  # The base has other parts, whose modules may have the same names.
         settings["exclude_modules"] = f"(?!{re.escape(prefix)}).*"
+    if embeds:
+        prefix = ""
     if task is None:  # AutoPeftModel then needs the name of the class.
         settings["auto_mapping"] = {
             "base_model_class": target.class_name(config),
@@ -123,13 +135,14 @@ def save_peft_adapter(
     write_safetensors(LazyWeights(tensors), folder / ADAPTER_WEIGHTS[0])
     files = {ADAPTER_CONFIG: settings, BASE_FILE: fingerprint.to_json()}
     if head and head.kind != "spans":
-        files[HEAD_FILE] = {"format_version": 1, **head_settings(head)}
-    if config.has_decoder and not head:
+        files[HEAD_FILE] = {"format_version": 1, **head_settings(head), **reranker_settings(config)}
+    if config.has_decoder and not (head or embeds):
         start = {"decoder_start_token_id": getattr(config, "decoder_start_id", None)}
         ids = token_settings(config, token_ids or {}) | start
         files[GENERATION_FILE] = {key: value for key, value in ids.items() if value is not None}
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    write_sentence_modules(given, as_lazy(weights), folder)
     warn_if_left_out(own, tensors, f"An adapter for transformers' {target.name}")
 
 

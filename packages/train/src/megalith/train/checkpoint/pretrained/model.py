@@ -151,7 +151,7 @@ class Pretrained:
 
     def check_tokenizer_fits(self) -> None:
         """Raises if the tokenizer has more tokens than the model, and warns if it has far fewer."""
-        tokens, rows = self.tokenizer().vocab_size, self.config().vocab_size or 0
+        tokens, rows = self.tokenizer().text_vocab_size, self.config().vocab_size or 0
         sizes = f"tokenizer has {tokens:,} tokens, and the model {rows:,}"
         if tokens > rows:
             raise TrainError(f"the {sizes}; name the model's own with --tokenizer.")
@@ -201,6 +201,8 @@ class Pretrained:
             folder = None if self._files.snapshot else self.stored.folder
             if folder and folder.base and not has_vocabulary(self.stored):
                 return Pretrained(folder.base)._own_tokenizer
+            if folder and folder.subfolder:
+                return load_tokenizer(self._files.folder / folder.subfolder)
             return load_tokenizer(self._files.folder if self._files.snapshot else self._files.name)
         except TokenizerError as error:
             from huggingface_hub import constants
