@@ -234,7 +234,11 @@ def test_a_config_file_wins_over_the_config(nemo, tmp_path):
         ),
         ("megatron_bert", "trainer.accumulate_grad_batches=2", "trainer.accumulate_grad_batches must be 1"),
         ("megatron_bert", "trainer.precision=8", "use one of 32"),
-        ("megatron_gpt", "model.fp8=true", "model.fp8=True is not supported"),
+        (
+            "megatron_gpt",
+            "model.fp8=true trainer.precision=16",
+            "model.fp8 needs trainer.precision to be bf16",
+        ),
         ("megatron_t5_finetune", "model.restore_from_path=null", "set model.restore_from_path"),
         (
             "megatron_t5_finetune",
@@ -357,7 +361,7 @@ def test_the_options_page_is_current():
         ("--clip-grad", "trainer.gradient_clip_val"),
         ("optimizer.lr", "model.optim.lr"),
         ("make_vocab_size_divisible_by", "no effect here"),
-        ("fp8", "refused unless false"),
+        ("fp4-format", "refused unless false"),
     ],
 )
 def test_explain(key, expected):

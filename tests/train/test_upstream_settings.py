@@ -14,7 +14,6 @@ from tests.train.runs import VOCAB, Run, assert_same_run
 from tests.train.test_dialects import SETTINGS, flags, native, nemo  # noqa: F401
 
 REFUSED = {
-    "013": "FP8",
     "014": "fill-in-the-middle",
     "020": "fill-in-the-middle",
     **dict.fromkeys(("016", "018", "019", "030"), "a fork's own"),
@@ -265,9 +264,9 @@ def test_flags_that_look_like_another_programs_name_it(flags, corpus):  # noqa: 
             load_settings(["main.py", *flags, *more])
         assert load_settings(["some/pretrain_gpt.py", *flags, *more]).config.model.family == "gpt"
     with pytest.raises(
-        TrainError, match=r"(?s)4 problems.*--lr takes.*--lf-gate, --causal-lm: .*fork's.*FP8.*--seed"
+        TrainError, match=r"(?s)4 problems.*--lr takes.*--lf-gate, --causal-lm: .*fork's.*FP4.*--seed"
     ):
-        load_settings([*flags, "--lf-gate", "--causal-lm", "--fp8-format", "hybrid", "--seed", "-1", "--lr"])
+        load_settings([*flags, "--lf-gate", "--causal-lm", "--fp4-format", "e2m1", "--seed", "-1", "--lr"])
 
 
 def test_hydras_files_and_the_keys_that_only_an_outer_file_has(nemo, tmp_path):  # noqa: F811

@@ -10,6 +10,7 @@ from megalith.parallel.communication.peers import Peers
 from megalith.parallel.communication.world import Axis, World
 from megalith.parallel.errors import CheckpointError, ClusterError, PeerError, RankError
 from megalith.parallel.layers.context import AllRows, DealtSum, HeadsForRows, OwnHeads, OwnRows, RowsForHeads
+from megalith.parallel.layers.fp8_layers import Fp8Layers, wide_layers
 from megalith.parallel.layers.placement import Plan
 from megalith.parallel.layers.tensor import (
     Column,
@@ -34,6 +35,7 @@ __all__ = [
     "Column",
     "DealtSum",
     "Exchange",
+    "Fp8Layers",
     "HeadsForRows",
     "Node",
     "OwnHeads",
@@ -67,4 +69,5 @@ __all__ = [
     "offload_saved_tensors",
     "save_shards",
     "this_node",
+    "wide_layers",
 ]

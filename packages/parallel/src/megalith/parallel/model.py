@@ -17,6 +17,7 @@ from megalith.parallel.data_parallel.fsdp import FullySharded
 from megalith.parallel.data_parallel.store import WeightStore, local_part
 from megalith.parallel.data_parallel.units import find_units
 from megalith.parallel.gradients import GradientSums
+from megalith.parallel.layers.fp8_layers import has_fp8_layers
 from megalith.parallel.layers.placement import Plan, move_to_device
 from megalith.parallel.split import SplitModel
 
@@ -106,7 +107,7 @@ class ParallelModel:
                 reduce_dtype=reduce_dtype,
                 find_unused=find_unused,
             )
-        elif static or weight_dtype is not None or world.replicas.size > 1:
+        elif static or weight_dtype is not None or world.replicas.size > 1 or has_fp8_layers(model):
             # Ranks that reach different parameters would start a reduction between different other collectives.
             only_data = world.data.size == world.size and not experts
             self._store = FlatBuffers(

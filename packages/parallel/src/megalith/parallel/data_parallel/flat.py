@@ -19,7 +19,7 @@ from megalith.parallel.data_parallel.bucket import Bucket
 from megalith.parallel.data_parallel.store import WeightStore
 from megalith.parallel.data_parallel.units import Unit, sharded_dimension
 from megalith.parallel.layers.embedding import AccumulatingEmbedding, is_plain_embedding
-from megalith.parallel.layers.fp8 import quantize_weight
+from megalith.parallel.layers.fp8 import Fp8Weight, quantize_weight
 from megalith.parallel.layers.linear import ParallelLinear, is_plain_linear
 from megalith.parallel.layers.placement import move_to_device, parameter_homes
 
@@ -67,7 +67,7 @@ class FlatBuffers(WeightStore):
             home[key] = weight
         if weight_dtype is not None:
             _accumulate_in_products(model, [unit.module for unit in units if unit.module is not model])
-        self._fp8_layers = [_cache_fp8_weights(model, bucket) for bucket in self._buckets]
+        self._fp8_weights = [_cache_fp8_weights(model, bucket) for bucket in self._buckets]
         # On a GPU, a recurrent layer moves its weights into a buffer of its own.
         self._has_rnn = any(isinstance(module, nn.RNNBase) for module in model.modules())
 
@@ -161,9 +161,8 @@ class FlatBuffers(WeightStore):
                 next(self._gathers[-1])
             with torch.no_grad():
                 next(self._gathers[self._gathered], None)
-                for layer in self._fp8_layers[self._gathered]:
-                    for kept, new in zip(layer.fp8_weight or (), quantize_weight(layer.weight), strict=True):
-                        kept.copy_(new)
+                for weight, cached in self._fp8_weights[self._gathered]:
+                    cached.copy_(quantize_weight(weight))
             self._gathered += 1
 
     def _on_gradient(self, number: int, weight: Any) -> None:
@@ -236,12 +235,12 @@ def _accumulate_in_products(model: nn.Module, blocks: Sequence[nn.Module]) -> No
             model.set_submodule(name, layer)
 
 
-def _cache_fp8_weights(model: nn.Module, bucket: Bucket) -> list[ParallelLinear]:
-    """Gives each FP8 layer whose bf16 weight is in the bucket buffers for its casts, and returns those layers."""
-    weights = {weight for weight in bucket.working.values() if weight.dtype == torch.bfloat16}
-    layers = [
-        m for m in model.modules() if isinstance(m, ParallelLinear) and m.uses_fp8 and m.weight in weights
-    ]
-    for layer in layers:
-        layer.fp8_weight = quantize_weight(layer.weight.detach())
-    return layers
+def _cache_fp8_weights(model: nn.Module, bucket: Bucket) -> list[tuple[Tensor, Fp8Weight]]:
+    """Gives each FP8 layer whose weight is in the bucket buffers for its casts, and returns them with the weights."""
+    weights = set(bucket.working.values())
+    cached: list[tuple[Tensor, Fp8Weight]] = []
+    for layer in model.modules():
+        if isinstance(layer, ParallelLinear) and layer.uses_fp8 and layer.weight in weights:
+            layer.fp8_weight = quantize_weight(layer.weight)
+            cached.append((layer.weight, layer.fp8_weight))
+    return cached

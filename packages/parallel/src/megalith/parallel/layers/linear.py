@@ -16,7 +16,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from megalith.parallel import devices, torch_internals
 from megalith.parallel.communication.collectives import Operation, exchange
 from megalith.parallel.communication.world import Axis
-from megalith.parallel.layers.fp8 import Fp8Weight, quantize_rows, quantize_weight
+from megalith.parallel.layers.fp8 import Fp8Weight, fp8_linear, quantize_rows, quantize_weight
 
 
 class ParallelLinear(nn.Linear):
@@ -33,7 +33,7 @@ class ParallelLinear(nn.Linear):
         self.accumulates = False
         """Whether the backward pass adds the weight's gradient to `weight.main_grad` itself."""
         self.uses_fp8 = False
-        """Whether the forward product and the input's gradient are computed in FP8. They must otherwise be in bf16."""
+        """Whether the forward product and the input's gradient are computed in FP8, where they would be in bf16."""
         self.fp8_weight: Fp8Weight | None = None
         """The weight in FP8, if something keeps that up to date. Otherwise each forward pass casts it."""
 
@@ -97,7 +97,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _fp8_weight(layer: ParallelLinear, weight: Tensor) -> Fp8Weight:
-    return quantize_weight(weight.detach()) if layer.fp8_weight is None else layer.fp8_weight
+    return quantize_weight(weight) if layer.fp8_weight is None else layer.fp8_weight
 
 
 class _Products(torch.autograd.Function):
@@ -116,7 +116,7 @@ class _Products(torch.autograd.Function):
                 results.append(F.linear(x, weight, bias))
                 continue
             quantized = quantize_rows(x) if quantized is None else quantized
-            y = devices.fp8_product(*quantized, fp8.values, fp8.scales, fast=True)
+            y = fp8_linear(quantized, fp8.forward, weight.shape[0], is_forward=True)
             results.append(y if bias is None else y + bias)
         return tuple(results)
 
@@ -161,8 +161,7 @@ def _input_gradient(
         if fp8 is None:
             total = grad_output @ weight if total is None else total.addmm_(grad_output, weight)
         else:
-            quantized = quantize_rows(grad_output)
-            part = devices.fp8_product(*quantized, fp8.transposed, fp8.transposed_scales, fast=False)
+            part = fp8_linear(quantize_rows(grad_output), fp8.backward, weight.shape[1], is_forward=False)
             total = part if total is None else total + part
     return total
 

@@ -110,8 +110,13 @@ class PrecisionConfig(Section):
     """The type of matrix products. auto: bf16 where the hardware is fast at it, else fp16 on GPUs, else fp32."""
     tf32: bool = False
     """fp32 on an Ampere or later GPU: round the inputs of matrix products to 10 bits, for the tensor cores."""
-    half_weights: bool = False
-    """Compute with half-precision weights over fp32 masters (O2), instead of autocast."""
+    half_weights: bool | None = None
+    """Compute with half-precision weights over fp32 masters (O2), instead of autocast. null: on for Megalith's own
+    models on a GPU or with fp8, and as before in a resumed run."""
+    fp8: bool = False
+    """In a bf16 run, multiply in FP8 in the blocks' wide linear layers. A CPU emulates it."""
+    bf16_layers: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
+    """fp8: [first, last], how many layers at each end of the model stay in bf16."""
     fp32_residual: bool = False
     """With half_weights, keep the residual stream in fp32, as autocast always does."""
     half_softmax: bool = False
@@ -133,4 +138,8 @@ class PrecisionConfig(Section):
     def _consistent(self) -> Self:
         if self.dtype != "fp32":
             self.refuse_changed("precision", ("tf32",), "needs `precision.dtype` to be fp32")
+        if self.dtype not in ("auto", "bf16"):
+            self.refuse_changed("precision", ("fp8",), "needs `precision.dtype` to be bf16")
+        if not self.fp8:
+            self.refuse_changed("precision", ("bf16_layers",), "needs `precision.fp8` too")
         return self

@@ -122,8 +122,9 @@ class MuonConfig(AdamMoments):
     """muon: Newton-Schulz steps that orthogonalise an update."""
     coefficients: Literal["simple", "quintic"] = "simple"
     """muon: the Newton-Schulz coefficients. simple is torch's, the same at each step; quintic is Megatron's five."""
-    iteration_dtype: Literal["fp32", "bf16"] = "fp32"
-    """muon: the type of the Newton-Schulz steps. bf16 is faster on a GPU, but makes layouts differ by about 1%."""
+    iteration_dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """muon: the type of the Newton-Schulz steps. auto is precision.dtype, but fp32 in place of fp16 on a CPU. In bf16,
+    layouts differ by about 1% of an update."""
 
 
 class LambConfig(AdamMoments):

@@ -19,9 +19,11 @@ OWN_CHECKPOINTS = (
 OWN_LOGS = "The run logs its own rows, to metrics.jsonl and to TensorBoard or Weights & Biases."
 OWN_MEMORY = "Memory and garbage collection are left to PyTorch and Python."
 OWN_RECOVERY = "A run saves on SIGTERM, ends when a rank fails, and resumes when it is started again."
-NO_FP8 = "There is no FP8 or FP4; train in bf16."
 ONLY_MEMORY = "It only saves memory by lowering precision, which the run does not do."
-ONLY_FP8 = "It only configures FP8 or FP4."
+FP8_RECIPE = (
+    "It only configures Transformer Engine's FP8. Megalith's has one recipe: e4m3 with a scale for each token and no "
+    "history, and attention, the weights' gradients and communication without FP8."
+)
 SAME_PAIRS = "It only changes which channels are rotated as a pair, and all start from the same distribution."
 SCALING_CANCELS = "It cancels out, and fused attention already keeps its softmax in fp32."
 

@@ -26,9 +26,12 @@ def frozen_layout(parts: Layout, layout: ParallelConfig) -> ParallelConfig:
 
 
 def frozen_settings(blueprint: Blueprint, config: RunConfig) -> RunConfig:
-    """Returns the run's settings without those that concern only a backward pass."""
+    """Returns the run's settings without FP8, and without those that concern only a backward pass."""
     parallel = frozen_layout(blueprint.layout, config.parallel)
-    return config.model_copy(update={"parallel": parallel, "memory": MemoryConfig(), "lora": None})
+    precision = config.precision.model_copy(update={"fp8": False})
+    return config.model_copy(
+        update={"parallel": parallel, "precision": precision, "memory": MemoryConfig(), "lora": None}
+    )
 
 
 def named(name: str, values: Mapping[str, T]) -> dict[str, T]:

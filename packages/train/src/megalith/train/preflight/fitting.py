@@ -8,6 +8,7 @@ from megalith.train.interfaces.data import Rows, TrainingData
 from megalith.train.interfaces.spec import ModelSpec
 from megalith.train.interfaces.task import Task
 from megalith.train.model.blueprint import Blueprint
+from megalith.train.model.transforms.fp8 import fp8_problems
 
 # The fields of `model` that a task may fill in or change.
 _FILLED_BY_TASKS = {"vocab_size", "decoder_start_id", "end_ids", "head"}
@@ -34,6 +35,7 @@ def model_problems(config: RunConfig, blueprint: Blueprint, ranks: int) -> Itera
     yield from _ignored_model_settings(config, blueprint.spec)
     yield from _reserved_output_names(blueprint)
     yield from _settings_without_parts(config, blueprint)
+    yield from fp8_problems(config, blueprint.model, blueprint.layout)
     if (
         ranks > 1
         and config.parallel.sharding != "none"

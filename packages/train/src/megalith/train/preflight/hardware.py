@@ -18,6 +18,8 @@ logger = logging.getLogger("megalith.train")
 
 T = TypeVar("T")
 
+_FIRST_WITH_FP8 = (8, 9)
+
 
 @dataclass(frozen=True)
 class Devices:
@@ -128,20 +130,26 @@ def choose_dtype(precision: PrecisionConfig, devices: Devices) -> str:
     """Resolves auto, and refuses what the hardware cannot do."""
     wanted = precision.dtype
     if devices.kind == "cuda":
+        if precision.fp8 and (card := _capability(devices)) < _FIRST_WITH_FP8:
+            raise TrainError(
+                f"this GPU (compute capability {card[0]}.{card[1]}) has no FP8, which needs 8.9 or later, such as an "
+                "L40S or an H100; turn `precision.fp8` off."
+            )
         has_bf16 = is_ampere_or_later(devices)
         if precision.tf32 and not has_bf16:
             raise TrainError("this GPU has no TF32; remove `precision.tf32`.")
         if wanted == "bf16" and not has_bf16:
             raise TrainError("this GPU has no bf16; change `precision.dtype` to fp16 or fp32.")
         return wanted if wanted != "auto" else "bf16" if has_bf16 else "fp16"
-    return wanted if wanted != "auto" else "bf16" if cpu_is_fast_at_bf16() else "fp32"
+    return wanted if wanted != "auto" else "bf16" if precision.fp8 or cpu_is_fast_at_bf16() else "fp32"
 
 
 def is_ampere_or_later(devices: Devices) -> bool:
-    return devices.kind == "cuda" and torch.cuda.get_device_capability((devices.gpu_indices or [0])[0]) >= (
-        8,
-        0,
-    )
+    return devices.kind == "cuda" and _capability(devices) >= (8, 0)
+
+
+def _capability(devices: Devices) -> tuple[int, int]:
+    return torch.cuda.get_device_capability((devices.gpu_indices or [0])[0])
 
 
 def cpu_is_fast_at_bf16() -> bool:

@@ -22,6 +22,7 @@ from megalith.train.preflight.fast_paths import check_compiler, check_fast_paths
 from megalith.train.preflight.hardware import Devices, choose_devices, choose_dtype
 from megalith.train.preflight.layouts import data_ranks, fewest_ranks
 from megalith.train.preflight.plugins import Given, Plugins, make_plugins
+from megalith.train.preflight.precision import number_formats
 from megalith.train.preflight.resume.choice import newest_sound_checkpoint
 from megalith.train.preflight.resume.model import check_same_start
 from megalith.train.preflight.timeline import BatchSizes
@@ -76,6 +77,7 @@ def settle_run(
     resumed = None
     with problems.noting():
         resumed, damaged = newest_sound_checkpoint(requested, damaged)
+    for_machine = with_values(for_machine, **number_formats(for_machine, devices, resumed))
     task_problems = Problems()
     with task_problems.noting():
         config, opened = _settle_for_task(for_machine, requested, given, resumed)

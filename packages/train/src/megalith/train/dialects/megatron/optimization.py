@@ -16,6 +16,7 @@ from megalith.train.dialects.option import (
     Option,
     chooses,
     converts,
+    pick,
     plain,
     sets,
     switch,
@@ -33,6 +34,12 @@ _DECAY_STYLES = {
 
 
 _MAGNITUDES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
+_E4M3 = "Gradients are in e4m3 too, in either format, since each token has its own scale."
+_BF16_ENDS = ("--num-layers-at-start-in-bf16", "--num-layers-at-end-in-bf16")
+
+
+def _bf16_layers(_: Any, given: Given) -> dict[str, Any]:
+    return {"precision.bf16_layers": [integer(given.get(flag, 1)) for flag in _BF16_ENDS]}
 
 
 def _precision(flag: str, dtype: str) -> Option:
@@ -195,12 +202,28 @@ OPTIONS = [
         "It only saves memory by lowering precision. Master weights, gradients and moments stay in fp32; "
         "--use-distributed-optimizer saves memory too.",
     ),
-    *unbuilt("fp8-format fp8-hybrid fp8-e4m3 fp4-format te-precision-config-file", rules.NO_FP8),
+    converts("--fp8-format", "precision.fp8", lambda name: pick(name, {"e4m3": True, "hybrid": True}), _E4M3),
+    *(on(flag, {"precision.fp8": True}, _E4M3) for flag in ("--fp8-e4m3", "--fp8-hybrid")),
+    *only_with(
+        "fp8-format fp8-e4m3 fp8-hybrid",
+        [
+            switch(sets("--first-last-layers-bf16", "precision.bf16_layers", _bf16_layers)),
+            *only_with(
+                "first-last-layers-bf16",
+                [sets(flag, "precision.bf16_layers", _bf16_layers) for flag in _BF16_ENDS],
+            ),
+        ],
+    ),
     *idle(
         """
-        fp8-* fp4-* no-fp8-wgrad disable-fp8-wgrad first-last-layers-bf16 num-layers-at-start-in-bf16
-        num-layers-at-end-in-bf16 reuse-grad-buf-for-mxfp8-param-ag keep-fp8-transpose-cache* load-main-params-from-ckpt
+        fp8-* no-fp8-wgrad disable-fp8-wgrad reuse-grad-buf-for-mxfp8-param-ag keep-fp8-transpose-cache*
+        load-main-params-from-ckpt
     """,
-        rules.ONLY_FP8,
+        rules.FP8_RECIPE,
     ),
+    *unbuilt(
+        "fp4-format te-precision-config-file",
+        "There is no FP4 or Transformer Engine; use bf16 or --fp8-format.",
+    ),
+    *idle("fp4-*", "It only configures FP4."),
 ]

@@ -87,7 +87,7 @@ OPTIONS = [
     ),
     *idle(
         "muon-fp32-matmul-prec muon-use-syrk",
-        "The iteration is in fp32, so that layouts agree; see optimizer.iteration_dtype.",
+        "The iteration is in the run's own precision; see optimizer.iteration_dtype.",
     ),
     *idle(
         "sgd-momentum lion-beta1 lion-beta2", "It belongs to an optimizer that is refused when it is chosen."

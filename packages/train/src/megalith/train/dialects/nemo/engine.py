@@ -11,14 +11,13 @@ from megalith.train.dialects.option import (
     chooses,
     no_effect,
     pick,
-    refused,
     sets,
     under,
     when,
     with_switch,
 )
 
-DEFAULTS = {**trainer.DEFAULTS, "precision.initial_scale": 2**32}
+DEFAULTS = {**trainer.DEFAULTS, "precision.initial_scale": 2**32, "precision.half_weights": False}
 
 
 def _split_rank(value: Any, given: Given) -> dict[str, Any]:
@@ -150,8 +149,8 @@ OPTIONS = under(
                 ],
             ),
         ),
-        *refused("fp8", rules.NO_FP8),
-        *no_effect("fp8_* reduce_amax skip_fp8_attention_checkpoint_load", rules.ONLY_FP8),
+        sets("fp8", "precision.fp8"),
+        *no_effect("fp8_* reduce_amax skip_fp8_attention_checkpoint_load", rules.FP8_RECIPE),
         *no_effect("precision", "NeMo copies trainer.precision over it."),
         *no_effect(
             """

@@ -1,4 +1,4 @@
-"""Number formats in the passes."""
+"""Applies the run's number formats to its forward and backward passes."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,15 +12,18 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def weight_dtype(config: PrecisionConfig) -> torch.dtype | None:
-    """Of the working copies; None if the passes use the masters."""
+    """Returns the dtype of the half-precision weights, or None if the model computes with its fp32 weights."""
     return DTYPES[config.dtype] if config.half_weights and config.dtype != "fp32" else None
 
 
 def residual_dtype(config: PrecisionConfig) -> torch.dtype:
+    """Returns the dtype of the hidden states between the blocks."""
     return torch.float32 if config.fp32_residual else weight_dtype(config) or torch.float32
 
 
 class Precision(Transform):
+    """Turns on TF32, and autocast unless the weights and the residual stream are both in half precision."""
+
     def __init__(self, config: PrecisionConfig, needs_autocast: bool) -> None:
         self._config = config
         self._autocasts = config.dtype != "fp32" and (
