@@ -86,6 +86,18 @@ def test_distillation_is_cross_entropy_plus_the_divergence(rows, columns, cap, t
     assert_close(*(torch.autograd.grad(each[0] / 3, operands) for each in (sums, expected)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_distillation_under_autocast(dtype):
+    (operands, labels), teacher = problem(20, 30), teacher_for(20, 30, None)
+    expected = expected_distillation(operands, labels, Softmax(), teacher)
+    with torch.autocast("cpu", dtype):
+        sums = linear_distillation(*operands, labels, Softmax(), teacher)
+    for found, wanted in zip(
+        *((each, *torch.autograd.grad(each[0], operands)) for each in (sums, expected)), strict=True
+    ):
+        assert (found - wanted).norm() < 0.02 * wanted.norm()
+
+
 @pytest.mark.parametrize("distils", [False, True])
 def test_the_full_logits_never_exist(distils):
     rows, columns = 4 * vocabulary_loss.CPU_CHUNK_ROWS, 3000

@@ -15,6 +15,7 @@ _CUBIC = 0.044715 * _LINEAR
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
+    """Returns the tanh approximation of the GELU."""
     is_trained_on_cpu = x.requires_grad and x.is_cpu and not torch.compiler.is_compiling()
     if is_trained_on_cpu and x.dtype == torch.float32:
         return _SigmoidGelu.apply(x)
@@ -22,7 +23,7 @@ def gelu_tanh(x: Tensor) -> Tensor:
 
 
 class _SigmoidGelu(torch.autograd.Function):
-    """Torch's takes a tanh in each pass, which is slow on a CPU. This takes one sigmoid, and keeps the slope."""
+    """Computes the approximate GELU with one sigmoid, and saves its slope. Torch's takes a slow tanh in each pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:

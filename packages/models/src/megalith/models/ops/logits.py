@@ -108,7 +108,7 @@ def teacher_logits(logits: Tensor, cap: float | None, temperature: float) -> Ten
 
     -inf becomes a large negative number, so that a probability of 0 times its logit is 0.
     """
-    return (soft_capped(logits.float(), cap) / temperature).masked_fill_(logits < -1e29, -1e30)
+    return (soft_capped(logits.float(), cap) / temperature).masked_fill_(logits.isneginf(), -1e30)
 
 
 def logits_at(logits: Tensor, columns: Tensor) -> Tensor:
