@@ -14,7 +14,7 @@ from megalith.parallel import PeerError
 from megalith.train import Decoding, Predictor, doctor, evaluate, train
 from tests.gpu import test_kernels
 from tests.gpu.ranks import must_share, on_hosts, train_as_a_task, train_on, with_one_visible_gpu
-from tests.gpu.smoke_cases import BF16, CASES, FP16, ON_CPU
+from tests.gpu.smoke_cases import BF16, CASES, FP8, FP16, ON_CPU
 from tests.nodes import on_two_nodes
 from tests.train.conftest import WORDS, configs, corpus  # noqa: F401
 from tests.train.labelled import write_lines
@@ -31,7 +31,7 @@ COMMON = (
 # Enough tokens for several tiles of a kernel. The other kinds have too few rows.
 BATCHES = dict.fromkeys(("bert", "gpt", "moe", "t5"), "batch.micro_size=32 batch.global_size=64")
 # Relative errors of the losses, the gradient norm, and the change in each weight tensor.
-EXACT, HALF = (1e-3, 1e-2, 0.03), (0.01, 0.08, 0.3)
+EXACT, HALF, EIGHT_BITS = (1e-3, 1e-2, 0.03), (0.01, 0.08, 0.3), (0.02, 0.15, 0.6)
 
 # Each task's model, and its row for a source, a target and another word.
 TASKS = {
@@ -79,7 +79,7 @@ class Trial:
         return f"{device} {scale} {self.case.fast}"
 
     def assert_close(self, actual, expected):
-        loss, norm, change = HALF if self.is_half else EXACT
+        loss, norm, change = EIGHT_BITS if FP8 in self.case.fast else HALF if self.is_half else EXACT
         assert len(expected.column("loss")) == 4
         for name, tolerance in (("loss", loss), ("val_loss", loss), ("grad_norm", norm)):
             got, wanted = actual.column(name), expected.column(name)
@@ -109,7 +109,7 @@ def task_configs(configs, corpus):  # noqa: F811
         for part, name in (("train", "train"), ("validation", "dev")):
             sides = ((corpus / f"{name}.{side}").read_text().splitlines() for side in ("src", "tgt"))
             rows = [
-                make_row(source, target, WORDS[5 + n])
+                make_row(source, target, WORDS[5 + n % 16])
                 for n, (source, target) in enumerate(zip(*sides, strict=True))
             ]
             data[part] = {"files": str(write_lines(corpus / f"{kind}.{name}.jsonl", rows))}

@@ -27,6 +27,7 @@ class Case:
 
 
 BF16, FP16, HALF_WEIGHTS = "precision.dtype=bf16", "precision.dtype=fp16", "precision.half_weights=true"
+FP8, AUTOCAST = "precision.fp8=true", "precision.half_weights=false"
 COMPILED, GRAPHS = "hardware.compile=true", "hardware.cuda_graphs=true"
 OVERFLOWING = f"{FP16} precision.initial_scale={2**24}"
 RELATIVE = "model.positions=relative model.max_positions=512"
@@ -56,6 +57,7 @@ CASES = {
     "triton-alibi": Case("gpt", BF16, f"{DOCUMENTS} model.positions=alibi"),
     "triton-kernel": Case("", BF16, test="attends_like_the_formula"),
     "triton-experts": Case("", BF16, test="sums_experts_gradients"),
+    "compiled-fp8": Case("gpt", f"{COMPILED} {BF16} {FP8}", MODERN),
     "compiled-gemma": Case("gpt", f"{COMPILED} {BF16}", f"{GEMMA} {UNSCORED}"),
     "compiled-bert": Case("bert", f"{COMPILED} {BF16}", "model.positions=rotary"),
     "compiled-dropout": Case("bert", f"{COMPILED} {FP16}", f"{DROPOUT} {UNSCORED}", "resumes"),
@@ -103,6 +105,9 @@ CASES = {
     "reward": Case("reward", BF16),
     "distillation": Case("gpt", BF16, test="distils_like_the_cpu"),
     "lora": Case("chat", BF16, MODERN, "adapts_like_the_cpu"),
+    "fp8": Case("bert", f"{BF16} {FP8}"),
+    "autocast-t5": Case("t5", f"{BF16} {AUTOCAST}", RELATIVE),
+    "autocast-experts": Case("moe", f"{FP16} {AUTOCAST}"),
     "muon": Case("gpt", BF16, "optimizer.kind=muon"),
     "flash-kernel": Case("", BF16, test="attends_like_the_formula"),
     "attention-flash": Case("gpt", f"{BF16} hardware.attention=flash", MODERN),
@@ -153,6 +158,8 @@ def obstacle(name: str, gpus: list[tuple[int, int]], has_apex: bool) -> str | No
         return "needs a GPU"
     if (name.startswith("triton") or BF16 in case.fast or "tf32" in case.fast) and gpus[0] < (8, 0):
         return "needs an Ampere GPU or a later one"
+    if FP8 in case.fast and gpus[0] < (8, 9):
+        return "needs a GPU with FP8"
     return "Apex is not installed" if "=apex" in case.fast and not has_apex else None
 
 
