@@ -9,14 +9,14 @@ import torch
 from torch.nn import functional as F
 
 from megalith import models
-from megalith.train import TrainError, check, show_batch
+from megalith.train import TrainError, check, load_settings, show_batch, train
 from megalith.train.model.staged import StagedModel
 from megalith.train.tasks.embedding import losses
-from tests.support import megalith
+from tests.support import FIXTURES, megalith
 from tests.train import retrieval
 from tests.train.labelled import write_lines, write_table
 from tests.train.retrieval import PAIRS, QUERIES, plain_vector, settings, tune
-from tests.train.runs import DROPOUT, assert_other_losses, assert_same_run, layout
+from tests.train.runs import DROPOUT, Run, assert_other_losses, assert_same_run, layout
 
 FIRST_STEP = ("duration.steps=1", "data.shuffle=false", "checkpoint.enabled=false", "data.validation=null")
 
@@ -274,3 +274,21 @@ def test_an_embedding_model_starts_other_tasks_with_their_own_heads(files, one_b
     run = tune(tmp_path / "run", files, f"init_from={start}", kind="classification", file="pairs.csv")
     head = models.read_config(run.folder / "model").head
     assert (head.kind, head.embedding, head.pooling) == ("regression", None, None)
+
+
+def test_nemos_embedding_config_trains_nemos_model_on_nemos_loss(files, tmp_path):
+    rows = [{"query": r["query"], "pos_doc": r["positive"], "neg_doc": r["negatives"]} for r in QUERIES]
+    file = write_lines(tmp_path / "rows.jsonl", rows)
+    words = [
+        FIXTURES / "settings" / "megatron_bert_embedding.yaml",
+        *(f"model.data.data_{part}={file}" for part in ("train", "validation")),
+        *(f"model.tokenizer.type={files}/bert", f"exp_manager.explicit_log_dir={tmp_path}/run"),
+        *(f"restore_from_path={files}/bert", "model.hidden_dropout=0", "model.layernorm_epsilon=1e-5"),
+        "+model.attention_dropout=0",
+    ]
+    train(words)
+    model = models.load_model(files / "bert")
+    expected = contrastive(lambda text: plain_vector(model, text), (16,), 0.02, False, 1, ("query: ", "passage: "))
+    assert Run(tmp_path / "run").column("loss")[0] == pytest.approx(expected.item(), rel=1e-4)
+    with pytest.raises(TrainError, match="global_inbatch_negatives=False is not supported"):
+        load_settings([*words, "model.global_inbatch_negatives=false"])

@@ -12,7 +12,7 @@ from megalith.train.dialects import hydra
 from megalith.train.dialects.megatron import command
 from megalith.train.dialects.megatron.programs import PROGRAMS
 from megalith.train.dialects.megatron.tasks import TASKS
-from megalith.train.dialects.nemo import aligner, hdf5, heads, pretraining, t5_pairs, tuning
+from megalith.train.dialects.nemo import aligner, embedding, hdf5, heads, pretraining, t5_pairs, tuning
 from megalith.train.dialects.option import Dialect
 from megalith.train.dialects.shipped import settings_file
 from megalith.train.dialects.yaml_file import read_overrides, read_yaml
@@ -31,6 +31,7 @@ DIALECTS = (
     tuning.GPT,
     aligner.DPO,
     aligner.REWARD,
+    embedding.BERT,
     heads.GLUE,
     heads.TEXT,
     heads.TOKENS,
@@ -43,6 +44,7 @@ DIALECTS = (
 _SIGNS = (
     (aligner.DPO, "trainer.dpo. model.dpo."),
     (aligner.REWARD, "trainer.rm. model.reward_model_type"),
+    (embedding.BERT, "model.data.data_train model.softmax_temp"),
     (heads.GLUE, "model.task_name"),
     (heads.TEXT, "model.classifier_head. model.dataset.num_classes"),
     (heads.TOKENS, "model.train_ds.labels_file model.dataset.pad_label"),
