@@ -29,7 +29,9 @@ PEER_ENCODING_BATCH = {"cpu": (16, 128), "cuda": (256, 1024)}
 def squad_pairs(data):
     articles = json.loads((data / "squad" / "dev-v1.1.rebuilt.json").read_text())["data"]
     paragraphs = (paragraph for article in articles for paragraph in article["paragraphs"])
-    return [(asked["question"], paragraph["context"]) for paragraph in paragraphs for asked in paragraph["qas"]]
+    return [
+        (asked["question"], paragraph["context"]) for paragraph in paragraphs for asked in paragraph["qas"]
+    ]
 
 
 def batches_without_repeats(pairs, steps):
@@ -141,9 +143,13 @@ def encoding_sides(folder, options, *, is_short=False):
     file, model = folder / "texts.txt", download()
     file.write_text("\n".join(random.Random(0).sample(texts, min(options.size, len(texts)))) + "\n")
     return {
-        "megalith": command("predict", model, "--input", file, "--output", folder / "a.npy", "--dtype", options.dtype),
+        "megalith": command(
+            "predict", model, "--input", file, "--output", folder / "a.npy", "--dtype", options.dtype
+        ),
         "megalith-python": call(encode_from_python, model, file, options.dtype),
-        "sentence-transformers": call(encode_in_peer, model, file, PEER_ENCODING_BATCH[device()][is_short], options.dtype),
+        "sentence-transformers": call(
+            encode_in_peer, model, file, PEER_ENCODING_BATCH[device()][is_short], options.dtype
+        ),
     }
 
 
@@ -157,7 +163,9 @@ def encode_in_peer(name, file, batch_size, dtype):
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer(name, device=device())
-    return timed_encoding(partial((model.bfloat16() if dtype == "bf16" else model).encode, batch_size=batch_size), file)
+    return timed_encoding(
+        partial((model.bfloat16() if dtype == "bf16" else model).encode, batch_size=batch_size), file
+    )
 
 
 def timed_encoding(encode, file):

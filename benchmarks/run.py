@@ -12,7 +12,8 @@ SCRIPTS = {
     **dict.fromkeys(("banking77", "test-classifier", "test-qa"), ("finetuning/heads.py", True)),
     **dict.fromkeys(("arc", "answers", "one-answer"), ("language_model.py", True)),
     **dict.fromkeys(
-        ("contrastive", "contrastive-short", "contrastive-dropout", "encode", "encode-short"), ("embeddings.py", True)
+        ("contrastive", "contrastive-short", "contrastive-dropout", "encode", "encode-short"),
+        ("embeddings.py", True),
     ),
     "lora": ("finetuning/lora.py", False),
     "modernbert": ("modernbert.py", True),

@@ -49,7 +49,9 @@ def main(folder: Path) -> None:
             for number, row in enumerate(rows):
                 choices = [rng.choice(rows)["positive"], row["negatives"][0], row["positive"]]
                 writer.writerow([row["query"], choices[number % 3], number % 3])
-    (folder / "corpus.txt").write_text("".join(row["positive"] + "\n" for row in parts["train"]), encoding="utf-8")
+    (folder / "corpus.txt").write_text(
+        "".join(row["positive"] + "\n" for row in parts["train"]), encoding="utf-8"
+    )
     print(", ".join(f"{len(rows):,} {part} queries" for part, rows in parts.items()))
 
 

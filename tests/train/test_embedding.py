@@ -288,7 +288,9 @@ def test_nemos_embedding_config_trains_nemos_model_on_nemos_loss(files, tmp_path
     ]
     train(words)
     model = models.load_model(files / "bert")
-    expected = contrastive(lambda text: plain_vector(model, text), (16,), 0.02, False, 1, ("query: ", "passage: "))
+    expected = contrastive(
+        lambda text: plain_vector(model, text), (16,), 0.02, False, 1, ("query: ", "passage: ")
+    )
     assert Run(tmp_path / "run").column("loss")[0] == pytest.approx(expected.item(), rel=1e-4)
     with pytest.raises(TrainError, match="global_inbatch_negatives=False is not supported"):
         load_settings([*words, "model.global_inbatch_negatives=false"])

@@ -54,8 +54,12 @@ def small_chunks(monkeypatch):
 
 
 def test_retrieval_ranks_every_distinct_document_once(files, embedder, vector, small_chunks, tmp_path):
-    corpus = write_table(tmp_path / "corpus.csv", ("id", "body"), *enumerate([*EXTRA, *TEXTS[:5], *EXTRA[:5]]))
-    scores = evaluate(embedder.folder, files / "queries.jsonl", corpus=corpus, predictions=tmp_path / "rows.jsonl")
+    corpus = write_table(
+        tmp_path / "corpus.csv", ("id", "body"), *enumerate([*EXTRA, *TEXTS[:5], *EXTRA[:5]])
+    )
+    scores = evaluate(
+        embedder.folder, files / "queries.jsonl", corpus=corpus, predictions=tmp_path / "rows.jsonl"
+    )
     rows = read_lines(tmp_path / "rows.jsonl")
     assert [row["input"] for row in rows] == list(dict.fromkeys(row["query"] for row in QUERIES))
     assert rows[1]["label"] == [TEXTS[1], TEXTS[5]]
@@ -76,7 +80,9 @@ def test_a_run_logs_the_scores_that_test_gives(files, embedder, reranker):
         (reranker, "validation", "queries.jsonl", RANKING),
     ):
         scores = evaluate(run.folder, files / file)
-        assert [run.column(f"{part}_{key}")[-1] for key in keys] == pytest.approx([scores[key] for key in keys], abs=1e-5)
+        assert [run.column(f"{part}_{key}")[-1] for key in keys] == pytest.approx(
+            [scores[key] for key in keys], abs=1e-5
+        )
 
 
 def test_similarity_needs_no_header_and_a_width_cuts_the_vectors(embedder, vector, tmp_path):
@@ -84,13 +90,20 @@ def test_similarity_needs_no_header_and_a_width_cuts_the_vectors(embedder, vecto
     scores = evaluate(embedder.folder, file, predictions=rows, width=5)
     cosines = [F.cosine_similarity(vector(a)[:5], vector(b)[:5], 0).item() for a, b, _ in PAIRS]
     assert [row["pred"] for row in read_lines(rows)] == pytest.approx(cosines, abs=1e-5)
-    assert scores["pearson"] == pytest.approx(np.corrcoef(cosines, [pair[2] for pair in PAIRS])[0, 1], abs=1e-4)
+    assert scores["pearson"] == pytest.approx(
+        np.corrcoef(cosines, [pair[2] for pair in PAIRS])[0, 1], abs=1e-4
+    )
     assert scores["spearman"] == score_file(rows, scorer=Scorer("spearman_corr_coef"))["spearman_corr_coef"]
 
 
 def test_squads_json_gives_its_answerable_questions(embedder, tmp_path):
-    asked = [{"question": "the", "answers": [{"text": "a"}]}, {"question": "a", "answers": [], "is_impossible": True}]
-    (tmp_path / "squad.json").write_text(json.dumps({"data": [{"paragraphs": [{"context": TEXTS[0], "qas": asked}]}]}))
+    asked = [
+        {"question": "the", "answers": [{"text": "a"}]},
+        {"question": "a", "answers": [], "is_impossible": True},
+    ]
+    (tmp_path / "squad.json").write_text(
+        json.dumps({"data": [{"paragraphs": [{"context": TEXTS[0], "qas": asked}]}]})
+    )
     assert evaluate(embedder.folder, tmp_path / "squad.json") == dict.fromkeys((*RANKING, "total"), 1)
 
 
@@ -115,9 +128,14 @@ def test_predict_gives_similarities_and_searches(files, embedder, vector, tmp_pa
     assert predictor.predict(predictor.read(files / "pairs.csv")) == pytest.approx(expected, abs=1e-5)
     (tmp_path / "corpus.txt").write_text("\n".join(EXTRA))
     best = max(EXTRA, key=lambda text: vector(f"a {text}") @ vector(f"the {TEXTS[0]}"))
-    lines = megalith("predict", embedder.folder, "--text", TEXTS[0], "--corpus", tmp_path / "corpus.txt").stdout
+    lines = megalith(
+        "predict", embedder.folder, "--text", TEXTS[0], "--corpus", tmp_path / "corpus.txt"
+    ).stdout
     assert lines.splitlines()[0].endswith(f"  {best}") and len(lines.splitlines()) == 10
-    assert np.linalg.norm(predictor.predict("the", width=4)) == pytest.approx(1) and "none is used" in caplog.text
+    assert (
+        np.linalg.norm(predictor.predict("the", width=4)) == pytest.approx(1)
+        and "none is used" in caplog.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -129,7 +147,10 @@ def test_predict_gives_similarities_and_searches(files, embedder, vector, tmp_pa
         ("test embedder --input pairs.csv queries.jsonl", "files of one kind"),
         ("test embedder --input queries.jsonl --corpus pairs.csv", "Give --column corpus=NAME"),
         ("test reranker --input queries.jsonl --corpus pairs.csv", "--corpus means nothing to a reranker"),
-        ("test reranker --input queries.jsonl --column ignore=negatives", "no query in queries.jsonl has negatives"),
+        (
+            "test reranker --input queries.jsonl --column ignore=negatives",
+            "no query in queries.jsonl has negatives",
+        ),
         ("predict reranker --text a", "reads a pair of texts"),
         ("predict reranker --input queries.jsonl --output out.npy", "only an embedding model's vectors"),
     ],
@@ -144,7 +165,9 @@ def logits_in_transformers(folder, pairs):
     import transformers
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    inputs = transformers.AutoTokenizer.from_pretrained(folder)(*map(list, zip(*pairs, strict=True)), padding=True)
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(
+        *map(list, zip(*pairs, strict=True)), padding=True
+    )
     return model(**inputs.convert_to_tensors("pt")).logits[:, 0].detach()
 
 
@@ -155,7 +178,9 @@ def test_a_reranker_learns_by_binary_cross_entropy_and_scores_by_the_sigmoid(fil
     labels = torch.tensor([1.0, 1, 0, 1, 0, 0, 1, 1])
     again = ("duration.steps=1", "data.shuffle=false", "checkpoint.enabled=false", f"init_from={tmp_path}/hf")
     run = tune(tmp_path / "run", files, *again, kind="reranking")
-    assert run.column("loss") == pytest.approx([F.binary_cross_entropy_with_logits(logits, labels).item()], rel=1e-5)
+    assert run.column("loss") == pytest.approx(
+        [F.binary_cross_entropy_with_logits(logits, labels).item()], rel=1e-5
+    )
     predictor = Predictor(tmp_path / "hf")
     assert predictor.predict(pairs) == pytest.approx(logits.sigmoid().tolist(), abs=1e-6)
     ranked = predictor.rows(predictor.read(files / "queries.jsonl"))[2]
@@ -166,7 +191,9 @@ def test_a_reranker_learns_by_binary_cross_entropy_and_scores_by_the_sigmoid(fil
     del config["sentence_transformers"], config["sbert_ce_default_activation_function"]
     (tmp_path / "hf" / "config.json").write_text(json.dumps(config))
     assert Predictor(tmp_path / "hf").predict(pairs) == pytest.approx(logits.tolist(), abs=1e-5)
-    assert evaluate(tmp_path / "hf", files / "queries.jsonl") == evaluate(reranker.folder, files / "queries.jsonl")
+    assert evaluate(tmp_path / "hf", files / "queries.jsonl") == evaluate(
+        reranker.folder, files / "queries.jsonl"
+    )
 
 
 def test_a_reranker_is_the_same_on_two_ranks(files, reranker, tmp_path):
@@ -177,15 +204,22 @@ def test_a_reranker_is_the_same_on_two_ranks(files, reranker, tmp_path):
 
 def test_a_reranker_that_scores_all_alike_ranks_the_positive_last(reranker, tmp_path):
     config, weights = models.read_config(reranker.folder / "model"), reranker.weights
-    models.save_model(config, weights | {"head.output.weight": 0 * weights["head.output.weight"]}, tmp_path / "flat")
+    models.save_model(
+        config, weights | {"head.output.weight": 0 * weights["head.output.weight"]}, tmp_path / "flat"
+    )
     TOKENIZER.save(tmp_path / "flat")
     assert evaluate(tmp_path / "flat", write_lines(tmp_path / "one.jsonl", QUERIES[2:3]))["mrr@10"] == 1 / 3
 
 
 def test_a_reranker_takes_scored_pairs_and_refuses_queries_without_negatives(files, tmp_path):
     run = tune(tmp_path / "run", files, kind="reranking", file="pairs.csv")
-    assert run.column("validation_spearman") == pytest.approx([evaluate(run.folder, files / "pairs.csv")["spearman"]])
+    assert run.column("validation_spearman") == pytest.approx(
+        [evaluate(run.folder, files / "pairs.csv")["spearman"]]
+    )
     assert "14 hard negatives" in check(settings(files, "data.hard_negatives=1", kind="reranking"))
-    for override, message in (("data.columns.ignore=negatives", "has negatives"), ("data.hard_negatives=0", "is 0")):
+    for override, message in (
+        ("data.columns.ignore=negatives", "has negatives"),
+        ("data.hard_negatives=0", "is 0"),
+    ):
         with pytest.raises(TrainError, match=message):
             check(settings(files, override, kind="reranking"))

@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import fields
@@ -142,7 +143,7 @@ def command(
                 echo_text(line)
             return
         # On a terminal, the rows wait until the progress bar has gone.
-        stdout, held = click.get_binary_stream("stdout"), io.BytesIO()
+        stdout, held = sys.stdout.buffer, io.BytesIO()
         target = file or (held if stdout.isatty() else stdout)
         with show_progress("Predicting", "rows") as report:
             predictor.write(

@@ -216,8 +216,7 @@ class EmbeddingConfig(Frozen):
         """Returns the prompt of queries or of documents, which may be empty."""
         prompts = dict(self.prompts)
         names = ["query"] if role == "query" else ["document", "passage", "corpus"]
-        named = [prompts[name] for name in names if name in prompts]
-        return next(filter(None, named), "") if named else prompts.get(self.default_prompt or "", "")
+        return next(filter(None, map(prompts.get, names)), "")
 
     @model_validator(mode="after")
     def _check_default_prompt(self) -> Self:

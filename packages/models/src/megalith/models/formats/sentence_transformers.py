@@ -5,7 +5,7 @@ They make an embedding model of a model without a head, and a reranker of a regr
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -276,6 +276,31 @@ def reranker_settings(config: ModelConfig) -> dict[str, Any]:
     }
 
 
+def write_reranker_modules(config: ModelConfig, folder: Path) -> None:
+    """Writes the files that CrossEncoder needs beside a reranker's adapter, which has no config.json."""
+    if settings := reranker_settings(config):
+        files = {
+            MODULES_FILE: _module_list([("Transformer", "")]),
+            _TRANSFORMER_FILES[0]: {"transformer_task": "sequence-classification"},
+            _MODEL_FILE: {"model_type": "CrossEncoder", **settings["sentence_transformers"]},
+        }
+        _write_files(folder, files)
+
+
+def _module_list(modules: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
+    """Returns the content of modules.json, given each module's class and folder."""
+    return [
+        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for number, (kind, path) in enumerate(modules)
+    ]
+
+
+def _write_files(folder: Path, files: Mapping[str, Any]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
 def write_sentence_modules(config: ModelConfig, tensors: Tensors, folder: str | os.PathLike[str]) -> None:
     """Writes an embedding model's modules in the old layout, which all releases of sentence-transformers read.
 
@@ -298,10 +323,7 @@ def write_sentence_modules(config: ModelConfig, tensors: Tensors, folder: str | 
         *((kind, f"{number}_{kind}") for number, (kind, _) in enumerate(modules, 1)),
     ]
     files: dict[str, Any] = {
-        MODULES_FILE: [
-            {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for number, (kind, path) in enumerate(listed)
-        ],
+        MODULES_FILE: _module_list(listed),
         _TRANSFORMER_FILES[0]: {
             "max_seq_length": embedding.max_length or config.max_positions,
             "do_lower_case": embedding.lower_case,
@@ -318,9 +340,7 @@ def write_sentence_modules(config: ModelConfig, tensors: Tensors, folder: str | 
             for (_, path), (_, settings) in zip(listed[1:], modules, strict=True)
         },
     }
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    _write_files(folder, files)
     for number, path in enumerate(path for kind, path in listed if kind == "Dense"):
         prefix = f"{_DENSE}{number}."
         own = {

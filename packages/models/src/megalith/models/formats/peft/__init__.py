@@ -20,6 +20,7 @@ from ..sentence_transformers import (
     reranker_settings,
     without_dense_layers,
     without_embedding_head,
+    write_reranker_modules,
     write_sentence_modules,
 )
 from ..stored import BY_VOCABULARY, StoredModel
@@ -143,6 +144,7 @@ def save_peft_adapter(
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     write_sentence_modules(given, as_lazy(weights), folder)
+    write_reranker_modules(given, folder)
     warn_if_left_out(own, tensors, f"An adapter for transformers' {target.name}")
 
 
