@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..ops.decoding import lazy_zeros
+from ..ops.padded_attention import AttentionRule
 
 PositionBias = Callable[[Tensor], Tensor]
 """Maps [batch, queries, keys] offsets, each a key's position minus a query's, to [batch, heads, queries, keys]."""
@@ -51,9 +52,7 @@ class Tile:
         self.rows, self._offsets, self._position_bias = rows, offsets, position_bias
         self._masks: dict[tuple[int | None, int, int], Tensor] = {}
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, bias_scale: float
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """Returns [own rows, heads, value width] from the pass's queries and [batch, kv heads, keys, width] tensors.
 
         The heads that share a key-value head are treated as further queries of it. So the keys are read once, and
@@ -61,11 +60,11 @@ class Tile:
         """
         (batch, queries, _), kv_heads = self._offsets.shape, key.shape[1]
         group = query.shape[1] // kv_heads
-        if (kind := (window, kv_heads, group)) not in self._masks:
+        if (kind := (rule.window, kv_heads, group)) not in self._masks:
             self._masks[kind] = self._mask(*kind).to(query.dtype)
-        mask = self._masks[kind] if bias_scale == 1 else self._masks[kind] * bias_scale
+        mask = rule.scaled(self._masks[kind], query.dtype)
         query = query[self.rows].view(batch, queries, kv_heads, group, -1).permute(0, 2, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(query.flatten(2, 3), key, value, mask, scale=scale)
+        mixed = F.scaled_dot_product_attention(query.flatten(2, 3), key, value, mask, scale=rule.scale)
         return (
             mixed.unflatten(2, (group, queries))
             .permute(0, 3, 1, 2, 4)
@@ -101,15 +100,7 @@ class PromptPass(NamedTuple):
     """Each tile with the nodes that are its keys."""
 
     def attend(
-        self,
-        layer: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        scale: float,
-        window: int | None,
-        bias_scale: float,
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule
     ) -> Tensor:
         """Stores the new keys and values, and returns the attention's result. See `KeyValueCache`."""
         by_head = []
@@ -120,11 +111,11 @@ class PromptPass(NamedTuple):
         mixed = []
         for tile, seen in self.tiles:
             keys, values = (nodes.index_select(0, seen).transpose(0, 1)[None] for nodes in by_head)
-            mixed.append(tile.attend(query, keys, values, scale, window, bias_scale))
+            mixed.append(tile.attend(query, keys, values, rule))
         return _joined(mixed)
 
     def attend_to_memory(
-        self, layer: nn.Module, query: Tensor, memory: tuple[Tensor, Tensor] | None, *, scale: float
+        self, layer: nn.Module, query: Tensor, memory: tuple[Tensor, Tensor] | None, rule: AttentionRule
     ) -> Tensor:
         """Raises, since a decoder that has cross-attention only takes steps."""
         raise TypeError("a pass over prompts has no cross-attention")
@@ -169,16 +160,12 @@ class SlotReader:
         for cached, new in zip(self.cache.of(layer, key, value), (key, value), strict=True):
             cached[slots, :, positions] = new
 
-    def attend(
-        self, layer: nn.Module, query: Tensor, scale: float, window: int | None = None, bias_scale: float = 1
-    ) -> Tensor:
+    def attend(self, layer: nn.Module, query: Tensor, rule: AttentionRule) -> Tensor:
         """Returns [rows, heads, value width] for [rows, heads, width] queries."""
         key, value = self.cache.of(layer)
         mixed = []
         for (_, slots, keys), tile in zip(self._runs, self._tiles, strict=True):
-            mixed.append(
-                tile.attend(query, key[slots, :, :keys], value[slots, :, :keys], scale, window, bias_scale)
-            )
+            mixed.append(tile.attend(query, key[slots, :, :keys], value[slots, :, :keys], rule))
         return _joined(mixed)
 
 
@@ -193,26 +180,18 @@ class Step(NamedTuple):
     """The same for the encoder's tokens, in the step that comes with them."""
 
     def attend(
-        self,
-        layer: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        scale: float,
-        window: int | None,
-        bias_scale: float,
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule
     ) -> Tensor:
         """Stores the new keys and values, and returns the attention's result. See `KeyValueCache`."""
         self.own.store(layer, self.places, key, value)
-        return self.own.attend(layer, query, scale, window, bias_scale)
+        return self.own.attend(layer, query, rule)
 
     def attend_to_memory(
-        self, layer: nn.Module, query: Tensor, memory: tuple[Tensor, Tensor] | None, *, scale: float
+        self, layer: nn.Module, query: Tensor, memory: tuple[Tensor, Tensor] | None, rule: AttentionRule
     ) -> Tensor:
         """Stores the encoder's keys and values if they are given, and attends to them. See `KeyValueCache`."""
         assert self.memory is not None
         if memory is not None:
             assert self.memory_places is not None
             self.memory.store(layer, self.memory_places, *memory)
-        return self.memory.attend(layer, query, scale)
+        return self.memory.attend(layer, query, rule)

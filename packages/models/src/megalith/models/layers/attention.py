@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..config import LayerDescription, TransformerConfig
 from ..ops.attention import DotProductAttention
+from ..ops.padded_attention import AttentionRule
 from ..ops.sequences import Sequences
 from ..packing import Packing, Selection
 from .norms import make_norm
@@ -18,20 +19,12 @@ class KeyValueCache(Protocol):
     """Computes attention during decoding, with all masks and position biases. Tensors are [tokens, heads, width]."""
 
     def attend(
-        self,
-        layer: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        scale: float,
-        window: int | None,
-        bias_scale: float,
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule
     ) -> Tensor:
         """Stores the layer's new keys and values, and returns each query's result over its sequence so far."""
 
     def attend_to_memory(
-        self, layer: nn.Module, query: Tensor, memory: tuple[Tensor, Tensor] | None, *, scale: float
+        self, layer: nn.Module, query: Tensor, memory: tuple[Tensor, Tensor] | None, rule: AttentionRule
     ) -> Tensor:
         """Returns each query's result over the encoder's keys and values, which only a sequence's first step gives."""
 
@@ -97,10 +90,7 @@ class Attention(nn.Module):
             cos, sin = context.rotary[self.rotary_name]
             query, key = rotate(query, cos, sin), rotate(key, cos, sin)
         if context.cache is not None:
-            own = self.dot_product.rule
-            mixed = context.cache.attend(
-                self, query, key, value, scale=own.scale, window=own.window, bias_scale=own.bias_scale
-            )
+            mixed = context.cache.attend(self, query, key, value, self.dot_product.rule)
             return self.output(self.to_rows(mixed).flatten(1))
         if selection is not None:
             query = query.index_select(0, selection.rows)
@@ -189,7 +179,7 @@ class CrossAttention(Attention):
         query = packing.trim(self.to_heads(self.query_norm(query).to(query.dtype)))
         if context.cache is not None:
             projected = None if memory is None else self._project(memory)
-            mixed = context.cache.attend_to_memory(self, query, projected, scale=self.dot_product.rule.scale)
+            mixed = context.cache.attend_to_memory(self, query, projected, self.dot_product.rule)
             return self.output(self.to_rows(mixed).flatten(1))
         assert memory is not None
         mixed = self.dot_product(query, *self._project(memory), memory.sequences)
