@@ -5,7 +5,6 @@ weights, that product is added straight to the weight's fp32 `main_grad`.
 """
 
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -123,32 +122,28 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (x, *weights), call, needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad
-        count = len(weights)
-        trained = [*needs[2 : 2 + count]]
         grad_input = _input_gradient(grad_outputs, weights, call.fp8_weights) if needs[0] else None
-        grad_weights = [
-            weight.new_empty(weight.shape) if is_trained and main_grad is None else None
-            for weight, is_trained, main_grad in zip(weights, trained, call.main_grads, strict=True)
-        ]
-        targets = [
-            own if total is None else total for own, total in zip(grad_weights, call.main_grads, strict=True)
-        ]
-        adds = [total is not None for total in call.main_grads]
-        operands = (
-            [*compress(targets, trained)],
-            [*compress(adds, trained)],
-            [*compress(grad_outputs, trained)],
-            x,
-        )
+        grad_weights, grad_biases, targets, adds, factors = [], [], [], [], []
+        for number, weight in enumerate(weights):
+            grad_output, main_grad, is_trained = (
+                grad_outputs[number],
+                call.main_grads[number],
+                needs[2 + number],
+            )
+            grad_weights.append(weight.new_empty(weight.shape) if is_trained and main_grad is None else None)
+            grad_biases.append(grad_output.sum(0) if needs[2 + len(weights) + number] else None)
+            if is_trained:
+                targets.append(grad_weights[-1] if main_grad is None else main_grad)
+                adds.append(main_grad is not None)
+                factors.append(grad_output)
         is_compiling = torch.compiler.is_compiling()
         if grad_input is not None and call.before is not None:
             parts = call.axis.size if call.before == "gather_copy" else 1
             overlap = _sum_meanwhile_op if is_compiling else _sum_meanwhile
-            share = overlap(grad_input, call.axis.group.group_name, parts, *operands)
+            share = overlap(grad_input, call.axis.group.group_name, parts, targets, adds, factors, x)
             grad_input = share if parts > 1 else grad_input
-        elif any(trained):
-            (_weight_gradients_op if is_compiling else _weight_gradients)(*operands)
-        grad_biases = [grad.sum(0) if needs[2 + count + n] else None for n, grad in enumerate(grad_outputs)]
+        elif targets:
+            (_weight_gradients_op if is_compiling else _weight_gradients)(targets, adds, factors, x)
         return grad_input, None, *grad_weights, *grad_biases
 
 
