@@ -40,9 +40,18 @@ COMMON = (
 HALF, SEQUENCE = "precision.half_weights=true", "tensor=2 sequence=true"
 COMPILED = "hardware.compile=true hardware.compile_backend=aot_eager model.num_layers=1"
 BY_BIAS = "model.moe.scores=sigmoid model.moe.bias_rate=0.01 model.moe.shared_size=48"
+FP8 = "precision.fp8=true"
 
+FP8_CASES = {
+    "fp8": Case("gpt", f"1 {FP8}"),
+    # Each rank has 40 of attention's channels, which is no multiple of 16.
+    "fp8-uneven": Case("gpt", f"4 {SEQUENCE} sharding=optimizer {FP8} model.gated=true", rank=3),
+    "fp8-sharded": Case("bert", f"2 sharding=full {FP8}"),
+    "fp8-compiled": Case("gpt", f"1 {FP8} {COMPILED}"),
+}
 CASES = {
     "gpt": Case("gpt", f"1 {HALF}"),
+    "gpt-fp8": FP8_CASES["fp8-uneven"],
     "gpt-tf32": Case("gpt", "1 precision.dtype=fp32 precision.tf32=true memory.offload=true"),
     "gpt-documents": Case(
         "gpt",
@@ -55,13 +64,14 @@ CASES = {
         "model.num_heads=4 model.head_size=40 model.qk_norm=true model.window=8",
         rank=3,
     ),
-    "gpt-tensor": Case("gpt", "2 tensor=2 model.gated=true"),
+    "gpt-tensor": Case("gpt", "2 tensor=2 model.gated=true precision.half_weights=false"),
     "gpt-combined": Case("gpt", f"8 {SEQUENCE} pipeline=2 sharding=full {HALF}", rank=7, decodes=True),
-    # Muon asks whether the step is skipped, which fused AdamW decides on the device.
-    "gpt-compiled": Case("gpt", f"1 {COMPILED} memory.recompute=selective optimizer.kind=muon", waits=1 + 1),
+    "gpt-compiled": Case("gpt", f"1 {COMPILED} memory.recompute=selective optimizer.kind=muon"),
     "bert": Case("bert", f"2 {HALF} precision.fp32_residual=true memory.recompute=full", rank=1),
     "bert-sequence": Case("bert", f"4 {SEQUENCE} sharding=optimizer {HALF}", rank=3),
-    "bert-interleaved": Case("bert", "2 pipeline=2 virtual_stages=2 model.num_layers=4"),
+    "bert-interleaved": Case(
+        "bert", "2 pipeline=2 virtual_stages=2 model.num_layers=4 precision.half_weights=false"
+    ),
     "t5": Case("t5", "4 tensor=2 sharding=full model.positions=relative model.max_positions=512"),
     "t5-pipeline": Case("pairs", f"2 pipeline=2 {HALF} memory.recompute=selective", rank=1, decodes=True),
     "experts": Case("moe", "2 tensor=2 model.moe.router=expert_choice"),
@@ -70,15 +80,16 @@ CASES = {
     "experts-dealt-out": Case("moe", f"4 expert=2 sharding=optimizer {HALF} {BY_BIAS}", waits=1 + 2),
 }
 MORE_CASES = {
+    **FP8_CASES,
     **{
         f"{name}-decoding": replace(case, decodes=True)
         for name, case in CASES.items()
         # Experts that are dealt out need real counts of rows, so ranks on a CPU check their decoding.
         if case.kind != "bert" and not case.decodes and "expert=" not in case.layout
     },
-    "muon-sharded": Case("moe", "4 tensor=2 sharding=full optimizer.kind=muon", waits=1 + 1),
-    "lamb": Case("gpt", f"2 sharding=optimizer {HALF} optimizer.kind=lamb", rank=1, waits=1 + 1),
-    "adafactor": Case("t5", "2 tensor=2 optimizer.kind=adafactor", waits=1 + 1),
+    "muon-sharded": Case("moe", "4 tensor=2 sharding=full optimizer.kind=muon"),
+    "lamb": Case("gpt", f"2 sharding=optimizer {HALF} optimizer.kind=lamb", rank=1),
+    "adafactor": Case("t5", "2 tensor=2 optimizer.kind=adafactor"),
     "rmsnorm": Case("gpt", "2 model.norm=rmsnorm model.qk_norm=true model.positions=alibi", decodes=True),
     "residual-network": Case("moe", "2 model.moe.residual_network=true model.norm=rmsnorm", decodes=True),
 }

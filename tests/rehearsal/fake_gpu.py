@@ -13,6 +13,8 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401  Registers
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
+from tests.rehearsal.fp8_rules import check_scaled_mm
+
 aten = torch.ops.aten
 
 # CUDA's kernels for these take one floating-point type, which fake tensors do not always check.
@@ -97,6 +99,10 @@ class FakeGpu(TorchDispatchMode):
         self.calls.append((name, [list(tensor.shape) for tensor in tensors]))
         if name.partition(".")[0].endswith("mm"):
             self.precisions.add(torch.get_float32_matmul_precision())
+        if (
+            operator is aten._fused_adamw_.tensor_lr
+        ):  # It works in place, and torch has no fake kernel for it.
+            return None
         if operator is aten._local_scalar_dense.default:
             self.waits.append("item")
             return torch.tensor(not args[0].is_floating_point(), dtype=args[0].dtype).item()
@@ -131,7 +137,9 @@ def _check_as_cuda_does(name, tensors, args, kwargs):
         raise AssertionError(f"{name} got a host generator, which CUDA refuses")
     if name in _OF_ONE_TYPE and len({one.dtype for one in tensors if one.is_floating_point()}) > 1:
         raise AssertionError(f"{name} got tensors of several types, which CUDA refuses")
-    if name == "_fused_adamw_":
+    if name == "_scaled_mm":
+        check_scaled_mm(*args, **kwargs)
+    if name.partition(".")[0] == "_fused_adamw_":
         for parts in zip(*args[:4], strict=True):
             strides = {
                 tuple(s for s, size in zip(p.stride(), p.shape, strict=True) if size > 1) for p in parts
