@@ -35,7 +35,8 @@ def flash_on_cpu(
     """What torch's variable-length kernel is documented to compute, in a form that compiles."""
     assert starts.dtype == key_starts.dtype == torch.int32
     if not torch.compiler.is_compiling():
-        assert starts.diff().max() <= longest and key_starts.diff().max() <= longest_key
+        # As an operator, so that a stand-in for a CUDA graph can record it.
+        torch._assert_async((starts.diff().max() <= longest) & (key_starts.diff().max() <= longest_key))
     rows, columns = torch.arange(query.shape[0])[:, None], torch.arange(key.shape[0])
     runs = torch.bucketize(rows, starts, right=True)
     visible = runs == torch.bucketize(columns, key_starts, right=True)

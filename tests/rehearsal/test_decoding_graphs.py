@@ -10,7 +10,7 @@ from megalith.models.generation import decoders
 from megalith.models.ops import decoding
 from tests.models import tiny
 from tests.models.test_generation import VARIANTS, related_prompts
-from tests.train import stand_ins
+from tests.train import cuda_graphs
 
 
 def decode(model, **options):
@@ -25,19 +25,19 @@ def decode(model, **options):
 @pytest.fixture
 def graphs(monkeypatch):
     """Turns the graphs on, and returns the list of their replays."""
-    stand_ins.install_cuda_graphs(monkeypatch)
+    card = cuda_graphs.install(monkeypatch)
     monkeypatch.setattr(decoding, "has_graphs", lambda _: True)
     monkeypatch.setattr(decoders, "_FEWEST_GRAPH_KEYS", 4)
     monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
     replays = []
 
-    class Graph(torch.cuda.CUDAGraph):
+    class Graph(cuda_graphs.Graph):
         def replay(self):
             replays.append(self)
             super().replay()
 
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: Graph(card))
     return replays
 
 
@@ -57,7 +57,9 @@ def test_replayed_steps_give_the_plain_steps_results(graphs, caplog, family, bea
 def test_a_graph_that_has_missed_something_is_found_at_its_first_replay(graphs, caplog):
     """The hook reads the step's tokens behind the graph's back, so a replay has those of the recording."""
     model = tiny.model("gpt")
-    model.embedding.register_forward_pre_hook(lambda _, given: (torch.from_numpy(given[0].numpy().copy()),))
+    model.embedding.register_forward_pre_hook(
+        lambda _, given: (torch.frombuffer(bytearray(given[0].numpy().tobytes()), dtype=torch.int64),)
+    )
     with caplog.at_level(logging.WARNING):
         assert_as_without_graphs(model)
     assert len(graphs) == 1 and "without a CUDA graph: its result differs" in caplog.text

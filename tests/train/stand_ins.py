@@ -1,51 +1,15 @@
-"""CPU stand-ins for CUDA graphs and for NVIDIA Apex, with the behaviour that their sources show."""
+"""Lets a CPU take a GPU's paths, and stands in for NVIDIA Apex with the behaviour that its sources show."""
 
 import sys
-from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from megalith.models.ops import devices
 from megalith.train.preflight import settling
-
-
-class Graph(TorchDispatchMode):
-    """Like a CUDA graph, it repeats the same operators on the same memory, and no Python between them."""
-
-    replays = 0
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert not reads_values(operator), f"{operator} cannot be recorded"
-        result = operator(*args, **kwargs or {})
-        if not operator.is_view:
-            self.calls.append((operator, args, kwargs or {}, tree_leaves(result)))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        Graph.replays += 1
-        for operator, args, kwargs, results in self.calls:
-            for memory, value in zip(results, tree_leaves(operator(*args, **kwargs)), strict=True):
-                if memory is not None and memory.data_ptr() != value.data_ptr():
-                    memory.copy_(value)
-
-    def pool(self):
-        return None
-
-
-def reads_values(operator):
-    """Whether the host would have to wait for the device."""
-    return operator._overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "masked_select", "equal")
 
 
 def allow_on_cpu(monkeypatch):
@@ -55,25 +19,6 @@ def allow_on_cpu(monkeypatch):
 def take_no_cpu_shortcuts(monkeypatch):
     """They read values, which costs a CPU nothing."""
     monkeypatch.setattr(devices, "is_free_to_read", lambda _: False)
-
-
-def install_cuda_graphs(monkeypatch):
-    @contextmanager
-    def capture(graph, pool, stream, capture_error_mode):
-        with graph:
-            yield
-
-    stream = SimpleNamespace(wait_stream=lambda _: None)
-    for name, value in {
-        "CUDAGraph": Graph,
-        "graph": capture,
-        "Stream": lambda: stream,
-        "current_stream": lambda: stream,
-        "stream": nullcontext,
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, value)
-    take_no_cpu_shortcuts(monkeypatch)
-    allow_on_cpu(monkeypatch)
 
 
 class FusedLayerNorm(nn.Module):

@@ -8,7 +8,7 @@ import pytest
 
 from megalith.indexed_data import IndexedDataset, IndexedDatasetWriter
 from megalith.train import TrainError, check, load_settings, show_batch
-from megalith.train.engine import trainer as trainer_module
+from megalith.train.engine import stepping
 from megalith.train.preflight.job import prepare_job
 from megalith.train.tools.check.batches import step_indices
 from tests.support import FIXTURES, megalith
@@ -165,12 +165,12 @@ def test_unrecorded_data_that_leaves_much_of_the_vocabulary_unused(configs, tmp_
 @pytest.fixture
 def seen(monkeypatch):
     """The sample indices of each step that the trainer takes."""
-    steps, load = [], trainer_module.load_training
+    steps, load = [], stepping.load_training
 
-    def noting(job, world, batches):
-        return load(job, world, (steps.append(indices.tolist()) or indices for indices in batches))
+    def noting(job, world, batches, rounds):
+        return load(job, world, (steps.append(indices.tolist()) or indices for indices in batches), rounds)
 
-    monkeypatch.setattr(trainer_module, "load_training", noting)
+    monkeypatch.setattr(stepping, "load_training", noting)
     return steps
 
 

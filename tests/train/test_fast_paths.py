@@ -20,7 +20,7 @@ from megalith.train.preflight.job import prepare_job
 from tests.models.kernels import stand_in_for_flash
 from tests.ranks import on_ranks
 from tests.support import megalith
-from tests.train import stand_ins
+from tests.train import cuda_graphs, stand_ins
 from tests.train.probes import probe, take_step
 from tests.train.runs import CALM_ADAM, DROPOUT, Run, assert_same_run
 
@@ -102,21 +102,6 @@ def test_blocks_compile_whole_under_tensor_parallelism_and_full_sharding(configs
     assert_same_run(Run(tmp_path), baseline("gpt", *settings), 1e-5, scores=())
 
 
-@pytest.mark.parametrize(("kind", "extra"), [("bert", ()), ("gpt", ("data.eod_mask_loss=true",))])
-def test_replayed_graphs_give_the_same_run(run, baseline, monkeypatch, kind, extra):
-    expected, before = baseline(kind, CALM_ADAM, *extra), stand_ins.Graph.replays
-    stand_ins.install_cuda_graphs(monkeypatch)
-    assert_same_run(run(kind, CALM_ADAM, *extra, "hardware.cuda_graphs=true"), expected, 1e-5)
-    assert stand_ins.Graph.replays == before + 4 * 2
-
-
-def test_a_run_with_graphs_and_dropout_resumes_bit_for_bit(run, monkeypatch):
-    stand_ins.install_cuda_graphs(monkeypatch)
-    settings = (*DROPOUT, "hardware.cuda_graphs=true")
-    run("bert", *settings, "duration.pause_every=3", name="broken")
-    assert_same_run(run("bert", *settings, name="broken"), run("bert", *settings))
-
-
 @pytest.mark.parametrize(
     "extra",
     [
@@ -151,7 +136,12 @@ def test_apex_gives_the_same_run_and_shares_checkpoints(run, baseline, monkeypat
         ("hardware.attention=cudnn", "needs a GPU"),
         ("precision.tf32=true", "needs a GPU"),
         ("precision.tf32=true precision.dtype=bf16", "needs precision.dtype to be fp32"),
-        ("hardware.cuda_graphs=true memory.recompute=full", "cannot be used with memory.recompute"),
+        ("hardware.cuda_graphs=true", "needs a GPU"),
+        ("hardware.cuda_graphs=true memory.offload=true", "cannot be used with memory.offload"),
+        (
+            "hardware.cuda_graphs=true memory.recompute=full model.hidden_dropout=0.1",
+            "cannot be used with memory.recompute together with dropout",
+        ),
         ("log.profile_steps=[1,2] log.profile_ranks=[1]", "between 0 and 0"),
     ],
 )
@@ -179,16 +169,16 @@ def test_a_step_reads_nothing_back_before_its_update_is_under_way(run, monkeypat
             steps[-1].append(operator)
             return operator(*args, **kwargs or {})
 
-    def watched(*arguments):
+    def watched(*arguments, **options):
         steps.append([])
         with Watch():
-            return step(*arguments)
+            return step(*arguments, **options)
 
     monkeypatch.setattr(Engine, "step", watched)
     stand_ins.take_no_cpu_shortcuts(monkeypatch)
     run(kind, *DROPOUT, *NO_VALIDATION, "duration.steps=2")
     operators = steps[-1]
-    first_read = next(place for place, operator in enumerate(operators) if stand_ins.reads_values(operator))
+    first_read = next(place for place, operator in enumerate(operators) if cuda_graphs.reads_values(operator))
     assert first_read > max(place for place, operator in enumerate(operators) if "adam" in str(operator))
 
 

@@ -39,6 +39,11 @@ def peak_flops(device: torch.device, count: int = 1) -> float | None:
     return next((count * peak * 1e12 for name, peak in _PEAKS.items() if name in card), None)
 
 
+def groups_products_on_device(device: torch.device, dtype: str) -> bool:
+    """Returns whether the experts' products take one kernel. Otherwise torch loops, and reads the sizes on the host."""
+    return is_gpu(device) and dtype == "bf16" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
 def use_in_this_thread(device: torch.device) -> None:
     """Makes a GPU the calling thread's own. A new thread starts on GPU 0, and would create a context there."""
     if is_gpu(device):

@@ -89,6 +89,11 @@ def is_user_error(error: BaseException) -> bool:
     return getattr(error, "is_user_error", False)
 
 
+def first_line(error: BaseException) -> str:
+    """Returns the start of an error's message, for quoting inside one line."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
 class Problems:
     """Collects the mistakes that independent checks find, so that they are reported together."""
 

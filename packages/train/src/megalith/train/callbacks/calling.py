@@ -14,7 +14,7 @@ from megalith.train.callbacks.loggers import loggers
 from megalith.train.callbacks.patience import EarlyStopping
 from megalith.train.callbacks.profile import Profiler
 from megalith.train.callbacks.terminal import Terminal
-from megalith.train.errors import TrainError
+from megalith.train.errors import TrainError, first_line
 from megalith.train.interfaces.callback import Callback, Row, Run
 from megalith.train.preflight.job import Job
 
@@ -22,8 +22,11 @@ from megalith.train.preflight.job import Job
 class Callbacks:
     """Every rank must call each method. Leaving its context closes them."""
 
-    def __init__(self, job: Job, world: World, model: nn.Module) -> None:
+    def __init__(self, job: Job, world: World, model: Callable[[], nn.Module]) -> None:
         config, self._world, self._theirs = job.config, world, list(job.plugins.callbacks)
+        self._has_users = bool(self._theirs)
+        self.are_passive = all(one.is_passive for one in self._theirs) and not config.log.profile_steps
+        """Whether all of them can be shown a step after the next one has begun."""
         if config.duration.patience:
             measure = [config.checkpoint.monitor, *(job.validation_digest or "").split("+")]
             self._theirs.append(EarlyStopping(job.direction, measure))
@@ -76,7 +79,7 @@ class Callbacks:
     def wishes(self) -> tuple[bool, bool]:
         """Whether any rank's have asked to stop, and to pause."""
         run = self._run
-        if self._theirs and self._world.size > 1:
+        if self._has_users and self._world.size > 1:  # Early stopping decides alike on every rank.
             asked = torch.tensor(
                 [run.wants_stop, run.wants_pause], dtype=torch.int32, device=self._world.device
             )
@@ -117,8 +120,7 @@ class Callbacks:
                 raise
             if id(callback) not in self._dropped:
                 self._dropped.add(id(callback))
-                reason = str(error).partition("\n")[0] or type(error).__name__
                 self.note(
-                    f"Warning: {callback.name} failed ({reason}). The run goes on without it; metrics.jsonl has "
-                    "every row."
+                    f"Warning: {callback.name} failed ({first_line(error)}). The run goes on without it; "
+                    "metrics.jsonl has every row."
                 )

@@ -33,8 +33,8 @@ class HardwareConfig(Section):
     """The attention kernel to try first. auto: flash (Triton for a bias) where lengths vary, else torch's choice."""
     kernels: Literal["torch", "apex"] = "torch"
     """Whose fused optimizer and norms to use. Checkpoints move freely between the two."""
-    cuda_graphs: bool = False
-    """Replay each micro-batch as one CUDA graph: for small BERT or dense GPT batches on one GPU."""
+    cuda_graphs: bool | None = None
+    """Record each micro-batch's passes and the optimizer step as CUDA graphs; null does so wherever a GPU can."""
     timeout_minutes: PositiveFloat = 30
     """How long a rank waits for the others before it ends the job."""
 

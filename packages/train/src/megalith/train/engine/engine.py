@@ -1,4 +1,4 @@
-"""The model on its devices: one optimizer step, and losses without one."""
+"""Holds a rank's model and optimizer, and runs training steps and validation losses on them."""
 
 import copy
 import math
@@ -7,26 +7,30 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megalith.parallel import Shard, World, load_shards
 from megalith.train.checkpoint.tensors import WEIGHTS
+from megalith.train.devices import Download, upload
 from megalith.train.engine.gradient_cache import GradientCache
 from megalith.train.engine.loader import RankBatch
 from megalith.train.interfaces.optimizer import TrainedParameter
 from megalith.train.interfaces.randomness import seed_all
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.starting import starting_weights
-from megalith.train.model.staged import StagedModel
+from megalith.train.model.staged import StagedModel, Watch
 from megalith.train.preflight.job import Job
+
+# A micro-batch of so many FLOPs keeps a GPU busy for longer than Python needs to launch its kernels.
+_LONG_PASS_FLOPS = 3e13
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """Of the whole global batch; equal on every rank."""
+    """Holds a step's results for the whole global batch. They are equal on every rank."""
 
     losses: dict[str, float]
     """Each term's sum over its count."""
@@ -47,8 +51,18 @@ class StepResult:
         return not math.isfinite(self.grad_norm)
 
 
+class QueuedStep(NamedTuple):
+    """Holds a step whose forward and backward passes the device may still be running."""
+
+    scaled_norm: Tensor
+    loss_scale: float
+    statistics: dict[str, Tensor]
+    """The global batch's, on the device."""
+    download: Download
+
+
 class Engine:
-    """Every rank must call each method."""
+    """Builds or resumes this rank's part of the model and the optimizer. Every rank must call each method."""
 
     def __init__(self, job: Job, world: World) -> None:
         config, spec = job.config, job.spec
@@ -98,12 +112,12 @@ class Engine:
         self._parallel.load(blueprint.initial_weights(known))
 
     def weights(self) -> dict[str, Shard]:
-        """This rank's part of them, and of the buffers, under their keys in a checkpoint."""
+        """Returns this rank's part of the weights and buffers, under their keys in a checkpoint."""
         shards = self._parallel.shards() | self._parallel.buffers()
         return {WEIGHTS + name: shard for name, shard in shards.items()}
 
     def state(self) -> dict[str, Shard]:
-        """This rank's part of all that a checkpoint holds."""
+        """Returns this rank's part of every tensor that a checkpoint holds."""
         return self.weights() | self._optimizer_state()
 
     def seed(self, step: int, *within: int) -> None:
@@ -128,100 +142,114 @@ class Engine:
         stops: bool = False,
         role_rates: Mapping[str, float] = {},
     ) -> StepResult:
-        """Forward and backward over the micro-batches, and the update. Waits for the device once, at the end.
+        """Runs `backward` and `update`, and returns the result. It waits for the device once, at the end."""
+        queued = self.backward(batch, step, loss_scale, stops)
+        self.update(queued, lr, role_rates)
+        return self.result(queued)
 
-        `stops` is this rank's wish to end the run, which every rank learns from the result. `role_rates` take
-        the place of `lr` for those roles.
+    def backward(self, batch: RankBatch, step: int, loss_scale: float, stops: bool = False) -> QueuedStep:
+        """Computes the global batch's gradients, without waiting for the device. It changes no weight.
+
+        `stops` is this rank's wish to end the run, which every rank learns from the result.
         """
         self.seed(step)
-        names, kinds = self._spec.losses, ["samples", *self._spec.work]
+        world, names, kinds = self._world, self._spec.losses, ["samples", *self._spec.work]
         own = [*(batch.counts[name] for name in names), *(batch.work[kind] for kind in kinds)]
-        counts, work = self._world.data.sum(self._to_device(own)).split([len(names), len(kinds)])
-        # Dividing by the global counts makes the gradient independent of how the batch is dealt out.
+        numbers = upload([0, stops, *own], world.device)
+        zero, stop = numbers[:2]
+        counts, work = world.data.sum(numbers[2:]).split([len(names), len(kinds)])
+        # Dividing by the global counts makes the gradient independent of how the batch is split among the ranks.
         divisors = counts.clamp(min=1)
-        factors = dict(zip(names, (loss_scale / self._world.context.size / divisors).float(), strict=True))
+        factors = dict(zip(names, (loss_scale / world.context.size / divisors).float(), strict=True))
         if batch.joint:
-            sums = GradientCache(self.model, self._world, batch).train(factors, partial(self.seed, step))
+            sums = GradientCache(self.model, world, batch).train(factors, partial(self.seed, step))
         else:
-            sums = self.model.run(batch.micro_batches, factors, batch.fillers)
+            sums = self.model.run(batch.micro_batches, factors, batch.fillers, replayed=self._replayed(batch))
         scaled_norm = self._parallel.finish_backward()
-        self._update(lr, role_rates, scaled_norm, loss_scale)
-        self._parallel.align_buffers()
 
-        zero = self._to_device(0)
         shares = [sums.get(name, zero) for name in names]
         shares += [sums.get(name, zero.expand(zeros.shape)) for name, zeros in self._statistics.items()]
-        stop, *totals = self._sum_over_world([self._to_device(stops), *shares])
-        losses = torch.stack(totals[: len(names)]) / divisors
-        losses, work, scaled_norm, stop, *others = _on_host(
-            [losses, work, scaled_norm, stop, *totals[len(names) :]]
-        )
-        if math.isfinite(scaled_norm):
-            self._spec.after_step(
-                self.model.module, dict(zip(self._statistics, totals[len(names) :], strict=True))
-            )
-        statistics = zip(self._statistics.items(), others, strict=True)
-        return StepResult(
-            losses=dict(zip(names, losses.tolist(), strict=True)),
-            someone_stops=bool(stop),
-            statistics={name: total.to(zeros.dtype).tolist() for (name, zeros), total in statistics},
-            work=dict(zip(kinds, work.tolist(), strict=True)),
-            grad_norm=scaled_norm.item() / loss_scale,
+        stop, *totals = self._sum_over_world([stop, *shares])
+        losses, statistics = torch.stack(totals[: len(names)]) / divisors, totals[len(names) :]
+        download = Download([losses, work, scaled_norm, stop, *statistics])
+        return QueuedStep(
+            scaled_norm, loss_scale, dict(zip(self._statistics, statistics, strict=True)), download
         )
 
-    def losses(self, batches: Iterable[RankBatch]) -> dict[str, float]:
-        """Each term's sum over its count, across all the batches and ranks, without dropout."""
-        sums = {name: self._to_device(0) for name in self._spec.losses}
+    @torch.no_grad()
+    def update(self, queued: QueuedStep, lr: float, role_rates: Mapping[str, float] = {}) -> None:
+        """Clips the gradients and applies them, unless their norm is not finite. Then it discards them.
+
+        `role_rates` take the place of `lr` for those roles.
+        """
+        scaled_norm, loss_scale = queued.scaled_norm, queued.loss_scale
+        divisor = torch.full_like(scaled_norm, loss_scale)
+        if clip := self._config.optimizer.clip:
+            divisor *= ((scaled_norm / loss_scale + 1e-6) / clip).clamp(min=1)
+        skip = (~scaled_norm.isfinite()).float()
+        self._optimizer.set_rates(lr, role_rates)
+        if self.model.graphs and self._optimizer.capturable:
+            self.model.graphs.run("update", partial(self._update, lr), divisor=divisor, skip=skip)
+        else:
+            self._update(lr, divisor, skip)
+        self._parallel.zero_gradients()
+        self._parallel.align_buffers()
+
+    def result(self, queued: QueuedStep) -> StepResult:
+        """Waits for a step's passes, and returns its result. It also calls the spec's `after_step`."""
+        losses, work, scaled_norm, stop, *others = queued.download.wait()
+        if math.isfinite(scaled_norm):
+            self._spec.after_step(self.model.module, queued.statistics)
+        statistics = zip(self._statistics.items(), others, strict=True)
+        return StepResult(
+            losses=dict(zip(self._spec.losses, losses.tolist(), strict=True)),
+            someone_stops=bool(stop),
+            statistics={name: total.to(zeros.dtype).tolist() for (name, zeros), total in statistics},
+            work=dict(zip(["samples", *self._spec.work], work.tolist(), strict=True)),
+            grad_norm=scaled_norm.item() / queued.loss_scale,
+        )
+
+    def losses(self, batches: Iterable[RankBatch], watch: Watch | None = None) -> dict[str, float]:
+        """Returns each loss's sum over its count, across all the batches and ranks, without dropout."""
+        sums = dict.fromkeys(self._spec.losses, upload([0], self._world.device)[0])
         counts: Counter[str] = Counter()
         for batch in batches:
             if batch.joint:
-                found = GradientCache(self.model, self._world, batch).evaluate()
+                found = GradientCache(self.model, self._world, batch).evaluate(watch)
             else:
-                found = self.model.run(batch.micro_batches, fillers=batch.fillers)
+                found = self.model.run(
+                    batch.micro_batches, None, batch.fillers, replayed=batch.replayable, watch=watch
+                )
             sums = {name: total + found.get(name, 0) for name, total in sums.items()}
             counts.update(batch.counts)
         self._parallel.drop_working_copies()
         totals = torch.stack(self._sum_over_world([*sums.values()]))
-        divisors = self._world.data.sum(self._to_device([counts[name] for name in sums])).clamp(min=1)
+        divisors = self._world.data.sum(upload([counts[name] for name in sums], self._world.device)).clamp(
+            min=1
+        )
         return dict(zip(sums, (totals / divisors).tolist(), strict=True))
 
     def _optimizer_state(self) -> dict[str, Shard]:
         return {f"optimizer.{key}": shard for key, shard in self._optimizer.state().items()}
 
-    @torch.no_grad()
-    def _update(
-        self, lr: float, role_rates: Mapping[str, float], scaled_norm: Tensor, loss_scale: float
-    ) -> None:
-        """Unless the gradients' norm is not finite. Frees them."""
-        divisor = torch.full_like(scaled_norm, loss_scale)
-        if clip := self._config.optimizer.clip:
-            divisor *= ((scaled_norm / loss_scale + 1e-6) / clip).clamp(min=1)
+    def _replayed(self, batch: RankBatch) -> int:
+        """Returns how many micro-batches go through graphs. A long last one does not, so that reductions overlap it."""
+        if not batch.replayable or self._world.replicas.size == 1:
+            return batch.replayable
+        return batch.replayable - ((self._spec.flops(batch.work) or 0) >= _LONG_PASS_FLOPS * batch.replayable)
+
+    def _update(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
         gradients = self._parallel.gradients()
         for parameter in self._trained:
             parameter.gradient = gradients[parameter.name]
-        self._optimizer.set_rates(lr, role_rates)
-        self._optimizer.step(lr, divisor, (~scaled_norm.isfinite()).float())
+        self._optimizer.step(lr, divisor, skip)
         for parameter in self._trained:
             del parameter.gradient
-        self._parallel.zero_gradients()
 
     def _sum_over_world(self, shares: list[Tensor]) -> list[Tensor]:
-        """In one collective. Tensor peers have the same shares, and context peers' shares count as their mean."""
+        """Sums each tensor over all ranks in one collective. Tensor and context peers count as their mean."""
         flat = self._world.everyone.sum(torch.cat([share.flatten() for share in shares]))
         parts = (flat / (self._world.tensor.size * self._world.context.size)).split(
             [share.numel() for share in shares]
         )
         return [part.view(share.shape) for share, part in zip(shares, parts, strict=True)]
-
-    def _to_device(self, numbers: list[int] | int) -> Tensor:
-        return torch.tensor(numbers, dtype=torch.float64).to(self._world.device, non_blocking=True)
-
-
-def _on_host(tensors: list[Tensor]) -> list[Tensor]:
-    """In fp64, with one wait for the device."""
-    parts = (
-        torch.cat([tensor.double().flatten() for tensor in tensors])
-        .cpu()
-        .split([*map(Tensor.numel, tensors)])
-    )
-    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

@@ -1,4 +1,4 @@
-"""Validation and test passes: each evaluation's losses, and whatever else it asks of the model."""
+"""Runs validation and the test: each evaluation's losses, and whatever else it asks of the model."""
 
 import itertools
 import math
@@ -17,8 +17,10 @@ from megalith.train.errors import TrainError
 from megalith.train.interfaces.batch_runner import BatchRunner
 from megalith.train.interfaces.evaluation import Evaluation, Part
 from megalith.train.model.moving import HOST, move_to
+from megalith.train.model.staged import Watch
 from megalith.train.preflight.job import Job
 from megalith.train.preflight.suites import Suite
+from megalith.train.torch_internals import map_tensors
 
 FP16_OVERFLOW = (
     "the model's activations overflow in fp16, as Google's T5 checkpoints often do, and no loss scale can help; "
@@ -32,7 +34,7 @@ T = TypeVar("T")
 
 
 class Evaluator:
-    """The evaluations' Runner. Every rank must call each method, and gets the same values."""
+    """Implements `Runner` for a training run. Every rank must call each method, and gets the same values."""
 
     def __init__(self, job: Job, engine: Engine, world: World) -> None:
         self._job, self._engine, self._world = job, engine, world
@@ -46,7 +48,7 @@ class Evaluator:
                 raise TrainError(FP16_OVERFLOW)
 
     def evaluate(self, part: Part) -> dict[str, float]:
-        """Under the names that are logged."""
+        """Returns the part's losses and metrics, under the names that are logged."""
         results = [self._results(evaluation) for evaluation in self._job.evaluations[part]]
         results += map(self._suite_results, self._job.suites if part == "validation" else ())
         return {name: metric.value(results) for name, metric in self._job.metrics[part].items()}
@@ -63,11 +65,11 @@ class Evaluator:
     def read(self, evaluation: Evaluation, readout: Readout) -> list[dict[str, torch.Tensor]]:
         staged, found = self._engine.model, []
         self._engine.seed(_NO_STEP)
-        with closing(self._batches(evaluation)) as batches:
+        with closing(self._batches(evaluation, rounds=bool(evaluation.output_rows))) as batches:
             for batch in batches:
-                results = move_to(HOST, staged.outputs(batch.micro_batches, readout))
-                real = len(results) - batch.fillers
-                found += [[result] * (number < real) for number, result in enumerate(results)]
+                results = staged.outputs(batch.micro_batches, readout, replays=bool(batch.replayable))
+                for result, (is_real, rows) in zip(results, _real_rows(batch, evaluation), strict=True):
+                    found.append([_on_host(result, rows)] * is_real)
         staged.parallel.drop_working_copies()
         return self._in_sample_order(found)
 
@@ -105,7 +107,8 @@ class Evaluator:
                 eos_id=eos_id,
                 max_new_tokens=max_new_tokens,
                 batch_size=max(batch_size, min(_MOST_ROWS, cached_tokens(model, _SPARE_BYTES) // length)),
-                cuda_graphs=self._world.everyone.size == 1,  # Collectives are not recorded.
+                # Collectives are not recorded.
+                cuda_graphs=self._world.size == 1 and self._job.config.hardware.cuda_graphs is not False,
             )
         decoded = dict(zip(rows, outputs, strict=True))
         everyone = {row: ids for share in replicas.gather(decoded) for row, ids in share.items()}
@@ -154,6 +157,7 @@ class Evaluator:
 
     @torch.no_grad()
     def _results(self, evaluation: Evaluation) -> dict[str, float]:
+        """Returns one evaluation's total loss, its separate losses and its metrics."""
         spec, found = self._job.spec, {}
         if evaluation.watches:
             found = self._watch(evaluation, evaluation.watches)
@@ -175,21 +179,23 @@ class Evaluator:
         }
 
     def _watch(self, evaluation: Evaluation, name: str) -> dict[str, float]:
-        """The losses. On the way, the one pipeline stage that runs this module keeps its outputs."""
-        world, outputs, are_real = self._world, [], []
+        """Returns the losses, and keeps the outputs of the module of that name for `watched`."""
+        world, outputs = self._world, list[Any]()
+        given: list[tuple[bool, int | None]] = []
 
         def noting(batches: Iterator[RankBatch]) -> Iterator[RankBatch]:
             for batch in batches:
-                are_real.extend([True] * (len(batch.micro_batches) - batch.fillers) + [False] * batch.fillers)
+                given.extend(_real_rows(batch, evaluation))
                 yield batch
 
-        def keep(_: object, __: object, output: Any) -> None:
-            outputs.append(evaluation.keep(move_to(HOST, output)))
+        def keep(output: Any) -> None:
+            rows = given[len(outputs)][1] if len(outputs) < len(given) else None
+            outputs.append(evaluation.keep(_on_host(output, rows)))
 
         self._engine.seed(_NO_STEP)
-        module = dict(self._engine.model.module.named_modules()).get(name) or torch.nn.Identity()
-        with module.register_forward_hook(keep), closing(self._batches(evaluation)) as batches:
-            losses = self._engine.losses(noting(batches))
+        with closing(self._batches(evaluation, rounds=bool(evaluation.output_rows))) as batches:
+            losses = self._engine.losses(noting(batches), Watch(name, keep))
+        are_real = [is_real for is_real, _ in given]
         has_share = len(outputs) == len(are_real) and world.tensor.rank == 0
         own = {world.data.rank: list(zip(outputs, are_real, strict=True))} if has_share else {}
         shares = {rank: share for one in world.everyone.gather(own) for rank, share in one.items()}
@@ -201,13 +207,37 @@ class Evaluator:
 
     def _losses(self, evaluation: Evaluation, most: int | None = None) -> dict[str, float]:
         self._engine.seed(_NO_STEP)
-        with closing(self._batches(evaluation, most)) as batches:
+        with closing(self._batches(evaluation, most, rounds=True)) as batches:
             return self._engine.losses(batches)
 
-    def _batches(self, evaluation: Evaluation, most: int | None = None) -> Generator[RankBatch]:
+    def _batches(
+        self, evaluation: Evaluation, most: int | None = None, rounds: bool = False
+    ) -> Generator[RankBatch]:
+        """Yields at `most` so many batches. With `rounds`, they are rounded if the model replays graphs."""
+        rounds = rounds and self._engine.model.replays_graphs
         indices, size = evaluation.indices, evaluation.global_size
         batches = np.split(indices, range(size, len(indices), size))[:most]
-        return load_batches(self._job, self._world, evaluation.source, batches, evaluation.micro_size)
+        return load_batches(
+            self._job, self._world, evaluation.source, batches, evaluation.micro_size, rounds=rounds
+        )
+
+
+def _real_rows(batch: RankBatch, evaluation: Evaluation) -> Iterator[tuple[bool, int | None]]:
+    """Yields for each micro-batch whether it is real, and how many rows of its outputs are if it is rounded."""
+    for number in range(len(batch.micro_batches)):
+        rows = (
+            len(batch.exact[number][evaluation.output_rows])
+            if batch.exact and evaluation.output_rows
+            else None
+        )
+        yield number < len(batch.micro_batches) - batch.fillers, rows
+
+
+def _on_host(output: T, rows: int | None) -> T:
+    """Returns a copy of the output on the host, without the filler after the first so many rows."""
+    return move_to(
+        HOST, output if rows is None else map_tensors(lambda tensor: tensor[:rows].clone(), output)
+    )
 
 
 def _sharing_logits(model: Any, ranks: Axis) -> AbstractContextManager[object]:

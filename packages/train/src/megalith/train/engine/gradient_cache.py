@@ -16,7 +16,7 @@ from megalith.models import FinalStates
 from megalith.parallel import World
 from megalith.train.engine.loader import RankBatch
 from megalith.train.interfaces.joint_loss import GRADIENT, LOSS
-from megalith.train.model.staged import StagedModel
+from megalith.train.model.staged import StagedModel, Watch
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,16 @@ class GradientCache:
     world: World
     batch: RankBatch
 
-    def evaluate(self) -> dict[str, Tensor]:
-        """Returns this rank's share of the summed loss, without dropout."""
-        outputs = self.model.outputs(self.batch.micro_batches, _head_outputs)
-        return self._loss([found["outputs"] for found in outputs])
+    def evaluate(self, watch: Watch | None = None) -> dict[str, Tensor]:
+        """Returns this rank's share of the summed loss, without dropout. Only the head can be watched."""
+        found = self.model.outputs(
+            self.batch.micro_batches, _head_outputs, replays=bool(self.batch.replayable)
+        )
+        outputs = [one["outputs"] for one in found]
+        if watch and watch.module == "head":
+            for output in outputs:
+                watch.keep(output)
+        return self._loss(outputs)
 
     def train(self, factors: Mapping[str, Tensor], seed: Callable[[int, int], None]) -> dict[str, Tensor]:
         """Does what `StagedModel.run` does with these factors. `seed(stage, micro-batch)` seeds the dropout."""
@@ -44,7 +50,11 @@ class GradientCache:
         outputs: list[Tensor] = []
         if batches[skipped:]:
             first_pass = model.outputs(
-                batches[skipped:], _head_outputs, True, lambda stage, number: seed(stage, number + skipped)
+                batches[skipped:],
+                _head_outputs,
+                True,
+                lambda stage, number: seed(stage, number + skipped),
+                replays=bool(self.batch.replayable),
             )
             outputs = [found["outputs"] for found in first_pass]
         loss: dict[str, Tensor] = {}
@@ -58,7 +68,7 @@ class GradientCache:
             second_pass[0]["readout"] = wait_for_loss
         else:
             loss = self._loss(outputs, gradients)
-        sums = model.run(second_pass, factors, self.batch.fillers, seed)
+        sums = model.run(second_pass, factors, self.batch.fillers, seed, replayed=self.batch.replayable)
         return {name: total for name, total in sums.items() if name != LOSS} | loss
 
     def _loss(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor] = ()) -> dict[str, Tensor]:

@@ -28,7 +28,7 @@ _BATCHES_AHEAD = 2
 
 @dataclass(frozen=True)
 class RankBatch:
-    """One rank's share of a global batch."""
+    """Holds one rank's share of a global batch."""
 
     fillers: int
     """How many of the last micro-batches are there only so that every rank has equally many."""
@@ -42,6 +42,13 @@ class RankBatch:
     """The whole global batch, if its loss depends on all of it."""
     samples: range = range(0)
     """The samples of `joint` whose loss this rank computes."""
+    exact: list[Mapping[str, Any]] = field(default_factory=list)
+    """If the micro-batches are rounded for CUDA graphs, what they were before."""
+
+    @property
+    def replayable(self) -> int:
+        """Returns how many micro-batches are rounded, which is all or none."""
+        return len(self.exact)
 
 
 class _Piece(NamedTuple):
@@ -58,7 +65,10 @@ class _Share(NamedTuple):
     samples: range = range(0)
 
 
-def load_training(job: Job, world: World, batches: Iterable[np.ndarray]) -> Generator[RankBatch]:
+def load_training(
+    job: Job, world: World, batches: Iterable[np.ndarray], rounds: bool = False
+) -> Generator[RankBatch]:
+    """Does what `load_batches` does, for the job's training samples."""
     config = job.config
     return load_batches(
         job,
@@ -67,7 +77,7 @@ def load_training(job: Job, world: World, batches: Iterable[np.ndarray]) -> Gene
         batches,
         config.batch.micro_size,
         config.data.workers,
-        config.hardware.cuda_graphs,
+        rounds,
         is_training=True,
     )
 
@@ -83,7 +93,10 @@ def load_batches(
     *,
     is_training: bool = False,
 ) -> Generator[RankBatch]:
-    """This rank's share of each global batch of sample indices, in order. Close it when leaving early."""
+    """Yields this rank's share of each global batch of sample indices, in order. Close it when leaving early.
+
+    With `rounds`, the micro-batches are rounded for CUDA graphs.
+    """
     shares = _Shares(source, micro_size, world, job.config)
     pieces: Iterator[_Share | Exception] = map(shares.__getitem__, batches)
     if workers:
@@ -119,14 +132,14 @@ def load_batches(
 
 
 class _Shares(Dataset[_Share | Exception]):
-    """The ranks take turns at a global batch's micro-batches."""
+    """Cuts a global batch into micro-batches, which the data-parallel ranks take in turn."""
 
     def __init__(self, source: Samples, micro_size: int, world: World, config: RunConfig) -> None:
         self._source, self._micro_size, self._config = source, micro_size, config
         self._replicas = Axis(world.data.rank, world.data.size)  # A loader process cannot have its group.
 
     def __getitem__(self, indices: np.ndarray) -> _Share | Exception:
-        """A user's error is returned, since a loader process would wrap it in a traceback."""
+        """Returns this rank's share, or a user's error, which a loader process would wrap in a traceback."""
         source, rank, ranks = self._source, self._replicas.rank, self._replicas.size
         count = -(-len(indices) // (self._micro_size * ranks)) * ranks
         try:
@@ -153,13 +166,16 @@ def _unchanged(share: object) -> object:
 
 
 def _prepare(share: _Share, job: Job, rounds: bool, device: torch.device, is_training: bool) -> RankBatch:
+    """Turns a rank's micro-batches into the model's inputs, and counts their terms and their work."""
     spec = job.spec
     batch = RankBatch(
         sum(not piece.samples for piece in share.pieces), joint=share.joint, samples=share.samples
     )
     for piece in share.pieces:
         inputs, counts, work = (spec.prepare if is_training else spec.prepare_evaluation)(piece.batch)
-        inputs = spec.rounded(inputs, job.task.sample_length) if rounds else inputs
+        if rounds:
+            batch.exact.append(inputs)
+            inputs = spec.rounded(inputs, job.task.sample_length)
         if spec.frozen_models:
             round_to = job.task.sample_length if rounds else None
             inputs = {**inputs, **frozen_inputs(spec, piece.batch, is_training, round_to)}

@@ -1,4 +1,4 @@
-"""One rank's life: joining the others, taking the run folder, training, and saying why it could not."""
+"""Runs one rank: it joins the others, takes the run folder, trains, and explains any failure."""
 
 import errno
 import logging
@@ -22,6 +22,7 @@ from megalith.train.engine.agreement import check_shared_folder, other_checkpoin
 from megalith.train.engine.cpu_tuning import tune_cpu
 from megalith.train.engine.engine import Engine
 from megalith.train.engine.evaluation import Evaluator
+from megalith.train.engine.startup_check import check_on_device
 from megalith.train.engine.trainer import Trainer
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.callback import Row
@@ -39,7 +40,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def run_job(job: Job, owns_process: bool) -> Row:
-    """On each rank that is this process's to run or to start."""
+    """Trains on each rank that this process runs or starts, and returns the run's result."""
     devices = job.devices
     if not devices.starts_ranks:
         return run_rank(job, owns_process)
@@ -56,7 +57,7 @@ def run_job(job: Job, owns_process: bool) -> Row:
 
 
 def _run_anew(config: RunConfig, devices: Devices, damaged: tuple[Path, ...], given: Given) -> Row:
-    """A plug-in may hold what cannot be sent, so each rank makes its own."""
+    """Prepares the job again on this rank and runs it, since a plug-in may hold what cannot be pickled."""
     with importable(config):
         return run_rank(_prepare_quietly(config, devices, damaged, given))
 
@@ -93,6 +94,7 @@ def run_rank(job: Job, owns_process: bool = True) -> Row:
 
 
 def _train(job: Job, world: World, owns_process: bool) -> Row:
+    """Builds the engine once the ranks agree on their checkpoint, and then claims the run folder and trains."""
     notes, ranks = [*_waste(job, world)], world.side_channel
     if world.size > 1:
         check_shared_folder(Path(job.config.run_dir), ranks)
@@ -110,6 +112,8 @@ def _train(job: Job, world: World, owns_process: bool) -> Row:
     if owns_process and world.device.type == "cpu":
         tune_cpu(engine.model.module)
     _start_task(job, world, engine)
+    if warning := check_on_device(job, world, engine.model):
+        notes.append(warning)
     world.barrier()  # Every rank has read its weights, so the folder may change.
     with ExitStack() as stack:
         has_steps = job.timeline.last_step > job.progress.step
@@ -118,10 +122,14 @@ def _train(job: Job, world: World, owns_process: bool) -> Row:
         ):
             notes.append(f"What an earlier run left is now in {archive}.")
         world.barrier()
-        callbacks = Callbacks(job, world, engine.model.module)
+        callbacks = Callbacks(job, world, engine.model.lend)
         for note in (*notes, job.describe()):
             callbacks.note(note)
         stack.enter_context(callbacks)
+        if engine.model.replays_graphs and any(world.everyone.gather(engine.model.is_lent)):
+            engine.model.turn_off_graphs()  # So that a callback's hooks see no filler either.
+            if job.config.hardware.cuda_graphs:
+                callbacks.note("Warning: a callback uses the model, so the run goes without CUDA graphs.")
         return Trainer(job, world, engine, stack.enter_context(Store(job, world)), callbacks).run()
 
 
@@ -146,6 +154,7 @@ def _start_task(job: Job, world: World, engine: Engine) -> None:
 
 
 def _waste(job: Job, world: World) -> Iterator[str]:
+    """Yields a warning for idle GPUs, and for sharding that splits nothing."""
     if world.idle_gpus:
         yield (
             f"Warning: {world.idle_gpus} of the {world.idle_gpus + world.size} GPUs that this job sees stay idle. To "

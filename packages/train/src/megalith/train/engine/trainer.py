@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop: it logs each step, validates, saves, and exports the model at the end."""
 
 import math
 import time
@@ -9,16 +9,13 @@ from megalith.parallel import World, load_shards
 from megalith.train.callbacks.calling import Callbacks
 from megalith.train.checkpoint.checkpoints import Checkpoint
 from megalith.train.checkpoint.store import Store
-from megalith.train.config.optimization import ScheduleConfig
 from megalith.train.devices import peak_flops
 from megalith.train.engine.engine import Engine, StepResult
 from megalith.train.engine.evaluation import FP16_OVERFLOW, Evaluator
-from megalith.train.engine.loader import RankBatch, load_training
-from megalith.train.engine.loss_scale import run_scaled
 from megalith.train.engine.signals import StopRequest
+from megalith.train.engine.stepping import Stepper, TakenStep, divides
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.callback import Row
-from megalith.train.optim.schedule import learning_rate, role_schedules
 from megalith.train.preflight.job import Job
 
 _MOST_SKIPS_IN_A_ROW = 50
@@ -26,6 +23,8 @@ _MOST_SKIPS_AT_THE_END = 10
 
 
 class Trainer:
+    """Runs a job from its start or its checkpoint to its end or a pause. Every rank has one."""
+
     def __init__(self, job: Job, world: World, engine: Engine, store: Store, callbacks: Callbacks) -> None:
         self._job, self._world, self._engine, self._callbacks = job, world, engine, callbacks
         self._config, self._progress = job.config, job.progress
@@ -35,7 +34,6 @@ class Trainer:
             # No later validation will replace these scores, which are not those of the final model.
             self._latest = {name: value for name, value in self._latest.items() if not name.startswith("val")}
         self._saved_updates = job.resumed.progress.updates if job.resumed else None
-        self._role_schedules = role_schedules(job.config.schedule, job.config.optimizer)
         self._started = time.monotonic()
         self._peak_flops = (
             None if job.config.precision.dtype == "fp32" else peak_flops(world.device, world.size)
@@ -48,28 +46,16 @@ class Trainer:
             self._start()
         else:
             self._end_short_epoch()
-        loader = load_training(job, self._world, (indices for indices, _ in self._job.batches_ahead()))
-        logging_seconds = 0.0
-        with closing(loader), StopRequest() as request:
-            for batch_indices, next_position in self._job.batches_ahead():
-                lr = self._learning_rate(self._config.schedule, self._config.optimizer.lr)
-                callbacks.call("before_step")
-                began = time.perf_counter()
-                batch = next(loader)
-                waited = time.perf_counter() - began
-                stops = request.signal is not None or self._is_out_of_time()
-                result, loss_scale = self._step(batch, lr, stops)
-                # A step's time includes the logging of the one before it.
-                seconds = time.perf_counter() - began + logging_seconds
-                began = time.perf_counter()
-                validates = job.timeline.validates(
-                    self._config.validation, progress.step + 1, progress.data_position, next_position
-                )
-                self._advance(result, len(batch_indices), next_position)
-                row = self._row(result, lr, loss_scale, len(batch_indices), seconds, waited)
-                self._log_step(row, result)
-                logging_seconds = time.perf_counter() - began
-                if self._after_step(row, result, validates):
+        stepper, request = Stepper(job, self._world, self._engine, callbacks), StopRequest()
+        steps = stepper.steps(lambda: request.signal is not None or self._is_out_of_time())
+        with closing(steps), request:
+            for taken in steps:
+                self._advance(taken.result, taken.step.samples, taken.step.next_position)
+                row = self._row(taken)
+                self._log_step(row, taken.result)
+                with stepper.untimed():
+                    pauses = self._after_step(row, taken.result, taken.step.validates)
+                if pauses:
                     self._store.wait()
                     callbacks.note(f"Paused after step {progress.step}. {self._how_to_resume()}")
                     return self._latest | ({"signal": request.signal} if request.signal else {})
@@ -83,6 +69,7 @@ class Trainer:
         return self._latest
 
     def _start(self) -> None:
+        """Tries the validation out before a new run's first step, and runs all of it if the settings ask."""
         config = self._config
         self._evaluator.try_out(config.validation.sanity_batches)
         metrics = (
@@ -92,7 +79,7 @@ class Trainer:
             self._save({"step": 0, "consumed_samples": 0, **metrics})  # Training may never do better.
 
     def _end_short_epoch(self) -> None:
-        """After a resume at a larger batch size, the rows that an epoch has left may make no batch."""
+        """Ends the epoch if a resume at a larger batch size has left it too few rows for a batch."""
         progress, timeline, validation = self._progress, self._job.timeline, self._config.validation
         batch = next(self._job.batches_ahead(), None)
         if batch is None or timeline.epochs is None or validation.every:
@@ -104,23 +91,8 @@ class Trainer:
         if timeline.validates(validation, progress.step, before, progress.data_position) and not is_scored:
             self._log_evaluation(self._evaluator.evaluate("validation"))
 
-    def _step(self, batch: RankBatch, lr: float, stops: bool) -> tuple[StepResult, float]:
-        """Also returns the loss scale that it took."""
-        progress = self._progress
-        rates = {role: self._learning_rate(*own) for role, own in self._role_schedules.items()}
-        return run_scaled(
-            lambda scale: self._engine.step(batch, progress.step, lr, scale, stops, rates),
-            progress.loss_scale,
-            self._config.precision,
-        )
-
-    def _learning_rate(self, schedule: ScheduleConfig, peak: float) -> float:
-        progress = self._progress
-        elapsed = progress.updates if schedule.unit == "steps" else progress.updated_samples
-        length = self._job.timeline.schedule_length
-        return learning_rate(schedule, peak, length, elapsed, progress.schedule_origin)
-
     def _advance(self, result: StepResult, samples: int, next_position: int) -> None:
+        """Adds a step to the run's progress. A skipped step uses up its samples, but does not move the schedule."""
         progress = self._progress
         progress.step += 1
         progress.consumed_samples += samples
@@ -130,10 +102,10 @@ class Trainer:
             progress.updated_samples += samples
         progress.skips_in_a_row = progress.skips_in_a_row + 1 if result.skipped else 0
 
-    def _row(
-        self, result: StepResult, lr: float, loss_scale: float, samples: int, seconds: float, waited: float
-    ) -> Row:
+    def _row(self, taken: TakenStep) -> Row:
+        """Returns what is logged of a step, once it is part of the progress."""
         job, progress = self._job, self._progress
+        (samples, _, lr, _, waited), result, loss_scale, seconds = taken
         padded, real = job.task.tokens(result.work)
         row: dict[str, Any] = {
             "step": progress.step,
@@ -161,6 +133,7 @@ class Trainer:
         return row
 
     def _log_step(self, row: Row, result: StepResult) -> None:
+        """Shows a step to the callbacks, and writes its row if one is due."""
         self._callbacks.show("on_step", row)
         self._hear_callbacks()
         self._latest |= row
@@ -198,9 +171,9 @@ class Trainer:
         ):
             self._give_up("the last weights give a loss that is not finite")
         pause = not is_last and (
-            is_asked or result.someone_stops or _divides(config.duration.pause_every, step)
+            is_asked or result.someone_stops or divides(config.duration.pause_every, step)
         )
-        save_due = _divides(config.checkpoint.every, step) or (validates and self._saves_on_validation())
+        save_due = divides(config.checkpoint.every, step) or (validates and self._saves_on_validation())
         is_stuck = progress.skips_in_a_row > 1 and progress.updates == self._saved_updates
         if config.checkpoint.enabled and ((save_due and not is_stuck) or is_last or pause):
             self._save(row | metrics)
@@ -224,6 +197,7 @@ class Trainer:
         return minutes is not None and time.monotonic() - self._started > 60 * minutes
 
     def _how_to_resume(self) -> str:
+        """Returns the sentence that tells the user how to go on after a pause."""
         checkpoint = self._config.checkpoint
         if not checkpoint.enabled:
             return "Checkpoints are off, so nothing was saved."
@@ -232,6 +206,7 @@ class Trainer:
         return "The same command resumes."
 
     def _stop_if_hopeless(self, result: StepResult, is_last: bool) -> None:
+        """Raises if so many steps have been skipped that training will not recover."""
         progress, precision = self._progress, self._config.precision
         skips, is_untrained = progress.skips_in_a_row, progress.updates == 0
         is_stuck = skips >= (_MOST_SKIPS_AT_THE_END if is_last else _MOST_SKIPS_IN_A_ROW)
@@ -244,6 +219,7 @@ class Trainer:
             self._give_up(f"the gradients were not finite in {skips} steps in a row")
 
     def _give_up(self, problem: str) -> NoReturn:
+        """Raises an error that names the problem, the newest sound checkpoint and what to change."""
         sound, precision = self._store.give_up(self._progress), self._config.precision
         fixes = ["a lower `optimizer.lr`", "a longer `schedule.warmup`"] if self._progress.updates else []
         if precision.dtype == "fp16":
@@ -289,7 +265,3 @@ class Trainer:
             self._latest |= metrics
             self._callbacks.call("on_row", {"step": self._progress.step, **metrics})
         return metrics
-
-
-def _divides(interval: int | None, step: int) -> bool:
-    return interval is not None and step % interval == 0

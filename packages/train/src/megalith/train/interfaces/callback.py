@@ -21,14 +21,18 @@ class Run:
     config: RunConfig
     rank: int
     """This process's global rank. Only rank 0 should write files."""
-    model: nn.Module
-    """The model, with only this rank's share of the parameters."""
+    _model: Callable[[], nn.Module]
     last_step: int
     note: Callable[[str], None]
     """Shows a line of text, if this is rank 0."""
     _progress: Progress
     wants_stop: bool = False
     wants_pause: bool = False
+
+    @property
+    def model(self) -> nn.Module:
+        """Returns this rank's part of the model. From then on no CUDA graph is replayed, so hooks and changes work."""
+        return self._model()
 
     @property
     def step(self) -> int:
@@ -57,6 +61,8 @@ class Callback(Plugin):
 
     is_optional = False
     """Whether an error in the callback only gives a warning, after which the run goes on without it."""
+    is_passive = False
+    """If true, it only reads what it is shown, so a GPU may begin the next step before `on_step` is called."""
 
     @property
     def name(self) -> str:

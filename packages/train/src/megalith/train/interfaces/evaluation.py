@@ -59,6 +59,9 @@ class Evaluation:
     """The samples to evaluate, each once."""
     watches: str | None = None
     """The name of a module whose outputs are kept while the loss is computed, so that `score` needs no second pass."""
+    output_rows: str | None = None
+    """The model's input that has an entry for each row of what is watched or read. If it is named, those passes may
+    replay CUDA graphs, and the filler rows are cut off."""
     scores_losses = False
     """Whether `score` also returns the mean of each of the model's losses, so that they need no pass of their own."""
 

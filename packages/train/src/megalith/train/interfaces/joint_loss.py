@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megalith.models import FinalStates
+from megalith.models import Filler, FinalStates
 from megalith.train.interfaces.objective import Objective, Positions
 
 LOSS = "task_loss"
@@ -55,6 +55,7 @@ class CachedGradient(Objective):
     """Passes the gradient of a `JointBatch`'s loss into the model. `width` is that of the head's outputs."""
 
     losses = (LOSS,)
+    fillers: Mapping[str, Filler] = {GRADIENT: Filler("rows")}
 
     def __init__(self, width: int) -> None:
         self._width = width

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megalith.models import FinalStates
+from megalith.models import Filler, FinalStates
 
 Positions = tuple[Tensor, Tensor]
 """The sequence and the column of each final state. `values[positions]` gathers from a [batch, length] tensor."""
@@ -26,6 +26,8 @@ class Objective(ABC):
     """The entries of a batch that only it reads. They may hold anything, since the model is not given them."""
     trains_only = False
     """Whether evaluations leave it out, and report the head's own losses. `prepare` must then give some input."""
+    fillers: Mapping[str, Filler] = {}
+    """How those of its inputs grow that must match the filler of a rounded batch. The others stay as they are."""
 
     @abstractmethod
     def prepare(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from megalith.models import Filler, ModelConfig
+from megalith.models import ModelConfig
 from megalith.parallel import Plan
 from megalith.train.config.layout import ParallelConfig
 from megalith.train.config.run import RunConfig
@@ -124,8 +124,8 @@ class ModelSpec(ABC):
     """Whether every pass gives every parameter a gradient, so that the trainer need not look for unused ones."""
     recordable = False
     """Whether CUDA graphs can record its passes: they never read a tensor on the host, and branch only on shapes."""
-    fillers: Mapping[str, Filler] = {}
-    """How each input that a task adds to those of `megalith.models` grows when a batch is rounded."""
+    has_after_step = True
+    """Whether `after_step` does anything. If not, a step's results may be read after the next has begun."""
     frozen_models: Mapping[str, FrozenModel] = {}
     """The models whose outputs this one takes as inputs, by the names of those inputs."""
 
@@ -185,6 +185,5 @@ class ModelSpec(ABC):
             "precision.fp32_residual": config.precision.fp32_residual,
             "precision.half_softmax": config.precision.half_softmax,
             "hardware.attention": config.hardware.attention != "auto",
-            "hardware.cuda_graphs": config.hardware.cuda_graphs,
         }
         return (f"{self.name} has no use for `{key}`; remove it." for key, is_set in wanted.items() if is_set)

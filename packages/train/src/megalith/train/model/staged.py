@@ -1,25 +1,26 @@
-"""One rank's part of a model, and the passes over it."""
+"""Holds one rank's part of a model, and runs its forward and backward passes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megalith.models import FinalStates, Readout
-from megalith.parallel import ParallelModel, Pipeline, World
+from megalith.parallel import ParallelModel, Pipeline, Recomputation, World
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
-from megalith.train.interfaces.spec import Stages
 from megalith.train.interfaces.transform import Site, Transform
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.frozen import frozen_settings, named, own_part, weights_digest
-from megalith.train.model.graphs import GraphedPasses
+from megalith.train.model.graphs import Graphs
 from megalith.train.model.moving import HOST, move_to
+from megalith.train.model.outputs import check_outputs
 from megalith.train.model.partition import shard_limit, stage_blocks
+from megalith.train.model.recordable import has_dropout, uses_graphs
+from megalith.train.model.relay import relaying
 from megalith.train.model.transforms import in_order
 from megalith.train.model.transforms.precision import DTYPES, residual_dtype, weight_dtype
 
@@ -28,8 +29,16 @@ BeforeForward = Callable[[int, int], object]
 """A function that is called before each forward pass, with the numbers of its stage and of its micro-batch."""
 
 
+class Watch(NamedTuple):
+    """Asks for a module's output in each forward pass."""
+
+    module: str
+    keep: Callable[[Any], object]
+    """Is called with the output, on the device. It must copy what it needs."""
+
+
 class StagedModel:
-    """Its weights are undefined until they are loaded. Every rank must call each method."""
+    """Splits a model over the ranks. Its weights must then be loaded. Every rank must call each method."""
 
     def __init__(self, blueprint: Blueprint, config: RunConfig, world: World) -> None:
         self._world, self._spec, self._layout = world, blueprint.spec, blueprint.layout
@@ -47,6 +56,11 @@ class StagedModel:
             name: zeros.shape for name, zeros in layout.statistics.items()
         }
 
+        self.graphs = Graphs(world.device) if uses_graphs(config, blueprint, world.device) else None
+        self.is_plain = False
+        """Whether the transforms' fast kernels are off."""
+        self.is_lent = False
+        """Whether a callback has been given the module."""
         self._transforms = in_order(config, spec, blueprint.transforms)
         site = Site(config, model, layout, world, own, self._pipeline.in_flight())
         for transform in self._transforms:
@@ -66,21 +80,29 @@ class StagedModel:
             constants=blueprint.frozen,
             reduce_dtype=DTYPES[config.precision.reduce_dtype],
             find_unused=not spec.uses_every_parameter,
+            static=self.graphs is not None,
         )
         for transform in self._transforms:
             transform.after_split(site)
-        trained = (parameter for parameter in self.parallel.parameters.values() if parameter.requires_grad)
-        records = config.hardware.cuda_graphs and blueprint.trained_count
-        self._graphs = GraphedPasses(self._run_pipeline, trained) if records else None
         self._is_training: bool | None = None
+        self._drops_out = True
         self.frozen_models = {
             name: _load_frozen(one, config, world) for name, one in blueprint.frozen_models.items()
         }
 
     @property
     def replays_graphs(self) -> bool:
-        """Returns whether training replays CUDA graphs, so that no Python code runs inside its passes."""
-        return self._graphs is not None
+        """Returns whether batches are rounded for CUDA graphs, so that no Python code may run inside the passes."""
+        return self.graphs is not None
+
+    @property
+    def tolerance(self) -> float:
+        """Returns the relative error of the gradient that the transforms allow themselves."""
+        return max(transform.tolerance for transform in self._transforms)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(staged._layout.experts for staged in (self, *self.frozen_models.values()))
 
     def run(
         self,
@@ -88,17 +110,43 @@ class StagedModel:
         factors: Inputs | None = None,
         fillers: int = 0,
         before_forward: BeforeForward | None = None,
+        *,
+        replayed: int = 0,
+        watch: Watch | None = None,
     ) -> dict[str, Tensor]:
-        """This rank's share of each of the model's sums; tensor-parallel peers have the same share.
+        """Returns this rank's share of each of the model's sums. Tensor-parallel peers have the same share.
 
         With `factors`, it trains: the loss terms are multiplied by them, and differentiated. The last `fillers`
-        micro-batches count for nothing.
+        micro-batches count for nothing. The first `replayed` ones are rounded, and may go through CUDA graphs.
         """
-        self._set_training(factors is not None)
-        with torch.set_grad_enabled(factors is not None), self._inside(lambda transform: transform.passes()):
-            if self._graphs and factors:
-                return self._graphs.run(micro_batches, factors, before_forward)
-            return self._run_pipeline(micro_batches, factors, fillers, before_forward)
+        with self._passes(factors is not None), torch.set_grad_enabled(factors is not None):
+            if not (graphs := self._graphs_for(replayed)):
+                with self._watching(watch):
+                    return self._run_pipeline(micro_batches, factors, fillers, before_forward)
+
+            def one_pass(inputs: Inputs, factors: Inputs, reduces: bool = False) -> tuple[Inputs, list[Any]]:
+                seen: list[Any] = []
+                with self._watching(watch and Watch(watch.module, seen.append)):
+                    return self._run_pipeline([inputs], factors or None, reduces=reduces), seen
+
+            kind, real = (
+                (bool(factors), self._is_training, watch and watch.module),
+                len(micro_batches) - fillers,
+            )
+            sums: dict[str, Any] = defaultdict(int)
+            for number, inputs in enumerate(micro_batches if watch else micro_batches[:real]):
+                if before_forward:
+                    before_forward(0, number)
+                if number < replayed:
+                    found, seen = graphs.run(kind, one_pass, inputs=inputs, factors=factors or {})
+                else:
+                    found, seen = one_pass(inputs, factors or {}, reduces=number == real - 1)
+                for name, value in found.items() if number < real else ():
+                    sums[name] = sums[name] + value
+                if watch:
+                    for output in seen:
+                        watch.keep(output)
+            return sums
 
     def outputs(
         self,
@@ -106,22 +154,37 @@ class StagedModel:
         readout: Readout,
         training: bool = False,
         before_forward: BeforeForward | None = None,
+        *,
+        replays: bool = False,
     ) -> list[dict[str, Tensor]]:
         """Returns what `readout` makes of each micro-batch's final states, on the device of every pipeline rank.
 
         The model must be one of Megalith's own. It runs without gradients, and with dropout only if `training`.
+        With `replays`, the micro-batches are rounded, and CUDA graphs may record the readout.
         """
-        found: list[dict[str, Tensor]] = []
 
-        def keep(states: FinalStates, task_inputs: Inputs) -> dict[str, Tensor]:
-            found.append(readout(states, task_inputs))
-            return {}
+        def read(batches: Sequence[Inputs], before: BeforeForward | None) -> list[dict[str, Tensor]]:
+            results: list[dict[str, Tensor]] = []
 
-        self._set_training(training)
-        with torch.no_grad(), self._inside(lambda transform: transform.passes()):
-            self._run_pipeline(
-                [{**inputs, "readout": keep} for inputs in micro_batches], None, 0, before_forward
-            )
+            def keep(states: FinalStates, task_inputs: Inputs) -> dict[str, Tensor]:
+                results.append(readout(states, task_inputs))
+                return {}
+
+            self._run_pipeline([{**inputs, "readout": keep} for inputs in batches], None, 0, before)
+            return results
+
+        with self._passes(training), torch.no_grad():
+            if graphs := self._graphs_for(replays):
+                found = []
+                for number, inputs in enumerate(micro_batches):
+                    if before_forward:
+                        before_forward(0, number)
+                    (own,) = graphs.run(
+                        (readout, training), lambda inputs: read([inputs], None), inputs=inputs
+                    )
+                    found.append({name: value.clone() for name, value in own.items()})
+            else:
+                found = read(micro_batches, before_forward)
         if self._world.pipeline.size == 1:
             return found
         return move_to(self._world.device, self._world.pipeline.gather(move_to(HOST, found))[-1])
@@ -129,13 +192,90 @@ class StagedModel:
     def to_device(self, inputs: Inputs) -> Inputs:
         return move_to(self._world.device, inputs)
 
+    def lend(self) -> nn.Module:
+        """Returns the module for a callback, and ends the replays, which would miss any hook or change of its."""
+        self.is_lent = True
+        if self.graphs:
+            self.graphs.stop()
+        return self.module
+
+    def turn_off_graphs(self) -> None:
+        """Frees the graphs, and has batches no longer rounded. All ranks must do so together."""
+        if self.graphs:
+            self.graphs.stop()
+        self.graphs = None
+
+    @contextmanager
+    def whole(self) -> Iterator[Any]:
+        """Yields the module for an evaluation's own calls, which the ranks of one replica must make alike.
+
+        In a pipeline, only the weights outside the blocks are copied to the ranks that lack them.
+        """
+        self._set_training(False)
+        staging, own, ranks = self._staging, self._pipeline.stages, self._world.pipeline
+        with (
+            relaying(self._layout.blocks, staging, self._stages, own, ranks) if staging else nullcontext(),
+            self.parallel.outside_forward(self._outside_blocks),
+            self._kernels(),
+            self._inside(lambda one: one.inference()),
+        ):
+            yield self.module
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        """Makes even training passes run without dropout."""
+        # A model that has none stays in training mode, so that what is compiled and recorded here serves the run.
+        self._drops_out = not has_dropout(self.module)
+        try:
+            yield
+        finally:
+            if self.graphs and not self._drops_out:
+                self.graphs.clear()
+            self._drops_out = True
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """Runs the plain operators without graphs. They may save more than fast ones, so each block is recomputed."""
+        before, forwards = (
+            (self.graphs, self.is_plain),
+            {block: block.forward for block in self._layout.blocks},
+        )
+        self.graphs, self.is_plain = None, True
+        for block in forwards:
+            Recomputation(block)
+        try:
+            yield
+        finally:
+            self.graphs, self.is_plain = before
+            for block, forward in forwards.items():
+                block.forward = forward
+
+    def _graphs_for(self, wanted: object) -> Graphs | None:
+        """Returns the graphs if they are `wanted` and still on, once the weights that they read are ready."""
+        if not (wanted and self.graphs and self.graphs.is_on):
+            return None
+        for staged in (self, *self.frozen_models.values()):
+            staged.parallel.prepare_step()
+        return self.graphs
+
+    def _watching(self, watch: Watch | None) -> AbstractContextManager[object]:
+        if watch is None or (module := dict(self.module.named_modules()).get(watch.module)) is None:
+            return nullcontext()
+
+        def keep(_: object, __: object, output: Any) -> None:
+            watch.keep(output)
+
+        return module.register_forward_hook(keep)
+
     def _run_pipeline(
         self,
         micro_batches: Sequence[Inputs],
         factors: Inputs | None,
         fillers: int = 0,
         before_forward: BeforeForward | None = None,
+        reduces: bool = True,
     ) -> dict[str, Tensor]:
+        """Does what `run` does, without graphs. With `reduces`, the last backward pass starts the reductions."""
         sums: dict[str, Any] = defaultdict(int)
 
         def forward(stage: int, number: int, received: Inputs) -> tuple[Inputs, Tensor | None]:
@@ -146,7 +286,7 @@ class StagedModel:
             )
             outputs = self._forward(stage, number, inputs)
             if "readout" not in inputs:
-                self._check(outputs)
+                check_outputs(outputs, self._outputs, self._spec, self._staging)
             counts = number < len(micro_batches) - fillers
             for name in outputs.keys() & self._outputs if counts else ():
                 sums[name] += outputs[name].detach().double()
@@ -161,8 +301,10 @@ class StagedModel:
                     found |= named(name, frozen._received_shapes(stage, own))
             return found
 
-        before_backward = None if factors is None else self.parallel.before_backward
-        self._pipeline.run(forward, shapes, len(micro_batches), before_backward)
+        def before_backward(is_last: bool) -> None:
+            self.parallel.before_backward(is_last and reduces)
+
+        self._pipeline.run(forward, shapes, len(micro_batches), None if factors is None else before_backward)
         return sums
 
     def _forward(self, stage: int, number: int, inputs: Inputs) -> Any:
@@ -197,57 +339,19 @@ class StagedModel:
             for name, (rows, *rest) in staging.receives(inputs, self._stages[stage]).items()
         }
 
-    def _check(self, outputs: Any) -> None:
-        """Every rank must sum the same things, and only a pipeline's stages may each lack some."""
-        found = outputs if isinstance(outputs, Mapping) else {"the result": outputs}
-        carried, losses = self._staging.carries if self._staging else (), self._spec.losses
-        shapes = {name: getattr(value, "shape", None) for name, value in found.items() if name not in carried}
-        is_short = not self._staging and any(name not in shapes for name in losses)
-        if is_short or any(self._outputs.get(name, False) != shape for name, shape in shapes.items()):
-            wanted, given = (
-                ", ".join(
-                    f"{name} {'(no tensor)' if shape is None else list(shape)}" for name, shape in one.items()
-                )
-                for one in (self._outputs, shapes)
-            )
-            raise TrainError(
-                f"{self._spec.name} must return a dict of its losses and statistics ({wanted}), but gives {given}."
-            )
-        if (
-            torch.is_grad_enabled()
-            and not self._staging
-            and not any(found[name].requires_grad for name in losses)
-        ):
-            raise TrainError(
-                f"the loss of {self._spec.name} has no gradient; it must follow from trained parameters."
-            )
+    @contextmanager
+    def _passes(self, is_training: bool) -> Iterator[None]:
+        self._set_training(is_training and self._drops_out)
+        with self._kernels(), self._inside(lambda transform: transform.passes()):
+            yield
 
     @contextmanager
-    def whole(self) -> Iterator[Any]:
-        """The model, for calls of an evaluation's own, which the ranks of one replica must make alike.
-
-        Each pipeline rank runs its own blocks, and passes through the others' until their stage's result
-        arrives. Only the embeddings, the head and the like are copied.
-        """
-        blocks, pipeline, staging = self._layout.blocks, self._world.pipeline, self._staging
-        originals = {block: block.forward for block in blocks}
-        for stage, numbers in enumerate(self._stages):
-            for number in numbers:
-                if staging:
-                    own = originals[blocks[number]] if stage in self._pipeline.stages else None
-                    ends_run = number == numbers[-1] or number + 1 == staging.encoder_blocks
-                    share = partial(pipeline.broadcast, source=stage % pipeline.size) if ends_run else None
-                    blocks[number].forward = partial(_relay, staging, own, share)
-        self._set_training(False)
-        try:
-            with (
-                self.parallel.outside_forward(self._outside_blocks),
-                self._inside(lambda one: one.inference()),
-            ):
-                yield self.module
-        finally:
-            for block, forward in originals.items():
-                block.forward = forward
+    def _kernels(self) -> Iterator[None]:
+        """Turns off the fast kernels of this model and its frozen ones, if it `is_plain`."""
+        with ExitStack() as stack:
+            for staged in (self, *self.frozen_models.values()) if self.is_plain else ():
+                stack.enter_context(staged._inside(lambda transform: transform.plain()))
+            yield
 
     def _set_training(self, is_training: bool) -> None:
         if self._is_training != is_training:
@@ -274,17 +378,3 @@ def _load_frozen(blueprint: Blueprint, config: RunConfig, world: World) -> Stage
     staged.parallel.load(weights)
     staged.module.eval()
     return staged
-
-
-def _relay(
-    staging: Stages,
-    forward: Callable[..., Any] | None,
-    share: Callable[[Tensor], Tensor] | None,
-    x: Tensor,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    result = forward(x, *args, **kwargs) if forward else x
-    x = result[0] if isinstance(result, tuple) else result
-    return staging.block_result(share(x.clone()) if share else x)

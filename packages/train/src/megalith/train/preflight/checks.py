@@ -10,6 +10,7 @@ from megalith.train.interfaces.evaluation import Evaluation, Part
 from megalith.train.interfaces.task import Task
 from megalith.train.model.blueprint import Blueprint
 from megalith.train.model.specs.transformer import TransformerSpec
+from megalith.train.preflight.fast_paths import check_graphs
 from megalith.train.preflight.fitting import model_problems, task_problems
 from megalith.train.preflight.layouts import check_layout
 from megalith.train.preflight.metrics import Metric, name_metrics
@@ -45,6 +46,8 @@ def check_model(run: SettledRun, opened: OpenedTask, problems: Problems) -> None
         raise_all(
             [*model_problems(asked, blueprint, run.devices.ranks), *task_problems(asked, task, opened.data)]
         )
+    with problems.noting():
+        check_graphs(run.config, blueprint)
     with problems.noting():
         _check_lora(run.config, blueprint, is_resumed=run.resumed is not None)
 

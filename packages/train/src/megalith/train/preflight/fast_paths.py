@@ -3,6 +3,8 @@
 from megalith.models import missing_tool
 from megalith.train.config.run import HardwareConfig, RunConfig
 from megalith.train.errors import TrainError, raise_all
+from megalith.train.model.blueprint import Blueprint
+from megalith.train.model.recordable import graph_obstacles
 from megalith.train.model.transforms.apex import HOW_TO_INSTALL, has_apex
 from megalith.train.preflight.hardware import Devices
 
@@ -18,6 +20,7 @@ def check_compiler(hardware: HardwareConfig, devices: Devices) -> None:
 
 
 def check_fast_paths(config: RunConfig, devices: Devices) -> None:
+    """Raises if the settings ask for kernels or profiles that these devices cannot have."""
     hardware = config.hardware
     problems = []
     if hardware.kernels == "apex" and not has_apex():
@@ -32,16 +35,12 @@ def check_fast_paths(config: RunConfig, devices: Devices) -> None:
         problems += [
             f"`{name}`, as it is set, needs a GPU; remove it." for name, does in needs_gpu.items() if does
         ]
-    obstacles = {
-        "several ranks": devices.ranks > 1,
-        "`data.reset_attention_mask`": getattr(config.data, "reset_attention_mask", False),
-        "`precision.half_weights`": config.precision.half_weights,
-        "`parallel.sharding`": config.parallel.sharding != "none",
-        "`memory.recompute`": config.memory.recompute != "none",
-        "`memory.offload`": config.memory.offload,
-    }
-    if hardware.cuda_graphs and (found := [name for name, is_there in obstacles.items() if is_there]):
-        problems.append(f"`hardware.cuda_graphs` cannot be used with {' or '.join(found)}; turn it off.")
     if config.log.profile_steps and max(config.log.profile_ranks) >= devices.ranks:
         problems.append(f"`log.profile_ranks` must lie between 0 and {devices.ranks - 1}.")
     raise_all(problems)
+
+
+def check_graphs(config: RunConfig, blueprint: Blueprint) -> None:
+    """Raises if the settings insist on CUDA graphs for a run that cannot be recorded."""
+    if config.hardware.cuda_graphs and (found := [*graph_obstacles(config, blueprint)]):
+        raise TrainError(f"`hardware.cuda_graphs` cannot be used with {' or '.join(found)}; leave it out.")

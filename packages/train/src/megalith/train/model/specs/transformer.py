@@ -43,6 +43,7 @@ class TransformerSpec(ModelSpec):
         self._moe: MoeConfig | None = getattr(config, "moe", None)
         self._has_task = getattr(config, "head", None) is not None
         self._is_adapted = False
+        self.has_after_step = bool(self._moe and self._moe.bias_rate)
         head_losses = ["task_loss"] if self._has_task else ["token_loss", *["z_loss"] * bool(config.z_loss)]
         self.losses = [
             *(objective.losses if objective else head_losses),
@@ -89,7 +90,9 @@ class TransformerSpec(ModelSpec):
         )
 
     def rounded(self, inputs: Mapping[str, Any], sample_length: int) -> Mapping[str, Any]:
-        return models.round_inputs(self.config, inputs, whole_length=sample_length, fillers=self.fillers)
+        """Returns the inputs with filler sequences, for which an objective's own inputs grow as it declares."""
+        fillers = self.objective.fillers if self.objective else {}
+        return models.round_inputs(self.config, inputs, whole_length=sample_length, fillers=fillers)
 
     def layout(self, model: Any) -> Layout:
         """Returns the model's blocks, experts and attention modules, and its plans for each kind of parallelism."""
@@ -159,14 +162,6 @@ class TransformerSpec(ModelSpec):
         """Yields a message for each of the run's other settings that does not suit the model."""
         if getattr(config.optimizer, "centred_norms", False) and self.config.norm == "rmsnorm1p":
             yield "`optimizer.centred_norms` decays weights toward 1, but rmsnorm1p's are centred on 0; turn it off."
-        varying = {
-            "experts": self._moe,
-            "a task's head": self._has_task,
-            "T5": self.config.family == "t5",
-            f"{config.data.kind} data": isinstance(config.data, TableData),
-        }
-        if config.hardware.cuda_graphs and (what := next(filter(varying.get, varying), None)):
-            yield f"`hardware.cuda_graphs` cannot be used with {what}; turn it off."
 
     def describe(self, sample: Mapping[str, np.ndarray], spell: Callable[[np.ndarray], str]) -> Iterator[str]:
         """Yields one row of a batch as lines of text. `spell` turns token ids into text."""

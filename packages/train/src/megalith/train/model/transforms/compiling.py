@@ -32,5 +32,8 @@ class Compile(Transform):
         ):
             yield
 
+    def plain(self) -> AbstractContextManager[object]:
+        return torch.compiler.set_stance("force_eager")
+
     def inference(self) -> AbstractContextManager[object]:
         return torch.compiler.set_stance("force_eager")

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from megalith.indexed_data import RecordWriter
-from megalith.models import EmbeddingConfig, Filler, HeadConfig, ModelConfig
+from megalith.models import EmbeddingConfig, HeadConfig, ModelConfig
 from megalith.train.checkpoint.pretrained import starting_model
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.data import Rows, TrainingData
 from megalith.train.interfaces.evaluation import Evaluation
-from megalith.train.interfaces.joint_loss import GRADIENT, CachedGradient
+from megalith.train.interfaces.joint_loss import CachedGradient
 from megalith.train.interfaces.spec import ModelSpec
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.tasks.embedding.encoder import TextEncoder
@@ -64,9 +64,7 @@ class EmbeddingTask(RetrievalTask):
 
     def model(self) -> ModelSpec:
         """Returns the model with its embedding head."""
-        spec = TransformerSpec(self.model_config, CachedGradient(self._encoder.width))
-        spec.fillers = {GRADIENT: Filler("rows")}
-        return spec
+        return TransformerSpec(self.model_config, CachedGradient(self._encoder.width))
 
     def training_data(self) -> TrainingData:
         """Returns the rows of all training files. Raises if the loss would have nothing to compare."""

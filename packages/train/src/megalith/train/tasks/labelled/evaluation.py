@@ -21,7 +21,7 @@ _MIN_MICRO_BATCHES = 16
 class HeadEvaluation(Evaluation):
     """Logs the loss and the head's metrics on some examples. `stored_format` is the model's `InputFormat`."""
 
-    watches = "head"
+    watches, output_rows = "head", "labels"
 
     def __init__(
         self, processor: Processor, scored: ScoredSet, examples: list[Example], stored_format: str

@@ -56,6 +56,8 @@ class PreferenceObjective(ComparisonObjective):
     rejected one. Attention keeps the two rests apart, so the row gives what two would.
     """
 
+    pair_input = "reference"
+
     def __init__(self, model: ModelConfig, settings: PreferenceLoss) -> None:
         super().__init__(model)
         self.settings = settings

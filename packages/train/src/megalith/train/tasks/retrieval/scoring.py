@@ -66,7 +66,7 @@ class RetrievalEvaluation(Evaluation):
     `setting` is whatever besides the examples decides the scores.
     """
 
-    watches = "head"
+    watches, output_rows = "head", "labels"
 
     def __init__(self, source: Samples, scored: ScoredSet, examples: Sequence[Any], setting: object) -> None:
         digest = digest_of([one[:2] if isinstance(one, ScoredPair) else one for one in examples], setting)

@@ -16,7 +16,7 @@ from megalith.train.tasks.shared.preferences.objective import ComparisonObjectiv
 class RewardObjective(ComparisonObjective):
     """A pair's loss is -log sigmoid(chosen score - rejected score - margin). Each sequence is a row of its own."""
 
-    losses = ("reward_loss",)
+    losses, pair_input = ("reward_loss",), "margins"
 
     def __init__(self, model: ModelConfig, center_weight: float) -> None:
         super().__init__(model)

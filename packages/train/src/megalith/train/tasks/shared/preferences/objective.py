@@ -55,6 +55,8 @@ class ComparisonObjective(Objective):
 
     statistics = dict.fromkeys(("accuracy", "margin", "chosen_reward", "rejected_reward"), torch.zeros(()))
     fields = ("pair_inputs",)
+    pair_input: str
+    """The name of one of its inputs that has a row for each pair."""
 
     def __init__(self, model: ModelConfig) -> None:
         self.model = model

@@ -74,6 +74,7 @@ class ComparisonEvaluation(Evaluation):
         digest = digest_of(samples.sets[0].digest, loss)
         super().__init__(samples, scored.name_if_needed, micro_size=scored.micro_size, digest=digest)
         self._objective, self._predictions_file = objective, scored.predictions_file()
+        self.output_rows = objective.pair_input
 
     def score(self, runner: Runner) -> dict[str, float]:
         """Returns the means of the scores and of the loss's terms."""
