@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from megalith.train import Decoding, Predictor, TrainError, check, convert, evaluate, load_settings
+from megalith.train import Decoding, Predictor, TrainError, check, convert, evaluate, load_settings, train
 from megalith.train.preflight.job import prepare_job
-from tests.support import megalith
+from tests.support import hub, megalith, shared
 from tests.train.labelled import (
     SHORT,
     TINY,
@@ -387,3 +387,44 @@ def test_a_resume_keeps_its_rows(repeated, tmp_path):
     # This is also how a run of an earlier release stands: it has recorded no share.
     run("whole", "data.validation_share=0", "duration.pause_every=2")
     assert_same_run(run("whole"), run("whole unbroken", "data.validation_share=0"), scores=())
+
+
+@pytest.mark.slow
+def test_a_model_trained_on_goemotions_has_the_same_probabilities_in_transformers(tmp_path):
+    import transformers
+
+    folder = shared("data/goemotions")
+    names = (folder / "labels.txt").read_text().split()
+    files = [
+        f"data.train.files={folder}/train-first-17000.tsv",
+        "data.columns.text=0",
+        "data.columns.label=1",
+        "data.label_separator=,",
+    ]
+    start = [
+        f"init_from={hub('sentence-transformers/all-MiniLM-L6-v2')}",
+        "data.kind=classification",
+        f"data.labels={names}",
+    ]
+    short = [
+        "duration.steps=8",
+        "validation.batches=2",
+        "optimizer.lr=5e-4",
+        "precision.dtype=fp32",
+        "hardware.accelerator=cpu",
+    ]
+    train([*start, *files, *short, f"run_dir={tmp_path}/run"])
+    lines = (folder / "test.tsv").read_text(encoding="utf-8").splitlines(keepends=True)[:100]
+    (tmp_path / "test.tsv").write_text("".join(lines), encoding="utf-8")
+    evaluate(tmp_path / "run", tmp_path / "test.tsv", predictions=tmp_path / "rows.jsonl", probabilities=True)
+    rows = read_lines(tmp_path / "rows.jsonl")
+    assert [row["label"] for row in rows] == [
+        [names[int(n)] for n in line.split("\t")[1].split(",")] for line in lines
+    ]
+
+    convert(tmp_path / "run", tmp_path / "hf", to="hf")
+    pipeline = transformers.pipeline("text-classification", tmp_path / "hf", top_k=None, device="cpu")
+    for row, scores in zip(rows, pipeline([row["input"] for row in rows]), strict=True):
+        assert row["class_probabilities"] == pytest.approx(
+            {one["label"]: one["score"] for one in scores}, abs=1e-5
+        )

@@ -11,13 +11,17 @@ from torch import nn
 from torch.nn import functional as F
 
 from megalith.train import (
+    Evaluation,
     FrozenModel,
     ModelSpec,
+    Objective,
     Predictor,
     Prepared,
+    PretrainedSpec,
     Rows,
     Task,
     TrainError,
+    TransformerSpec,
     check,
     convert,
     evaluate,
@@ -28,7 +32,7 @@ from megalith.train.checkpoint.tensors import read_checkpoint_weights
 from megalith.train.preflight.job import prepare_job
 from tests.ranks import on_ranks
 from tests.tokenize.test_chat import TURNS, write_folder
-from tests.train.labelled import WORDS, settings, tune, write_lines, write_sets, write_table
+from tests.train.labelled import SHORT, WORDS, settings, tune, write_lines, write_sets, write_table
 from tests.train.runs import CALM_ADAM, DROPOUT, VOCAB, Run, assert_same_run, layout
 
 slow = pytest.mark.slow
@@ -263,6 +267,18 @@ def test_a_classifier_has_one_result_on_every_layout(sets, classifier, tmp_path,
     assert_same_run(*runs, 2e-5)
 
 
+@pytest.mark.parametrize("more", ["precision.half_weights=true", pytest.param("lora.rank=2", marks=slow)])
+def test_in_bf16_the_teachers_term_is_near_that_in_fp32(run, baseline, more):
+    exact, rough = (
+        baseline("gpt", *taught(baseline, "gpt")),
+        run("gpt", *taught(baseline, "gpt"), "precision.dtype=bf16", more),
+    )
+    assert rough.column("distillation_loss")[0] == pytest.approx(
+        exact.column("distillation_loss")[0], rel=0.03
+    )
+    assert rough.column("distillation_loss")[-1] < rough.column("distillation_loss")[0]
+
+
 def test_a_weight_of_0_is_training_without_a_teacher(run, baseline):
     assert_same_run(
         run("gpt", *taught(baseline, "gpt"), "teacher.weight=0"), baseline("gpt", CALM_ADAM), 1e-5
@@ -379,3 +395,46 @@ def test_a_users_task_can_declare_a_frozen_model(tmp_path):
     train([*own, "hardware.accelerator=cpu", "precision.dtype=fp32", f"run_dir={tmp_path}"], task=Imitation())
     assert Run(tmp_path).column("loss") == [np.mean([(2 * x) ** 2 for x in (1, 2, 3, 4)])]
     assert Run(tmp_path).weights.keys() == {"slope"}
+
+
+class Agreement(Objective):
+    losses = ("distance",)
+
+    def prepare(self, batch, positions):
+        return {}, {"distance": len(positions[0])}
+
+    def __call__(self, states, inputs):
+        return {"distance": (states.head_logits() - inputs["judge"]["logits"]).square().sum()}
+
+
+class Pairs:
+    def __len__(self):
+        return 8
+
+    def batch(self, indices):
+        tokens = np.asarray(indices)[:, None] + np.arange(5, 9)
+        zeros = np.zeros_like(tokens)
+        return {"tokens": tokens, "token_types": zeros, "lengths": 4 + zeros[:, 0], "labels": zeros[:, 0]}
+
+
+class Judged(Task):
+    def model(self):
+        spec = TransformerSpec(self.config.model, Agreement())
+        judge = PretrainedSpec(self.config.init_from, lambda states, _: {"logits": states.head_logits() + 2})
+        spec.frozen_models = {"judge": FrozenModel(judge)}
+        return spec
+
+    def training_data(self):
+        return Rows(Pairs(), self.config)
+
+    def evaluations(self, part):
+        return [Evaluation(Pairs())] if part == "validation" else []
+
+
+def test_a_stored_model_can_be_frozen_for_training_and_validation_on_a_pipeline(classifier, tmp_path):
+    own = [f"init_from={classifier}", *SHORT, "validation.at_start=true", *layout("2 pipeline=2")]
+    with patch("megalith.train.preflight.hardware.launch", on_ranks):
+        train([*own, f"run_dir={tmp_path}"], task=Judged())
+    # At first each of the three logits is the judge's less 2.
+    assert (Run(tmp_path).column("val_loss")[0], Run(tmp_path).column("loss")[0]) == pytest.approx((12, 12))
+    assert Run(tmp_path).column("val_loss")[-1] < 12

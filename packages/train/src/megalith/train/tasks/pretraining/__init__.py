@@ -5,11 +5,14 @@ from megalith.train.config.registry import CommandOption, TaskContents
 CONTENTS = TaskContents(
     settings="settings:IndexedData",
     task="task:PretrainingTask",
-    test_jobs=["perplexity:PerplexityTest", "last_word:LastWordTest"],
+    test_jobs=["perplexity:PerplexityTest", "last_word:LastWordTest", "masked_tokens:MaskedTokenTest"],
     predict_jobs=["predict:TextContinuation", "predict:MaskFilling"],
     test_options=[
         CommandOption(
-            "window", "GPT: the tokens read at once.  [default: its limit, up to 2048]", int, minimum=1
+            "window",
+            "The tokens of a text that are read at once.  [default: the limit, up to 2048; for an encoder, 512]",
+            int,
+            minimum=1,
         )
     ],
 )

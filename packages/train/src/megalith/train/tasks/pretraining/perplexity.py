@@ -55,7 +55,7 @@ class PerplexityTest(TestJob):
         self._documents: list[np.ndarray] = []
         self._words = self._bytes = 0
         for file in request.files:
-            for ids, text in _read_documents(file, model, request):
+            for ids, text in read_documents(file, model.tokenizer, request, model.prompts.before):
                 if len(ids) > 1:
                     self._documents.append(ids)
                     self._words += len(text.split())
@@ -98,12 +98,14 @@ class PerplexityTest(TestJob):
         )
 
 
-def window_length(model: OpenedModel, request: TestRequest) -> int:
-    """Returns how many tokens the model reads at once: --window, or else its limit, up to 2,048."""
+def window_length(
+    model: OpenedModel, request: TestRequest, largest_default: int = _LARGEST_DEFAULT_WINDOW
+) -> int:
+    """Returns how many tokens the model reads at once: --window, or else its limit, up to `largest_default`."""
     limit, window = model.config.position_limit, request.options.get("window")
     if window and limit and window > limit:
         raise TrainError(f"--window ({window}) is above the model's {limit} positions; lower it.")
-    return window or min(limit or _LARGEST_DEFAULT_WINDOW, _LARGEST_DEFAULT_WINDOW)
+    return window or min(limit or largest_default, largest_default)
 
 
 def next_token_batch(rows: Sequence[ScoredTokens]) -> dict[str, np.ndarray]:
@@ -137,9 +139,13 @@ def _window_bounds(length: int, window: int, stride: int) -> Iterator[tuple[int,
         start, first = start + stride, stop
 
 
-def _read_documents(file: str, model: OpenedModel, request: TestRequest) -> Iterator[tuple[np.ndarray, str]]:
-    """Yields the ids and the text of each row of a table, each document of a dataset, or a whole text file."""
-    tokenizer = model.tokenizer
+def read_documents(
+    file: str, tokenizer: Tokenizer, request: TestRequest, before: Sequence[int] = ()
+) -> Iterator[tuple[np.ndarray, str]]:
+    """Yields the ids and the text of each row of a table, each document of a dataset, or a whole text file.
+
+    The ids of a text start with `before`. A dataset's are as it stores them.
+    """
     if not table_format(file) and (request.columns or request.header is not None):
         raise TrainError(f"{file} is no table, and has no columns; leave out --column and --header.")
     if prefix := indexed_prefix(file):
@@ -149,7 +155,7 @@ def _read_documents(file: str, model: OpenedModel, request: TestRequest) -> Iter
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         chunk = texts[start : start + _TEXTS_AT_ONCE]
         for ids, text in zip(tokenizer.encode_batch(chunk), chunk, strict=True):
-            yield np.array([*model.prompts.before, *ids], np.int32), text
+            yield np.array([*before, *ids], np.int32), text
 
 
 def _indexed_documents(dataset: IndexedDataset, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, str]]:
