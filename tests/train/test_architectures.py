@@ -5,13 +5,18 @@ import math
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from megalith import models
+from megalith.tokenize import load_tokenizer, with_special_tokens
 from megalith.train import TrainError, convert, load_settings
 from megalith.train.config.lora import LoraConfig
+from megalith.train.model.specs.flops import step_flops, token_counts
 from megalith.train.model.transforms.lora import Lora
 from tests.models import tiny
 from tests.models.test_transformers_parity import PEERS, twins
+from tests.support import megalith
 from tests.train.runs import CALM_ADAM, assert_same_run, layout
 from tests.train.test_dialects import flags  # noqa: F401
 
@@ -56,7 +61,7 @@ _CASES = [
     *((name, _SPLIT_SEQUENCES, LORA) for name in _MODELS),
     ("deepseek", "2 tensor=2", LORA),
     ("deepseek", "4 tensor=2 expert=2 sharding=optimizer batch.micro_size=2", ()),
-    ("deepseek", "2 tensor=2", ("optimizer.name=muon",)),
+    ("deepseek", "2 tensor=2", ("optimizer.kind=muon",)),
 ]
 
 
@@ -187,3 +192,24 @@ def test_megatrons_flag_for_global_layers(flags, frequency, windows):  # noqa: F
 def test_weights_are_refused_under_another_pattern_of_layers(baseline, refusal):
     start = f"init_from={baseline(*settings('gemma')).folder}/model"
     assert "model.window_pattern is GL" in refusal(*settings("gemma"), start, "model.window_pattern=GL")
+
+
+def test_gemmas_image_token_needs_no_row_in_a_text_model(baseline, run, tmp_path):
+    """The published tokenizers of Gemma 3 270M and 1B have one token more than the models."""
+    trained, base = baseline(*settings("gemma")).folder / "model", tmp_path / "base"
+    convert(trained, base, to="hf")
+    with_special_tokens(load_tokenizer(trained), ["<image_soft_token>"]).save_for_transformers(base)
+    assert megalith("predict", base, "--text", "the", "--max-new-tokens", "2").exit_code == 0
+    tuned = run(*settings("gemma", *LORA), f"init_from={base}", "tokenizer=null")
+    assert tuned.weights["embedding.weight"].equal(models.read_weights(base)["embedding.weight"])
+
+
+@pytest.mark.parametrize("query_rank", [None, 7])
+def test_latent_attention_has_the_flops_that_torch_counts(query_rank):
+    latent = {"query_rank": query_rank, "kv_rank": 5, "key_size": 3, "rotary_size": 4, "value_size": 7}
+    model = tiny.model("gpt", **tiny.LLAMA, latent=latent)
+    tokens = torch.arange(12)[None]
+    batch = {"tokens": tokens, "labels": tokens, "lengths": torch.tensor([12])}
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model.logits(tokens)
+    assert step_flops(model.config, token_counts(batch)) == 3 * counter.get_total_flops()

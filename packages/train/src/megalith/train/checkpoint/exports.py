@@ -50,7 +50,9 @@ def _record_of_run(run_dir: Path) -> ExportRecord | None:
         return None
     if record := ExportRecord.read(run_dir / EXPORT):
         return record
-    content = recover_export_record(run_dir, [checkpoint.path for checkpoint in list_checkpoints(run_dir)])
+    content = recover_export_record(
+        run_dir, [checkpoint.path for checkpoint in list_checkpoints(run_dir)], checksum
+    )
     return ExportRecord(**content) if content else None
 
 

@@ -1,7 +1,7 @@
 """Recognises the config.yaml and the model/ folder of the first release, which marked neither as its own."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,11 +33,13 @@ def is_unedited_without_header(text: str, checkpoints: Sequence[Path]) -> bool:
     return is_written_by_run(flatten(values)) and text == dump_yaml(values)
 
 
-def recover_export_record(run_dir: Path, checkpoints: Sequence[Path]) -> dict[str, Any] | None:
+def recover_export_record(
+    run_dir: Path, checkpoints: Sequence[Path], checksum: Callable[[Path], str]
+) -> dict[str, Any] | None:
     """Returns the content of the export.json that the run's model/ lacks, or None if its step cannot be told.
 
     `checkpoints` are the folders of the run's readable checkpoints, oldest first. The record has the checksums of the
-    tokenizer and prompt files only, which are those of the checkpoint's copies.
+    checkpoint's copies of the tokenizer and prompt files, and that of config.json if it is as the run wrote it.
     """
     records = _read_records(checkpoints)
     if not records or "data" in (newest := [*records.values()][-1]):
@@ -51,10 +53,14 @@ def recover_export_record(run_dir: Path, checkpoints: Sequence[Path]) -> dict[st
     else:
         return None
     checksums = {
-        name: checksum
-        for name, checksum in newest["checksums"].items()
+        name: value
+        for name, value in newest["checksums"].items()
         if not name.endswith((".distcp", ".metadata"))
     }
+    config_file = run_dir / "model" / "config.json"
+    as_written = json.dumps({"megalith_format": 1, "model": newest["config"]["model"]}, indent=2) + "\n"
+    if config_file.read_bytes() == as_written.encode():
+        checksums[config_file.name] = checksum(config_file)
     return {"step": step, "weights_step": weights_step, "identity": {}, "checksums": checksums}
 
 
