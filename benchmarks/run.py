@@ -15,6 +15,7 @@ SCRIPTS = {
         ("contrastive", "contrastive-short", "contrastive-dropout", "encode", "encode-short"),
         ("embeddings.py", True),
     ),
+    "dpo": ("preference.py", True),
     "lora": ("finetuning/lora.py", False),
     "modernbert": ("modernbert.py", True),
     "time-to-loss": ("time_to_loss.py", False),

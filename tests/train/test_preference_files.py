@@ -93,6 +93,11 @@ def test_plain_texts_are_joined_as_they_are(read):
     )
 
 
+def test_dpo_refuses_an_answer_whose_first_token_nothing_comes_before(read):
+    with pytest.raises(TrainError, match=r"line 1: no prompt comes before the answers\. Add one"):
+        read([{"chosen": "yes", "rejected": "no"}], plain_text=True)
+
+
 def test_cutting_keeps_one_prompt_for_both_answers(read):
     rows = [
         {"prompt": "abcdefgh", "chosen": "1234", "rejected": "5"},
@@ -147,7 +152,7 @@ BAD_ROWS = {
     "needs the column\\(s\\) 'rejected'": [{"prompt": "Q", "chosen": "A"}],
     "line 2: 'rejected' is missing": [CHATS["texts"], CHATS["texts"] | {"rejected": None}],
     "line 1: the prompt is empty": [CHATS["texts"] | {"prompt": ""}],
-    "line 1: no prompt comes before": [{"chosen": "yes", "rejected": "no"}],
+    "line 1: no prompt comes .*columns.prompt": [{"post": "Q", "chosen": "yes", "rejected": "no"}],
     "line 1: no question comes before": [{"chosen": [answer("A")], "rejected": [answer("B")]}],
     "line 1: the two answers follow different": [CHATS["implicit"] | {"rejected": [user("R"), answer("B")]}],
     "line 1: an answer does not end with": [CHATS["implicit"] | {"rejected": [QUESTION]}],

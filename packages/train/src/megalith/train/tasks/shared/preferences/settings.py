@@ -28,7 +28,7 @@ class ComparisonColumns(IgnoredColumns):
     """The columns of a table of preferences."""
 
     prompt: str | None = None
-    """The column of prompts; null is `prompt`, `instruction`, `question` or `input`, or else the answers' start."""
+    """The column of prompts; null is `prompt`, `instruction`, `question`, `input` or `query`, or the answers' start."""
     chosen: str | None = None
     """The column of the better answers; null is `chosen` or `chosen_response`."""
     rejected: str | None = None

@@ -23,7 +23,7 @@ from megalith.train.tasks.shared.preferences.settings import ComparisonColumns, 
 from megalith.train.tasks.shared.unread_columns import UnreadColumns
 
 ANSWERS = {"chosen": ("chosen", "chosen_response"), "rejected": ("rejected", "rejected_response")}
-_PROMPTS = (*usual_columns.PROMPT, *usual_columns.MESSAGES)
+_PROMPTS = (*usual_columns.PROMPT, "query", *usual_columns.MESSAGES)
 _ONLY_FOR_CHATS = {
     "system": BESIDE_EITHER["system"],
     "tools": BESIDE_EITHER["tools"],
@@ -165,7 +165,7 @@ class ComparisonTable:
         if all(_is_text(cells[role], turns) for role, turns in zip(ANSWERS, answers, strict=True)):
             texts = [turns[0]["content"] for turns in answers]
             if "prompt" not in cells:
-                return self._plain(_split_texts(where, *texts), cells)
+                return self._plain(self._with_common_start(where, *texts), cells)
             if not prompt:
                 raise TrainError(f"{where}: the prompt is empty. Fill it in, or remove the row.")
             if isinstance(cells["prompt"], str) and len(prompt) == 1 and self._is_plain(prompt, where):
@@ -176,6 +176,17 @@ class ComparisonTable:
         answered = [turn for turns in answers for turn in turns]
         _, messages, tools = with_system_and_tools(prompt + answered, cells, where)
         return Comparison(where, messages[: -len(answered)], answers, tools)
+
+    def _with_common_start(self, where: str, chosen: str, rejected: str) -> Comparison:
+        """Returns a pair of whole texts. Raises if they share no prompt, which is then probably in another column."""
+        pair = _split_texts(where, chosen, rejected)
+        if not (pair.prompt.strip() or self._plain_text or pair.has_empty_answer() or chosen == rejected):
+            plain = "`data.plain_text`=true" if self._is_training else "--plain-text true"
+            raise TrainError(
+                f"{where}: no prompt comes before the answers. Name its column with "
+                f"{column_setting('prompt', 'NAME', self._is_training)}, or add {plain} if there is none."
+            )
+        return pair
 
     def _turns(self, cell: Any, where: str) -> list[Message]:
         """Returns an answer's messages. The cell is a text, a message, or a list of messages."""
