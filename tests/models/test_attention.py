@@ -84,3 +84,15 @@ def test_torch_accepts_the_call_of_its_variable_length_kernel(layout, monkeypatc
     assert [each.shape for each in torch.autograd.grad(output.sum(), leaves)] == [
         each.shape for each in leaves
     ]
+
+
+@pytest.mark.parametrize("bias", ["table", "alibi"])
+def test_a_gpu_gives_position_biases_to_the_triton_kernel(bias, monkeypatch):
+    """test_triton_kernels.py checks the values."""
+    for name in ("has_flash", "has_triton"):
+        monkeypatch.setattr(devices, name, lambda _: True)
+    monkeypatch.setattr("megalith.models.ops.attention.attend_in_rows", None)
+    case = Case([[3, 2], [4]], "documents", causal=True, bias=bias, heads=(4, 2), dropout=0.1)
+    leaves = [leaf.to("meta", torch.bfloat16) for leaf in case.leaves()]
+    gradients = torch.autograd.grad(case.attend(*leaves).sum(), leaves)
+    assert [each.shape for each in gradients] == [each.shape for each in leaves]

@@ -66,7 +66,7 @@ def log_likelihoods(
 
 def _token_scores(*operands: Any) -> Tensor:
     """Returns [tokens, 2]: each label's log-probability, and 1 where another token is likelier."""
-    log_probs, is_argmax = linear_scores(*operands[:5])
+    log_probs, is_argmax = linear_scores(*operands)
     return torch.stack([log_probs, (~is_argmax).float()], dim=1)
 
 

@@ -87,11 +87,12 @@ def _attend_in_groups(
             Packing.from_lengths(torch.tensor(asked), _rounded(max(asked))),
             Packing.from_lengths(torch.tensor(seen), width),
         )
-        own = (torch.cat([part[n] for n in group]) for part in (queries, keys, values))
-        outputs.update(zip(group, attend_in_rows(*own, batch, rule).split(asked), strict=True))
+        query, key, value = (torch.cat([part[n] for n in group]) for part in (queries, keys, values))
+        outputs.update(zip(group, attend_in_rows(query, key, value, batch, rule).split(asked), strict=True))
     return torch.cat(list(outputs.values()))
 
 
 def _rounded(length: int) -> int:
+    """Returns the padded length of the group that a sequence belongs to."""
     step = max(_LENGTH_STEP, (1 << (length - 1).bit_length()) // 8)
     return max(1, -(-length // step)) * step

@@ -86,12 +86,10 @@ class TokenDistillation(Objective):
         given, weight, temperature = inputs[TEACHER], self._settings.weight, self._settings.temperature
         ce_weight, kl_weight = 1 - weight, weight * temperature**2
 
-        def sums(
-            hidden: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor, softmax: Any, *rest: Any
-        ) -> Tensor:
+        def sums(hidden: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor, softmax: Any) -> Tensor:
             operands = given["hidden"], given["weight"], given.get("bias")
             teacher = Teacher(*operands, self._cap, temperature, ce_weight, kl_weight)
-            return linear_distillation(hidden, matrix, bias, labels, softmax, teacher, *rest)
+            return linear_distillation(hidden, matrix, bias, labels, softmax, teacher)
 
         total, _, z_loss, divergence = states.over_vocabulary(sums, summed=True)
         others = {"z_loss": ce_weight * z_loss.detach(), LOSS: kl_weight * divergence.detach()}
@@ -102,9 +100,7 @@ class TokenDistillation(Objective):
         """Returns the operands of the teacher's logits: this context rank's rows, and this tensor rank's tokens."""
         found: dict[str, Tensor] = {}
 
-        def keep(
-            hidden: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor, softmax: Any, *rest: Any
-        ) -> Tensor:
+        def keep(hidden: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor, softmax: Any) -> Tensor:
             if self._known_tokens is not None:
                 ids = torch.arange(len(matrix), device=matrix.device) + (
                     softmax.part.first_id if softmax.part else 0
