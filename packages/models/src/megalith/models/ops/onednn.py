@@ -23,29 +23,33 @@ def onednn_is_faster() -> bool:
     return is_zen5 and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
-def use_fast_cpu_linear(model: nn.Module) -> None:
+def use_fast_cpu_linear(model: nn.Module, *, few_shapes: bool = False) -> None:
     """Makes the model's plain linear layers and its vocabulary head use oneDNN, on the CPUs where that is faster.
 
-    A layer that is split or adapted makes its own products, and is left as it is.
+    A layer that is split or adapted makes its own products, and is left as it is. `few_shapes` is for training in a
+    process where oneDNN keeps all its kernels: the layers then round their rows up, and the head is left as it is.
     """
     if not onednn_is_faster():
         return
     for module in list(model.modules()):
-        if isinstance(softmax := getattr(module, "softmax", None), Softmax):
+        if isinstance(softmax := getattr(module, "softmax", None), Softmax) and not few_shapes:
             vars(module)["softmax"] = softmax._replace(faster_linear=_faster_linear)
         for name, child in module.named_children():
             if type(child) is nn.Linear:
-                module.add_module(name, OneDnnLinear(child))
+                module.add_module(name, OneDnnLinear(child, few_shapes))
 
 
 class OneDnnLinear(nn.Linear):
     """Takes the place of a linear layer, and shares its parameters and hooks."""
 
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, layer: nn.Linear, few_shapes: bool = False) -> None:
         vars(self).update(vars(layer))
+        self.few_shapes = few_shapes
 
     def forward(self, x: Tensor) -> Tensor:
         linear = _faster_linear(x, self.weight)
+        if linear is _linear and self.few_shapes:
+            linear = _linear_of_rounded_rows
         return linear(x.contiguous(), self.weight, self.bias) if linear else super().forward(x)
 
 
@@ -73,7 +77,7 @@ def _linear_of_rounded_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> T
     rows = len(x)
     if not x.is_contiguous() or not (extra := -rows % (1 << max(0, rows.bit_length() - 5))):
         return _linear(x, weight, bias)
-    return onednn_linear(torch.cat([x, x.new_zeros(extra, x.shape[1])]), weight, bias)[:rows]
+    return _linear(torch.cat([x, x.new_zeros(extra, x.shape[1])]), weight, bias)[:rows]
 
 
 def _linear_of_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
