@@ -97,3 +97,10 @@ def test_a_hundred_batches_take_few_sizes(family, rows, mean):
     exact = [prepare_batch(config, tiny.batch(lengths.tolist())).inputs for lengths in drawn]
     assert len({sizes(inputs) for inputs in exact}) > 90
     assert len({sizes(round_inputs(config, inputs)) for inputs in exact}) <= 25
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+@pytest.mark.parametrize("pooling", ["first", "last", "mean", "max"])
+def test_every_pooling_gives_the_same_sums_and_gradients(family, pooling):
+    model = tiny.model(family, head=HeadConfig(kind="regression", pooling=pooling), tie_embeddings=True)
+    assert_rounding_changes_nothing(model, tiny.batch(LENGTHS) | {"labels": torch.tensor([0.5, -1.0, 2.0])})

@@ -54,6 +54,16 @@ def test_a_layer_on_onednn_has_the_plain_layers_derivatives(sizes, has_bias, is_
     assert product.called
 
 
+def test_a_layer_with_few_shapes_pads_its_rows_and_has_the_same_derivatives():
+    layer, x = nn.Linear(5, 7), torch.randn(67, 5)
+    expected = derivatives(copy.deepcopy(layer).double(), x)
+    with onednn_calls() as product:
+        torch.testing.assert_close(
+            derivatives(onednn.OneDnnLinear(layer, True), x), expected, rtol=1e-4, atol=1e-3
+        )
+    assert {size for call in product.call_args_list for size in call.args[0].shape} == {5, 7, 68}
+
+
 def test_what_onednn_cannot_do_or_would_slow_is_left_to_torch():
     layer, x = onednn.OneDnnLinear(nn.Linear(4, 4)), torch.randn(8, 4)
     with onednn_calls(smallest=8 * 4 * 4) as product:

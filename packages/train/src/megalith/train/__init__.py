@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from megalith.train.interfaces.callback import Callback, Run
     from megalith.train.interfaces.data import Order, Portion, Rows, Samples, TrainingData
     from megalith.train.interfaces.evaluation import Evaluation, Runner
+    from megalith.train.interfaces.joint_loss import CachedGradient, JointBatch, JointSamples
     from megalith.train.interfaces.objective import Objective
     from megalith.train.interfaces.optimizer import Optimizer, TrainedParameter
     from megalith.train.interfaces.parts import Parts
@@ -34,11 +35,14 @@ if TYPE_CHECKING:
     from megalith.train.tools.sweeps.running import sweep
 
 __all__ = [
+    "CachedGradient",
     "Callback",
     "DataFile",
     "Decoding",
     "Evaluation",
     "FrozenModel",
+    "JointBatch",
+    "JointSamples",
     "Layout",
     "ModelSpec",
     "Objective",
@@ -102,6 +106,7 @@ _EXPORTS = {
     "interfaces.callback": ("Callback", "Run"),
     "interfaces.data": ("Order", "Portion", "Rows", "Samples", "TrainingData"),
     "interfaces.evaluation": ("Evaluation", "Runner"),
+    "interfaces.joint_loss": ("CachedGradient", "JointBatch", "JointSamples"),
     "interfaces.objective": ("Objective",),
     "interfaces.optimizer": ("Optimizer", "TrainedParameter"),
     "interfaces.parts": ("Parts",),

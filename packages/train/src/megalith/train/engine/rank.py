@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from megalith.models import use_fast_cpu_linear
 from megalith.parallel import World, join_world
 from megalith.train.callbacks.calling import Callbacks
 from megalith.train.callbacks.terminal import Terminal
@@ -111,6 +112,10 @@ def _train(job: Job, world: World, owns_process: bool) -> Row:
     engine = Engine(job, world)
     if owns_process and world.device.type == "cpu":
         tune_cpu(engine.model.module)
+    elif (
+        world.device.type == "cpu" and job.is_built_in
+    ):  # The caller's process, and their own model, stay as they are.
+        use_fast_cpu_linear(engine.model.module, few_shapes=True)
     _start_task(job, world, engine)
     if warning := check_on_device(job, world, engine.model):
         notes.append(warning)
