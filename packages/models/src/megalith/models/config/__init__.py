@@ -1,6 +1,6 @@
 """A model's settings as data. Nothing here imports torch."""
 
-from .families import BertConfig, GptConfig, ModelConfig, T5Config, TransformerConfig
+from .families import BertConfig, GptConfig, ModelConfig, T5Config
 from .layers import LayerDescription, Rotary
 from .marks import unshaped_settings
 from .sections import (
@@ -13,6 +13,7 @@ from .sections import (
     RerankerConfig,
     RotaryScaling,
 )
+from .transformer import TransformerConfig
 
 __all__ = [
     "BertConfig",
