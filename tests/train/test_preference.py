@@ -76,6 +76,15 @@ def test_dpo_starts_at_ln_2_and_follows_the_formula_without_dropout(folder, tune
     assert last["accuracy"] == 1
 
 
+def test_dpo_starts_at_ln_2_in_half_precision_on_shuffled_files(folder, tmp_path):
+    files = f"data.train.files=[{folder}/train.jsonl,{folder}/dev.jsonl]", "data.shuffle=true"
+    run = tune(
+        folder, tmp_path / "run", *files, "precision.dtype=bf16", "lora.rank=2", "checkpoint.enabled=false"
+    )
+    assert run.rows[0]["chosen_reward"] == run.rows[0]["rejected_reward"] == 0
+    assert run.column("loss")[0] == pytest.approx(math.log(2), abs=1e-6)
+
+
 FORMULAS = {
     "data.loss=ipo data.beta=0.5": lambda own, first, n: (lead((own - first) / n) - 1) ** 2,
     "data.loss=ipo data.per_token=false": lambda own, first, n: (lead(own - first) - 5) ** 2,

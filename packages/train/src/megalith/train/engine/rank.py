@@ -142,10 +142,11 @@ def _start_task(job: Job, world: World, engine: Engine) -> None:
     """Lets the task run the model before training. This comes before the run folder changes, since it may refuse."""
 
     def samples_ahead() -> np.ndarray:
-        is_ahead = np.zeros(len(job.samples), bool)
+        is_new, found = np.ones(len(job.samples), bool), [np.zeros(0, np.int64)]
         for indices, _ in job.batches_ahead():
-            is_ahead[indices] = True
-        return np.flatnonzero(is_ahead)
+            found.append(indices[is_new[indices]])
+            is_new[indices] = False
+        return np.concatenate(found)
 
     start = RunStart(
         runner=Evaluator(job, engine, world),

@@ -5,8 +5,9 @@ import json
 import os
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -93,36 +94,47 @@ class Reference:
 
     def complete(
         self,
-        needed: Sequence[tuple[ComparisonSet, np.ndarray]],
+        needed: Sequence[tuple[ComparisonSamples, np.ndarray]],
         objective: PreferenceObjective,
         start: RunStart,
     ) -> None:
-        """Finds the values of the needed pairs that lack them, in the cache or with the run's initial weights.
+        """Finds the values of the needed samples that lack them, in the cache or with the run's initial weights.
 
         Every rank must call this.
         """
-        with ExitStack() as stack:
-            is_checked = is_loaded = False
-            for pairs, numbers in needed:
-                if not len(numbers := numbers[np.isnan(self._of(pairs)[numbers, 0])]):
-                    continue
-                if not is_checked:
-                    self.model, is_checked = start.runner.once(lambda: self._checked_model(pairs)), True  # noqa: B023
-                file = self._cache_file(pairs, numbers, start.ranks)
-                if (values := start.runner.once(lambda: _read_cache(file, len(numbers)))) is None:  # noqa: B023
-                    if not is_loaded:
-                        stack.enter_context(start.initial_weights())
-                        is_loaded = True
-                    values = self._compute(pairs, numbers, objective, start)
-                    start.runner.once(lambda: _write_cache(file, values))  # noqa: B023
-                self._of(pairs)[numbers] = values
+        lacking = [
+            (samples, indices[np.isnan(self._all_of(samples)[indices, 0])]) for samples, indices in needed
+        ]
+        lacking = [(samples, indices) for samples, indices in lacking if len(indices)]
+        if not lacking:
+            return
+        runner, uncached = start.runner, []
+        self.model = runner.once(partial(self._checked_model, _names(lacking[0][0])))
+        for samples, indices in lacking:
+            file = self._cache_file(samples, indices, start.ranks)
+            if (values := runner.once(partial(_read_cache, file, len(indices)))) is None:
+                uncached.append((samples, indices, file))
+            else:
+                self._store(samples, indices, values)
+        with start.initial_weights() if uncached else nullcontext():
+            for samples, indices, file in uncached:
+                self._store(samples, indices, values := self._compute(samples, indices, objective, start))
+                runner.once(partial(_write_cache, file, values))
+
+    def _all_of(self, samples: ComparisonSamples) -> np.ndarray:
+        return np.concatenate([self._of(pairs) for pairs in samples.sets])
+
+    def _store(self, samples: ComparisonSamples, indices: np.ndarray, values: np.ndarray) -> None:
+        owners, numbers = samples.locate(indices)
+        for owner, pairs in enumerate(samples.sets):
+            self._of(pairs)[numbers[owners == owner]] = values[owners == owner]
 
     def _of(self, pairs: ComparisonSet) -> np.ndarray:
         if pairs.digest not in self._known:
             self._known[pairs.digest] = np.full((len(pairs), 2), np.nan, np.float32)
         return self._known[pairs.digest]
 
-    def _checked_model(self, pairs: ComparisonSet) -> ReferenceModel:
+    def _checked_model(self, files: str) -> ReferenceModel:
         """Returns the reference with its digest. Raises if a resumed run's `init_from` is gone or has changed."""
         config = self._config
         problem = "has other weights now" if config.init_from else f"came from `seed`={self.model.seed}"
@@ -135,47 +147,55 @@ class Reference:
             digest, problem = "", "cannot be read any more"
         if self.model.digest not in (None, digest):
             raise TrainError(
-                f"{pairs.file} has pairs that the checkpoint holds no reference for, and the model that the run "
+                f"{files} has pairs that the checkpoint holds no reference for, and the model that the run "
                 f"started from, {config.init_from or 'a random one'}, {problem}. Restore it, or resume with the "
                 "files and the length that the run had."
             )
         return replace(self.model, digest=digest)
 
-    def _cache_file(self, pairs: ComparisonSet, numbers: np.ndarray, ranks: int) -> Path:
+    def _cache_file(self, samples: ComparisonSamples, indices: np.ndarray, ranks: int) -> Path:
         """Returns the entry for these pairs. Its key has all that changes even their rounding, so it changes no run."""
-        config, rows = self._config, hashlib.sha256(numbers.tobytes()).hexdigest()
-        hardware = config.hardware.model_dump(exclude={"timeout_minutes"})
+        config, tokens = self._config, [pairs.digest for pairs in samples.sets]
+        what = self.model.digest, config.model, tokens, hashlib.sha256(indices.tobytes()).hexdigest()
         device = torch.cuda.get_device_name() if torch.cuda.is_initialized() else "cpu"
-        how = config.precision, config.parallel, config.batch, config.lora is None, hardware, device, ranks
-        key = digest_of(
-            self.model.digest, config.model, pairs.digest, rows, how, torch.__version__, code_digest()
-        )
-        folder = getattr(config.data, "cache_dir", None)
-        return (
-            Path(folder).expanduser() if folder else user_cache("references")
-        ) / f"reference-{key}.safetensors"
+        where = config.hardware.model_dump(exclude={"timeout_minutes"}), device, ranks, torch.__version__
+        how = config.precision, config.parallel, config.batch, config.lora is None, code_digest()
+        chosen = getattr(config.data, "cache_dir", None)
+        folder = Path(chosen).expanduser() if chosen else user_cache("references")
+        return folder / f"reference-{digest_of(what, where, how)}.safetensors"
 
     def _compute(
-        self, pairs: ComparisonSet, numbers: np.ndarray, objective: PreferenceObjective, start: RunStart
+        self, samples: ComparisonSamples, indices: np.ndarray, objective: PreferenceObjective, start: RunStart
     ) -> np.ndarray:
-        """Returns the engine's log-probabilities of these pairs. Every rank must call this."""
-        start.note(f"Computing the reference's log-probabilities of {len(numbers):,} pairs of {pairs.file}.")
-        micro_size, global_size = self._config.batch.micro_size, self._config.batch.global_size or 1
-        results, noted = [], time.monotonic()
-        for first in range(0, len(numbers), step := _BATCHES_AT_ONCE * global_size):
-            part = Evaluation(ComparisonSamples([pairs]), micro_size=micro_size, global_size=global_size)
-            part.indices = numbers[first : first + step]
-            results += start.runner.read(part, objective.log_probs)
+        """Returns the engine's log-probabilities of these pairs. Every rank must call this.
+
+        The micro-batches are those of training, so that the first step rounds alike even in half precision.
+        """
+        start.note(
+            f"Computing the reference's log-probabilities of {len(indices):,} pairs of {_names(samples)}."
+        )
+        batch, results, noted = self._config.batch, [], time.monotonic()
+        part = Evaluation(
+            samples, micro_size=batch.micro_size, global_size=batch.global_size or batch.micro_size
+        )
+        for first in range(0, len(indices), step := _BATCHES_AT_ONCE * part.global_size):
             if time.monotonic() - noted > _SECONDS_BETWEEN_NOTES:
-                start.note(f"  {first + len(part.indices):,} of {len(numbers):,} pairs")
+                start.note(f"  {first:,} are done.")
                 noted = time.monotonic()
+            part.indices = indices[first : first + step]
+            results += start.runner.read(part, objective.log_probs)
         values = joined(results)["log_probs"].numpy()
-        if not (is_finite := np.isfinite(values).all(1)).all():
+        if len(bad := indices[~np.isfinite(values).all(1)]):
+            owners, numbers = samples.locate(bad)
             raise TrainError(
-                f"{pairs.place(numbers[is_finite.argmin()])}: the model that the run starts from gives this pair no "
+                f"{samples.sets[owners[0]].place(numbers[0])}: the model that the run starts from gives this pair no "
                 "finite log-probability. Use a wider `precision.dtype`, or a model that has not diverged."
             )
         return values
+
+
+def _names(samples: ComparisonSamples) -> str:
+    return ", ".join(pairs.file for pairs in samples.sets)
 
 
 def _absolute(name: str | None) -> str | None:

@@ -55,12 +55,11 @@ class PreferenceTask(ComparisonTask):
             return
         rows, total = start.samples_ahead(), len(self.samples)
         if not self.resumed and total <= max(_FEW_PAIRS, 2 * len(rows)):
-            rows = np.arange(total)
-        owners, numbers = self.samples.locate(rows)
-        needed = [(pairs, numbers[owners == owner]) for owner, pairs in enumerate(self.samples.sets)]
+            rows = np.concatenate([rows, np.setdiff1d(np.arange(total), rows)])
+        needed = [(self.samples, rows)]
         for evaluation in start.evaluations:
             assert isinstance(evaluation.source, ComparisonSamples)
-            needed.append((evaluation.source.sets[0], evaluation.indices))
+            needed.append((evaluation.source, evaluation.indices))
         self._reference.complete(needed, self.objective, start)
 
     def save_state(self, folder: Path) -> None:
