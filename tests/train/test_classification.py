@@ -141,6 +141,14 @@ def test_a_resumed_multi_label_run_is_the_unbroken_one(multi, several, tmp_path)
     assert_same_run(run, multi, scores=("validation_threshold", "test_micro_f1"))
 
 
+def test_an_adapter_keeps_its_labels_and_its_threshold(multi, several, tmp_path):
+    convert(multi.folder, tmp_path / "base", to="hf")
+    run = tune(tmp_path / "run", several, "classification", f"init_from={tmp_path}/base", "lora.rank=2")
+    convert(run.folder, tmp_path / "adapter", to="peft")
+    ours, reopened = (Predictor(source).model.config.head for source in (run.folder, tmp_path / "adapter"))
+    assert reopened == ours and ours.threshold == run.column("validation_threshold")[-1] != 0.5
+
+
 def test_a_threshold_of_the_users_own(multi, several, tmp_path):
     predictor = Predictor(multi.folder)
     assert predictor.predict([WORDS[0]], threshold=1e-6) == [NAMES]
@@ -374,6 +382,13 @@ def test_a_share_is_held_out_with_no_text_on_both_sides(repeated):
     assert f"{len(held)} of the 300 rows of {repeated} are held out" in outcome(repeated)
     for override in ("data.validation_share=0", "validation.batches=0", f"data.validation.files={repeated}"):
         assert len(sides(repeated, override)[0]) == 300
+
+
+def test_a_cached_file_gives_the_same_sides(several, tmp_path, monkeypatch):
+    more = (several / "train.classes.csv", "data.validation_share=0.3", f"data.cache_dir={tmp_path}")
+    expected = sides(*more)
+    monkeypatch.setattr("megalith.indexed_data.indexed.records._SMALLEST_CACHED", 1)
+    assert sides(*more) == sides(*more) == expected and len(expected) == 2 and any(tmp_path.iterdir())
 
 
 def test_a_resume_keeps_its_rows(repeated, tmp_path):

@@ -25,7 +25,7 @@ class Objective(ABC):
     fields: Collection[str] = ()
     """The entries of a batch that only it reads. They may hold anything, since the model is not given them."""
     trains_only = False
-    """Whether evaluations leave it out, and report the head's own losses. `prepare` must then give some input."""
+    """Whether evaluations leave it out, and report the head's own losses. In training it must then have an input."""
     fillers: Mapping[str, Filler] = {}
     """How those of its inputs grow that must match the filler of a rounded batch. The others stay as they are."""
 

@@ -47,7 +47,7 @@ def own_part(name: str, values: Mapping[str, T]) -> dict[str, T]:
 
 def frozen_inputs(spec: ModelSpec, batch: Any, is_training: bool, round_to: int | None) -> dict[str, Any]:
     """Returns a micro-batch's inputs for the spec's frozen models. `round_to` is as in `ModelSpec.rounded`."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, frozen in spec.frozen_models.items():
         if is_training or not frozen.trains_only:
             inputs = frozen.spec.prepare(batch).inputs

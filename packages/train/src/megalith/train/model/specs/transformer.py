@@ -32,7 +32,7 @@ class TransformerSpec(ModelSpec):
     """
 
     config: ModelConfig
-    regularisers = ("balance_loss", "z_loss")
+    regularisers: Sequence[str] = ("balance_loss", "z_loss")
     work = WORK
     needs_autocast = False
     uses_every_parameter = True

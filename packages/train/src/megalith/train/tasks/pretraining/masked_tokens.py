@@ -90,9 +90,7 @@ def fixed_mask(ids: np.ndarray) -> np.ndarray:
 
 
 def _loss_and_hits(states: FinalStates, _: Mapping[str, Any]) -> dict[str, Tensor]:
-    def sums(
-        hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, softmax: Any, *_: Any
-    ) -> Tensor:
+    def sums(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, softmax: Any) -> Tensor:
         log_probs, is_argmax = linear_scores(hidden, weight, bias, labels, softmax)
         return torch.stack([-log_probs.sum(), (is_argmax & (labels >= 0)).sum()])
 
