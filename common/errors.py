@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class FormatError(ValueError):
-    """A file cannot be read, or is not in the expected form. No package lets this error reach its callers."""
+    """A file or a variable is unreadable or not in the expected form. No package lets this error reach its callers."""
 
 
 @contextmanager

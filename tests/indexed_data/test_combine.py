@@ -12,6 +12,7 @@ from megalith.indexed_data import (
     split_ranges,
     temperature_probabilities,
 )
+from megalith.indexed_data.samples.splits import normalised
 from tests.indexed_data.samples import as_lists, everything
 from tests.support import golden
 
@@ -111,3 +112,17 @@ def test_rows_of_unequal_width_are_padded():
 def test_bad_combinations_are_refused(make, message):
     with pytest.raises(DataError, match=message):
         make()
+
+
+@pytest.mark.parametrize("kind", ["equal", "alike", "uneven"])
+def test_a_blend_of_many_sources_has_the_order_of_the_plain_rule(tmp_path, kind):
+    rng = np.random.default_rng(0)
+    weights = {"equal": np.ones(600), "alike": rng.uniform(1, 1.1, 600), "uneven": rng.pareto(1, 600) + 1e-3}[
+        kind
+    ]
+    shares, taken, expected = np.array(normalised(weights.tolist(), "weights")), np.zeros(600), []
+    for position in range(5000):
+        expected.append(int(np.argmax(shares * max(position, 1) - taken)))
+        taken[expected[-1]] += 1
+    blend = Blend([range(9)] * 600, weights.tolist(), 5000, cache_dir=tmp_path)
+    assert blend.locate(np.arange(5000))[0].tolist() == expected

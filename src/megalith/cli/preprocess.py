@@ -54,8 +54,14 @@ def _foreign(*flags: str, reason: str, refused: bool = False, **settings: Any) -
     help="Store line breaks with the sentence before them, not the one after.",
 )
 @allow_special_option
+@click.option("--dedup", is_flag=True, help="Keep only the first of documents with the same text.")
 @click.option(
-    "--workers", type=click.IntRange(1, 1024), help="Processes to use.  [default: one a core, up to 16]"
+    "--workers",
+    type=click.IntRange(1, 1024),
+    help="Processes to use on each rank.  [default: one a core, up to 16]",
+)
+@click.option(
+    "--alone", is_flag=True, help="Do all the work in this process, although a launcher started several."
 )
 @click.option(
     "--progress-interval",
@@ -111,7 +117,9 @@ def command(
     language: str | None,
     keep_newlines: bool,
     allow_special: bool | None,
+    dedup: bool,
     workers: int | None,
+    alone: bool,
     progress_interval: float,
     dataset_impl: str,
 ) -> None:
@@ -122,6 +130,9 @@ def command(
                    --tokenizer-type BertWordPieceLowerCase --split-sentences
     For GPT:   megalith preprocess --input 'web/*.jsonl.zst' --output-prefix web \\
                    --tokenizer-type GPT2BPETokenizer --append-eod
+
+    Under torchrun, srun or mpirun, the ranks share the work. After a failure, the same command goes on from the parts
+    that were finished.
     """
     from megalith import indexed_data, tokenize
 
@@ -144,6 +155,9 @@ def command(
         append_eod,
         tokenizer.behaviour,
     )
+    rank, ranks, _, ranks_here, _ = (0, 1, 0, 1, False) if alone else indexed_data.launched_process()
+    # A launcher may have given this rank cores of its own, or left it all of the machine's.
+    cores = max(1, min(_usable_cores(), (os.cpu_count() or 1) // ranks_here))
     with show_progress("Preprocessing", "bytes", progress_interval) as progress:
         written = indexed_data.preprocess(
             inputs,
@@ -156,10 +170,14 @@ def command(
             split_sentences=splitter if split_sentences else None,
             tokenizer_record=record,
             markers=tokenizer.special_spellings if allow_special is None else (),
-            workers=workers or min(_usable_cores(), 16),
-            progress=progress,
+            dedup=dedup,
+            workers=workers or min(cores, 16),
+            rank=rank,
+            ranks=ranks,
+            resume_key=repr((allow_special, language, keep_newlines)),
+            progress=progress if rank == 0 else None,
         )
-    for prefix, documents, sequences, tokens in written:
+    for prefix, documents, sequences, tokens in written if rank == 0 else ():
         click.echo(
             f"Wrote {prefix}.bin and .idx: "
             f"{documents:,} documents, {sequences:,} sequences, {tokens:,} tokens"

@@ -47,10 +47,10 @@ def train(
     megalith tokenizer train --input corpus.jsonl --output vocabulary \\
         --tokenizer-type BertWordPieceLowerCase --vocab-size 30000
     """
-    from megalith.indexed_data import find_files, read_documents
+    from megalith.indexed_data import find_files, is_url, read_documents
     from megalith.tokenize import check_destination, train_tokenizer
 
-    check_destination(output, find_files(inputs))
+    check_destination(output, find_files(name for name in inputs if not is_url(name)))
     with show_progress("Reading", "bytes") as progress:
         texts = read_documents(
             inputs, json_keys=json_keys, input_format=input_format, progress=progress, whole=False

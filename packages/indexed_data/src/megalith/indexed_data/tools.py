@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from megalith.indexed_data.duplicates.documents import Documents, count_duplicates
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.hdf5.folder import Hdf5Samples, shard_records
 from megalith.indexed_data.indexed.dataset import IndexedDataset
+from megalith.indexed_data.indexed.finding import find_datasets
 from megalith.indexed_data.indexed.token_ids import check_ids, windows
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord
 from megalith.indexed_data.indexed.writer import IndexedDatasetWriter
@@ -25,14 +27,16 @@ _TOKENS_AT_ONCE = 1 << 20
 
 
 def _open(path: StrPath, vocab_size: int | None) -> IndexedDataset | Hdf5Samples:
-    path = Path(path).expanduser()
-    return Hdf5Samples(path, vocab_size=vocab_size) if _names_shards(path) else IndexedDataset(path)
+    if _names_shards(path):
+        return Hdf5Samples(Path(path).expanduser(), vocab_size=vocab_size)
+    return IndexedDataset(path)
 
 
-def _names_shards(path: Path) -> bool:
+def _names_shards(name: StrPath) -> bool:
     """Returns whether a path is an HDF5 shard or a folder of them, and not the prefix of an indexed dataset."""
     import h5py
 
+    path = Path(name).expanduser()
     is_folder_of_shards = path.is_dir() and not any(path.glob("*.idx"))
     is_shard = path.suffix in (".h5", ".hdf5") or (path.is_file() and h5py.is_hdf5(path))
     return (is_folder_of_shards or is_shard) and not Path(f"{path}.idx").exists()
@@ -40,8 +44,9 @@ def _names_shards(path: Path) -> bool:
 
 def tokenizer_records(path: StrPath) -> Iterable[TokenizerRecord | None]:
     """Returns the tokenizer record of an indexed dataset, or that of each HDF5 shard."""
-    path = Path(path).expanduser()
-    return shard_records(path) if _names_shards(path) else [IndexedDataset(path).tokenizer_record]
+    if _names_shards(path):
+        return shard_records(Path(path).expanduser())
+    return [IndexedDataset(path).tokenizer_record]
 
 
 def _batches(shards: Hdf5Samples, limit: int | None = None) -> Iterator[Batch]:
@@ -80,6 +85,7 @@ def inspect_dataset(path: StrPath, *, samples: int = 0, vocab_size: int | None =
 
     The token statistics cover all of a small dataset and a bounded part of a large one.
     `unigram_entropy` is in nats: the loss of a model that knows only how common each token is.
+    `duplicate_documents` counts all those with the same tokens as an earlier one.
     With `vocab_size`, samples that the vocabulary could not decode are an error.
     """
     data = _open(path, vocab_size)
@@ -96,7 +102,9 @@ def inspect_dataset(path: StrPath, *, samples: int = 0, vocab_size: int | None =
         }
     check_ids(data, data.token_range(range(len(shown))), vocab_size, limit=None)
     stretches = windows(range(data.num_tokens), _STATISTICS_TOKENS)
-    record = data.tokenizer_record
+    record, by_sequence = data.tokenizer_record, data.ends_no_documents
+    documents = Documents(data, range(len(data) if by_sequence else data.num_documents), by_sequence)
+    duplicates = count_duplicates(documents)
     return {
         "format": data.format,
         "dtype": data.dtype.name,
@@ -105,6 +113,8 @@ def inspect_dataset(path: StrPath, *, samples: int = 0, vocab_size: int | None =
         "tokenizer_fingerprint": record and record.fingerprint,
         "append_eod": record and record.append_eod,
         "documents": data.num_documents,
+        "duplicate_documents": duplicates,
+        "duplicate_share": duplicates / max(1, len(documents.numbers)),
         "sequences": len(data),
         "tokens": data.num_tokens,
         "mean_sequence_length": data.num_tokens / max(1, len(data)),
@@ -137,7 +147,8 @@ def verify_dataset(
 
 def merge_datasets(prefixes: Sequence[StrPath], output_prefix: StrPath) -> IndexedDataset:
     """Joins datasets in order into one in the mmap format, with a dtype that holds the ids of all."""
-    datasets = [IndexedDataset(p) for p in ([prefixes] if isinstance(prefixes, str | Path) else prefixes)]
+    names = [prefixes] if isinstance(prefixes, str | Path) else prefixes
+    datasets = [IndexedDataset(prefix) for name in names for prefix in find_datasets(name)]
     if not datasets:
         raise DataError("There is nothing to merge. Name at least one dataset.")
     output = Path(output_prefix).expanduser()

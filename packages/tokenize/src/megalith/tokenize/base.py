@@ -151,7 +151,14 @@ class Tokenizer(ABC):
 
         It is the same however the vocabulary was loaded, and whichever sentinels or NeMo special tokens follow it.
         """
-        return digests.fingerprint(self)
+        return digests.fingerprint(self, self.vocab_size)
+
+    def extends(self, fingerprint: str, vocab_size: int) -> bool:
+        """Returns whether this is the tokenizer of that fingerprint and size, with special tokens added at its end."""
+        specials = self._specials()
+        added = range(vocab_size, self.vocab_size)
+        are_special = bool(added) and all(self.id_to_token(token) in specials for token in added)
+        return are_special and digests.fingerprint(self, vocab_size) == fingerprint
 
     @cached_property
     def behaviour(self) -> str:

@@ -25,9 +25,9 @@ _WORDS = (
 RULE_PROBES = [" ".join(left + gap + right for right in _WORDS) for left in _WORDS for gap in _GAPS]
 
 
-def fingerprint(tokenizer: "Tokenizer") -> str:
-    """Returns a digest of the vocabulary and of the ids of some sample texts."""
-    tokens = [tokenizer.id_to_token(i) or "" for i in range(tokenizer.vocab_size)]
+def fingerprint(tokenizer: "Tokenizer", size: int) -> str:
+    """Returns a digest of the first `size` tokens of the vocabulary, and of the ids of some sample texts."""
+    tokens = [tokenizer.id_to_token(i) or "" for i in range(size)]
     while tokens and _ADDITION.fullmatch(tokens[-1]):
         tokens.pop()
     words = re.findall("[A-Za-z]{1,20}", " ".join(tokens[:: len(tokens) // 200 + 1]))

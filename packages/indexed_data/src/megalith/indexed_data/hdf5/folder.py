@@ -18,7 +18,8 @@ from megalith.indexed_data.hdf5.shard import (
     to_batch,
     write_columns,
 )
-from megalith.indexed_data.indexed.token_ids import STARTUP_TOKENS, first_invalid_id, invalid_id_error
+from megalith.indexed_data.indexed.dataset import STARTUP_TOKENS
+from megalith.indexed_data.indexed.token_ids import first_invalid_id, invalid_id_error
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord
 from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.source import (

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,8 @@ import numpy as np
 
 from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.paths import StrPath
+from megalith.indexed_data.paths import StrPath, user_cache
+from megalith.indexed_data.storage.files import LocalFile
 
 logger = logging.getLogger(__name__)
 
@@ -75,19 +75,20 @@ def cached(
     return CachedArrays(arrays, None)
 
 
-def user_cache(name: str) -> Path:
-    """Returns the folder of that name in the user's cache."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "megalith" / name
-
-
 def _default_folders(beside: Path | None) -> list[Path]:
     user = user_cache("indices")
     return [beside / "megalith-indices", user] if beside else [user]
 
 
 def _load(entry: Path, names: Sequence[str]) -> CachedArrays:
-    arrays = {name: np.asarray(np.lib.format.open_memmap(entry / f"{name}.npy", "r")) for name in names}
-    return CachedArrays(arrays, entry)
+    return CachedArrays({name: map_array(entry / f"{name}.npy") for name in names}, entry)
+
+
+def map_array(path: Path) -> np.ndarray:
+    """Returns a read-only view of the array in an .npy file. It keeps no descriptor open, as NumPy's would."""
+    view = np.lib.format.open_memmap(path, "r")
+    data = LocalFile(path).mapped()[view.offset :]
+    return np.frombuffer(data, view.dtype, view.size).reshape(view.shape)
 
 
 def _remove_if_damaged(entry: Path, names: Sequence[str]) -> None:

@@ -1,9 +1,7 @@
-"""Finds, parses and checks the .idx file of a dataset, in either format."""
+"""Parses and checks the .idx file of a dataset, in either format."""
 
-import difflib
 import struct
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
@@ -17,7 +15,6 @@ from megalith.indexed_data.indexed.layout import (
     MMAP_MAGIC,
     VERSION,
 )
-from megalith.indexed_data.paths import StrPath
 
 REMAKE_ADVICE = "Copy the .bin and the .idx again, or run `megalith preprocess` again."
 _CHUNK = 1 << 16
@@ -35,41 +32,8 @@ class Index:
     document_index: np.ndarray
 
 
-def find_prefix(given: StrPath) -> Path:
-    """Returns the prefix of an existing dataset. The name of either of its files is taken for that prefix."""
-    prefix = Path(given).expanduser()
-    if prefix.suffix in (".bin", ".idx") and not Path(f"{prefix}.idx").exists():
-        prefix = prefix.with_suffix("")
-    missing = [suffix for suffix in (".bin", ".idx") if not Path(f"{prefix}{suffix}").is_file()]
-    if len(missing) == 1:
-        raise DataError(
-            f"{prefix}{missing[0]} is missing, and a dataset needs both its files. {REMAKE_ADVICE}"
-        )
-    if missing:
-        raise DataError(f"There is no dataset at {prefix} (no {prefix}.bin and .idx). {_suggest(prefix)}")
-    return prefix
-
-
-def _suggest(prefix: Path) -> str:
-    """Returns advice for a prefix that names no dataset, with any similar prefixes in its folder."""
-    folder, name = (prefix, "") if prefix.is_dir() else (prefix.parent, prefix.name)
-    present = sorted(path.stem for path in folder.glob("*.idx"))
-    near = [stem for stem in present if stem.startswith(name)] or difflib.get_close_matches(name, present)
-    if near:
-        return f"Did you mean {' or '.join(str(folder / stem) for stem in near[:4])}?"
-    return "Give the files' path without .bin or .idx; `megalith preprocess` makes them from text."
-
-
-def map_file(path: Path) -> np.ndarray:
-    """Returns a read-only view of a file's bytes."""
-    if path.stat().st_size == 0:  # An empty file cannot be mapped.
-        return np.frombuffer(b"", np.uint8)
-    return np.asarray(np.memmap(path, mode="r"))
-
-
-def read_index(path: Path) -> Index:
-    """Maps an index. Its counts are compared with the file's size before anything is built on them."""
-    raw = map_file(path)
+def read_index(path: str, raw: np.ndarray) -> Index:
+    """Parses the bytes of the index at `path`. Its counts are compared with their number before anything is built."""
     start = raw[:64].tobytes()
     if start.startswith(MMAP_MAGIC):
         dtype, (count, entries) = _read_header(path, raw, MMAP_HEADER)
@@ -88,7 +52,7 @@ def read_index(path: Path) -> Index:
     raise DataError(f"{path} is not a Megatron index: it starts with {start[:9]!r}. {REMAKE_ADVICE}")
 
 
-def _read_header(path: Path, raw: np.ndarray, header: struct.Struct) -> tuple[np.dtype, list[int]]:
+def _read_header(path: str, raw: np.ndarray, header: struct.Struct) -> tuple[np.dtype, list[int]]:
     """Checks an index's header, and returns the tokens' dtype and the header's counts."""
     if len(raw) < header.size:
         raise DataError(f"{path} is truncated: its {len(raw)} bytes end inside the header. {REMAKE_ADVICE}")
@@ -101,7 +65,7 @@ def _read_header(path: Path, raw: np.ndarray, header: struct.Struct) -> tuple[np
 
 
 def _read_arrays(
-    path: Path, raw: np.ndarray, start: int, columns: list[tuple[str, int]], optional_bytes: int = 0
+    path: str, raw: np.ndarray, start: int, columns: list[tuple[str, int]], optional_bytes: int = 0
 ) -> list[np.ndarray]:
     """Returns views of the arrays that follow the header, given the dtype and the length of each.
 
@@ -120,7 +84,7 @@ def _read_arrays(
     return arrays
 
 
-def check_index(path: Path, index: Index) -> None:
+def check_index(path: str, index: Index) -> None:
     """Checks that the sequences lie back to back and that the documents cover them in order."""
 
     def refuse(problem: str) -> NoReturn:

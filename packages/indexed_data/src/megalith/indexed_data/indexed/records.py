@@ -23,8 +23,7 @@ import numpy as np
 
 from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.indexed.cache import user_cache
-from megalith.indexed_data.paths import StrPath
+from megalith.indexed_data.paths import StrPath, user_cache
 
 _VERSION = 1
 _SMALLEST_CACHED = 1 << 22  # Bytes of input. Less is tokenized in a second or two, and stays in memory.

@@ -8,8 +8,7 @@ import numpy as np
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.indexed.dataset import IndexedDataset
 
-STARTUP_TOKENS = 1 << 22  # How many ids a source checks when it is made.
-_WINDOW = 1 << 16
+_WINDOW, _WINDOW_OF_A_PASS = 1 << 16, 1 << 21
 
 
 def first_invalid_id(ids: np.ndarray, size: int | None) -> int | None:
@@ -30,11 +29,11 @@ def invalid_id_error(place: str, token: int, vocab_size: int | None) -> DataErro
 
 
 def windows(tokens: range, limit: int | None) -> Iterator[tuple[int, int]]:
-    """Yields short (start, stop) ranges that cover `tokens`, or about `limit` of them, evenly spread."""
-    starts = tokens[::_WINDOW]
+    """Yields (start, stop) ranges that cover `tokens`, or about `limit` of them, evenly spread."""
+    size = _WINDOW_OF_A_PASS if limit is None else min(_WINDOW, limit)
     stride = 1 if limit is None else max(1, -(-len(tokens) // limit))
-    for start in starts[::stride]:
-        yield start, min(start + _WINDOW, tokens.stop)
+    for start in tokens[:: size * stride]:
+        yield start, min(start + size, tokens.stop)
 
 
 def check_ids(dataset: IndexedDataset, tokens: range, vocab_size: int | None, limit: int | None) -> None:
@@ -53,7 +52,7 @@ def check_ids(dataset: IndexedDataset, tokens: range, vocab_size: int | None, li
 def gather(dataset: IndexedDataset, starts: np.ndarray, stops: np.ndarray, vocab_size: int) -> np.ndarray:
     """Returns these ranges of a dataset's tokens, checked and joined into one int64 array."""
     stretches = list(zip(starts.tolist(), stops.tolist(), strict=True))
-    pieces = [dataset.read(start, stop) for start, stop in stretches]
+    pieces = dataset.read_ranges(stretches)
     ids = np.concatenate(pieces, dtype=np.int64) if pieces else np.zeros(0, np.int64)
     if first_invalid_id(ids, vocab_size) is not None:
         for start, stop in stretches:

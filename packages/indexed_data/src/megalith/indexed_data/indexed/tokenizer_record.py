@@ -1,11 +1,8 @@
 """Reads and writes the file beside a dataset that says which tokenizer made it."""
 
 import dataclasses
-import hashlib
 import json
 import logging
-import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +13,6 @@ logger = logging.getLogger(__name__)
 
 _VERSION = 1
 _MOST_BYTES = 1 << 20
-_STAMP_WINDOWS, _STAMP_WINDOW_BYTES = 16, 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,26 +48,23 @@ class TokenizerRecord:
         return f"{self.kind} with {self.vocab_size:,} tokens, from {self.source}"
 
 
-def record_path(prefix: Path) -> Path:
+def record_path(prefix: Path | str) -> str:
     """Returns the path of the record that belongs to a dataset."""
     # Not <prefix>.json, which is often the name of the corpus itself.
-    return Path(f"{prefix}.megalith.json")
+    return f"{prefix}.megalith.json"
 
 
-def write_record(prefix: Path, record: TokenizerRecord) -> None:
-    """Writes a dataset's record, with a stamp by which later changes to the dataset are noticed."""
-    with Path(f"{prefix}.idx").open("rb") as index, Path(f"{prefix}.bin").open("rb") as tokens:
-        stamp = stamp_of([index.fileno(), tokens.fileno()])
+def write_record(prefix: Path, record: TokenizerRecord, stamp: str) -> None:
+    """Writes a dataset's record, with the stamp by which later changes to the dataset are noticed."""
     content = {"version": _VERSION, "tokenizer": dataclasses.asdict(record), "stamp": stamp}
-    with replacing(record_path(prefix)) as draft:
+    with replacing(Path(record_path(prefix))) as draft:
         draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
-def read_record(prefix: Path, stamp: str) -> TokenizerRecord | None:
-    """Returns a dataset's record, or None if it has none, or none that describes files with this stamp."""
-    path = record_path(prefix)
+def read_record(path: str, copy: Path, stamp: str) -> TokenizerRecord | None:
+    """Returns the record in a local `copy` of the file at `path`, if it describes a dataset with this stamp."""
     try:
-        with path.open("rb") as file:
+        with copy.open("rb") as file:
             content = json.loads(file.read(_MOST_BYTES))
     except FileNotFoundError:
         return None
@@ -119,17 +112,3 @@ def _record_in(content: object) -> TokenizerRecord | None:
         } if version == _VERSION and isinstance(behaviour := others.get("behaviour"), str | None):
             return TokenizerRecord(fingerprint, kind, vocab_size, source, append_eod, behaviour)
     return None
-
-
-def stamp_of(descriptors: Iterable[int]) -> str:
-    """Returns a digest of open files' sizes and of samples of their bytes. Unlike a time, it survives copying."""
-    digest = hashlib.sha256()
-    for descriptor in descriptors:
-        size = os.fstat(descriptor).st_size
-        digest.update(size.to_bytes(8, "little"))
-        last_start = max(0, size - _STAMP_WINDOW_BYTES)
-        for window in range(_STAMP_WINDOWS):
-            digest.update(
-                os.pread(descriptor, _STAMP_WINDOW_BYTES, last_start * window // (_STAMP_WINDOWS - 1))
-            )
-    return digest.hexdigest()

@@ -13,11 +13,25 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
+from megalith.indexed_data.indexed.dataset_files import DatasetFiles
+from megalith.indexed_data.indexed.hashes_file import hash_documents, hashes_path, write_hashes
 from megalith.indexed_data.indexed.layout import DTYPES, MMAP_HEADER, MMAP_MAGIC, VERSION
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord, record_path, write_record
 from megalith.indexed_data.paths import StrPath
+from megalith.indexed_data.storage.urls import is_url
 
 _UINT16_BELOW = 65500  # Megatron's threshold, a little under 2**16.
+
+
+def output_path(prefix: StrPath) -> Path:
+    """Returns the path of a prefix that is to be written. Raises if it is a URL or names a folder."""
+    if is_url(prefix):
+        raise DataError(
+            "Datasets are written to a disk, and not to a URL. Copy their files to the store afterwards."
+        )
+    if str(prefix).rpartition("/")[2] in ("", ".", ".."):
+        raise DataError(f"The prefix '{prefix}' names no file. Add a name, as in {Path(prefix, 'corpus')}.")
+    return Path(prefix).expanduser()
 
 
 class IndexedDatasetWriter:
@@ -25,7 +39,8 @@ class IndexedDatasetWriter:
 
     The files appear when the block ends without an error; until then, older ones are untouched.
     Without a `dtype`, tokens are uint16 if `vocab_size` is below 65,500, and int32 otherwise.
-    A `tokenizer_record` is kept beside them, in `<prefix>.megalith.json`.
+    A `tokenizer_record` is kept beside them, in `<prefix>.megalith.json`, and with it a hash of each document, in
+    `<prefix>.hashes`.
     """
 
     def __init__(
@@ -38,11 +53,7 @@ class IndexedDatasetWriter:
     ) -> None:
         if dtype is None:
             dtype = np.uint16 if vocab_size is not None and vocab_size < _UINT16_BELOW else np.int32
-        if str(prefix).rpartition("/")[2] in ("", ".", ".."):
-            raise DataError(
-                f"The prefix '{prefix}' names no file. Add a name, as in {Path(prefix, 'corpus')}."
-            )
-        self.prefix = Path(prefix).expanduser()
+        self.prefix = output_path(prefix)
         self.dtype: np.dtype = np.dtype(dtype)
         if self.dtype not in DTYPES.values():
             names = ", ".join(known.name for known in DTYPES.values())
@@ -89,6 +100,10 @@ class IndexedDatasetWriter:
         self._lengths.write(lengths.astype("<i4").data)
         self._starts.write(((self.num_tokens + ends - lengths) * self.dtype.itemsize).astype("<i8").data)
         self._document_ends.write((self.num_sequences + np.cumsum(counts)).astype("<i8").data)
+        if self._tokenizer_record:
+            self._hashes.write(
+                hash_documents(tokens, np.append(0, ends)[np.append(0, np.cumsum(counts))]).data
+            )
         self.num_tokens += tokens.size
         self.num_sequences += lengths.size
         self.num_documents += counts.size
@@ -116,23 +131,24 @@ class IndexedDatasetWriter:
         """Opens the temporary files, and puts the dataset in place if the block succeeds."""
         folder = self.prefix.parent
         index_path = Path(f"{self.prefix}.idx")
-        with contextlib.ExitStack() as stack:
-            # The stack unwinds in reverse, so the index is the last file to appear.
-            new_index = stack.enter_context(replacing(index_path))
-            new_tokens = stack.enter_context(replacing(Path(f"{self.prefix}.bin")))
-            self._tokens = stack.enter_context(new_tokens.open("wb"))
-            # Spools stay beside the output, since the system's temporary folder is often small.
-            spools = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(3)]
-            self._lengths, self._starts, self._document_ends = spools
-            self._document_ends.write(bytes(8))  # The document index starts with 0.
-            yield
-            self._tokens.close()
-            self._write_index(new_index, spools)
-            index_path.unlink(missing_ok=True)  # An old index must never describe the new tokens.
-        if self._tokenizer_record:
-            write_record(self.prefix, self._tokenizer_record)
-        else:
-            record_path(self.prefix).unlink(missing_ok=True)
+        with contextlib.ExitStack() as scratch:
+            with replacing(index_path) as new_index, replacing(Path(f"{self.prefix}.bin")) as new_tokens:
+                # Spools stay beside the output, since the system's temporary folder is often small.
+                spools = [scratch.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(4)]
+                self._lengths, self._starts, self._document_ends, self._hashes = spools
+                self._document_ends.write(bytes(8))  # The document index starts with 0.
+                with new_tokens.open("wb") as self._tokens:
+                    yield
+                self._write_index(new_index, spools[:3])
+                # The new index is the last file to appear, and an old one must never describe the new tokens.
+                index_path.unlink(missing_ok=True)
+            if self._tokenizer_record:
+                stamp = DatasetFiles(self.prefix).stamp
+                write_record(self.prefix, self._tokenizer_record, stamp)
+                write_hashes(self.prefix, self._hashes, stamp)
+            else:
+                for name in (record_path(self.prefix), hashes_path(self.prefix)):
+                    Path(name).unlink(missing_ok=True)
 
     def _write_index(self, path: Path, spools: Iterable[IO[bytes]]) -> None:
         """Writes the .idx file: its header, and then the arrays that were spooled to temporary files."""

@@ -1,10 +1,12 @@
 """Tells text that is built from special tokens, as a chat log is, from text that only mentions some."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Self
+
+from megalith.indexed_data.errors import DataError
 
 _FEWEST = 10
 _SHARE_OF_TEXTS = 0.05
@@ -54,3 +56,20 @@ class MarkerTally:
         """Returns the commonest markers and how many texts have any, in words for a message."""
         names = ", ".join(marker for marker, _ in self.found.most_common(4))
         return f"{names} in {self.marked_texts:,} of {self.texts:,} texts"
+
+
+class MarkerCheck:
+    """Follows the chunks of a corpus in order, and refuses a file as soon as it is full of markers."""
+
+    def __init__(self) -> None:
+        self._tallies: dict[tuple[str, int], MarkerTally] = defaultdict(MarkerTally)
+
+    def add(self, file: str, column: int, markers: MarkerTally) -> None:
+        """Counts one chunk's markers."""
+        tally = self._tallies[file, column]
+        tally.add(markers)
+        if tally.is_full:
+            raise DataError(
+                f"{file} is full of the tokenizer's special tokens: {tally.describe()}. Add "
+                "--allow-special if they are meant as those tokens, or --no-allow-special if they are text."
+            )

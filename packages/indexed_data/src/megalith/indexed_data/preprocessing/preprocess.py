@@ -1,27 +1,29 @@
-"""Turns text files into indexed datasets, on several processes."""
+"""Turns text files into indexed datasets, on several processes and machines."""
 
 import contextlib
-import itertools
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+import uuid
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from megalith.indexed_data.duplicates.repeats import Repeats
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord
-from megalith.indexed_data.indexed.writer import IndexedDatasetWriter
+from megalith.indexed_data.indexed.writer import IndexedDatasetWriter, output_path
 from megalith.indexed_data.paths import StrPath
-from megalith.indexed_data.preprocessing.markers import MarkerTally
-from megalith.indexed_data.preprocessing.sentence_spacing import with_spaces, with_white_space
-from megalith.indexed_data.preprocessing.workers import map_in_order
-from megalith.indexed_data.reading.corpus import Chunk, Document, Progress, key_list, read_chunks
+from megalith.indexed_data.preprocessing.encoding import EncodeBatch, Encoder
+from megalith.indexed_data.preprocessing.markers import MarkerCheck
+from megalith.indexed_data.preprocessing.parts import Parts, clear_parts, make_groups, read_arrays, read_notes
+from megalith.indexed_data.preprocessing.ranks import Ranks
+from megalith.indexed_data.preprocessing.share import Share
+from megalith.indexed_data.reading.corpus import Progress, key_list
+from megalith.indexed_data.reading.input_files import find_inputs
 
 logger = logging.getLogger(__name__)
-
-_EncodeBatch = Callable[[list[str]], Sequence[Sequence[int]]]
 
 
 class WrittenDataset(NamedTuple):
@@ -36,7 +38,7 @@ class WrittenDataset(NamedTuple):
 def preprocess(
     inputs: StrPath | Iterable[StrPath],
     output_prefix: StrPath,
-    encode_batch: _EncodeBatch,
+    encode_batch: EncodeBatch,
     *,
     vocab_size: int,
     json_keys: Sequence[str] = ("text",),
@@ -45,7 +47,11 @@ def preprocess(
     split_sentences: Callable[[str], list[str]] | None = None,
     tokenizer_record: TokenizerRecord | None = None,
     markers: Collection[str] = (),
+    dedup: bool = False,
     workers: int = 1,
+    rank: int = 0,
+    ranks: int = 1,
+    resume_key: str | None = None,
     progress: Progress | None = None,
 ) -> list[WrittenDataset]:
     """Writes `<output_prefix>_<key>_document` for each key, or `..._sentence` with `split_sentences`.
@@ -58,100 +64,107 @@ def preprocess(
     white space between its sentences, and the sentences of a list get a space between them.
 
     `markers` are spellings of special tokens, given when the user has not said whether the text means those tokens.
-    A file that is full of them is refused.
+    A file that is full of them is refused. `dedup` keeps only the first of documents whose texts are equal.
+
+    Several processes, each with its own `rank` among `ranks`, can share the work if they share the output's folder. All
+    of them must call this, and they write the bytes that one would.
+
+    The finished parts are kept in `<output_prefix>.parts` until the end. `resume_key` is any text that identifies the
+    two callables. With it, a later call goes on from the parts that a failed or killed one has left.
     """
     if workers < 1:
         raise DataError(f"The number of workers is {workers}; it must be at least 1.")
-    keys = key_list(json_keys)
+    keys, files = key_list(json_keys), find_inputs(inputs)
     level = "sentence" if split_sentences else "document"
-    encoder = _Encoder(encode_batch, split_sentences, eod_id, list(markers))
-    tallies: dict[tuple[Path, str], MarkerTally] = {}
-    dropped = dict.fromkeys(keys, 0)
+    prefixes = [output_path(f"{output_prefix}_{key}_{level}") for key in keys]
+    has_pipe = any(file.version is None for file in files)
+    if has_pipe and ranks > 1:
+        raise DataError("Several ranks cannot share a pipe. Name files as the input, or add --alone.")
+    can_resume = resume_key is not None and not has_pipe
+    settings = repr((resume_key, keys, input_format, eod_id, level, tokenizer_record, sorted(markers), dedup))
+    folder = Path(f"{output_prefix}.parts").expanduser().absolute()
+    team = Ranks(folder / "ranks", rank, ranks)
+    encoder = Encoder(encode_batch, split_sentences, eod_id, list(markers), with_hashes=dedup)
+
+    def join_parts() -> list[tuple[int, int, int]]:
+        parts = Parts(folder)
+        if not all(found := [parts.of(group) for group in groups]):
+            raise DataError(f"{folder} lacks a part that was finished. Run the same command again.")
+        paths = [path for own in found for path in own or ()]
+        writers = [
+            IndexedDatasetWriter(p, vocab_size=vocab_size, tokenizer_record=tokenizer_record)
+            for p in prefixes
+        ]
+        _write_datasets(paths, dict(zip(keys, writers, strict=True)), dedup)
+        return [(writer.num_documents, writer.num_sequences, writer.num_tokens) for writer in writers]
+
+    with (
+        _cleared(folder, can_resume) if rank == 0 else contextlib.nullcontext(),
+        team.joined(f"{settings} {files}"),
+    ):
+        # Parts of another call must not be taken for this one's, unless it is known to be the same work.
+        groups = make_groups(
+            files, settings + ("" if can_resume else team.together(lambda: uuid.uuid4().hex)[0])
+        )
+        share = Share(groups, Parts(folder), rank, ranks)
+        team.together(lambda: share.encode(encoder, keys, input_format, workers, progress))
+        sizes = team.together(join_parts if rank == 0 else list)[0]
+    return [WrittenDataset(prefix, *size) for prefix, size in zip(prefixes, sizes, strict=True)]
+
+
+@contextlib.contextmanager
+def _cleared(folder: Path, can_resume: bool) -> Iterator[None]:
+    """Deletes the parts after the block, unless it has failed and a later call can go on from them."""
+    is_done = False
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+        is_done = True
+    finally:
+        if is_done or not can_resume:
+            clear_parts(folder)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def _write_datasets(parts: Sequence[Path], writers: dict[str, IndexedDatasetWriter], dedup: bool) -> None:
+    """Joins the parts into a dataset for each key. Either all of them appear, or none."""
+    dropped, check = Counter[int](), MarkerCheck()
+    for column, file, count, markers in read_notes(parts):
+        dropped[column] += count
+        check.add(file, column, markers)
     with contextlib.ExitStack() as stack:
-        writers = {
-            key: stack.enter_context(
-                IndexedDatasetWriter(
-                    f"{output_prefix}_{key}_{level}", vocab_size=vocab_size, tokenizer_record=tokenizer_record
-                )
-            )
-            for key in keys
-        }
-        results = map_in_order(encoder, read_chunks(inputs, keys, input_format, progress), workers)
-        for result in stack.enter_context(contextlib.closing(results)):
-            for key, encoded in zip(keys, result, strict=True):
-                writers[key].add_documents(encoded.tokens, encoded.lengths, encoded.sequences_per_document)
-                dropped[key] += encoded.dropped
-                tally = tallies.setdefault((encoded.path, key), MarkerTally())
-                tally.add(encoded.markers)
-                if tally.is_full:
-                    raise DataError(
-                        f"{encoded.path} is full of the tokenizer's special tokens: {tally.describe()}. Add "
-                        "--allow-special if they are meant as those tokens, or --no-allow-special if they are text."
+        for column, (key, writer) in enumerate(writers.items()):
+            stack.enter_context(writer)
+            repeats = _find_repeats(parts, column) if dedup else None
+            documents = 0
+            for tokens, lengths, counts in read_arrays(
+                parts, column, "tokens", "lengths", "sequences_per_document"
+            ):
+                documents += len(counts)
+                if repeats:
+                    is_kept = ~repeats.among(documents - len(counts), documents)
+                    in_kept = np.repeat(is_kept, counts)
+                    tokens, lengths, counts = (
+                        tokens[np.repeat(in_kept, lengths)],
+                        lengths[in_kept],
+                        counts[is_kept],
                     )
-        for key, writer in writers.items():
-            if not writer.num_documents:
+                writer.add_documents(tokens, lengths, counts)
+            if not documents:
                 raise DataError(
                     f"No document of the input has any {key!r} to encode, so nothing was written."
                 )
-            if dropped[key]:
-                logger.warning("Left out %d document(s) whose %r gives no tokens.", dropped[key], key)
-    return [
-        WrittenDataset(w.prefix, w.num_documents, w.num_sequences, w.num_tokens) for w in writers.values()
-    ]
+            if dropped[column]:
+                logger.warning("Left out %d document(s) whose %r gives no tokens.", dropped[column], key)
+            if repeats:
+                logger.info(
+                    f"Left out {repeats.total:,} duplicates among the {documents:,} documents of {key!r} "
+                    f"({repeats.total / documents:.1%})."
+                )
 
 
-class _Encoded(NamedTuple):
-    """The token ids of one column of one chunk, as the flat arrays that the writer takes."""
-
-    tokens: np.ndarray
-    lengths: np.ndarray
-    sequences_per_document: np.ndarray
-    dropped: int
-    path: Path
-    markers: MarkerTally
-
-
-@dataclass(frozen=True)
-class _Encoder:
-    """Tokenizes a chunk. It is pickled and sent to each worker process."""
-
-    encode_batch: _EncodeBatch
-    split_sentences: Callable[[str], list[str]] | None
-    eod_id: int | None
-    markers: list[str]
-
-    def __call__(self, chunk: Chunk) -> list[_Encoded]:
-        return [self._encode(chunk.path, texts) for texts in chunk.documents()]
-
-    def _encode(self, path: Path, texts: list[Document]) -> _Encoded:
-        """Tokenizes one column's documents, and drops the sentences and documents that give no tokens."""
-        documents, ids_of_parts = self._split_and_encode(texts)
-        encoded = iter(ids_of_parts)
-        ending = [] if self.eod_id is None else [[self.eod_id]]
-        pieces: list[Sequence[int]] = []
-        lengths, counts = [], []
-        for document in documents:
-            if kept := [ids for ids in itertools.islice(encoded, len(document)) if len(ids)]:
-                pieces += kept + ending
-                lengths += [len(ids) for ids in kept]
-                lengths[-1] += len(ending)
-                counts.append(len(kept))
-        tokens = np.concatenate(pieces, dtype=np.int32) if pieces else np.zeros(0, np.int32)
-        dropped = len(texts) - len(counts)
-        markers = MarkerTally.of(["".join(parts) for parts in documents], self.markers)
-        return _Encoded(
-            tokens, np.array(lengths, np.int64), np.array(counts, np.int64), dropped, path, markers
-        )
-
-    def _split_and_encode(self, texts: list[Document]) -> tuple[list[list[str]], Sequence[Sequence[int]]]:
-        """Returns each document's sentences, or its whole text, and the ids of all of those in order."""
-        split = self.split_sentences or (lambda text: [text])
-        documents = [split(text) if isinstance(text, str) else text for text in texts]
-        encode_parts = getattr(self.encode_batch, "encode_parts", None)
-        if not (self.split_sentences and encode_parts):
-            return documents, self.encode_batch(list(itertools.chain.from_iterable(documents)))
-        documents = [
-            (isinstance(text, str) and with_white_space(text, sentences)) or with_spaces(sentences)
-            for text, sentences in zip(texts, documents, strict=True)
-        ]
-        return documents, encode_parts(documents)
+def _find_repeats(parts: Sequence[Path], column: int) -> Repeats:
+    """Finds the documents of a column whose text an earlier one has."""
+    count = sum(len(counts) for (counts,) in read_arrays(parts, column, "sequences_per_document"))
+    return Repeats((hashes for (hashes,) in read_arrays(parts, column, "hashes")), count, parts[0].parent)

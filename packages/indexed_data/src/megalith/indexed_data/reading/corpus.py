@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from megalith.indexed_data._common.columns import Column
@@ -24,11 +23,11 @@ from megalith.indexed_data._common.text_files import (
     describe,
     look_ahead,
     numbered_lines,
-    open_bytes,
     too_long,
 )
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.paths import StrPath, find_files
+from megalith.indexed_data.paths import StrPath
+from megalith.indexed_data.reading.input_files import InputFile, find_inputs
 from megalith.indexed_data.reading.tables import RawRow, raw_rows, row_values
 
 logger = logging.getLogger(__name__)
@@ -46,16 +45,17 @@ _CHUNK_CHARACTERS = 1 << 18
 class Chunk:
     """Consecutive rows of one file. Lines of JSON are not yet parsed, so that a worker process can do that."""
 
-    path: Path
+    file: str
     columns: list[Column]
     rows: list[RawRow]
+    characters: int
 
     def documents(self) -> list[list[Document]]:
         """Returns a list of the chunk's documents for each column."""
         documents: list[list[Document]] = [[] for _ in self.columns]
         with _corpus_errors():
             for row in self.rows:
-                values = row_values(self.path, row, self.columns)
+                values = row_values(self.file, row, self.columns)
                 for column, value, found in zip(self.columns, values, documents, strict=True):
                     found.append(self._document(row[0], column, value))
         return documents
@@ -69,7 +69,7 @@ class Chunk:
         if value is None:
             return ""
         raise DataError(
-            f"{self.path}, {describe(place)}: {column.names[0]!r} holds {str(value)[:40]}, but it must hold a "
+            f"{self.file}, {describe(place)}: {column.names[0]!r} holds {str(value)[:40]}, but it must hold a "
             "string, or a list of them."
         )
 
@@ -82,14 +82,14 @@ def read_documents(
     progress: Progress | None = None,
     whole: bool = True,
 ) -> Iterator[str]:
-    """Yields each document of some files or glob patterns, once for each key or column of `json_keys`.
+    """Yields each document of some files, URLs or glob patterns, once for each key or column of `json_keys`.
 
     `input_format` is a table (`csv`, `tsv`, `json`, `jsonl`, `parquet`), or plain text whose documents are `lines`,
     `paragraphs` (separated by blank lines) or whole `files`. `auto` chooses a table or `lines` for each file. It
     refuses a file whose documents may be paragraphs, unless `whole` is false because their ends do not matter.
     A list of sentences is joined with spaces. `progress` is called with the bytes read so far and their total.
     """
-    for chunk in read_chunks(inputs, key_list(json_keys), input_format, progress, whole):
+    for chunk in read_chunks(find_inputs(inputs), key_list(json_keys), input_format, progress, whole):
         for document in itertools.chain.from_iterable(zip(*chunk.documents(), strict=True)):
             yield document if isinstance(document, str) else " ".join(document)
 
@@ -100,7 +100,7 @@ def key_list(json_keys: Sequence[str]) -> list[str]:
 
 
 def read_chunks(
-    inputs: StrPath | Iterable[StrPath],
+    files: Sequence[InputFile],
     keys: list[str],
     input_format: str,
     progress: Progress | None,
@@ -109,19 +109,20 @@ def read_chunks(
     """Yields the rows of the files in chunks. The arguments are those of `read_documents`."""
     if input_format not in _INPUT_FORMATS:
         raise DataError(f"The input format {input_format!r} is not one of {', '.join(_INPUT_FORMATS)}.")
-    paths, columns = find_files(inputs), [Column([key], "--json-keys") for key in keys]
-    sizes = [path.stat().st_size for path in paths]
-    done, total = 0, sum(sizes)
-    for path, size in zip(paths, sizes, strict=True):
-        with _corpus_errors(), open_bytes(path) as file:
+    columns = [Column([key], "--json-keys") for key in keys]
+    done, total = 0, sum(file.size for file in files)
+    for file in files:
+        with _corpus_errors(), file.open() as stream:
             rows = None
-            for rows in _in_chunks(_rows(path, file, columns, input_format, whole)):
+            for rows, characters in _in_chunks(_rows(file.name, stream, columns, input_format, whole)):
                 if progress:
-                    progress(done + (size if file.closed or not file.seekable() else file.tell()), total)
-                yield Chunk(path, columns, rows)
+                    progress(
+                        done + (file.size if stream.closed or not stream.seekable() else stream.tell()), total
+                    )
+                yield Chunk(file.name, columns, rows, characters)
             if rows is None:
-                logger.warning("%s is empty.", path)
-        done += size
+                logger.warning("%s is empty.", file.name)
+        done += file.size
 
 
 @contextmanager
@@ -134,28 +135,28 @@ def _corpus_errors() -> Iterator[None]:
             raise DataError(f"{error} If it is a corpus of plain text, add --input-format lines.") from None
 
 
-def _in_chunks(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
-    """Groups rows into lists of about `_CHUNK_CHARACTERS` characters."""
+def _in_chunks(rows: Iterator[RawRow]) -> Iterator[tuple[list[RawRow], int]]:
+    """Yields lists of rows with about `_CHUNK_CHARACTERS` characters, and their exact number."""
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)
         size += _num_characters(row[1])
         if size >= _CHUNK_CHARACTERS:
-            yield chunk
+            yield chunk, size
             chunk, size = [], 0
     if chunk:
-        yield chunk
+        yield chunk, size
 
 
 def _num_characters(value: Any) -> int:
     return 1 + (sum(map(_num_characters, value)) if isinstance(value, list) else len(str(value)))
 
 
-def _rows(path: Path, file: BinaryIO, columns: list[Column], kind: str, whole: bool) -> Iterator[RawRow]:
+def _rows(path: str, file: BinaryIO, columns: list[Column], kind: str, whole: bool) -> Iterator[RawRow]:
     """Streams the rows of one open file. If `kind` is "auto", the file's name or first lines decide it."""
     if kind == "auto":
         kind = table_format(path) or kind
-    lines = numbered_lines(file, str(path), splits_arrays=kind in JSON_FORMATS)
+    lines = numbered_lines(file, path, splits_arrays=kind in JSON_FORMATS)
     if kind == "auto":
         head, lines = look_ahead(lines)
         kind = format_of_lines(head, columns) or "lines"
@@ -170,7 +171,7 @@ def _rows(path: Path, file: BinaryIO, columns: list[Column], kind: str, whole: b
     return ((number, [text]) for number, text in _plain_documents(path, lines, kind))
 
 
-def _refuse_paragraphs(path: Path, head: list[str]) -> None:
+def _refuse_paragraphs(path: str, head: list[str]) -> None:
     """Raises if the text has blocks of lines, since blank lines may separate documents, chapters or nothing."""
     blocks = [list(block) for has_text, block in itertools.groupby(map(str.strip, head), bool) if has_text]
     if sum(len(block) > 1 for block in blocks) > 2:
@@ -181,7 +182,7 @@ def _refuse_paragraphs(path: Path, head: list[str]) -> None:
         )
 
 
-def _plain_documents(path: Path, lines: Lines, kind: str) -> Lines:
+def _plain_documents(path: str, lines: Lines, kind: str) -> Lines:
     """Yields the first line number and the text of each line, paragraph or whole file, as `kind` says."""
     lines = ((number, line.rstrip("\r\n")) for number, line in lines)
     if kind == "lines":
@@ -194,5 +195,5 @@ def _plain_documents(path: Path, lines: Lines, kind: str) -> Lines:
             for _, text in group:
                 texts.append(text)
                 if (size := size + len(text) + 1) > LONGEST_LINE:
-                    raise too_long(str(path), first)
+                    raise too_long(path, first)
             yield first, "\n".join(texts)

@@ -121,7 +121,7 @@ def read_cell(cell: Any, where: str) -> Any:
 
 
 def raw_rows(
-    path: Path, file: BinaryIO, lines: Lines, kind: str, columns: Sequence[Column], header: bool = True
+    path: StrPath, file: BinaryIO, lines: Lines, kind: str, columns: Sequence[Column], header: bool = True
 ) -> Iterator[RawRow]:
     """Streams the rows of an open table, for `row_values`. Parquet is read from `file`, and the rest from `lines`."""
     if kind == "parquet":
@@ -131,7 +131,7 @@ def raw_rows(
     return _csv_rows(path, lines, columns, header)
 
 
-def row_values(path: Path, row: RawRow, columns: Sequence[Column]) -> list[Any]:
+def row_values(path: StrPath, row: RawRow, columns: Sequence[Column]) -> list[Any]:
     """Returns a row's value in each column, and parses the row first if it is a line of JSON."""
     place, values = row
     name = str(path)
@@ -163,7 +163,7 @@ def _text_rows(file: StrPath, columns: Sequence[Column], header: bool) -> Iterat
         yield ["" if value is None else str(value) for value in row.values]
 
 
-def _csv_rows(path: Path, lines: Lines, columns: Sequence[Column], header: bool) -> Iterator[RawRow]:
+def _csv_rows(path: StrPath, lines: Lines, columns: Sequence[Column], header: bool) -> Iterator[RawRow]:
     table = CsvTable(path, lines, columns, header)
     if not table.names:
         return

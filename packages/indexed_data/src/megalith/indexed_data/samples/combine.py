@@ -17,6 +17,7 @@ from megalith.indexed_data.samples.source import (
     Dataset,
     SampleSource,
     checked_indices,
+    prefetch,
     require_at_least,
 )
 from megalith.indexed_data.samples.splits import normalised
@@ -37,6 +38,12 @@ class _Combination(Dataset):
 
     def __len__(self) -> int:
         return self._length
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        """Tells each source which of its samples these are."""
+        owners, items = self.locate(indices)
+        for owner in np.unique(owners).tolist():
+            prefetch(self._sources[owner], items[owners == owner].astype(np.int64))
 
     def batch(self, indices: np.ndarray) -> Batch:
         """Returns these samples, padded to the widest row of any source."""

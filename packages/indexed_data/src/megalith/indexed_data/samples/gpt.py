@@ -7,8 +7,10 @@ import numpy as np
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.indexed.cache import cached
 from megalith.indexed_data.indexed.dataset import IndexedDataset
-from megalith.indexed_data.indexed.token_ids import STARTUP_TOKENS, check_ids, gather
+from megalith.indexed_data.indexed.token_ids import check_ids, gather
 from megalith.indexed_data.paths import StrPath
+from megalith.indexed_data.samples.fim import FillInTheMiddle
+from megalith.indexed_data.samples.hashing import derive_key, scramble
 from megalith.indexed_data.samples.source import (
     NO_LABEL,
     Batch,
@@ -28,6 +30,7 @@ class GptSamples(Dataset):
     `labels` [B, seq_length], and `lengths` [B], which is below seq_length only for the last sample
     without `drop_last`. `reset_position_ids` adds `positions`, and `reset_attention_mask` adds
     `documents`, the number of each token's document within its sample; both are [B, seq_length].
+    `fim` rearranges some documents, which can also leave a sample short.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class GptSamples(Dataset):
         reset_attention_mask: bool = False,
         shuffle_documents: bool = True,
         drop_last: bool = True,
+        fim: FillInTheMiddle | None = None,
         cache_dir: StrPath | None = None,
     ) -> None:
         check_special_ids(vocab_size, eod_id)
@@ -54,6 +58,7 @@ class GptSamples(Dataset):
         if drop_last and not (num_samples or count):
             raise _too_few_tokens(dataset, sequences, seq_length + 1)
         self.seq_length, self._dataset, self._vocab_size = seq_length, dataset, vocab_size
+        self._fim, self._fim_key = fim, derive_key("fim", seed, dataset.fingerprint) if fim else np.uint64(0)
         self._eod_id, self._eod_mask_loss = eod_id, eod_mask_loss
         self._reset_position_ids, self._reset_attention_mask = reset_position_ids, reset_attention_mask
 
@@ -74,10 +79,10 @@ class GptSamples(Dataset):
         self._cache = cached(
             build,
             ["doc_idx", "sample_idx", "shuffle_idx"],
-            label=f"{dataset.prefix.name}-gpt",
+            label=f"{dataset.name}-gpt",
             key={"data": dataset.fingerprint, **settings},
             cache_dir=cache_dir,
-            beside=dataset.prefix.parent,
+            beside=dataset.folder,
         )
 
     @staticmethod
@@ -85,11 +90,11 @@ class GptSamples(Dataset):
         """Returns the number of whole samples in one epoch. It checks the data, but builds no index."""
         require_at_least(1, seq_length=seq_length)
         check_split(dataset, sequences, len(dataset), "sequences")
-        tokens = dataset.token_range(sequences)
-        if len(tokens) < 2:
+        tokens = dataset.count_tokens(sequences)
+        if tokens < 2:
             raise _too_few_tokens(dataset, sequences, 2)
-        check_ids(dataset, tokens, vocab_size, STARTUP_TOKENS)
-        return (len(tokens) - 1) // seq_length
+        check_ids(dataset, dataset.token_range(sequences), vocab_size, dataset.checked_tokens)
+        return (tokens - 1) // seq_length
 
     @property
     def indices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -102,7 +107,13 @@ class GptSamples(Dataset):
     def batch(self, indices: np.ndarray) -> Batch:
         """Returns these samples. Each label is the token that follows its position."""
         self._dataset.check_unchanged()
-        ids, sizes = self._read(checked_indices(indices, len(self)))
+        indices = checked_indices(indices, len(self))
+        starts, stops, sizes = self._pieces(indices)
+        ids = gather(self._dataset, starts, stops, self._vocab_size)
+        if self._fim:
+            ids, sizes = self._fim.rearrange(
+                ids, sizes, scramble(self._fim_key, indices), self.seq_length + 1
+            )
         text = pad_rows(ids, sizes, self.seq_length + 1, 0)
         places = np.arange(self.seq_length)
         tokens = text[:, :-1].copy()
@@ -121,8 +132,16 @@ class GptSamples(Dataset):
             batch["documents"] = np.cumsum(follows_eod, axis=1)
         return batch
 
-    def _read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the samples' ids in one flat array, and how many each has. Neighbouring samples share a token."""
+    def prefetch(self, indices: np.ndarray) -> None:
+        """Starts to fetch these samples' tokens, if they are in object storage."""
+        if self._dataset.folder is None:
+            self._dataset.prefetch(*self._pieces(indices)[:2])
+
+    def _pieces(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the starts and stops of the samples' ranges of tokens, and how many tokens each sample has.
+
+        Neighbouring samples share a token.
+        """
         order, sample_starts, shuffle = self.indices
         samples = shuffle[indices]
         first, first_offset = sample_starts[samples].astype(np.int64).T
@@ -136,11 +155,11 @@ class GptSamples(Dataset):
         stops[tails] = starts[tails] + last_offset + 1
         starts[heads] += first_offset
         sizes = np.diff(np.cumsum(stops - starts)[tails], prepend=0)
-        return gather(self._dataset, starts, stops, self._vocab_size), sizes
+        return starts, stops, sizes
 
 
 def _too_few_tokens(dataset: IndexedDataset, sequences: range, needed: int) -> DataError:
     return DataError(
-        f"{dataset.prefix}: this split has {len(dataset.token_range(sequences))} tokens, and a sample needs "
+        f"{dataset.prefix}: this split has {dataset.count_tokens(sequences)} tokens, and a sample needs "
         f"{needed}. Give it a larger weight in `split`, add data, or lower `seq_length`."
     )

@@ -5,7 +5,7 @@ import numpy as np
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.indexed.cache import CachedArrays, cached
 from megalith.indexed_data.indexed.dataset import IndexedDataset
-from megalith.indexed_data.indexed.token_ids import STARTUP_TOKENS, check_ids
+from megalith.indexed_data.indexed.token_ids import check_ids
 from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.splits import check_split
 
@@ -28,7 +28,7 @@ def sentence_mapping(
     check_split(dataset, documents, dataset.num_documents, "documents")
     bounds = np.array(dataset.document_index[documents.start : documents.stop + 1])
     firsts, stops = _usable_documents(dataset, bounds, min_sentences)
-    check_ids(dataset, dataset.token_range(range(bounds[0], bounds[-1])), vocab_size, STARTUP_TOKENS)
+    check_ids(dataset, dataset.token_range(range(bounds[0], bounds[-1])), vocab_size, dataset.checked_tokens)
     seed = int(seed) % 2**32
 
     def build() -> list[np.ndarray]:
@@ -58,8 +58,8 @@ def sentence_mapping(
         "short_seq_prob": short_seq_prob,
         "seed": seed,
     }
-    label = f"{dataset.prefix.name}-sentences"
-    return cached(build, ["rows"], label=label, key=key, cache_dir=cache_dir, beside=dataset.prefix.parent)
+    label = f"{dataset.name}-sentences"
+    return cached(build, ["rows"], label=label, key=key, cache_dir=cache_dir, beside=dataset.folder)
 
 
 def _draw_targets(

@@ -60,6 +60,11 @@ class MaskedSamples(Dataset):
     def __len__(self) -> int:
         return len(self.mapping)
 
+    def prefetch(self, indices: np.ndarray) -> None:
+        """Starts to fetch these samples' sentences, if they are in object storage."""
+        firsts, stops, _ = self.mapping[indices].astype(np.int64).T
+        self._dataset.prefetch(self._dataset.starts(firsts), self._dataset.ends(stops - 1))
+
     def _random_states(self, indices: np.ndarray) -> np.ndarray:
         """Returns the first random state of each sample, as uint64 [B, 1]."""
         return scramble(self._key, indices).reshape(-1, 1)

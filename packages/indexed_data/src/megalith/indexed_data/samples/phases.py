@@ -1,5 +1,7 @@
 """A blend whose weights change from phase to phase, while each corpus goes on from its own position."""
 
+import abc
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -10,7 +12,7 @@ from megalith.indexed_data.indexed.cache import CachedArrays, cached
 from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.combine import Blend, Concatenation, blend_order, blend_requests
 from megalith.indexed_data.samples.sampler import Sampler
-from megalith.indexed_data.samples.source import Batch, Dataset, SampleSource, checked_indices
+from megalith.indexed_data.samples.source import Batch, Dataset, SampleSource, checked_indices, prefetch
 from megalith.indexed_data.samples.splits import normalised
 
 MakeSamples = Callable[[int, int], SampleSource]
@@ -53,13 +55,17 @@ class BlendPlan:
 
     def counts(self) -> dict[int, int]:
         """Returns how many samples each corpus gives over all phases."""
-        totals: dict[int, int] = {}
+        totals: Counter[int] = Counter()
+        for _, counts in self.counts_by_phase():
+            totals.update(counts)
+        return dict(totals)
+
+    def counts_by_phase(self) -> Iterator[tuple[BlendPhase, dict[int, int]]]:
+        """Yields each phase that has samples, with how many each of its corpora gives."""
         for phase in self._phases:
             parts = [self._shuffled_counts(phase)] if self._shuffles(phase) else []
             parts.append(self._counts(phase, phase.length - sum(map(sum, parts))))
-            for corpus, *counts in zip(phase.weights, *parts, strict=True):
-                totals[corpus] = totals.get(corpus, 0) + sum(counts)
-        return totals
+            yield phase, {corpus: sum(counts) for corpus, *counts in zip(phase.weights, *parts, strict=True)}
 
     def samples(self, corpora: Mapping[int, MakeSamples]) -> SampleSource:
         """Returns all phases as one source. Reading a phase raises if one of its corpora is not given here."""
@@ -226,8 +232,20 @@ class _View(Dataset):
         self._source, self._length = source, length
         self.pad_id: int = getattr(source, "pad_id", 0)
 
+    @abc.abstractmethod
+    def _in_source(self, indices: np.ndarray) -> np.ndarray:
+        """Returns the indices that these samples have in the source."""
+
     def __len__(self) -> int:
         return self._length
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        """Returns these samples."""
+        return self._source.batch(self._in_source(checked_indices(indices, len(self))))
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        """Tells the source which of its samples these are."""
+        prefetch(self._source, self._in_source(indices))
 
 
 class _Slice(_View):
@@ -237,9 +255,8 @@ class _Slice(_View):
         super().__init__(source, stop - start)
         self._start = start
 
-    def batch(self, indices: np.ndarray) -> Batch:
-        """Returns these samples, counted from the slice's start."""
-        return self._source.batch(self._start + checked_indices(indices, len(self)))
+    def _in_source(self, indices: np.ndarray) -> np.ndarray:
+        return self._start + indices
 
 
 class _Shuffled(_View):
@@ -249,9 +266,8 @@ class _Shuffled(_View):
         super().__init__(source, len(source))
         self._sampler = sampler
 
-    def batch(self, indices: np.ndarray) -> Batch:
-        """Returns the samples at these positions of the shuffle."""
-        return self._source.batch(self._sampler.at(checked_indices(indices, len(self))))
+    def _in_source(self, indices: np.ndarray) -> np.ndarray:
+        return self._sampler.at(indices)
 
 
 class _Unseen(_View):
@@ -261,10 +277,10 @@ class _Unseen(_View):
         self._unseen, (self._start, stop) = unseen, unseen["bounds"][number : number + 2].tolist()
         super().__init__(source, stop - self._start)
 
-    def batch(self, indices: np.ndarray) -> Batch:
-        """Returns these of the unseen samples."""
-        items = self._unseen["items"][self._start + checked_indices(indices, len(self))]
-        return self._source.batch(items.astype(np.int64) % len(self._source))  # As in `Blend`.
+    def _in_source(self, indices: np.ndarray) -> np.ndarray:
+        return self._unseen["items"][self._start + indices].astype(np.int64) % len(
+            self._source
+        )  # As in `Blend`.
 
 
 class _Absent(Dataset):

@@ -17,9 +17,7 @@ _MOST_TOO_LONG, _MOST_UNPAIRED = 0.1, 0.5
 
 def whole_documents(dataset: IndexedDataset, cache_dir: StrPath | None = None) -> IndexedDataset:
     """Returns the dataset with one sequence for each document, as GPT needs. That may be `dataset` itself."""
-    # Some tools end no documents, and mean each sequence as one.
-    has_no_documents = dataset.num_documents == 1 and not dataset.prefix.name.endswith("_sentence")
-    if has_no_documents or np.diff(dataset.document_index).max(initial=0) <= 1:
+    if dataset.ends_no_documents or np.diff(dataset.document_index).max(initial=0) <= 1:
         return dataset
 
     def build() -> list[np.ndarray]:
@@ -66,8 +64,9 @@ def short_sequences(
         firsts = np.append(0, np.cumsum(counts))
         owners = np.repeat(np.arange(len(dataset)), counts)
         within = (np.arange(len(owners)) - firsts[owners]) * sizes[owners]
-        offsets = dataset.starts(owners) + np.minimum(within, lengths[owners])
-        return [np.diff(offsets, append=total).astype(np.int32), offsets, firsts[bounds]]
+        within = np.minimum(within, lengths[owners])
+        pieces = np.minimum(sizes[owners], lengths[owners] - within)
+        return [pieces.astype(np.int32), dataset.starts(owners) + within, firsts[bounds]]
 
     return _recut(dataset, build, f"pieces-{piece}-{min_sentences}", cache_dir)
 
@@ -79,9 +78,9 @@ def _recut(
     cuts = cached(
         build,
         CUT_ARRAYS,
-        label=f"{dataset.prefix.name}-{unit}",
+        label=f"{dataset.name}-{unit}",
         key={"data": dataset.fingerprint},
         cache_dir=cache_dir,
-        beside=dataset.prefix.parent,
+        beside=dataset.folder,
     )
     return dataset.recut(cuts)

@@ -33,6 +33,9 @@ class Dataset(ABC):
     def batch(self, indices: np.ndarray) -> Batch:
         """Returns the samples with these indices, as `SampleSource.batch` does."""
 
+    def prefetch(self, indices: np.ndarray) -> None:  # noqa: B027
+        """Starts to fetch what these samples need from object storage, and does not wait for it."""
+
     def __getitem__(self, index: int) -> Batch:
         return self.__getitems__([index + len(self) if index < 0 else index])[0]
 
@@ -40,6 +43,12 @@ class Dataset(ABC):
         """Returns the rows of one batch. They are padded alike, so the default `collate_fn` stacks them."""
         batch = self.batch(np.asarray(indices))
         return [{name: values[row] for name, values in batch.items()} for row in range(len(indices))]
+
+
+def prefetch(source: object, indices: np.ndarray) -> None:
+    """Tells a source that these samples will soon be read, if it has a use for that."""
+    if isinstance(source, Dataset) and len(indices):
+        source.prefetch(indices)
 
 
 def checked_indices(indices: np.ndarray, length: int) -> np.ndarray:
