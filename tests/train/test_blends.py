@@ -25,7 +25,7 @@ def trained(monkeypatch):
     """The tokens of each sample that this process trains on."""
     samples, load = [], loader.load_batches
 
-    def noting(job, world, source, batches, *rest):
+    def noting(job, world, source, batches, *rest, **options):
         def batch_by_batch():
             for indices in batches:
                 if len(samples) < job.timeline.total_samples:
@@ -33,7 +33,7 @@ def trained(monkeypatch):
                 yield indices
 
         del samples[job.progress.consumed_samples :]  # The loader of a paused run has read ahead.
-        return load(job, world, source, batch_by_batch(), *rest)
+        return load(job, world, source, batch_by_batch(), *rest, **options)
 
     monkeypatch.setattr(loader, "load_batches", noting)
     return samples
@@ -68,7 +68,7 @@ def test_each_corpus_goes_on_from_its_own_position(configs, corpus, tmp_path, tr
     for name in ("sentences", "other"):
         alone = [*common, *blend(corpus, **{name: 1}), "data.order=single", f"run_dir={tmp_path}/new"]
         job = prepare_job(load_settings([*alone, "duration.steps=5"]).config)
-        own = job.data._builder.build(job.data._datasets[0], "training")
+        own = job.data._builder.build(*job.data._chosen[0][1:3], "training")
         samples = own.batch(np.arange(len(own)))["tokens"].tolist()
         places[name] = [samples.index(sample) for sample in trained if sample in samples]
         assert len(set(places[name])) == len(places[name]) == foretold[name]

@@ -14,8 +14,6 @@ from tests.train.runs import VOCAB, Run, assert_same_run
 from tests.train.test_dialects import SETTINGS, flags, native, nemo  # noqa: F401
 
 REFUSED = {
-    "014": "fill-in-the-middle",
-    "020": "fill-in-the-middle",
     **dict.fromkeys(("016", "018", "019", "030"), "a fork's own"),
     **dict.fromkeys(("025", "027"), "DeepSpeed"),
     **dict.fromkeys(("056", "057"), "tpu"),

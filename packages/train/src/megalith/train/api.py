@@ -47,13 +47,18 @@ def train(
     `owns_process`, it also tunes this process's memory allocator and matrix kernels, which speeds up a CPU and cannot
     be undone.
     """
-    settings, given = settings_with_objects(settings, task, optimizer, callbacks)
+    arguments = settings
+    settings, given = settings_with_objects(arguments, task, optimizer, callbacks)
+    from megalith.train.checkpoint.mirror import restore_from_mirror
     from megalith.train.checkpoint.run_folder import refuse_if_in_use
     from megalith.train.engine.rank import run_job
     from megalith.train.preflight.job import prepare_job
 
     with in_users_dialect(settings), importing_plugins(settings):
         refuse_if_in_use(settings.config)
+        if settings.config.checkpoint.mirror and restore_from_mirror(settings.config):
+            # Some settings are completed from the checkpoint that a run resumes.
+            settings, given = settings_with_objects(arguments, task, optimizer, callbacks)
         for note in settings.notes:
             logger.warning(note)
         job = prepare_job(settings.config, given=given)

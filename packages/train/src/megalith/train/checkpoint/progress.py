@@ -65,12 +65,14 @@ class Progress:
     step: int = 0
     """The steps taken, skipped ones included."""
     consumed_samples: int = 0
+    consumed_tokens: int = 0
+    """The tokens of those samples: the whole sequence length of each in pretraining, and otherwise its real ones."""
     data_position: int = 0
     """The sampler's position, which also counts the rows that drop_last passed over."""
     sample_requests: list[int] = field(default_factory=list)
     """The samples that the run has asked a stream for, since its data last restarted. A longer run adds an entry."""
     blends: list[BlendRecord] = field(default_factory=list)
-    """The phases of a pretraining run, from which each dataset's position follows. The last is the present one."""
+    """The phases of a pretraining run, from which each dataset's position follows. Some may lie ahead."""
     mixtures: list[MixtureRecord] = field(default_factory=list)
     """The same for a run that trains epoch by epoch."""
     data_origin: int = 0

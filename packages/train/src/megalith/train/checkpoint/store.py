@@ -18,6 +18,7 @@ from megalith.train.checkpoint.checkpoints import Checkpoint
 from megalith.train.checkpoint.progress import Progress
 from megalith.train.checkpoint.run_folder import best_first, surplus
 from megalith.train.checkpoint.tensors import WEIGHTS, damage_among, read_checkpoint_weights, save_frozen
+from megalith.train.checkpoint.uploader import Uploader
 from megalith.train.config.run import RunConfig
 from megalith.train.errors import TrainError
 
@@ -60,7 +61,7 @@ class StoredJob(Protocol):
 class Store:
     """Saves and prunes one job's checkpoints. Every rank must call each method.
 
-    Leaving its context waits for the last write.
+    Leaving its context waits for the last write, and for the last upload to any mirror.
     """
 
     def __init__(self, job: StoredJob, world: World) -> None:
@@ -71,14 +72,23 @@ class Store:
         # Rank 0's list, oldest first. Reading every record at each save would make saves ever slower.
         self._saved = checkpoints.list_checkpoints(self._folder) if self._ranks.rank == 0 else []
         self._unconfirmed: Path | None = None
+        mirror = job.config.checkpoint.mirror if self._ranks.rank == 0 else None
+        self._uploader = Uploader(mirror, self._folder, self._saved, self._surplus) if mirror else None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._writer.shutdown()
+        # A run that has failed still uploads what it saved, but one that was interrupted ends at once.
+        waits = error_type is None or issubclass(error_type, Exception)
+        problem = self._uploader.finish(waits=waits) if self._uploader else None
         if error_type is None:
             self.wait()
+            if problem:
+                raise TrainError(problem)
+        elif problem:
+            logger.warning(problem)
 
     def save(
         self,
@@ -137,6 +147,8 @@ class Store:
             useless = [c for c in saved if c.progress.updates == progress.updates and c.progress.step > start]
             if len(useless) < len(saved) or progress.updates == 0:
                 files.set_aside(self._folder, [checkpoint.path for checkpoint in useless])
+                if self._uploader:
+                    self._uploader.abandon(useless)
             self._saved = [checkpoint for checkpoint in saved if checkpoint not in useless]
         return self._ranks.from_first(lambda: self._saved[-1] if self._saved else None)
 
@@ -225,12 +237,19 @@ class Store:
         ranks.gather(None)  # No rank reads the folder before rank 0 has renamed it.
         if is_first:
             self._saved.append(checkpoint)
+            if self._uploader:
+                self._uploader.add(checkpoint)
             archives.after_checkpoint(self._job.config, checkpoint.path)
 
+    def _surplus(self, saved: list[Checkpoint]) -> list[Checkpoint]:
+        """Returns those of some checkpoints, which are oldest first, that the settings do not keep."""
+        config = self._job.config.checkpoint
+        return surplus(saved, config.monitor, self._job.direction, config.keep) if config.keep >= 0 else []
+
     def _prune(self, newest: Path) -> None:
-        self._saved, config = self._still_saved(), self._job.config.checkpoint
+        self._saved = self._still_saved()
         if self._saved and self._saved[-1].path == newest:  # Otherwise its write failed.
-            for old in surplus(self._saved, config.monitor, self._job.direction, config.keep):
+            for old in self._surplus(self._saved):
                 try:
                     files.remove(old.path)
                 except OSError as error:

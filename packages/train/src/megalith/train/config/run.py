@@ -1,5 +1,6 @@
 """The config of a whole run, and its sections for hardware, length, validation, checkpoints and logs."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -48,6 +49,8 @@ class DurationConfig(Section):
     """Passes over the training data."""
     samples: PositiveInt | None = None
     """Training samples."""
+    tokens: PositiveInt | None = None
+    """Pretraining: tokens, counting each sample as data.seq_length. The step that reaches them is the last."""
     patience: PositiveInt | None = None
     """End after this many validations in a row without a better checkpoint.monitor, and export the best model."""
     min_delta: float = Field(0, ge=0)
@@ -60,13 +63,15 @@ class DurationConfig(Section):
     @property
     def limit_field(self) -> str:
         """Returns the dotted name of a limit that is set, for messages."""
-        return next(f"duration.{name}" for name in ("steps", "samples", "epochs") if getattr(self, name))
+        return next(
+            f"duration.{name}" for name in ("steps", "samples", "tokens", "epochs") if getattr(self, name)
+        )
 
     @model_validator(mode="after")
     def _finite(self) -> Self:
         if self.patience is None:
             self.refuse_changed("duration", ("min_delta",), "needs `duration.patience` too")
-        if not (self.steps or self.epochs or self.samples):
+        if not (self.steps or self.epochs or self.samples or self.tokens):
             raise ValueError("the run has no end: set `duration.steps` or `duration.epochs`")
         return self
 
@@ -144,6 +149,8 @@ class CheckpointConfig(Section):
     """Whether to resume from the newest checkpoint. A fresh start moves an earlier run's files to run_<n>/."""
     resume_from: str | None = None
     """A checkpoint, or another run's folder, to resume from instead."""
+    mirror: str | None = None
+    """A URL or a folder that gets a copy of each complete checkpoint. A run folder that is behind resumes from it."""
     load_optimizer: bool = True
     """False resumes the weights, the step and the data position, but starts the optimizer and its schedule anew."""
     load_schedule: bool = False
@@ -158,7 +165,9 @@ class CheckpointConfig(Section):
     """The name of the archive that checkpoint.save_nemo writes."""
 
     @model_validator(mode="after")
-    def _best_exists(self) -> Self:
+    def _checkpoints_exist(self) -> Self:
+        if not self.enabled:
+            self.refuse_changed("checkpoint", ("mirror",), "needs `checkpoint.enabled`")
         if self.export_best and not (self.enabled and self.keep):
             raise ValueError(
                 "`checkpoint.export_best` needs `checkpoint.enabled`, and `checkpoint.keep` not 0"
@@ -259,6 +268,13 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        mirror, folder = self.checkpoint.mirror, Path(self.run_dir)
+        if mirror and Path(mirror.removeprefix("file://")).expanduser().resolve().is_relative_to(
+            folder.resolve()
+        ):
+            raise ValueError(
+                "`checkpoint.mirror` is inside `run_dir`; name a URL, or a folder on another disk"
+            )
         if self.init_hparams and not self.init_from:
             raise ValueError("`init_hparams` describes a checkpoint, but `init_from` names none")
         if self.model is None and "data" not in self.plugins:

@@ -8,7 +8,7 @@ from megalith.train.migrations.later_defaults import defaults_begun_without
 
 # The fields of each group say the same thing in different ways. If the user sets one, none gets a default.
 _ALTERNATIVES = (
-    {"duration.steps", "duration.epochs", "duration.samples"},
+    {"duration.steps", "duration.epochs", "duration.samples", "duration.tokens"},
     {"schedule.warmup", "schedule.warmup_fraction"},
     {"batch.global_size", "batch.accumulation"},
     {"validation.every", "validation.every_epochs"},

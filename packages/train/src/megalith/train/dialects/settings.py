@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megalith.indexed_data import check_no_credentials
 from megalith.train.checkpoint.checkpoints import Checkpoint
 from megalith.train.config.fields import flatten, native_fields
 from megalith.train.config.run import RunConfig
@@ -73,7 +74,9 @@ def load_settings_without_data(arguments: Arguments) -> Settings:
 
 def _load(arguments: Arguments, needs_data: bool, values: Mapping[str, Any] = {}) -> Settings:
     words = [str(argument) for argument in ([arguments] if isinstance(arguments, str | Path) else arguments)]
+    check_no_credentials(" ".join(words))
     line = read_command_line(words)
+    check_no_credentials(repr([line.given, values]))
     dialect = line.dialect
     given = _without_unused_placeholders(line.given) | {
         NATIVE_PREFIX + name: value for name, value in values.items()

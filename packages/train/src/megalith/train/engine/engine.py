@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,6 +60,22 @@ class QueuedStep(NamedTuple):
     statistics: dict[str, Tensor]
     """The global batch's, on the device."""
     download: Download
+
+
+class LossTotals(NamedTuple):
+    """The sum and the number of terms of each of a model's losses."""
+
+    names: tuple[str, ...]
+    sums: np.ndarray
+    counts: np.ndarray
+
+    def plus(self, other: "LossTotals") -> "LossTotals":
+        """Returns the totals over the samples of both."""
+        return LossTotals(self.names, self.sums + other.sums, self.counts + other.counts)
+
+    def means(self) -> dict[str, float]:
+        """Returns each loss's sum over its count."""
+        return dict(zip(self.names, (self.sums / self.counts.clip(min=1)).tolist(), strict=True))
 
 
 class Engine:
@@ -209,8 +226,8 @@ class Engine:
             grad_norm=scaled_norm.item() / queued.loss_scale,
         )
 
-    def losses(self, batches: Iterable[RankBatch], watch: Watch | None = None) -> dict[str, float]:
-        """Returns each loss's sum over its count, across all the batches and ranks, without dropout."""
+    def losses(self, batches: Iterable[RankBatch], watch: Watch | None = None) -> LossTotals:
+        """Returns each loss's sum and count, across all the batches and ranks, without dropout."""
         sums = dict.fromkeys(self._spec.losses, upload([0], self._world.device)[0])
         counts: Counter[str] = Counter()
         for batch in batches:
@@ -224,10 +241,8 @@ class Engine:
             counts.update(batch.counts)
         self._parallel.drop_working_copies()
         totals = torch.stack(self._sum_over_world([*sums.values()]))
-        divisors = self._world.data.sum(upload([counts[name] for name in sums], self._world.device)).clamp(
-            min=1
-        )
-        return dict(zip(sums, (totals / divisors).tolist(), strict=True))
+        terms = self._world.data.sum(upload([counts[name] for name in sums], self._world.device))
+        return LossTotals(tuple(sums), *torch.stack([totals, terms]).cpu().numpy())
 
     def _optimizer_state(self) -> dict[str, Shard]:
         return {f"optimizer.{key}": shard for key, shard in self._optimizer.state().items()}

@@ -1,5 +1,7 @@
 """Runs validation and the test: each evaluation's losses, and whatever else it asks of the model."""
 
+import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -11,7 +13,7 @@ import torch
 
 from megalith.models import FinalStates, Readout, cached_tokens, generate
 from megalith.parallel import Axis, World
-from megalith.train.engine.engine import Engine
+from megalith.train.engine.engine import Engine, LossTotals
 from megalith.train.engine.loader import RankBatch, load_batches
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.batch_runner import BatchRunner
@@ -19,6 +21,7 @@ from megalith.train.interfaces.evaluation import Evaluation, Part
 from megalith.train.model.moving import HOST, move_to
 from megalith.train.model.staged import Watch
 from megalith.train.preflight.job import Job
+from megalith.train.preflight.metrics import subset_key
 from megalith.train.preflight.suites import Suite
 from megalith.train.torch_internals import map_tensors
 
@@ -43,7 +46,7 @@ class Evaluator:
     def try_out(self, batches: int) -> None:
         """Runs the start of each validation set, so that what would fail later fails now."""
         for evaluation in self._job.evaluations["validation"] if batches else ():
-            losses = self._losses(evaluation, batches)
+            losses = self._losses(evaluation, batches).means()
             if self._job.config.precision.dtype == "fp16" and not math.isfinite(sum(losses.values())):
                 raise TrainError(FP16_OVERFLOW)
 
@@ -158,11 +161,13 @@ class Evaluator:
     @torch.no_grad()
     def _results(self, evaluation: Evaluation) -> dict[str, float]:
         """Returns one evaluation's total loss, its separate losses and its metrics."""
-        spec, found = self._job.spec, {}
+        spec, found, subsets = self._job.spec, {}, dict[str, float]()
         if evaluation.watches:
             found = self._watch(evaluation, evaluation.watches)
+        elif evaluation.subsets:
+            found, subsets = self._by_subset(evaluation)
         elif not evaluation.scores_losses:
-            found = self._losses(evaluation)
+            found = self._losses(evaluation).means()
         scores = dict(evaluation.score(self))
         self._watched = []
         if evaluation.scores_losses:
@@ -175,6 +180,7 @@ class Evaluator:
         return {
             "loss": sum(losses.values()),
             **losses,
+            **subsets,
             **{name: float(value) for name, value in scores.items()},
         }
 
@@ -194,7 +200,7 @@ class Evaluator:
 
         self._engine.seed(_NO_STEP)
         with closing(self._batches(evaluation, rounds=bool(evaluation.output_rows))) as batches:
-            losses = self._engine.losses(noting(batches), Watch(name, keep))
+            losses = self._engine.losses(noting(batches), Watch(name, keep)).means()
         are_real = [is_real for is_real, _ in given]
         has_share = len(outputs) == len(are_real) and world.tensor.rank == 0
         own = {world.data.rank: list(zip(outputs, are_real, strict=True))} if has_share else {}
@@ -205,7 +211,23 @@ class Evaluator:
         self._watched = [output for output, is_real in itertools.chain(*turns) if is_real]
         return losses
 
-    def _losses(self, evaluation: Evaluation, most: int | None = None) -> dict[str, float]:
+    def _by_subset(self, evaluation: Evaluation) -> tuple[dict[str, float], dict[str, float]]:
+        """Returns the evaluation's losses and each subset's total loss, from one pass over each subset."""
+        counted, subsets, part = [], {}, copy.copy(evaluation)
+        is_scored = np.zeros(len(evaluation.source), bool)
+        is_scored[evaluation.indices] = True
+        for name, indices in evaluation.subsets.items():
+            part.indices = indices
+            totals = self._losses(part)
+            means = totals.means().items()
+            subsets[subset_key(name)] = sum(
+                mean for loss, mean in means if loss not in self._job.spec.regularisers
+            )
+            if is_scored[part.indices].all():
+                counted.append(totals)
+        return functools.reduce(LossTotals.plus, counted).means(), subsets
+
+    def _losses(self, evaluation: Evaluation, most: int | None = None) -> LossTotals:
         self._engine.seed(_NO_STEP)
         with closing(self._batches(evaluation, most, rounds=True)) as batches:
             return self._engine.losses(batches)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from megalith.indexed_data import prefetch
 from megalith.parallel import Axis, World
 from megalith.train.config.run import RunConfig
 from megalith.train.devices import pinned_for, use_in_this_thread
@@ -149,6 +150,7 @@ class _Shares(Dataset[_Share | Exception]):
                 batches = [_Piece(joint.micro_batch(number if size else 0), size) for number, size in own]
                 return _Share(batches, joint, self._replicas.part(len(indices)))
             pieces = np.array_split(indices, count)
+            prefetch(source, np.concatenate(pieces[rank::ranks]))
             return _Share(
                 [
                     _Piece(source.batch(piece if len(piece) else pieces[0]), len(piece))

@@ -76,7 +76,8 @@ class Trainer:
             self._log_evaluation(self._evaluator.evaluate("validation")) if config.validation.at_start else {}
         )
         if metrics and config.checkpoint.enabled and config.checkpoint.keep and self._saves_on_validation():
-            self._save({"step": 0, "consumed_samples": 0, **metrics})  # Training may never do better.
+            # Training may never do better.
+            self._save({"step": 0, "consumed_samples": 0, "consumed_tokens": 0, **metrics})
 
     def _end_short_epoch(self) -> None:
         """Ends the epoch if a resume at a larger batch size has left it too few rows for a batch."""
@@ -96,6 +97,8 @@ class Trainer:
         progress = self._progress
         progress.step += 1
         progress.consumed_samples += samples
+        each = self._job.data.tokens_per_sample
+        progress.consumed_tokens += samples * each if each else round(self._job.task.tokens(result.work)[1])
         progress.data_position = next_position
         if not result.skipped:
             progress.updates += 1
@@ -113,6 +116,7 @@ class Trainer:
             "lr": lr,
             "grad_norm": result.grad_norm,
             "consumed_samples": progress.consumed_samples,
+            "consumed_tokens": progress.consumed_tokens,
             "tokens_per_second": padded / seconds,
             "real_tokens_per_second": real / seconds,
             "parameters_on_rank": self._engine.parameters_on_rank,

@@ -60,6 +60,8 @@ class TrainingData(ABC):
     """With stream, batches run on across epochs. drop_last and keep_last say what becomes of an epoch's last batch."""
     files: Sequence[DataFile]
     """The training files. A resume is refused if they have changed, unless the data `goes_on_from` its checkpoint."""
+    tokens_per_sample: int | None = None
+    """The tokens that each sample of a stream counts as. Only with it can `duration.tokens` set a run's length."""
 
     @abstractmethod
     def epoch_length(self) -> int:
@@ -92,6 +94,10 @@ class TrainingData(ABC):
     def portions(self) -> list[Portion]:
         """Returns what each corpus gives to training, for `check`."""
         return [Portion(", ".join(file.name for file in self.files), self.epoch_length(), 1.0)]
+
+    def phases(self) -> list[tuple[range, list[Portion]]]:
+        """Returns, for `check`, each phase's samples and what each corpus gives to it, if the blend changes."""
+        return []
 
     def check(self) -> None:  # noqa: B027
         """Raises any error that `samples` would, without the cost of building the samples."""

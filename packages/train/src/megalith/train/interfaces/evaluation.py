@@ -57,6 +57,9 @@ class Evaluation:
     """What `score` returns, each with the direction that is better: "min" or "max"."""
     indices: np.ndarray
     """The samples to evaluate, each once."""
+    subsets: Mapping[str, np.ndarray] = {}
+    """Samples whose loss is also logged, as `val_loss_<name>`. Each of `indices` must be in exactly one subset, and a
+    subset that lies outside them counts only toward its own loss."""
     watches: str | None = None
     """The name of a module whose outputs are kept while the loss is computed, so that `score` needs no second pass."""
     output_rows: str | None = None

@@ -107,6 +107,10 @@ class Task(Plugin, ABC):
         """Returns lines for `check` on what the files hold, such as their columns and one example."""
         return ()
 
+    def describe_overlap(self) -> Iterable[str]:
+        """Returns lines for `check` on the text that the run both trains on and scores."""
+        return ()
+
     def describe_sample(self, sample: Mapping[str, Any]) -> Iterable[str]:
         """Returns one row of a batch as lines, for `data batch`. With no lines, the model's spec decodes the row."""
         return ()

@@ -51,6 +51,10 @@ def _upgrade_progress(record: Mapping[str, Any]) -> dict[str, Any]:
         progress["pinned_model_fields"] = _RETRANSLATED_MODEL_FIELDS
     # The position also counts the rows that drop_last skipped, so it can be ahead of the samples.
     progress["data_origin"] = max(0, progress["consumed_samples"] - progress["data_position"])
+    data = record["config"]["data"]
+    progress["consumed_tokens"] = (
+        progress["consumed_samples"] * data["seq_length"] if data["kind"] == "indexed" else 0
+    )
     progress["blends"] = _blends(record, progress["data_origin"])
     return progress
 

@@ -23,7 +23,7 @@ def find_doubts(config: RunConfig, data: TrainingData, timeline: Timeline, progr
 
 def _epoch_doubts(config: RunConfig, portions: Sequence[Portion]) -> Iterator[str]:
     """Yields a warning if the run repeats a dataset very many times."""
-    present = (one for one in portions if one.share)
+    present = (one for one in portions if one.share or one.samples)
     epochs, name = max(((one.drawn or 0) / max(1, one.samples), one.name) for one in present)
     if epochs > _MOST_EPOCHS:
         yield (

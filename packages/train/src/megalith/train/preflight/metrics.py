@@ -32,6 +32,11 @@ class Metric(NamedTuple):
         return math.exp(min(mean, _LARGEST_EXPONENT)) if self.is_exponential else mean
 
 
+def subset_key(name: str) -> str:
+    """Returns the key of a subset's loss among the results of its evaluation."""
+    return f"loss of {name}"
+
+
 def name_metrics(
     config: RunConfig, part: Part, evaluations: Sequence[Evaluation], spec: ModelSpec
 ) -> dict[str, Metric]:
@@ -44,6 +49,8 @@ def name_metrics(
     for number, evaluation in enumerate(evaluations):
         _check_evaluation(evaluation, {"loss", *terms}, [other.name for other in evaluations[:number]])
         scores: dict[str, Direction] = {"loss": "min"} if evaluation.name else {}
+        for name in evaluation.subsets:
+            per_set[f"{prefix}_loss_{name}"] = Metric(subset_key(name), "min", [number])
         for key, direction in (scores | dict(evaluation.metrics)).items():
             mean = means.setdefault(f"{part}_{key}", Metric(key, direction, []))
             if number not in mean.evaluations:

@@ -113,7 +113,8 @@ def plan_timeline(config: RunConfig, sizes: BatchSizes, data: TrainingData, prog
     def steps_for(rows: int) -> int:
         return rows // sizes.final if drops_rows else -(-rows // sizes.final)
 
-    step_limits, sample_limits = [duration.steps], [duration.samples]
+    token_steps = _steps_for_tokens(config, sizes, data, progress)
+    step_limits, sample_limits = [duration.steps, token_steps], [duration.samples]
     if is_stream:
         earlier_data = progress.consumed_samples - progress.data_position
         sample_limits.append(duration.epochs and earlier_data + duration.epochs * epoch_length())
@@ -149,12 +150,36 @@ def plan_timeline(config: RunConfig, sizes: BatchSizes, data: TrainingData, prog
     reached = (
         (duration.steps, progress.step),
         (duration.samples, progress.consumed_samples),
+        (
+            duration.tokens and duration.tokens + sizes.final * (data.tokens_per_sample or 0),
+            progress.consumed_tokens + 1,
+        ),
         (duration.epochs and duration.epochs * epoch_length(), progress.data_position),
     )
     is_overshot = any(limit and limit < count for limit, count in reached)
     in_steps = config.schedule.unit == "steps"
     schedule_length = (duration.steps or last_step) if in_steps else (duration.samples or total_samples)
     return Timeline(sizes, last_step, total_samples, schedule_length, epochs, is_overshot)
+
+
+def _steps_for_tokens(
+    config: RunConfig, sizes: BatchSizes, data: TrainingData, progress: Progress
+) -> int | None:
+    """Returns the step that reaches `duration.tokens`, or None if that is not set."""
+    if config.duration.tokens is None:
+        return None
+    if data.tokens_per_sample is None:
+        raise TrainError(
+            "`duration.tokens` is for pretraining on indexed data, whose samples all count alike; set "
+            "`duration.epochs` or `duration.steps` instead."
+        )
+    left = -((progress.consumed_tokens - config.duration.tokens) // data.tokens_per_sample)
+    if left <= 0:
+        return progress.step
+    step, consumed = sizes.walk(
+        progress.step, progress.consumed_samples, None, progress.consumed_samples + left
+    )
+    return step + (consumed < progress.consumed_samples + left)
 
 
 def drawn_portions(data: TrainingData, timeline: Timeline, progress: Progress) -> list[Portion]:

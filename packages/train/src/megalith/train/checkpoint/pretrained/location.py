@@ -4,8 +4,10 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from megalith.indexed_data import is_url
 from megalith.train.checkpoint.checkpoints import Checkpoint, checkpoint_folders, checksum, find_checkpoint
 from megalith.train.checkpoint.exports import EXPORT, ExportRecord, export_step, has_export
+from megalith.train.checkpoint.pretrained.download import download_model
 from megalith.train.checkpoint.pretrained.snapshot import Snapshot
 from megalith.train.errors import TrainError
 
@@ -43,6 +45,8 @@ class Location(NamedTuple):
 
 def locate(source: str | Path) -> Location:
     """Returns where a source's model is. A run folder stands for its export, or for a checkpoint that is newer."""
+    if is_url(source):
+        source = download_model(str(source))
     for _ in range(MOST_ATTEMPTS):
         with suppress(FileNotFoundError):
             if location := _try_to_locate(source):

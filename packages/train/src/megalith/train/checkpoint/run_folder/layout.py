@@ -8,7 +8,9 @@ from megalith.train.checkpoint.exports import EXPORT
 METRICS = "metrics.jsonl"
 WANDB_ID = "wandb_id"
 LOCK = ".lock"
-RUN_FILES = (METRICS, "checkpoints", EXPORT, "tensorboard", "profile", WANDB_ID)
+MIRROR_RECORD = "mirror.json"
+"""The file by which a run folder and its mirror know each other."""
+RUN_FILES = (METRICS, "checkpoints", EXPORT, "tensorboard", "profile", WANDB_ID, MIRROR_RECORD)
 """What a run writes besides its config. A fresh start moves these to run_<n>/."""
 SWEEP_RECORD = "sweep.json"
 """The file that marks a folder as a sweep's, which has a run folder for each member."""

@@ -11,6 +11,7 @@ from megalith.train.dialects.megatron.rows import (
     idle,
     many,
     on,
+    only_with,
     unbuilt,
 )
 from megalith.train.dialects.option import (
@@ -18,7 +19,9 @@ from megalith.train.dialects.option import (
     Option,
     chooses,
     converts,
+    plain,
     sets,
+    switch,
     when,
 )
 from megalith.train.errors import TrainError
@@ -172,22 +175,51 @@ OPTIONS = [
     """,
         "Indices are built once, as Megatron 2.6 builds them, and cached.",
     ),
+    *(sets(flag, "data.object_cache") for flag in ("--object-storage-cache-path", "--s3-cache-path")),
     *idle(
-        "s3-cache-path object-storage-cache-path disable-msc enable-msc",
-        "Datasets are read from local or mounted folders.",
+        "disable-msc enable-msc",
+        "URLs are read through fsspec, which opens msc:// if that client is installed.",
     ),
     *unbuilt(
         "phase-transition-iterations",
-        "Pause with --exit-interval, and resume with the next --data-path; each dataset goes on from its position.",
+        "Give each phase's weights in megalith.data.phases, or pause and resume with the next --data-path.",
     ),
-    *unbuilt(
-        "fim-data fim-rate",
-        "There is no fill-in-the-middle; rearrange the text before `megalith preprocess`.",
+]
+
+
+def _uses_fim(given: Given) -> bool:
+    """Returns whether fill-in-the-middle is on: by Megatron's switch, or by a rate alone, as in BigCode's fork."""
+    return "--fim-data" in given or bool(plain(given.get("--fim-rate", 0)))
+
+
+_FIM = [
+    switch(
+        sets("--fim-data", "data.fim.rate", lambda _, given: {"data.fim.rate": given.get("--fim-rate", 0.5)})
     ),
-    *idle("fim-*", "It only configures fill-in-the-middle."),
+    *when(
+        _uses_fim,
+        "It is read only with --fim-data, or a --fim-rate above 0.",
+        [
+            *(
+                sets(f"--fim-{name}", f"data.fim.{name.replace('-', '_')}")
+                for name in ("rate", "spm-rate", "prefix-token", "middle-token", "suffix-token", "eod-token")
+            ),
+            sets("--fim-split-sample", "data.fim.split_token"),
+            *only_with(
+                "fim-split-sample",
+                [
+                    sets(flag, "data.fim.fragment_rate")
+                    for flag in ("--fim-fragment-rate", "--fragment-fim-rate")
+                ],
+            ),
+            sets("--fim-no-prefix", "data.fim.skip_prefix"),
+        ],
+    ),
+    *idle("fim-pad-token", "A sample that comes out short is left so, and no padding is trained on."),
 ]
 
 GPT = [
+    *_FIM,
     on("--eod-mask-loss", {"data.eod_mask_loss": True}),
     on("--reset-position-ids", {"data.reset_position_ids": True}),
     on("--reset-attention-mask", {"data.reset_attention_mask": True}),

@@ -16,6 +16,7 @@ from megalith.train.dialects.option import (
     switch,
     under,
     when,
+    with_switch,
 )
 from megalith.train.errors import TrainError
 
@@ -173,11 +174,7 @@ OPTIONS = under(
         ),
         *refused("no_seqlen_plus_one_input_tokens", "Every position has a label; set it to false."),
         *refused("data_cache_generation_only", "Build the indices with `megalith check --build-indices`."),
-        *refused(
-            "add_fim", "There is no fill-in-the-middle; rearrange the text before `megalith preprocess`."
-        ),
         *no_effect("train_ds.* validation_ds.* test_ds.* chat", "Only fine-tuning reads it."),
-        *no_effect("fim.*", "It is read only with model.data.add_fim."),
     ],
 )
 
@@ -185,9 +182,39 @@ _DOCUMENTS = "reset_position_ids reset_attention_mask eod_mask_loss"
 _MASKING = [
     sets("masked_lm_prob", "data.mask_probability"),
     sets("short_seq_prob", "data.short_probability"),
+    *no_effect("add_fim fim.*", "Fill-in-the-middle is for GPT only."),
     *no_effect(_DOCUMENTS, "A BERT's or a T5's sample never spans two documents."),
 ]
-GPT = under("model.data", (sets(key, f"data.{key}") for key in (*_DOCUMENTS.split(), "shuffle_documents")))
+_FIM_FIELDS = {
+    **{name: name for name in ("rate", "spm_rate")},
+    **{f"extra_tokens.{name}": f"{name}_token" for name in ("prefix", "middle", "suffix", "eod")},
+    "split_sample": "split_token",
+    "no_prefix": "skip_prefix",
+}
+
+
+def _add_fim(value: Any, given: Given) -> dict[str, Any]:
+    return {"data.fim.rate": given.get("model.data.fim.rate", 0.5)} if value else {}
+
+
+_FIM = [
+    switch(sets("add_fim", "data.fim.rate", _add_fim)),
+    *with_switch(
+        "model.data.add_fim",
+        [
+            *(sets(f"fim.{key}", f"data.fim.{field}") for key, field in _FIM_FIELDS.items()),
+            *with_switch(
+                "model.data.fim.split_sample", [sets("fim.fragment_rate", "data.fim.fragment_rate")]
+            ),
+        ],
+    ),
+    *no_effect(
+        "fim.extra_tokens.pad", "A sample that comes out short is left so, and no padding is trained on."
+    ),
+]
+GPT = under(
+    "model.data", [*(sets(key, f"data.{key}") for key in (*_DOCUMENTS.split(), "shuffle_documents")), *_FIM]
+)
 BERT = under("model.data", _MASKING)
 T5 = under(
     "model.data",

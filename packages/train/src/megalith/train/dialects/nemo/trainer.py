@@ -261,7 +261,10 @@ OPTIONS = [
         "It serves the Launcher, and counts only where other keys refer to it.",
     ),
     *no_effect("env_vars.*", "The environment is the launcher's to set."),
-    *no_effect("s3_checkpointing.*", "Checkpoints go to a local or mounted folder."),
+    *no_effect(
+        "s3_checkpointing.*",
+        "Checkpoints go to a local or mounted folder; megalith.checkpoint.mirror copies them to S3.",
+    ),
     *under("trainer", _TRAINER),
     *under("exp_manager", _EXP_MANAGER),
     *optim.OPTIONS,

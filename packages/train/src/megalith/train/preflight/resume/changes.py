@@ -11,7 +11,7 @@ from megalith.train.config.fields import flatten
 from megalith.train.config.run import RunConfig
 
 _KINDS = ("data.kind", "optimizer.kind")
-LIMITS = ("duration.steps", "duration.epochs", "duration.samples")
+LIMITS = ("duration.steps", "duration.epochs", "duration.samples", "duration.tokens")
 TRAINING_FILES = (
     "data.prefixes",
     "data.path",
@@ -22,7 +22,7 @@ TRAINING_FILES = (
 # These say how the data is fetched, and change no sample.
 FETCHING = (
     *("data.workers", "data.mmap", "data.warmup", "data.cache_dir", "data.format", "data.restart"),
-    *("data.trust_tokenizer", "data.allow_overlap", "data.allow_lossy_targets"),
+    *("data.object_cache", "data.trust_tokenizer", "data.allow_overlap", "data.allow_lossy_targets"),
 )
 # Any other setting of fine-tuning data may change what a training file's rows become.
 _NOT_READING = (

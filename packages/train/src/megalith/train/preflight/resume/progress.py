@@ -48,7 +48,7 @@ def _check_data_changes(changes: Changes, data: TrainingData) -> bool:
     obstacles = [changes.fields[f] for f in now if f in changes.fields and before.get(f) != now[f]]
     new_blend = []
     if data.goes_on_from(checkpoint):
-        new_blend = changes.among(*["data.prefixes"] * bool(other_files), "data.weights")
+        new_blend = changes.among(*["data.prefixes"] * bool(other_files), "data.weights", "data.phases")
     else:
         obstacles = other_files + obstacles
     if obstacles and not config.data.restart:

@@ -81,7 +81,7 @@ def check_changed_settings(
 def _warn_of_changes(changes: Changes, progress: Progress, timeline: Timeline) -> None:
     """Warns of changed settings that affect the rest of the run, and of any jump in the learning rate."""
     has_restarted_data = progress.data_position != changes.checkpoint.progress.data_position
-    notable = changes.among(*_AFFECT_TRAINING, but=(*_READING_FIELDS, "data.weights"))
+    notable = changes.among(*_AFFECT_TRAINING, but=(*_READING_FIELDS, "data.weights", "data.phases"))
     if notable and not has_restarted_data:
         logger.warning(
             f"Since the checkpoint, {', '.join(notable)}. The run goes on from the same step and data position."

@@ -1,4 +1,4 @@
-"""The phases of a pretraining run's blend: what it has drawn, and what it draws under its present weights."""
+"""The phases of a pretraining run's blend: what it has drawn, and what its settings draw from now on."""
 
 import itertools
 import math
@@ -18,26 +18,32 @@ class BlendHistory:
     """
 
     def __init__(self, files: Sequence[DataFile], records: Sequence[BlendRecord]) -> None:
-        self.files, self.records, self._present = list(files), list(records), len(files)
-        self._by_size = defaultdict(list)
+        self.files, self.records = list(files), list(records)
+        self._by_size, self._by_digest = defaultdict(list), defaultdict(list)
         for number, file in enumerate(files):
             self._by_size[file.size].append(number)
+            self._by_digest[file.digest].append(number)
 
     def drawn_from(self) -> set[int]:
         """Returns the numbers of the datasets that the recorded phases have."""
         return {number for record in self.records for number in self._numbered(record)}
 
-    def go_on(self, weights: Sequence[float], consumed: int, total: int) -> None:
-        """Starts a phase with the present files and these weights after `consumed` samples, unless the last has them.
+    def go_on(self, schedule: Sequence[tuple[int, Sequence[float]]], request: int) -> None:
+        """Replaces the phases that lie ahead by those of the schedule, and starts none where the blend stays the same.
 
-        `total` is the number of samples at which the run ends.
+        The schedule has each phase's first sample and a weight for each present file. Its first phase starts now. If
+        that has only new corpora, they are shuffled for `request` samples, as they would be in a new run.
         """
-        present = dict(enumerate(weights))
-        if not (self.records and _is_same_blend(self._numbered(self.records[-1]), present)):
-            self.records = [record for record in self.records if record.start < consumed]
-            # Corpora that are all new start as they would in a new run.
-            request = None if self.drawn_from() & present.keys() else total - consumed
-            self.records.append(BlendRecord(consumed, self.files[: self._present], list(weights), request))
+        now = schedule[0][0]
+        # A new shuffle that a checkpoint has already planned stays, as long as the blend does.
+        self.records = [record for record in self.records if record.start <= now or record.request]
+        for start, weights in schedule:
+            blend = {number: weight for number, weight in enumerate(weights) if weight}
+            if not (self.records and _is_same_blend(self._numbered(self.records[-1]), blend)):
+                self.records = [record for record in self.records if record.start < start]
+                is_new = start == now and not self.drawn_from() & blend.keys()
+                files = [self.files[number] for number in blend]
+                self.records.append(BlendRecord(start, files, [*blend.values()], request if is_new else None))
         # The files may have moved, or may have gained a digest or a checksum.
         self.records = [
             replace(record, files=[self.files[number] for number in self._numbered(record)])
@@ -57,7 +63,9 @@ class BlendHistory:
         weights: dict[int, float] = {}
         for file, weight in zip(record.files, record.weights, strict=True):
             candidates = self._by_size[file.size]
-            number = next((n for n in candidates if n not in weights and self.files[n].is_same(file)), None)
+            # Thousands of shards may have one size, so those with this digest are tried first.
+            likely_first = itertools.chain(self._by_digest[file.digest], candidates)
+            number = next((n for n in likely_first if n not in weights and self.files[n].is_same(file)), None)
             if number is None:
                 candidates.append(number := len(self.files))
                 self.files.append(file)

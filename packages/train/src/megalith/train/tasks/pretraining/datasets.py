@@ -1,39 +1,23 @@
-"""Opens indexed datasets, checks that the run's tokenizer made them, and describes them for checkpoints."""
+"""Checks that the run's tokenizer made its datasets, and describes them for checkpoints and messages."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from megalith.indexed_data import IndexedDataset
+from megalith.indexed_data import IndexedDataset, TokenizerRecord
 from megalith.models import ModelConfig
 from megalith.tokenize import Tokenizer
 from megalith.train.checkpoint.data_files import DataFile, bound_of, bounded_checksum
-from megalith.train.errors import Problems, TrainError
-from megalith.train.tasks.pretraining.settings import IndexedData
+from megalith.train.errors import TrainError
+from megalith.train.interfaces.data import Portion
 
 logger = logging.getLogger("megalith.train")
 
 _CHECKED_TOKENS = 1 << 20  # So much text has ids from most of the vocabulary that made it.
 _CHECKED_BYTES = 1 << 30  # The training datasets share these, which take about a second to read.
-
-
-def open_datasets(
-    data: IndexedData, prefixes: Sequence[str], weights: Sequence[float] | None, problems: Problems
-) -> list[IndexedDataset]:
-    """Opens the datasets whose weight is not 0. One that cannot be opened is noted in `problems`."""
-    datasets = []
-    for prefix in itertools.compress(prefixes, weights or itertools.repeat(1)):
-        with problems.noting():
-            datasets.append(IndexedDataset(prefix, impl=data.format, mmap=data.mmap, warmup=data.warmup))
-    return datasets
-
-
-def blend_weights(datasets: Sequence[IndexedDataset], weights: Sequence[float] | None) -> list[float]:
-    """Returns the weight of each opened dataset: the given one, or else its number of tokens."""
-    if weights:
-        return [weight for weight in weights if weight]
-    return [float(dataset.num_tokens) for dataset in datasets] if len(datasets) > 1 else [1.0]
 
 
 def check_tokenizer(
@@ -42,47 +26,58 @@ def check_tokenizer(
     model: ModelConfig,
     is_trusted: bool,
     samples: Sequence[list[int]],
+    reads_ids: bool,
 ) -> None:
     """Raises if another tokenizer made the dataset, as its record shows or, unless `is_trusted`, as its ids suggest.
 
     `samples` are sequences of the dataset, which are given if its record does not say how the text was split.
+    Without `reads_ids`, a dataset that has no record passes.
     """
     record = dataset.tokenizer_record
     if record:
-        dataset.check_tokenizer(tokenizer.fingerprint, tokenizer.behaviour)
+        # Fill-in-the-middle adds special tokens, which change none of the dataset's ids.
+        is_extended = record.fingerprint != tokenizer.fingerprint and _extends(tokenizer, record)
+        dataset.check_tokenizer(
+            record.fingerprint if is_extended else tokenizer.fingerprint, tokenizer.behaviour
+        )
         if samples and not is_trusted and not tokenizer.could_give(samples):
             raise TrainError(
-                f"{shown(dataset)} has ids that the run's tokenizer does not give for their text. It was made with "
-                f"{record.description}, whose files may have been read by other rules then. Preprocess the text "
-                "again, or add `data.trust_tokenizer`=true to train on these ids."
+                f"{shown(dataset.prefix)} has ids that the run's tokenizer does not give for their text. It was "
+                f"made with {record.description}, whose files may have been read by other rules then. Preprocess the "
+                "text again, or add `data.trust_tokenizer`=true to train on these ids."
             )
         if not model.has_encoder and record.append_eod is False:
             logger.warning(
-                f"{shown(dataset)} was made without --append-eod, so nothing separates its documents."
+                f"{shown(dataset.prefix)} was made without --append-eod, so nothing separates its documents."
             )
-    elif dataset.num_tokens >= _CHECKED_TOKENS and not is_trusted:
+    elif dataset.num_tokens >= _CHECKED_TOKENS and reads_ids and not is_trusted:
         largest = int(dataset.read(0, _CHECKED_TOKENS).max())
         if largest < 0.7 * tokenizer.vocab_size:
             raise TrainError(
-                f"the first million ids of {shown(dataset)} reach only {largest:,}, and the tokenizer has "
+                f"the first million ids of {shown(dataset.prefix)} reach only {largest:,}, and the tokenizer has "
                 f"{tokenizer.vocab_size:,} tokens, so another probably made it. Name that as `tokenizer.source`, "
                 "or add `data.trust_tokenizer`=true if `megalith data inspect --tokenizer` shows sound text."
             )
+
+
+@functools.lru_cache(maxsize=1)
+def _extends(tokenizer: Tokenizer, record: TokenizerRecord) -> bool:
+    return tokenizer.extends(record.fingerprint, record.vocab_size)
 
 
 def data_files(datasets: Sequence[IndexedDataset], earlier: Iterable[DataFile]) -> list[DataFile]:
     """Returns what a checkpoint records of the datasets.
 
     One that is among the `earlier` files gets a checksum of the same extent as then, so that the two can be compared.
+    One in object storage gets none.
     """
     bounds = {file.digest: bound_of(file.checksum) for file in earlier if file.checksum}
     files = []
     for dataset in datasets:
         digest = dataset.digest
-        checksum = bounded_checksum(
-            f"{dataset.prefix}.bin", bounds.get(digest, _CHECKED_BYTES // len(datasets))
-        )
-        files.append(DataFile(shown(dataset), size_of(dataset), digest, checksum))
+        bound = bounds.get(digest, _CHECKED_BYTES // len(datasets))
+        checksum = bounded_checksum(f"{dataset.prefix}.bin", bound) if dataset.folder else None
+        files.append(DataFile(shown(dataset.prefix), size_of(dataset), digest, checksum))
     return files
 
 
@@ -91,7 +86,17 @@ def size_of(dataset: IndexedDataset) -> str:
     return f"{dataset.num_tokens:,} tokens"
 
 
-def shown(dataset: IndexedDataset) -> str:
+def shown(prefix: Path | str) -> str:
     """Returns a dataset's prefix for a message: relative to the current folder, if it lies there."""
-    prefix, here = dataset.prefix, Path.cwd()
-    return str(prefix.relative_to(here) if prefix.is_relative_to(here) else prefix)
+    path, here = Path(prefix), Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else prefix)
+
+
+def merged_by_name(portions: Iterable[Portion]) -> list[Portion]:
+    """Adds up neighbouring rows with the same name, which are the shards of one corpus."""
+    merged = []
+    for name, shards in itertools.groupby(portions, lambda portion: portion.name):
+        columns = list(zip(*shards, strict=True))[1:]
+        sums: list[Any] = [None if None in column else sum(column) for column in columns]
+        merged.append(Portion(name, *sums))
+    return merged

@@ -1,5 +1,6 @@
 """Refuses to validate or test on text that the run trains on, or has trained on."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import get_args
 
@@ -12,7 +13,6 @@ from megalith.train.config.run import ValidationConfig
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.evaluation import Part
 from megalith.train.migrations.resuming import upgrade_trained_tokens
-from megalith.train.tasks.pretraining.containment import contained_share
 from megalith.train.tasks.pretraining.corpora import Corpora
 from megalith.train.tasks.pretraining.datasets import shown
 
@@ -28,7 +28,7 @@ def count_trained_tokens(
     """
 
     def stored_training_tokens(number: int, split: str) -> int:
-        return corpora.tokens_before(corpora.stored["training"][number], "validation", split)
+        return corpora.tokens_before(corpora.listings["training"].datasets[number], "validation", split)
 
     trained = upgrade_trained_tokens(earlier, files, stored_training_tokens) if earlier else {}
     split = corpora.split
@@ -50,47 +50,40 @@ def count_trained_tokens(
     return trained
 
 
-def check_held_out(corpora: Corpora, part: Part) -> None:
-    """Raises if the run trains on a dataset of this part, or on most of its documents.
-
-    An overlap that the resumed run already had is accepted.
-    """
-    data, resumed = corpora.data, corpora.resumed
-    if data.allow_overlap:
-        return
-    # Each training dataset, with the number of tokens in its training part.
-    training = {
-        stored: corpora.tokens_before(dataset, "validation", corpora.split)
-        for stored, dataset in zip(corpora.stored["training"], corpora.datasets["training"], strict=True)
-    }
-    field, trained = f"{part}_prefixes", resumed.trained_tokens if resumed else {}
-    was_scored = (
+def was_scored(corpora: Corpora, part: Part) -> bool:
+    """Returns whether the resumed run has already scored this part on the same datasets of its own."""
+    resumed, field = corpora.resumed, f"{part}_prefixes"
+    return (
         resumed is not None
-        and resumed.config["data"].get(field) == getattr(data, field)
+        and resumed.config["data"].get(field) == getattr(corpora.data, field)
         and 0 not in ValidationConfig(**resumed.config["validation"]).limits(part)
     )
-    sizes = [dataset.num_tokens for dataset in training]
-    unchecked = {one: end for one, end in training.items() if not (was_scored and one.digest in trained)}
-    for dataset in corpora.stored[part]:
-        tokens = dataset.num_tokens
-        candidates = (other for other, size in zip(training, sizes, strict=True) if size == tokens)
-        duplicate = next((other for other in candidates if _have_same_tokens(dataset, other)), None)
+
+
+def check_held_out(corpora: Corpora, part: Part) -> None:
+    """Raises if the run trains, or has trained, on a dataset of this part, unless the resumed run already did both."""
+    if corpora.data.allow_overlap:
+        return
+    trained, is_known = corpora.resumed.trained_tokens if corpora.resumed else {}, was_scored(corpora, part)
+    by_size = defaultdict(list)
+    for other in corpora.listings["training"].datasets:
+        by_size[other.num_tokens].append(other)
+    for dataset in corpora.listings[part].datasets:
+        duplicate = next(
+            (other for other in by_size[dataset.num_tokens] if _have_same_tokens(dataset, other)), None
+        )
         was_trained = dataset.digest in trained or (duplicate is not None and duplicate.digest in trained)
-        if was_scored and was_trained:
+        if is_known if was_trained else duplicate is None:
             continue
-        if duplicate is None and not was_trained:
-            if data.mock or not unchecked or not (share := contained_share(dataset, unchecked)):
-                continue
-            how = f"is contained in `data.prefixes` ({share:.0%} of its sampled documents are there)"
-        elif duplicate is None:
+        if duplicate is None:
             how = "has been trained on earlier in this run"
         elif duplicate.prefix == dataset.prefix:
             how = "is in `data.prefixes` too"
         else:
-            how = f"has the same tokens as {shown(duplicate)} in `data.prefixes`"
+            how = f"has the same tokens as {shown(duplicate.prefix)} in `data.prefixes`"
         raise TrainError(
-            f"{shown(dataset)} in `data.{field}` {how}, so the {part} loss would say nothing about new text. Name "
-            "a dataset that is held out, or add `data.allow_overlap`=true if this is meant."
+            f"{shown(dataset.prefix)} in `data.{part}_prefixes` {how}, so the {part} loss would say nothing about new "
+            "text. Name a dataset that is held out, or add `data.allow_overlap`=true if this is meant."
         )
 
 

@@ -15,6 +15,7 @@ from megalith.models import BertConfig, GptConfig, T5Config
 from megalith.train.checkpoint.prompts import PromptFormat
 from megalith.train.errors import TrainError
 from megalith.train.tasks.pretraining.corpora import Corpora
+from megalith.train.tasks.pretraining.fim import fill_in_the_middle
 from megalith.train.tasks.shared import text
 
 
@@ -30,6 +31,7 @@ class SampleBuilder:
             model = model.model_copy(update={"decoder_start_id": start})
         self.model = model
         """The model to train. A T5 has the token filled in that its targets start with."""
+        self._fim = fill_in_the_middle(tokenizer, corpora.data.fim) if corpora.data.fim else None
 
     def prompt_format(self) -> PromptFormat | None:
         """Returns how `predict` must build inputs that are like these samples. BERT has no such format."""
@@ -43,11 +45,16 @@ class SampleBuilder:
         )
 
     def build(
-        self, dataset: IndexedDataset, part: str, request: int | None = None, seed: int | None = None
+        self,
+        dataset: IndexedDataset,
+        documents: range,
+        part: str,
+        request: int | None = None,
+        seed: int | None = None,
     ) -> SampleSource:
-        """Returns at least `request` samples of a dataset's part, or by default those of one pass."""
-        corpora = self._corpora
-        data, model, documents = corpora.data, self.model, corpora.range_of(dataset, part)
+        """Returns at least `request` samples of these documents of a part, or by default those of one pass."""
+        corpora, model = self._corpora, self.model
+        data = corpora.data
         options: dict[str, Any] = {
             "num_samples": request,
             "seq_length": data.seq_length,
@@ -64,6 +71,7 @@ class SampleBuilder:
                 reset_position_ids=data.reset_position_ids,
                 reset_attention_mask=data.reset_attention_mask,
                 shuffle_documents=data.shuffle_documents,
+                fim=self._fim,
                 drop_last=part == "training" or corpora.config.validation.drop_last,
                 **options,
             )
@@ -79,15 +87,15 @@ class SampleBuilder:
             dataset, documents, decoder_length=data.decoder_length, start_id=model.decoder_start_id, **options
         )
 
-    def training_count(self, dataset: IndexedDataset) -> int:
-        """Returns the number of samples in one pass over a dataset's training part."""
+    def training_count(self, dataset: IndexedDataset, documents: range) -> int:
+        """Returns the number of samples in one pass over a dataset's training documents."""
         corpora = self._corpora
         if not isinstance(self.model, GptConfig):
-            return len(self.build(dataset, "training"))
+            return len(self.build(dataset, documents, "training"))
         # GPT's samples can be counted without building their indices.
         return GptSamples.count(
             dataset,
-            corpora.range_of(dataset, "training"),
+            documents,
             seq_length=corpora.data.seq_length,
             vocab_size=corpora.tokenizer.vocab_size,
         )

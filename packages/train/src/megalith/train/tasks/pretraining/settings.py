@@ -1,12 +1,13 @@
 """The settings of pretraining on .bin/.idx datasets."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from megalith.models import ModelConfig
 from megalith.train.config.registry import TASKS
+from megalith.train.config.section import Section
 from megalith.train.config.task_settings import CONTINUED_TRAINING, SampleShape, Strings, TaskData
 
 _FIELD_PREFIXES = {"training": "", "validation": "validation_", "test": "test_"}
@@ -14,6 +15,48 @@ _FIELD_PREFIXES = {"training": "", "validation": "validation_", "test": "test_"}
 _KIND_DESCRIPTION = (
     f"The task: {', '.join(TASKS)}, or module:Class for your own. indexed pretrains on .bin/.idx."
 )
+
+
+class PhaseConfig(Section):
+    """Gives the weights of the datasets for one stretch of a run."""
+
+    tokens: PositiveInt | None = None
+    """How many tokens the phase lasts. The last phase has none, and runs to the end."""
+    weights: list[NonNegativeFloat] | None = None
+    """A weight for each of data.prefixes; null takes data.weights."""
+
+
+class FimConfig(Section):
+    """Turns on fill-in-the-middle, which teaches a GPT to write between a prefix and a suffix."""
+
+    rate: float = Field(0.5, ge=0, le=1)
+    """The share of documents that are cut into a prefix, a middle and a suffix."""
+    spm_rate: float = Field(0.5, ge=0, le=1)
+    """The share of those in which the suffix comes before the prefix."""
+    prefix_token: str = "<fim_prefix>"
+    """The token that marks the prefix. It is added if the tokenizer lacks it, as are the next two."""
+    middle_token: str = "<fim_middle>"
+    """The token that marks the middle."""
+    suffix_token: str = "<fim_suffix>"
+    """The token that marks the suffix."""
+    eod_token: str | None = None
+    """The token that ends a document; null is the tokenizer's own."""
+    split_token: str | None = None
+    """A token that separates a document's fragments, such as a repository's files, which are then cut one by one."""
+    fragment_rate: float = Field(0.5, ge=0, le=1)
+    """The share of a chosen document's fragments that are cut."""
+    skip_prefix: str | None = None
+    """Leave the documents and fragments that start with this text as they are."""
+
+    @model_validator(mode="after")
+    def _check_tokens(self) -> Self:
+        if self.split_token is None:
+            self.refuse_changed("data.fim", ("fragment_rate",), "needs `data.fim.split_token` too")
+        if len({self.prefix_token, self.middle_token, self.suffix_token}) < 3:
+            raise ValueError(
+                "`data.fim.prefix_token`, the middle's and the suffix's must be three different tokens"
+            )
+        return self
 
 
 class IndexedData(TaskData):
@@ -27,6 +70,7 @@ class IndexedData(TaskData):
         "decoder_length": ("t5",),
         "shuffle_documents": ("gpt",),
         "eod_mask_loss": ("gpt",),
+        "fim": ("gpt",),
         "reset_position_ids": ("gpt",),
         "reset_attention_mask": ("gpt",),
     }
@@ -37,9 +81,11 @@ class IndexedData(TaskData):
 
     kind: Literal["indexed"] = Field("indexed", description=_KIND_DESCRIPTION)
     prefixes: Strings | None = None
-    """One or more datasets, each named without .bin or .idx."""
+    """One or more datasets, each named without .bin or .idx. A name may be a URL, a folder or a glob pattern."""
     weights: list[NonNegativeFloat] | None = None
-    """Each dataset's share of the samples; 0 excludes it. Null weighs them by their tokens."""
+    """Each prefix's share of the samples; 0 excludes it. Null weighs them by their tokens."""
+    phases: Annotated[list[PhaseConfig], Field(min_length=1)] | None = None
+    """Weights that change during the run, such as [{tokens: 18e9, weights: [3, 1]}, {weights: [1, 3]}]."""
     split: str = "969,30,1"
     """Weights of the training, validation and test parts of each dataset, in file order."""
     validation_prefixes: Strings | None = None
@@ -51,7 +97,7 @@ class IndexedData(TaskData):
     test_weights: list[NonNegativeFloat] | None = None
     """Their shares of the samples."""
     allow_overlap: bool = False
-    """Validate or test on text that the run trains on. Such scores say nothing about new text, so that is refused."""
+    """Validate or test on text that the run trains on. Otherwise such documents are left out."""
     mock: bool = False
     """Train on made-up documents that count upward, in place of any dataset: for trying settings and speed."""
     seq_length: PositiveInt
@@ -66,6 +112,10 @@ class IndexedData(TaskData):
     """Read the files once at the start, to fill the page cache."""
     cache_dir: str | None = None
     """Where sample indices are kept; null is beside the data, or a user cache folder if that is read-only."""
+    object_cache: str | None = None
+    """A local folder for what is read from object storage; null is a user cache folder."""
+    object_cache_gb: NonNegativeFloat = 16
+    """The most gigabytes of tokens that it holds."""
     trust_tokenizer: bool = False
     """Accept data whose tokenizer cannot be verified, even if its ids do not look like the tokenizer's."""
     mask_probability: float = Field(0.15, gt=0, lt=1)
@@ -86,6 +136,7 @@ class IndexedData(TaskData):
     """GPT: number each document's positions from 0."""
     reset_attention_mask: bool = False
     """GPT: keep attention inside each document."""
+    fim: FimConfig | None = None
 
     @classmethod
     def defaults(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -107,6 +158,19 @@ class IndexedData(TaskData):
         prefix = _FIELD_PREFIXES[part]
         return getattr(self, f"{prefix}prefixes") or [], getattr(self, f"{prefix}weights")
 
+    def blends(self, part: str) -> list[list[float] | None]:
+        """Returns the weights of each phase of a part. Without phases, that is one list of weights, or None."""
+        weights = self.corpora(part)[1]
+        return (
+            [phase.weights or weights for phase in self.phases]
+            if self.phases and part == "training"
+            else [weights]
+        )
+
+    def usual_weights(self, part: str) -> list[float] | None:
+        """Returns the weights by which a part's datasets are blended for scoring, which no phase changes."""
+        return self.corpora(part)[1] or self.blends(part)[0]
+
     @model_validator(mode="before")
     @classmethod
     def _default_split(cls, values: Any) -> Any:
@@ -118,12 +182,24 @@ class IndexedData(TaskData):
     @model_validator(mode="after")
     def _check_datasets(self) -> Self:
         if self.mock:
-            names = ("prefixes", "validation_prefixes", "test_prefixes")
+            names = ("prefixes", "phases", "validation_prefixes", "test_prefixes")
             self.refuse_changed("data", names, "cannot be combined with `data.mock`; keep one")
         for part, prefix in _FIELD_PREFIXES.items():
-            datasets, weights = self.corpora(part)
-            if weights is not None and (len(weights) != len(datasets) or not any(weights)):
+            _check_weights(f"`data.{prefix}weights`", *self.corpora(part))
+        for number, phase in enumerate(self.phases or (), 1):
+            _check_weights(f"phase {number} of `data.phases`", self.prefixes or [], phase.weights)
+            if phase.tokens is None and number < len(self.phases or ()):
                 raise ValueError(
-                    f"`data.{prefix}weights` needs one weight for each dataset, and one at least above 0"
+                    f"phase {number} of `data.phases` needs tokens; only the last runs to the end"
                 )
+        if self.phases and self.phases[-1].tokens:
+            raise ValueError(
+                "the last of `data.phases` runs to the end, so remove its tokens, and set the run's length with "
+                "`duration.tokens`"
+            )
         return self
+
+
+def _check_weights(subject: str, datasets: list[str], weights: list[float] | None) -> None:
+    if weights is not None and (len(weights) != len(datasets) or not any(weights)):
+        raise ValueError(f"{subject} needs one weight for each dataset, and one at least above 0")

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from megalith import models
+from megalith.train.checkpoint.mirror import checkpoints_to_restore
+from megalith.train.config.run import RunConfig
 from megalith.train.config.task_settings import TableData
 from megalith.train.dialects.settings import Settings
 from megalith.train.errors import TrainError
@@ -46,6 +48,8 @@ def summarise(settings: Settings, cards: Cards, build_indices: bool, given: Give
         sections = {
             "Run": _run(review, memory, settings.read_as),
             "Data": _data(review),
+            "Phases": _phases(review),
+            "Overlap": map(printable, review.task.describe_overlap()),
             "Examples": map(printable, review.task.describe()),
             "Learning rate": _curve(review),
             "No effect here": _without_effect(settings),
@@ -93,9 +97,19 @@ def _run(review: Review, memory: str | None, read_as: str | None) -> list[str]:
         ("Validation", f"every {interval}, and at the end" if review.metrics["validation"] else "none"),
         ("Suites", "; ".join(f"{one.name}: {', '.join(one.job.metrics)}" for one in review.suites)),
         ("Folder", f"{config.run_dir}; {start}"),
+        ("Mirror", _mirror(config) if config.checkpoint.mirror else None),
         *_exports(review),
     ]
     return table([(title, text) for title, text in rows if text], left=2)
+
+
+def _mirror(config: RunConfig) -> str:
+    mirror, newer = checkpoints_to_restore(config)
+    if not newer:
+        return str(mirror.url)
+    return (
+        f"{mirror.url}; `megalith train` restores step {newer[-1].progress.step:,} from it, and resumes there"
+    )
 
 
 def _tokenizer(review: Review) -> str | None:
@@ -163,10 +177,35 @@ def _data(review: Review) -> Iterator[str]:
     yield from table(list(zip(*columns, strict=True)), left=2)
     yield "Samples are those of one pass. Drawn and epochs count the whole run, or one evaluation."
     if len(review.progress.blends) > 1:
-        yield "The shares are the present ones, and drawn counts the run's earlier blends too."
+        yield "The shares are the present ones, and drawn counts the run's other phases too."
     uncounted = review.progress.blends[0].start if review.progress.blends else review.progress.data_origin
     if uncounted:
         yield f"They leave out the {uncounted:,} samples from before the data was restarted."
+
+
+def _phases(review: Review) -> list[str]:
+    """Returns the table of what each corpus gives to each phase of a blend that changes."""
+    rows, length = (
+        [["Phase", "Samples", "Corpus", "Share", "Drawn", "Tokens", "Epochs"]],
+        review.task.sample_length,
+    )
+    for number, (samples, portions) in enumerate(review.data.phases(), 1):
+        for portion in portions:
+            drawn = portion.drawn or 0
+            epochs = f"{drawn / portion.samples:,.2f}" if portion.samples else "-"
+            span = f"{samples.start + 1:,} to {samples.stop:,}"
+            rows.append(
+                [
+                    str(number),
+                    span,
+                    portion.name,
+                    f"{portion.share:.1%}",
+                    f"{drawn:,}",
+                    f"{drawn * length:,}",
+                    epochs,
+                ]
+            )
+    return table(rows, left=3) if len(rows) > 1 else []
 
 
 def _curve(review: Review) -> Iterator[str]:

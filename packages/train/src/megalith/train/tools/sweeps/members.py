@@ -91,6 +91,8 @@ def _own_paths(config: RunConfig, folder: Path, name: str) -> dict[str, str]:
     values = flatten(config.model_dump())
     shared = {field: Path(values[field]) for field in _OUTPUT_FILES if values.get(field)}
     own = {field: str(path.with_name(f"{path.stem}-{name}{path.suffix}")) for field, path in shared.items()}
+    if config.checkpoint.mirror:
+        own["checkpoint.mirror"] = f"{config.checkpoint.mirror.rstrip('/')}/{name}"
     if config.log.wandb:
         own["log.wandb_name"] = f"{config.log.wandb_name or folder.name}/{name}"
     return own | {"run_dir": str(folder / name)}

@@ -1,0 +1,143 @@
+"""Runs on data in S3, whose checkpoints are mirrored there."""
+
+import shutil
+import time
+
+import fsspec
+import pytest
+
+from megalith.train import TrainError, check
+from tests.object_store import SECRET, upload
+from tests.support import megalith
+from tests.train.runs import DROPOUT, assert_same_run, before_step, contents
+
+SAVING = (*DROPOUT, "checkpoint.every=1", "checkpoint.keep=1")
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("megalith.train.checkpoint.uploader._FINAL_SECONDS", 0)
+
+
+def complete(mirror):
+    store, path = fsspec.core.url_to_fs(str(mirror))
+    store.invalidate_cache()
+    return sorted(name.split("/")[-2] for name in store.glob(f"{path}/checkpoints/*/checkpoint.json"))
+
+
+def failing_uploads(monkeypatch, fails):
+    """Makes the upload of each file for which `fails` is true break off halfway."""
+    put = fsspec.get_filesystem_class("file").put_file
+
+    def put_half(store, source, target):
+        put(store, source, target)
+        if fails(target):
+            store.pipe_file(target, store.cat_file(target)[:20])
+            raise ConnectionError("the link is down")
+
+    monkeypatch.setattr(fsspec.get_filesystem_class("file"), "put_file", put_half)
+
+
+def test_a_run_on_s3_data_resumes_from_its_mirror_on_a_fresh_machine(
+    run, baseline, configs, corpus, bucket, tmp_path, caplog
+):
+    upload(corpus.glob("documents.*"), f"{bucket}/data")
+    settings = [
+        *DROPOUT,
+        f"data.prefixes={bucket}/data",
+        f"checkpoint.mirror={bucket}/first",
+        "data.workers=1",
+    ]
+    settings += [f"data.object_cache={tmp_path}/cache", "data.object_cache_gb=0.001"]
+    run("gpt", *settings, "duration.pause_every=2", name="run")
+    assert 0 < (tmp_path / "cache" / "blocks-v1").stat().st_size <= 10**6
+    for folder in ("run", "cache", "home"):
+        shutil.rmtree(tmp_path / folder)
+    assert "restores step 2 from it" in check([configs["gpt"], *settings, f"run_dir={tmp_path}/run"])
+    resumed = run("gpt", *settings, name="run")
+    assert_same_run(resumed, baseline("gpt", *DROPOUT))
+    assert complete(f"{bucket}/first") == resumed.checkpoints == ["step=2", "step=4"]
+    assert SECRET not in caplog.text and not any(
+        SECRET.encode() in one for one in contents(tmp_path / "run").values()
+    )
+
+    upload((resumed.folder / "model").iterdir(), f"{bucket}/export")
+    starts = [
+        run("gpt", f"init_from={source}", "duration.steps=1")
+        for source in (resumed.folder, f"{bucket}/first")
+    ]
+    assert_same_run(*starts)
+    sources = (f"{bucket}/export", resumed.folder)
+    there, here = (megalith("predict", source, "--text", "the", "--max-new-tokens", 3) for source in sources)
+    assert (there.exit_code, there.stdout) == (0, here.stdout)
+
+
+@pytest.mark.parametrize("broken", [".distcp", "checkpoint.json"])
+def test_an_upload_that_was_cut_short_is_passed_over(run, baseline, tmp_path, monkeypatch, broken):
+    settings = [*SAVING, f"checkpoint.mirror={tmp_path}/mirror"]
+    run("gpt", *settings, "duration.pause_every=1", name="run")
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(TrainError, match=r"step 2 is not in checkpoint\.mirror.*link is down"),
+    ):
+        failing_uploads(patch, lambda name: "step=2" in name and name.endswith(broken))
+        run("gpt", *settings, "duration.pause_every=2", name="run")
+    assert "step=2" in {path.name for path in tmp_path.glob("run/checkpoints/*")}
+    shutil.rmtree(tmp_path / "run")
+    resumed = run("gpt", *settings, name="run")
+    assert_same_run(resumed, baseline("gpt", *DROPOUT))
+    assert (
+        sorted(path.name for path in tmp_path.glob("mirror/checkpoints/*") if any(path.iterdir()))
+        == resumed.checkpoints
+    )
+
+
+def test_training_goes_on_through_an_outage_and_the_mirror_catches_up(run, tmp_path, monkeypatch, caplog):
+    failures, is_down = [], [True]
+
+    def fails(name):
+        failures.extend([name] * is_down[0])
+        return is_down[0]
+
+    def recover():
+        while not failures:
+            time.sleep(0.01)
+        is_down[0] = False
+
+    failing_uploads(monkeypatch, fails)
+    with before_step(4, recover):
+        finished = run("gpt", *SAVING, "checkpoint.keep=-1", f"checkpoint.mirror={tmp_path}/mirror")
+    assert complete(tmp_path / "mirror") == finished.checkpoints == [f"step={step}" for step in range(1, 5)]
+    assert "is tried again" in caplog.text
+
+
+def test_a_damaged_copy_is_passed_over_and_a_folder_that_is_behind_catches_up(run, baseline, tmp_path):
+    settings = [*SAVING, "checkpoint.keep=-1", f"checkpoint.mirror={tmp_path}/mirror"]
+    run("gpt", *settings, "duration.pause_every=1", name="run")
+    run("gpt", *settings, "duration.pause_every=3", name="elsewhere")
+    next(tmp_path.glob("mirror/checkpoints/step=3/*.distcp")).write_bytes(b"damaged")
+    taken = []
+    with before_step(3, lambda: taken.append(3)):
+        assert_same_run(run("gpt", *settings, name="run"), baseline("gpt", *DROPOUT))
+    assert not taken  # It has resumed after step 2.
+
+
+def test_another_runs_mirror_is_never_written_over(run, configs, tmp_path):
+    mirror = f"checkpoint.mirror={tmp_path}/mirror"
+    run("gpt", mirror, "duration.steps=1", name="first")
+    run("gpt", "duration.steps=1", name="second")
+    before = contents(tmp_path / "mirror")
+    for name, more in (
+        ("first", "checkpoint.resume=never"),
+        ("second", "seed=1234"),
+        ("third", "checkpoint.resume=never"),
+    ):
+        with pytest.raises(TrainError, match="holds the checkpoints of another run"):
+            run("gpt", mirror, more, name=name)
+    assert contents(tmp_path / "mirror") == before
+    with pytest.raises(TrainError, match="is inside run_dir"):
+        run("gpt", f"checkpoint.mirror={tmp_path}/run/copy", name="run")
+    with pytest.raises(ValueError, match="set them in the environment") as caught:
+        run("gpt", f"checkpoint.mirror=s3://key:{SECRET}@bucket/run", name="run")
+    assert SECRET not in str(caught.value) and not (tmp_path / "run").exists()
