@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -117,6 +118,8 @@ def test_the_loss_and_its_gradient_are_the_formulas(
             for where in (
                 "2 tensor=2 sequence=true",
                 "2 context=2",
+                "2 pipeline=2 batch.micro_size=2 hardware.compile=true hardware.compile_backend=eager",
+                "2 sharding=full batch.micro_size=2 hardware.compile=true hardware.compile_backend=eager",
                 "2 sharding=full batch.micro_size=2",
                 "4 pipeline=2 sharding=optimizer batch.micro_size=1",
                 "1 memory.recompute=full data.workers=1",
@@ -158,8 +161,25 @@ def test_the_second_pass_repeats_the_dropout_of_the_first(has_graphs, files, tmp
         {row["query"] for row in QUERIES[:8]},
         {t for r in QUERIES[:8] for t in (r["positive"], *r["negatives"])},
     )
-    assert sum(map(len, passes[True])) == sum(map(len, texts))
+    assert has_graphs or sum(map(len, passes[True])) == sum(map(len, texts))  # Graphs add filler rows.
     assert_other_losses(run, tune(tmp_path / "plain", files, *FIRST_STEP, "batch.micro_size=2"))
+
+
+@pytest.mark.slow
+def test_both_passes_run_the_same_compiled_code(files, tmp_path):
+    modes, keep = [], lambda graph, _: modes.append(torch.is_grad_enabled()) or graph.forward
+    torch.compiler.reset()
+    with patch("torch.compile", partial(lambda compile, f, **_: compile(f, backend=keep), torch.compile)):
+        tune(
+            tmp_path,
+            files,
+            *FIRST_STEP,
+            *DROPOUT,
+            "batch.micro_size=2",
+            "hardware.compile=true",
+            "hardware.compile_backend=eager",
+        )
+    assert modes and all(modes)
 
 
 def test_a_run_with_lora_and_dropout_resumes_exactly(files, tmp_path):

@@ -23,6 +23,7 @@ from megalith.train.model.recordable import has_dropout, uses_graphs
 from megalith.train.model.relay import relaying
 from megalith.train.model.transforms import in_order
 from megalith.train.model.transforms.precision import DTYPES, residual_dtype, weight_dtype
+from megalith.train.torch_internals import map_tensors
 
 Inputs = Mapping[str, Any]
 BeforeForward = Callable[[int, int], object]
@@ -85,6 +86,7 @@ class StagedModel:
         for transform in self._transforms:
             transform.after_split(site)
         self._is_training: bool | None = None
+        self._is_compiled = bool(config.hardware.compile)
         self._drops_out = True
         self.frozen_models = {
             name: _load_frozen(one, config, world) for name, one in blueprint.frozen_models.items()
@@ -167,7 +169,8 @@ class StagedModel:
             results: list[dict[str, Tensor]] = []
 
             def keep(states: FinalStates, task_inputs: Inputs) -> dict[str, Tensor]:
-                results.append(readout(states, task_inputs))
+                with torch.no_grad():
+                    results.append(readout(states, task_inputs))
                 return {}
 
             self._run_pipeline([{**inputs, "readout": keep} for inputs in batches], None, 0, before)
@@ -309,6 +312,12 @@ class StagedModel:
 
     def _forward(self, stage: int, number: int, inputs: Inputs) -> Any:
         """Runs one pipeline stage of the module on the micro-batch of that number."""
+        if self._is_compiled and self._is_training and not torch.is_grad_enabled():
+            # The compiler makes other code where there are no gradients, which may draw other dropout masks.
+            carried = inputs.keys() & (self._staging.carries if self._staging else ())
+            with torch.enable_grad():
+                inputs = {**inputs, **{name: inputs[name].detach().requires_grad_() for name in carried}}
+                return map_tensors(Tensor.detach, self._forward(stage, number, inputs))
         with self._inside(lambda transform: transform.forward(number)):
             return self.module(**inputs, **({"stage": self._stages[stage]} if self._staging else {}))
 
