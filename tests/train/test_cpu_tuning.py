@@ -16,6 +16,8 @@ from torch import nn
 from megalith.models.ops import onednn
 from megalith.models.ops.logit_chunks import CPU_TILE_COLUMNS
 from megalith.train import train
+from megalith.train.config.lora import LoraConfig
+from megalith.train.model.transforms.lora import AdaptedLinear
 from tests.models import tiny
 from tests.train.runs import CALM_ADAM, Run, assert_same_run
 
@@ -62,6 +64,28 @@ def test_a_layer_with_few_shapes_pads_its_rows_and_has_the_same_derivatives():
             derivatives(onednn.OneDnnLinear(layer, True), x), expected, rtol=1e-4, atol=1e-3
         )
     assert {size for call in product.call_args_list for size in call.args[0].shape} == {5, 7, 68}
+
+
+@pytest.mark.parametrize("rows", [3, 67])
+def test_loras_frozen_products_take_onednn_both_ways(monkeypatch, rows):
+    layer, x = (
+        AdaptedLinear(nn.Linear(5, 7).requires_grad_(False), LoraConfig(rank=2), 0),
+        torch.randn(rows, 5),
+    )
+    nn.init.normal_(layer.lora_b)
+
+    def results():
+        trained = [x.clone().requires_grad_(), layer.lora_a, layer.lora_b]
+        y = layer(trained[0]).mul_(2)
+        return [y, *torch.autograd.grad(y.sin().sum(), trained)]
+
+    expected = results()
+    monkeypatch.setattr(onednn, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(onednn, "SMALLEST_DECODING_WEIGHT", 1)
+    onednn.use_fast_cpu_linear(layer)
+    with onednn_calls() as product:
+        torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-3)
+    assert product.call_count == 2
 
 
 def test_what_onednn_cannot_do_or_would_slow_is_left_to_torch():

@@ -26,14 +26,17 @@ def onednn_is_faster() -> bool:
 def use_fast_cpu_linear(model: nn.Module, *, few_shapes: bool = False) -> None:
     """Makes the model's plain linear layers and its vocabulary head use oneDNN, on the CPUs where that is faster.
 
-    A layer that is split or adapted makes its own products, and is left as it is. `few_shapes` is for training in a
-    process where oneDNN keeps all its kernels: the layers then round their rows up, and the head is left as it is.
+    A module that makes its own products is left as it is, unless it has a `faster_linear` for this to set, as LoRA's
+    have. `few_shapes` is for training in a process where oneDNN keeps all its kernels: the layers then round their rows
+    up, and the head is left as it is.
     """
     if not onednn_is_faster():
         return
     for module in list(model.modules()):
         if isinstance(softmax := getattr(module, "softmax", None), Softmax) and not few_shapes:
             vars(module)["softmax"] = softmax._replace(faster_linear=_faster_linear)
+        if hasattr(module, "faster_linear"):
+            vars(module)["faster_linear"] = _faster_linear
         for name, child in module.named_children():
             if type(child) is nn.Linear:
                 module.add_module(name, OneDnnLinear(child, few_shapes))

@@ -51,6 +51,7 @@ class AdaptedLinear(nn.Module):
         self.dropout, self.dropout_on = Dropout(config.dropout), config.dropout_on if config.dropout else None
         self.product = nn.Identity()  # Where a layer that is split by input sums its parts.
         self.adds_bias_last = False
+        self.faster_linear: Any = None  # `use_fast_cpu_linear` sets this.
 
     def forward(self, x: Tensor) -> Tensor:
         device = x.device.type
@@ -66,7 +67,7 @@ class AdaptedLinear(nn.Module):
         if self.training and self.dropout_on == "output":
             return F.linear(x, self.weight, bias) + self.dropout(x @ a.T @ b.T)
         dropped = self.dropout(x) if self.training and self.dropout_on else None
-        return _AdaptedProduct.apply(x, dropped, self.weight, bias, a, b)
+        return _AdaptedProduct.apply(x, dropped, self.weight, bias, a, b, self.faster_linear)
 
 
 def _first_factor(config: LoraConfig, width: int, seed: int) -> Tensor:
@@ -82,12 +83,19 @@ class _AdaptedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, dropped: Tensor | None, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor
+        ctx: Any,
+        x: Tensor,
+        dropped: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor,
+        b: Tensor,
+        faster: Any,
     ) -> Tensor:
         ctx.drops, seen = dropped is not None, x if dropped is None else dropped
-        narrow = seen @ a.T
+        ctx.faster, narrow = faster, seen @ a.T
         ctx.save_for_backward(seen, narrow, weight, a, b)
-        y = F.linear(x, weight.to(x.dtype), bias)
+        y = _frozen_product(x, weight, bias, faster)
         return y + narrow @ b.T if torch.compiler.is_compiling() else y.addmm_(narrow, b.T)
 
     @staticmethod
@@ -95,12 +103,21 @@ class _AdaptedProduct(torch.autograd.Function):
         seen, narrow, weight, a, b = ctx.saved_tensors
         of_narrow, of_x, of_dropped = error @ b, None, None
         if ctx.needs_input_grad[0]:
-            of_x = error @ weight.to(error.dtype)
+            of_x = _frozen_product(error, weight.T, None, ctx.faster)
             if ctx.drops:
                 of_dropped = of_narrow @ a
             else:
                 of_x.addmm_(of_narrow, a)
-        return of_x, of_dropped, None, None, of_narrow.T @ seen, (narrow.T @ error).T
+        return of_x, of_dropped, None, None, of_narrow.T @ seen, (narrow.T @ error).T, None
+
+
+def _frozen_product(x: Tensor, weight: Tensor, bias: Tensor | None, faster: Any) -> Tensor:
+    """Returns `F.linear` in the type of `x`, by the function that `faster` has for these tensors, if it has one."""
+    if faster and (linear := faster(x, weight)):
+        return linear(
+            x.contiguous(), weight, bias
+        ).detach()  # So that it is no view, and may be changed in place.
+    return F.linear(x, weight.to(x.dtype), bias)
 
 
 class _Adapted(Style):
