@@ -8,16 +8,18 @@ import argparse
 import faulthandler
 import fcntl
 import gc
+import io
 import itertools
 import json
-import logging.handlers
 import os
+import re
 import signal
 import sys
 import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -111,6 +113,8 @@ def ours(workload: Workload, folder: Path, device: str) -> Callable[[Callable[[]
 
     def run(before_step: Callable[[], None]) -> None:
         class Hook(Callback):
+            is_passive = True  # Otherwise the host would wait for each step's results.
+
             def before_step(self, run: Any) -> None:
                 before_step()
 
@@ -239,9 +243,7 @@ def main() -> None:
     # A small model is built while another is timed. A large one would not fit beside it.
     building = locked(shared / "building.lock")
     turn = locked(shared / "timing.lock") if workload.is_large else None
-    stopwatch, warnings = Stopwatch(workload.steps, device), logging.handlers.BufferingHandler(100)
-    warnings.setLevel(logging.WARNING)
-    logging.getLogger("megalith").addHandler(warnings)
+    stopwatch = Stopwatch(workload.steps, device)
 
     def before_step() -> None:
         nonlocal turn
@@ -253,11 +255,16 @@ def main() -> None:
 
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    run_to_its_end(run, before_step)
-    notes = {
-        "warm_up_seconds": warm_up_seconds,
-        "warnings": [record.getMessage() for record in warnings.buffer],
-    }
+    messages = io.StringIO()
+    try:
+        with redirect_stderr(messages):
+            run_to_its_end(run, before_step)
+    finally:
+        sys.stderr.write(messages.getvalue())
+    warnings = re.findall(
+        r"(?m)^(?:Warning:|A CUDA graph|FlashAttention|The model is not compiled).*", messages.getvalue()
+    )
+    notes = {"warm_up_seconds": warm_up_seconds, "warnings": warnings}
     own.with_name(f"{own.name}.json").write_text(json.dumps(stopwatch.result | notes))
     sys.stderr.flush()
     os._exit(0)  # Frees the card and the locks at once.

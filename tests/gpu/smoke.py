@@ -2,6 +2,8 @@
 
 import faulthandler
 import json
+import os
+import re
 import signal
 import sys
 from dataclasses import replace
@@ -14,14 +16,14 @@ from megalith.parallel import PeerError
 from megalith.train import Decoding, Predictor, doctor, evaluate, train
 from tests.gpu import test_kernels
 from tests.gpu.ranks import must_share, on_hosts, train_as_a_task, train_on, with_one_visible_gpu
-from tests.gpu.smoke_cases import BF16, CASES, FP8, FP16, ON_CPU
+from tests.gpu.smoke_cases import BF16, CASES, FP8, FP16, NO_GRAPHS, ON_CPU
 from tests.nodes import on_two_nodes
 from tests.train.conftest import WORDS, configs, corpus  # noqa: F401
 from tests.train.labelled import write_lines
 from tests.train.runs import CALM_ADAM, Run
 
-# Shows where a case was when its time ran out.
-faulthandler.register(signal.SIGUSR1, sys.__stderr__, chain=True)
+# Shows where a case was when its time ran out. The copy of the descriptor is not captured with a run's output.
+faulthandler.register(signal.SIGUSR1, os.dup(sys.__stderr__.fileno()), chain=True)
 
 # With smaller weights, attention is so even that a wrong scale of its scores goes unnoticed.
 COMMON = (
@@ -56,7 +58,8 @@ TASKS = {
 class Trial:
     """Runs a case, and the runs that it is compared with."""
 
-    def __init__(self, case, configs, folder):  # noqa: F811
+    def __init__(self, case, configs, folder, messages):  # noqa: F811
+        self._messages = messages
         self.case, self._configs, self._folder = case, configs, folder
         self.is_half = any(word in case.fast for word in (BF16, FP16, "tf32"))
 
@@ -66,6 +69,9 @@ class Trial:
 
     def on_device(self, name="device", more=""):
         train_on(self.case.ranks, self.settings(name, f"{self.device_settings()} {more}"))
+        # A run whose fast paths fail goes on without them, and would then pass every comparison.
+        fallbacks = re.findall(r".*(?:the fast paths|graph could not be recorded).*", self._messages())
+        assert not fallbacks, fallbacks[0]
         return Run(self._folder / name)
 
     def settings(self, name, more, kind=None):
@@ -122,8 +128,8 @@ def task_configs(configs, corpus):  # noqa: F811
 
 
 @pytest.fixture
-def trial(name, configs, task_configs, tmp_path):  # noqa: F811
-    return Trial(CASES[name], configs | task_configs, tmp_path)
+def trial(name, configs, task_configs, tmp_path, capfd, caplog):  # noqa: F811
+    return Trial(CASES[name], configs | task_configs, tmp_path, lambda: capfd.readouterr().err + caplog.text)
 
 
 def test_trains_like_the_cpu(trial):
@@ -140,6 +146,10 @@ def test_adapts_like_the_cpu(trial):
     base = trial.on_cpu("base", "validation.batches=0").folder
     trial.case = replace(trial.case, shared=f"{trial.case.shared} init_from={base} lora.rank=16")
     trial.assert_close(trial.on_device(), trial.on_cpu())
+
+
+def test_replays_like_a_run_without_graphs(trial):
+    trial.assert_close(trial.on_device(), trial.on_device("eager", NO_GRAPHS))
 
 
 def test_resumes(trial):

@@ -17,7 +17,10 @@ class Case:
     kind: str
     """One of the `configs` fixture's or of smoke.py's `TASKS`, unless the test chooses."""
     fast: str = ""
-    """Settings that must not change the result. Without them, a case is eager, in fp32 and on one GPU."""
+    """Settings that must not change the result. Without them, a case is in fp32, not compiled, and on one GPU.
+
+    As in any run, CUDA graphs are on wherever they can be, and half precision takes half weights.
+    """
     shared: str = ""
     """Settings that the reference has too."""
     test: str = "trains_like_the_cpu"
@@ -29,6 +32,7 @@ class Case:
 BF16, FP16, HALF_WEIGHTS = "precision.dtype=bf16", "precision.dtype=fp16", "precision.half_weights=true"
 FP8, AUTOCAST = "precision.fp8=true", "precision.half_weights=false"
 COMPILED, GRAPHS = "hardware.compile=true", "hardware.cuda_graphs=true"
+NO_GRAPHS = "hardware.cuda_graphs=false"
 OVERFLOWING = f"{FP16} precision.initial_scale={2**24}"
 RELATIVE = "model.positions=relative model.max_positions=512"
 MODERN = "model.positions=rotary model.num_kv_heads=2 model.norm=rmsnorm model.gated=true"
@@ -71,7 +75,7 @@ CASES = {
     "compiled-gpt-offload": Case("gpt", f"{COMPILED} {BF16} {HALF_WEIGHTS} memory.offload=true", MODERN),
     "compiled-experts": Case("moe", f"{COMPILED} {BF16} memory.recompute=full", f"{DOCUMENTS} {UNSCORED}"),
     "compiled-experts-top-2": Case("moe", f"{COMPILED} {BF16}", f"model.moe.top_k=2 {UNSCORED}"),
-    "compiled-graphs": Case("bert", f"{COMPILED} {BF16} {GRAPHS}", UNSCORED),
+    "compiled-without-graphs": Case("bert", f"{COMPILED} {BF16} {NO_GRAPHS}", UNSCORED),
     "compiled-ranks": Case(
         "gpt", f"{COMPILED} {BF16} parallel.tensor=2 parallel.sequence=true", UNSCORED, ranks=2
     ),
@@ -114,6 +118,8 @@ CASES = {
     "attention-cudnn": Case("gpt", f"{BF16} hardware.attention=cudnn"),
     "attention-math": Case("bert", f"{BF16} hardware.attention=math"),
     "graphs": Case("gpt", f"{OVERFLOWING} {GRAPHS}"),
+    "graphs-t5": Case("pairs", f"{BF16} {GRAPHS}", RELATIVE, "replays_like_a_run_without_graphs"),
+    "graphs-experts": Case("moe", f"{BF16} {GRAPHS}", DOCUMENTS, "replays_like_a_run_without_graphs"),
     "graphs-resume": Case("bert", f"{BF16} {GRAPHS}", DROPOUT, "resumes"),
     "resume": Case("t5", f"{FP16} checkpoint.every=1 checkpoint.background=true", DROPOUT, "resumes"),
     "recompute-and-offload": Case("bert", BF16, DROPOUT, "saves_memory_with_the_same_dropout"),

@@ -72,14 +72,14 @@ def test_compiled_with_half_weights_and_offloading(check):
 
 @needs_real_gpu
 @pytest.mark.parametrize("kind", ["bert", "gpt"])
-@pytest.mark.parametrize("setting", ["cuda_graphs=true", "attention=cudnn", "attention=math"])
+@pytest.mark.parametrize("setting", ["cuda_graphs=false", "attention=cudnn", "attention=math"])
 def test_other_kernels(check, kind, setting):
     check(kind, EAGER, f"hardware.{setting}", "precision.dtype=bf16")
 
 
 @needs_real_gpu
 def test_compiled_graphs(check):
-    check("bert", "hardware.cuda_graphs=true", "precision.dtype=bf16")
+    check("bert", "hardware.compile=true", "hardware.cuda_graphs=true", "precision.dtype=bf16")
 
 
 @needs_real_gpu
