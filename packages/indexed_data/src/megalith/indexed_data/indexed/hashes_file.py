@@ -21,7 +21,7 @@ def hashes_path(prefix: Path | str) -> str:
 
 def hash_documents(tokens: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """Returns a uint64 for each document, where document d is tokens[bounds[d] : bounds[d + 1]], of any dtype."""
-    data = memoryview(np.ascontiguousarray(tokens, "<u4"))
+    data = np.ascontiguousarray(tokens, "<u4").data
     digests = (
         hashlib.sha256(data[start:stop]).digest()[:8] for start, stop in itertools.pairwise(bounds.tolist())
     )

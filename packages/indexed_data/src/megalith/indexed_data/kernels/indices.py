@@ -23,7 +23,7 @@ def fill_blend(weights: np.ndarray, sources: np.ndarray, items: np.ndarray) -> N
             candidates = np.flatnonzero(weights * stop - taken >= bar)
         for slot in range(first, stop):
             due = float(max(slot, 1))
-            best, largest = 0, -np.inf
+            best, largest = candidates[0], -np.inf
             for source in candidates:
                 deficit = weights[source] * due - taken[source]
                 if deficit > largest:
