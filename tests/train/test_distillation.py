@@ -33,7 +33,7 @@ from megalith.train.preflight.job import prepare_job
 from tests.ranks import on_ranks
 from tests.tokenize.test_chat import TURNS, write_folder
 from tests.train.labelled import SHORT, WORDS, settings, tune, write_lines, write_sets, write_table
-from tests.train.runs import CALM_ADAM, DROPOUT, VOCAB, Run, assert_same_run, layout
+from tests.train.runs import CALM_ADAM, DROPOUT, VOCAB, Run, assert_same_run, layout, scores_of
 
 slow = pytest.mark.slow
 WEIGHT, TEMPERATURE = 0.3, 3
@@ -279,10 +279,23 @@ def test_in_bf16_the_teachers_term_is_near_that_in_fp32(run, baseline, more):
     assert rough.column("distillation_loss")[-1] < rough.column("distillation_loss")[0]
 
 
-def test_a_weight_of_0_is_training_without_a_teacher(run, baseline):
-    assert_same_run(
-        run("gpt", *taught(baseline, "gpt"), "teacher.weight=0"), baseline("gpt", CALM_ADAM), 1e-5
-    )
+@pytest.mark.parametrize(
+    ("kind", "own"), [("gpt", "model.z_loss=0.01"), pytest.param("hdf5", "seed=1", marks=slow)]
+)
+def test_a_weight_of_0_is_training_without_a_teacher(run, baseline, kind, own):
+    distilled = run(kind, *taught(baseline, kind), own, "teacher.weight=0")
+    assert_same_run(distilled, baseline(kind, CALM_ADAM, own), 1e-5, scores_of(kind))
+
+
+def test_packed_chats_give_the_result_of_unpacked_ones(llamas, tmp_path):
+    for name, more in (("rows", []), ("packed", ["data.pack=true", "data.drop_last=false"])):
+        train(
+            chat_settings(llamas, 270, tmp_path / name, "data.max_length=128", "batch.global_size=12", *more)
+        )
+    rows, packed = (Run(tmp_path / name).rows[0] for name in ("rows", "packed"))
+    assert packed["consumed_samples"] < rows["consumed_samples"]
+    for name in ("loss", "distillation_loss", "grad_norm"):
+        assert packed[name] == pytest.approx(rows[name], rel=1e-4)
 
 
 def test_the_teacher_is_never_saved_and_a_resume_needs_the_same(run, baseline, refusal, tmp_path):

@@ -10,6 +10,7 @@ from megalith.tokenize import load_tokenizer
 from megalith.train import TrainError, convert, evaluate
 from megalith.train.tasks.pretraining.masked_tokens import fixed_mask
 from tests.train.labelled import WORDS, write_lines
+from tests.train.runs import layout
 
 TEXTS = [" ".join(WORDS[start % 7 : stop]) for start, stop in enumerate([30, 9, 3, 22, 14, 30, 28])]
 
@@ -63,3 +64,12 @@ def test_a_file_without_text_is_refused(model, tmp_path):
     (tmp_path / "blank.txt").write_text("\n \n")
     with pytest.raises(TrainError, match=r"blank\.txt: there is no text to score"):
         evaluate(model, tmp_path / "blank.txt")
+
+
+@pytest.mark.parametrize("ranks", ["1", pytest.param("4 tensor=2 pipeline=2", marks=pytest.mark.slow)])
+def test_a_run_logs_the_same_scores_as_a_suite(run, tmp_path_factory, ranks):
+    file = write_lines(tmp_path_factory.mktemp("suite") / "texts.jsonl", [{"text": text} for text in TEXTS])
+    trained = run("bert", f"validation.suites=[{{name: own, files: {file}}}]", *layout(ranks))
+    assert trained.column("validation_own_loss") == pytest.approx(
+        [evaluate(trained.folder, file)["loss"]], rel=1e-4
+    )
