@@ -73,7 +73,7 @@ def test_dpo_starts_at_ln_2_and_follows_the_formula_without_dropout(folder, tune
     assert [tuned.column(name)[0] for name in SCORES] == pytest.approx([*map(float, expected)], abs=1e-5)
     last = tuned.rows[2]
     assert last["margin"] == pytest.approx(last["chosen_reward"] - last["rejected_reward"], abs=1e-6)
-    assert last["accuracy"] == 1
+    assert tuned.column("accuracy")[::2] == [0, 1]
 
 
 def test_dpo_starts_at_ln_2_in_half_precision_on_shuffled_files(folder, tmp_path):

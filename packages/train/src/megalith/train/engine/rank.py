@@ -116,9 +116,11 @@ def _train(job: Job, world: World, owns_process: bool) -> Row:
         world.device.type == "cpu" and job.is_built_in
     ):  # The caller's process, and their own model, stay as they are.
         use_fast_cpu_linear(engine.model.module, few_shapes=True)
-    _start_task(job, world, engine)
     if warning := check_on_device(job, world, engine.model):
         notes.append(warning)
+    _start_task(
+        job, world, engine
+    )  # After that check, so that it never computes with a kernel that has failed.
     world.barrier()  # Every rank has read its weights, so the folder may change.
     with ExitStack() as stack:
         has_steps = job.timeline.last_step > job.progress.step
@@ -151,7 +153,7 @@ def _start_task(job: Job, world: World, engine: Engine) -> None:
     start = RunStart(
         runner=Evaluator(job, engine, world),
         evaluations=[evaluation for part in job.evaluations.values() for evaluation in part],
-        ranks=world.size,
+        setup=(world.size, engine.model.is_plain, engine.model.replays_graphs),
         samples_ahead=samples_ahead,
         initial_weights=partial(engine.initial_weights, job),
         note=Terminal().note if world.rank == 0 else lambda _: None,

@@ -16,7 +16,7 @@ from megalith.train.checkpoint.exports import naming, write_record
 from megalith.train.checkpoint.pretrained import Pretrained
 from megalith.train.checkpoint.prompts import classifier_pad_id, end_ids
 from megalith.train.errors import TrainError
-from megalith.train.inference.dispatch import choose_dtype
+from megalith.train.inference.devices import choose_dtype
 
 logger = logging.getLogger("megalith.train")
 

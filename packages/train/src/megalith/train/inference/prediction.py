@@ -8,7 +8,7 @@ from typing import IO, Any
 from megalith.train.config.registry import job_classes
 from megalith.train.engine.cpu_tuning import tune_cpu
 from megalith.train.errors import TrainError
-from megalith.train.inference.dispatch import choose_device, choose_dtype
+from megalith.train.inference.devices import choose_device, choose_dtype
 from megalith.train.interfaces.batch_runner import BatchRunner
 from megalith.train.interfaces.dispatch import (
     choose_job,

@@ -13,7 +13,7 @@ from megalith.train.checkpoint.outputs import check_output
 from megalith.train.config.registry import input_files
 from megalith.train.engine.cpu_tuning import tune_cpu
 from megalith.train.errors import TrainError
-from megalith.train.inference.dispatch import choose_device, choose_dtype
+from megalith.train.inference.devices import choose_device, choose_dtype
 from megalith.train.interfaces.batch_runner import BatchRunner, ProgressCallback
 from megalith.train.interfaces.dispatch import make_test_job, with_files_found
 from megalith.train.interfaces.opened_model import OpenedModel

@@ -25,9 +25,10 @@ class RunStart(NamedTuple):
     runner: Runner
     evaluations: Sequence[Evaluation]
     """Those of validation and of the test."""
-    ranks: int
+    setup: object
+    """Stands for what shapes the model's rounding besides the settings, such as the ranks. A cache's key needs it."""
     samples_ahead: Callable[[], np.ndarray]
-    """Returns the distinct indices of the samples that the remaining steps train on, in rising order."""
+    """Returns the distinct indices of the samples that the remaining steps train on, as they first come."""
     initial_weights: Callable[[], AbstractContextManager[None]]
     """Returns a context in which the model has the weights that the run began with, even after a resume."""
     note: Callable[[str], None]

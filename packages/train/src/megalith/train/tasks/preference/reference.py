@@ -80,13 +80,17 @@ class Reference:
     """Holds two numbers for each pair, so that no second model is needed while training."""
 
     def __init__(self, config: RunConfig, resumed: Checkpoint | None) -> None:
-        self._config = config
+        self._config, self._is_complete = config, False
         self.model = (resumed and ReferenceModel.recorded(resumed.identity)) or ReferenceModel.of(config)
         self._known = load_file(resumed.path / _FILE) if resumed and _FILE in resumed.checksums else {}
 
     def __call__(self, pairs: ComparisonSet, numbers: np.ndarray) -> np.ndarray:
-        """Returns [pairs, 2], the log-probabilities of these pairs' answers. They are NaN until `complete` has run."""
-        return self._of(pairs)[numbers]
+        """Returns [pairs, 2], the log-probabilities of these pairs' answers.
+
+        Before `complete`, the start-up check gets 0 for those that are unknown. After it, they would be NaN.
+        """
+        values = self._of(pairs)[numbers]
+        return values if self._is_complete else np.nan_to_num(values)
 
     def save(self, folder: Path) -> None:
         """Writes all that is known into a checkpoint's folder."""
@@ -102,6 +106,7 @@ class Reference:
 
         Every rank must call this.
         """
+        self._is_complete = True
         lacking = [
             (samples, indices[np.isnan(self._all_of(samples)[indices, 0])]) for samples, indices in needed
         ]
@@ -111,7 +116,7 @@ class Reference:
         runner, uncached = start.runner, []
         self.model = runner.once(partial(self._checked_model, _names(lacking[0][0])))
         for samples, indices in lacking:
-            file = self._cache_file(samples, indices, start.ranks)
+            file = self._cache_file(samples, indices, start.setup)
             if (values := runner.once(partial(_read_cache, file, len(indices)))) is None:
                 uncached.append((samples, indices, file))
             else:
@@ -153,12 +158,12 @@ class Reference:
             )
         return replace(self.model, digest=digest)
 
-    def _cache_file(self, samples: ComparisonSamples, indices: np.ndarray, ranks: int) -> Path:
+    def _cache_file(self, samples: ComparisonSamples, indices: np.ndarray, setup: object) -> Path:
         """Returns the entry for these pairs. Its key has all that changes even their rounding, so it changes no run."""
         config, tokens = self._config, [pairs.digest for pairs in samples.sets]
         what = self.model.digest, config.model, tokens, hashlib.sha256(indices.tobytes()).hexdigest()
         device = torch.cuda.get_device_name() if torch.cuda.is_initialized() else "cpu"
-        where = config.hardware.model_dump(exclude={"timeout_minutes"}), device, ranks, torch.__version__
+        where = config.hardware.model_dump(exclude={"timeout_minutes"}), device, setup, torch.__version__
         how = config.precision, config.parallel, config.batch, config.lora is None, code_digest()
         chosen = getattr(config.data, "cache_dir", None)
         folder = Path(chosen).expanduser() if chosen else user_cache("references")
@@ -178,6 +183,7 @@ class Reference:
         part = Evaluation(
             samples, micro_size=batch.micro_size, global_size=batch.global_size or batch.micro_size
         )
+        part.output_rows = objective.pair_input
         for first in range(0, len(indices), step := _BATCHES_AT_ONCE * part.global_size):
             if time.monotonic() - noted > _SECONDS_BETWEEN_NOTES:
                 start.note(f"  {first:,} are done.")

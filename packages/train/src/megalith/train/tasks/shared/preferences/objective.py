@@ -15,6 +15,9 @@ from megalith.train.interfaces.spec import Prepared
 from megalith.train.model.specs.transformer import TransformerSpec
 from megalith.train.tasks.shared.preferences.pairs import ComparisonSet
 
+# A smaller lead is rounding. Without this, a model that equals its reference would get a random accuracy.
+_TIE = 1e-5
+
 Baseline = Callable[[ComparisonSet, np.ndarray], np.ndarray]
 """Returns [pairs, 2] for some pairs of a set: what is subtracted from the model's score of each answer."""
 
@@ -101,7 +104,7 @@ class ComparisonSpec(TransformerSpec):
 def statistics_of(rewards: Tensor) -> dict[str, Tensor]:
     """Returns each of `ComparisonObjective.statistics` for each pair of [pairs, 2] rewards. A tie counts as wrong."""
     chosen, rejected = rewards.unbind(1)
-    values = (chosen > rejected).float(), chosen - rejected, chosen, rejected
+    values = (chosen - rejected > _TIE).float(), chosen - rejected, chosen, rejected
     return dict(zip(ComparisonObjective.statistics, values, strict=True))
 
 

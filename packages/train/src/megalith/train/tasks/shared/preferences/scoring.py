@@ -47,16 +47,18 @@ def joined(batches: Sequence[Columns]) -> Columns:
 
 def prediction_rows(samples: ComparisonSamples, indices: np.ndarray, values: Columns) -> list[dict[str, Any]]:
     """Returns a row for each pair. Its `input` is the pair's place, and its `pred` the answer that is preferred."""
-    rewards = zip(values["chosen_reward"].tolist(), values["rejected_reward"].tolist(), strict=True)
+    rewards = zip(
+        *(values[name].tolist() for name in ("accuracy", "chosen_reward", "rejected_reward")), strict=True
+    )
     return [
         {
             "input": samples.sets[owner].place(number),
-            "pred": "chosen" if chosen > rejected else "rejected",
+            "pred": "chosen" if is_right else "rejected",
             "label": "chosen",
             "chosen_reward": chosen,
             "rejected_reward": rejected,
         }
-        for owner, number, (chosen, rejected) in zip(*samples.locate(indices), rewards, strict=True)
+        for owner, number, (is_right, chosen, rejected) in zip(*samples.locate(indices), rewards, strict=True)
     ]
 
 
