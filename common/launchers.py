@@ -71,6 +71,7 @@ def _from_slurm() -> Process | None:
 
 
 def _placed(numbers: list[int], *, is_rank: bool = False) -> Process:
+    """Returns the `Process` with these numbers, and raises if its number is not below the total."""
     process = Process(**dict(zip(Process._fields, numbers, strict=False)), is_rank=is_rank)
     if process.number >= process.total:
         raise FormatError(

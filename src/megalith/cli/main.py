@@ -46,6 +46,7 @@ class _StderrHandler(logging.Handler):
         self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Prints a record on standard error. Each warning is printed only once."""
         if record.levelno == logging.WARNING:
             if record.getMessage() in self._warned:  # Data that is opened twice warns twice.
                 return
@@ -71,6 +72,7 @@ class _LazyGroup(click.Group):
             formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
+        """Runs the subcommand, and turns a user's mistake or an OSError into a message without a traceback."""
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

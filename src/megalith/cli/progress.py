@@ -33,6 +33,7 @@ def _plain_lines(label: str, unit: str, interval: float) -> Report:
     start = last = time.monotonic()
 
     def report(done: int, total: int) -> None:
+        """Prints a line of progress, unless the last one was less than `interval` seconds ago."""
         nonlocal last
         now = time.monotonic()
         if now - last < interval:

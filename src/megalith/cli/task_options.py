@@ -16,6 +16,7 @@ def with_task_options(name: Literal["test", "predict"]) -> Callable[[_Command], 
     """Returns a decorator that adds every task's options for that command."""
 
     def add_options(command: _Command) -> _Command:
+        """Adds a click option to the command for each option that a task declares."""
         for option in reversed(task_options(name)):
             if option.type is bool:
                 kind: dict[str, Any] = {"is_flag": True}

@@ -23,6 +23,7 @@ def command(settings: tuple[str, ...], multirun: bool) -> None:
 
 
 def _train(settings: tuple[str, ...]) -> None:
+    """Trains one run, and prints its results as JSON. A run that a signal stopped exits with 128 + its number."""
     from megalith.train import train
 
     try:
@@ -45,6 +46,7 @@ def _train(settings: tuple[str, ...]) -> None:
 
 
 def _sweep(settings: list[str]) -> None:
+    """Trains every run of a sweep and prints their results. Raises if none has finished."""
     from megalith.train import TrainError, sweep
 
     result = sweep(settings, owns_process=True)

@@ -77,14 +77,14 @@ def _paired_by_id(
 
 
 class SquadExactMatch(_MeanScore):
-    """SQuAD's exact match, from 0 to 100."""
+    """Computes SQuAD's exact match, from 0 to 100."""
 
     def __init__(self, *, language: str | None = None, squad_version: str = "2.0", **kwargs: Any) -> None:
         super().__init__(Scorer(language=language, squad_version=squad_version), "exact_match", **kwargs)
 
 
 class SquadF1(_MeanScore):
-    """SQuAD's token F1, from 0 to 100."""
+    """Computes SQuAD's token F1, from 0 to 100."""
 
     def __init__(self, *, language: str | None = None, squad_version: str = "2.0", **kwargs: Any) -> None:
         super().__init__(Scorer(language=language, squad_version=squad_version), "f1", **kwargs)

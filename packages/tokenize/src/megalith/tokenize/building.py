@@ -138,6 +138,7 @@ def _gpt2_files(
 
 
 def _jieba(path: Path, extra_ids: int) -> Tokenizer:
+    """Builds a JiebaBPETokenizer from its tokenizer.json, which must have an end-of-text token."""
     engine = formats.read_tokenizer_json(path)
     if engine.token_to_id(formats.END_OF_TEXT) is None:
         raise TokenizerError(

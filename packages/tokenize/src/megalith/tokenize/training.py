@@ -80,6 +80,7 @@ def _too_small(vocab_size: int, needed: int) -> TokenizerError:
 def _train_byte_level(
     texts: Iterable[str | list[str]], vocab_size: int, specials: list[str]
 ) -> tokenizers.Tokenizer:
+    """Trains a byte-level BPE, as GPT-2 has, with all 256 bytes in its alphabet."""
     engine = formats.byte_level_engine(models.BPE())
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(

@@ -20,7 +20,7 @@ _SPELT_LIST = re.compile(r"""\[\s*["'{\[]""")
 
 
 class Table:
-    """All the rows of one file, in memory."""
+    """Holds all the rows of one file in memory."""
 
     def __init__(self, reader: RowReader, rows: list[Row]) -> None:
         self.reader, self.rows = reader, rows

@@ -44,6 +44,7 @@ def prompt_texts(messages: list[Message]) -> list[str]:
 
 
 def _standard_message(message: Message) -> Message:
+    """Returns a message in any known spelling as its role, content, weight and whether it calls a tool."""
     fields = {key.casefold(): value for key, value in message.items() if isinstance(key, str)}
     speaker = str(fields.get("role") or fields.get("from") or "").strip().casefold()
     content = fields.get("content") or fields.get("value") or ""

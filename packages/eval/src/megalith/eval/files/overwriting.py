@@ -27,6 +27,7 @@ def check_per_example(output: str, inputs: Sequence[str]) -> None:
 
 
 def _reason_to_refuse(output: str, inputs: Sequence[str]) -> str | None:
+    """Returns why `output` must not be written, as the end of a sentence, or None if it may be."""
     if output == STANDARD_INPUT:
         return "is standard output, which has the report"
     target = Path(os.path.realpath(output))

@@ -29,7 +29,7 @@ _NOUNS = {"pred": "predictions", "label": "references"}
 
 
 class Content(IntEnum):
-    """How much a row holds. The more it holds, the surer it is to be an example and not a spreadsheet's padding."""
+    """Grades how much a row holds, which tells an example from a spreadsheet's padding."""
 
     EMPTY = 0  # A table's row of empty cells.
     LEFTOVER = 1  # It has only cells that are neither its id nor its input, such as a row number.
@@ -108,6 +108,7 @@ class RowReader:
         """A caller may set this, to read further fields of each row."""
 
     def _take_fixed_keys(self, fixed_keys: Mapping[str, str], needed: Sequence[str]) -> None:
+        """Adopts the keys of a format that has no field names of its own, such as plain text."""
         if len(needed) > 1:
             raise EvalError(
                 f"{self.name} has no fields named pred and label. If it holds only predictions, give the answers "
@@ -121,6 +122,7 @@ class RowReader:
     def _find_keys(
         self, place: Place, record: Any, fields: Fields, needed: Sequence[str], optional: Sequence[str]
     ) -> None:
+        """Finds, in the first record, the fields that hold the prediction, label, id and input."""
         if not isinstance(record, dict):
             raise self._not_an_object(place, record)
         for role in (*needed, *optional, "id", "input"):
@@ -162,6 +164,7 @@ class RowReader:
         return f"{self.name}, {describe(place)}"
 
     def __iter__(self) -> Iterator[Row]:
+        """Yields each record as a `Row`. A bad value or a repeated id raises an error with its place in the file."""
         id_key, input_key, pred_key, label_key = map(self.keys.get, ("id", "input", "pred", "label"))
         read_label = self._label_reader()
         id_places: dict[str, Place] = {}
@@ -213,6 +216,7 @@ class RowReader:
         may_spell_lists = self.is_csv or name == "answers"
 
         def read_label(label: Any) -> Any:
+            """Returns what a label is scored as: a chat's last answer, its tags, its listed answers, or itself."""
             if is_chat and (messages := messages_in(label)):
                 return last_answer(messages)
             if not isinstance(label, str):

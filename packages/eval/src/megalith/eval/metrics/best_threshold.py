@@ -24,7 +24,7 @@ class ScoredAnswer(str):
 
 
 class Step(NamedTuple):
-    """How the sums of exact match and F1 change if one question is answered, and not left unanswered."""
+    """The change in the sums of exact match and F1 if one question is answered, and not left unanswered."""
 
     score: float
     position: int
@@ -45,7 +45,7 @@ def _squad_tally(tally: Mapping[ThresholdOutcome, int]) -> Counter[SquadOutcome]
 
 
 class BestThreshold(Metric[ThresholdOutcome]):
-    """SQuAD's scores, and those that the best threshold on the no-answer score would give."""
+    """Computes SQuAD's scores, and those that the best threshold on the no-answer score would give."""
 
     keys = (*Squad.keys, "best_exact", "best_f1")
 

@@ -20,14 +20,14 @@ _HAN, _KANA = re.compile("[\u3400-\u9fff]"), re.compile("[\u3040-\u30ff]")
 
 
 class CountsOutcome(NamedTuple):
-    """sacrebleu's n-gram counts for one example, and the number of its references."""
+    """Holds sacrebleu's n-gram counts for one example, and the number of its references."""
 
     counts: tuple[int, ...]
     references: int
 
 
 class SacreBleu(Metric[CountsOutcome]):
-    """BLEU or chrF over all examples, from 0 to 100."""
+    """Computes BLEU or chrF over all examples, from 0 to 100."""
 
     def __init__(self, name: str) -> None:
         self.keys = (name,)

@@ -44,7 +44,7 @@ def _comparison_key(text: str) -> str | float:
 
 
 class Classification(Metric[ClassOutcome]):
-    """Accuracy, F1, average precision or Matthews' correlation, as `name` says."""
+    """Computes accuracy, F1, average precision or Matthews' correlation, as `name` says."""
 
     reads_text = False
     _advice_for_names = "if classes have names, set labels_are_strings or list them in class_labels"

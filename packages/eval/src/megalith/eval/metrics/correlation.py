@@ -18,7 +18,7 @@ def _unreadable(tally: Mapping[NumberOutcome, int]) -> int:
 
 
 class Correlation(Metric[NumberOutcome]):
-    """Pearson's or Spearman's correlation, as `name` says."""
+    """Computes Pearson's or Spearman's correlation, as `name` says."""
 
     reads_text = False
 

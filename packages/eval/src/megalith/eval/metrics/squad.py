@@ -47,7 +47,7 @@ def _means(tally: Mapping[SquadOutcome, int], names: Sequence[str]) -> dict[str,
 
 
 class Squad(Metric[SquadOutcome]):
-    """Exact match and F1 by the rules of SQuAD 1.1 or 2.0. With no language, each text's script decides its tokens."""
+    """Computes exact match and F1 as SQuAD 1.1 or 2.0 does. With no language, a text's script decides its tokens."""
 
     keys = ("exact_match", "f1")
 

@@ -19,7 +19,7 @@ _TOKENS_WORTH_A_NOTICE = 1 << 31
 
 
 class Documents(NamedTuple):
-    """Some consecutive documents of a dataset. With `by_sequence`, each of its sequences counts as one."""
+    """A range of a dataset's documents. With `by_sequence`, each of its sequences counts as one."""
 
     dataset: IndexedDataset
     numbers: range
@@ -74,6 +74,7 @@ def find_leaks(
     """
 
     def build() -> list[np.ndarray]:
+        """Returns, for each held-out document, whether a training document has the same hash."""
         own = np.concatenate([batch for documents in held_out for batch in documents.hashes()])
         wanted, places = np.unique(own, return_inverse=True)
         is_found = np.zeros(len(wanted), bool)

@@ -29,6 +29,7 @@ def count_ngrams_found(
     tokens = np.concatenate([np.zeros(0, np.int64), *texts]).astype(np.int64)
 
     def build() -> list[np.ndarray]:
+        """Scans the corpus once, and returns how many of each text's n-grams it contains."""
         from megalith.indexed_data.kernels.ngrams import FILTER_SHIFT, hash_ngrams, mark_ngrams
 
         owners = np.repeat(np.arange(len(texts)), lengths)

@@ -180,6 +180,7 @@ def shard_records(path: StrPath) -> Iterator[TokenizerRecord | None]:
 
 
 def _find_shards(path: Path) -> list[Path]:
+    """Returns the file at `path`, or the visible files directly in that folder, sorted by name."""
     if path.is_file():
         return [path]
     if not path.is_dir():

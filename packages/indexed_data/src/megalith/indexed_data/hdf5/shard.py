@@ -52,7 +52,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 class Header(NamedTuple):
-    """What is known of a shard without reading its rows."""
+    """Holds what is known of a shard without reading its rows."""
 
     rows: int
     seq_length: int

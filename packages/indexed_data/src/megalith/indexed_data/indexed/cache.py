@@ -23,7 +23,7 @@ Arrays = dict[str, np.ndarray]
 
 
 class CachedArrays:
-    """Named arrays, mapped from a folder of .npy files. Pickling sends the path, not the data."""
+    """Holds named arrays that are mapped from a folder of .npy files. Pickling sends the path, not the data."""
 
     def __init__(self, arrays: Arrays, entry: Path | None) -> None:
         self._arrays, self._entry = arrays, entry

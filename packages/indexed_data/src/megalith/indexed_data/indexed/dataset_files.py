@@ -53,6 +53,7 @@ class DatasetFiles:
 
 
 def _stamp_of(files: Iterable[LocalFile | RemoteFile]) -> str:
+    """Returns a digest of each file's size and of evenly spaced windows of its bytes."""
     digest = hashlib.sha256()
     for file in files:
         size = file.info().size

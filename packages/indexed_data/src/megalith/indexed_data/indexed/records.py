@@ -77,6 +77,7 @@ class Records:
         return self._count
 
     def __getitem__(self, number: int) -> list[np.ndarray]:
+        """Returns a record's int32 arrays. It is stored as their number, their lengths, and then their values."""
         if not 0 <= number < self._count:
             raise IndexError(f"record {number} was asked of {self._count} records")
         start, end = self._offsets(number, 2).tolist()

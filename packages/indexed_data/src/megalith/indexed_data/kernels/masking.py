@@ -112,7 +112,7 @@ def choose_spans(
 def hide_tokens(
     states: np.ndarray, tokens: np.ndarray, chosen: np.ndarray, mask_id: int, vocab_size: int
 ) -> None:
-    """Of the chosen tokens, masks 80%, keeps 10% and replaces 10% at random, in place."""
+    """Masks 80% of the chosen tokens, keeps 10% and replaces 10% at random, in place."""
     for row in range(tokens.shape[0]):
         state = states[row]
         for place in range(tokens.shape[1]):

@@ -87,6 +87,7 @@ def preprocess(
     encoder = Encoder(encode_batch, split_sentences, eod_id, list(markers), with_hashes=dedup)
 
     def join_parts() -> list[tuple[int, int, int]]:
+        """Joins all ranks' parts into the datasets, and returns each one's documents, sequences and tokens."""
         parts = Parts(folder)
         if not all(found := [parts.of(group) for group in groups]):
             raise DataError(f"{folder} lacks a part that was finished. Run the same command again.")

@@ -43,6 +43,7 @@ class Share:
         places: deque[_Place] = deque()
 
         def own_chunks() -> Iterator[Chunk]:
+            """Yields the chunks of this rank's unfinished parts, and appends the place of each to `places`."""
             sizes = [sum(file.size for file in group.files) for group in self._groups]
             done, total = 0, sum(sizes)
             for group, size in zip(self._groups, sizes, strict=True):

@@ -43,7 +43,7 @@ _CHUNK_CHARACTERS = 1 << 18
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive rows of one file. Lines of JSON are not yet parsed, so that a worker process can do that."""
+    """Holds consecutive rows of one file. Lines of JSON are not yet parsed, so that a worker process can do that."""
 
     file: str
     columns: list[Column]

@@ -154,6 +154,7 @@ def _open_table(file: StrPath, columns: Sequence[Column]) -> Iterator[tuple[str,
 
 
 def _text_rows(file: StrPath, columns: Sequence[Column], header: bool) -> Iterator[list[str]]:
+    """Yields each row's wanted values as strings, and raises on a list or an object."""
     for row in read_table(file, columns, header=header):
         for column, value in zip(columns, row.values, strict=True):
             if not isinstance(value, str | int | float | None):
@@ -164,6 +165,7 @@ def _text_rows(file: StrPath, columns: Sequence[Column], header: bool) -> Iterat
 
 
 def _csv_rows(path: StrPath, lines: Lines, columns: Sequence[Column], header: bool) -> Iterator[RawRow]:
+    """Yields the line number and the wanted cells of each row of a CSV or TSV file."""
     table = CsvTable(path, lines, columns, header)
     if not table.names:
         return

@@ -24,7 +24,7 @@ from megalith.indexed_data.samples.vocabulary import check_special_ids, required
 
 
 class GptSamples(Dataset):
-    """Megatron's GPT samples, in Megatron's order.
+    """Cuts a dataset into Megatron's GPT samples, in Megatron's order.
 
     There are at least `num_samples`, in whole epochs; None means one epoch. A batch has `tokens` and
     `labels` [B, seq_length], and `lengths` [B], which is below seq_length only for the last sample

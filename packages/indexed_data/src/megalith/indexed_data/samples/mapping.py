@@ -32,6 +32,7 @@ def sentence_mapping(
     seed = int(seed) % 2**32
 
     def build() -> list[np.ndarray]:
+        """Groups the sentences, epoch after epoch until there are enough samples, and shuffles the samples."""
         from megalith.indexed_data.kernels.indices import group_sentences, shuffle_rows
 
         generator = np.random.RandomState(seed)

@@ -75,6 +75,7 @@ class PairSamples(Dataset):
         require_at_least(2, max_target_length=max_target_length)
 
         def tokenise(side: str, texts: Sequence[str], head: list[int], tail: list[int], limit: int) -> _Rows:
+            """Encodes the sources or the targets, each between `head` and `tail` and cut to `limit` tokens."""
             room = limit - len(head) - len(tail)
             flat, sizes, num_cut = array.array("i"), [], 0
             for first in range(0, len(texts), _TEXTS_AT_ONCE):

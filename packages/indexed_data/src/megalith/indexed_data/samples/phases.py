@@ -178,6 +178,7 @@ class BlendPlan:
         used = min(size, phase.length)
 
         def build() -> list[np.ndarray]:
+            """Returns the items that the phase has not used, grouped by corpus, and where each group starts."""
             order, sampler = self._order(phase, size), self._sampler(phase, size)
             is_unseen = np.ones(size, bool)
             for start in range(0, used, _SLOTS_AT_ONCE):
@@ -226,7 +227,7 @@ class _CorpusStream:
 
 
 class _View(Dataset):
-    """Some samples of a source, in some order."""
+    """Presents a selection of another source's samples, which a subclass defines by `_in_source`."""
 
     def __init__(self, source: SampleSource, length: int) -> None:
         self._source, self._length = source, length

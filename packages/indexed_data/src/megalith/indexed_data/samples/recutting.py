@@ -55,6 +55,7 @@ def short_sequences(
     piece = math.ceil(max_tokens / max(min_sentences, math.ceil(max_tokens / LONGEST_SENTENCE)))
 
     def build() -> list[np.ndarray]:
+        """Returns the pieces' lengths, their first tokens' offsets, and each document's first piece."""
         lengths, sizes = dataset.lengths.astype(np.int64), np.full(len(dataset), piece)
         if is_paired:
             sizes[lone] = (-(-lengths[lone] // 2)).clip(1, piece)

@@ -17,7 +17,7 @@ _TOKENS_PER_SPAN = 3  # A little under the mean, for judging whether a usual sam
 
 
 class SpanCorruptionSamples(MaskedSamples):
-    """Text with spans of whole words replaced by sentinels; the labels spell the spans out.
+    """Makes T5's samples: sentinels replace spans of whole words, and the labels spell the spans out.
 
     A batch has `tokens` [B, seq_length], `lengths` [B], and `decoder_tokens` and `labels`
     [B, decoder_length]. Settings with too little room or too few sentinels for a usual sample are

@@ -86,6 +86,7 @@ class Url:
         """Returns the objects at any depth of this folder, by their names relative to it."""
 
         def find(store: Any, path: str) -> dict[str, ObjectInfo]:
+            """Lists the files below `path`, by their names relative to it."""
             folder = path.rstrip("/") + "/"
             found = store.find(path, detail=True).items()
             return {

@@ -22,6 +22,8 @@ _LATENT_KEYS = (
 
 
 class DeepseekV3(SigmoidSparseDecoder):
+    """Converts DeepSeek-V3's config and weight names to and from Hugging Face's."""
+
     name, model_type = "DeepseekV3", "deepseek_v3"
     keys = tuple(
         row

@@ -14,6 +14,8 @@ _EPSILON = 1e-12
 
 
 class DistilBert(Bert):
+    """Converts DistilBERT's config and weight names to and from Hugging Face's."""
+
     name, model_type = "DistilBert", "distilbert"
     keys = (
         ("n_layers", "num_layers", 6),

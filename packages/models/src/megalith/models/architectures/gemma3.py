@@ -19,6 +19,8 @@ _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 
 class Gemma3(Decoder):
+    """Converts the config and weight names of Gemma 3's text model to and from Hugging Face's."""
+
     name, model_type, other_model_types = "Gemma3", "gemma3_text", (_MULTIMODAL,)
     keys = (
         *(

@@ -8,6 +8,8 @@ from .common.experts import SigmoidSparseDecoder
 
 
 class Glm4Moe(SigmoidSparseDecoder):
+    """Converts GLM-4.5's config and weight names to and from Hugging Face's."""
+
     name, model_type, heads = "Glm4Moe", "glm4_moe", ()
     keys = (
         *decoder_keys((46, 4096, 96, 10944, 151552), positions=131072, kv_heads=8, epsilon=1e-5),

@@ -10,6 +10,8 @@ from .common.names import Names, within
 
 
 class Gpt2(Architecture[GptConfig]):
+    """Converts GPT-2's config and weight names to and from Hugging Face's."""
+
     name, task, model_type = "GPT2", "LMHeadModel", "gpt2"
     kind: ClassVar[Settings] = {"family": "gpt", "positions": "learned"}
     keys = (

@@ -11,6 +11,8 @@ from .common.rope import rope_departures, rope_scaling, rotary_fields
 
 
 class GptNeoX(Architecture[GptConfig]):
+    """Converts GPT-NeoX's config and weight names to and from Hugging Face's."""
+
     name, model_type = "GPTNeoX", "gpt_neox"
     kind: ClassVar[Settings] = {"family": "gpt", "positions": "rotary"}
     keys = (

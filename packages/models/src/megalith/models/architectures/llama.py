@@ -9,6 +9,8 @@ from .common.decoder import Decoder, decoder_keys
 
 
 class Llama(Decoder):
+    """Converts Llama's config and weight names to and from Hugging Face's."""
+
     name, model_type = "Llama", "llama"
     form: ClassVar[Settings] = {"norm": "rmsnorm", "gated": True, "rotary_fraction": 1.0}
     keys = (

@@ -11,6 +11,8 @@ from .common.names import Names, within
 
 
 class MegatronBert(Bert):
+    """Converts a pre-norm BERT's config and weight names to and from Hugging Face's MegatronBert."""
+
     name, model_type = "MegatronBert", "megatron-bert"
     kind: ClassVar[Settings] = {"family": "bert", "norm_position": "pre"}
     keys = encoder_keys((24, 1024, 16, 4096, 29056), positions=512)

@@ -10,6 +10,8 @@ from .common.experts import SparseDecoder, balance_weight
 
 
 class Mixtral(SparseDecoder):
+    """Converts Mixtral's config and weight names to and from Hugging Face's."""
+
     name, model_type = "Mixtral", "mixtral"
     keys = (
         *decoder_keys((32, 4096, 32, 14336, 32000), positions=131072, kv_heads=8, base=1000000, epsilon=1e-5),

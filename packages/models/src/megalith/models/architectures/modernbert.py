@@ -15,6 +15,8 @@ from .common.rope import rope_departures
 
 
 class ModernBert(Architecture[BertConfig]):
+    """Converts ModernBERT's config and weight names to and from Hugging Face's."""
+
     name, model_type, task = "ModernBert", "modernbert", "ForMaskedLM"
     kind: ClassVar[Settings] = {"family": "bert", "norm_position": "pre", "positions": "rotary"}
     form: ClassVar[Settings] = {

@@ -16,6 +16,8 @@ _DEFAULTS = {
 
 
 class Mt5(T5):
+    """Converts mT5 as T5, with mT5's defaults and without scaling the decoder's output."""
+
     name, model_type = "MT5", "mt5"
 
     def to_config(self, settings: Settings, stored: Tensors) -> T5Config:

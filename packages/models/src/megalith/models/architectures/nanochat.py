@@ -13,6 +13,8 @@ _TURNED = re.compile(r"\.self_attn\.[qk]_proj\.")
 
 
 class NanoChat(Decoder):
+    """Converts NanoChat's config and weight names to and from Hugging Face's."""
+
     name, model_type, heads = "NanoChat", "nanochat", ()
     keys = (
         *decoder_keys((12, 768, 6, 8192, 50304), positions=2048, kv_heads=None, activation="relu2"),

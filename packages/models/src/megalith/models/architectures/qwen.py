@@ -9,6 +9,8 @@ from .common.decoder import Decoder, decoder_keys
 
 
 class Qwen2(Decoder):
+    """Converts Qwen2's config and weight names to and from Hugging Face's."""
+
     name, model_type = "Qwen2", "qwen2"
     keys = decoder_keys((32, 4096, 32, 22016, 151936), positions=32768, kv_heads=32)
     form: ClassVar[Settings] = {**Decoder.form, "qkv_bias": True}
@@ -31,6 +33,8 @@ class Qwen2(Decoder):
 
 
 class Qwen3(Qwen2):
+    """Converts Qwen3 as Qwen2, with norms on the queries and keys in place of the biases."""
+
     name, model_type = "Qwen3", "qwen3"
     keys = decoder_keys((32, 4096, 32, 22016, 151936), positions=32768, kv_heads=32, head_size=128)
     form: ClassVar[Settings] = {**Decoder.form, "qk_norm": True}

@@ -11,6 +11,8 @@ from .qwen import Qwen2, Qwen3
 
 
 class Qwen3Moe(SparseDecoder):
+    """Converts Qwen3-MoE's config and weight names to and from Hugging Face's."""
+
     name, model_type = "Qwen3Moe", "qwen3_moe"
     keys = decoder_keys((24, 2048, 32, 6144, 151936), positions=32768, kv_heads=4)
     form = Qwen3.form
@@ -52,6 +54,8 @@ class Qwen3Moe(SparseDecoder):
 
 
 class Qwen2Moe(Qwen3Moe):
+    """Converts Qwen2-MoE as Qwen3-MoE, with Qwen2's attention and a gated shared expert."""
+
     name, model_type = "Qwen2Moe", "qwen2_moe"
     keys = decoder_keys((24, 2048, 16, 5632, 151936), positions=32768, kv_heads=16)
     form = Qwen2.form

@@ -16,6 +16,8 @@ _POSITIONS, _SKIPPED = "encoder.position_embedding.weight", 2
 
 
 class Roberta(Bert):
+    """Converts RoBERTa's config and weight names to and from Hugging Face's."""
+
     name, model_type = "Roberta", "roberta"
     keys = encoder_keys((12, 768, 12, 3072, 50265), positions=512)
     prefix, second_bias = "roberta.", "lm_head.decoder.bias"
@@ -57,11 +59,13 @@ class Roberta(Bert):
         return tensors
 
     def adapt(self, config: BertConfig, tensors: Tensors) -> None:
-        """Also puts back, as zeros, the position rows that come before RoBERTa's first position."""
+        """Adapts the tensors as for BERT, and puts rows of zeros before RoBERTa's first position."""
         super().adapt(config, tensors)
         tensors[_POSITIONS] = concatenate([zeros(_SKIPPED, config.hidden_size), tensors[_POSITIONS]])
 
 
 class XlmRoberta(Roberta):
+    """Converts XLM-R, which is RoBERTa under another name and with another default vocabulary size."""
+
     name, model_type = "XLMRoberta", "xlm-roberta"
     keys = encoder_keys((12, 768, 12, 3072, 30522), positions=512)

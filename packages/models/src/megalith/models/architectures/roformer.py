@@ -20,6 +20,8 @@ _TURNED = re.compile(r"\.attention\.self\.(query|key)\.")
 
 
 class RoFormer(Bert):
+    """Converts RoFormer's config and weight names to and from Hugging Face's."""
+
     name, model_type = "RoFormer", "roformer"
     kind: ClassVar[Settings] = {"family": "bert", "norm_position": "post", "positions": "rotary"}
     keys = encoder_keys((12, 768, 12, 3072, 50000), positions=1536)

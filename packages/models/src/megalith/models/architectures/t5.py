@@ -11,6 +11,8 @@ from .common.names import Names, within
 
 
 class T5(Architecture[T5Config]):
+    """Converts T5's config and weight names to and from Hugging Face's."""
+
     name, task, model_type = "T5", "ForConditionalGeneration", "t5"
     kind: ClassVar[Settings] = {"family": "t5"}
     heads = ()

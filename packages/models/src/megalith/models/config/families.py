@@ -19,7 +19,7 @@ from .transformer import TransformerConfig
 
 
 class SingleStackConfig(TransformerConfig):
-    """What BERT and GPT share: one stack of blocks, some or all of which may attend within a sliding window."""
+    """The settings that BERT and GPT share: one stack, whose blocks may attend within a sliding window."""
 
     window: Annotated[PositiveInt | None, UNSHAPED, RARE] = None
     """A sliding window: each token sees this many, itself included; in a BERT, this many on each side."""
@@ -40,6 +40,7 @@ class SingleStackConfig(TransformerConfig):
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:
+        """Refuses a window with ALiBi, and settings of local layers that would have no effect."""
         if self.window is None:
             self._refuse_changes("window_pattern", "local_rotary", reason="without a window")
         elif self.has_position_bias:
@@ -76,7 +77,7 @@ class BertConfig(SingleStackConfig):
 
     @property
     def token_head_activation(self) -> Activation:
-        """head_activation, with its default filled in."""
+        """Returns the masked-token head's activation: `head_activation`, or its default."""
         return self.head_activation or (self.activation if self.norm_position == "post" else "gelu")
 
     def pooling_of(self, kind: str) -> Literal["mean"] | None:
@@ -85,7 +86,7 @@ class BertConfig(SingleStackConfig):
 
     @property
     def pooler_name(self) -> str | None:
-        """The module that is BERT's pooler, a dense layer with tanh on the first token; None if there is none."""
+        """Returns the name of BERT's pooler, the dense layer with tanh on the first token, or None."""
         if self.head and not self.head.embedding:
             return "head.pooler" if self.head.pooler == "tanh" else None
         if self.sentence_head_layers > 1 and not self.head:
@@ -113,12 +114,12 @@ class GptConfig(SingleStackConfig):
 
     @property
     def head_width(self) -> int:
-        """The width of one head's query and key."""
+        """Returns the width of one head's query and key."""
         return self.latent.key_size + self.latent.rotary_size if self.latent else super().head_width
 
     @property
     def value_width(self) -> int:
-        """The width of one head's value."""
+        """Returns the width of one head's value."""
         return self.latent.value_size if self.latent else self.head_width
 
     @property
@@ -128,7 +129,7 @@ class GptConfig(SingleStackConfig):
 
     @property
     def expert_layers(self) -> Sequence[int]:
-        """The blocks that have experts, counting from 0."""
+        """Returns the numbers of the blocks that have experts, counting from 0."""
         if self.moe is None:
             return ()
         return (
@@ -139,7 +140,7 @@ class GptConfig(SingleStackConfig):
 
     @property
     def expert_width(self) -> int:
-        """moe.ffn_size, with its default filled in."""
+        """Returns one expert's inner width: `moe.ffn_size`, or else that of the dense MLP."""
         return (self.moe and self.moe.ffn_size) or self.ffn_width
 
     @model_validator(mode="after")
@@ -153,6 +154,7 @@ class GptConfig(SingleStackConfig):
 
     @model_validator(mode="after")
     def _check_experts(self) -> Self:
+        """Refuses experts that fit no block or have unaligned sizes, and heads that need an encoder."""
         if self.moe and not self.expert_layers:
             raise ValueError(
                 f"moe.every ({self.moe.every}) exceeds num_layers ({self.num_layers}), so no block would "
@@ -197,11 +199,12 @@ class T5Config(TransformerConfig):
 
     @property
     def decoder_layers(self) -> int:
-        """num_decoder_layers, with its default filled in."""
+        """Returns the number of decoder blocks, which by default is the encoder's."""
         return self.num_decoder_layers or self.num_layers
 
     @model_validator(mode="after")
     def _check_start(self) -> Self:
+        """Refuses `share_positions` without learned positions, and a start token outside the vocabulary."""
         if self.positions != "learned":
             self._refuse_changes("share_positions", reason=f"with {self.positions} positions")
         if self.vocab_size and (self.decoder_start_id or 0) >= self.vocab_size:

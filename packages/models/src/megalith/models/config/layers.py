@@ -18,7 +18,7 @@ class Rotary(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerDescription:
-    """Everything in which the blocks of one model can differ. Layers that are alike have equal descriptions."""
+    """Holds everything in which one model's blocks can differ. Layers that are alike have equal descriptions."""
 
     attention: Literal["standard", "latent"]
     causal: bool

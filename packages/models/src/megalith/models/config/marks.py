@@ -10,6 +10,8 @@ from pydantic import BaseModel
 
 
 class Mark(Enum):
+    """A property of a config field, which decides how weights and file formats are checked against it."""
+
     UNSHAPED = "It can change what a model computes without changing the shape of any weight."
     RARE = "A file format can express only its default, unless the format's converter says otherwise."
 

@@ -42,7 +42,7 @@ class RotaryScaling(Frozen):
 
     @property
     def kept_turns(self) -> float:
-        """fast_turns, with its default filled in."""
+        """Returns `fast_turns`, or its default for this kind of scaling."""
         return self.fast_turns or (4 if self.kind == "llama3" else 32)
 
     @model_validator(mode="after")
@@ -125,26 +125,27 @@ class MoeConfig(Frozen):
 
     @property
     def is_causal(self) -> bool:
-        """Whether a token's experts are independent of the tokens after it."""
+        """Returns whether a token's experts are independent of the tokens after it."""
         return self.router == "topk" and self.capacity_factor is None
 
     @property
     def renormalises(self) -> bool:
-        """renormalise, with its default filled in."""
+        """Returns whether the chosen experts' gates are scaled to sum to 1, by default if `top_k` exceeds 1."""
         return self.top_k > 1 if self.renormalise is None else self.renormalise
 
     @property
     def scoring_experts(self) -> int:
-        """group_score_experts, with its default filled in."""
+        """Returns how many of a group's best experts make up the group's score."""
         return self.group_score_experts or max(1, self.top_k // self.top_groups)
 
     @property
     def visits(self) -> float:
-        """How many experts a token passes, on average."""
+        """Returns how many routed experts a token passes, on average."""
         return self.top_k if self.router == "topk" else self.capacity_factor or 1
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
+        """Refuses groups that do not divide the experts, or that leave fewer than `top_k` to choose from."""
         if self.groups == 1:
             self._refuse_changes("top_groups", "group_score_experts", reason="with one group")
             return self
@@ -164,6 +165,7 @@ class MoeConfig(Frozen):
 
     @model_validator(mode="after")
     def _check_router(self) -> Self:
+        """Refuses routing settings that would have no effect, and a `top_k` above the number of experts."""
         if self.router == "expert_choice":
             unused = (
                 "top_k",
@@ -267,6 +269,7 @@ class HeadConfig(Frozen):
 
     @model_validator(mode="after")
     def _check_labels(self) -> Self:
+        """Refuses settings that this kind of head does not use, and a classifier with fewer than two labels."""
         if (self.kind == "embedding") != (self.embedding is not None):
             raise ValueError("a head has an embedding section if its kind is embedding, and only then")
         if self.embedding:

@@ -135,29 +135,29 @@ class TransformerConfig(Frozen):
 
     @property
     def rotary(self) -> Rotary | None:
-        """The rotary embedding of the layers that have none of their own; None with other positions."""
+        """Returns the rotary embedding of the layers that have none of their own, or None with other positions."""
         if self.positions != "rotary":
             return None
         return Rotary(self.rotary_width, self.rotary_base, self.rotary_interpolation, self.rotary_scaling)
 
     @property
     def kv_heads(self) -> int:
-        """num_kv_heads, with its default filled in."""
+        """Returns the number of key and value heads, which by default is `num_heads`."""
         return self.num_kv_heads or self.num_heads
 
     @property
     def head_width(self) -> int:
-        """head_size, with its default filled in."""
+        """Returns the width of one head's query and key, by default `hidden_size / num_heads`."""
         return self.head_size or self.hidden_size // self.num_heads
 
     @property
     def value_width(self) -> int:
-        """The width of one head's value."""
+        """Returns the width of one head's value."""
         return self.head_width
 
     @property
     def ffn_width(self) -> int:
-        """ffn_size, with its default filled in."""
+        """Returns the MLP's inner width, by default four times `hidden_size`."""
         return self.ffn_size or 4 * self.hidden_size
 
     @property
@@ -167,26 +167,27 @@ class TransformerConfig(Frozen):
 
     @property
     def has_position_bias(self) -> bool:
-        """Whether positions are told by a bias on the attention scores."""
+        """Returns whether positions enter as a bias on the attention scores."""
         return self.positions in ("relative", "alibi")
 
     @property
     def norms_embeddings(self) -> bool:
-        """embedding_norm, with its default filled in."""
+        """Returns whether a norm follows the embeddings, which by default it does in a post-norm model."""
         return self.norm_position == "post" if self.embedding_norm is None else self.embedding_norm
 
     @property
     def has_qkv_bias(self) -> bool:
-        """Whether the projections to queries, keys and values have biases."""
+        """Returns whether the projections to queries, keys and values have biases."""
         return self.bias or self.qkv_bias
 
     @property
     def position_limit(self) -> int | None:
-        """The longest sequence that the model takes, or None if it takes any."""
+        """Returns the length of the longest sequence that the model takes, or None if it takes any."""
         return None if self.positions == "relative" else self.max_positions
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
+        """Refuses head counts that do not divide the hidden size or each other."""
         if self.head_size is None and not getattr(self, "latent", None) and self.hidden_size % self.num_heads:
             raise ValueError(
                 f"hidden_size ({self.hidden_size}) is not a multiple of num_heads ({self.num_heads}); "
@@ -201,6 +202,7 @@ class TransformerConfig(Frozen):
 
     @model_validator(mode="after")
     def _check_block(self) -> Self:
+        """Refuses settings of branches, norms and attention scales that conflict or would have no effect."""
         if self.branches != "sequential" and (
             self.norm_position != "pre" or (self.has_encoder and self.has_decoder)
         ):
@@ -221,6 +223,7 @@ class TransformerConfig(Frozen):
 
     @model_validator(mode="after")
     def _check_positions(self) -> Self:
+        """Refuses settings that belong to another kind of positions, and sizes that this kind cannot use."""
         reason = f"with {self.positions} positions"
         if self.positions != "rotary":
             self._refuse_changes(

@@ -63,6 +63,7 @@ def open_bert_lm(name: str, origin: str, stored: Tensors, settings: Mapping[str,
     published = section.get("pretrained_model_name")
 
     def tensors(wanted: ModelConfig | None) -> Tensors:
+        """Returns the weights under our names. Joining Q, K and V needs the head count, which `wanted` may supply."""
         if not (given or published or wanted):
             raise ModelError(
                 f"{name} does not record how many attention heads its BERT has; give its config.json with --hparams"

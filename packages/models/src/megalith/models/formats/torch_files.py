@@ -19,11 +19,15 @@ if TYPE_CHECKING:
 
 
 class _Dtype(NamedTuple):
+    """A dtype's name, and the bytes of one element."""
+
     name: str
     width: int
 
 
 class _Storage(NamedTuple):
+    """A reference to a storage in the archive, by its key, with the dtype of its elements."""
+
     key: str
     dtype: _Dtype
 
@@ -192,5 +196,7 @@ class _Reference(tuple[Any, ...]):
 
 
 class _RecordPickler(pickle.Pickler):
+    """Pickles a `_Reference` as a persistent id, which is how `torch.save` refers to a storage."""
+
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         return tuple(value) if isinstance(value, _Reference) else None

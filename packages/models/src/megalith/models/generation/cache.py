@@ -42,7 +42,7 @@ class SlotCache:
 
 
 class Tile:
-    """Consecutive queries of a pass that one call of the attention kernel serves, and what each of them sees.
+    """Computes attention for some consecutive queries of a forward pass, in one call of the kernel.
 
     `offsets` is [batch, queries, keys]: each key's position minus the query's. A key is visible if its offset is 0 or
     less, so a key of another sequence is hidden by giving it a positive one.
@@ -122,7 +122,7 @@ class PromptPass(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Consecutive rows of a step that lie in consecutive slots, so that their keys are read where they are."""
+    """A range of a step's rows that lie in consecutive slots, so that their keys are read without a copy."""
 
     rows: slice
     slots: slice
@@ -145,7 +145,7 @@ def plan_runs(slots: Sequence[int], lengths: Sequence[int], call_keys: float) ->
 
 
 class SlotReader:
-    """Attention from one token of each row to that row's slot, up to and including the position in `last` [rows]."""
+    """Attends from one token of each row to that row's slot, up to and including the position in `last` [rows]."""
 
     def __init__(
         self, cache: SlotCache, runs: Sequence[Run], last: Tensor, position_bias: PositionBias | None = None

@@ -25,7 +25,7 @@ _FEWEST_GRAPH_KEYS = 256
 
 
 class Decoder(Protocol):
-    """Both `start` and `step` return the [slots given, vocabulary] logits of the next tokens."""
+    """Runs a model over sequences in slots. `start` and `step` return the next tokens' [slots, vocabulary] logits."""
 
     def start(self, slots: list[int], prompts: Sequence[Tokens]) -> Tensor:
         """Begins a new sequence in each of these slots."""
@@ -77,6 +77,7 @@ class _CachedDecoder(ABC):
         self._source_capacity = 1
 
     def step(self, slots: list[int], tokens: list[int]) -> Tensor:
+        """Appends a token in each slot, and returns the next logits. It replays a CUDA graph if those are on."""
         inputs = self._append(slots, tokens)
         if not self._graphs.is_on:
             return self._logits(*self._runs(slots), inputs.to(self._device))
@@ -124,11 +125,14 @@ class _CachedDecoder(ABC):
 
 
 class _GptDecoder(_CachedDecoder):
+    """Decodes with a GPT and a key-value cache."""
+
     def __init__(self, model: Gpt, slots: int, capacity: int, cuda_graphs: bool) -> None:
         super().__init__(model, slots, capacity, cuda_graphs)
         self._model, self._reader = model, PromptReader(model, self._cache)
 
     def start(self, slots: list[int], prompts: Sequence[Tokens]) -> Tensor:
+        """Reads the prompts into their slots of the cache, and returns the logits after each prompt."""
         requests = [
             Request(prompt, slot, len(prompt) - 1) for slot, prompt in zip(slots, prompts, strict=True)
         ]
@@ -167,6 +171,7 @@ class _T5Decoder(_CachedDecoder):
         return torch.cat([self._encode(slots[at : at + size], prompts[at : at + size]) for at in firsts])
 
     def fork(self, sources: list[int], targets: list[int]) -> None:
+        """Copies sequences to other slots, with their cross-attention keys and values where those differ."""
         super().fork(sources, targets)
         for source, target in zip(sources, targets, strict=True):
             if (
@@ -215,6 +220,7 @@ class _UncachedDecoder:
         self._sequences: dict[int, list[int]] = {}
 
     def start(self, slots: list[int], prompts: Sequence[Tokens]) -> Tensor:
+        """Stores the prompts in their slots, and returns the logits after each from a whole forward pass."""
         self._sequences.update(zip(slots, map(list, prompts), strict=True))
         weight = self._model.embedding.weight
         tokens, lengths = padded(prompts, weight.device)

@@ -62,6 +62,7 @@ def complete(
         draws = torch.rand(shape, generator=generator, device=generator.device if generator else None).cpu()
 
     def propose(logits: Tensor, owners: list[Search]) -> Tensor:
+        """Returns each row's candidates for its next token: one if sampled or greedy, several for beam search."""
         if temperature:
             own = draws[[search.number for search in owners], [search.written for search in owners]]
             return Sampler(temperature, top_k, top_p).pick(logits, own[:, None].to(logits.device))
@@ -122,6 +123,7 @@ def inference(model: nn.Module) -> Iterator[None]:
 def _check_options(
     max_new_tokens: int, beams: int, temperature: float, top_k: int, top_p: float, batch_size: int | None
 ) -> None:
+    """Raises if a decoding option is out of range, or conflicts with another."""
     rules = {
         f"max_new_tokens is {max_new_tokens}; it must be at least 1": max_new_tokens >= 1,
         f"beams is {beams}; it must be at least 1": beams >= 1,

@@ -21,7 +21,7 @@ from .prefixes import Outputs, PromptReader, Request
 
 
 class Likelihood(NamedTuple):
-    """How likely a continuation is after its context."""
+    """Says how likely a continuation is after its context."""
 
     log_prob: float
     """The sum over its tokens."""

@@ -19,7 +19,7 @@ _SHORTLIST = 256
 
 
 class Completion(NamedTuple):
-    """What a model wrote after one prompt."""
+    """Holds what a model wrote after one prompt."""
 
     tokens: list[int]
     """The new tokens, without an end token."""

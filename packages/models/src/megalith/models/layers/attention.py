@@ -38,7 +38,7 @@ class Memory(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What all the blocks of a stack need besides the hidden states."""
+    """Holds what all the blocks of a stack need besides the hidden states."""
 
     packing: Packing
     sequences: Sequences | None = None
@@ -103,7 +103,7 @@ def _head_norm(config: TransformerConfig) -> nn.Module:
 
 
 class SelfAttention(Attention):
-    """Multi-head or grouped-query self-attention.
+    """Computes multi-head or grouped-query self-attention.
 
     The rows of `qkv` go by key-value group (its query heads, its key, its value), so splitting rows splits heads.
     """
@@ -142,7 +142,7 @@ class SelfAttention(Attention):
 
 
 class CrossAttention(Attention):
-    """Attention from a decoder's tokens to the encoder's output. The rows of `key_value` go by head: key, value."""
+    """Attends from a decoder's tokens to the encoder's output. The rows of `key_value` go by head: key, value."""
 
     def __init__(self, config: TransformerConfig, layer: LayerDescription) -> None:
         super().__init__(config, replace(layer, causal=False, window=None))

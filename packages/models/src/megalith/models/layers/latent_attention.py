@@ -14,7 +14,7 @@ _LATENT_NORM_EPSILON = 1e-6
 
 
 class LatentAttention(Attention):
-    """Self-attention whose keys and values, and optionally queries, are projected up from narrow latent vectors.
+    """Computes self-attention whose keys, values and optionally queries are projected up from narrow latents.
 
     Each head's query and key have channels without positions, and then channels with rotary positions. The key's
     rotary channels come straight from the input, and all heads share them.

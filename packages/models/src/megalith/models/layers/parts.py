@@ -65,7 +65,7 @@ def named_parts(module: nn.Module, prefix: str = "", whole: bool = False) -> Ite
 
 @dataclass(frozen=True)
 class Cost:
-    """What a layer costs for one token, in numbers of values, before any split. The costs of layers add up."""
+    """Counts what a layer costs for one token, in numbers of values, before any split. The costs of layers add up."""
 
     weights: float = 0
     """The entries of matrices that the token is multiplied with."""

@@ -14,7 +14,7 @@ _TINY = 1e-20  # Sigmoid gates may all be zero.
 
 
 class RouterStats(NamedTuple):
-    """What one expert layer reports for each sequence."""
+    """Holds what one expert layer reports for each sequence."""
 
     load: Tensor
     """[batch, experts], the tokens that each expert took."""

@@ -27,6 +27,7 @@ class _SigmoidGelu(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
+        """Returns the activation, and saves its derivative so that backward is one multiplication."""
         factor = torch.addcmul(x.new_tensor(_LINEAR), x, x, value=_CUBIC)
         gate = (factor * x).sigmoid_()
         y = x * gate

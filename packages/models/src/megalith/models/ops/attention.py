@@ -81,6 +81,7 @@ def _is_whole_rows(sequences: Sequences, rule: AttentionRule) -> bool:
 def _attend_with_flash(
     query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, rule: AttentionRule
 ) -> Tensor:
+    """Runs variable-length FlashAttention on the packed [tokens, heads, width] tensors."""
     return flash_attention(
         query,
         sequences.gather_keys(key),

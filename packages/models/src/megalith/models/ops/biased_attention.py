@@ -118,6 +118,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    """Returns the operator's gradients for autograd. Those of shared key and value heads are summed."""
     saved = ctx.saved_tensors
     key, bias = saved[3], saved[5]
     grad_query, grad_key, grad_value, grad_bias = _backward(grad_output, *saved, *ctx.settings)

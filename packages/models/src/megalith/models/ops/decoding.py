@@ -13,7 +13,7 @@ logger = logging.getLogger("megalith.models")
 
 
 class DecodingSizes(NamedTuple):
-    """How much work suits a device at once. Nothing here depends on free memory, so all ranks choose alike."""
+    """Says how much work suits a device at once. Nothing here depends on free memory, so all ranks choose alike."""
 
     rows: int
     """The sequences that are decoded together."""
@@ -50,6 +50,8 @@ def has_graphs(device: torch.device) -> bool:
 
 
 class _Recording(NamedTuple):
+    """A CUDA graph of one decoding step, with the tensors that it reads and writes."""
+
     graph: Any
     inputs: Tensor
     output: Tensor
@@ -95,6 +97,7 @@ class StepGraphs:
         return step(inputs)
 
     def _record(self, step: Callable[[Tensor], Tensor], inputs: Tensor) -> _Recording:
+        """Runs the step once on a side stream as a warm-up, and then captures it as a CUDA graph."""
         stream = self._stream = self._stream or torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         # A step that waits for the device cannot be recorded, and it is safer to learn that before the recording.

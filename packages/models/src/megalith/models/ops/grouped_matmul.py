@@ -28,6 +28,8 @@ def grouped_linear(rows: Tensor, weight: Tensor, owners: Tensor, reference: bool
 
 
 class _GroupedLinear(torch.autograd.Function):
+    """Multiplies each expert's rows by its weight. Backward adds the weight's gradient to `main_grad`, if given."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, main_grad: Tensor | None) -> Tensor:
         ctx.main_grad = main_grad
@@ -103,6 +105,8 @@ def _gathered_sums(rows: Tensor, places: Tensor, count: int) -> Tensor:
 
 
 class _CopyRows(torch.autograd.Function):
+    """Copies each token to its experts' rows. Backward sums those rows' gradients by a gather, not a scatter."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
         ctx.count = x.shape[0]
@@ -115,6 +119,8 @@ class _CopyRows(torch.autograd.Function):
 
 
 class _SumRows(torch.autograd.Function):
+    """Sums the experts' rows of each token. It is the transpose of `_CopyRows`."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, tokens: Tensor, places: Tensor, count: int) -> Tensor:
         ctx.save_for_backward(tokens)

@@ -162,7 +162,7 @@ class Fp32CpuChunk:
 
 
 class _Tile:
-    """Some columns of a chunk's logits. `labels` [rows, 1] count from its first column, and may lie outside."""
+    """Holds some columns of a chunk's logits. `labels` [rows, 1] count from its first column, and may lie outside."""
 
     def __init__(self, logits: Tensor, labels: Tensor, softmax: Softmax) -> None:
         self._tanh = None

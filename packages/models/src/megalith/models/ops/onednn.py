@@ -97,6 +97,8 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
+    """Computes a linear layer, forward and backward, with oneDNN."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -104,6 +106,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        """Returns those of the input's, the weight's and the bias's gradients that are needed."""
         (x, weight), grad_output = ctx.saved_tensors, grad_output.contiguous()
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         return (

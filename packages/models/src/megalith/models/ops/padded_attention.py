@@ -15,7 +15,7 @@ SMALLEST_WINDOW_BLOCK = 32
 
 
 class AttentionRule(NamedTuple):
-    """What a layer's attention computes, whichever kernel runs it."""
+    """Describes what a layer's attention computes, whichever kernel runs it."""
 
     scale: float
     causal: bool = False

@@ -54,6 +54,10 @@ class Sequences(NamedTuple):
         return sequences if prefix_owners is None else sequences._with_prefixes(prefix_owners)
 
     def _with_prefixes(self, owners: Tensor) -> "Sequences":
+        """Returns these sequences with shared prefixes before their keys.
+
+        `owners` has an entry for each prefix token that is read again: the sequence that reads it, or -1.
+        """
         starts, tokens = self.query_starts, len(self.queries.slots)
         counts = torch.zeros_like(starts).index_add_(0, owners + 1, (owners >= 0).int())
         key_starts = starts + counts.cumsum(0).int()

@@ -25,7 +25,7 @@ SMALL_CHUNK_ROWS = 512
 
 
 class TokenScores(NamedTuple):
-    """Both are [rows]: each label's log-probability, and whether it is the token that greedy decoding picks."""
+    """Holds each label's log-probability, and whether greedy decoding would pick it. Both are [rows]."""
 
     log_probs: Tensor
     is_argmax: Tensor
@@ -168,6 +168,7 @@ class _SummedLosses(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        """Scales the gradients that forward kept, or computes the logits again if it kept none."""
         *tensors, labels = ctx.saved_tensors
         operands, scale = Operands(*tensors), grad_output[0]
         gradients, ctx.gradients = ctx.gradients, None
@@ -192,6 +193,7 @@ class _LogProbs(torch.autograd.Function):
         labels: Tensor,
         softmax: Softmax,
     ) -> Tensor:
+        """Returns each label's log-probability. If only `hidden` needs a gradient, that is computed now too."""
         ctx.softmax = softmax
         ctx.main_grad = getattr(weight, "main_grad", None)
         ctx.save_for_backward(hidden, weight, bias, labels)
@@ -203,6 +205,7 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        """Scales each row of the gradient that forward kept, or computes the logits again if it kept none."""
         *tensors, labels = ctx.saved_tensors
         operands, scale = Operands(*tensors), grad_output[:, None]
         gradients, ctx.gradients = ctx.gradients, None

@@ -22,6 +22,7 @@ def in_dtype(tensors: Tensors, dtype: "torch.dtype", *, rounds: bool = True) -> 
 
 
 def _cast(name: str, dtype: "torch.dtype", rounds: bool, tensor: "torch.Tensor") -> "torch.Tensor":
+    """Returns a float tensor in `dtype`. Without `rounds`, it is cast only if that is smaller and loses nothing."""
     if tensor.dtype == dtype or not tensor.is_floating_point():
         return tensor
     cast = tensor.to(dtype)

@@ -165,6 +165,7 @@ class PipelineTokenizer(Tokenizer):
         return roles
 
     def _readable(self, token: str) -> str:
+        """Decodes a byte-level token for display. Bytes that form no whole character appear as <0xNN>."""
         is_added = self._engine.model.token_to_id(token) is None or token in self._specials()
         if is_added or not isinstance(self._engine.decoder, tokenizers.decoders.ByteLevel):
             return token

@@ -114,6 +114,7 @@ def _records(message: bytes) -> Iterator[tuple[int, int | bytes]]:
     position = 0
 
     def varint() -> int:
+        """Reads the protobuf variable-length integer at `position`, and moves past it."""
         nonlocal position
         value = shift = 0
         while True:

@@ -34,6 +34,7 @@ class EngineEncoder(BulkEncoder):
         self._known: dict[str, bytes] = {}
 
     def __call__(self, texts: list[str]) -> list[Sequence[int]]:
+        """Returns each text's ids. Where words can be encoded one by one, their ids are cached."""
         if self._word is None:
             return list(self._encode(texts))
         if len(self._known) > _MOST_CACHED_WORDS:

@@ -61,6 +61,7 @@ class Repository:
         return huggingface_hub.try_to_load_from_cache(self._repository, file_name, revision=self._revision)
 
     def _from_hub(self, file_name: str, download: bool) -> Path | None:
+        """Returns a file's path in the hub's cache, after a download if that is needed and allowed, or None."""
         found = self._from_cache(file_name)
         if found is None and download:
             found = self._download(file_name)

@@ -33,6 +33,7 @@ class TokenizerClass(NamedTuple):
 
 
 def _bert(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[str, str | None]) -> None:
+    """Gives the engine BertTokenizer's WordPiece settings, normalizer, pre-tokenizer and decoder."""
     model = engine.model
     model.unk_token, model.continuing_subword_prefix, model.max_input_chars_per_word = roles["unk"], "##", 100
     engine.normalizer = normalizers.BertNormalizer(
@@ -87,6 +88,7 @@ def _gpt_neox(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[s
 
 
 def _llama(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[str, str | None]) -> None:
+    """Gives the engine LlamaTokenizer's byte fallback, pre-tokenizer and decoder."""
     adds_space = settings.get("add_prefix_space") is not False
     scheme = "never" if not adds_space else "always" if settings.get("legacy") else "first"
     engine.model.byte_fallback, engine.model.unk_token = True, None
