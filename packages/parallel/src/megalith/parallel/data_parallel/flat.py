@@ -22,6 +22,7 @@ from megalith.parallel.layers.embedding import AccumulatingEmbedding, is_plain_e
 from megalith.parallel.layers.fp8 import Fp8Weight, quantize_weight
 from megalith.parallel.layers.linear import ParallelLinear, is_plain_linear
 from megalith.parallel.layers.placement import move_to_device, parameter_homes
+from megalith.parallel.torch_internals import map_tensors
 
 
 class FlatBuffers(WeightStore):
@@ -241,6 +242,8 @@ def _cache_fp8_weights(model: nn.Module, bucket: Bucket) -> list[tuple[Tensor, F
     cached: list[tuple[Tensor, Fp8Weight]] = []
     for layer in model.modules():
         if isinstance(layer, ParallelLinear) and layer.uses_fp8 and layer.weight in weights:
-            layer.fp8_weight = quantize_weight(layer.weight)
+            # The compiler never makes a parameter's shape dynamic, which torch 2.11 could not trace here.
+            as_parameter = partial(nn.Parameter, requires_grad=False)
+            layer.fp8_weight = map_tensors(as_parameter, quantize_weight(layer.weight))
             cached.append((layer.weight, layer.fp8_weight))
     return cached
