@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from megalith.parallel import SavedTensors
-from megalith.train import TrainError, load_settings
+from megalith.train import TrainError, load_settings, train
 from megalith.train.checkpoint.tensors import WEIGHTS
 from megalith.train.preflight.hardware import Devices, choose_dtype
 from megalith.train.preflight.review import review_run
+from tests.support import megalith, shared
 from tests.train.runs import CALM_ADAM, DROPOUT, assert_other_losses, assert_same_run, layout
 from tests.train.test_dialects import nemo  # noqa: F401
 from tests.train.test_lower_precision import FLAGS
@@ -120,6 +121,28 @@ def test_fp8_on_other_layouts(run, baseline, kind, text):
     actual, expected = run(kind, *FP8, *SHORT, *layout(text)), baseline(kind, *FP8, *SHORT)
     assert actual.column("loss") == pytest.approx(expected.column("loss"), rel=0.005)
     assert actual.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=0.05)
+
+
+@pytest.mark.slow
+def test_fp8_ends_a_small_gpt_within_a_hundredth_of_bf16s_loss(tmp_path):
+    books = shared("data/english/books.jsonl")
+    for command in (
+        f"tokenizer train --tokenizer-type GPT2BPETokenizer --vocab-size 1024 --output {tmp_path}/pieces",
+        f"preprocess --tokenizer {tmp_path}/pieces --append-eod --output-prefix {tmp_path}/books",
+    ):
+        assert megalith(*command.split(), "--input", books).exit_code == 0
+    settings = (
+        f"gpt-small tokenizer.source={tmp_path}/pieces data.prefixes={tmp_path}/books_text_document duration.steps=400 "
+        "batch.global_size=16 hardware.accelerator=cpu log.tensorboard=false log.progress=false"
+    ).split()
+    runs = {"bf16": HALF, "fp8 at 16": FP8, "fp8 at 4": (*FP8, "batch.micro_size=4")}
+    losses = {
+        name: train([*settings, *own, f"run_dir={tmp_path}/{name}"])["val_loss"] for name, own in runs.items()
+    }
+    print(losses)
+    assert losses["bf16"] < 4.5  # An untrained model's is 6.9.
+    for name in ("fp8 at 16", "fp8 at 4"):
+        assert losses["bf16"] != losses[name] == pytest.approx(losses["bf16"], rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Ways to keep fewer activations on the device. Neither changes a result."""
+"""Recomputes or offloads activations, to keep fewer of them on the device. Neither changes a result."""
 
 from collections.abc import Callable
 from functools import partial
@@ -35,7 +35,7 @@ class Recomputation:
 
 
 def offload_saved_tensors(*, activations: bool = True, weights: bool = False) -> saved_tensors_hooks:
-    """A context in which what is saved for backward goes to host memory.
+    """Returns a context in which the tensors that are saved for backward go to host memory.
 
     `weights` are the temporary copies that autocast makes. A parameter itself stays: moving it frees nothing.
     """
@@ -54,7 +54,7 @@ def offload_saved_tensors(*, activations: bool = True, weights: bool = False) ->
 
 
 def _restore(host: Tensor, shape: torch.Size, strides: tuple[int, ...], device: torch.device) -> Tensor:
-    """With the strides that it had: compiled backward passes and attention kernels rely on them."""
+    """Returns an offloaded tensor on its device, with its old strides, which compiled code and kernels rely on."""
     if (host.shape, host.stride()) == (shape, strides):
         return host.to(device, non_blocking=True)
     tensor = torch.empty_strided(shape, strides, dtype=host.dtype, device=device)
@@ -63,10 +63,12 @@ def _restore(host: Tensor, shape: torch.Size, strides: tuple[int, ...], device: 
 
 
 def _unexpanded(tensor: Tensor) -> Tensor:
+    """Returns a view in which each broadcast dimension has the size 1."""
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def _is_cast_parameter(tensor: Tensor) -> bool:
+    """Returns whether a tensor is autocast's copy of a parameter."""
     node = tensor.grad_fn
     if node is None or not node.name().startswith("ToCopyBackward"):
         return False

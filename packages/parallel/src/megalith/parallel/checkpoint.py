@@ -1,4 +1,4 @@
-"""Tensors in PyTorch's distributed checkpoint format: written in parts on one layout, and read on any other."""
+"""Writes and reads torch's distributed checkpoints, which are saved in parts on one layout and load on any other."""
 
 import os
 import pickle
@@ -49,7 +49,7 @@ class Shard(NamedTuple):
 
 
 def deal_out(shards: Mapping[str, Shard], ranks: Peers) -> list[str]:
-    """The names of those that this rank should save, so that each box is saved once and the work is even.
+    """Returns the names of the shards that this rank should save, so that each is saved once and the work is even.
 
     All of `ranks` must call this.
     """
@@ -60,6 +60,7 @@ def deal_out(shards: Mapping[str, Shard], ranks: Peers) -> list[str]:
 
 
 def _deal_boxes(held: list[dict[tuple[str, tuple[int, ...]], int]]) -> list[list[str]]:
+    """Gives each box to the least loaded rank that holds it. `held` has each rank's boxes and their bytes."""
     holders = defaultdict(list)
     for rank, boxes in enumerate(held):
         for box in boxes:
@@ -74,9 +75,10 @@ def _deal_boxes(held: list[dict[tuple[str, tuple[int, ...]], int]]) -> list[list
 
 
 def save_shards(shards: Mapping[str, Shard], folder: Path, ranks: Peers) -> None:
-    """All of `ranks` must call this, with a folder that they share. A box that several hold is written once.
+    """Writes the shards into a folder that all of `ranks` share. All must call this.
 
-    The folder becomes a checkpoint only if rank 0 finds every rank's part in it. Otherwise all raise.
+    A box that several ranks hold is written once. The folder becomes a checkpoint only if rank 0 finds every rank's
+    part in it. Otherwise all raise.
     """
     # Copying ahead uses the thread's current GPU, which in a background thread is GPU 0 on every rank.
     writer = dcp.FileSystemWriter(folder, overwrite=False, per_thread_copy_ahead=0)
@@ -99,6 +101,7 @@ def save_shards(shards: Mapping[str, Shard], folder: Path, ranks: Peers) -> None
 def _finish(
     writer: dcp.FileSystemWriter, folder: Path, parts: list[tuple[planner.SavePlan, list[WriteResult] | str]]
 ) -> list[None]:
+    """Checks on rank 0 that every rank's files are complete, and then writes the checkpoint's metadata."""
     present, results = {path.name: path for path in folder.iterdir()}, []
     for rank, (_, written) in enumerate(parts):
         if isinstance(written, str):
@@ -115,18 +118,18 @@ def _finish(
 
 
 def _size(path: Path) -> int:
-    """Opening a file makes NFS ask its server, where a bare stat may be answered from a cache."""
+    """Returns a file's size. It opens the file, which makes NFS ask its server and not answer from a cache."""
     with path.open("rb") as file:
         return file.seek(0, os.SEEK_END)
 
 
 def load_shards(shards: Mapping[str, Shard], folder: Path) -> None:
-    """Fills the boxes in place. Each rank reads what it needs, with no communication."""
+    """Fills the shards in place. Each rank reads what it needs, with no communication."""
     SavedTensors(folder).fill(shards)
 
 
 class SavedTensors(Mapping[str, Tensor]):
-    """A checkpoint's whole tensors whose names start with `prefix`, without it. Each is read when asked for."""
+    """Maps the names that start with `prefix`, without it, to a checkpoint's whole tensors, read on demand."""
 
     def __init__(self, folder: Path, prefix: str = "") -> None:
         self._folder, self._prefix = folder, prefix
@@ -159,9 +162,11 @@ class SavedTensors(Mapping[str, Tensor]):
         return whole
 
     def shape(self, name: str) -> tuple[int, ...]:
+        """Returns a tensor's shape without reading it."""
         return tuple(self._entries[name].size)
 
     def fill(self, shards: Mapping[str, Shard]) -> None:
+        """Reads each shard's box into its tensor. Raises if a name is missing or has another shape."""
         items = []
         for name, shard in shards.items():
             if name not in self or self.shape(name) != tuple(shard.whole_shape):
@@ -184,7 +189,7 @@ class SavedTensors(Mapping[str, Tensor]):
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """Builds only the records that describe tensors."""
+    """Unpickles only the records that describe tensors, so that a checkpoint cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib") and name.endswith("Path"):
@@ -196,6 +201,8 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _Saver(dcp.DefaultSavePlanner):
+    """Hands torch's writer the tensor of each shard."""
+
     def __init__(self, shards: Mapping[str, Shard]) -> None:
         super().__init__(flatten_state_dict=False)
         self._shards = shards
@@ -206,6 +213,8 @@ class _Saver(dcp.DefaultSavePlanner):
 
 
 class _Loader(dcp.DefaultLoadPlanner):
+    """Tells torch's reader which tensor to fill for each name."""
+
     def __init__(self, targets: Mapping[str, Tensor]) -> None:
         super().__init__()
         self._targets = targets
@@ -227,7 +236,7 @@ def _write_item(name: str, shard: Shard) -> planner.WriteItem:
 
 
 def _first_cause(error: BaseException) -> BaseException:
-    """Torch's writer fails again as it closes, which hides the system's own error."""
+    """Returns the system's own error, which torch's writer hides by failing again as it closes."""
     return error if isinstance(error, OSError) or not error.__context__ else _first_cause(error.__context__)
 
 

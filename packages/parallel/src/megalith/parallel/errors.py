@@ -1,23 +1,23 @@
-"""What can go wrong among ranks."""
+"""The errors that this package raises."""
 
 
 class RankError(RuntimeError):
-    """A rank crashed or was killed. The message holds its traceback, if it left one."""
+    """Says that a rank crashed or was killed. The message holds its traceback, if it left one."""
 
 
 class PeerError(RuntimeError):
-    """This rank is sound, but another has died or stalled. There is no traceback worth showing."""
+    """Says that another rank has died or stalled. This rank's traceback is not worth showing."""
 
     is_user_error = True
 
 
 class ClusterError(RuntimeError):
-    """The machines, their launcher or their network are not set up for the job."""
+    """Says that the machines, their launcher or their network are not set up for the job."""
 
     is_user_error = True
 
 
 class CheckpointError(RuntimeError):
-    """Tensors could not be written or read."""
+    """Says that tensors could not be written or read."""
 
     is_user_error = True

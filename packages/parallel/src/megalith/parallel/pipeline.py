@@ -11,29 +11,29 @@ from megalith.parallel.communication.world import World
 
 Activations = Mapping[str, Tensor]
 Forward = Callable[[int, int, Activations], tuple[Activations, Tensor | None]]
-"""(stage, micro-batch, what the stage received) to (what it sends, its own share of the loss)."""
+"""Takes a stage, a micro-batch's number and what the stage received. Returns what it sends, and its loss."""
 Shapes = Callable[[int, int], Mapping[str, Sequence[int]]]
-"""(stage, micro-batch) to the shape of each activation that the stage receives."""
+"""Takes a stage and a micro-batch's number. Returns the shape of each activation that the stage receives."""
 
 
 class Pipeline:
-    """Stage s runs on pipeline rank s mod ranks: 1F1B with one stage a rank, interleaved with more.
+    """Runs stage s on pipeline rank s mod ranks, with 1F1B for one stage a rank and interleaved 1F1B for more.
 
-    The engine needs fixed shapes, so activations travel flattened in a buffer that fits the largest
-    micro-batch so far, and the loss travels beside them. With one rank this is plain accumulation.
+    Torch's schedules need fixed shapes, so activations travel flattened in a buffer that fits the largest micro-
+    batch so far, and the loss travels beside them. With one rank this is plain gradient accumulation.
     """
 
     def __init__(self, world: World, stages_per_rank: int = 1, dtype: torch.dtype = torch.float32) -> None:
         self._world, self._dtype = world, dtype
         self._total = world.pipeline.size * stages_per_rank
         self.stages = range(world.pipeline.rank, self._total, world.pipeline.size)
-        """Those of this rank."""
-        self._room = [0] * (self._total + 1)
-        self._modules = [_StageModule(stage, self._total, self._room, dtype) for stage in self.stages]
+        """The numbers of this rank's stages."""
+        self._buffer_sizes = [0] * (self._total + 1)
+        self._modules = [_StageModule(stage, self._total, self._buffer_sizes, dtype) for stage in self.stages]
         self._schedules: dict[bool, tuple[Any, Any]] = {}
 
     def in_flight(self) -> int:
-        """How many forward passes this rank runs before its first backward one."""
+        """Returns how many forward passes this rank runs before its first backward pass."""
         ranks, later = self._world.pipeline.size, self._world.pipeline.size - self._world.pipeline.rank - 1
         return later + 1 if len(self.stages) == 1 else 2 * later + (len(self.stages) - 1) * ranks + 1
 
@@ -44,9 +44,9 @@ class Pipeline:
         micro_batches: int,
         before_backward: Callable[[bool], None] | None = None,
     ) -> None:
-        """Every rank of the pipeline axis must call this. The losses are added up and differentiated.
+        """Runs the micro-batches and differentiates the sum of their losses. Every pipeline rank must call this.
 
-        `before_backward` is told whether a backward pass is this rank's last. Without it, none is run.
+        `before_backward` is told whether a backward pass is this rank's last. Without it, no backward pass is run.
         """
         if self._total == 1:
             for number in range(micro_batches):
@@ -57,7 +57,7 @@ class Pipeline:
             return
         for stage in range(1, self._total):
             sizes = (sum(map(math.prod, shapes(stage, number).values())) for number in range(micro_batches))
-            self._room[stage] = max(self._room[stage], *sizes)
+            self._buffer_sizes[stage] = max(self._buffer_sizes[stage], *sizes)
         # Counted, because some schedules run the backward passes in reverse order.
         passes_left = reversed(range(micro_batches * len(self._modules)))
 
@@ -77,10 +77,10 @@ class Pipeline:
             )
 
     def _schedule(self, micro_batches: int, is_training: bool) -> Any:
-        """Training and evaluation each keep their own, which is rebuilt when its sizes change."""
+        """Returns the schedule for training or for evaluation. It is rebuilt when its sizes change."""
         from torch.distributed import pipelining  # It imports the compiler, which one stage does not need.
 
-        key = (micro_batches, tuple(self._room))
+        key = (micro_batches, tuple(self._buffer_sizes))
         if self._schedules.get(is_training, (None,))[0] != key:
             stages = [
                 self._stage(stage, is_training, module)
@@ -104,6 +104,7 @@ class Pipeline:
         return self._schedules[is_training][1]
 
     def _stage(self, stage: int, is_training: bool, module: nn.Module) -> Any:
+        """Returns torch's stage for a module. It is given its shapes, so that it runs no pass to find them."""
         from torch.distributed import pipelining
 
         def examples(boundary: int) -> tuple[Tensor, ...]:
@@ -111,7 +112,7 @@ class Pipeline:
                 return (torch.empty(1, dtype=torch.int64, device="meta"),)
             loss = torch.empty(1, device="meta", requires_grad=is_training)
             buffer = torch.empty(
-                self._room[boundary], dtype=self._dtype, device="meta", requires_grad=is_training
+                self._buffer_sizes[boundary], dtype=self._dtype, device="meta", requires_grad=is_training
             )
             return (loss,) if boundary == self._total else (buffer, loss)
 
@@ -132,14 +133,22 @@ def _total_loss(carried: Tensor, _: Tensor) -> Tensor:
 
 
 class _StageModule(nn.Module):
-    """Holds no parameters, so that the engine leaves gradient reduction to `before_backward`."""
+    """Unpacks what a stage receives, runs the stage, and packs what it sends.
 
-    def __init__(self, stage: int, total: int, room: list[int], dtype: torch.dtype) -> None:
+    It holds no parameters, so that torch's schedule leaves the reduction of gradients to `before_backward`.
+    """
+
+    def __init__(self, stage: int, total: int, buffer_sizes: list[int], dtype: torch.dtype) -> None:
         super().__init__()
-        self._stage, self._is_last, self._room, self._dtype = stage, stage == total - 1, room, dtype
+        self._stage, self._is_last, self._buffer_sizes, self._dtype = (
+            stage,
+            stage == total - 1,
+            buffer_sizes,
+            dtype,
+        )
 
     def bind(self, forward: Forward, shapes: Shapes, announce: Callable[[], None]) -> None:
-        """`announce` is called as each backward pass begins."""
+        """Sets the functions for the next run. `announce` is called as each backward pass begins."""
         self._forward, self._shapes, self._announce = forward, shapes, announce
 
     def forward(self, *inputs: Tensor, number: Tensor) -> Tensor | tuple[Tensor, Tensor]:
@@ -159,7 +168,7 @@ class _StageModule(nn.Module):
             if wrong := [name for name, shape in shapes.items() if activations[name].shape != tuple(shape)]:
                 raise ValueError(f"stage {self._stage} sends {wrong[0]} in another shape than was announced")
             sent = [activations[name].flatten().to(self._dtype) for name in shapes]
-            sent.append(sent[0].new_zeros(self._room[self._stage + 1] - sum(map(len, sent))))
+            sent.append(sent[0].new_zeros(self._buffer_sizes[self._stage + 1] - sum(map(len, sent))))
         # With a gradient, so that a stage whose weights are all frozen still has a backward pass.
         carried = inputs[1] if self._stage else torch.zeros(1, device=sent[0].device, requires_grad=True)
         carried = carried + (0 if loss is None else loss.float())
@@ -168,7 +177,7 @@ class _StageModule(nn.Module):
 
 
 class _Announce(torch.autograd.Function):
-    """The first node of a stage's backward pass."""
+    """Passes a stage's outputs through, and calls a function as their backward pass begins."""
 
     @staticmethod
     def forward(ctx: Any, announce: Callable[[], None], *outputs: Tensor) -> tuple[Tensor, ...]:

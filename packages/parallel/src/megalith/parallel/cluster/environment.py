@@ -1,4 +1,4 @@
-"""Tells from the environment whether this process is a rank or a node of a job, and where the job's ranks meet."""
+"""Reads this process's place in a job from torchrun's, Slurm's, MPI's or Kubeflow's environment variables."""
 
 import os
 import re
@@ -12,7 +12,7 @@ RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTE
 
 
 class Ranks(NamedTuple):
-    """A process's place among the ranks of its job, and among those of its machine."""
+    """Holds a rank's number and the count of ranks, in the job and on this machine."""
 
     rank: int
     local_rank: int
@@ -23,7 +23,7 @@ class Ranks(NamedTuple):
 
 
 class Node(NamedTuple):
-    """One of several machines that each start their own ranks."""
+    """Describes one of several machines that each start their own ranks."""
 
     number: int
     total: int
@@ -33,7 +33,10 @@ class Node(NamedTuple):
 
 
 def launcher_ranks() -> Ranks | None:
-    """Returns this process's place if it is a rank: of torchrun or `launch`, or one of several on a node. Else None."""
+    """Returns this process's place if it is a rank, and otherwise None.
+
+    It is one under torchrun or `launch`, and as one of several that srun or mpirun started on a node.
+    """
     process = _this_process()
     if not process.is_rank:
         return None
@@ -41,7 +44,7 @@ def launcher_ranks() -> Ranks | None:
 
 
 def this_node(total: int = 1) -> Node | None:
-    """Returns this machine's place if srun, mpirun or Kubeflow started one process on each of several. Else None.
+    """Returns this machine's place if srun, mpirun or Kubeflow started one process on each of several.
 
     Without a launcher, NODE_RANK counts among `total` machines.
     """
@@ -53,19 +56,20 @@ def this_node(total: int = 1) -> Node | None:
 
 
 def is_first_process() -> bool:
-    """Returns whether this is a job's first process, which prints the messages that all would have."""
+    """Returns whether this is a launcher's first process, which alone should print what all would."""
     process = _this_process()
     return process.number == 0 and (process.total > 1 or os.environ.get("NODE_RANK", "0") == "0")
 
 
 def _this_process(nodes: int = 1) -> Process:
+    """Returns this process's place, from the variables of whichever launcher started it."""
     with raised_as(ClusterError):
         return this_process(nodes)
 
 
 @raised_as(ClusterError)
 def _address(process: Process) -> str:
-    """Returns the host:port at which the job's processes meet."""
+    """Returns the host:port at which the ranks meet."""
     env = os.environ
     host = env.get("MASTER_ADDR") or env.get("PET_MASTER_ADDR")
     if not host and process.local_total == process.total:
@@ -84,5 +88,5 @@ def _address(process: Process) -> str:
 
 
 def _first_host(node_list: str) -> str:
-    """Returns the first host of a Slurm node list, such as gpu03 for gpu[03-06,09],cpu1."""
+    """Returns the first name in a Slurm node list, such as gpu03 for gpu[03-06,09],cpu1."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]

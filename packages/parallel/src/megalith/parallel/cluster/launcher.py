@@ -35,7 +35,7 @@ T = TypeVar("T")
 _PRELOADED = [COMPILER_MODULE, "megalith.parallel.cluster._fork_server"]
 _AGENT_LOGGERS = ("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing.spawn")
 _AGENT_VARIABLES = (*RANK_VARIABLES, "TORCHELASTIC_", "ROLE_", "GROUP_", "TORCH_NCCL_ASYNC_ERROR_HANDLING")
-_ECHO_SECONDS = 0.5
+_PEER_DEATH_SECONDS = 0.5
 _GRACE_SECONDS = 2
 
 
@@ -114,7 +114,7 @@ class _Supervisor:
             signal.signal(number, handler)
 
     def explain(self, failure: ChildFailedError) -> BaseException:
-        """The cause, and not its echo: a rank that loses a peer can only report the broken connection."""
+        """Returns the error that caused the failure, in preference to those of ranks that only lost a peer."""
         rank, process = failure.get_first_failure()
         errors = [pickle.loads(path.read_bytes()) for path in sorted(self._reports.glob("*.error"))]
         if process.exitcode == -signal.SIGKILL and process.pid not in self._ended:
@@ -137,6 +137,7 @@ class _Supervisor:
         return set(multiprocessing.active_children()) - self._strangers
 
     def _pass_on(self, number: int, _: object) -> None:
+        """Handles a signal by sending SIGTERM to the ranks, or exits if there are none."""
         self._signal = self._signal or number
         if not (ranks := self._ranks()):
             raise SystemExit(128 + number)
@@ -144,7 +145,7 @@ class _Supervisor:
             rank.terminate()
 
     def _end_stragglers(self) -> None:
-        """The agent would give a stalled rank another half minute."""
+        """Kills the ranks soon after one has reported an error. Torch's agent would wait half a minute."""
         while not self._finished.wait(0.25):
             if any(self._reports.glob("*.error")) and not self._finished.wait(_GRACE_SECONDS):
                 for rank in self._ranks():
@@ -155,6 +156,7 @@ class _Supervisor:
 def _run_rank(
     function: Callable[..., T], arguments: tuple[Any, ...], environment: dict[str, str], reports: Path
 ) -> T:
+    """Sets up a rank's process and calls the function. On an error it leaves a report and exits at once."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches every rank; one report is enough.
     # The fork server has the environment of the first launch, with the agent's variables on top.
@@ -173,6 +175,7 @@ def _run_rank(
 
 
 def _report(error: Exception, reports: Path) -> None:
+    """Writes a rank's error into a file for the launcher."""
     rank = os.environ["RANK"]
     if not (isinstance(error, OSError) or getattr(error, "is_user_error", False)):
         error = RankError(f"rank {rank} failed:\n{traceback.format_exc()}")
@@ -183,10 +186,13 @@ def _report(error: Exception, reports: Path) -> None:
     except Exception:  # The disk that is full may be this one.
         print(error, file=sys.stderr, flush=True)
     if isinstance(error, PeerError | RankError):
-        time.sleep(_ECHO_SECONDS)  # If this is the echo of a peer's death, let the agent notice that first.
+        time.sleep(
+            _PEER_DEATH_SECONDS
+        )  # If a peer's death caused this error, let the agent notice that first.
 
 
 def _exit_with_parent() -> None:
+    """Waits for the parent process to end, and then ends this one."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

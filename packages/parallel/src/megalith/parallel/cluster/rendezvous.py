@@ -77,13 +77,14 @@ def join_world(
 
 
 def _own_place() -> Ranks:
-    """A process that has a machine to itself, and has launched no ranks there, is that machine's one rank."""
+    """Returns this process's place in the job. One that has a machine to itself is that machine's only rank."""
     if node := this_node():
         return Ranks(node.number, 0, node.total, 1, node.address)
     return launcher_ranks() or Ranks(0, 0, 1, 1, "")
 
 
 def _meet(ranks: Ranks, timeout: timedelta) -> tuple[dist.Store, SideChannel]:
+    """Returns the store through which the ranks find each other, and their side channel."""
     rank, size = ranks.rank, ranks.size
     try:
         store, _, _ = next(dist.rendezvous(f"tcp://{ranks.address}", rank, size, timeout=timeout))
@@ -97,6 +98,7 @@ def _meet(ranks: Ranks, timeout: timedelta) -> tuple[dist.Store, SideChannel]:
 
 
 def no_meeting(who: str, address: str, error: Exception) -> PeerError:
+    """Returns the error for ranks or nodes that did not find each other at this address."""
     reason = str(error).partition("\n")[0]
     return PeerError(
         f"the {who} did not meet at {address} ({reason}); check MASTER_ADDR and MASTER_PORT, that all have "
@@ -105,7 +107,7 @@ def no_meeting(who: str, address: str, error: Exception) -> PeerError:
 
 
 def _agree_on_name(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
-    """A name for this attempt alone.
+    """Returns a name that all ranks of this attempt share, and no earlier attempt had.
 
     torchrun keeps one store across restarts, where the dead ranks' addresses would still be found, and its
     count of restarts can differ between nodes. So each rank draws a ticket, which only a live rank 0 answers.
@@ -128,7 +130,7 @@ def _agree_on_name(store: dist.Store, rank: int, size: int, timeout: timedelta) 
 def _explained(
     error: BaseException, ranks: Ranks, timeout_seconds: float, loss: str | None
 ) -> Exception | None:
-    """For an error of the network, one that needs no traceback."""
+    """Returns an error that explains a failure of the network without a traceback, or None for any other."""
     if not isinstance(error, RuntimeError) or getattr(error, "is_user_error", False):
         return None
     text, flags = str(error), re.IGNORECASE | re.DOTALL

@@ -1,4 +1,4 @@
-"""What the ranks find out about each other before they use a device together."""
+"""Compares the ranks' devices and settings before they use a device together."""
 
 import math
 import os
@@ -14,11 +14,15 @@ from megalith.parallel.errors import ClusterError
 
 
 class Census(NamedTuple):
+    """Holds what `World.ranks_per_node` and `World.idle_gpus` are set to."""
+
     ranks_per_node: int
     idle_gpus: int
 
 
 class _Member(NamedTuple):
+    """Holds what one rank reports about itself."""
+
     host: str
     local_rank: int
     gpu: str | None
@@ -26,7 +30,10 @@ class _Member(NamedTuple):
 
 
 def call_roll(ranks: Peers, local_rank: int, device: torch.device, gpu_indices: Sequence[int]) -> Census:
-    """Raises on every rank if some have no GPU, or share one. `gpu_indices` are those that this rank could use."""
+    """Counts the ranks on a node and the idle GPUs. Raises on every rank if only some have a GPU, or two share one.
+
+    `gpu_indices` are the GPUs that this rank could use.
+    """
     own = gpu_id(device.index) if gpu_indices else None
     # NCCL tells hosts apart by this variable too, and lets ranks that differ in it share a GPU.
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
@@ -35,7 +42,10 @@ def call_roll(ranks: Peers, local_rank: int, device: torch.device, gpu_indices: 
 
 
 def first_difference(ranks: Peers, values: Mapping[str, Any]) -> str | None:
-    """Such as "seed is 1 on rank 0 (a), but 2 on rank 8 (b)". All ranks must call this, and get the same."""
+    """Describes the first value in which the ranks differ, if any. All must call this, and get one answer.
+
+    An example is "seed is 1 on rank 0 (a), but 2 on rank 8 (b)".
+    """
 
     def compare(entries: list[tuple[str, dict[str, Any]]]) -> str | None:
         first_host, first = entries[0]
@@ -51,6 +61,7 @@ def first_difference(ranks: Peers, values: Mapping[str, Any]) -> str | None:
 
 
 def _count(members: list[_Member]) -> Census:
+    """Checks the ranks' reports on rank 0, and returns their census."""
     without = [rank for rank, member in enumerate(members) if member.gpu is None]
     if 0 < len(without) < len(members):
         raise ClusterError(

@@ -1,4 +1,4 @@
-"""A plain connection from each rank to rank 0, beside the process groups.
+"""Connects each rank to rank 0 with a plain socket, beside the process groups.
 
 It needs no GPU and no name for a network interface, so any thread can use it, even before the ranks know that their
 devices match. It also tells of a dead rank, for which NCCL would wait until its timeout. The kernel keeps it
@@ -37,7 +37,10 @@ class _Loss(str):
 
 
 class SideChannel(Peers):
-    """One thread at a time may use it. Once a rank is lost, a process that does not close it soon is ended."""
+    """Passes Python values among the ranks, for one thread at a time.
+
+    Once a rank is lost, a process that does not close the channel soon is ended.
+    """
 
     def __init__(self, rank: int, size: int, sockets: dict[int, socket.socket], timeout: float) -> None:
         self.rank, self.size, self._timeout = rank, size, timeout
@@ -52,7 +55,7 @@ class SideChannel(Peers):
 
     @classmethod
     def connect(cls, store: Store, host: str, rank: int, size: int, timeout: float) -> "SideChannel":
-        """`host` is rank 0's machine."""
+        """Connects the ranks, all of which must call this. `host` is rank 0's machine."""
         if rank:
             port, secret = store.get("side channel").decode().split()
             link = socket.create_connection((host, int(port)), timeout)
@@ -73,7 +76,7 @@ class SideChannel(Peers):
         return cls(rank, size, sockets, timeout)
 
     def close(self, failure: BaseException | None = None) -> None:
-        """The others learn of this rank's `failure`, if they are still at work."""
+        """Closes the connections, after telling the other ranks of this one's `failure`, if any."""
         if failure is not None and self.loss is None:
             reason = str(failure).partition("\n")[0][:500] or type(failure).__name__
             self._tell(_Loss(f"rank {self.rank} on {socket.gethostname()} has failed: {reason}"))
@@ -109,6 +112,7 @@ class SideChannel(Peers):
                     self._links[peer].send(value)
 
     def _receive(self, peer: int) -> Any:
+        """Returns the peer's next value. Raises a PeerError after the timeout, or if a rank is lost."""
         try:
             value = self._inboxes[peer].get(timeout=self._timeout)
         except Empty:
@@ -122,6 +126,7 @@ class SideChannel(Peers):
         return value
 
     def _watch(self) -> None:
+        """Reads messages in a thread. When a rank is lost it tells the others, and ends a stuck process."""
         loss = self._read_until_loss()
         if self._closed.is_set():
             return
@@ -136,6 +141,7 @@ class SideChannel(Peers):
             os._exit(ABANDONED)  # No exception reaches a thread that waits in a collective.
 
     def _read_until_loss(self) -> _Loss:
+        """Puts each message in its sender's inbox, and returns when a rank is lost."""
         peers = {link: peer for peer, link in self._links.items()}
         while True:
             for link in cast(list[Connection], wait(peers)):
@@ -155,7 +161,7 @@ class SideChannel(Peers):
 
 
 def _greeted_rank(link: socket.socket, secret: str) -> int | None:
-    """None for a stranger, such as a port scanner."""
+    """Returns the rank that a new connection names, or None if it lacks the secret, as a port scanner does."""
     link.settimeout(_GREETING_SECONDS)
     with suppress(OSError, ValueError):
         given, rank = link.recv(_GREETING_BYTES).split()
@@ -165,6 +171,7 @@ def _greeted_rank(link: socket.socket, secret: str) -> int | None:
 
 
 def _kept_alive(link: socket.socket) -> socket.socket:
+    """Returns the socket with TCP keep-alive on, so that a machine that has gone is noticed."""
     link.settimeout(None)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

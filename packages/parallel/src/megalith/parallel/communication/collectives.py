@@ -28,7 +28,10 @@ _BACKWARD: dict[str, Operation] = {
 
 
 def exchange(x: Tensor, operation: Operation, axis: Axis) -> Tensor:
-    """Scattering first pads the rows with zeros to a multiple of the ranks; a gather returns that padding."""
+    """Applies a collective to `x`, and its transpose to the gradient. All ranks of the axis must call this.
+
+    Scattering first pads the rows with zeros to a multiple of the ranks, and a gather returns that padding.
+    """
     if operation in ("scatter", "sum_scatter"):
         x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, -x.shape[0] % axis.size))
     return _Exchange.apply(x, operation, axis)
@@ -46,11 +49,12 @@ class _Exchange(torch.autograd.Function):
 
 
 def _as_result(filled: Tensor) -> Tensor:
-    """Torch 2.11's compiler loses the gradient of a function's result if that tensor was written in place."""
+    """Returns a view when compiling, as torch 2.11 loses the gradient of a result that was written in place."""
     return filled.view_as(filled) if torch.compiler.is_compiling() else filled
 
 
 def _communicate(x: Tensor, operation: Operation, axis: Axis) -> Tensor:
+    """Runs a collective without recording it for autograd."""
     if operation == "copy" or axis.size == 1:
         return x.view_as(x)
     if operation == "sum":

@@ -1,4 +1,4 @@
-"""Ranks that pass Python values among themselves."""
+"""The interface through which ranks exchange Python values."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,21 +9,24 @@ Answer = TypeVar("Answer")
 
 
 class Peers(ABC):
-    """All of them must call each method, in the same order. Values must be picklable."""
+    """Exchanges picklable values among ranks. All of them must call each method, in the same order."""
 
     rank: int
     size: int
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
+        """Returns every rank's value, in rank order."""
         return self.decide(value, lambda values: [values] * self.size)
 
     def from_first(self, make: Callable[[], T]) -> T:
-        """What `make` returns on rank 0, which alone calls it. What it raises is raised on every rank."""
+        """Calls `make` on rank 0 alone, and returns its result, or raises its error, on every rank."""
         return self.decide(None, lambda _: [make()] * self.size)
 
     def decide(self, value: T, answer: Callable[[list[T]], Sequence[Answer]]) -> Answer:
-        """Rank 0 turns all the values into an answer for each rank. What it raises is raised on every rank."""
+        """Has rank 0 turn all the values into an answer for each rank, and returns this rank's.
+
+        An error that `answer` raises is raised on every rank.
+        """
         if self.size == 1:
             return answer([value])[0]
         values, outcomes = self._collect(value), []
@@ -40,8 +43,8 @@ class Peers(ABC):
 
     @abstractmethod
     def _collect(self, value: T) -> list[T]:
-        """Every rank's value, on rank 0 only."""
+        """Returns every rank's value on rank 0."""
 
     @abstractmethod
     def _deal(self, values: list[Any]) -> Any:
-        """This rank's entry in rank 0's list."""
+        """Returns this rank's entry in the list that rank 0 gives."""

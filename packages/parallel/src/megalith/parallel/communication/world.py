@@ -1,4 +1,4 @@
-"""The ranks of one job, arranged in a grid of pipeline x data x context x tensor."""
+"""Arranges the ranks of a job in a grid of pipeline x data x context x tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,26 +22,26 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 @dataclass(frozen=True)
 class Axis(Peers):
-    """A group of ranks, as one of them sees it. All of them must call each method, in the same order."""
+    """Holds a process group and this rank's place in it. All its ranks must call each method, in the same order."""
 
     rank: int = 0
     size: int = 1
     group: Any = None
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Sums over the ranks, in place."""
+        """Sums a tensor over the ranks in place (an all-reduce), and returns it."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def max(self, tensor: Tensor) -> Tensor:
-        """The largest of the ranks' entries, in place."""
+        """Replaces each entry with the largest among the ranks, and returns the tensor."""
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
-        """[...] from each rank to [ranks, ...]."""
+        """Returns the ranks' tensors stacked as [ranks, ...] (an all-gather)."""
         if self.size == 1:
             return tensor[None]
         stacked = tensor.new_empty(self.size * tensor.numel())
@@ -49,7 +49,7 @@ class Axis(Peers):
         return stacked.view(self.size, *tensor.shape)
 
     def sum_share(self, tensor: Tensor) -> Tensor:
-        """[ranks x rows, ...] from each rank to this rank's [rows, ...] of their sum."""
+        """Takes [ranks x rows, ...], and returns this rank's [rows, ...] of their sum (a reduce-scatter)."""
         if self.size == 1:
             return tensor
         share = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
@@ -88,13 +88,13 @@ class Axis(Peers):
         return self.gather(values)[0][self.rank]
 
     def part(self, length: int) -> range:
-        """This rank's share of so many rows, by torch.chunk's rule: the last shares may be short or empty."""
+        """Returns this rank's share of so many rows. As with torch.chunk, the last shares may be short or empty."""
         step = -(-length // self.size)
         return range(min(length, self.rank * step), min(length, (self.rank + 1) * step))
 
 
 class World:
-    """`everyone`, and the `pipeline`, `data`, `context` and `tensor` axes through this rank.
+    """Holds the `pipeline`, `data`, `context` and `tensor` axes through this rank, and the axis of `everyone`.
 
     Data peers have other samples, and context peers other tokens of the same ones. Together they are the `replicas`.
     Tensor peers are neighbours, so that they share a node. Every rank must call each method.
@@ -120,22 +120,23 @@ class World:
         self.ranks_per_node = 1
         """Every run of so many ranks, counted from rank 0, is on one machine."""
         self.idle_gpus = 0
-        """Those that some rank sees and none uses."""
+        """The number of GPUs that some rank sees and none uses."""
 
     def barrier(self) -> None:
+        """Waits until every rank has arrived."""
         self.everyone.sum(torch.zeros(1, device=self.device)).item()
 
     def split_data(self, inner: int) -> tuple[Axis, Axis]:
-        """The replicas as two axes: across runs of `inner` ranks, and within one."""
+        """Returns the replicas as two axes: one across groups of `inner` neighbours, and one within a group."""
         runs = self._grid.movedim(1, -1).unflatten(-1, (-1, inner))
         return self._axis(runs.mT), self._axis(runs)
 
     def among_stages(self, stages: Sequence[int]) -> Axis:
-        """Only those ranks of the pipeline axis. On the others, the result is an axis of one."""
+        """Returns the axis of only those pipeline ranks. On the others it has the size 1."""
         return self._axis(self._grid[list(stages)].movedim(0, -1))
 
     def mesh(self, *axes: Axis) -> DeviceMesh:
-        """One axis, or the two of `split_data`."""
+        """Returns a device mesh of one axis, or of the two that `split_data` gives."""
         if not dist.is_initialized():  # A lone process gets its group here, since most never need one.
             dist.init_process_group(backend_for(self.device), store=dist.HashStore(), rank=0, world_size=1)
         groups = [axis.group or self._group(self._grid.view(-1, 1)) for axis in axes]
@@ -145,13 +146,14 @@ class World:
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("copies", "data"))
 
     def _axis(self, groups: Tensor) -> Axis:
-        """The last dimension lists the members of each group."""
+        """Returns this rank's axis among several groups. The last dimension of `groups` lists a group's ranks."""
         rows = groups.reshape(-1, groups.shape[-1])
         group = self._group(rows) if rows.shape[1] > 1 else None
         mine = [row for row in rows.tolist() if self.rank in row]
         return Axis(mine[0].index(self.rank), len(mine[0]), group) if mine else Axis()
 
     def _group(self, rows: Tensor) -> Any:
+        """Returns this rank's process group, where each row lists the ranks of one. Each is made only once."""
         if rows.shape[1] == self.size:
             return dist.group.WORLD
         # Made here because the groups that a DeviceMesh makes would not get the job's timeout.

@@ -52,11 +52,13 @@ class _Hooks:
         self._swaps: list[tuple[Tensor, Tensor]] = []
 
     def conceal(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Runs before FSDP2's hook, and replaces the arguments with a wrapper and the tensors to track."""
         tensors = tensors_in((args, kwargs)) if torch.is_grad_enabled() else []
         tracked = [*{id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values()]
         return (_Concealed((args, kwargs), tracked), *tracked), {}
 
     def reveal(self, _: nn.Module, args: tuple[Any, ...], __: dict[str, Any]) -> Arguments:
+        """Runs after FSDP2's hook, and returns the original arguments with FSDP2's aliases in them."""
         call, *aliases = args
         self._swaps = [
             (own, alias) for own, alias in zip(call.tracked, aliases, strict=True) if own is not alias
@@ -64,6 +66,7 @@ class _Hooks:
         return _swap(call.arguments, {id(own): alias for own, alias in self._swaps})
 
     def restore(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], __: Any) -> None:
+        """Puts the caller's own tensors back in its containers after the call."""
         _swap((args, kwargs), {id(alias): own for own, alias in self._swaps})
         self._swaps = []
 

@@ -93,6 +93,11 @@ class Bucket:
             self._masters.new_zeros(length * shards.size, dtype=dtype) if needs_copy else self._masters
         )
         self._gradients = self._masters.new_zeros(length * shards.size * self.is_trained)
+        # One operator copies a whole bucket to or from the order of the collectives. Only a parameter that is sharded
+        # along a later dimension needs a copy of its own afterwards.
+        self._working_pieces = self._pieces(self._working) if shards.size > 1 else []
+        self._gradient_pieces = self._pieces(self._gradients) if shards.size > 1 and self.is_trained else []
+        self._interleaved = [slot for slot in self._slots.values() if slot.dim > 0]
 
         self.masters: dict[str, Tensor] = {}
         """This rank's part of each master weight."""
@@ -121,7 +126,10 @@ class Bucket:
         work = self._shards.start_gather(gathered, own)
         yield
         work.wait()
-        for slot in self._slots.values():
+        pieces = self._working_pieces
+        widths = [piece.shape[1] for piece in pieces]
+        torch.split_with_sizes_copy(gathered.view(self._shards.size, -1), widths, dim=1, out=pieces)
+        for slot in self._interleaved:
             in_working, in_gathered = slot.by_rank(self._working, gathered)
             in_working.copy_(in_gathered)
 
@@ -129,8 +137,9 @@ class Bucket:
         """Sums the `main_grad`s over the ranks into `gradients`, sending `dtype`. It pauses during each collective."""
         result = self._gradients[: len(self._masters)]
         if self._shards.size > 1:
-            staged = torch.zeros_like(self._gradients, dtype=dtype)
-            for slot in self._slots.values():
+            staged = torch.empty_like(self._gradients, dtype=dtype)
+            torch.cat(self._gradient_pieces, dim=1, out=staged.view(self._shards.size, -1))
+            for slot in self._interleaved:
                 in_gradients, in_staged = slot.by_rank(self._gradients, staged)
                 in_staged.copy_(in_gradients)
             total = result if dtype == result.dtype else torch.empty_like(result, dtype=dtype)
@@ -149,6 +158,17 @@ class Bucket:
     def zero_gradients(self) -> None:
         """Zeroes the gradients in place."""
         self._gradients.zero_()
+
+    def _pieces(self, wholes: Tensor) -> list[Tensor]:
+        """Cuts a buffer of whole parameters into a view of [ranks, shard length] for each, and for each gap between."""
+        lengths = [
+            n
+            for slot in self._slots.values()
+            for n in (slot.shard_length, -slot.shard_length % _ALIGNMENT)
+            if n
+        ]
+        ranks = self._shards.size
+        return [piece.view(ranks, -1) for piece in wholes.split([ranks * length for length in lengths])]
 
     def restore_views(self) -> None:
         """Points the working copies at the buffer again, after a module has moved them elsewhere."""

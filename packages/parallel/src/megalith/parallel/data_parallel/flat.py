@@ -48,7 +48,8 @@ class FlatBuffers(WeightStore):
         self._model, self._reduce_dtype = model, reduce_dtype
         self._overlaps = overlaps and world.replicas.size > 1
         self._buckets: list[Bucket] = []
-        parameters, masters = dict(model.named_parameters()), {}
+        parameters = dict(model.named_parameters())
+        masters: dict[str, nn.Parameter] = {}
         for unit in units:
             for group in _alike({name: parameters[name] for name in unit.names if name not in constants}):
                 self._buckets.append(Bucket(group, unit.shards, unit.copies, world.device, weight_dtype))
@@ -134,6 +135,7 @@ class FlatBuffers(WeightStore):
         return sum(not names.isdisjoint(bucket.working) for bucket in self._buckets)
 
     def _before_forward(self, module: nn.Module) -> None:
+        """Begins a step, or goes on with it, as the model's forward pre-hook."""
         if module is self._model:
             if torch.is_grad_enabled():
                 self._start_afresh()
@@ -162,8 +164,8 @@ class FlatBuffers(WeightStore):
                 next(self._gathers[-1])
             with torch.no_grad():
                 next(self._gathers[self._gathered], None)
-                for weight, cached in self._fp8_weights[self._gathered]:
-                    cached.copy_(quantize_weight(weight))
+                for source, cached in self._fp8_weights[self._gathered]:
+                    cached.copy_(quantize_weight(source))
             self._gathered += 1
 
     def _on_gradient(self, number: int, weight: Any) -> None:
@@ -188,6 +190,7 @@ class FlatBuffers(WeightStore):
             next(reduction, None)
 
     def _finish_reductions(self) -> None:
+        """Waits for the reductions that have been started."""
         for reduction in self._reductions:
             for _ in reduction:
                 pass

@@ -1,4 +1,4 @@
-"""Context parallelism: each rank has a run of the tokens, and trades it for all tokens of some heads to attend.
+"""Context parallelism: each rank holds a slice of the tokens, and for attention all the tokens of some heads.
 
 Each style takes the place of an nn.Identity, unless it says otherwise. Where all ranks have a whole tensor, each has
 only its own part of the gradient, as data-parallel ranks have.
@@ -18,34 +18,35 @@ from megalith.parallel.layers.tensor import Style
 
 
 def _before(module: nn.Module, change: Callable[[Tensor], Tensor]) -> nn.Module:
+    """Makes a module apply `change` to its first argument, and returns the module."""
     module.register_forward_pre_hook(lambda _, args: (change(args[0]), *args[1:]))
     return module
 
 
-def _runs(x: Tensor, axis: Axis, multiple: int) -> Tensor:
-    """[rows, ...] to [ranks, rows of one, ...], with zeros after the last."""
+def _slices(x: Tensor, axis: Axis, multiple: int) -> Tensor:
+    """Reshapes [rows, ...] to [ranks, rows of one rank, ...], padding the end with zeros."""
     padded = F.pad(x, (0, 0) * (x.dim() - 1) + (0, -x.shape[0] % (axis.size * multiple)))
     return padded.unflatten(0, (axis.size, -1))
 
 
 def _trade(parts: Tensor, axis: Axis) -> Tensor:
-    """Entry i goes to rank i, whose entry for this rank takes its place."""
+    """Sends entry i to rank i, and returns the entries that the ranks sent to this one (an all-to-all)."""
     return all_to_all(parts.contiguous(), [1] * axis.size, [1] * axis.size, axis)
 
 
 @dataclass(frozen=True)
 class OwnRows(Style):
-    """Keeps this rank's run of the rows. All runs are equally long, and a `multiple` of so many rows."""
+    """Keeps this rank's slice of the rows. All slices are equally long, and a multiple of `multiple`."""
 
     multiple: int = 1
 
     def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
         # A copy, so that the whole can be freed.
-        return _before(module, lambda x: _runs(x, axis, self.multiple)[axis.rank].clone())
+        return _before(module, lambda x: _slices(x, axis, self.multiple)[axis.rank].clone())
 
 
 class AllRows(Style):
-    """Joins the ranks' runs of the module's result, with their padding at the end."""
+    """Gathers the ranks' slices of the module's result, with their padding at the end."""
 
     def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
         module.register_forward_hook(lambda _, __, x: exchange(x, "gather_copy", axis))
@@ -60,14 +61,14 @@ class OwnHeads(Style):
 
 
 def _heads(x: Tensor, axis: Axis) -> Tensor:
-    """[rows, heads, ...] to [rows, ranks, heads of one, ...]."""
+    """Reshapes [rows, heads, ...] to [rows, ranks, heads of one rank, ...]."""
     if x.shape[1] < axis.size:
         x = x.repeat_interleave(axis.size // x.shape[1], dim=1)
     return x.unflatten(1, (axis.size, -1))
 
 
 class RowsForHeads(Style):
-    """[own rows, heads, ...] to [all rows and their padding, own heads, ...], for queries, keys and values."""
+    """Exchanges queries, keys or values of [own rows, heads, ...] for [all rows and padding, own heads, ...]."""
 
     def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
         return _before(module, lambda x: _trade(_heads(x, axis).transpose(0, 1), axis).flatten(0, 1))
@@ -75,21 +76,22 @@ class RowsForHeads(Style):
 
 @dataclass(frozen=True)
 class HeadsForRows(Style):
-    """The way back, for attention's result. `multiple` is that of `OwnRows`."""
+    """Undoes `RowsForHeads`, for attention's result. `multiple` is that of `OwnRows`."""
 
     multiple: int = 1
 
     def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
         return _before(
-            module, lambda x: _trade(_runs(x, axis, self.multiple), axis).transpose(0, 1).flatten(1, 2)
+            module, lambda x: _trade(_slices(x, axis, self.multiple), axis).transpose(0, 1).flatten(1, 2)
         )
 
 
 @dataclass(frozen=True)
 class DealtSum(Style):
-    """For a module that sums over rows which every rank has: each takes some, and the mean of their results is the sum.
+    """Divides the rows among the ranks, for a module that sums over rows which every rank has.
 
-    `arguments` are the places of those with rows. A call that lacks one is left alone.
+    The mean of the ranks' results is the whole sum. `arguments` are the positions of the arguments that have rows. A
+    call that lacks one of them is left alone.
     """
 
     arguments: tuple[int, ...]

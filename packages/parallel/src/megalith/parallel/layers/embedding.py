@@ -36,6 +36,8 @@ def look_up(ids: Tensor, weight: Tensor) -> Tensor:
 
 
 class _LookUp(torch.autograd.Function):
+    """Looks rows up, and in backward adds their gradients to `weight.main_grad`."""
+
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Any) -> Tensor:
         ctx.main_grad = weight.main_grad

@@ -11,7 +11,10 @@ from megalith.parallel.communication.world import Axis
 
 
 def dispatch_rows(experts: nn.Module, axis: Axis) -> None:
-    """`experts(rows, owners)` takes rows sorted by expert, and stacks every parameter by expert on dimension 0."""
+    """Makes `experts(rows, owners)` send each row to the rank that holds its expert, and fetch the result.
+
+    The rows must be sorted by expert, and each parameter must be stacked by expert along dimension 0.
+    """
     total = len(next(experts.parameters()))
     if total % axis.size:
         raise ValueError(f"{total} experts do not divide among {axis.size} ranks")
@@ -20,6 +23,7 @@ def dispatch_rows(experts: nn.Module, axis: Axis) -> None:
 
 
 def _dispatch(forward: Callable[..., Tensor], total: int, axis: Axis, rows: Tensor, owners: Tensor) -> Tensor:
+    """Exchanges the counts and then the rows, runs this rank's experts, and sends the results back."""
     local = total // axis.size
     # Not bincount, which waits for the device to find the largest value.
     outgoing = torch.searchsorted(owners, torch.arange(total + 1, device=owners.device)).diff()

@@ -123,7 +123,8 @@ class _Products(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (x, *weights), call, needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad
         grad_input = _input_gradient(grad_outputs, weights, call.fp8_weights) if needs[0] else None
-        grad_weights, grad_biases, targets, adds, factors = [], [], [], [], []
+        grad_weights, grad_biases, adds, factors = [], [], [], []
+        targets: list[Any] = []
         for number, weight in enumerate(weights):
             grad_output, main_grad, is_trained = (
                 grad_outputs[number],

@@ -14,18 +14,18 @@ from megalith.parallel.layers.linear import ParallelLinear, is_plain_linear, pro
 
 
 class Style:
-    """How one module behaves on the tensor axis. It never changes a parameter's name."""
+    """Says how one module behaves on the tensor axis. It never changes a parameter's name."""
 
     def split_dims(self) -> Mapping[str, int]:
-        """The dimension along which each of the module's own parameters is split, if it has that parameter."""
+        """Returns the dimension along which each of the module's own parameters is split, if it has them."""
         return {}
 
     def partial_gradients(self) -> tuple[str, ...]:
-        """Its unsplit parameters for which each rank computes only part of the gradient."""
+        """Returns the unsplit parameters for which each rank computes only a part of the gradient."""
         return ()
 
     def apply(self, module: nn.Module, axis: Axis) -> nn.Module:
-        """The module, changed or replaced. Its parameters are still whole."""
+        """Returns the module, changed or replaced. Its parameters are still whole."""
         return module
 
 
@@ -69,7 +69,7 @@ def _exchange_output(operation: Operation, axis: Axis, module: nn.Module, _: Any
 
 @dataclass(frozen=True)
 class Column(Style):
-    """A linear layer split by output. With `sequence`, each rank comes with only its own rows."""
+    """Splits a linear layer by its outputs. With `sequence`, each rank passes it only its own rows."""
 
     sequence: bool = False
 
@@ -87,7 +87,7 @@ class Column(Style):
 
 @dataclass(frozen=True)
 class SharedInput(Style):
-    """For a module `f(x, layers)` that gives each layer's result for x: one exchange serves them all.
+    """Replaces a module `f(x, layers)` that applies several layers to x, so that x is exchanged only once.
 
     The layers are split by output, with `Split`. `sequence` is as for `Column`.
     """
@@ -112,7 +112,7 @@ class _SharedInput(nn.Module):
 
 @dataclass(frozen=True)
 class Row(Style):
-    """A linear layer split by input. With `sequence`, each rank leaves with only its own rows."""
+    """Splits a linear layer by its inputs. With `sequence`, each rank gets only its own rows of the result."""
 
     sequence: bool = False
 
@@ -134,14 +134,14 @@ class Row(Style):
 
 
 class PartialGradients(Style):
-    """For a norm that, under sequence parallelism, sees only this rank's rows."""
+    """Marks a norm that sees only this rank's rows under sequence parallelism, so its gradients are summed."""
 
     def partial_gradients(self) -> tuple[str, ...]:
         return "weight", "bias"
 
 
 class SharedDropout(Style):
-    """For an nn.Dropout on a tensor that every rank has whole: all drop the same entries.
+    """Makes all ranks drop the same entries, for an nn.Dropout on a tensor that each of them has whole.
 
     The ranks can then have seeds of their own, as dropout inside split work needs.
     """
@@ -152,8 +152,10 @@ class SharedDropout(Style):
 
 
 class _SharedDropout(nn.Module):
-    """Switching seeds would break a compiled graph. So the ranks agree on an odd number for each row and each
-    column, and their product, wrapped to 32 bits, is the entry's draw.
+    """Draws one mask on all ranks without changing their seeds, which would break a compiled graph.
+
+    The ranks agree on an odd number for each row and each column. Their product, wrapped to 32 bits, is the entry's
+    random number.
     """
 
     def __init__(self, rate: float, axis: Axis) -> None:

@@ -13,7 +13,7 @@ from megalith.parallel.layers.tensor import Style
 
 
 class VocabularyShard:
-    """This rank's run of token ids. All ranks of the axis must call each method that communicates."""
+    """Holds this rank's range of token ids. All ranks of the axis must call each method that communicates."""
 
     def __init__(self, vocab_size: int, axis: Axis) -> None:
         self._size, self._axis = vocab_size, axis
@@ -21,17 +21,20 @@ class VocabularyShard:
         self.first_id, self._stop = ids.start, ids.stop
 
     def localise(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's place in this shard (0 if it has none), and whether it has one."""
+        """Returns each id's index in this shard, or 0 if it is in another, and whether it is in this one."""
         is_here = (ids >= self.first_id) & (ids < self._stop)
         return (ids - self.first_id) * is_here, is_here
 
     def combine(self, log_sums: Tensor, label_logits: Tensor) -> tuple[Tensor, Tensor]:
-        """From this shard's log-sum-exp and label logit (0 if elsewhere) of each row, the vocabulary's."""
+        """Takes each row's log-sum-exp and label logit in this shard, and returns the whole vocabulary's.
+
+        The label's logit must be 0 on the ranks that do not hold it.
+        """
         every = exchange(torch.stack([log_sums, label_logits])[None], "gather", self._axis)
         return every[:, 0].logsumexp(0), every[:, 1].sum(0)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Each row's loss from [rows, this shard] logits. Only two numbers a row are communicated."""
+        """Returns each row's loss from logits of [rows, this shard]. It sends two numbers a row."""
         places, is_here = self.localise(labels)
         logits = logits.float()
         log_sums, label_logits = self.combine(
@@ -40,14 +43,14 @@ class VocabularyShard:
         return log_sums - label_logits
 
     def whole(self, logits: Tensor) -> Tensor:
-        """[rows, this shard] to [rows, vocabulary], for decoding."""
+        """Gathers logits of [rows, this shard] into [rows, vocabulary], for decoding."""
         widest = -(-self._size // self._axis.size)
         every = self._axis.stack(F.pad(logits, (0, widest - logits.shape[1])))
         return every.transpose(0, 1).flatten(1)[:, : self._size]
 
 
 class VocabularyEmbedding(Style):
-    """An embedding split by token id. Every rank gets the whole result."""
+    """Splits an embedding by token id. Every rank gets the whole result."""
 
     def split_dims(self) -> Mapping[str, int]:
         return {"weight": 0}
@@ -58,6 +61,8 @@ class VocabularyEmbedding(Style):
 
 
 class _SplitEmbedding(nn.Module):
+    """Looks up the ids that this rank holds, and sums the rows over the ranks."""
+
     def __init__(self, embedding: nn.Embedding, axis: Axis) -> None:
         super().__init__()
         self.weight, self.axis = embedding.weight, axis

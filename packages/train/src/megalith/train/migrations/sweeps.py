@@ -23,6 +23,8 @@ _FORMER_DEFAULTS = {
     "data.test.max_new_tokens": 128,
     "data.validation_share": 0.0,
 }
+# These defaults were fixed in c52f3ea. Now they are left open until the run's devices are known.
+_FORMERLY_FIXED = {("precision.half_weights", None): False, ("optimizer.iteration_dtype", "auto"): "fp32"}
 _LEFT_OUT_OF_DIGEST = ("checkpoint.resume", "duration.pause_every", "duration.pause_after_minutes")
 
 
@@ -79,6 +81,7 @@ def matches_unupgraded_digest(digest: str, config: RunConfig, stored: Fields) ->
     if stored.get("version") != 2:
         return False
     values, upgraded = flatten(config.model_dump(mode="json")), upgrade_settings(stored)
+    values |= {field: old for (field, now), old in _FORMERLY_FIXED.items() if values.get(field, old) == now}
     chosen = flatten(config.model_dump(mode="json", exclude_defaults=True))
     given = {field for field, value in chosen.items() if (field, value) not in _FORMER_DEFAULTS.items()}
     as_then = {}

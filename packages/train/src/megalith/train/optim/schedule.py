@@ -18,7 +18,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 def learning_rate(
     config: ScheduleConfig, peak: float, run_length: int, elapsed: int, origin: int = 0
 ) -> float:
-    """The rate after `elapsed` updates (or samples). `origin` is where the schedule was restarted."""
+    """Returns the rate after `elapsed` updates (or samples). `origin` is where the schedule was restarted."""
     length = config.length or run_length
     warmup = config.warmup if config.warmup_fraction is None else int(config.warmup_fraction * length)
     if config.restart_to_fit:

@@ -1,4 +1,4 @@
-"""NVIDIA Apex's fused norms, with the weights that torch's would have."""
+"""Replaces torch's norms with NVIDIA Apex's fused ones."""
 
 import importlib.util
 from typing import Any
@@ -16,12 +16,12 @@ HOW_TO_INSTALL = (
 
 
 def has_apex() -> bool:
-    """With its CUDA extensions, which a plain install leaves out."""
+    """Returns whether Apex is installed with its CUDA extensions, which a plain install leaves out."""
     return all(importlib.util.find_spec(name) for name in ("apex", "amp_C", "fused_layer_norm_cuda"))
 
 
 class ApexNorms(Transform):
-    """Each norm keeps its parameters, and so their names."""
+    """Replaces each LayerNorm and RMSNorm with Apex's, which takes over its parameters under their names."""
 
     def before_split(self, site: Site) -> None:
         apex = importlib.import_module("apex.normalization")
@@ -36,7 +36,7 @@ class ApexNorms(Transform):
 
 
 def _in_weights_precision(norm: Any) -> Any:
-    """Under autocast Apex would narrow its input and its weights, where torch keeps fp32."""
+    """Returns the norm's forward without autocast, under which Apex would not keep fp32 as torch does."""
     fused_forward = norm.forward
 
     def forward(x: Tensor) -> Tensor:

@@ -14,14 +14,14 @@ _VARIANTS = 64
 
 
 class Compile(Transform):
+    """Compiles each block's forward, which leaves the block's hooks outside the graph."""
+
     def __init__(self, backend: str) -> None:
         self._backend = backend
 
     def after_split(self, site: Site) -> None:
         for block in site.layout.blocks:
-            block.forward = torch.compile(
-                block.forward, backend=self._backend
-            )  # Hooks stay outside the graph.
+            block.forward = torch.compile(block.forward, backend=self._backend)
 
     @contextmanager
     def passes(self) -> Iterator[None]:

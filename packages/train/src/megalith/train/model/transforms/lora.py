@@ -18,6 +18,8 @@ _PRETRAINED_PARTS = ("embedding", "type_embedding", "encoder", "decoder", "token
 
 
 class Lora(Transform):
+    """Freezes the pretrained weights, and replaces the targeted linear layers with `AdaptedLinear`s."""
+
     def __init__(self, config: LoraConfig, seed: int) -> None:
         self._config, self._seed = config, seed
 
@@ -63,6 +65,7 @@ class AdaptedLinear(nn.Module):
         return y if bias is None else y + bias
 
     def _project(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Returns the frozen layer's result plus the low-rank update, with dropout where it is set."""
         a, b = self.lora_a.to(x.dtype), self.lora_b.to(x.dtype) * self.scale
         if self.training and self.dropout_on == "output":
             return F.linear(x, self.weight, bias) + self.dropout(x @ a.T @ b.T)
@@ -71,6 +74,7 @@ class AdaptedLinear(nn.Module):
 
 
 def _first_factor(config: LoraConfig, width: int, seed: int) -> Tensor:
+    """Returns the initial A, of [rank, width], which depends on the seed alone."""
     factor, generator = torch.empty(config.rank, width, device="cpu"), torch.Generator().manual_seed(seed)
     if config.init == "uniform":
         return factor.uniform_(-(width**-0.5), width**-0.5, generator=generator)
@@ -79,7 +83,10 @@ def _first_factor(config: LoraConfig, width: int, seed: int) -> Tensor:
 
 
 class _AdaptedProduct(torch.autograd.Function):
-    """Adds the update in place, both ways, and keeps no half-precision copy of the frozen matrix."""
+    """Computes Wx + BAx with additions in place, and saves no half-precision copy of the frozen matrix.
+
+    `dropped` is x after dropout, if A is to see that in place of x.
+    """
 
     @staticmethod
     def forward(
@@ -92,23 +99,23 @@ class _AdaptedProduct(torch.autograd.Function):
         b: Tensor,
         faster: Any,
     ) -> Tensor:
-        ctx.drops, seen = dropped is not None, x if dropped is None else dropped
-        ctx.faster, narrow = faster, seen @ a.T
-        ctx.save_for_backward(seen, narrow, weight, a, b)
+        ctx.drops, a_input = dropped is not None, x if dropped is None else dropped
+        ctx.faster, low_rank = faster, a_input @ a.T
+        ctx.save_for_backward(a_input, low_rank, weight, a, b)
         y = _frozen_product(x, weight, bias, faster)
-        return y + narrow @ b.T if torch.compiler.is_compiling() else y.addmm_(narrow, b.T)
+        return y + low_rank @ b.T if torch.compiler.is_compiling() else y.addmm_(low_rank, b.T)
 
     @staticmethod
-    def backward(ctx: Any, error: Tensor) -> tuple[Tensor | None, ...]:
-        seen, narrow, weight, a, b = ctx.saved_tensors
-        of_narrow, of_x, of_dropped = error @ b, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        a_input, low_rank, weight, a, b = ctx.saved_tensors
+        grad_low_rank, grad_x, grad_dropped = grad_output @ b, None, None
         if ctx.needs_input_grad[0]:
-            of_x = _frozen_product(error, weight.T, None, ctx.faster)
+            grad_x = _frozen_product(grad_output, weight.T, None, ctx.faster)
             if ctx.drops:
-                of_dropped = of_narrow @ a
+                grad_dropped = grad_low_rank @ a
             else:
-                of_x.addmm_(of_narrow, a)
-        return of_x, of_dropped, None, None, of_narrow.T @ seen, (narrow.T @ error).T, None
+                grad_x.addmm_(grad_low_rank, a)
+        return grad_x, grad_dropped, None, None, grad_low_rank.T @ a_input, (low_rank.T @ grad_output).T, None
 
 
 def _frozen_product(x: Tensor, weight: Tensor, bias: Tensor | None, faster: Any) -> Tensor:
@@ -121,7 +128,7 @@ def _frozen_product(x: Tensor, weight: Tensor, bias: Tensor | None, faster: Any)
 
 
 class _Adapted(Style):
-    """The factor on the split side is split too. Each rank has the other, and only a part of its gradient."""
+    """Splits the factor on the layer's split side. Each rank has the other factor, and a part of its gradient."""
 
     def __init__(self, by_input: bool) -> None:
         self._by_input = by_input
@@ -138,7 +145,7 @@ class _Adapted(Style):
 
 
 class _PartialFactors(Style):
-    """For an unsplit adapted layer that sees only this rank's tokens, and so a part of each factor's gradient."""
+    """Marks an unsplit adapted layer that sees only this rank's tokens, so its gradients are summed."""
 
     def partial_gradients(self) -> tuple[str, ...]:
         return "lora_a", "lora_b"
@@ -165,9 +172,10 @@ def with_adapted_layers(plan: Mapping[str, list[Style]], model: nn.Module) -> di
 
 
 def stays_frozen(name: str) -> bool:
-    """Of a parameter or a buffer."""
+    """Returns whether the parameter or buffer of that name belongs to the pretrained model, which LoRA freezes."""
     return name.partition(".")[0] in _PRETRAINED_PARTS and not name.endswith(ADAPTER_FACTORS)
 
 
 def is_adapted(model: nn.Module) -> bool:
+    """Returns whether a model has LoRA layers."""
     return any(isinstance(module, AdaptedLinear) for module in model.modules())

@@ -1,4 +1,4 @@
-"""Which layers recompute or offload what they save, micro-batch by micro-batch."""
+"""Applies the `memory` settings, which say what is recomputed or offloaded."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +13,8 @@ from megalith.train.interfaces.transform import Site, Transform
 
 
 class Recompute(Transform):
+    """Wraps the blocks, or their attention, and decides for each micro-batch which of them recompute or offload."""
+
     def __init__(self, config: MemoryConfig) -> None:
         self._config = config
 
@@ -60,7 +62,7 @@ class Recompute(Transform):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Runs a block or, with None, a group of them."""
+        """Runs a block with its recomputation and offloading. If `block` is None, it runs a group of blocks."""
         config = self._config
         place, stage_length = self._places.get(
             next(iter(args[0].values())) if block is None else block, (0, 0)

@@ -42,15 +42,18 @@ def rank_memory(place: Placement, pipeline_rank: int) -> Memory:
     )
     reduced = 4 * place.owned(trained)
 
-    is_wrapped = place.data_ranks * place.parallel.context > 1 or place.weight_bytes < 4 or sharding != "none"
-    # With full sharding only the block that runs and the next one are whole.
-    working = (
-        (min(held, outside + 2 * block) if sharding == "full" else held) * place.weight_bytes * is_wrapped
-    )
-    reduces_each_pass = is_wrapped and sharding in ("gradients", "full")
-    accumulated = reduced if reduces_each_pass or not is_wrapped else place.reduce_bytes * sum(trained)
-    # A unit's gradient is copied into a buffer, whose reduction overlaps the next unit's backward pass.
-    in_transit = (2 * place.reduce_bytes * is_wrapped + place.weight_bytes) * largest_unit
+    is_sharded, is_half = place.shard_ranks > 1, place.weight_bytes < 4
+    if is_sharded and sharding in ("gradients", "full"):
+        # With full sharding only the block that runs and the next one are whole.
+        working = min(held, outside + 2 * block) if sharding == "full" else held
+        frozen, accumulated, is_flat = owned - place.owned(trained), reduced, False
+    else:
+        working = sum(trained) * (is_half or is_sharded)
+        frozen, accumulated = held - sum(trained), 4 * sum(trained)
+        is_flat = place.on_gpu or is_half or place.replicas > 1  # Then the gradients are never freed.
+    # A unit's gradient may be copied into a buffer, whose reduction overlaps the next unit's backward pass.
+    is_staged = is_sharded or (place.replicas > 1 and place.reduce_bytes < 4)
+    in_transit = (2 * place.reduce_bytes * is_staged + place.weight_bytes) * largest_unit
 
     saved, scratch, buffers = _activations(place, pipeline_rank)
     in_flight = _in_flight(place, pipeline_rank)
@@ -58,9 +61,10 @@ def rank_memory(place: Placement, pipeline_rank: int) -> Memory:
     alternates = in_flight < place.micro_batches * len(stages)
     freed = 1 if alternates else 1 + (len(stages) - 1) * min(place.micro_batches, place.parallel.pipeline)
     still_saved = saved * (1 - freed / in_flight)
-    as_backward_starts = (accumulated * alternates, saved + scratch + buffers)
+    as_backward_starts = (accumulated * (alternates or is_flat), saved + scratch + buffers)
     as_backward_ends = (max(accumulated, reduced) + in_transit, still_saved + buffers)
-    weights, optimizer = 4 * owned + working, 4 * place.owned(place.parameters(stages, of="state"))
+    weights = 4 * place.owned(trained) + (frozen + working) * place.weight_bytes
+    optimizer = 4 * place.owned(place.parameters(stages, of="state"))
     weights += _frozen_weights(place.teacher, pipeline_rank) if place.teacher else 0
     peak = weights + optimizer + max(sum(as_backward_starts), sum(as_backward_ends))
     return Memory(weights, as_backward_ends[0], optimizer, as_backward_starts[1], peak)
