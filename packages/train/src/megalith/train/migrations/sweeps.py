@@ -24,7 +24,11 @@ _FORMER_DEFAULTS = {
     "data.validation_share": 0.0,
 }
 # These defaults were fixed in c52f3ea. Now they are left open until the run's devices are known.
-_FORMERLY_FIXED = {("precision.half_weights", None): False, ("optimizer.iteration_dtype", "auto"): "fp32"}
+_FORMERLY_FIXED = {
+    ("hardware.cuda_graphs", None): False,
+    ("precision.half_weights", None): False,
+    ("optimizer.iteration_dtype", "auto"): "fp32",
+}
 _LEFT_OUT_OF_DIGEST = ("checkpoint.resume", "duration.pause_every", "duration.pause_after_minutes")
 
 
