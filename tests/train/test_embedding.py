@@ -263,6 +263,7 @@ def test_the_files_that_people_have_give_the_same_run(files, tmp_path):
         ([{"text": "a", "text_pair": "b", "label": "yes"}], [], "line 1: the score is 'yes'"),
         ([{"text": "a", "text_pair": "b", "label": 1}] * 2, [], "has the same score"),
         ([{"q": "a", "p": "b"}], [], "no column 'query'; it has 'q', 'p'.*data.columns.query"),
+        ([{"query": "a", "positive": "b", "label": 0}], [], "data.columns.text_pair.*=positive"),
         ([], [], "has no examples"),
         (QUERIES, ["data.loss=cosent"], "has queries with documents"),
         (QUERIES, ["data.matryoshka=[32]"], "the vectors have 16 numbers"),

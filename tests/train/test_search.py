@@ -104,6 +104,7 @@ def test_squads_json_gives_its_answerable_questions(embedder, tmp_path):
     (tmp_path / "squad.json").write_text(
         json.dumps({"data": [{"paragraphs": [{"context": TEXTS[0], "qas": asked}]}]})
     )
+    assert evaluate(embedder.folder, tmp_path / "squad.json", metric="mrr@10") == {"mrr@10": 1, "total": 1}
     assert evaluate(embedder.folder, tmp_path / "squad.json") == dict.fromkeys((*RANKING, "total"), 1)
 
 
@@ -145,7 +146,10 @@ def test_predict_gives_similarities_and_searches(files, embedder, vector, tmp_pa
         ("predict embedder --text a --width 17", "have 16 numbers"),
         ("test embedder --input pairs.csv --corpus pairs.csv", "has scored pairs"),
         ("test embedder --input pairs.csv queries.jsonl", "files of one kind"),
-        ("test embedder --input queries.jsonl --corpus pairs.csv", "Give --column corpus=NAME"),
+        ("test embedder --input queries.jsonl --corpus pairs.csv", "Give --corpus-column one of"),
+        ("predict embedder --text a --corpus pairs.csv --corpus-column other", "no column 'other'"),
+        ("predict embedder --text a --corpus-column other", "which is not given"),
+        ("test embedder --input pairs.csv --metric ndcg@10", "are spearman, pearson"),
         ("test reranker --input queries.jsonl --corpus pairs.csv", "--corpus means nothing to a reranker"),
         (
             "test reranker --input queries.jsonl --column ignore=negatives",
@@ -194,6 +198,16 @@ def test_a_reranker_learns_by_binary_cross_entropy_and_scores_by_the_sigmoid(fil
     assert evaluate(tmp_path / "hf", files / "queries.jsonl") == evaluate(
         reranker.folder, files / "queries.jsonl"
     )
+
+
+@pytest.mark.slow
+def test_two_ranks_and_a_suite_give_the_scores_of_one_process(files, tmp_path):
+    (corpus := tmp_path / "corpus.txt").write_text("\n".join(EXTRA))
+    suite = f"validation.suites=[{{name: all, files: {files}/queries.jsonl, corpus: {corpus}}}]"
+    run = tune(tmp_path / "run", files, suite, *layout("2 pipeline=2"))
+    scores = evaluate(run.folder, files / "queries.jsonl", corpus=corpus)
+    assert run.column("validation_all_ndcg@10") == pytest.approx([scores["ndcg@10"]])
+    assert evaluate(run.folder, files / "queries.jsonl", corpus=corpus, devices=2) == scores
 
 
 def test_a_reranker_is_the_same_on_two_ranks(files, reranker, tmp_path):

@@ -9,6 +9,7 @@ _CORPUS = CommandOption(
     multiple=True,
     is_input_file=True,
 )
+_CORPUS_COLUMN = CommandOption("corpus_column", "Embeddings: the column of the documents in --corpus.", metavar="NAME")
 _WIDTH = CommandOption(
     "width", "Embeddings: keep only this many of each vector's first numbers.", int, minimum=1
 )
@@ -23,6 +24,6 @@ CONTENTS = TaskContents(
     task="task:EmbeddingTask",
     test_jobs=["test:EmbeddingTest"],
     predict_jobs=["predict:EmbeddingPrediction"],
-    test_options=[_CORPUS, _WIDTH],
-    predict_options=[_CORPUS, _WIDTH, _PROMPT],
+    test_options=[_CORPUS, _CORPUS_COLUMN, _WIDTH],
+    predict_options=[_CORPUS, _CORPUS_COLUMN, _WIDTH, _PROMPT],
 )

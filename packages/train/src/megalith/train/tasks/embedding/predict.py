@@ -33,7 +33,7 @@ class EmbeddingPrediction(PredictJob):
         """Offers to serve any embedding model."""
         if not (model.head and model.head.embedding):
             return None
-        return Offer(Match.UNIQUE, "an embedding model", ("corpus", "width", "prompt"), ("text", "text_pair"))
+        return Offer(Match.UNIQUE, "an embedding model", ("corpus", "corpus_column", "width", "prompt"), ("text", "text_pair"))
 
     def __init__(self, model: OpenedModel, options: Mapping[str, Any]) -> None:
         super().__init__(model, options)
@@ -62,12 +62,13 @@ class EmbeddingPrediction(PredictJob):
         if self._gives_vectors(inputs):
             vectors = (vector for chunk in self._vectors(inputs, runner) for vector in chunk.tolist())
             return [{"input": text, KEY: vector} for text, vector in zip(inputs, vectors, strict=True)]
+        corpus = Corpus((), self.options.get("corpus", ()), self.options.get("corpus_column"))
         if "prompt" in self.options:
             raise TrainError(
                 "--prompt is for vectors; pairs and --corpus choose their own prompts. Leave it out."
             )
         if all(isinstance(text, str) for text in inputs):
-            rows = search(runner, self._encoder, inputs, Corpus((), self.options["corpus"]))
+            rows = search(runner, self._encoder, inputs, corpus)
         elif "corpus" not in self.options and all(map(_is_pair, inputs)):
             rows = list(map(pair_row, inputs, self._encoder.similarities(runner, inputs)))
         else:
@@ -98,7 +99,7 @@ class EmbeddingPrediction(PredictJob):
         return as_json(np.array(row[KEY])) if KEY in row else str(row["pred"])
 
     def _gives_vectors(self, inputs: Sequence[Any]) -> bool:
-        return "corpus" not in self.options and all(isinstance(text, str) for text in inputs)
+        return not self.options.keys() & {"corpus", "corpus_column"} and all(isinstance(text, str) for text in inputs)
 
     def _vectors(self, texts: Sequence[str], runner: BatchRunner) -> Iterator[np.ndarray]:
         yield from (vectors.numpy() for vectors in self._encoder.vectors(runner, texts, self._prompt()))

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from megalith.eval import RETRIEVAL_DEPTH
-from megalith.indexed_data import column_names, read_squad, read_table, stream_lines, table_format
+from megalith.indexed_data import Column, column_names, read_squad, read_table, stream_lines, table_format
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.batch_runner import BatchRunner
 from megalith.train.interfaces.predict_job import Prediction
 from megalith.train.tasks.embedding.encoder import TextEncoder
-from megalith.train.tasks.retrieval.columns import DOCUMENT, POSITIVE, ColumnChoice
+from megalith.train.tasks.retrieval.columns import DOCUMENT, POSITIVE
 from megalith.train.tasks.retrieval.examples import documents_in
 from megalith.train.tasks.retrieval.scoring import ranking_row
 
@@ -31,7 +31,9 @@ class Corpus:
 
     def __init__(self, known: Sequence[str], files: Sequence[str] = (), column: str | None = None) -> None:
         self._known, self._files = known, files
-        self._choice = ColumnChoice({"corpus": [column]} if column else {})
+        self._is_named, self._column = bool(column), Column([column] if column else _CORPUS_COLUMNS, "--corpus-column")
+        if column and not files:
+            raise TrainError("--corpus-column names a column of --corpus, which is not given; leave it out.")
         hashes = array.array("q", map(hash, self._with_repeats()))
         self._is_first = np.zeros(len(hashes), bool)
         self._is_first[np.unique(hashes, return_index=True)[1]] = True
@@ -54,13 +56,13 @@ class Corpus:
 
     def _documents(self, file: str) -> Iterator[str]:
         """Yields the lines of a text file, the paragraphs of SQuAD's JSON, or one column of a table."""
-        column, has_header = self._choice.column("corpus", _CORPUS_COLUMNS), self._choice.has_header
-        if not (table_format(file) or self._choice.named):
+        column = self._column
+        if not (table_format(file) or self._is_named):
             yield from filter(str.strip, stream_lines(file))
-        elif not self._choice.named and "paragraphs" in column_names(file, [column]):
+        elif not self._is_named and "paragraphs" in column_names(file, [column]):
             yield from (str(row.values[1]) for row in read_squad(file))
         else:
-            for row in read_table(file, [column], header=has_header):
+            for row in read_table(file, [column], header=not column.is_numbered):
                 yield from documents_in(row.values, f"{file}, {row.place}", file)
 
 

@@ -20,7 +20,7 @@ class EmbeddingTest(RetrievalTest):
         if not (model.head and model.head.embedding):
             return None
         return Offer(
-            Match.UNIQUE, "an embedding model", (*TEST_OPTIONS, "corpus", "width"), (*TEST_COLUMNS, "corpus")
+            Match.UNIQUE, "an embedding model", (*TEST_OPTIONS, "corpus", "corpus_column", "width"), TEST_COLUMNS
         )
 
     def __init__(self, model: OpenedModel, request: TestRequest) -> None:
@@ -28,14 +28,10 @@ class EmbeddingTest(RetrievalTest):
         self._encoder = TextEncoder(
             model.config, model.tokenizer, request.max_length, request.options.get("width")
         )
-        files, column = request.options.get("corpus", ()), request.columns.get("corpus")
+        files, column = request.options.get("corpus", ()), request.options.get("corpus_column")
         if files and self.is_scored:
             raise TrainError(
                 f"--corpus is for queries, and {request.files[0]} has scored pairs; leave it out."
-            )
-        if column and not files:
-            raise TrainError(
-                "--column corpus=NAME names a column of --corpus, which is not given; leave it out."
             )
         documents = () if self.is_scored else (text for query in self.examples for text in query.texts[1:])
         self._corpus = Corpus(list(dict.fromkeys(documents)), files, column)

@@ -14,7 +14,7 @@ from megalith.train.config.registry import flag_of
 from megalith.train.errors import TrainError
 from megalith.train.tasks.retrieval.settings import RetrievalData
 from megalith.train.tasks.shared.cells import label_name, number_in
-from megalith.train.tasks.shared.columns import column_setting, find_column, is_column_number
+from megalith.train.tasks.shared.columns import column_setting, find_column, ignore_setting, is_column_number
 
 IDENTITY_KEY = "retrieval_columns"
 """The entry of `Task.identity` that stores the columns which training read."""
@@ -134,8 +134,14 @@ class ColumnChoice:
         if of_pairs or (has_scores and not of_queries):
             roles = PAIR_ROLES if labelled else PAIR_ROLES[:2]
             return self._with_roles([[self._find(file, role, keys)] for role in roles], labelled)
-        names = [[self._find(file, role, keys)] for role in QUERY_ROLES[:2]]
-        return self._with_roles([*names, self._negatives(file, keys)], False)
+        names = [*([self._find(file, role, keys)] for role in QUERY_ROLES[:2]), self._negatives(file, keys)]
+        if labelled and not (names[2] or "positive" in self.named) and (label := find_column(["label"], keys)):
+            raise TrainError(
+                f"{file} has a column {label!r}, which may say that some rows' texts do not belong together. If so, "
+                f"read it as scored pairs, with {column_setting('text_pair', names[1][0], self.is_training)}; if not, "
+                f"add {ignore_setting(label, self.is_training)}."
+            )
+        return self._with_roles(names, False)
 
     def _with_roles(self, names: list[list[str]], is_scored: bool, has_header: bool = True) -> Layout:
         """Returns the layout in which these columns have the roles, in their order."""

@@ -17,7 +17,7 @@ from megalith.train.tasks.retrieval.examples import Query, ScoredPair, merge_que
 from megalith.train.tasks.shared.scored_sets import ScoredSet
 
 _CORRELATIONS = {"spearman": "spearman_corr_coef", "pearson": "pearson_corr_coef"}
-TEST_OPTIONS = ("header", "predictions", "max_length")
+TEST_OPTIONS = ("header", "metric", "predictions", "max_length")
 TEST_COLUMNS = (*QUERY_ROLES, *PAIR_ROLES, "ignore")
 
 
@@ -94,8 +94,7 @@ class RetrievalTest(TestJob):
     """The base of a `test` job on queries with their documents, or on scored pairs. Equal queries are merged."""
 
     def __init__(self, model: OpenedModel, request: TestRequest) -> None:
-        columns = {role: name for role, name in request.columns.items() if role in TEST_COLUMNS}
-        self.choice = ColumnChoice.of_command(model.identity, columns, request.header)
+        self.choice = ColumnChoice.of_command(model.identity, request.columns, request.header)
         layouts = [self.choice.layout(file) for file in request.files]
         self.is_scored = check_one_kind(request.files, [layout.is_scored for layout in layouts])
         rows = (
@@ -105,9 +104,16 @@ class RetrievalTest(TestJob):
         )
         self.examples: list[Any] = list(rows) if self.is_scored else merge_queries(rows)
         self.metrics = metrics_of(self.examples, ", ".join(request.files))
-        self.eval_options = (
-            f"--metric {_CORRELATIONS['spearman'] if self.is_scored else RETRIEVAL_METRICS[0]}"
-        )
+        if request.metric:
+            chosen = [key for key in self.metrics if request.metric in (key, _CORRELATIONS.get(key))]
+            if not chosen:
+                raise TrainError(
+                    f"--metric is {request.metric}, but the scores of {request.files[0]} are {', '.join(self.metrics)}; "
+                    "name one of those, or leave it out."
+                )
+            self.metrics = dict.fromkeys(chosen, "max")
+        first = next(iter(self.metrics))
+        self.eval_options = f"--metric {_CORRELATIONS.get(first, first)}"
 
     def predictions(self, runner: BatchRunner) -> list[Prediction]:
         """Returns a row for each example."""
@@ -116,7 +122,7 @@ class RetrievalTest(TestJob):
     def run(self, runner: BatchRunner) -> TestResult:
         """Returns the scores, and the rows from which `megalith eval` gets the same."""
         scores, rows = score_rows(self.examples, self.predictions(runner))
-        return TestResult(scores | {"total": len(rows)}, rows)
+        return TestResult({key: scores[key] for key in self.metrics} | {"total": len(rows)}, rows)
 
 
 def check_one_kind(files: Sequence[str], are_scored: Sequence[bool]) -> bool:

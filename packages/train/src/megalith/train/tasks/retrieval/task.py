@@ -68,7 +68,7 @@ class RetrievalTask(Task):
             )
             for file, layout in zip(files, self._layouts, strict=True)
         ]
-        if self.data.hard_negatives and self.is_scored:
+        if self.data.hard_negatives is not None and self.is_scored:
             raise TrainError(
                 f"{files[0]} has scored pairs, which have no negatives; remove `data.hard_negatives`."
             )
