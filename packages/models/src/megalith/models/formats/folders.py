@@ -25,7 +25,8 @@ from .peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FILE, GENERATION_FILE, H
 from .peft.fingerprint import Fingerprint
 from .peft.merging import with_adapter
 from .safetensors_files import read_safetensors
-from .sentence_transformers import MODULES_FILE, transformer_subfolder, with_sentence_modules
+from .sentence_transformers.names import MODULES_FILE
+from .sentence_transformers.reading import transformer_subfolder, with_sentence_modules
 from .stored import StoredModel, reading_settings
 from .torch_files import read_torch_file, tensors_in
 from .writing import CONFIG_FILE, WEIGHTS_FILE, Source

@@ -14,7 +14,7 @@ from ..errors import ModelError
 from ..tensors.accounting import tracked, warn_if_left_out
 from ..tensors.dtypes import in_dtype
 from ..tensors.lazy import LazyWeights, Tensors, as_lazy
-from .sentence_transformers import (
+from .sentence_transformers.writing import (
     reranker_settings,
     without_dense_layers,
     without_embedding_head,

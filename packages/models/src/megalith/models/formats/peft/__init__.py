@@ -16,7 +16,7 @@ from ...tensors.lazy import LazyWeights, Tensors, as_lazy
 from ...tensors.renaming import concatenate, zeros
 from ..hf import _writer, hf_problem, token_settings
 from ..safetensors_files import write_safetensors
-from ..sentence_transformers import (
+from ..sentence_transformers.writing import (
     reranker_settings,
     without_dense_layers,
     without_embedding_head,

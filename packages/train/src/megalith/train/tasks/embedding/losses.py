@@ -56,10 +56,9 @@ class EmbeddingLoss:
 
     def _contrastive(self, vectors: Tensor, rows: Rows, own: range) -> Tensor:
         """Returns the summed cross-entropy of each query's positive among the batch's documents."""
-        documents, targets, counts = self._candidates(rows, own)
         queries, documents, targets, counts = (
             torch.from_numpy(values).to(vectors.device)
-            for values in (rows.first[own], documents, targets, counts)
+            for values in (rows.first[own], *self._candidates(rows, own))
         )
         cosines = F.normalize(F.embedding(queries, vectors)) @ F.normalize(F.embedding(documents, vectors)).T
         return F.cross_entropy(cosines / self.temperature + counts.log(), targets, reduction="sum")

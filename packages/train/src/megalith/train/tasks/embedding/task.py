@@ -47,7 +47,9 @@ class EmbeddingTask(RetrievalTask):
             "max_length": self.sample_length,
             "prompts": tuple(prompts.items()),
         }
-        pooling = data.pooling or (existing.pooling if recorded else "mean" if model.has_encoder else "last")
+        pooling = data.pooling or (
+            existing.pooling if existing and recorded else "mean" if model.has_encoder else "last"
+        )
         head = HeadConfig(kind="embedding", pooling=pooling, embedding=own.model_copy(update=changes))
         model = model.model_copy(update={"head": head})
         assert self.tokenizer is not None

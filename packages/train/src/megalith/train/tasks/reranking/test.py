@@ -23,12 +23,7 @@ class RerankingTest(RetrievalTest):
         head = model.head
         if head is None or head.kind != "regression":
             return None
-        is_ranking = head.reranker or request.columns.keys() & QUERY_ROLES
-        if not is_ranking:
-            with suppress(TrainError, DataError):
-                is_ranking = request.header is not False and ColumnChoice().layout(
-                    request.files[0]
-                ).names.get("negatives")
+        is_ranking = head.reranker or request.columns.keys() & QUERY_ROLES or _has_negatives(request)
         return Offer(Match.UNIQUE, "a reranker", TEST_OPTIONS, TEST_COLUMNS) if is_ranking else None
 
     def __init__(self, model: OpenedModel, request: TestRequest) -> None:
@@ -39,3 +34,12 @@ class RerankingTest(RetrievalTest):
     def predictions(self, runner: BatchRunner) -> list[Prediction]:
         """Returns each pair's score, or each query's documents in order."""
         return self._encoder.run(runner, self.examples)
+
+
+def _has_negatives(request: TestRequest) -> bool:
+    """Returns whether the first file's header names a query, a positive and negatives."""
+    with suppress(TrainError, DataError):
+        return request.header is not False and bool(
+            ColumnChoice(header=True).layout(request.files[0]).names.get("negatives")
+        )
+    return False

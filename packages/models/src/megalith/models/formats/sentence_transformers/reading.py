@@ -1,49 +1,36 @@
-"""Reads and writes the files that sentence-transformers keeps beside a Hugging Face model.
-
-They make an embedding model of a model without a head, and a reranker of a regression model.
-"""
+"""Reads a model without a head as an embedding model, and a regression model as a reranker."""
 
 import json
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..config import DenseLayer, EmbeddingConfig, HeadConfig, ModelConfig, RerankerConfig
-from ..config.limits import require
-from ..errors import ModelError
-from ..tensors.accounting import tracked
-from ..tensors.lazy import LazyWeights, Tensors
-from .safetensors_files import write_safetensors
-from .stored import Folder, StoredModel, reading_settings
-
-MODULES_FILE = "modules.json"
-_MODEL_FILE = "config_sentence_transformers.json"
-_TRANSFORMER_FILES = tuple(
-    f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "xlm-roberta")
+from ...config import DenseLayer, EmbeddingConfig, HeadConfig, ModelConfig, RerankerConfig
+from ...config.limits import require
+from ...errors import ModelError
+from ...tensors.accounting import tracked
+from ...tensors.lazy import Tensors
+from ..stored import Folder, StoredModel, reading_settings
+from .names import (
+    ACTIVATIONS,
+    DENSE,
+    IDENTITY,
+    MODEL_FILE,
+    MODULES_FILE,
+    OLD_ACTIVATION_KEY,
+    POOLINGS,
+    SIGMOID,
+    TRANSFORMER_FILES,
 )
+from .writing import without_embedding_head
 
-# Each pooling's name in new files, and its flag in old ones.
-_POOLINGS = {
-    "first": ("cls", "pooling_mode_cls_token"),
-    "mean": ("mean", "pooling_mode_mean_tokens"),
-    "max": ("max", "pooling_mode_max_tokens"),
-    "last": ("lasttoken", "pooling_mode_lasttoken"),
-}
-_IDENTITY, _SIGMOID = "torch.nn.modules.linear.Identity", "torch.nn.modules.activation.Sigmoid"
-_ACTIVATIONS = {
-    None: _IDENTITY,
-    **{name.lower(): f"torch.nn.modules.activation.{name}" for name in ("Tanh", "ReLU", "GELU", "SiLU")},
-}
-_OLD_ACTIVATION_KEY = "sbert_ce_default_activation_function"
 # The Transformer module's settings that would change the inputs, and which must therefore be unset.
 _UNSUPPORTED = """
     model_args model_kwargs tokenizer_args processor_kwargs config_args config_kwargs processing_kwargs query_length
     document_length query_expansion
 """.split()
-_DENSE = "head.dense."
 
 
 def with_sentence_modules(model: StoredModel, folder: Folder) -> StoredModel:
@@ -51,29 +38,30 @@ def with_sentence_modules(model: StoredModel, folder: Folder) -> StoredModel:
 
     If those cannot be honoured, the model stays as it is, which serves other tasks, and `unread_modules` says why.
     """
-    config, modules = model.config, []
+    config, modules = model.config, list[Any]()
     head: HeadConfig | None = getattr(config, "head", None)
     try:
         with reading_settings(f"the sentence-transformers model in {folder.name}"):
             # The hub is not asked about a model with a head, which seldom has the file.
-            is_bare = not head and all(
-                name.endswith("Model") for name in folder.settings.get("architectures") or ()
+            classes = folder.settings.get("architectures") or ()
+            is_bare = not (head or config.has_decoder) and all(name.endswith("Model") for name in classes)
+            path = folder.find_module_file(
+                MODULES_FILE, download=is_bare or "sentence_transformers" in folder.settings
             )
-            path = folder.find_module_file(MODULES_FILE, download=is_bare and not config.has_decoder)
             modules = json.loads(path.read_bytes()) if path else []
             if head and head.kind == "regression" and (reranker := _read_reranker(folder, modules, config)):
                 head = head.model_copy(update={"reranker": reranker})
                 return replace(model, config=config.model_copy(update={"head": head}))
-            return _as_embedding_model(model, folder, modules) if modules else model
+            # A CrossEncoder with several labels is a plain classifier.
+            return _as_embedding_model(model, folder, modules) if modules[bool(head) :] else model
     except ModelError as error:
         return replace(model, unread_modules=str(error), unread_weights=_layers_with_weights(modules))
 
 
 def transformer_subfolder(folder: Path) -> str:
     """Returns the subfolder in which the oldest layout has the transformer's files, or "" for any other folder."""
-    with suppress(
-        OSError, ValueError, LookupError, TypeError
-    ):  # `with_sentence_modules` reports a damaged file.
+    # `with_sentence_modules` reports a damaged file.
+    with suppress(OSError, ValueError, LookupError, TypeError):
         path = json.loads((folder / MODULES_FILE).read_bytes())[0]["path"]
         if _is_subfolder_name(path) and (folder / path).is_dir():
             return path
@@ -100,7 +88,7 @@ def _as_embedding_model(model: StoredModel, folder: Folder, modules: list[Any]) 
     if config.family == "t5" or config.head:
         raise ValueError("an embedding model must be an encoder or a GPT, without another head")
     pooling, dense, normalize = _sorted_modules(modules)
-    overall = _settings(folder, _MODEL_FILE)
+    overall = _settings(folder, MODEL_FILE)
     require(overall, model_type="SentenceTransformer")
     prompts = tuple((name, text or "") for name, text in (overall.get("prompts") or {}).items())
     if (similarity := overall.get("similarity_fn_name") or "cosine") not in ("cosine", "dot"):
@@ -109,11 +97,11 @@ def _as_embedding_model(model: StoredModel, folder: Folder, modules: list[Any]) 
     if any(text for _, text in prompts):
         require(pooling_settings, include_prompt=True)
 
-    layers, weights = [], {}
+    layers, weights = [], Tensors()
     for number, path in enumerate(dense):
         layers.append(_read_dense(_settings(folder, f"{path}/config.json", is_needed=True)))
         stored = folder.read_module_tensors(path)
-        weights |= {f"{_DENSE}{number}.{name.removeprefix('linear.')}": stored[name] for name in stored}
+        weights |= {f"{DENSE}{number}.{name.removeprefix('linear.')}": stored[name] for name in stored}
     transformer = _transformer_settings(folder, modules, "feature-extraction")
     embedding = EmbeddingConfig(
         dense=tuple(layers),
@@ -170,7 +158,7 @@ def _read_pooling(settings: Mapping[str, Any]) -> Any:
     flags = [key for key, is_on in settings.items() if key.startswith("pooling_mode_") and is_on]
     modes = settings.get("pooling_mode") or flags or "mean"
     modes = [modes] if isinstance(modes, str) else modes
-    for ours, spellings in _POOLINGS.items():
+    for ours, spellings in POOLINGS.items():
         if len(modes) == 1 and modes[0] in spellings:
             return ours
     raise ValueError(
@@ -180,10 +168,10 @@ def _read_pooling(settings: Mapping[str, Any]) -> Any:
 
 def _read_dense(settings: Mapping[str, Any]) -> DenseLayer:
     require(settings, use_residual=False, module_input_name="sentence_embedding")
-    activation = settings.get("activation_function", _ACTIVATIONS["tanh"])
-    for ours, theirs in _ACTIVATIONS.items():
+    activation = settings.get("activation_function", ACTIVATIONS["tanh"])
+    for ours, theirs in ACTIVATIONS.items():
         if _is_torch_class(activation, theirs):
-            return DenseLayer(settings["out_features"], ours, settings.get("bias", True))  # type: ignore[arg-type]
+            return DenseLayer(settings["out_features"], ours, settings.get("bias", True))
     raise ValueError(
         f"a Dense module's activation is {activation}; Tanh, ReLU, GELU, SiLU and Identity are supported"
     )
@@ -196,8 +184,8 @@ def _is_torch_class(name: str, wanted: str) -> bool:
 
 def _read_reranker(folder: Folder, modules: list[Any], config: ModelConfig) -> RerankerConfig | None:
     """Returns the settings of a CrossEncoder, or None if nothing says that the regression model is one."""
-    settings, overall = folder.settings, _settings(folder, _MODEL_FILE) if modules else {}
-    if not (modules or "sentence_transformers" in settings or _OLD_ACTIVATION_KEY in settings):
+    settings, overall = folder.settings, _settings(folder, MODEL_FILE) if modules else {}
+    if not (modules or "sentence_transformers" in settings or OLD_ACTIVATION_KEY in settings):
         return None
     if len(modules) > 1:
         raise ValueError(f"its modules include {modules[1]['type']}; a reranker may have only a Transformer")
@@ -207,18 +195,18 @@ def _read_reranker(folder: Folder, modules: list[Any], config: ModelConfig) -> R
     activation = (
         overall.get("activation_fn")
         or (settings.get("sentence_transformers") or {}).get("activation_fn")
-        or settings.get(_OLD_ACTIVATION_KEY)
-        or _SIGMOID
+        or settings.get(OLD_ACTIVATION_KEY)
+        or SIGMOID
     )
-    sigmoid = _is_torch_class(activation, _SIGMOID)
-    if not (sigmoid or _is_torch_class(activation, _IDENTITY)):
+    sigmoid = _is_torch_class(activation, SIGMOID)
+    if not (sigmoid or _is_torch_class(activation, IDENTITY)):
         raise ValueError(f"its activation is {activation}; Sigmoid and Identity are supported")
     return RerankerConfig(sigmoid=sigmoid, max_length=_max_length(folder, transformer, config))
 
 
 def _transformer_settings(folder: Folder, modules: list[Any], task: str) -> Mapping[str, Any]:
     """Returns the settings of the Transformer module. Raises unless it reads plain texts, for that task."""
-    found = (_settings(folder, Path(modules[0]["path"], name).as_posix()) for name in _TRANSFORMER_FILES)
+    found = (_settings(folder, Path(modules[0]["path"], name).as_posix()) for name in TRANSFORMER_FILES)
     settings = next(filter(None, found), {})
     require(settings, transformer_task=task)
     if key := next(filter(settings.get, _UNSUPPORTED), None):
@@ -242,110 +230,3 @@ def _settings(folder: Folder, name: str, *, is_needed: bool = False) -> Mapping[
     if path is None and is_needed:
         raise ValueError(f"it lacks {name}; copy the model again")
     return json.loads(path.read_bytes()) if path else {}
-
-
-def without_embedding_head(config: ModelConfig) -> ModelConfig:
-    """Returns the config of what transformers holds of an embedding model. Any other comes back as it is."""
-    head = getattr(config, "head", None)
-    if not (head and head.embedding):
-        return config
-    # A tied vocabulary head has no weights of its own.
-    bare = (
-        {"tie_embeddings": True}
-        if config.has_decoder
-        else {"token_head_layers": 0, "sentence_head_layers": 0}
-    )
-    return config.model_copy(update={"head": None, **bare})
-
-
-def without_dense_layers(tensors: Tensors) -> Tensors:
-    """Returns the tensors apart from those that `write_sentence_modules` writes."""
-    return {name: tensor for name, tensor in tensors.items() if not name.startswith(_DENSE)}
-
-
-def reranker_settings(config: ModelConfig) -> dict[str, Any]:
-    """Returns the keys of config.json that tell any release of CrossEncoder a reranker's activation, or else none."""
-    head = getattr(config, "head", None)
-    if not (head and (reranker := head.reranker)):
-        return {}
-    activation = _SIGMOID if reranker.sigmoid else _IDENTITY
-    return {
-        "problem_type": None,
-        "sentence_transformers": {"activation_fn": activation},
-        _OLD_ACTIVATION_KEY: activation,
-    }
-
-
-def write_reranker_modules(config: ModelConfig, folder: Path) -> None:
-    """Writes the files that CrossEncoder needs beside a reranker's adapter, which has no config.json."""
-    if settings := reranker_settings(config):
-        files = {
-            MODULES_FILE: _module_list([("Transformer", "")]),
-            _TRANSFORMER_FILES[0]: {"transformer_task": "sequence-classification"},
-            _MODEL_FILE: {"model_type": "CrossEncoder", **settings["sentence_transformers"]},
-        }
-        _write_files(folder, files)
-
-
-def _module_list(modules: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
-    """Returns the content of modules.json, given each module's class and folder."""
-    return [
-        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for number, (kind, path) in enumerate(modules)
-    ]
-
-
-def _write_files(folder: Path, files: Mapping[str, Any]) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def write_sentence_modules(config: ModelConfig, tensors: Tensors, folder: str | os.PathLike[str]) -> None:
-    """Writes an embedding model's modules in the old layout, which all releases of sentence-transformers read.
-
-    It writes nothing for any other model.
-    """
-    head: HeadConfig | None = getattr(config, "head", None)
-    if not (head and (embedding := head.embedding)):
-        return
-    folder, width = Path(folder), config.hidden_size
-    pooling = head.pooling or ("first" if config.has_encoder else "last")
-    flags = {flag: ours == pooling for ours, (_, flag) in _POOLINGS.items()}
-    modules: list[tuple[str, dict[str, Any]]] = [("Pooling", {"word_embedding_dimension": width, **flags})]
-    for layer in embedding.dense:
-        sizes = {"in_features": width, "out_features": (width := layer.width), "bias": layer.bias}
-        modules.append(("Dense", sizes | {"activation_function": _ACTIVATIONS[layer.activation]}))
-    modules += [("Normalize", {})] * embedding.normalize
-
-    listed = [
-        ("Transformer", ""),
-        *((kind, f"{number}_{kind}") for number, (kind, _) in enumerate(modules, 1)),
-    ]
-    files: dict[str, Any] = {
-        MODULES_FILE: _module_list(listed),
-        _TRANSFORMER_FILES[0]: {
-            "max_seq_length": embedding.max_length or config.max_positions,
-            "do_lower_case": embedding.lower_case,
-        },
-        _MODEL_FILE: {
-            "model_type": "SentenceTransformer",
-            "prompts": dict(embedding.prompts),
-            "default_prompt_name": embedding.default_prompt,
-            "similarity_fn_name": embedding.similarity,
-            **({"truncate_dim": embedding.width} if embedding.width else {}),
-        },
-        **{
-            f"{path}/config.json": settings
-            for (_, path), (_, settings) in zip(listed[1:], modules, strict=True)
-        },
-    }
-    _write_files(folder, files)
-    for number, path in enumerate(path for kind, path in listed if kind == "Dense"):
-        prefix = f"{_DENSE}{number}."
-        own = {
-            f"linear.{name.removeprefix(prefix)}": tensors[name]
-            for name in tensors
-            if name.startswith(prefix)
-        }
-        write_safetensors(LazyWeights(own), folder / path / "model.safetensors")

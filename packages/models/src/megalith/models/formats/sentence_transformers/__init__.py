@@ -1,0 +1,1 @@
+"""The files that sentence-transformers keeps beside a Hugging Face model, for embedding models and rerankers."""
