@@ -96,6 +96,12 @@ def test_similarity_needs_no_header_and_a_width_cuts_the_vectors(embedder, vecto
     assert scores["spearman"] == score_file(rows, scorer=Scorer("spearman_corr_coef"))["spearman_corr_coef"]
 
 
+def test_a_bad_first_score_does_not_make_negatives_of_the_others(embedder, tmp_path):
+    file = write_table(tmp_path / "sts.csv", ("a", "the", "n/a"), *PAIRS)
+    with pytest.raises(TrainError, match="line 1: the score is 'n/a'"):
+        evaluate(embedder.folder, file, header=False)
+
+
 def test_squads_json_gives_its_answerable_questions(embedder, tmp_path):
     asked = [
         {"question": "the", "answers": [{"text": "a"}]},

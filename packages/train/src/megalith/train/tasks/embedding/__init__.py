@@ -9,7 +9,9 @@ _CORPUS = CommandOption(
     multiple=True,
     is_input_file=True,
 )
-_CORPUS_COLUMN = CommandOption("corpus_column", "Embeddings: the column of the documents in --corpus.", metavar="NAME")
+_CORPUS_COLUMN = CommandOption(
+    "corpus_column", "Embeddings: the column of the documents in --corpus.", metavar="NAME"
+)
 _WIDTH = CommandOption(
     "width", "Embeddings: keep only this many of each vector's first numbers.", int, minimum=1
 )

@@ -33,7 +33,12 @@ class EmbeddingPrediction(PredictJob):
         """Offers to serve any embedding model."""
         if not (model.head and model.head.embedding):
             return None
-        return Offer(Match.UNIQUE, "an embedding model", ("corpus", "corpus_column", "width", "prompt"), ("text", "text_pair"))
+        return Offer(
+            Match.UNIQUE,
+            "an embedding model",
+            ("corpus", "corpus_column", "width", "prompt"),
+            ("text", "text_pair"),
+        )
 
     def __init__(self, model: OpenedModel, options: Mapping[str, Any]) -> None:
         super().__init__(model, options)
@@ -99,7 +104,9 @@ class EmbeddingPrediction(PredictJob):
         return as_json(np.array(row[KEY])) if KEY in row else str(row["pred"])
 
     def _gives_vectors(self, inputs: Sequence[Any]) -> bool:
-        return not self.options.keys() & {"corpus", "corpus_column"} and all(isinstance(text, str) for text in inputs)
+        return not self.options.keys() & {"corpus", "corpus_column"} and all(
+            isinstance(text, str) for text in inputs
+        )
 
     def _vectors(self, texts: Sequence[str], runner: BatchRunner) -> Iterator[np.ndarray]:
         yield from (vectors.numpy() for vectors in self._encoder.vectors(runner, texts, self._prompt()))

@@ -31,7 +31,10 @@ class Corpus:
 
     def __init__(self, known: Sequence[str], files: Sequence[str] = (), column: str | None = None) -> None:
         self._known, self._files = known, files
-        self._is_named, self._column = bool(column), Column([column] if column else _CORPUS_COLUMNS, "--corpus-column")
+        self._is_named, self._column = (
+            bool(column),
+            Column([column] if column else _CORPUS_COLUMNS, "--corpus-column"),
+        )
         if column and not files:
             raise TrainError("--corpus-column names a column of --corpus, which is not given; leave it out.")
         hashes = array.array("q", map(hash, self._with_repeats()))

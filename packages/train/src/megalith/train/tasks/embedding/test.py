@@ -20,7 +20,10 @@ class EmbeddingTest(RetrievalTest):
         if not (model.head and model.head.embedding):
             return None
         return Offer(
-            Match.UNIQUE, "an embedding model", (*TEST_OPTIONS, "corpus", "corpus_column", "width"), TEST_COLUMNS
+            Match.UNIQUE,
+            "an embedding model",
+            (*TEST_OPTIONS, "corpus", "corpus_column", "width"),
+            TEST_COLUMNS,
         )
 
     def __init__(self, model: OpenedModel, request: TestRequest) -> None:

@@ -135,7 +135,11 @@ class ColumnChoice:
             roles = PAIR_ROLES if labelled else PAIR_ROLES[:2]
             return self._with_roles([[self._find(file, role, keys)] for role in roles], labelled)
         names = [*([self._find(file, role, keys)] for role in QUERY_ROLES[:2]), self._negatives(file, keys)]
-        if labelled and not (names[2] or "positive" in self.named) and (label := find_column(["label"], keys)):
+        if (
+            labelled
+            and not (names[2] or "positive" in self.named)
+            and (label := find_column(["label"], keys))
+        ):
             raise TrainError(
                 f"{file} has a column {label!r}, which may say that some rows' texts do not belong together. If so, "
                 f"read it as scored pairs, with {column_setting('text_pair', names[1][0], self.is_training)}; if not, "
@@ -192,11 +196,13 @@ class ColumnChoice:
 
     def _starts_with_scored_pair(self, file: str) -> bool:
         """Returns whether a table's first row is two texts and a number, and so no header, as in STS-B's files."""
-        if table_format(file) not in ("csv", "tsv") or not self._ends_in_number(file):
+        if table_format(file) not in ("csv", "tsv") or not self._ends_in_number(file, rows=1):
             return False
         keys = column_names(file, [])
         return len(keys) == 3 and not self.column("query", _USUAL["query"]).find(keys)
 
-    def _ends_in_number(self, file: str) -> bool:
-        first = islice(read_table(file, [Column(["-1"], "the last column")], header=False), 1)
-        return any(number_in(label_name(row.values[0])) is not None for row in first)
+    def _ends_in_number(self, file: str, rows: int = 20) -> bool:
+        """Returns whether most of a table's first rows end in a number."""
+        first = islice(read_table(file, [Column(["-1"], "the last column")], header=False), rows)
+        are_numbers = [number_in(label_name(row.values[0])) is not None for row in first]
+        return 2 * sum(are_numbers) > len(are_numbers)

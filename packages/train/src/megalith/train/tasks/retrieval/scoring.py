@@ -108,7 +108,7 @@ class RetrievalTest(TestJob):
             chosen = [key for key in self.metrics if request.metric in (key, _CORRELATIONS.get(key))]
             if not chosen:
                 raise TrainError(
-                    f"--metric is {request.metric}, but the scores of {request.files[0]} are {', '.join(self.metrics)}; "
+                    f"--metric is {request.metric}, but these files' scores are {', '.join(self.metrics)}; "
                     "name one of those, or leave it out."
                 )
             self.metrics = dict.fromkeys(chosen, "max")
