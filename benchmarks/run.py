@@ -16,6 +16,7 @@ SCRIPTS = {
         ("embeddings.py", True),
     ),
     "dpo": ("preference.py", True),
+    "half-weights": ("half_weights.py", False),
     "lora": ("finetuning/lora.py", False),
     "modernbert": ("modernbert.py", True),
     "time-to-loss": ("time_to_loss.py", False),
