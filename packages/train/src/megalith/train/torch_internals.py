@@ -22,7 +22,7 @@ def map_leaves(change: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any],
 
 
 def share_contents(module: nn.Module, owner: nn.Module) -> None:
-    """Whatever is later put into one of them is in both."""
+    """Makes `module` share the parameters, buffers and submodules of `owner`, including any that are added later."""
     for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
         vars(module)[name] = vars(owner)[name]
 
@@ -51,7 +51,10 @@ def guarding_capture(device: torch.device, pool: Any) -> Iterator[None]:
 
 
 def recomputing_from_the_default_generator() -> AbstractContextManager[object]:
-    """Otherwise a graph's recomputed dropout has generators of its own, which seeding a step does not reach."""
+    """Returns a context in which compiled dropout is recomputed from the default random generator.
+
+    Otherwise it has generators of its own, which seeding a step does not reach.
+    """
     from torch._functorch import config
 
     return config.patch(graphsafe_rng_functionalization=False)

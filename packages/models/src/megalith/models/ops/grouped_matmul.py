@@ -98,7 +98,7 @@ def sum_from_experts(rows: Tensor, tokens: Tensor, places: Tensor | None, count:
 
 
 def _gathered_sums(rows: Tensor, places: Tensor, count: int) -> Tensor:
-    """Tokens past the end of `places` are padding, which no expert gets."""
+    """Returns the sum of each token's rows, [count, width]. Tokens past the end of `places` are padding, and get 0."""
     gathered = rows.index_select(0, places.flatten())
     sums = gathered if places.shape[1] == 1 else gathered.unflatten(0, places.shape).sum(1)
     return sums if count == places.shape[0] else F.pad(sums, (0, 0, 0, count - places.shape[0]))

@@ -1,4 +1,4 @@
-"""Calls a rank's callbacks, and settles what they ask for among the ranks."""
+"""Calls a rank's callbacks, and makes the ranks agree on what they ask for."""
 
 import json
 from collections import Counter
@@ -20,7 +20,7 @@ from megalith.train.preflight.job import Job
 
 
 class Callbacks:
-    """Every rank must call each method. Leaving its context closes them."""
+    """Holds a rank's callbacks and calls them. Every rank must call each method. Leaving its context closes them."""
 
     def __init__(self, job: Job, world: World, model: Callable[[], nn.Module]) -> None:
         config, self._world, self._theirs = job.config, world, list(job.plugins.callbacks)
@@ -44,6 +44,7 @@ class Callbacks:
         )
 
     def __enter__(self) -> Self:
+        """Restores each callback's saved state and starts it. If one fails, those already started are closed."""
         with ExitStack() as stack:
             for key, callback in self._by_key().items():
                 if key in self._saved:
@@ -60,14 +61,14 @@ class Callbacks:
         self._closing.close()
 
     def call(self, hook: str, *arguments: Any) -> None:
-        """`hook` is a method of Callback, and `arguments` what follows its run."""
+        """Calls the method named `hook` on each callback, with the run and then `arguments`."""
         for callback in self._all:
             if id(callback) not in self._dropped:
                 with self._guarding(callback):
                     getattr(callback, hook)(self._run, *arguments)
 
     def show(self, hook: str, row: Row) -> None:
-        """The same, for a row to which they may add numbers."""
+        """Calls `hook` with a row of metrics, to which the callbacks may add numbers. Raises if they add anything else."""
         known = set(row)
         self.call(hook, row)
         for name in row.keys() - known:
@@ -77,7 +78,7 @@ class Callbacks:
                 raise TrainError(f"a callback logs {name}, which is no number but {row[name]!r}.") from None
 
     def wishes(self) -> tuple[bool, bool]:
-        """Whether any rank's have asked to stop, and to pause."""
+        """Returns whether a callback on any rank has asked to stop, and whether one has asked to pause."""
         run = self._run
         if self._has_users and self._world.size > 1:  # Early stopping decides alike on every rank.
             asked = torch.tensor(
@@ -87,7 +88,7 @@ class Callbacks:
         return run.wants_stop, run.wants_pause
 
     def states(self) -> dict[str, Any]:
-        """As a resume will read them."""
+        """Returns each callback's state for a checkpoint, after a round trip through JSON, as a resume will read it."""
         states = {}
         for key, callback in self._by_key().items():
             if id(callback) not in self._dropped and (state := callback.state()) is not None:
@@ -113,6 +114,7 @@ class Callbacks:
 
     @contextmanager
     def _guarding(self, callback: Callback) -> Iterator[None]:
+        """Turns an optional callback's error into a warning, and drops that callback. Other errors pass."""
         try:
             yield
         except Exception as error:

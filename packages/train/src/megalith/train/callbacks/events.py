@@ -1,4 +1,4 @@
-"""TensorBoard's event file. Its own writer has a thread, which answers a full disk with a traceback."""
+"""Writes TensorBoard's event file. Its own writer has a thread, which answers a full disk with a traceback."""
 
 import os
 import time
@@ -14,8 +14,10 @@ _SECONDS_BETWEEN_FLUSHES = 10
 
 
 class EventFile:
+    """Appends scalars to a new TensorBoard event file."""
+
     def __init__(self, folder: Path, queue: int, first_step: int) -> None:
-        """Withdraws whatever the folder's earlier files hold from `first_step` on."""
+        """Opens the file, and tells readers to discard what the folder's earlier files hold from `first_step` on."""
         folder.mkdir(parents=True, exist_ok=True)
         # Readers go by the names' order, and whole seconds would not order two quick starts.
         name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"

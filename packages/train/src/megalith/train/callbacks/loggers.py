@@ -1,4 +1,4 @@
-"""metrics.jsonl, a text log, TensorBoard, and Weights & Biases."""
+"""The callbacks that log a run: to metrics.jsonl, a text log, TensorBoard, and Weights & Biases."""
 
 import json
 import uuid
@@ -15,7 +15,7 @@ from megalith.train.interfaces.callback import Callback, Row, Run
 
 
 def loggers(config: RunConfig) -> list[Callback]:
-    """For rank 0. metrics.jsonl is part of the run, and any other is dropped if it fails."""
+    """Returns rank 0's loggers. metrics.jsonl is part of the run, and any other is dropped if it fails."""
     log = config.log
     return [
         _Metrics(Path(config.run_dir, METRICS)),
@@ -26,6 +26,8 @@ def loggers(config: RunConfig) -> list[Callback]:
 
 
 class _Logger(Callback):
+    """The base of the loggers, which closes whatever they opened."""
+
     is_optional = True
 
     def __init__(self) -> None:
@@ -36,6 +38,8 @@ class _Logger(Callback):
 
 
 class _TextLog(_Logger):
+    """Appends a line of text for each row of metrics to a file."""
+
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path = path
@@ -54,6 +58,8 @@ class _TextLog(_Logger):
 
 
 class _Metrics(_TextLog):
+    """Appends each row to metrics.jsonl. If that fails, so does the run."""
+
     is_optional = False
 
     def on_row(self, run: Run, row: Row) -> None:
@@ -61,6 +67,8 @@ class _Metrics(_TextLog):
 
 
 class _TensorBoard(_Logger):
+    """Writes each row's numbers to a TensorBoard event file."""
+
     name = "TensorBoard"
 
     def on_start(self, run: Run) -> None:
@@ -80,6 +88,8 @@ class _TensorBoard(_Logger):
 
 
 class _Wandb(_Logger):
+    """Sends each row's numbers to Weights & Biases. A resumed run goes on in the same charts."""
+
     name = "Weights & Biases"
 
     def on_start(self, run: Run) -> None:
@@ -112,7 +122,7 @@ class _Wandb(_Logger):
 
 
 def _scalars(row: Row) -> dict[str, float]:
-    """Of each expert layer's load, the shares of its idlest and its busiest expert."""
+    """Returns a row's numbers. An expert layer's load becomes the shares of its idlest and its busiest expert."""
     scalars = {name: value for name, value in json_safe(row).items() if isinstance(value, int | float)}
     for layer, loads in enumerate(row.get("expert_load", ())):
         for name, extreme in (("min", min), ("max", max)):

@@ -8,7 +8,11 @@ from megalith.train.interfaces.evaluation import Direction
 
 
 class EarlyStopping(Callback):
-    """For `duration.patience`. `measure` tells which values can be compared: a resume may score otherwise."""
+    """Stops the run after `duration.patience` validations without an improvement.
+
+    `measure` identifies how the value is scored. Values are compared only if it is the same, which after a resume
+    it may not be.
+    """
 
     def __init__(self, direction: Direction, measure: list[str]) -> None:
         super().__init__()

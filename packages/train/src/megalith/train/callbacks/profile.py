@@ -36,7 +36,7 @@ class Profiler(Callback):
             self.close()
 
     def close(self) -> None:
-        """Also for a run that ends among the chosen steps."""
+        """Stops the profiler and writes its trace, even if the run ends among the chosen steps."""
         self._step.close()
         if self._profile is not None:
             profile, self._profile = self._profile, None

@@ -36,11 +36,13 @@ class _StandardError(io.TextIOBase):
 
     @property
     def _stream(self) -> Any:
-        """While the live line shows, sys.stderr leads back to the console."""
+        """Returns the real standard error. While the live line shows, rich puts a proxy in `sys.stderr`."""
         return getattr(sys.stderr, "rich_proxied_file", sys.stderr)
 
 
 class Terminal(Callback):
+    """Shows the run's progress, notes and validation results on standard error."""
+
     def __init__(self) -> None:
         self._console = Console(
             file=cast(IO[str], _StandardError()), markup=False, highlight=False, emoji=False, soft_wrap=True
@@ -81,6 +83,7 @@ class Terminal(Callback):
             self.note(self._line(row))
 
     def _line(self, row: Row) -> str:
+        """Returns the progress line: the step, loss, learning rate, recent speed and time left."""
         recent = self._recent
         speed = len(recent) / sum(1 / tokens_per_second for _, tokens_per_second in recent)
         parts = [f"step {row['step']}/{self._last_step}", f"loss {row['loss']:.4f}", f"lr {row['lr']:.2e}"]

@@ -79,6 +79,7 @@ class Store:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """Waits for the last write and upload, and raises their errors unless another error is on its way."""
         self._writer.shutdown()
         # A run that has failed still uploads what it saved, but one that was interrupted ends at once.
         waits = error_type is None or issubclass(error_type, Exception)
@@ -247,6 +248,7 @@ class Store:
         return surplus(saved, config.monitor, self._job.direction, config.keep) if config.keep >= 0 else []
 
     def _prune(self, newest: Path) -> None:
+        """Deletes the checkpoints that are no longer to be kept, but only if `newest` was written completely."""
         self._saved = self._still_saved()
         if self._saved and self._saved[-1].path == newest:  # Otherwise its write failed.
             for old in self._surplus(self._saved):

@@ -31,6 +31,7 @@ class ParallelConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Refuses details of pipelines or sharding without them, and encoder stages that leave the decoder none."""
         if self.pipeline == 1:
             self.refuse_changed(
                 "parallel", ("virtual_stages", "encoder_stages"), "needs `parallel.pipeline` above 1"
@@ -74,6 +75,7 @@ class MemoryConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Refuses details of recomputation or offloading that would have no effect."""
         if self.recompute == "none":
             self.refuse_changed(
                 "memory", ("recompute_method", "recompute_layers"), "needs `memory.recompute` too"

@@ -26,6 +26,7 @@ class BatchConfig(Section):
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
+        """Refuses a batch size that is set in two ways, and stages that do not lead from 0 to the global size."""
         if self.stages:
             self.refuse_changed("batch", ("ramp",), "and `batch.stages` are both set; keep one")
             starts = [start for start, _ in self.stages]
@@ -84,6 +85,7 @@ class ScheduleConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Refuses lengths that are set in two ways or missing, and settings that would have no effect."""
         if self.warmup_fraction is not None:
             self.refuse_changed(
                 "schedule", ("warmup",), "and `schedule.warmup_fraction` are both set; keep one"
@@ -136,6 +138,7 @@ class PrecisionConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Refuses TF32 without fp32, FP8 without bf16, and `bf16_layers` without FP8."""
         if self.dtype != "fp32":
             self.refuse_changed("precision", ("tf32",), "needs `precision.dtype` to be fp32")
         if self.dtype not in ("auto", "bf16"):

@@ -31,6 +31,8 @@ class Roles(Section):
 
 
 class _Optimizer(Section):
+    """The settings that every optimizer has."""
+
     lr: NonNegativeFloat
     """The peak learning rate."""
     clip: NonNegativeFloat = 1.0
@@ -74,6 +76,7 @@ class BuiltInOptimizer(_Optimizer):
 
     @model_validator(mode="after")
     def _floors_below_peaks(self) -> Self:
+        """Refuses a role whose minimum learning rate is above its peak."""
         for role, own in self.roles:
             peak = self.lr if own.lr is None else own.lr
             if (own.min_lr or 0) > peak:

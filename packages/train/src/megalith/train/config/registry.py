@@ -56,7 +56,7 @@ class CommandOption:
 
 @dataclass(frozen=True)
 class TaskContents:
-    """What a task's folder provides. Each class is named as "module:Class", relative to the folder."""
+    """Lists what a task's folder provides. Each class is named as "module:Class", relative to the folder."""
 
     settings: str = ""
     """The `data` section of a run's settings: a subclass of `config.task_settings.TaskData`."""

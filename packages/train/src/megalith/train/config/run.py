@@ -166,6 +166,7 @@ class CheckpointConfig(Section):
 
     @model_validator(mode="after")
     def _checkpoints_exist(self) -> Self:
+        """Refuses a mirror or an export of the best model if no checkpoint is kept for it."""
         if not self.enabled:
             self.refuse_changed("checkpoint", ("mirror",), "needs `checkpoint.enabled`")
         if self.export_best and not (self.enabled and self.keep):
@@ -268,6 +269,7 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        """Refuses settings in different sections that contradict each other, and a run without a model."""
         mirror, folder = self.checkpoint.mirror, Path(self.run_dir)
         if mirror and Path(mirror.removeprefix("file://")).expanduser().resolve().is_relative_to(
             folder.resolve()

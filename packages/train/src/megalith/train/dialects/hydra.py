@@ -107,6 +107,7 @@ def composed(path: Path, parse: Callable[[Path], DictConfig]) -> DictConfig:
     budget = iter(range(_MOST_FILES))
 
     def compose(path: Path) -> Any:
+        """Returns a file merged with those that its `defaults` list names, in that list's order."""
         if next(budget, None) is None:
             raise TrainError(
                 f"the defaults of {path} pull in over {_MOST_FILES} files; do they name each other?"
@@ -123,6 +124,7 @@ def composed(path: Path, parse: Callable[[Path], DictConfig]) -> DictConfig:
         return OmegaConf.merge(*parts)
 
     def load(path: Path, name: str, is_optional: bool) -> Any:
+        """Returns the file that a `defaults` entry names. If it is missing, a built-in copy may stand in."""
         if (other := path.parent / _with_suffix(name)).is_file():
             return compose(other)
         if not is_optional and Path(name).name not in _KNOWN_FILES:

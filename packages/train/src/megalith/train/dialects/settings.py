@@ -73,6 +73,10 @@ def load_settings_without_data(arguments: Arguments) -> Settings:
 
 
 def _load(arguments: Arguments, needs_data: bool, values: Mapping[str, Any] = {}) -> Settings:
+    """Reads a command line, translates it from its dialect, and returns the validated settings.
+
+    `values` are native settings that override it. Without `needs_data`, placeholders stand in for missing data.
+    """
     words = [str(argument) for argument in ([arguments] if isinstance(arguments, str | Path) else arguments)]
     check_no_credentials(" ".join(words))
     line = read_command_line(words)

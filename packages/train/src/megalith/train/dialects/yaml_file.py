@@ -208,6 +208,7 @@ def _suspect(content: bytes, error: BaseException) -> str:
 
 
 def _one_line(error: BaseException) -> str:
+    """Returns a YAML or OmegaConf error as one line for the user."""
     if "max_yaml_expanded_nodes" in str(error):  # OmegaConf's own advice is for programmers.
         return f"{str(error).partition('. ')[0]}. Shorten the settings, or use fewer aliases (*name)."
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:

@@ -32,6 +32,7 @@ def check_references(values: Mapping[str, Any]) -> None:
     sizes: dict[str, int] = {}
 
     def size(key: str, depth: int) -> int:
+        """Returns a key's estimated size with its references expanded, and raises if it is too deep or large."""
         if key not in sizes:
             sizes[key] = 0
             texts = (

@@ -54,6 +54,7 @@ def check_shared_folder(folder: Path, ranks: Peers) -> None:
             problem = f"cannot write there ({error.strerror})"
 
         def judge(reports: list[tuple[str, str | None]]) -> list[None]:
+            """Raises on rank 0 unless it sees the probe file of every rank."""
             for rank, (host, problem) in enumerate(reports):
                 if problem or not _appears(probe / str(rank)):
                     raise TrainError(

@@ -1,4 +1,4 @@
-"""What speeds a CPU up, in a process that Megalith has to itself."""
+"""Tunes the allocator and the kernel caches for training on a CPU, in a process that Megalith has to itself."""
 
 import ctypes
 import os
@@ -22,7 +22,7 @@ def tune_cpu(model: nn.Module) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc hands large blocks back to the system, and each step then pays to fault them in again."""
+    """Stops glibc from handing large blocks back to the system, which each step would pay to fault in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
@@ -30,7 +30,7 @@ def _keep_freed_memory() -> None:
 
 
 def _keep_few_kernels() -> None:
-    """oneDNN makes a kernel for each shape of product, and both it and torch keep the last 1,024.
+    """Limits the caches in which oneDNN and torch each keep a kernel for the last 1,024 shapes of product.
 
     Without padding most steps bring new shapes, and each kept kernel strands a megabyte or more of the heap.
     """

@@ -120,6 +120,7 @@ class Engine:
             self._parallel.load_checkpoint(job.resumed.path, WEIGHTS)
 
     def _load_initial_weights(self, job: Job, blueprint: Blueprint) -> None:
+        """Fills this rank's weights from `init_from`, and initialises those that it lacks from the seed."""
         config, model = job.config, job.spec.config
         known = (
             starting_weights(config, model, job.task, self._world.side_channel)

@@ -57,6 +57,7 @@ class Evaluator:
         return {name: metric.value(results) for name, metric in self._job.metrics[part].items()}
 
     def outputs(self, evaluation: Evaluation, function: Callable[[Any, Mapping[str, Any]], T]) -> list[T]:
+        """Returns `function(model, inputs)` for each micro-batch, in sample order. Every rank must call this."""
         staged, found = self._engine.model, []
         with closing(self._batches(evaluation)) as batches, staged.whole() as model:
             for batch in batches:
@@ -66,6 +67,7 @@ class Evaluator:
         return self._in_sample_order(found)
 
     def read(self, evaluation: Evaluation, readout: Readout) -> list[dict[str, torch.Tensor]]:
+        """Returns the readout of each micro-batch's final states, in sample order. Every rank must call this."""
         staged, found = self._engine.model, []
         self._engine.seed(_NO_STEP)
         with closing(self._batches(evaluation, rounds=bool(evaluation.output_rows))) as batches:

@@ -53,6 +53,8 @@ class RankBatch:
 
 
 class _Piece(NamedTuple):
+    """One micro-batch, with the number of samples in it."""
+
     batch: Any
     samples: int
     """Its rows, or 0 for a filler."""

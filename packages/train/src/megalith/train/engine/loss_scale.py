@@ -10,6 +10,8 @@ from megalith.train.config.optimization import PrecisionConfig
 
 
 class _Step(Protocol):
+    """The part of a step's result that the loss scaler reads."""
+
     @property
     def loss(self) -> float: ...
     @property

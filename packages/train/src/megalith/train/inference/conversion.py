@@ -84,6 +84,7 @@ def _has_merged_adapter(model: Pretrained) -> bool:
 def _write_folder(
     model: Pretrained, weights: models.LazyWeights, path: Path, to: Format, dtype: torch.dtype | None
 ) -> None:
+    """Writes the model with its tokenizer as a native or a Hugging Face folder, which appears only when complete."""
     config = model.config()
     with replacing(path) as draft, naming(path):
         if to == "hf":
@@ -190,6 +191,7 @@ def _base_problem(base: Pretrained | None, name: str, model: Pretrained) -> str 
 
 
 def _warn_unless_tokenizer(model: Pretrained) -> None:
+    """Warns if the model's tokenizer cannot be opened, and so will not be written."""
     try:
         model.tokenizer()
     except TokenizerError as error:

@@ -88,6 +88,7 @@ def checked_options(section: str, kind: type[Plugin], values: Mapping[str, Any])
 
 
 def _import_module(section: str, kind: str, folders: list[str]) -> ModuleType:
+    """Imports the module of a "module:Class" setting. Raises if that fails, or if another module shadows it."""
     name = kind.partition(":")[0]
     try:
         module = importlib.import_module(name)
@@ -116,6 +117,7 @@ def _failing_line(error: BaseException) -> str:
 
 
 def _class_problem(found: Any, name: str, base: type[Plugin]) -> str | None:
+    """Returns why `found` cannot serve as a plug-in of that base class, or None if it can."""
     if not (inspect.isclass(found) and issubclass(found, base)):
         return f"{name} is no subclass of megalith.train.{base.__name__}."
     if missing := sorted(getattr(found, "__abstractmethods__", ())):

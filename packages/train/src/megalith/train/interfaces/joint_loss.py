@@ -44,7 +44,7 @@ class JointBatch(ABC):
 
 
 class JointSamples(ABC):
-    """`Samples` whose loss depends on the whole global batch."""
+    """The interface of `Samples` whose loss depends on the whole global batch."""
 
     @abstractmethod
     def joint_batch(self, indices: np.ndarray, micro_batches: int) -> JointBatch:

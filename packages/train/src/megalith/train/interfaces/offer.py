@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Match(IntEnum):
-    """How closely a job fits a request. Among equal matches, the task that is first in the registry wins."""
+    """Grades how closely a job fits a request. Among equal matches, the task that is first in the registry wins."""
 
     MODEL = 1
     """It is the usual job for this kind of model."""

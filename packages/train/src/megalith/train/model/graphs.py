@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 
 class _Recording(NamedTuple):
+    """A CUDA graph, with the tensors that it reads and writes."""
+
     graph: Any
     arguments: Mapping[str, Any]
     """The tensors on the GPU from which the graph reads."""

@@ -22,6 +22,7 @@ def move_to(device: torch.device, nest: Any) -> Any:
     """
 
     def move(leaf: Any) -> Any:
+        """Moves a tensor, or the tensors in a container that pytree does not open. Other values pass unchanged."""
         if isinstance(leaf, Tensor):
             return leaf.to(device, non_blocking=device != HOST)
         if _moves_itself(leaf):

@@ -21,6 +21,8 @@ _WIDE_NUMBER = 10 / 3  # No logged value makes a checkpoint's name much longer t
 
 
 class _Output(NamedTuple):
+    """A file or a folder that a run will write."""
+
     setting: str
     """The name by which a message calls this output."""
     path: Path

@@ -103,6 +103,7 @@ def with_suite_metrics(
 
 
 def _open_suite(entry: SuiteConfig, model: OpenedModel) -> Suite:
+    """Builds one suite's test job, with a digest of its files and options."""
     values = _checked_options(
         {key.replace("-", "_"): value for key, value in (entry.model_extra or {}).items()}
     )

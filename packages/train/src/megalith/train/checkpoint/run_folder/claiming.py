@@ -38,6 +38,7 @@ def refuse_if_in_use(config: RunConfig) -> None:
 
 
 def _lock(lock: IO[str], folder: Path, command: int) -> None:
+    """Applies an `os.lockf` command to the folder's lock file, and raises if another run holds the lock."""
     try:
         # Unlike flock, this is not inherited by loader processes, so it ends with the run.
         os.lockf(lock.fileno(), command, 0)

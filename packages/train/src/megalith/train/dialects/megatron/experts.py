@@ -65,6 +65,7 @@ def _layers(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _evaluate(node: ast.expr) -> Any:
+    """Evaluates a small expression of integers, lists, + and *. Anything else raises SyntaxError."""
     match node:
         case ast.Constant(int(number)) if number <= _MOST_LAYERS:
             return number

@@ -46,6 +46,7 @@ def position_kind(given: Given) -> str:
 
 
 def _position_type(_: Any, given: Given) -> dict[str, Any]:
+    """Translates the kind of positions. `yarn` becomes rotary positions with YaRN's scaling."""
     kind = pick(
         position_kind(given), rules.POSITIONS | {"yarn": "yarn", "absolute": "learned", "rotary": "rotary"}
     )

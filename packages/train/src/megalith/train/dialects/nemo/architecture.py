@@ -34,7 +34,7 @@ def is_core(given: Given) -> bool:
 
 
 def _own(section: str, given: Given) -> dict[str, Any]:
-    """The stack's keys, and the model's."""
+    """Returns the keys directly in `model` and in the stack's section, by their last parts. The stack's win."""
     levels = dict.fromkeys(("model", section))
     return {
         key.rpartition(".")[2]: given[key]
@@ -45,6 +45,7 @@ def _own(section: str, given: Given) -> dict[str, Any]:
 
 
 def _activation(section: str, is_read: Callable[[Given], Any], _: Any, given: Given) -> dict[str, Any]:
+    """Translates the activation. As in NeMo, a fused or OpenAI GELU is the tanh approximation."""
     own = _own(section, given)
     activation, gated = pick(own.get("activation", "gelu") if is_read(given) else "gelu", rules.ACTIVATIONS)
     approximate = own.get("bias_gelu_fusion", own.get("bias_activation_fusion", True)) or own.get(
@@ -67,6 +68,7 @@ def _norm(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _scaling(section: str, _: Any, given: Given) -> dict[str, Any]:
+    """Translates how attention scores are scaled. Megatron Core's model does not read these keys."""
     own = _own(section, given)
     if is_core(given):
         return {}
@@ -77,6 +79,7 @@ def _scaling(section: str, _: Any, given: Given) -> dict[str, Any]:
 
 
 def _positions(section: str, value: Any, given: Given) -> dict[str, Any]:
+    """Translates the kind of positions, and with a position bias also the scaling of attention scores."""
     kind = pick(value, rules.POSITIONS)
     if kind == "alibi" and is_core(given):
         raise ValueError(
@@ -93,7 +96,10 @@ def position_kind(section: str, given: Given) -> str:
 
 
 def stack(section: str, reads: Callable[[str, Given], str | None] = lambda _, __: None) -> list[Option]:
-    """`reads(key, given)` says why this model does not read a key, if it does not."""
+    """Returns the options of one stack of blocks, whose keys are in `section`.
+
+    `reads(key, given)` returns the reason why this model does not read a key, or None if it does.
+    """
 
     def with_positions(kind: str, options: list[Option]) -> list[Option]:
         return when(
@@ -216,9 +222,10 @@ def _llama3(value: Any, _: Given) -> dict[str, Any]:
 
 
 def limit_row(section: str) -> Option:
-    """max_position_embeddings, for the stack in that section."""
+    """Returns the option `max_position_embeddings` for the stack in that section."""
 
     def rule(value: Any, given: Given) -> dict[str, Any]:
+        """Returns the number of positions. Only a learned table limits the sequence length in NeMo."""
         length = given.get("model.data.seq_length", given.get("model.encoder_seq_length", value))
         if position_kind(section, given) != "learned_absolute":  # Then nothing holds upstream to it.
             return {"model.max_positions": max(value, length)}

@@ -52,6 +52,7 @@ def _type(family: str, given: Given) -> str:
 
 
 def _tokenizer(family: str, _: Any, given: Given) -> dict[str, Any]:
+    """Translates the tokenizer's library and type, and refuses an unknown library."""
     if _library(given) not in _LIBRARIES:
         raise TrainError(
             f"model.tokenizer.library cannot be {_library(given)!r}: use one of {', '.join(_LIBRARIES)}."

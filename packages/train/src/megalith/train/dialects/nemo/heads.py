@@ -148,6 +148,7 @@ def _head(section: str, layers: str, dropout: str) -> list[Option]:
 
 
 def _glue_task(name: Any, given: Given) -> dict[str, Any]:
+    """Translates a GLUE task's name into its data settings and metric. MNLI gets both validation sets."""
     task = pick(name, glue.TASKS)
     values = task.as_classification()
     if "model.validation_ds.ds_item" in given and task.metric:
@@ -179,6 +180,7 @@ GLUE = Dialect(
 
 
 def _class_names(path: Any, given: Given) -> dict[str, Any]:
+    """Reads `data.labels` from a file with a class on each line, and checks their number."""
     try:
         names = [line.strip() for line in Path(path).read_text("utf-8-sig").splitlines() if line.strip()]
     except OSError as error:

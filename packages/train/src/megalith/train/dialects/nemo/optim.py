@@ -76,6 +76,7 @@ def _is_relative(given: Given) -> bool:
 
 
 def _relative_rate(_: Any, given: Given) -> dict[str, Any]:
+    """Translates Adafactor's `relative_step` into a learning rate and a warm-up."""
     if "model.optim.lr" in given:
         raise TrainError(
             "Adafactor takes model.optim.lr only with model.optim.relative_step=false; set that, or make the rate null."

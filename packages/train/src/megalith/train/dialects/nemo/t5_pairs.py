@@ -51,6 +51,7 @@ def _probabilities(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _files(part: str) -> list[Option]:
+    """Returns the options for the source and target files of `part`: train, validation or test."""
     return [
         sets("src_file_name", f"data.{part}.sources"),
         sets("tgt_file_name", f"data.{part}.targets"),
@@ -67,6 +68,7 @@ def scored_set(part: str) -> list[Option]:
     section, prefix = f"model.data.{part}_ds", f"data.{part}.predictions_prefix"
 
     def predictions(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Translates the prefix of the predictions file, if predictions are to be written."""
         if not given.get(f"{section}.write_predictions_to_file"):
             return {}
         if f"{section}.output_file_path_prefix" not in given:
@@ -137,6 +139,7 @@ def _glue_task(name: Any, given: Given) -> dict[str, Any]:
 
 
 def _glue_files(part: str) -> list[Option]:
+    """Returns the options for the GLUE file of `part`: train, validation or test."""
     return [
         sets(
             "task_name",

@@ -41,6 +41,7 @@ _MODULES = {
 
 
 def _template(_: Any, given: Given) -> dict[str, Any]:
+    """Returns the prompt template, given or built from the column keys. It must end with the answer."""
     answer = f"{{{given.get(f'{_TRAIN}.label_key', 'output')}}}"
     gap = "\n" if given.get(f"{_TRAIN}.separate_prompt_and_response_with_newline") else " "
     template = given.get(f"{_TRAIN}.prompt_template", f"{{{_context(given)}}}{gap}{answer}")
@@ -124,6 +125,7 @@ def _scored(part: str) -> list[Option]:
 
 
 def _scheme(value: Any, _: Given) -> dict[str, Any]:
+    """Translates `peft_scheme` into LoRA's settings with NeMo's defaults, and refuses other schemes."""
     if str(value).lower() == "none":
         return {}
     if value not in _LORA_SCHEMES:

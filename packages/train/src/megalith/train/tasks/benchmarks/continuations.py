@@ -127,6 +127,7 @@ def score_rows(runner: BatchRunner, rows: Sequence[TokenRow]) -> list[list[Likel
     count = runner.counter(len(rows))
 
     def score_share(numbers: np.ndarray) -> list[list[Likelihood]]:
+        """Returns the likelihood of each continuation in these rows, which are this rank's share."""
         pairs = [(given.tolist(), ids) for number in numbers for given, ids in rows[number]]
         rows_per_pair = len(numbers) / max(1, len(pairs))
         batch_size = runner.batch_size and round(runner.batch_size / (rows_per_pair or 1))

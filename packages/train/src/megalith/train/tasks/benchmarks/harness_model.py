@@ -89,6 +89,7 @@ class HarnessModel(LM):
         return Chat(self._encoder.tokenizer)
 
     def _generate(self, task: str, contexts: list[str], given: dict[str, Any]) -> list[str]:
+        """Generates a text for each context with the harness's decoding options, and refuses those that we lack."""
         encoder, options = self._encoder, dict(normalize_gen_kwargs(given, _DEFAULT_MAX_NEW_TOKENS))
         stops, limit = (
             StopStrings(encoder.tokenizer, filter(None, options.pop("until"))),

@@ -34,6 +34,7 @@ class ChatTemplate(ChatEncoder):
         return list(table.names.values()), self._rows(table, options)
 
     def _rows(self, table: ChatTable, options: EncodingOptions) -> Iterator[EncodedRow]:
+        """Renders and tokenizes the table's conversations a chunk at a time, and yields a row for each."""
         rows = ((row, self.render(row, options.max_length)) for row in table.conversations())
         for chunk in chunks(rows, lambda row: (example.text for example in row[1])):
             encoded = self.tokenize([example for _, examples in chunk for example in examples])
@@ -43,6 +44,7 @@ class ChatTemplate(ChatEncoder):
                 )
 
     def _row(self, conversation: Conversation, examples: list[EncodedChat], generates: bool) -> EncodedRow:
+        """Returns a conversation's row: its examples, its texts, and the prompt and reference of its last answer."""
         where, messages, tools = conversation
         turns = answer_turns(messages)
         last_answer, prompt = messages[turns[-1]], None

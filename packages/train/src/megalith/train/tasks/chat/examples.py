@@ -10,7 +10,7 @@ from megalith.train.tasks.shared.cutting import both_ends
 
 
 class EncodingOptions(NamedTuple):
-    """What a file is tokenized for."""
+    """Says what a file is tokenized for."""
 
     max_length: int
     generates: bool

@@ -103,6 +103,7 @@ class ChatPrediction(PromptCompletion):
 
     @cached_property
     def _chat(self) -> Chat:
+        """Returns the model's chat formatter, and raises if its tokenizer has no chat template."""
         if self.model.tokenizer.chat_template is None:
             raise TrainError(
                 "the model's tokenizer has no chat template, so it has not learnt to chat. Leave out --chat, or tune "

@@ -57,6 +57,7 @@ class PromptTemplate:
         return self._columns, self._rows(file, options)
 
     def _rows(self, file: str, options: EncodingOptions) -> Iterator[EncodedRow]:
+        """Yields a row for each of the file's rows. Each piece of the template is tokenized by itself."""
         pieces, tokenizer = self._pieces, self.tokenizer
         literal_ids = [tokenizer.encode(piece.text, allow_special=True) for piece in pieces]
         for chunk in chunks(self._read_cells(file), lambda row: row[1].values()):
@@ -124,6 +125,7 @@ class PromptTemplate:
 
 
 def _split_template(template: str, tokenizer: Tokenizer) -> list[_Piece]:
+    """Splits a template into literal texts and placeholders. A placeholder takes the spaces before it."""
     # A SentencePiece tokenizer puts a space before every text, so a piece must not bring its own too.
     adds_space = tokenizer.encode("x y") == tokenizer.encode("x") + tokenizer.encode("y")
     template = template.replace("\\n", "\n").replace("\\t", "\t")

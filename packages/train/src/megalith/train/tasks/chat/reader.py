@@ -42,7 +42,7 @@ class Question(NamedTuple):
 
 
 class Checks(NamedTuple):
-    """What a run refuses in a file."""
+    """Says which faults in a file a run refuses."""
 
     special_tokens: bool
     """Texts that are full of special tokens' spellings."""
@@ -180,6 +180,7 @@ class ChatReader:
 
 
 def _take_sample(rows: Iterator[EncodedRow]) -> list[EncodedRow]:
+    """Takes the first rows from the iterator, up to a limit on rows and on characters."""
     sample, characters = [], 0
     for row in rows:
         sample.append(row)

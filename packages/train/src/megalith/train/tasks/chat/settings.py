@@ -86,6 +86,7 @@ class ChatFormat(Section):
 
     @model_validator(mode="after")
     def _check_format(self) -> Self:
+        """Refuses columns that conflict, and a prompt template that does not end with the answer."""
         columns, template = self.columns, self.prompt_template
         if columns.messages and (columns.prompt or columns.response or columns.context):
             raise ValueError(
@@ -144,6 +145,7 @@ class ChatData(ChatFormat, TableData):
 
     @model_validator(mode="after")
     def _check_file_lists(self) -> Self:
+        """Refuses two kinds of template at once, lists that do not match, and generation without a metric."""
         if self.prompt_template is not None and self.chat_template is not None:
             raise ValueError("`data.chat_template` and `data.prompt_template` are both set; keep one")
         check_probabilities(self.probabilities, self.train)

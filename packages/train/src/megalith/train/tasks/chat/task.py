@@ -29,7 +29,7 @@ from megalith.train.tasks.shared.training_files import MixedRows, read_training_
 
 
 class ChatTask(Task):
-    """Chat and instruction tuning. The loss is the next-token cross-entropy of each answer and its end token."""
+    """Tunes on chats or instructions. The loss is the next-token cross-entropy of each answer and its end token."""
 
     def open(self) -> None:
         """Prepares the tokenizer and the model, and tokenizes the training files."""
@@ -123,6 +123,7 @@ class ChatTask(Task):
         return with_turn_end(model, tokenizer, turn_end)
 
     def _read_training_file(self, file: str, targets: str | None) -> ChatSet:
+        """Reads, checks and tokenizes one training file, and packs its examples if the settings ask for that."""
         data = self._data
         text.check_length(self._model, self.sample_length, "data.max_length")
         has_accepted_answers = self.resumed is not None and not data.restart
@@ -137,6 +138,7 @@ class ChatTask(Task):
         return chats
 
     def _describe_file(self, chats: ChatSet) -> str:
+        """Returns a line with a training file's columns and its counts of rows, tokens and samples."""
         clauses = [
             f"{chats.file}: columns {', '.join(chats.columns)}",
             f"{chats.rows:,} rows, {chats.cut_rows:,} of them cut to {self.sample_length:,} tokens",

@@ -107,6 +107,7 @@ def _generates(request: TestRequest) -> bool:
 
 
 def _max_length(model: OpenedModel, request: TestRequest) -> int:
+    """Returns the most tokens of a chat, and raises if that exceeds the model's or leaves a prompt no room."""
     limit = model.config.max_positions
     length = request.max_length or max_chat_length(model.config, model.identity)
     if length > limit:

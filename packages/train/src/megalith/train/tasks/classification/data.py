@@ -37,6 +37,7 @@ def open_classified_table(file: str, form: InputFormat, labelled: bool) -> Examp
 
 
 def _usual_text_columns(file: str, form: InputFormat) -> dict[str, Sequence[str]]:
+    """Returns the column names to try for the text and, unless the model takes single texts, for its pair."""
     usual: dict[str, Sequence[str]] = {"text": usual_columns.TEXT, "text_pair": usual_columns.TEXT_PAIR}
     if "text" in form.columns:  # Then the table is not GLUE's, and its names are not guessed.
         usual["text_pair"] = ["text_pair"]
@@ -57,6 +58,7 @@ def _is_qnli(file: str) -> bool:
 
 
 def _read_examples(file: str, table: Table, form: InputFormat) -> Iterator[Example]:
+    """Yields an example for each row. The first rows decide whether lists of labels are 0/1 indicators."""
     label_column = table.names.get("label")
     class_names = _class_names(file, label_column, form) if label_column else {}
     has_rows = has_text = False

@@ -75,6 +75,7 @@ def sorted_classes(seen: Sequence[SeenLabel], classes: Sequence[str], files: str
 
 
 def _without_unlabelled_marks(seen: Sequence[SeenLabel], counts: Mapping[str, int]) -> list[str]:
+    """Returns the classes without the marks that mean "no label", and raises where a mark could be either."""
     classes = list(counts)
     for mark in (mark for mark in NO_LABELS if mark in counts):
         is_unlabelled = is_no_label(mark, counts)

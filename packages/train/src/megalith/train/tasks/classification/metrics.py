@@ -70,6 +70,7 @@ def _class_report(labels: Sequence[str], rows: Sequence[Prediction]) -> ClassRep
 
 
 def _check_metric(head: HeadConfig, metric: MetricConfig) -> None:
+    """Raises if the metric does not suit the head, or has settings that the model's classes make needless."""
     suited = _CLASS_METRICS if head.labels else _CORRELATIONS
     if metric.name not in suited:
         raise unsuited_metric_error(metric, head.kind, suited)
@@ -111,6 +112,7 @@ def _scorer(name: str, options: Mapping[str, Any], classes: Iterable[int]) -> Sc
 def _class_scores(
     labels: Sequence[str], metrics: Mapping[str, Mapping[str, str]], rows: Sequence[Prediction]
 ) -> dict[str, float]:
+    """Returns each metric's scores for predictions of one class each. `metrics` has their options by name."""
     numbers = {label: str(number) for number, label in enumerate(labels)}
     predicted = [numbers[row["pred"]] for row in rows]
     wanted = [numbers[row["label"]] for row in rows]

@@ -48,6 +48,7 @@ class ClassificationData(ClassData):
 
     @model_validator(mode="after")
     def _check_labels(self) -> Self:
+        """Refuses repeated labels, settings for classes in a regression, and two sources of validation rows."""
         check_distinct_labels(self.labels)
         if self.regression and self.labels is not None:
             raise ValueError("`data.labels` names classes, and `data.regression` has none; keep one")

@@ -101,6 +101,7 @@ class TokenDistillation(Objective):
         found: dict[str, Tensor] = {}
 
         def keep(hidden: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor, softmax: Any) -> Tensor:
+            """Stores the teacher's hidden states and output layer in `found`, with unknown tokens masked out."""
             if self._known_tokens is not None:
                 ids = torch.arange(len(matrix), device=matrix.device) + (
                     softmax.part.first_id if softmax.part else 0

@@ -103,6 +103,7 @@ def _unsuited(teacher: OpenedModel, problem: str) -> TrainError:
 
 
 def _check_family(teacher: OpenedModel, student: ModelConfig) -> None:
+    """Raises unless the teacher has the student's family and, in a T5, its decoder start token."""
     if teacher.config.family != student.family:
         raise _unsuited(
             teacher,
@@ -138,6 +139,7 @@ def _check_tokenizer(teacher: OpenedModel, student: ModelConfig, task: Task) -> 
 
 
 def _check_length(teacher: OpenedModel, student: ModelConfig, task: Task) -> None:
+    """Raises if the task's samples can be longer than the teacher can read."""
     shape, limit = task.config.data.sample_shape(student), teacher.config.position_limit
     longest = max(shape.length, shape.target_length if student.family == "t5" else 0)
     if limit is not None and longest > limit:

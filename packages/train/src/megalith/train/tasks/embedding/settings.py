@@ -33,7 +33,7 @@ class EmbeddingData(RetrievalData):
     """Widths to which the vectors may be cut. The loss at each of them is added to that at the full width."""
 
     def check_model(self, model: ModelConfig) -> None:
-        """Also raises for a GPT that is to pool its first token."""
+        """Makes the base class's checks, and raises for a GPT that is to pool its first token."""
         super().check_model(model)
         if self.pooling == "first" and not model.has_encoder:
             raise ValueError(

@@ -44,6 +44,7 @@ def _with_texts(
 
 
 def _write_parquet(file: IO[bytes], chunks: Iterable[tuple[Sequence[str], np.ndarray]], width: int) -> None:
+    """Writes a Parquet table of each text and its fp32 vector, a chunk at a time."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -36,7 +36,7 @@ ClassReport = dict[str, dict[str, float]]
 
 
 class HeadMetrics(NamedTuple):
-    """How a head's predictions are scored. It must be picklable, since `test` sends it to its ranks."""
+    """Says how a head's predictions are scored. It must be picklable, since `test` sends it to its ranks."""
 
     keys: Sequence[str]
     """The scores that a run logs. Higher is better for all."""

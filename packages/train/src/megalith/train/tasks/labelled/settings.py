@@ -80,6 +80,7 @@ class LabelledData(TableData):
 
     @model_validator(mode="after")
     def _check_file_lists(self) -> Self:
+        """Refuses target files where the task takes none, and lists that do not have one entry for each file."""
         for part, files in self.file_lists():
             if not self.takes_target_files:
                 reason = "is for tagging; put the labels in the table"

@@ -17,7 +17,7 @@ _MAX_LABELS = 1 << 19
 
 @dataclass(frozen=True)
 class FileSummary:
-    """What one training file holds, found without keeping it in memory."""
+    """Describes what one training file holds, which is found without keeping the file in memory."""
 
     file: str
     targets: str | None
@@ -80,6 +80,7 @@ def stored_labels(summaries: Sequence[FileSummary]) -> list[str]:
 
 
 def _summarise(processor: Processor, file: str, targets: str | None) -> dict[str, Any]:
+    """Reads the file once, and returns the fields of its `FileSummary` in a form that can be cached."""
     opened, digest = processor.open(file, targets), hashlib.sha256()
     counts, first_places, first_keys = Counter[str](), dict[str, str](), dict[str, float]()
     rows, most_texts, example, has_lists = 0, 0, None, False

@@ -105,6 +105,7 @@ def _open_headerless(
 def _read_rows(
     file: str, columns: Mapping[str, Column], unread: UnreadColumns, *, has_header: bool
 ) -> Iterator[Row]:
+    """Yields each row's place and its cells by role, after checking that no unread column changes its meaning."""
     all_columns = {**columns, **unread.columns}
     for row in read_table(file, list(all_columns.values()), header=has_header):
         place, cells = f"{file}, {row.place}", dict(zip(all_columns, row.values, strict=True))

@@ -215,6 +215,7 @@ class LabelledTask(Task):
         return DataFile(summary.file, f"{summary.rows - len(held):,} rows", digest)
 
     def _tokenize(self, summary: FileSummary) -> Records:
+        """Returns a training file's tokenized rows, from the cache if it has them for these settings."""
         processor, model, head = self.processor, self.processor.model, self.processor.head
         own_settings = self._data.model_dump(include=self.training_row_fields)
         token_template = type(model), getattr(model, "token_types", 0)
@@ -293,6 +294,7 @@ class LabelledTask(Task):
         return reports
 
     def _evaluation(self, scored: ScoredSet, examples: list[Example] | None = None) -> Evaluation:
+        """Returns the evaluation of a file, or of the given examples, and reports its warnings and long texts."""
         evaluation = self.evaluation_of(
             scored, examples or self.processor.read_labelled(scored.file, scored.targets)
         )

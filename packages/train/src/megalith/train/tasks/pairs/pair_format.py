@@ -191,6 +191,7 @@ def _fill(template: str, cells: Iterator[Any], place: str) -> str:
     """Returns the template with each of its columns replaced by the next of the cells."""
 
     def replacement(match: re.Match[str]) -> str:
+        """Returns a placeholder's cell, rounded if the template says so, or the brace that a doubled one means."""
         column, decimals = match.groups()
         if column is None:
             return match[0][0]

@@ -70,6 +70,7 @@ class PairEncoder:
         longest = max(self.prompts.max_length or 0, self.prompts.max_new_tokens)
 
         def write_samples(writer: RecordWriter) -> dict[str, int]:
+            """Tokenizes the pairs into records, and returns how many sources and targets were cut."""
             cuts = Counter[str]()
             for chunk in chunks(nonblank_pairs(source_file, target_file, form), lambda pair: pair):
                 sources = [without_middle(source, longest) for source, _ in chunk]

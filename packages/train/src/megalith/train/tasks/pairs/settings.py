@@ -136,6 +136,7 @@ class PairData(TableData):
 
     @model_validator(mode="after")
     def _check_file_lists(self) -> Self:
+        """Refuses a set that is neither tables nor pairs of text files, and lists whose lengths do not match."""
         for part, files in self.file_lists():
             has_only_tables = files.files and not (files.sources or files.targets)
             has_only_text_files = files.sources and files.targets and not files.files
@@ -152,6 +153,7 @@ class PairData(TableData):
 
     @model_validator(mode="after")
     def _check_table_settings(self) -> Self:
+        """Refuses settings for tables beside text files, and both a column and a template for one side."""
         sets = self.all_sets()
         has_table = any(
             target is None or table_format(source) or table_format(target) for source, target in sets

@@ -33,6 +33,8 @@ logger = logging.getLogger("megalith.train")
 
 
 class _PairRows(MixedRows):
+    """The mixed training rows of pairs, which also tell a resumed run if its samples have changed."""
+
     has_blank_pairs = False
 
     def settle(self, progress: Progress, earlier: Checkpoint | None, total_samples: int) -> None:
@@ -42,7 +44,7 @@ class _PairRows(MixedRows):
 
 
 class PairTask(Task):
-    """Sequence-to-sequence fine-tuning. The loss is the cross-entropy of each target's tokens and its EOS."""
+    """Fine-tunes a sequence-to-sequence model. The loss is the cross-entropy of each target's tokens and its EOS."""
 
     tokenizer: Tokenizer
 
@@ -139,6 +141,7 @@ class PairTask(Task):
         return samples
 
     def _evaluation(self, scored: ScoredSet) -> Evaluation:
+        """Reads and tokenizes a set of pairs, and returns an evaluation that scores the generated targets."""
         settings: ScoredPairs = scored.settings
         files = settings.with_defaults_from(self._data.train)
         encoder, scorer = self._encoder(files), scored.scorer()
@@ -176,6 +179,7 @@ class PairTask(Task):
 
 
 def _warn_unless_wrapped_like_google(files: PairFiles) -> None:
+    """Warns unless inputs have a final EOS and no BOS, as Google's T5 was trained."""
     fixes = [
         f"`data.train.{field}`={wanted}"
         for field, wanted in (("add_eos", True), ("add_bos", False))

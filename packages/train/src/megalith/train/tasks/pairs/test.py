@@ -74,6 +74,7 @@ class PairTest(TestJob):
 
 
 def _encoder(model: OpenedModel, source_length: int, max_new_tokens: int) -> PairEncoder:
+    """Returns the encoder of test pairs for these lengths. Raises if the start token or the EOS is missing."""
     start_id = getattr(model.config, "decoder_start_id", None)
     if model.tokenizer.eos_id is None or start_id is None:
         raise TrainError(

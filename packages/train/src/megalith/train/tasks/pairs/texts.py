@@ -27,7 +27,7 @@ def nonblank_pairs(source_file: str, target_file: str | None, form: PairFormat) 
 
 @dataclass(frozen=True)
 class PairTexts:
-    """All pairs of a set that is scored, in memory. Those that are blank on both sides are left out."""
+    """Holds all pairs of a scored set in memory. Those that are blank on both sides are left out."""
 
     target_file: str
     sources: list[str]
@@ -59,7 +59,7 @@ class PairTexts:
 
 @dataclass(frozen=True)
 class PairSummary:
-    """What a set of training pairs holds, found before it is tokenized and without keeping it in memory."""
+    """Describes a set of training pairs before it is tokenized, without keeping it in memory."""
 
     source_file: str
     target_file: str | None
@@ -102,6 +102,7 @@ class PairSummary:
 def _summarise(
     source_file: str, target_file: str | None, form: PairFormat, tokenizer: Tokenizer, allow_special: bool
 ) -> dict[str, Any]:
+    """Reads the pairs twice, and returns the fields of their `PairSummary` in a form that can be cached."""
     digest, unspellable = hashlib.sha256(), Counter[str]()
     line_count = pair_count = unspellable_targets = 0
     for chunk in chunks(_stripped_pairs(source_file, target_file, form), lambda pair: pair):

@@ -47,6 +47,7 @@ def fit_tokenizer(
 
 
 def _refuse_unspellable(summary: PairSummary, is_resumed: bool) -> None:
+    """Raises if too many targets have characters that the tokenizer cannot produce."""
     if summary.unspellable_targets <= MAX_LOSSY_SHARE * summary.pairs:
         return
     characters = " ".join(summary.unspellable[:_CHARACTERS_SHOWN])

@@ -36,7 +36,7 @@ class AnswerEncoder(ComparisonEncoder):
 
 
 class _Segment(NamedTuple):
-    """Consecutive input tokens of a sequence, with the next token of each as its label if that is an answer's."""
+    """A span of a sequence's input tokens. Each one's label is the next token, if that belongs to an answer."""
 
     tokens: np.ndarray
     labels: np.ndarray

@@ -23,14 +23,14 @@ _FEW_PAIRS = 256
 
 
 class PreferenceTask(ComparisonTask):
-    """DPO, IPO and SimPO. The reference is the model that the run started from, even after a resume."""
+    """Trains by DPO, IPO or SimPO. The reference is the model that the run started from, even after a resume."""
 
     encoder_class = AnswerEncoder
     data: PreferenceData
     objective: PreferenceObjective
 
     def open(self) -> None:
-        """Also takes over the reference that the resumed checkpoint has."""
+        """Opens the data and the model, and takes over the reference from a resumed checkpoint."""
         self._reference = Reference(self.config, self.resumed)
         super().open()
 

@@ -26,6 +26,8 @@ _SPLIT_COLUMNS = ("context", "continuation")
 
 
 class _Passage(NamedTuple):
+    """A text that is split before its last word."""
+
     context: str
     ending: str
     """The last word, with the space before it."""
@@ -64,6 +66,7 @@ class LastWordTest(TestJob):
         """Returns the accuracy, the perplexity of the last words, and the word that the model gives each passage."""
 
         def guesses_and_losses(numbers: np.ndarray) -> list[tuple[list[int], float]]:
+            """Returns, for each of these passages, the likeliest tokens at its last word and that word's loss."""
             rows = [self._rows[number] for number in numbers]
             inputs, _ = runner.prepare(next_token_batch(rows))
             logits = runner.model.predict(inputs).float()
@@ -123,6 +126,7 @@ def _read_split_passages(file: str, request: TestRequest) -> Iterator[_Passage]:
 
 
 def _split_last_words(file: str, texts: list[str]) -> Iterator[_Passage]:
+    """Yields each text split before its last word. Blank texts are skipped, and a single word raises."""
     for number, text in enumerate(map(str.rstrip, texts), 1):
         parts = text.rsplit(None, 1)
         if len(parts) == 1:

@@ -70,6 +70,7 @@ class MaskedTokenTest(TestJob):
         return TestResult(scores | {"total": int(total), "documents": self._documents})
 
     def _batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns these windows as a padded batch, between CLS and SEP, with labels only at the masked tokens."""
         windows = [self._windows[row] for row in rows]
         lengths = np.array([len(ids) + 2 for ids, _ in windows])
         tokens = np.zeros((len(rows), lengths.max()), np.int64)

@@ -70,6 +70,7 @@ class MaskFilling(PredictJob):
         ]
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Returns each text's prompt. Raises if one is too long, or if no text has a mask."""
         check_plain_texts(texts)
         tokenizer, form = self.model.tokenizer, self.model.prompts
         encoded = tokenizer.encode_batch(texts, allow_special=True)
@@ -84,6 +85,7 @@ class MaskFilling(PredictJob):
         return build_prompts(encoded, form, tokenizer)
 
     def _fill(self, text: str, prompt: list[int], guesses: list[int]) -> str:
+        """Returns the text with each mask replaced by the token that the model guessed there."""
         tokenizer = self.model.tokenizer
         words = [
             tokenizer.decode([guesses[position]], skip_special=False).strip().removeprefix("##")

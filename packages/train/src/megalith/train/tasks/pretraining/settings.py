@@ -50,6 +50,7 @@ class FimConfig(Section):
 
     @model_validator(mode="after")
     def _check_tokens(self) -> Self:
+        """Refuses a fragment rate without a split token, and sentinel tokens that are not all different."""
         if self.split_token is None:
             self.refuse_changed("data.fim", ("fragment_rate",), "needs `data.fim.split_token` too")
         if len({self.prefix_token, self.middle_token, self.suffix_token}) < 3:
@@ -181,6 +182,7 @@ class IndexedData(TaskData):
 
     @model_validator(mode="after")
     def _check_datasets(self) -> Self:
+        """Refuses datasets beside mock data, bad weights, and phases whose lengths are missing or needless."""
         if self.mock:
             names = ("prefixes", "phases", "validation_prefixes", "test_prefixes")
             self.refuse_changed("data", names, "cannot be combined with `data.mock`; keep one")

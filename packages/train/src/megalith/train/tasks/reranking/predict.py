@@ -38,6 +38,7 @@ class RerankingPrediction(PredictJob):
 
 
 def _example(value: Any, number: int) -> Query | ScoredPair:
+    """Returns an input as a pair of texts or as a query with its documents, and raises if it is neither."""
     match value:
         case [str(query), str(document)]:
             return ScoredPair((query, document), 0, f"input {number}")

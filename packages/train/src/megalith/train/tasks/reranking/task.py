@@ -74,7 +74,7 @@ class RerankingEvaluation(RetrievalEvaluation):
 
 
 class RerankingTask(RetrievalTask):
-    """Each pair of a query and a document is a sample, whose label is 1 for a positive and 0 for a negative."""
+    """Trains a reranker on pairs of a query and a document. A positive's label is 1, and a negative's 0."""
 
     def with_head(self, model: ModelConfig) -> ModelConfig:
         """Returns the model with its own head for one number, or a new one, marked as a reranker's."""

@@ -24,7 +24,7 @@ class Query(NamedTuple):
 
 
 class ScoredPair(NamedTuple):
-    """Two texts, and how similar they are."""
+    """A pair of texts, with how similar they are."""
 
     texts: tuple[str, str]
     score: float
@@ -101,6 +101,7 @@ def _text(cell: Any, place: str, role: str) -> str:
 
 
 def _score(cell: Any, place: str, layout: Layout, choice: ColumnChoice) -> float:
+    """Returns a cell as a number, where true is 1 and false is 0. Raises on anything else."""
     label = label_name(cell)
     score = {"true": 1.0, "false": 0.0}.get(label.casefold(), number_in(label))
     if score is None:

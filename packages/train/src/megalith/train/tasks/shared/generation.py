@@ -39,6 +39,7 @@ def generate_all(
     count = runner.counter(len(prompts))
 
     def generate_share(rows: np.ndarray) -> list[Completion]:
+        """Generates the completions of these prompts, which are this rank's share."""
         return complete(
             runner.model,
             [prompts[row] for row in rows],

@@ -13,7 +13,7 @@ from megalith.train.tasks.shared.generation_scoring import score_directions
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationSet:
-    """What to generate and how to score it. The three lists have an entry for each evaluated row, in order."""
+    """Says what to generate and how to score it. The three lists have an entry for each evaluated row, in order."""
 
     prompts: Sequence[Sequence[int]]
     inputs: Sequence[str]
@@ -46,6 +46,7 @@ class GenerationEvaluation(Evaluation):
         return runner.once(lambda: self._score_outputs(outputs))
 
     def _score_outputs(self, outputs: Sequence[Sequence[int]]) -> dict[str, float]:
+        """Decodes the generated ids, writes the predictions file if there is one, and returns the scores."""
         generation, scorer = self._generation, self._generation.scorer
         predictions = [generation.decode(ids).strip() for ids in outputs]
         if generation.predictions_file:

@@ -83,6 +83,7 @@ def _kind_of(key: str, kinds: Sequence[ColumnKind]) -> ColumnKind | None:
 
 
 def _matters(kind: ColumnKind, cell: Any, place: str, texts: Sequence[str]) -> bool:
+    """Returns whether an unread cell would change the row: a weight other than 1, a false flag, or new text."""
     if kind is _WEIGHTS:
         return label_name(cell) not in ("", "1")
     if kind.only_when_false:

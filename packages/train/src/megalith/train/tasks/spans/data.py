@@ -37,6 +37,7 @@ def open_questions(file: str, form: InputFormat, labelled: bool) -> ExampleFile:
 
 
 def _squad_rows(file: str, labelled: bool) -> Iterator[Row]:
+    """Yields the place and the cells of each question in a SQuAD file."""
     for row in read_squad(file):
         place, cells = f"{file}, {row.place}", dict(zip((*ROLES, "id"), row.values, strict=True))
         if labelled and cells["answers"] is None:
@@ -47,6 +48,7 @@ def _squad_rows(file: str, labelled: bool) -> Iterator[Row]:
 
 
 def _example(place: str, cells: dict[str, Any], labelled: bool) -> Example:
+    """Returns a row's question and context, with its answers if the file is labelled."""
     question = text_of(cells["question"], place, "question")
     context = text_of(cells["context"], place, "context")
     if not labelled:

@@ -29,6 +29,7 @@ def _check_metric(metric: MetricConfig) -> None:
 
 
 def _scores(scorer: Scorer, rows: Sequence[Prediction]) -> dict[str, float]:
+    """Returns SQuAD's scores, with those at the best threshold if the rows have no-answer scores."""
     for_threshold = {}
     if "no_answer_score" in rows[0]:
         for_threshold["no_answer_scores"] = [row["no_answer_score"] for row in rows]

@@ -38,6 +38,8 @@ _ABSENT = "{count} answer(s) are not in their context; the first is in {place}."
 
 
 class _Context(NamedTuple):
+    """A tokenized context."""
+
     ids: list[int]
     offsets: np.ndarray
     """[tokens, 2]: the characters at which each token starts and ends."""
@@ -150,6 +152,7 @@ class SpanProcessor(Processor):
         return spans
 
     def _locate_first_answer(self, example: Example, warnings: Warnings) -> range | None:
+        """Returns the characters of the first answer that is found in the context, or None if none is."""
         context = example.texts[1]
         for answer in example.label or ():
             if span := locate(answer, context):
@@ -207,6 +210,7 @@ class SpanProcessor(Processor):
         return row | {"pred": "", "start": None} if margin > threshold else row
 
     def _best_span(self, logits: np.ndarray, window: _Window) -> _Span:
+        """Returns the window's span whose start and end logits have the highest sum, with its characters."""
         size = len(window.offsets)
         if not size:
             return _Span(-math.inf, 0, 0)

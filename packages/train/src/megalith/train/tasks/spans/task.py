@@ -11,7 +11,7 @@ from megalith.train.tasks.spans.processor import UNANSWERED, SpanProcessor, allo
 
 
 class SpanTask(LabelledTask):
-    """Extractive question answering. The loss is the cross-entropy of the answer's first and last position."""
+    """Trains extractive question answering. The loss is the cross-entropy of the answer's first and last position."""
 
     processor_class = SpanProcessor
     row_count_fields = ("data.max_length", "data.stride", "data.max_question_length")

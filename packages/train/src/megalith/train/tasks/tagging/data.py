@@ -72,6 +72,7 @@ def _is_table(file: str, form: InputFormat, roles: Sequence[str]) -> bool:
 
 
 def _open_table(file: str, form: InputFormat, roles: Sequence[str], labelled: bool) -> ExampleFile:
+    """Opens a table whose rows have a list of words and, if it is labelled, a list of their tags."""
     table = open_table(file, form, {role: _USUAL_COLUMNS[role] for role in roles})
     if not labelled:
         inputs = [_words_or_text(cells["tokens"], place) for place, cells in table.rows]
@@ -121,6 +122,7 @@ def _examples(
 
 
 def _tags_of(place: str, words: Sequence[str], cells: Sequence[Any]) -> tuple[str, ...]:
+    """Returns a sentence's tags as names, and raises unless each word has one."""
     if len(words) != len(cells):
         raise TrainError(
             f"{place}: there are {len(words):,} words and {len(cells):,} tags. Give each word one tag."

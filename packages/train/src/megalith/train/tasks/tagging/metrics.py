@@ -32,6 +32,7 @@ def _word_report(rows: Sequence[Prediction]) -> ClassReport:
 
 
 def _entity_scores(rows: Sequence[Prediction]) -> dict[str, float]:
+    """Returns F1, precision and recall over entities, their number, and the accuracy over words."""
     scores = Scorer("entity_f1").score([row["pred"] for row in rows], [row["label"] for row in rows])
     return {
         "f1": scores["entity_f1"],
@@ -43,6 +44,7 @@ def _entity_scores(rows: Sequence[Prediction]) -> dict[str, float]:
 
 
 def _word_scores(rows: Sequence[Prediction]) -> dict[str, float]:
+    """Returns the accuracy and the macro F1 of the words' tags."""
     predicted = [tag for row in rows for tag in row["pred"]]
     wanted = [tag for row in rows for tag in row["label"]]
     numbers = {tag: str(number) for number, tag in enumerate(sorted({*predicted, *wanted}))}

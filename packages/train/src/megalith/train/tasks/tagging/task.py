@@ -22,7 +22,7 @@ _FEW_SENTENCES = 10
 
 
 class TaggingTask(LabelledTask):
-    """Token classification. The loss is the cross-entropy of each token that has a tag."""
+    """Trains token classification. The loss is the cross-entropy of each token that has a tag."""
 
     processor_class = TaggingProcessor
     row_count_fields = ("data.max_length",)

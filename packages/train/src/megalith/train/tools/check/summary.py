@@ -113,6 +113,7 @@ def _mirror(config: RunConfig) -> str:
 
 
 def _tokenizer(review: Review) -> str | None:
+    """Returns a line that describes the run's tokenizer, or None if there is nothing to say."""
     if tokenizer := review.task.tokenizer:
         return (
             f"{tokenizer.algorithm} with {tokenizer.vocab_size:,} tokens; {review.task.tokenizer_evidence()}"

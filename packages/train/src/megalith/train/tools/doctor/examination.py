@@ -1,4 +1,4 @@
-"""What one rank finds out about its machine, its device and its links."""
+"""Measures one rank's machine, device and links for `megalith doctor`."""
 
 import math
 import os
@@ -26,6 +26,8 @@ _SUMS = 5
 
 
 class Findings(NamedTuple):
+    """Holds what one rank has found out about its software, its device and its links."""
+
     host: str
     versions: str
     card: str
@@ -40,6 +42,8 @@ class Findings(NamedTuple):
 
 
 class Examination(NamedTuple):
+    """Holds the findings of all ranks, and what concerns the job as a whole."""
+
     ranks: list[Findings]
     ranks_per_node: int
     idle_gpus: int
@@ -47,7 +51,7 @@ class Examination(NamedTuple):
 
 
 def examine(devices: Devices, folder: Path | None, timeout: float) -> Examination:
-    """Every rank must call this. Only rank 0's result is sure to be shown, but all get the same."""
+    """Runs the checks on this rank, and returns the findings of all ranks. Every rank must call this."""
     with join_world(devices.kind, timeout_seconds=timeout) as world:
         folder_problem = _folder_problem(folder, world) if folder else None
         device, missing = world.device, missing_tool(devices.kind)
@@ -91,7 +95,10 @@ def _describe_card(device: torch.device) -> str:
 
 
 def _folder_problem(folder: Path, world: World) -> str | None:
-    """A folder that does not exist yet is judged by its nearest parent that does, so that none is left behind."""
+    """Returns why the ranks cannot share the folder, or None if they can. Every rank must call this.
+
+    A folder that does not exist yet is judged by its nearest parent that does, so that none is left behind.
+    """
     places = (folder.absolute(), *folder.absolute().parents)
     depth = world.side_channel.from_first(lambda: next(n for n, place in enumerate(places) if place.exists()))
     try:
@@ -104,7 +111,7 @@ def _folder_problem(folder: Path, world: World) -> str | None:
 
 
 def _time_products(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of many, so that a passing disturbance does not count."""
+    """Returns the FLOP/s of a matrix product: the best of many, so that a passing disturbance does not count."""
     side = _SIZES[device.type][0]
     matrix = torch.rand(side, side, device=device, dtype=dtype)
     best, deadline = math.inf, None

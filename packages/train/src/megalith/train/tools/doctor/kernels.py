@@ -23,7 +23,7 @@ WRONG = "gives wrong values"
 
 
 def try_attention(device: torch.device, dtype: torch.dtype, compiles: bool) -> dict[str, str | None]:
-    """For each kernel, what is wrong with it, or None."""
+    """Runs each attention kernel, and returns by its name what is wrong with it, or None."""
     on_gpu = device.type == "cuda"
     names = _BACKENDS if on_gpu else ("flash", "math")
     kernels: dict[str, _Attention] = {name: partial(_with_backend, _BACKENDS[name]) for name in names}

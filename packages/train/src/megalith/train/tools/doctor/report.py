@@ -1,4 +1,4 @@
-"""The ranks' findings in words, with what to do about each failure."""
+"""Puts the ranks' findings into words, with what to do about each failure."""
 
 import textwrap
 from collections import defaultdict
@@ -22,6 +22,8 @@ _OPTIONS = {"`hardware.devices`": "--devices", "`hardware.nodes`": "--nodes"}
 
 
 class Diagnosis(NamedTuple):
+    """The report of `megalith doctor`, and the failures in it."""
+
     text: str
     failures: list[str]
     is_mine_to_show: bool
@@ -29,6 +31,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(folder: Path | None, devices: int | None, nodes: int, timeout: float) -> Diagnosis:
+    """Starts the ranks, examines each, and returns the report. A failure to start is reported too."""
     try:
         chosen = choose_devices(HardwareConfig(devices=devices, nodes=nodes))
         found = chosen.run(examine, chosen, folder, timeout, wait_seconds=timeout)
@@ -55,6 +58,7 @@ def diagnose(folder: Path | None, devices: int | None, nodes: int, timeout: floa
 
 
 def _page(sections: dict[str, list[str]], failures: list[str], warnings: list[str]) -> str:
+    """Returns the report's text: each section that has lines, and then the warnings and failures."""
     sections = sections | {
         "Warnings": warnings,
         "Failures": [text[:1].upper() + text[1:] for text in failures],
@@ -68,7 +72,7 @@ def _page(sections: dict[str, list[str]], failures: list[str], warnings: list[st
 
 
 def _by_value(values: Iterable[str]) -> list[str]:
-    """Each different value once, with its ranks unless all have it."""
+    """Returns a line for each different value, with the ranks that have it unless all do."""
     holders = defaultdict(list)
     for rank, value in enumerate(values):
         holders[value].append(rank)
@@ -89,6 +93,7 @@ def _describe_attention(rank: Findings) -> str:
 
 
 def _speeds(ranks: list[Findings]) -> list[str]:
+    """Returns the lines of a table with each rank's speed of matrix products and of all-reduces."""
     rows = [
         [
             "Rank",
@@ -105,6 +110,7 @@ def _speeds(ranks: list[Findings]) -> list[str]:
 
 
 def _failures(found: Examination, device_type: str) -> Iterator[str]:
+    """Yields a message for each fault: an unshared folder, mixed versions, wrong results, or a slow rank or link."""
     ranks = found.ranks
     if found.folder_problem:
         yield found.folder_problem
@@ -133,6 +139,7 @@ def _failures(found: Examination, device_type: str) -> Iterator[str]:
 
 
 def _warnings(found: Examination, device_type: str) -> Iterator[str]:
+    """Yields a message for each thing that would slow a GPU run: no compiler, idle GPUs, or too few cores."""
     if device_type != "cuda":
         return
     if any(rank.missing_tool or rank.attention.get("compiled") for rank in found.ranks):

@@ -33,12 +33,12 @@ class Placement:
 
     @property
     def replicas(self) -> int:
-        """The number of ranks that have the same weights, or shard them among themselves."""
+        """Returns the number of ranks that have the same weights, or shard them among themselves."""
         return self.data_ranks * self.parallel.context
 
     @property
     def samples(self) -> float:
-        """How many samples' worth of a micro-batch's tokens one rank holds."""
+        """Returns how many samples' worth of a micro-batch's tokens one rank holds."""
         return self.batch.micro_size / self.parallel.context
 
     @property
@@ -52,7 +52,7 @@ class Placement:
 
     @property
     def shard_ranks(self) -> int:
-        """The number of ranks among which the weights outside the experts are sharded."""
+        """Returns the number of ranks among which the weights outside the experts are sharded."""
         if self.parallel.sharding == "none":
             return 1
         return math.gcd(shard_limit(self.parallel, self.ranks_per_node) or 0, self.replicas)

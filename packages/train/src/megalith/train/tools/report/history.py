@@ -52,6 +52,7 @@ class History:
         self._read(metrics)
 
     def _read(self, metrics: Path) -> None:
+        """Adds every row of metrics.jsonl. Damaged rows are left out with a warning, and a file without rows raises."""
         torn = []
         with metrics.open("rb") as file:
             for number, line in enumerate(iter(lambda: file.readline(_LONGEST_ROW), b""), 1):
@@ -66,6 +67,7 @@ class History:
             logger.warning(f"{metrics}: left out {len(torn):,} damaged row(s), the first at line {torn[0]}.")
 
     def _add(self, row: dict[str, Any]) -> None:
+        """Adds a row's finite values to their curves, and notes its experts' loads and whether it was skipped."""
         step = int(row["step"])
         numbers = {
             name: value

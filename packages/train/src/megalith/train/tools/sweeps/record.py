@@ -84,6 +84,7 @@ class Sweep:
         return -value if self.higher_is_better else value
 
     def __str__(self) -> str:
+        """Returns a table of the members' settings and results, best first."""
         ranked = [self.outcomes[name] for name in sorted(self.outcomes, key=self._sort_key)]
         columns = dict.fromkeys(name for outcome in ranked for name in outcome.results)
         by_values = {tuple(one.results.get(name) for one in ranked): name for name in reversed(columns)}

@@ -72,6 +72,7 @@ def sweep(settings: Arguments, *, owns_process: bool = False) -> Sweep:
 
 
 def _refuse_launcher(config: RunConfig) -> None:
+    """Raises if the sweep was started by a launcher, or asks for several nodes."""
     from megalith.parallel import launcher_ranks, this_node
 
     if config.hardware.nodes > 1 or launcher_ranks() or this_node():

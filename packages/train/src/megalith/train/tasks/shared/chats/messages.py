@@ -89,6 +89,7 @@ def _is_surely_a_message(turn: Any) -> bool:
 
 
 def _message(turn: dict[str, Any], masked: Sequence[str], where: str) -> Message:
+    """Converts one turn to transformers' form: its role, content, tool calls, reasoning and any weight of 0."""
     fields = {str(key).casefold(): item for key, item in turn.items() if item is not None}
     speaker = str(fields.pop("role", None) or fields.pop("from", "")).strip().casefold()
     role = _role_of(speaker, masked, where)
@@ -123,6 +124,7 @@ def _message(turn: dict[str, Any], masked: Sequence[str], where: str) -> Message
 
 
 def _role_of(speaker: str, masked: Sequence[str], where: str) -> str:
+    """Returns a speaker's standard role. If `masked` names speakers, they are users and the rest assistants."""
     role = ROLES.get(speaker, speaker)
     if masked and role and role != "system":
         role = "user" if speaker in masked else "assistant"

@@ -87,6 +87,7 @@ class ChatTable:
             yield f"{self._file}, {row.place}", dict(zip(columns, row.values, strict=True))
 
     def _conversation(self, where: str, cells: dict[str, Any]) -> Conversation:
+        """Builds a row's conversation from its messages, or else from its history, prompt and response."""
         if "messages" in cells:
             messages = messages_in(cells["messages"], where, cells.get("mask"))
             is_unanswered = messages and messages[-1]["role"] != "assistant"
@@ -154,6 +155,7 @@ def add_system_message(messages: list[Message], system: str) -> None:
 
 
 def _check_answers(messages: Sequence[Message], where: str) -> None:
+    """Raises if the chat has no answer, or an empty one."""
     answers = [messages[turn] for turn in answer_turns(messages)]
     if not answers:
         raise TrainError(

@@ -47,6 +47,7 @@ def with_turn_end(model: ModelConfig, tokenizer: Tokenizer, turn_end: int | None
 
 
 def _with_template(tokenizer: Tokenizer, file: str, resumed: Checkpoint | None) -> Tokenizer:
+    """Returns the tokenizer with the Jinja chat template in `file`. A resumed run can do without the file."""
     try:
         template = Path(file).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
@@ -64,6 +65,7 @@ def _with_template(tokenizer: Tokenizer, file: str, resumed: Checkpoint | None) 
 
 
 def _refuse_markers_as_text(tokenizer: Tokenizer) -> None:
+    """Raises if the template puts markers in the answers that the tokenizer has no tokens for."""
     if markers := Chat(tokenizer).markers_in_answers:
         raise TrainError(
             f"the chat template writes {' and '.join(markers)} in every answer, but the tokenizer has no such "

@@ -87,6 +87,7 @@ class ComparisonEncoder:
         return [one.select(np.r_[kept, prompt : len(one.ids)][:limit]) for one in sequences]
 
     def _render(self, row: Comparison, answer: list[dict[str, object]]) -> RenderedChat:
+        """Renders the prompt with one answer by the chat template, so that only that answer is trained."""
         prompt = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in row.prompt]
         texts = self.chats.render(Conversation(row.where, prompt + answer, row.tools), self.max_length)
         if len(texts) != 1:

@@ -23,7 +23,7 @@ Baseline = Callable[[ComparisonSet, np.ndarray], np.ndarray]
 
 
 class PairValues(NamedTuple):
-    """What a loss makes of each pair."""
+    """Holds the rewards and the losses of some pairs."""
 
     rewards: Tensor
     """[pairs, 2], of the chosen answer and of the rejected one."""

@@ -112,7 +112,7 @@ class ComparisonData(ComparisonFormat, TableData):
         }
 
     def check_model(self, model: ModelConfig) -> None:
-        """Also refuses a z-loss, which only the next-token loss has."""
+        """Makes the base class's checks, and refuses a z-loss, which only the next-token loss has."""
         super().check_model(model)
         if model.z_loss:
             raise ValueError(f"`model.z_loss` means nothing to {self.kind} data; remove it")
