@@ -68,7 +68,7 @@ class Callbacks:
                     getattr(callback, hook)(self._run, *arguments)
 
     def show(self, hook: str, row: Row) -> None:
-        """Calls `hook` with a row of metrics, to which the callbacks may add numbers. Raises if they add anything else."""
+        """Calls `hook` with a row of metrics, to which the callbacks may add numbers, but nothing else."""
         known = set(row)
         self.call(hook, row)
         for name in row.keys() - known:

@@ -30,7 +30,7 @@ def _keep_freed_memory() -> None:
 
 
 def _keep_few_kernels() -> None:
-    """Limits the caches in which oneDNN and torch each keep a kernel for the last 1,024 shapes of product.
+    """Shrinks the caches of oneDNN and torch, which by default keep a kernel for each of the last 1,024 shapes.
 
     Without padding most steps bring new shapes, and each kept kernel strands a megabyte or more of the heap.
     """
