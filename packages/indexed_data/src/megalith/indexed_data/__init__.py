@@ -6,7 +6,7 @@ from megalith.indexed_data.duplicates.documents import Documents, find_leaks
 from megalith.indexed_data.duplicates.ngrams import count_ngrams_found
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.hdf5.folder import Hdf5Samples, shard_records, write_hdf5
-from megalith.indexed_data.indexed.cache import user_cache
+from megalith.indexed_data.indexed.cache import MANY_SHARDS, build_each, user_cache
 from megalith.indexed_data.indexed.dataset import IndexedDataset
 from megalith.indexed_data.indexed.finding import find_datasets
 from megalith.indexed_data.indexed.records import Records, RecordWriter, cached_records
@@ -52,6 +52,7 @@ from megalith.indexed_data.storage.urls import Url, check_no_credentials, is_url
 from megalith.indexed_data.tools import inspect_dataset, merge_datasets, tokenizer_records, verify_dataset
 
 __all__ = [
+    "MANY_SHARDS",
     "BertSamples",
     "Blend",
     "BlendPhase",
@@ -79,6 +80,7 @@ __all__ = [
     "Url",
     "Vocabulary",
     "blend_requests",
+    "build_each",
     "cached_records",
     "check_no_credentials",
     "class_names",

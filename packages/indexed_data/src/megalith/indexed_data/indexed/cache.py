@@ -5,8 +5,9 @@ import json
 import logging
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,7 +20,10 @@ logger = logging.getLogger(__name__)
 
 _VERSION = 1  # Part of every key, so that releases which build different indices never share them.
 
+MANY_SHARDS = 16
+
 Arrays = dict[str, np.ndarray]
+T = TypeVar("T")
 
 
 class CachedArrays:
@@ -45,11 +49,13 @@ def cached(
     key: Mapping[str, object],
     cache_dir: StrPath | None,
     beside: Path | None,
+    smallest: int = 0,
 ) -> CachedArrays:
     """Returns the arrays that `build` returns, from the cache if they are there. `key` must decide them.
 
     Without a `cache_dir` they are kept in the folder `beside`, or failing that in the user's cache.
     Processes may build at the same time: the first to finish wins, and the others use its files.
+    Arrays of fewer than `smallest` bytes are not stored.
     """
     description = json.dumps({"version": _VERSION, **key}, sort_keys=True, default=repr)
     name = f"{label}-{hashlib.sha256(description.encode()).hexdigest()[:20]}"
@@ -63,6 +69,8 @@ def cached(
             continue
 
     arrays = dict(zip(names, build(), strict=True))
+    if sum(array.nbytes for array in arrays.values()) < smallest:
+        return CachedArrays(arrays, None)
     for folder in folders:
         try:
             _store(folder / name, arrays, description)
@@ -73,6 +81,14 @@ def cached(
         raise DataError(f"{problem} Choose a `cache_dir` that can be written to.")
     logger.warning("%s They will be built again at each start.", problem)
     return CachedArrays(arrays, None)
+
+
+def build_each(builders: Sequence[Callable[[], T]]) -> list[T]:
+    """Returns what each function builds. Those of many shards run on several threads, since they wait for the disk."""
+    if len(builders) <= MANY_SHARDS:
+        return [build() for build in builders]
+    with ThreadPoolExecutor(MANY_SHARDS) as threads:
+        return list(threads.map(lambda build: build(), builders))
 
 
 def _default_folders(beside: Path | None) -> list[Path]:

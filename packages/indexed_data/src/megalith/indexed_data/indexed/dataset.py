@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.indexed.cache import CachedArrays
+from megalith.indexed_data.indexed.cache import MANY_SHARDS, CachedArrays, cached
 from megalith.indexed_data.indexed.dataset_files import DatasetFiles
 from megalith.indexed_data.indexed.finding import find_prefix
 from megalith.indexed_data.indexed.index_file import REMAKE_ADVICE, check_index, read_index
@@ -21,7 +22,9 @@ from megalith.indexed_data.storage.object_cache import ObjectCache
 CUT_ARRAYS = ("lengths", "offsets", "document_index")
 _FORMAT_OF_IMPL = {"infer": None, "mmap": "mmap", "lazy": "lazy", "cached": "lazy"}
 STARTUP_TOKENS = 1 << 22  # How many ids a source checks when it is made.
-_REMOTE_STARTUP_TOKENS = 1 << 16
+_REMOTE_STARTUP_TOKENS, _FEWEST_STARTUP_TOKENS = 1 << 16, 1 << 12
+# Reading and writing a cache entry takes longer than building a small index, which matters among many shards.
+_SMALLEST_CACHED_BYTES = 1 << 16
 
 
 class IndexedDataset:
@@ -48,8 +51,8 @@ class IndexedDataset:
         self.prefix = find_prefix(prefix)
         """The absolute `Path`, or the URL as a text."""
         self.files, self._mmap = DatasetFiles(self.prefix, object_cache), mmap
-        self.checked_tokens = STARTUP_TOKENS if self.folder else _REMOTE_STARTUP_TOKENS
-        """How many ids a source of samples checks when it is made. It checks all others as it reads them."""
+        self.shards = 1
+        """How many datasets a run opens with this one. With many, it does less work at the start."""
         self._cuts: CachedArrays | None = None
         self._has_gaps = False
         self._map()
@@ -83,7 +86,7 @@ class IndexedDataset:
         self._bytes = tokens.mapped() if self._mmap and isinstance(tokens, LocalFile) else None
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("prefix", "files", "checked_tokens", "_mmap", "_cuts", "_has_gaps")
+        names = ("prefix", "files", "shards", "_mmap", "_cuts", "_has_gaps")
         return {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -111,6 +114,31 @@ class IndexedDataset:
     def check_unchanged(self) -> None:
         """Raises DataError if a file was overwritten, since reading its mapping could then kill the process."""
         self.files.check_unchanged()
+
+    def cached(
+        self,
+        build: Callable[[], Sequence[np.ndarray]],
+        names: Sequence[str],
+        kind: str,
+        key: Mapping[str, object],
+        cache_dir: StrPath | None,
+    ) -> CachedArrays:
+        """Returns the arrays that `build` makes from this dataset's index and the settings in `key`, from a cache."""
+        return cached(
+            build,
+            names,
+            label=f"{self.name}-{kind}",
+            key={"data": self.fingerprint, **key},
+            cache_dir=cache_dir,
+            beside=self.folder,
+            smallest=_SMALLEST_CACHED_BYTES if self.shards > MANY_SHARDS else 0,
+        )
+
+    @property
+    def checked_tokens(self) -> int:
+        """Returns how many ids a source of samples checks when it is made. It checks the others as it reads them."""
+        most = STARTUP_TOKENS if self.folder else _REMOTE_STARTUP_TOKENS
+        return min(most, max(MANY_SHARDS * STARTUP_TOKENS // self.shards, _FEWEST_STARTUP_TOKENS))
 
     @property
     def name(self) -> str:

@@ -4,33 +4,31 @@ import numpy as np
 
 from . import kernel
 
-_BLEND_STRETCH = 128
-
 
 @kernel
-def fill_blend(weights: np.ndarray, sources: np.ndarray, items: np.ndarray) -> None:
-    """Gives each position of a blend to the source that is furthest behind its share.
+def fill_blend(
+    weights: np.ndarray,
+    candidates: np.ndarray,
+    taken: np.ndarray,
+    first: int,
+    sources: np.ndarray,
+    items: np.ndarray,
+) -> None:
+    """Gives each position of a blend, from `first` on, to the candidate that is furthest behind its share.
 
     It fills `sources` with that source's number, and `items` with how many earlier positions that source has.
+    `taken` has each source's positions so far, and is kept up to date.
     """
-    taken, candidates = np.zeros(len(weights)), np.arange(len(weights))
-    for first in range(0, len(sources), _BLEND_STRETCH):
-        stop = min(first + _BLEND_STRETCH, len(sources))
-        if len(weights) > 4 * _BLEND_STRETCH:
-            # At each position of the stretch, one of the sources that lead at its start has not been chosen yet, and
-            # has only fallen further behind. So no source can win that stays short of all those leaders.
-            bar = -np.partition(taken - weights * max(first, 1), _BLEND_STRETCH)[_BLEND_STRETCH]
-            candidates = np.flatnonzero(weights * stop - taken >= bar)
-        for slot in range(first, stop):
-            due = float(max(slot, 1))
-            best, largest = candidates[0], -np.inf
-            for source in candidates:
-                deficit = weights[source] * due - taken[source]
-                if deficit > largest:
-                    best, largest = source, deficit
-            sources[slot] = best
-            items[slot] = taken[best]
-            taken[best] += 1
+    for slot in range(len(sources)):
+        due = float(max(first + slot, 1))
+        best, largest = candidates[0], -np.inf
+        for source in candidates:
+            deficit = weights[source] * due - taken[source]
+            if deficit > largest:
+                best, largest = source, deficit
+        sources[slot] = best
+        items[slot] = taken[best]
+        taken[best] += 1
 
 
 @kernel

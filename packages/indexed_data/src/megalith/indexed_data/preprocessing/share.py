@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -62,7 +63,12 @@ class Share:
 
         held: list[list[Encoded]] = []
         check = MarkerCheck()
-        with contextlib.closing(map_in_order(encoder, own_chunks(), workers)) as results:
+        # A thread stores each part while the next is encoded, since that mostly waits for the disk.
+        with (
+            ThreadPoolExecutor(1) as storer,
+            contextlib.closing(map_in_order(encoder, own_chunks(), workers)) as results,
+        ):
+            stored = storer.submit(lambda: None)
             for columns in results:
                 place = places.popleft()
                 held.append(columns)
@@ -70,8 +76,10 @@ class Share:
                 for column, encoded in enumerate(columns if place.part == 0 else ()):
                     check.add(encoded.file, column, encoded.markers)
                 if place.ends_part:
-                    self._parts.write(place.group, place.part, place.ends_group, held)
+                    stored.result()
+                    stored = storer.submit(self._parts.write, place.group, place.part, place.ends_group, held)
                     held, check = [], MarkerCheck()
+            stored.result()
 
 
 def _placed(group: Group, chunks: Iterator[Chunk]) -> Iterator[tuple[_Place, Chunk | None]]:

@@ -23,6 +23,7 @@ from megalith.indexed_data.samples.source import (
 from megalith.indexed_data.samples.splits import normalised
 
 _LONGEST_MIXTURE = 500_000_000
+_BLEND_STRETCH = 128
 
 
 class _Combination(Dataset):
@@ -93,7 +94,16 @@ def blend_order(shares: Sequence[float], length: int, cache_dir: StrPath | None)
 
         owners = np.empty(length, np.min_scalar_type(len(shares)))
         items = np.empty(length, np.uint32 if length < 2**32 else np.int64)
-        fill_blend(np.array(shares), owners, items)
+        weights, taken, candidates = np.array(shares), np.zeros(len(shares)), np.arange(len(shares))
+        stretch = _BLEND_STRETCH if len(shares) > 4 * _BLEND_STRETCH else length
+        for first in range(0, length, max(1, stretch)):
+            stop = first + stretch
+            if stretch < length:
+                # At each position of the stretch, one of the sources that lead at its start has not been chosen yet,
+                # and has only fallen further behind. So no source can win that stays short of all those leaders.
+                bar = np.partition(weights * max(first, 1) - taken, -stretch)[-stretch]
+                candidates = np.flatnonzero(weights * stop - taken >= bar)
+            fill_blend(weights, candidates, taken, first, owners[first:stop], items[first:stop])
         return [owners, items]
 
     key = {"weights": shares, "length": length}

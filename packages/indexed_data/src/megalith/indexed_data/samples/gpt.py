@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.indexed.cache import cached
 from megalith.indexed_data.indexed.dataset import IndexedDataset
 from megalith.indexed_data.indexed.token_ids import check_ids, gather
 from megalith.indexed_data.paths import StrPath
@@ -76,13 +75,8 @@ class GptSamples(Dataset):
 
             return build_gpt_indices(dataset.lengths, **settings)
 
-        self._cache = cached(
-            build,
-            ["doc_idx", "sample_idx", "shuffle_idx"],
-            label=f"{dataset.name}-gpt",
-            key={"data": dataset.fingerprint, **settings},
-            cache_dir=cache_dir,
-            beside=dataset.folder,
+        self._cache = dataset.cached(
+            build, ["doc_idx", "sample_idx", "shuffle_idx"], "gpt", settings, cache_dir
         )
 
     @staticmethod

@@ -3,7 +3,7 @@
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.indexed.cache import CachedArrays, cached
+from megalith.indexed_data.indexed.cache import CachedArrays
 from megalith.indexed_data.indexed.dataset import IndexedDataset
 from megalith.indexed_data.indexed.token_ids import check_ids
 from megalith.indexed_data.paths import StrPath
@@ -51,7 +51,6 @@ def sentence_mapping(
         return [rows]
 
     key = {
-        "data": dataset.fingerprint,
         "documents": documents,
         "num_samples": num_samples,
         "max_tokens": max_tokens,
@@ -59,8 +58,7 @@ def sentence_mapping(
         "short_seq_prob": short_seq_prob,
         "seed": seed,
     }
-    label = f"{dataset.name}-sentences"
-    return cached(build, ["rows"], label=label, key=key, cache_dir=cache_dir, beside=dataset.folder)
+    return dataset.cached(build, ["rows"], "sentences", key, cache_dir)
 
 
 def _draw_targets(

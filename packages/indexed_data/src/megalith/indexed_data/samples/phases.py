@@ -3,12 +3,13 @@
 import abc
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.indexed.cache import CachedArrays, cached
+from megalith.indexed_data.indexed.cache import CachedArrays, build_each, cached
 from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.combine import Blend, Concatenation, blend_order, blend_requests
 from megalith.indexed_data.samples.sampler import Sampler
@@ -82,9 +83,12 @@ class BlendPlan:
         self, phase: BlendPhase, corpora: Mapping[int, MakeSamples], streams: dict[int, "_CorpusStream"]
     ) -> Iterator[tuple[SampleSource | None, int]]:
         """Yields the phase's sources, with how many samples each gives, and moves the streams past those."""
-        for corpus, request in zip(phase.weights, _requests(phase, phase.request or 1), strict=True):
-            if corpus in corpora and (phase.request or corpus not in streams):
-                streams[corpus] = _CorpusStream(corpora[corpus], request, self._seed_of(phase))
+        starting = {
+            corpus: partial(_CorpusStream, corpora[corpus], request, self._seed_of(phase))
+            for corpus, request in zip(phase.weights, _requests(phase, phase.request or 1), strict=True)
+            if corpus in corpora and (phase.request or corpus not in streams)
+        }
+        streams.update(zip(starting, build_each([*starting.values()]), strict=True))
         phase_streams = [streams.get(corpus) for corpus in phase.weights]
         is_last, length = phase is self._phases[-1], phase.length
         if self._shuffles(phase):

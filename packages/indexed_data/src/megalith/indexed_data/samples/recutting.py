@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from megalith.indexed_data.errors import DataError
-from megalith.indexed_data.indexed.cache import cached
 from megalith.indexed_data.indexed.dataset import CUT_ARRAYS, IndexedDataset
 from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.samples.mapping import LONGEST_SENTENCE, has_long_sentence
@@ -76,12 +75,4 @@ def _recut(
     dataset: IndexedDataset, build: Callable[[], Sequence[np.ndarray]], unit: str, cache_dir: StrPath | None
 ) -> IndexedDataset:
     """Returns a view of the dataset with the sequences that `build` gives, which are cached under the name `unit`."""
-    cuts = cached(
-        build,
-        CUT_ARRAYS,
-        label=f"{dataset.name}-{unit}",
-        key={"data": dataset.fingerprint},
-        cache_dir=cache_dir,
-        beside=dataset.folder,
-    )
-    return dataset.recut(cuts)
+    return dataset.recut(dataset.cached(build, CUT_ARRAYS, unit, {}, cache_dir))

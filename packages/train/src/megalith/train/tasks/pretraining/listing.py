@@ -6,14 +6,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 
-from megalith.indexed_data import IndexedDataset, ObjectCache, find_datasets
+from megalith.indexed_data import MANY_SHARDS, IndexedDataset, ObjectCache, find_datasets
 from megalith.train.errors import Problems
 from megalith.train.tasks.pretraining.settings import IndexedData
 
-# A folder or a pattern with more datasets than this is one corpus in shards.
-_MOST_SEPARATE_CORPORA = 16
-# All datasets together have so many of their ids checked at the start, but each at least the second number.
-_CHECKED_TOKENS, _FEWEST_CHECKED_TOKENS = 1 << 26, 1 << 12
 _THREADS = 16
 
 
@@ -50,9 +46,8 @@ class Listing:
                 with problems.noting():
                     self.datasets += [dataset.result() for dataset in datasets]
                     self._entries += [entry] * len(datasets)
-        share = max(_CHECKED_TOKENS // max(1, len(self.datasets)), _FEWEST_CHECKED_TOKENS)
         for dataset in self.datasets:
-            dataset.checked_tokens = min(dataset.checked_tokens, share)
+            dataset.shards = len(self.datasets)
         self._prefixes, self._sizes = prefixes, Counter(self._entries)
 
     def weights(self, blend: Sequence[float] | None) -> list[float]:
@@ -75,9 +70,9 @@ class Listing:
         return self._sizes[self._entries[number]] > 1
 
     def corpus_paths(self) -> list[str]:
-        """Returns, for each dataset, its corpus: its own prefix, or the folder or pattern of which it is a shard."""
+        """Returns each dataset's corpus: its own prefix, or the folder or pattern of which it is one of many."""
         return [
-            self._prefixes[entry] if self._sizes[entry] > _MOST_SEPARATE_CORPORA else str(dataset.prefix)
+            self._prefixes[entry] if self._sizes[entry] > MANY_SHARDS else str(dataset.prefix)
             for entry, dataset in zip(self._entries, self.datasets, strict=True)
         ]
 

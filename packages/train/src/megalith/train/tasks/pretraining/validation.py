@@ -1,10 +1,11 @@
 """Builds the validation and test sets of a pretraining run."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from megalith.indexed_data import Blend, Concatenation, SampleSource, blend_requests
+from megalith.indexed_data import Blend, Concatenation, SampleSource, blend_requests, build_each
 from megalith.train.interfaces.data import Portion, digest_of
 from megalith.train.interfaces.evaluation import Evaluation, Part
 from megalith.train.migrations.resuming import keeps_unweighted_digest
@@ -25,7 +26,8 @@ class CorpusEvaluation(Evaluation):
         settings, batch_size = corpora.config.validation, corpora.config.batch.global_size
         assert batch_size is not None
         weights = [corpora.weights[part][one.number] for one in held_out]
-        passes = Concatenation(whole := [builder.build(one.dataset, one.documents, part) for one in held_out])
+        whole = build_each([partial(builder.build, one.dataset, one.documents, part) for one in held_out])
+        passes = Concatenation(whole)
         count = settings.count(part, len(passes), batch_size, settings.drop_last)
         is_blended = len(held_out) > 1 and count <= len(passes) - batch_size and any(weights)
         scored: Blend | Concatenation = passes
