@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from tests.train.every_task import TASKS
 from tests.train.runs import VOCAB
 
 
@@ -27,6 +28,14 @@ class Commands:
     """Each without its MODEL."""
     logs: str = "val_loss"
     """A value that the run must have logged."""
+
+
+@dataclass(frozen=True)
+class Replays:
+    """One of `tests.train.every_task.TASKS`, whose steps must come to be nothing but replayed graphs."""
+
+    task: str
+    settings: str = ""
 
 
 # Heads as wide as flash attention needs, and a vocabulary that is no multiple of a GPU's tiles.
@@ -96,6 +105,21 @@ MORE_CASES = {
 LARGE = {
     "llama": Case("llama3-8b-32k", "batch.global_size=16"),
     "mixtral": Case("mixtral-8x7b", "batch.global_size=128", waits=1 + 8 * 4),  # 8 layers, 4 micro-batches.
+}
+
+REPLAYS = {
+    "lora-replays": Replays("lora", "lora.dropout=0.1"),
+    "embedding-replays": Replays("embedding"),
+}
+MORE_REPLAYS = {
+    **{f"{task}-replays": Replays(task) for task in TASKS if f"{task}-replays" not in REPLAYS},
+    "replica-replays": Replays("pairs", "hardware.devices=2 batch.micro_size=2"),
+    "dropout-replays": Replays("bert", "model.hidden_dropout=0.1 model.attention_dropout=0.1"),
+    "recompute-replays": Replays("gpt", "memory.recompute=full optimizer.kind=muon"),
+    "fp8-replays": Replays("bert", f"{FP8} model.hidden_size=32"),
+    "compiled-replays": Replays("bert", f"{COMPILED} model.hidden_dropout=0.1"),
+    "sharded-replays": Replays("pairs", "hardware.devices=2 parallel.sharding=optimizer batch.micro_size=2"),
+    "deep-replays": Replays("gpt", "model.num_layers=12"),
 }
 
 ON_ONE_GPU = (

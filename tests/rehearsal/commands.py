@@ -34,6 +34,7 @@ def rehearse_commands(case, folder, corpus):
         with FakeGpu() as gpu, patch.object(torch.cuda, "is_available", lambda: True):
             result = megalith(*words)
         assert result.exit_code == 0, f"{words[0]}: {result.stderr}"
+        assert "Warning: the fast" not in result.stderr and "CUDA graph" not in result.stderr, result.stderr
         seen.append([name for name, _ in gpu.calls])
     rows = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
     return {"commands": seen, "logged": sorted({name for row in rows for name in row})}

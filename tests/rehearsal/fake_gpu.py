@@ -1,6 +1,6 @@
 """An H100 whose tensors have shapes and no values. `install` changes torch for the whole process."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
@@ -10,9 +10,11 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  Registers the "fake" back end.
+from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
+from megalith.train import torch_internals
 from tests.rehearsal.fp8_rules import check_scaled_mm
 
 aten = torch.ops.aten
@@ -40,10 +42,11 @@ class Idle:
         return Idle
 
 
-def _note(name):
+def _note(name, waits=False):
     """Shows a call that goes past the dispatcher among the others."""
     for mode in _get_current_dispatch_mode_stack()[:1]:
         mode.calls.append((name, []))
+        mode.waits += [name] * waits
 
 
 class Event(Idle):
@@ -53,7 +56,30 @@ class Event(Idle):
         _note("record")
 
     def synchronize(self):
-        _note("synchronize")
+        _note("synchronize", waits=True)
+
+
+class Graph(Idle):
+    """Shows among the calls when it is replayed."""
+
+    def replay(self):
+        _note("replay")
+
+
+@contextmanager
+def _capture(graph, pool, stream, capture_error_mode):
+    """Refuses what CUDA cannot record. The recorded calls are not executed, so they show as one."""
+    gpu = _get_current_dispatch_mode_stack()[0]
+    calls, waits, copies = len(gpu.calls), len(gpu.waits), gpu.host_copies
+    yield
+    names = {name for name, _ in gpu.calls[calls:]}
+    if gpu.waits[waits:] or gpu.host_copies > copies:
+        raise AssertionError(f"a graph cannot hold {gpu.waits[waits:] or 'a copy to or from the host'}")
+    if collectives := [
+        name for name in names if "allreduce" in name or "all_" in name or "scatter_tensor" in name
+    ]:
+        raise AssertionError(f"a graph must not hold the collective {collectives[0]}")
+    gpu.calls[calls:] = [("capture", [])]
 
 
 class FakeGpu(TorchDispatchMode):
@@ -70,6 +96,7 @@ class FakeGpu(TorchDispatchMode):
         super().__init__()
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.waits, self.calls, self.precisions = [], [], set()
+        self.host_copies, self.views = 0, set()
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -97,6 +124,7 @@ class FakeGpu(TorchDispatchMode):
         name = operator.name().partition("::")[2] or operator.name()
         _check_as_cuda_does(name, tensors, args, kwargs)
         self.calls.append((name, [list(tensor.shape) for tensor in tensors]))
+        self.views |= {name} if getattr(operator, "is_view", False) else set()
         if name.partition(".")[0].endswith("mm"):
             self.precisions.add(torch.get_float32_matmul_precision())
         if (
@@ -113,10 +141,12 @@ class FakeGpu(TorchDispatchMode):
             with self._fake:
                 return args[0].new_empty(max(1, args[0].numel() - 1), args[0].dim(), dtype=torch.int64)
         if operator is aten._to_copy.default and target.type not in ("meta", args[0].device.type):
+            self.host_copies += 1
             self.waits += [f"copy to {target.type}"] * (not kwargs.get("non_blocking"))
             if target.type == "cpu":
                 return torch.full(args[0].shape, self.reading, dtype=kwargs.get("dtype") or args[0].dtype)
         if operator is aten.copy_.default and args[0].device != args[1].device:
+            self.host_copies += 1
             self.waits += [f"copy to {args[0].device.type}"] * (args[2:] != (True,))
             return args[0]
         if target.type == "cpu":
@@ -171,6 +201,10 @@ def install():
         "_lazy_init": None,
         "set_device": None,
         "synchronize": None,
+        "empty_cache": None,
+        "graph_pool_handle": (0, 1),
+        "memory_reserved": 0,
+        "mem_get_info": (card.total_memory, card.total_memory),
         "get_sync_debug_mode": 0,
         "set_sync_debug_mode": None,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
@@ -187,8 +221,11 @@ def install():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.set_rng_state = lambda *_: _note("set_rng_state")
     torch.cuda._initialized = True
+    _foreach_supported_types.append(FakeTensor)  # Or norms would take a call for each tensor.
     FakeTensorMode.avoid_device_init = True
     torch.cuda.Stream, torch.cuda.Event = Idle, Event
+    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, _capture
+    torch_internals.guarding_capture = lambda *_: nullcontext()  # A CPU build of torch has none of its calls.
     torch.cuda.default_generators = (torch.Generator(),)
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
     torch.autograd.set_multithreading_enabled(False)

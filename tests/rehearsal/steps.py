@@ -19,9 +19,19 @@ from megalith.train.engine.evaluation import Evaluator
 from megalith.train.engine.loader import load_training
 from megalith.train.preflight.hardware import Devices
 from megalith.train.preflight.job import prepare_job
-from tests.rehearsal.cases import CASES, COMMANDS, COMMON, LARGE, MORE_CASES, MORE_COMMANDS
+from tests.rehearsal.cases import (
+    CASES,
+    COMMANDS,
+    COMMON,
+    LARGE,
+    MORE_CASES,
+    MORE_COMMANDS,
+    MORE_REPLAYS,
+    REPLAYS,
+)
 from tests.rehearsal.commands import rehearse_commands
 from tests.rehearsal.fake_gpu import FakeGpu, install
+from tests.rehearsal.replays import rehearse_replays
 from tests.train.runs import layout
 
 
@@ -64,6 +74,11 @@ def _decode(evaluator, world, gpu):
     return [ids for ids in decoded if ids][:2]
 
 
+def _recorded(call):
+    with torch.cuda.graph(None, None, None, "thread_local"):
+        call()
+
+
 def _refusals():
     """Makes each mistake that the fake GPU should notice, which shows that the rehearsal can fail."""
     errors = []
@@ -79,6 +94,8 @@ def _refusals():
             lambda: ones @ ones.half(),
             lambda: ones + torch.ones(2),
             ones.numpy,
+            lambda: _recorded(lambda: torch.ones(2).to("cuda", non_blocking=True)),
+            lambda: _recorded(lambda: dist.all_reduce(ones)),
         ):
             try:
                 mistake()
@@ -95,11 +112,12 @@ def main(configs, output, *names):
     cases, commands = CASES | MORE_CASES | LARGE, COMMANDS | MORE_COMMANDS
     for name in names:
         try:
-            results[name] = (
-                rehearse(cases[name], configs)
-                if name in cases
-                else rehearse_commands(commands[name], Path(output).with_name(name), configs)
-            )
+            if name in cases:
+                results[name] = rehearse(cases[name], configs)
+            elif name in commands:
+                results[name] = rehearse_commands(commands[name], Path(output).with_name(name), configs)
+            else:
+                results[name] = rehearse_replays((REPLAYS | MORE_REPLAYS)[name], configs)
         except Exception:
             results[name] = {"error": traceback.format_exc()}
     Path(output).write_text(json.dumps(results))

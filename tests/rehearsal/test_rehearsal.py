@@ -18,13 +18,17 @@ from tests.rehearsal.cases import (
     LARGE,
     MORE_CASES,
     MORE_COMMANDS,
+    MORE_REPLAYS,
+    REPLAYS,
     VOCABULARY,
     Commands,
+    Replays,
 )
 from tests.support import ROOT
 from tests.train.conftest import configs, corpus  # noqa: F401
 
 SOURCE = Path(__file__).with_name("absent_cuda.cpp")
+MOST_HOST_CALLS = 110
 
 
 @pytest.fixture
@@ -49,12 +53,24 @@ def rehearsed(cases, library, configs, tmp_path):  # noqa: F811
     seen = json.loads((tmp_path / "seen.json").read_text())
 
     assert seen["mistakes"]["waits"] == ["item", "copy to cuda", "copy to cpu"]
-    reasons = "host tensor", "gaps", "host generator", "several types", "device", "numpy"
+    reasons = (
+        "host tensor",
+        "gaps",
+        "host generator",
+        "several types",
+        "device",
+        "numpy",
+        "the host",
+        "collective",
+    )
     for reason, error in zip(reasons, seen["mistakes"]["errors"], strict=True):
         assert reason in error
     failures = [f"{name}: {seen[name]['error']}" for name in cases if "error" in seen[name]]
     assert not failures, "\n".join(failures)
     for name, case in cases.items():
+        if isinstance(case, Replays):
+            assert_a_step_is_replays_and_few_calls(name, case, seen[name])
+            continue
         if isinstance(case, Commands):
             assert case.logs in seen[name]["logged"], name
             # A command that had stayed on the CPU would prove nothing.
@@ -79,9 +95,16 @@ def test_the_other_optimizers_heads_and_decoding_layouts(library, configs, tmp_p
     rehearsed(MORE_CASES | MORE_COMMANDS, library, configs, tmp_path)
 
 
+@pytest.mark.slow
+def test_every_task_is_recorded_and_replayed(library, configs, tmp_path):  # noqa: F811
+    seen = rehearsed(MORE_REPLAYS, library, configs, tmp_path)
+    # Outside the graphs, a block adds only the cast of its weights and the zeroing of its gradients.
+    assert host_calls(seen["deep-replays"]) - host_calls(seen["gpt-replays"]) <= 2 * (12 - 2)
+
+
 def test_every_family_layout_and_command_on_a_fake_gpu(library, configs, tmp_path):  # noqa: F811
     """One test, so that one worker pays for the process."""
-    seen = rehearsed(CASES | COMMANDS, library, configs, tmp_path)
+    seen = rehearsed(CASES | COMMANDS | REPLAYS, library, configs, tmp_path)
     operators = {name: [operator for operator, _ in seen[name]["calls"]] for name in CASES}
     assert all("_flash_attention_forward" in operators[name] for name in ("bert", "gpt-documents", "t5"))
     assert_dropout_is_recomputed_from_the_default_generator(operators["gpt-compiled"])
@@ -92,6 +115,18 @@ def test_every_family_layout_and_command_on_a_fake_gpu(library, configs, tmp_pat
     assert_matrices_get_no_pass_of_their_own(seen["gpt"]["calls"])
     assert_experts_get_no_pass_of_their_own(seen["experts-dealt-out"]["calls"], 2)
     assert_experts_get_no_pass_of_their_own(seen["experts-half"]["calls"], 4)
+
+
+def host_calls(seen):
+    return sum(name not in seen["views"] for name in seen["calls"])
+
+
+def assert_a_step_is_replays_and_few_calls(name, case, seen):
+    """A step has two micro-batches and the update. Gradient caching passes over each micro-batch twice."""
+    assert (seen["warning"], seen["is_on"], seen["waits"]) == (None, True, []), name
+    assert "capture" not in seen["calls"], name
+    assert seen["calls"].count("replay") == 2 * (1 + ("embedding" in case.task)) + 1, name
+    assert host_calls(seen) <= MOST_HOST_CALLS * (1 + ("embedding" in case.task)), name
 
 
 def assert_dropout_is_recomputed_from_the_default_generator(operators):
@@ -112,7 +147,9 @@ def assert_sums_overlap_weight_gradients(operators, collective):
     starts = [place for place, operator in enumerate(operators) if operator == collective]
     assert len(starts) == 2 * 2 * 2
     for start in starts:
-        assert {"mm", "addmm.dtype_out"} & set(operators[start : operators.index("wait_tensor", start)])
+        assert {"mm", "mm.out", "addmm.dtype_out"} & set(
+            operators[start : operators.index("wait_tensor", start)]
+        )
 
 
 def operators_on(calls, *shapes):
@@ -123,7 +160,7 @@ def assert_experts_get_no_pass_of_their_own(calls, experts):
     matrices = (4 * HIDDEN, HIDDEN), (HIDDEN, 4 * HIDDEN)
     assert "add_.Tensor" not in operators_on(calls, *((experts, *shape) for shape in matrices))
     assert "add_.Tensor" not in operators_on(calls, *matrices)
-    assert "synchronize" not in [name for name, _ in calls]
+    assert [name for name, _ in calls].count("synchronize") == 1  # For the step's results.
 
 
 def assert_matrices_get_no_pass_of_their_own(calls):

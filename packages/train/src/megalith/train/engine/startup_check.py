@@ -131,8 +131,8 @@ def _disagreement(actual: _Outcome, expected: _Outcome, tolerance: float, world:
     """Returns how this rank's outcomes differ, if by more than rounding explains. Every rank must call it."""
     norms = {name: float(sketch.norm()) for name, sketch in expected.sketches.items()}
     errors = {name: float((actual.sketches[name] - expected.sketches[name]).norm()) for name in norms}
-    squares = upload([sum(value * value for value in one.values()) for one in (norms, errors)], world.device)
-    norm, error = world.everyone.sum(squares).sqrt().tolist()
+    by_rank = world.everyone.gather([math.hypot(*one.values()) for one in (norms, errors)])
+    norm, error = (math.hypot(*column) for column in zip(*by_rank, strict=True))
     if not math.isfinite(norm):
         return None  # The plain path overflows too, which training deals with.
     # Written with "not", so that NaN fails.

@@ -119,12 +119,14 @@ class StagedModel:
         """Returns this rank's share of each of the model's sums. Tensor-parallel peers have the same share.
 
         With `factors`, it trains: the loss terms are multiplied by them, and differentiated. The last `fillers`
-        micro-batches count for nothing. The first `replayed` ones are rounded, and may go through CUDA graphs.
+        micro-batches count for nothing. The first `replayed` ones are rounded, may go through CUDA graphs, and start
+        no reduction.
         """
         with self._passes(factors is not None), torch.set_grad_enabled(factors is not None):
             if not (graphs := self._graphs_for(replayed)):
                 with self._watching(watch):
-                    return self._run_pipeline(micro_batches, factors, fillers, before_forward)
+                    reduces = replayed < len(micro_batches)  # As on a rank that still has its graphs.
+                    return self._run_pipeline(micro_batches, factors, fillers, before_forward, reduces)
 
             def one_pass(inputs: Inputs, factors: Inputs, reduces: bool = False) -> tuple[Inputs, list[Any]]:
                 seen: list[Any] = []
@@ -327,7 +329,7 @@ class StagedModel:
         It returns the trained model's inputs, which on the last stage include the frozen models' outputs, and the
         activations that their next stages need.
         """
-        remaining, sent = dict(inputs), {}
+        remaining, sent = dict(inputs), dict[str, Any]()
         for name, frozen in self.frozen_models.items():
             if own := own_part(name, inputs):
                 remaining = {key: remaining[key] for key in remaining.keys() - named(name, own).keys()}

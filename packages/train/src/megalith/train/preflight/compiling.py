@@ -4,6 +4,7 @@ import logging
 
 from megalith.models import missing_tool
 from megalith.train.interfaces.data import Order, Samples
+from megalith.train.interfaces.joint_loss import JointSamples
 from megalith.train.preflight.review import Review
 
 logger = logging.getLogger("megalith.train")
@@ -39,6 +40,10 @@ def _estimated_seconds(review: Review, samples: Samples, order: Order) -> float:
     if "data" not in config.plugins:
         # Fine-tuning rows are often far shorter than the longest that is allowed, so this counts a real batch.
         indices, _ = order.take(review.progress.data_position, config.batch.micro_size)
-        flops = (review.spec.flops(review.spec.prepare(samples.batch(indices)).work) or 0) / len(indices)
+        if isinstance(samples, JointSamples):
+            batch = samples.joint_batch(indices, 1).micro_batch(0)
+        else:
+            batch = samples.batch(indices)
+        flops = (review.spec.flops(review.spec.prepare(batch).work) or 0) / len(indices)
     block_passes = review.block_count * count / config.batch.micro_size
     return max(flops * count / _FLOPS, block_passes * _BLOCK_SECONDS) / review.devices.ranks

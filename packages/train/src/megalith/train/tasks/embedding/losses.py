@@ -57,7 +57,7 @@ class EmbeddingLoss:
     def _contrastive(self, vectors: Tensor, rows: Rows, own: range) -> Tensor:
         """Returns the summed cross-entropy of each query's positive among the batch's documents."""
         queries, documents, targets, counts = (
-            torch.from_numpy(values).to(vectors.device)
+            torch.from_numpy(values).to(vectors.device, non_blocking=True)
             for values in (rows.first[own], *self._candidates(rows, own))
         )
         cosines = F.normalize(F.embedding(queries, vectors)) @ F.normalize(F.embedding(documents, vectors)).T
@@ -87,7 +87,7 @@ class EmbeddingLoss:
         """Returns the share of the rows in `own` of a loss on scored pairs."""
         order = np.argsort(rows.scores, kind="stable") if self.kind == "cosent" else np.asarray(own)
         first, second, scores = (
-            torch.from_numpy(values[order]).to(vectors.device)
+            torch.from_numpy(values[order]).to(vectors.device, non_blocking=True)
             for values in (rows.first, rows.second, rows.scores)
         )
         cosines = (F.normalize(F.embedding(first, vectors)) * F.normalize(F.embedding(second, vectors))).sum(
