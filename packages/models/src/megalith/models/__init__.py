@@ -24,7 +24,7 @@ from .formats.hf import hf_class, hf_problem, save_hf_model, task_head
 from .formats.megatron_configs import ACTIVATIONS as MEGATRON_ACTIVATIONS
 from .formats.megatron_configs import llama3_scaling, scales_by_layer
 from .formats.nemo_export import nemo_problem, save_nemo_model
-from .formats.opening import adapter_base, open_model, read_config
+from .formats.opening import open_model, read_config
 from .formats.peft import save_peft_adapter
 from .formats.safetensors_files import read_safetensors, write_safetensors
 from .formats.stored import BY_VOCABULARY, StoredModel
@@ -47,7 +47,6 @@ if TYPE_CHECKING:
     from .generation.search import Completion
     from .layers.block import block_cost
     from .layers.final_states import FinalStates, Readout, state_positions
-    from .layers.heads import VocabularyHead
     from .layers.parts import Cost, Part, named_parts
     from .ops.biased_attention import BIASED_ATTENTION_MAX_WIDTH
     from .ops.dropout import Dropout
@@ -106,8 +105,6 @@ __all__ = [
     "T5Config",
     "Teacher",
     "TokenScores",
-    "VocabularyHead",
-    "adapter_base",
     "block_cost",
     "build_model",
     "cached_tokens",
@@ -181,7 +178,6 @@ _NEEDS_TORCH = {
     "generation.search": ("Completion",),
     "families.gpt": ("Gpt",),
     "layers.final_states": ("FinalStates", "Readout", "state_positions"),
-    "layers.heads": ("VocabularyHead",),
     "families.t5": ("T5",),
     "rounding": ("Filler", "round_inputs"),
     "families.loading": ("check_weights", "load_weights"),

@@ -34,8 +34,3 @@ def open_model(source: Source, *, hparams: Source | None = None) -> StoredModel:
 def read_config(source: Source) -> ModelConfig:
     """Returns the config of anything that `open_model` opens."""
     return open_model(source).config
-
-
-def adapter_base(source: Source) -> str | None:
-    """Returns the model that a folder or Hugging Face name is an adapter for, or None if it is a whole model."""
-    return ModelFolder(source).base

@@ -26,7 +26,7 @@ def attend_on_cpu(
         return _attend_one_by_one(query, key, value, *lengths, sequences, rule)
     # In half precision oneDNN builds kernels for each new shape, which takes longer than one sequence's products.
     if rule.dropout and not rule.window and sequences.bias is None and sequences.key_rows is None:
-        return _attend_in_groups(query, key, value, *lengths, sequences, rule)
+        return _attend_in_groups(query, key, value, *lengths, rule)
     with torch.autocast("cpu", enabled=False):
         return _attend_one_by_one(query.float(), key.float(), value.float(), *lengths, sequences, rule).to(
             query.dtype
@@ -73,7 +73,6 @@ def _attend_in_groups(
     value: Tensor,
     query_lengths: list[int],
     key_lengths: list[int],
-    sequences: Sequences,
     rule: AttentionRule,
 ) -> Tensor:
     """Sorts the sequences by length, and pads those of about the same length into one batch."""

@@ -79,7 +79,7 @@ class ChatPrediction(PromptCompletion):
                 given if isinstance(given, Conversation) else (f"input {number}", given, None)
             )
             if (system := self.options.get("system")) is not None:
-                messages = _with_system(messages, system, where)
+                messages = _with_system(messages, system)
             try:
                 prompt = chat.prompt(messages, tools=tools)
             except TokenizerError as error:
@@ -119,7 +119,7 @@ def _is_conversation(given: Any) -> bool:
     )
 
 
-def _with_system(given: Any, system: str, where: str) -> list[Message]:
+def _with_system(given: Any, system: str) -> list[Message]:
     """Returns new messages that start with this system message, which goes before the text of any that they have."""
     messages = (
         [{"role": "user", "content": given}] if isinstance(given, str) else [dict(one) for one in given]
