@@ -242,6 +242,20 @@ def test_an_answers_reward_does_not_depend_on_the_other_answer(folder, tmp_path,
     assert abs(margin) > 0.01
 
 
+def test_a_model_that_learnt_the_chosen_answers_as_chats_is_tested_on_those(folder, tmp_path):
+    as_chats = "data.kind=chat", "data.columns.response=chosen", "data.columns.ignore=[rejected]"
+    run, dev = tune(folder, tmp_path / "run", *as_chats, "duration.steps=1"), folder / "dev.jsonl"
+    assert evaluate(run.folder, dev)["loss"] == pytest.approx(run.column("val_loss")[0])
+    assert "margin" in evaluate(run.folder, dev, columns={"rejected": "rejected"})
+    assert "margin" in evaluate(run.folder, dev, reference_model=folder / "base")
+
+
+def test_plan_counts_both_sequences_of_a_pair(folder, tmp_path):
+    assert megalith("plan", *settings(folder, tmp_path / "run"), "--gpus", "1").exit_code == 0
+    config = load_settings(settings(folder, tmp_path / "run", "data.max_length=50")).config
+    assert config.data.sample_shape(config.model).length == 100
+
+
 def test_dropout_is_off_unless_it_is_asked_for_and_lora_has_a_low_rate(folder, tmp_path):
     short = [f"init_from={folder}/base", "data.kind=preference", f"data.train.files={folder}/train.jsonl"]
     configs = [

@@ -1,5 +1,6 @@
 """Scores a model on pairs, in the same way during a run and in `megalith test`."""
 
+import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -119,8 +120,16 @@ def holds_pairs(model: OpenedModel, request: TestRequest) -> bool:
     if request.columns.keys() & {"chosen", "rejected"}:
         return True
     file = request.files[0]
+    columns = columns_for(model, file, request.columns)
+    if (
+        "reference_model" not in request.options
+    ):  # A model that learnt the chosen answers as chats is tested on those.
+        as_chats = json.loads(model.identity.get("chat_format") or "{}").get("columns", {})
+        columns = columns.model_copy(
+            update={"ignore": [*(columns.ignore or ()), *(as_chats.get("ignore") or ())]}
+        )
     is_other = request.columns.keys() - set(COLUMNS) or request.header is False
-    return not is_other and has_pairs(file, columns_for(model, file, request.columns))
+    return not is_other and has_pairs(file, columns)
 
 
 class ComparisonTest(TestJob):

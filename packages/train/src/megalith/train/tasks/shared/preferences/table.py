@@ -18,7 +18,7 @@ from megalith.train.tasks.shared.chats.columns import (
 )
 from megalith.train.tasks.shared.chats.messages import Message, history_in, messages_in, turns_in
 from megalith.train.tasks.shared.chats.tables import prompt_in, with_system_and_tools
-from megalith.train.tasks.shared.columns import column_setting
+from megalith.train.tasks.shared.columns import column_setting, find_column
 from megalith.train.tasks.shared.preferences.settings import ComparisonColumns, ComparisonFormat
 from megalith.train.tasks.shared.unread_columns import UnreadColumns
 
@@ -69,11 +69,12 @@ class Comparison(NamedTuple):
 
 
 def has_pairs(file: str, given: ComparisonColumns) -> bool:
-    """Returns whether the file is a table with a column of chosen answers and one of rejected ones."""
+    """Returns whether the file is a table with a column of chosen answers and one of rejected ones, neither ignored."""
     with suppress(DataError):
         columns = _answer_columns(given).values()
         keys = column_names(file, list(columns)) if table_format(file) else []
-        return all(column.find(keys) for column in columns)
+        ignored = {find_column([name], keys) for name in given.ignore or ()}
+        return all(column.find([key for key in keys if key not in ignored]) for column in columns)
     return False
 
 
