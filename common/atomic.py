@@ -12,10 +12,11 @@ from pathlib import Path
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, drafts: Path | None = None) -> Iterator[Path]:
     """Yields a hidden name for a file or a folder, which becomes `path` if the block succeeds.
 
     It takes the permissions of what it replaces. A folder that has content is never replaced: that raises OSError.
+    The hidden name is beside `path`, or in the folder `drafts`, which must be on the same disk.
     """
     hidden = f".{path.name[:40]}."
     try:
@@ -28,7 +29,8 @@ def replacing(path: Path) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             mode = path.stat().st_mode if path.exists() else None
             draft = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(".partial", hidden, path.parent)), "new"
+                stack.enter_context(tempfile.TemporaryDirectory(".partial", hidden, drafts or path.parent)),
+                "new",
             )
             yield draft
             for written in (*draft.rglob("*"), draft):

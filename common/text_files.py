@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from xopen import xopen
 
 from .errors import FormatError, printable
+from .urls import check_local
 
 STANDARD_INPUT = "-"
 LONGEST_LINE = 1 << 28  # In characters. A whole dataset may be one line of JSON.
@@ -47,6 +48,7 @@ def open_bytes(path: StrPath) -> Iterator[BinaryIO]:
         stream: Any = sys.stdin.buffer
         yield stream if hasattr(stream, "peek") else io.BufferedReader(io.BytesIO(stream.read()))
         return
+    check_local(path, "A file of this kind")
     try:
         file = Path(path).expanduser().open("rb")
     except OSError as error:
@@ -89,6 +91,8 @@ def numbered_lines(file: BinaryIO, name: str, *, splits_arrays: bool = False) ->
     except (FormatError, MemoryError):
         raise
     except Exception as error:  # Each decompressor has an error type of its own.
+        if getattr(error, "is_user_error", False):  # The store that holds the file has failed.
+            raise
         raise FormatError(
             f"{name} is cut short or damaged after line {number} ({error}). Copy or download it again."
         ) from error

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from megalith.indexed_data import (
     inspect_dataset,
     read_documents,
 )
+from megalith.indexed_data.storage.object_cache import Block
+from megalith.indexed_data.storage.urls import OutageError
 from tests.object_store import SECRET, upload
 from tests.support import FIXTURES, megalith
 
@@ -126,3 +129,40 @@ def test_no_message_shows_a_credential(s3, monkeypatch):
     with pytest.raises(DataError, match=r"refused \(the secret \*\*\* is wrong\)") as caught:
         IndexedDataset("s3://bucket/web")
     assert caught.value.__context__ is None
+
+
+def test_requests_that_are_queued_behind_an_outage_do_not_each_wait_for_it(tmp_path, monkeypatch):
+    def give_up(*_):
+        requests.append(1)
+        raise OutageError("it cannot be reached")
+
+    requests, cache = [], ObjectCache(tmp_path)
+    monkeypatch.setattr(Url, "read", give_up)
+    blocks = [Block(Url("s3://bucket/web.bin"), bytes(16), number, 1) for number in range(500)]
+    for some in (blocks[:1], blocks):
+        with pytest.raises(OutageError, match="cannot be reached"):
+            cache.get(some)
+    assert len(requests) == 1
+
+
+def test_a_corpus_is_not_called_damaged_when_its_store_fails(bucket, monkeypatch):
+    def give_up(*_):
+        raise OutageError("it cannot be reached")
+
+    upload([FIXTURES / "text" / "corpus.jsonl"], bucket)
+    monkeypatch.setattr(Url, "read", give_up)
+    with pytest.raises(DataError, match=r"^it cannot be reached$"):
+        next(read_documents(f"{bucket}/corpus.jsonl"))
+
+
+def test_a_missing_bucket_and_a_silent_server_are_named(s3, monkeypatch):
+    with pytest.raises(DataError, match="or its bucket does not exist"):
+        IndexedDataset("s3://missing/web")
+    monkeypatch.setattr("megalith.indexed_data.storage.urls._ANSWER_SECONDS", 0.1)
+    has_ended = threading.Event()
+    s3.fails = lambda _: not has_ended.wait()
+    try:
+        with pytest.raises(DataError, match=r"cannot be reached \(no answer\)"):
+            find_datasets("s3://missing/folder/")
+    finally:
+        has_ended.set()

@@ -123,3 +123,16 @@ def test_the_command_takes_its_rank_from_the_launcher(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     megalith(*words, tmp_path / "alone" / "p", "--alone")
     assert contents(tmp_path / "shared") == contents(tmp_path / "alone")
+
+
+def test_a_job_that_is_killed_while_it_joins_the_parts_leaves_no_draft_behind(tmp_path):
+    corpus = FIXTURES / "text" / "corpus.jsonl"
+    words = ["preprocess", "--input", corpus, "--tokenizer", corpus.with_name("wordpiece_vocab.txt")]
+    words += ["--output-prefix", tmp_path / "p"]
+    script = (
+        "import os; from megalith.cli.main import main; from megalith.indexed_data import IndexedDatasetWriter;"
+        "IndexedDatasetWriter.add_documents = lambda *_: os.kill(os.getpid(), 9); main()"
+    )
+    assert subprocess.run([sys.executable, "-c", script, *words]).returncode == -9
+    assert megalith(*words).exit_code == 0
+    assert {path.name.partition(".")[0] for path in tmp_path.iterdir()} == {"p_text_document"}

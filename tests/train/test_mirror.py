@@ -87,10 +87,7 @@ def test_an_upload_that_was_cut_short_is_passed_over(run, baseline, tmp_path, mo
     shutil.rmtree(tmp_path / "run")
     resumed = run("gpt", *settings, name="run")
     assert_same_run(resumed, baseline("gpt", *DROPOUT))
-    assert (
-        sorted(path.name for path in tmp_path.glob("mirror/checkpoints/*") if any(path.iterdir()))
-        == resumed.checkpoints
-    )
+    assert sorted(path.name for path in tmp_path.glob("mirror/checkpoints/*")) == resumed.checkpoints
 
 
 def test_training_goes_on_through_an_outage_and_the_mirror_catches_up(run, tmp_path, monkeypatch, caplog):
@@ -141,3 +138,74 @@ def test_another_runs_mirror_is_never_written_over(run, configs, tmp_path):
     with pytest.raises(ValueError, match="set them in the environment") as caught:
         run("gpt", f"checkpoint.mirror=s3://key:{SECRET}@bucket/run", name="run")
     assert SECRET not in str(caught.value) and not (tmp_path / "run").exists()
+
+
+def test_a_run_that_has_mirrored_only_its_initial_weights_starts_again(run, baseline, tmp_path):
+    def kill():
+        raise SystemError
+
+    settings = [*DROPOUT, "validation.at_start=true", f"checkpoint.mirror={tmp_path}/mirror"]
+    for name in ("run", "run", "elsewhere"):
+        with before_step(1, kill), pytest.raises(SystemError):
+            run("gpt", *settings, name=name)
+        assert complete(tmp_path / "mirror") == ["step=0"]
+    assert_same_run(run("gpt", *settings, name="run"), baseline("gpt", *DROPOUT))
+
+
+def test_an_upload_goes_on_with_the_file_that_failed_and_takes_a_tasks_folders(run, tmp_path, monkeypatch):
+    def save_state(_, folder):
+        (folder / "own").mkdir()
+        (folder / "own" / "state").write_text("kept")
+
+    def fails(name):
+        sent.append(name)
+        return len(sent) == 3
+
+    def refuse(*_):
+        raise PermissionError("this bucket forbids deleting")
+
+    sent = []
+    failing_uploads(monkeypatch, fails)
+    monkeypatch.setattr(fsspec.get_filesystem_class("file"), "rm_file", refuse)
+    monkeypatch.setattr("megalith.train.checkpoint.uploader._FINAL_SECONDS", 60)
+    monkeypatch.setattr("megalith.train.interfaces.task.Task.save_state", save_state)
+    run("gpt", "duration.steps=1", f"checkpoint.mirror={tmp_path}/mirror")
+    assert len(sent) == len(set(sent)) + 1 and sent[-1].endswith("checkpoint.json")
+    assert (tmp_path / "mirror/checkpoints/step=1/own/state").read_text() == "kept"
+
+
+def test_a_refusal_names_the_mirror_and_comes_before_the_folder_changes(run, refusal, baseline, tmp_path):
+    mirror = f"checkpoint.mirror={tmp_path}/mirror"
+    run("gpt", mirror, "duration.steps=1", name="run")
+    assert "another run_dir and another checkpoint.mirror" in refusal("gpt", mirror, "model.hidden_size=8")
+    assert "of another run" in refusal("gpt", mirror, f"checkpoint.resume_from={baseline('gpt').folder}")
+
+
+def test_a_test_takes_a_datasets_url_and_check_finds_a_missing_bucket(baseline, configs, corpus, bucket):
+    upload(corpus.glob("other.*"), bucket)
+    there, here = (
+        megalith("test", baseline("gpt").folder, "--input", f"{folder}/other") for folder in (bucket, corpus)
+    )
+    assert (there.exit_code, there.stdout) == (0, here.stdout)
+    suite = f"validation.suites=[{{name: other, files: '{bucket}/other'}}]"
+    assert "Contamination of the suite other" in check([configs["gpt"], suite])
+    with pytest.raises(ValueError, match="its bucket does not exist"):
+        check([configs["gpt"], "checkpoint.mirror=s3://missing/run"])
+
+
+def test_a_url_is_refused_where_only_a_disk_will_do(baseline, configs, s3, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url, model = "s3://bucket/name", baseline("gpt").folder
+    fields = ("run_dir", "data.cache_dir", "data.object_cache", "log.file", "tokenizer.vocab_file")
+    for command in (
+        *(["train", configs["gpt"], f"{field}={url}"] for field in fields),
+        ["train", configs["pairs"], f"data.train.sources={url}"],
+        ["predict", model, "--text", "a", "--output", url],
+        ["test", model, "--input", url],
+        ["test", model, "--predictions", url],
+        ["report", model, "--output", url],
+        ["tokenizer", "encode", "--tokenizer", url, "a"],
+    ):
+        result = megalith(*command)
+        assert (result.exit_code, "is a URL" in result.stderr) == (2, True), result.stderr
+    assert not (tmp_path / "s3:").exists()

@@ -181,6 +181,7 @@ def test_a_run_with_fim_adds_its_markers_and_resumes_exactly(run, baseline, code
     assert_other_losses(unbroken, baseline("gpt", *code, "data.fim.rate=0"))
     run("gpt", *code, "data.fim.rate=0.9", "duration.pause_every=2", name="run")
     assert_same_run(run("gpt", *code, "data.fim.rate=0.9", name="run"), unbroken)
+    assert megalith("test", unbroken.folder, "--input", code[3].partition("=")[2]).exit_code == 0
     tokenizer = load_tokenizer(unbroken.folder / "model")
     size = load_tokenizer(code[2].partition("=")[2]).vocab_size
     assert [tokenizer.token_to_id(f"<fim_{name}>") - size for name in ("prefix", "middle", "suffix")] == [

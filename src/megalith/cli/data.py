@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from megalith.cli.options import COUNT, SEED, tokenizer_options
+from megalith.cli.options import COUNT, SEED, local_path, tokenizer_options
 from megalith.cli.settings import gpus_option, settings_command
 from megalith.cli.terminal import visible
 
@@ -126,7 +126,13 @@ command.add_command(batch)
 
 @command.command("to-hdf5")
 @click.argument("prefix")
-@click.option("--output", metavar="FOLDER", required=True, help="A new or empty folder for the shards.")
+@click.option(
+    "--output",
+    metavar="FOLDER",
+    callback=local_path,
+    required=True,
+    help="A new or empty folder for the shards.",
+)
 @tokenizer_options
 @click.option("--seq-length", type=_LENGTH, default=512, help="Tokens in a row.")
 @click.option("--max-predictions", type=_LENGTH, default=80, help="The most masked tokens in a row.")

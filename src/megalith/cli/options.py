@@ -20,6 +20,15 @@ _TYPE_SPECIFIC_OPTIONS = ("vocab_size", "extra_ids", "eod_id", "pattern", "reser
 SEED = click.IntRange(-(2**63), 2**63 - 1)
 
 
+def local_path(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    """Refuses a URL as an output, which would be taken for a folder named like its protocol."""
+    if value and "://" in value:
+        raise click.BadParameter(
+            "it is a URL. Name a local path, and copy the result to the store afterwards."
+        )
+    return value
+
+
 class ListCommand(click.Command):
     """Lets a repeatable option take several values after one flag, as in `--input a b c`."""
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from megalith.cli.options import COUNT, SEED
+from megalith.cli.options import COUNT, SEED, local_path
 from megalith.cli.progress import show_progress
 from megalith.cli.task_options import with_task_options
 from megalith.cli.terminal import echo_text
@@ -48,6 +48,7 @@ _OWN_ROW = re.compile(
 @with_task_options("predict")
 @click.option(
     "--output",
+    callback=local_path,
     metavar="FILE",
     default="-",
     help="Where the JSON lines go; for vectors also a .npy or .parquet file.  [default: standard output]",

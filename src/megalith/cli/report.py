@@ -2,12 +2,15 @@
 
 import click
 
+from megalith.cli.options import local_path
+
 
 @click.command()
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
 @click.option(
     "--output",
     "-o",
+    callback=local_path,
     type=click.Path(dir_okay=False, allow_dash=True),
     default="report.html",
     show_default=True,

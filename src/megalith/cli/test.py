@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from megalith.cli.options import ListCommand
+from megalith.cli.options import ListCommand, local_path
 from megalith.cli.progress import show_progress
 from megalith.cli.task_options import with_task_options
 
@@ -49,7 +49,9 @@ def _columns_by_role(entries: tuple[str, ...]) -> dict[str, str]:
 @click.option(
     "--language", metavar="CODE", help="The answers' language, for squad.  [default: by each answer's script]"
 )
-@click.option("--predictions", metavar="FILE", help="Write a JSON line for each example, in order.")
+@click.option(
+    "--predictions", metavar="FILE", callback=local_path, help="Write a JSON line for each example, in order."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
 @click.option("--max-length", type=_LENGTH, help="The most tokens of an example.  [default: as in training]")
 @click.option("--max-new-tokens", type=_LENGTH, help="Where decoding stops.  [default: as in training]")

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from megalith.cli.options import ListCommand, allow_special_option, corpus_options, tokenizer_options
+from megalith.cli.options import (
+    ListCommand,
+    allow_special_option,
+    corpus_options,
+    local_path,
+    tokenizer_options,
+)
 from megalith.cli.progress import show_progress
 from megalith.cli.terminal import echo_text, visible
 
@@ -31,7 +37,11 @@ def command() -> None:
 )
 @click.option("--vocab-size", type=int, required=True, help="How many tokens, special ones included.")
 @click.option(
-    "--output", type=click.Path(file_okay=False, writable=True), required=True, help="Where to save it."
+    "--output",
+    type=click.Path(file_okay=False, writable=True),
+    callback=local_path,
+    required=True,
+    help="Where to save it.",
 )
 def train(
     inputs: tuple[str, ...],

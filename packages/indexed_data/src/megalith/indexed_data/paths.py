@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from megalith.indexed_data._common.urls import check_local
 from megalith.indexed_data.errors import DataError
 
 StrPath = str | os.PathLike[str]
@@ -28,6 +29,7 @@ def user_cache(name: str) -> Path:
 
 
 def _expand(pattern: StrPath) -> list[Path]:
+    check_local(pattern, "A file of this kind", DataError)
     path = Path(pattern).expanduser()
     if path.is_dir():
         raise DataError(f"{path} is a folder. Name its files with a pattern, such as '{path}/*.jsonl'.")

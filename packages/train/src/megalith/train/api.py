@@ -56,8 +56,9 @@ def train(
 
     with in_users_dialect(settings), importing_plugins(settings):
         refuse_if_in_use(settings.config)
-        if settings.config.checkpoint.mirror and restore_from_mirror(settings.config):
-            # Some settings are completed from the checkpoint that a run resumes.
+        if settings.config.checkpoint.mirror:
+            restore_from_mirror(settings.config)
+            # Some settings are completed from the checkpoint that a run resumes, which any rank may have restored.
             settings, given = settings_with_objects(arguments, task, optimizer, callbacks)
         for note in settings.notes:
             logger.warning(note)

@@ -18,9 +18,11 @@ def find_datasets(given: StrPath) -> list[str]:
     A pattern may match the prefixes, or the names of either of their files. Any other name comes back as it is.
     """
     name = str(given)
+    if is_url(name) and name.count("/") == 2:
+        name += "/"  # With .idx after it, the name of a bucket would be that of another.
     is_pattern = glob.has_magic(name)
     is_folder = not name.endswith(_ENDINGS) if is_url(name) else Path(name).expanduser().is_dir()
-    if not (is_pattern or is_folder) or (not name.endswith("/") and _exists(f"{name}.idx")):
+    if not (is_pattern or is_folder) or _exists(f"{name}.idx"):
         return [name]
     if is_pattern and not Path(name).is_dir():
         stem = name[: -len(".bin")] if name.endswith(_ENDINGS) else name
@@ -57,6 +59,8 @@ def check_complete(prefix: Path | str) -> None:
             f"{prefix}{missing[0]} is missing, and a dataset needs both its files. {REMAKE_ADVICE}"
         )
     if missing:
+        if is_url(prefix):
+            Url(str(prefix)).check_bucket()
         raise DataError(
             f"There is no dataset at {prefix} (no {prefix}.bin and .idx). {_suggest(str(prefix))}"
         )

@@ -12,23 +12,20 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from megalith.indexed_data._common.atomic import replacing
+from megalith.indexed_data._common.urls import check_local
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.indexed.dataset_files import DatasetFiles
 from megalith.indexed_data.indexed.hashes_file import hash_documents, hashes_path, write_hashes
 from megalith.indexed_data.indexed.layout import DTYPES, MMAP_HEADER, MMAP_MAGIC, VERSION
 from megalith.indexed_data.indexed.tokenizer_record import TokenizerRecord, record_path, write_record
 from megalith.indexed_data.paths import StrPath
-from megalith.indexed_data.storage.urls import is_url
 
 _UINT16_BELOW = 65500  # Megatron's threshold, a little under 2**16.
 
 
 def output_path(prefix: StrPath) -> Path:
     """Returns the path of a prefix that is to be written. Raises if it is a URL or names a folder."""
-    if is_url(prefix):
-        raise DataError(
-            "Datasets are written to a disk, and not to a URL. Copy their files to the store afterwards."
-        )
+    check_local(prefix, "A new dataset", DataError)
     if str(prefix).rpartition("/")[2] in ("", ".", ".."):
         raise DataError(f"The prefix '{prefix}' names no file. Add a name, as in {Path(prefix, 'corpus')}.")
     return Path(prefix).expanduser()
@@ -40,7 +37,7 @@ class IndexedDatasetWriter:
     The files appear when the block ends without an error; until then, older ones are untouched.
     Without a `dtype`, tokens are uint16 if `vocab_size` is below 65,500, and int32 otherwise.
     A `tokenizer_record` is kept beside them, in `<prefix>.megalith.json`, and with it a hash of each document, in
-    `<prefix>.hashes`.
+    `<prefix>.hashes`. The unfinished files are beside them too, or in `drafts`, which must be on the same disk.
     """
 
     def __init__(
@@ -50,6 +47,7 @@ class IndexedDatasetWriter:
         vocab_size: int | None = None,
         dtype: DTypeLike | None = None,
         tokenizer_record: TokenizerRecord | None = None,
+        drafts: Path | None = None,
     ) -> None:
         if dtype is None:
             dtype = np.uint16 if vocab_size is not None and vocab_size < _UINT16_BELOW else np.int32
@@ -59,7 +57,7 @@ class IndexedDatasetWriter:
             names = ", ".join(known.name for known in DTYPES.values())
             raise DataError(f"{prefix}: tokens cannot be stored as {self.dtype}. Use one of {names}.")
         self.num_documents = self.num_sequences = self.num_tokens = 0
-        self._vocab_size, self._tokenizer_record = vocab_size, tokenizer_record
+        self._vocab_size, self._tokenizer_record, self._drafts = vocab_size, tokenizer_record, drafts
 
     def __enter__(self) -> Self:
         self._session = self._writing()
@@ -132,7 +130,10 @@ class IndexedDatasetWriter:
         folder = self.prefix.parent
         index_path = Path(f"{self.prefix}.idx")
         with contextlib.ExitStack() as scratch:
-            with replacing(index_path) as new_index, replacing(Path(f"{self.prefix}.bin")) as new_tokens:
+            with (
+                replacing(index_path, self._drafts) as new_index,
+                replacing(Path(f"{self.prefix}.bin"), self._drafts) as new_tokens,
+            ):
                 # Spools stay beside the output, since the system's temporary folder is often small.
                 spools = [scratch.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(4)]
                 self._lengths, self._starts, self._document_ends, self._hashes = spools

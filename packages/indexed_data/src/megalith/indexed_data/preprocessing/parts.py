@@ -112,11 +112,16 @@ class Parts:
 
 def clear_parts(folder: Path) -> None:
     """Deletes the parts in a folder, and the drafts that a killed job has left. Any other file stays."""
+    clear_drafts(folder)
     for path in folder.glob("*"):
         if _NAME.fullmatch(path.name):
             path.unlink()
-        elif path.match(".*.partial"):
-            shutil.rmtree(path, ignore_errors=True)
+
+
+def clear_drafts(folder: Path) -> None:
+    """Deletes the drafts that a killed job has left in a folder. No rank may be writing one."""
+    for path in folder.glob(".*.partial"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def read_arrays(paths: Sequence[Path], column: int, *names: str) -> Iterator[list[np.ndarray]]:

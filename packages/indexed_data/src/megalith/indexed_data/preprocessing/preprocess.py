@@ -17,7 +17,14 @@ from megalith.indexed_data.indexed.writer import IndexedDatasetWriter, output_pa
 from megalith.indexed_data.paths import StrPath
 from megalith.indexed_data.preprocessing.encoding import EncodeBatch, Encoder
 from megalith.indexed_data.preprocessing.markers import MarkerCheck
-from megalith.indexed_data.preprocessing.parts import Parts, clear_parts, make_groups, read_arrays, read_notes
+from megalith.indexed_data.preprocessing.parts import (
+    Parts,
+    clear_drafts,
+    clear_parts,
+    make_groups,
+    read_arrays,
+    read_notes,
+)
 from megalith.indexed_data.preprocessing.ranks import Ranks
 from megalith.indexed_data.preprocessing.share import Share
 from megalith.indexed_data.reading.corpus import Progress, key_list
@@ -88,12 +95,13 @@ def preprocess(
 
     def join_parts() -> list[tuple[int, int, int]]:
         """Joins all ranks' parts into the datasets, and returns each one's documents, sequences and tokens."""
+        clear_drafts(folder)  # One may be as large as the dataset.
         parts = Parts(folder)
         if not all(found := [parts.of(group) for group in groups]):
             raise DataError(f"{folder} lacks a part that was finished. Run the same command again.")
         paths = [path for own in found for path in own or ()]
         writers = [
-            IndexedDatasetWriter(p, vocab_size=vocab_size, tokenizer_record=tokenizer_record)
+            IndexedDatasetWriter(p, vocab_size=vocab_size, tokenizer_record=tokenizer_record, drafts=folder)
             for p in prefixes
         ]
         _write_datasets(paths, dict(zip(keys, writers, strict=True)), dedup)

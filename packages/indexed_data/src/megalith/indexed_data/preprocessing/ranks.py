@@ -1,6 +1,7 @@
 """Lets the processes of one job exchange small messages through the folder that they all write to."""
 
 import contextlib
+import hashlib
 import json
 import logging
 import shutil
@@ -54,7 +55,9 @@ class Ranks:
         heartbeat = threading.Thread(target=self._beat, daemon=True)
         heartbeat.start()
         try:
-            if len(set(self._exchange(job))) > 1:
+            # The text may list a million files, and every rank reads the messages of all.
+            digest = hashlib.sha256(job.encode(errors="surrogatepass")).hexdigest()
+            if len(set(self._exchange(digest))) > 1:
                 raise DataError(
                     "The ranks were given different inputs or options. Give all the same command, or add --alone and "
                     "an --output-prefix of its own to each."

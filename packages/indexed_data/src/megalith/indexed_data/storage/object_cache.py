@@ -5,6 +5,7 @@ import os
 import shutil
 import struct
 import threading
+import time
 import weakref
 import zlib
 from collections.abc import Iterable
@@ -16,13 +17,14 @@ from typing import Any, NamedTuple
 from megalith.indexed_data._common.atomic import replacing
 from megalith.indexed_data.errors import DataError
 from megalith.indexed_data.paths import StrPath, user_cache
-from megalith.indexed_data.storage.urls import ObjectInfo, Url
+from megalith.indexed_data.storage.urls import ObjectInfo, OutageError, Url
 
 # Shuffled documents are read one by one, so most of a larger block would be fetched in vain.
 BLOCK_BYTES = 1 << 17
 _HEADER = struct.Struct("<16sQI")  # The object's key, the block's number and the checksum of its bytes.
 _SLOT_BYTES = _HEADER.size + BLOCK_BYTES
 _REQUESTS_AT_ONCE = 32
+_GIVEN_UP_SECONDS = 60.0
 _BLOCKS_FILE = "blocks-v1"
 
 
@@ -54,6 +56,7 @@ class ObjectCache:
         self._size, self._slots = size, size // _SLOT_BYTES
         self._process: int | None = None
         self._starting = threading.Lock()
+        self._outage: tuple[float, str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ObjectCache, (self._folder, self._size)
@@ -116,9 +119,19 @@ class ObjectCache:
         return request
 
     def _fetch(self, block: Block) -> bytes:
-        """Downloads a block, and stores it if the disk has room."""
+        """Downloads a block, and stores it if the disk has room.
+
+        Once a request has given up on an outage, those that are queued fail at once. Each would otherwise wait as long
+        again, and the process cannot end before them.
+        """
+        if self._outage and time.monotonic() - self._outage[0] < _GIVEN_UP_SECONDS:
+            raise OutageError(self._outage[1])
         start = block.number * BLOCK_BYTES
-        data = block.url.read(start, start + block.size)
+        try:
+            data = block.url.read(start, start + block.size)
+        except OutageError as error:
+            self._outage = time.monotonic(), str(error)
+            raise
         if self._slots and len(data) == block.size:
             with suppress(OSError):
                 header = _HEADER.pack(block.key, block.number, zlib.crc32(data))

@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -24,9 +25,10 @@ _WITH_CREDENTIALS = re.compile(
     re.IGNORECASE,
 )
 _SECRET_VARIABLE = re.compile("KEY|SECRET|TOKEN|PASSWORD")
-_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
 _LASTING_ERRORS = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _LONGEST_PAUSE = 30.0
+_ANSWER_SECONDS = 30.0  # By itself, s3fs waits six minutes for a server that is silent.
 _STREAM_BYTES = 1 << 23
 
 T = TypeVar("T")
@@ -79,8 +81,18 @@ class Url:
 
     def info(self) -> ObjectInfo | None:
         """Returns the object's size and version, or None if there is no such object."""
-        details = self._request(lambda store, path: store.info(path), if_absent={"type": None})
+        details = self._request(_details, if_absent={"type": None})
         return _info(details) if details["type"] == "file" else None
+
+    def check_bucket(self) -> None:
+        """Raises if the store says that this URL's bucket does not exist. A folder on a disk has none."""
+
+        def look(store: Any, path: str) -> None:
+            if not getattr(store, "local_file", False):
+                with suppress(PermissionError):  # Credentials may be valid for one folder only.
+                    _details(store, path.partition("/")[0])
+
+        self._request(look)
 
     def objects(self) -> dict[str, ObjectInfo]:
         """Returns the objects at any depth of this folder, by their names relative to it."""
@@ -131,8 +143,15 @@ class Url:
         self._request(lambda store, path: _with_folder(store, path).pipe_file(path, content))
 
     def remove(self) -> None:
-        """Deletes the object, if it exists."""
-        self._request(lambda store, path: store.rm_file(path), if_absent=False)
+        """Deletes the object, if it exists. On a disk, the folders that this leaves empty go too."""
+
+        def remove(store: Any, path: str) -> None:
+            store.rm_file(path)
+            if getattr(store, "local_file", False):
+                with suppress(OSError):
+                    os.removedirs(Path(path).parent)
+
+        self._request(remove, if_absent=False)
 
     def _request(self, action: Callable[[Any, str], T], *, if_absent: Any = None, lists: bool = True) -> T:
         """Returns `action(file system, path)`, or `if_absent`, if that is given and the object does not exist.
@@ -181,7 +200,9 @@ class Url:
             )
         if isinstance(error, TypeError | ValueError) or getattr(error, "errno", None) in _LASTING_ERRORS:
             return DataError(f"A request for {self} has failed ({reason}).")
-        return OutageError(f"{self} cannot be reached ({reason}).")
+        return OutageError(
+            f"{self} cannot be reached ({'no answer' if isinstance(error, TimeoutError) else reason})."
+        )
 
 
 class _Stream(io.RawIOBase):
@@ -208,6 +229,11 @@ class _Stream(io.RawIOBase):
         return len(data)
 
 
+def _details(store: Any, path: str) -> dict[str, Any]:
+    """Returns what a store knows of a path. Those that can limit their wait for the answer do so."""
+    return store.info(path, timeout=_ANSWER_SECONDS) if store.async_impl else store.info(path)
+
+
 def _with_folder(store: Any, path: str) -> Any:
     """Returns the file system, after making the folder of a path if it is a disk. Object stores have no folders."""
     if getattr(store, "local_file", False):
@@ -216,9 +242,8 @@ def _with_folder(store: Any, path: str) -> Any:
 
 
 def _info(details: dict[str, Any]) -> ObjectInfo:
-    return ObjectInfo(
-        details["size"], str(next((details[key] for key in _VERSION_KEYS if key in details), ""))
-    )
+    # An ETag alone comes back with a restored object, and so would blocks that were cached while it was another.
+    return ObjectInfo(details["size"], " ".join(str(details[key]) for key in _VERSION_KEYS if key in details))
 
 
 def _without_secrets(text: str) -> str:

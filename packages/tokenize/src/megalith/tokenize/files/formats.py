@@ -10,6 +10,7 @@ import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from megalith.tokenize._common.urls import check_local
 from megalith.tokenize.errors import TokenizerError
 
 BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -39,6 +40,7 @@ def read_bytes(path: Path, wanted: bytes | None = None) -> bytes:
 
     `wanted` is a pattern of `_OTHER_KINDS` that the caller expects, and that is therefore accepted.
     """
+    check_local(path, "A tokenizer", TokenizerError)
     try:
         with path.open("rb") as file:
             content = file.read(1024)

@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from megalith.tokenize._common.urls import check_local
 from megalith.tokenize.errors import TokenizerError, TokenizerHubError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w([\w.-]*\w)?(?<!\.json)(?<!\.txt)(?<!\.model)", re.ASCII)
@@ -18,6 +19,7 @@ class Repository:
     """
 
     def __init__(self, name: str) -> None:
+        check_local(name, "A tokenizer", TokenizerError)
         self.name = name
         self._folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else None
         self._repository, _, self._revision = (name if "@" in name else f"{name}@main").partition("@")

@@ -8,7 +8,8 @@ import logging
 import os
 import tempfile
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from megalith.indexed_data import Url
 from megalith.train._common.atomic import replacing
 from megalith.train.checkpoint.checkpoints import RECORD, Checkpoint, list_checkpoints
 from megalith.train.checkpoint.files import DamagedError
-from megalith.train.checkpoint.run_folder import best_first
+from megalith.train.checkpoint.run_folder import best_first, checkpoint_to_resume, is_in
 from megalith.train.checkpoint.run_folder.layout import METRICS, MIRROR_RECORD, WANDB_ID
 from megalith.train.config.run import CheckpointConfig, RunConfig
 from megalith.train.errors import TrainError
@@ -35,14 +36,18 @@ class MirrorContents:
 
     def __init__(self, location: str, folder: Path) -> None:
         self.url, self._folder = Url(location, _START_SECONDS), folder
+        # This comes first, since it notices a silent server sooner than a listing does.
+        is_claimed = (self.url / MIRROR_RECORD).info() is not None
         self._objects = self.url.objects()
+        if not self._objects:
+            self.url.check_bucket()
         self.files: dict[str, list[str]] = defaultdict(list)
         """The files of each checkpoint, whether it is complete or not, by its name."""
         for name in self._objects:
             match name.split("/", 2):
                 case ["checkpoints", checkpoint, file]:
                     self.files[checkpoint].append(file)
-        self.run = self._run_name() if MIRROR_RECORD in self._objects else None
+        self.run = self._run_name() if is_claimed else None
         """A name that tells the run apart from all others, if one has claimed the mirror."""
         records = (self._record(name) for name, files in self.files.items() if RECORD in files)
         self.checkpoints = sorted(filter(None, records), key=lambda one: one.progress.step)
@@ -51,7 +56,9 @@ class MirrorContents:
     def refuse_other_run(self, *, is_resumed: bool) -> None:
         """Raises if the mirror has checkpoints, unless they are those of the run that `folder` resumes."""
         is_own = is_resumed and self.run == run_name(self._folder)
-        if self.files and (self.run is None or (self.checkpoints and not is_own)):
+        # A run that has saved only its initial weights starts afresh, under a new name.
+        has_trained = any(one.progress.step for one in self.checkpoints)
+        if self.files and (self.run is None or (has_trained and not is_own)):
             raise TrainError(
                 f"`checkpoint.mirror` is {self.url}, which holds the checkpoints of another run. Choose another "
                 "`checkpoint.mirror` or, to resume that run, an empty `run_dir`."
@@ -69,6 +76,9 @@ class MirrorContents:
         except DamagedError as error:
             logger.warning(f"The checkpoint {name} in {self.url} is damaged: {error}.")
             return False
+        except OSError:
+            if not (checkpoint.path / RECORD).exists():  # Otherwise another process was first.
+                raise
         return True
 
     def download_logs(self) -> None:
@@ -116,27 +126,38 @@ def checkpoints_to_restore(config: RunConfig) -> tuple[MirrorContents, list[Chec
     if newest and settings.resume_from:
         goes_on = newest.config["checkpoint"]["resume_from"] == settings.resume_from
     if local or not goes_on or mirror.run is None:
-        mirror.refuse_other_run(is_resumed=bool(local) and (goes_on or settings.resume_from is not None))
+        is_resumed = bool(local) and goes_on
+        if local and not goes_on and settings.resume_from:  # The run may go back to a checkpoint of its own.
+            resumed = checkpoint_to_resume(folder, settings.resume, settings.resume_from)
+            is_resumed = resumed is not None and is_in(folder, resumed)
+        mirror.refuse_other_run(is_resumed=is_resumed)
     reached = local[-1].progress.step if local else -1
-    return mirror, [one for one in mirror.checkpoints if goes_on and one.progress.step > reached]
+    if not (goes_on and newest and newest.progress.step):
+        return mirror, []
+    return mirror, [one for one in mirror.checkpoints if one.progress.step > reached]
 
 
-def restore_from_mirror(config: RunConfig) -> bool:
+def restore_from_mirror(config: RunConfig) -> None:
     """Downloads the mirror's newest checkpoint, and its best, unless the run folder has come as far.
 
-    Returns whether there was anything to restore. Every process of a job may call this at once.
+    Every process of a job may call this at once.
     """
-    folder = Path(config.run_dir)
     if not checkpoints_to_restore(config)[1]:
-        return False
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".mirror.lock").open("w") as lock:
-        with suppress(OSError):  # Some cluster file systems have no locks, and each process then downloads.
-            os.lockf(lock.fileno(), os.F_LOCK, 0)
+        return
+    with one_at_a_time(Path(config.run_dir, ".mirror.lock")):
         mirror, wanted = checkpoints_to_restore(config)
         if wanted:
             _download(mirror, wanted, config.checkpoint)
-    return True
+
+
+@contextmanager
+def one_at_a_time(lock_file: Path) -> Iterator[None]:
+    """Lets the processes that name the same file into the block one after another, so that only the first downloads."""
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    with lock_file.open("w") as lock:
+        with suppress(OSError):  # Some cluster file systems have no locks, and each process then downloads.
+            os.lockf(lock.fileno(), os.F_LOCK, 0)
+        yield
 
 
 def _download(mirror: MirrorContents, wanted: list[Checkpoint], settings: CheckpointConfig) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import threading
 import time
 import uuid
@@ -50,6 +51,8 @@ class Uploader:
         self._may_prune = len(self._mirrored) == len(contents.checkpoints)
         self._waiting = [one for one in saved if one != self._mirrored.get(one.path.name)]
         self._abandoned: list[str] = []
+        self._uploading: Checkpoint | None = None
+        self._unsent: list[str] = []
         self._problem: Exception | None = None
         self._deadline: float | None = None
         self._changed = threading.Event()
@@ -69,11 +72,16 @@ class Uploader:
     def finish(self, *, waits: bool) -> str | None:
         """Ends the thread after the remaining uploads, for which it `waits` some minutes if they fail.
 
-        Returns a message if a checkpoint is missing from the mirror.
+        Returns a message if the mirror lacks a checkpoint, or still has an abandoned one.
         """
         self._deadline = time.monotonic() + _FINAL_SECONDS * waits
         self._changed.set()
         self._thread.join(None if waits else 0)
+        if abandoned := list(self._abandoned):
+            return (
+                f"{self._url}/checkpoints may still have {', '.join(abandoned)}, with the diverged weights, from which "
+                f"the run would resume. {self._problem or 'The run was interrupted.'} Delete them there."
+            )
         if not (waiting := list(self._waiting)):
             return None
         return (
@@ -115,17 +123,24 @@ class Uploader:
         self._upload_logs()
 
     def _upload(self, checkpoint: Checkpoint) -> None:
-        """Uploads a checkpoint, unless the run has deleted it meanwhile. The snapshot outlasts a later deletion."""
+        """Uploads a checkpoint, unless the run has deleted it meanwhile. The snapshot outlasts a later deletion.
+
+        After a failure, it goes on with the file that failed.
+        """
         try:
             snapshot = Snapshot(checkpoint.path)
         except FileNotFoundError:
             return
         name = checkpoint.path.name
-        self._remove(name)  # Its record must never stand beside another checkpoint's files.
-        self._files[name] = [*checkpoint.checksums, RECORD]
+        if checkpoint is not self._uploading or name not in self._files:
+            if RECORD in self._files.get(name, ()):
+                self._remove(name)  # A record must never stand beside another checkpoint's files.
+            self._uploading, self._unsent = checkpoint, _files_in(snapshot.path)
         self._upload_logs()
-        for file in self._files[name]:
-            (self._url / f"checkpoints/{name}/{file}").upload(snapshot.path / file)
+        while self._unsent:
+            self._files[name].append(self._unsent[0])
+            (self._url / f"checkpoints/{name}/{self._unsent[0]}").upload(snapshot.path / self._unsent[0])
+            self._unsent.pop(0)
         self._mirrored[name], self._may_prune = checkpoint, True
 
     def _upload_logs(self) -> None:
@@ -152,3 +167,9 @@ class Uploader:
             (self._url / f"checkpoints/{name}/{file}").remove()
             self._mirrored.pop(name, None)
         self._files.pop(name, None)
+
+
+def _files_in(folder: Path) -> list[str]:
+    """Returns the files at any depth of a checkpoint, with its record last. Not all of them have a checksum."""
+    found = (Path(place, name) for place, _, names in os.walk(folder, followlinks=True) for name in names)
+    return sorted((file.relative_to(folder).as_posix() for file in found), key=lambda name: name == RECORD)

@@ -1,11 +1,13 @@
 """The config of a whole run, and its sections for hardware, length, validation, checkpoints and logs."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megalith.models import ModelConfig
+from megalith.train._common.urls import check_local
 from megalith.train.config.data import DataConfig, TokenizerConfig
 from megalith.train.config.layout import MemoryConfig, ParallelConfig
 from megalith.train.config.lora import LoraConfig
@@ -13,6 +15,13 @@ from megalith.train.config.optimization import BatchConfig, OptimizerConfig, Pre
 from megalith.train.config.section import PluginSection, Section
 from megalith.train.config.task_settings import Strings
 from megalith.train.config.teacher import TeacherConfig
+
+OUTPUT_FILES = (
+    *("log.file", "log.tensorboard_dir", "checkpoint.nemo_path"),
+    *("data.validation.predictions_prefix", "data.test.predictions_prefix"),
+)
+"""The fields that name something which a run writes outside its folder."""
+_LOCAL_PATHS = ("run_dir", *OUTPUT_FILES, "data.cache_dir", "data.object_cache", "checkpoint.resume_from")
 
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -263,9 +272,21 @@ class RunConfig(Section):
     @property
     def new_run_advice(self) -> str:
         """Returns the advice on how to start a new run, for messages that refuse a resume."""
+        if self.checkpoint.mirror:  # An empty run folder would resume from it.
+            start = "leave out `checkpoint.resume_from` and " if self.checkpoint.resume_from else ""
+            return f"for a new run, {start}choose another `run_dir` and another `checkpoint.mirror`"
         if self.checkpoint.resume_from:
             return "for a new run, leave out `checkpoint.resume_from` and choose another `run_dir`"
         return "for a new run, add megalith.checkpoint.resume=never to set this one aside, or use another `run_dir`"
+
+    @model_validator(mode="after")
+    def _paths_are_local(self) -> Self:
+        for field in _LOCAL_PATHS:
+            value = functools.reduce(
+                lambda section, name: getattr(section, name, None), field.split("."), self
+            )
+            check_local(value, f"`{field}`", ValueError)
+        return self
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -232,7 +232,8 @@ class Trainer:
             )
         smaller = "a smaller `model.init_std`" if self._config.model else "smaller initial weights or inputs"
         fixes.append(smaller if precision.dtype == "fp32" else "a wider `precision.dtype`")
-        how = "Start again, in another `run_dir`,"
+        mirror = " and `checkpoint.mirror`" if self._job.config.checkpoint.mirror else ""
+        how = f"Start again, in another `run_dir`{mirror},"
         if sound and sound.progress.step:
             how = f"The newest checkpoint that may be sound is {sound.path}. Resume"
         raise TrainError(f"{problem}. No model is exported. {how} with {' or '.join(fixes)}.")

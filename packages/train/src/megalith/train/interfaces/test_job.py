@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megalith.indexed_data import Url, is_url
 from megalith.train.config.task_settings import FileWithTargets
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.batch_runner import BatchRunner
@@ -82,4 +83,6 @@ class TestJob(ABC):
 def indexed_prefix(file: str) -> str | None:
     """Returns the name without .bin or .idx if it names an indexed dataset, and otherwise None."""
     prefix = file.removesuffix(".idx").removesuffix(".bin")
-    return prefix if Path(f"{prefix}.idx").expanduser().is_file() else None
+    index = f"{prefix}.idx"
+    exists = Url(index).info() is not None if is_url(file) else Path(index).expanduser().is_file()
+    return prefix if exists else None

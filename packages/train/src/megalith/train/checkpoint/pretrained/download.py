@@ -7,7 +7,7 @@ from pathlib import Path
 from megalith.indexed_data import Url, user_cache
 from megalith.train._common.atomic import replacing
 from megalith.train.checkpoint.exports import EXPORT
-from megalith.train.checkpoint.mirror import MirrorContents
+from megalith.train.checkpoint.mirror import MirrorContents, one_at_a_time
 from megalith.train.errors import TrainError
 
 logger = logging.getLogger("megalith.train")
@@ -28,13 +28,16 @@ def download_model(source: str) -> Path:
         objects = {file: one for file, one in objects.items() if file.startswith(wanted)}
     version = hashlib.sha256(repr((source, sorted(objects.items()))).encode()).hexdigest()[:32]
     folder = user_cache("models") / version
-    if not folder.exists():
-        logger.info(f"Downloading {sum(one.size for one in objects.values()) / 1e6:,.0f} MB from {url}.")
-        try:
-            with replacing(folder) as draft:
-                for file in objects:
-                    (url / file if file else url).download(draft / name / file)
-        except OSError:
-            if not folder.is_dir():  # Otherwise another process was first.
-                raise
+    if folder.exists():
+        return folder / name
+    with one_at_a_time(folder.with_name(f".{version}.lock")):
+        if not folder.exists():
+            logger.info(f"Downloading {sum(one.size for one in objects.values()) / 1e6:,.0f} MB from {url}.")
+            try:
+                with replacing(folder) as draft:
+                    for file in objects:
+                        (url / file if file else url).download(draft / name / file)
+            except OSError:
+                if not folder.is_dir():  # Otherwise another process was first.
+                    raise
     return folder / name

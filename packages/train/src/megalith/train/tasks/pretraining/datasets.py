@@ -35,11 +35,7 @@ def check_tokenizer(
     """
     record = dataset.tokenizer_record
     if record:
-        # Fill-in-the-middle adds special tokens, which change none of the dataset's ids.
-        is_extended = record.fingerprint != tokenizer.fingerprint and _extends(tokenizer, record)
-        dataset.check_tokenizer(
-            record.fingerprint if is_extended else tokenizer.fingerprint, tokenizer.behaviour
-        )
+        check_record(dataset, tokenizer)
         if samples and not is_trusted and not tokenizer.could_give(samples):
             raise TrainError(
                 f"{shown(dataset.prefix)} has ids that the run's tokenizer does not give for their text. It was "
@@ -58,6 +54,14 @@ def check_tokenizer(
                 f"{tokenizer.vocab_size:,} tokens, so another probably made it. Name that as `tokenizer.source`, "
                 "or add `data.trust_tokenizer`=true if `megalith data inspect --tokenizer` shows sound text."
             )
+
+
+def check_record(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
+    """Raises if the dataset's record names another tokenizer. Added markers of fill-in-the-middle change no id."""
+    record, fingerprint = dataset.tokenizer_record, tokenizer.fingerprint
+    if record and record.fingerprint != fingerprint and _extends(tokenizer, record):
+        fingerprint = record.fingerprint
+    dataset.check_tokenizer(fingerprint, tokenizer.behaviour)
 
 
 @functools.lru_cache(maxsize=1)

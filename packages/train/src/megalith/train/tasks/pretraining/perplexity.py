@@ -13,6 +13,7 @@ from megalith.train.interfaces.batch_runner import BatchRunner
 from megalith.train.interfaces.offer import Match, Offer
 from megalith.train.interfaces.opened_model import OpenedModel
 from megalith.train.interfaces.test_job import TestJob, TestRequest, TestResult, indexed_prefix
+from megalith.train.tasks.pretraining.datasets import check_record
 from megalith.train.tasks.shared.generation_scoring import LOSS_METRICS, asks_for_text_metric, perplexity
 
 _LARGEST_DEFAULT_WINDOW = 2048
@@ -159,7 +160,7 @@ def read_documents(
 
 
 def _indexed_documents(dataset: IndexedDataset, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, str]]:
-    dataset.check_tokenizer(tokenizer.fingerprint, tokenizer.behaviour)
+    check_record(dataset, tokenizer)
     for first, stop in zip(dataset.document_index, dataset.document_index[1:], strict=False):
         tokens = dataset.token_range(range(first, stop))
         ids = np.array(dataset.read(tokens.start, tokens.stop), np.int32)

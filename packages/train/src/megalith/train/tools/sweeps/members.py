@@ -10,7 +10,7 @@ import yaml
 
 from megalith.train.checkpoint.run_folder import find_config
 from megalith.train.config.fields import flatten
-from megalith.train.config.run import RunConfig
+from megalith.train.config.run import OUTPUT_FILES, RunConfig
 from megalith.train.dialects.settings import Settings, load_settings_with
 from megalith.train.errors import TrainError
 from megalith.train.migrations.sweeps import inherited_defaults
@@ -20,10 +20,6 @@ from megalith.train.tools.sweeps.record import read_outcomes
 logger = logging.getLogger("megalith.train")
 
 # These may lie outside the run folder, so each member adds its name to them.
-_OUTPUT_FILES = (
-    *("log.file", "log.tensorboard_dir", "checkpoint.nemo_path"),
-    *("data.validation.predictions_prefix", "data.test.predictions_prefix"),
-)
 
 
 def load_members(members: Sequence[Member]) -> tuple[Path, dict[str, Settings]]:
@@ -89,7 +85,7 @@ def stored_settings(run_dir: Path) -> dict[str, Any]:
 def _own_paths(config: RunConfig, folder: Path, name: str) -> dict[str, str]:
     """Returns the fields that keep one member's outputs apart from the others'."""
     values = flatten(config.model_dump())
-    shared = {field: Path(values[field]) for field in _OUTPUT_FILES if values.get(field)}
+    shared = {field: Path(values[field]) for field in OUTPUT_FILES if values.get(field)}
     own = {field: str(path.with_name(f"{path.stem}-{name}{path.suffix}")) for field, path in shared.items()}
     if config.checkpoint.mirror:
         own["checkpoint.mirror"] = f"{config.checkpoint.mirror.rstrip('/')}/{name}"
