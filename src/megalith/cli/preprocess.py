@@ -21,6 +21,7 @@ def _foreign(*flags: str, reason: str, refused: bool = False, **settings: Any) -
     """Returns a hidden option of Megatron's or NeMo's script, which gives a warning or an error with the reason."""
 
     def answer(ctx: click.Context, param: click.Parameter, value: object) -> None:
+        """Refuses the flag, or warns that it has no effect, if it is given."""
         if value and refused:
             raise click.UsageError(f"{flags[0]} is not supported: {reason}.")
         if value:

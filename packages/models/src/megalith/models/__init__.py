@@ -187,6 +187,7 @@ _NEEDS_TORCH = {
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.
 
     def __getattr__(name: str) -> object:
+        """Imports a name that needs torch when it is first used."""
         for module, names in _NEEDS_TORCH.items():
             if name in names:
                 return getattr(import_module(f".{module}", __name__), name)

@@ -204,6 +204,7 @@ def _pack(padded: Tensor, packing: Packing) -> Tensor:
 
 
 def _token_ids(config: TransformerConfig, tokens: Tensor, packing: Packing) -> Tensor:
+    """Returns the tokens without their padding, after checking that they are in the vocabulary."""
     packed = _pack(tokens, packing)
     check_token_ids(config, packed)
     return packed
@@ -229,6 +230,7 @@ def _where(condition: Tensor) -> Tensor:
 
 
 def _check_range(name: str, values: Tensor, start: int, stop: int, limit: str) -> None:
+    """Raises unless all values are in [start, stop). `limit` names the setting that decides the range."""
     for value in map(int, values.aminmax()):
         if not start <= value < stop:
             raise ModelError(f"{name} include {value}, but {limit} allows only {start} to {stop - 1}")

@@ -177,6 +177,7 @@ def _power_of_two(count: int) -> int:
 
 
 def _extend(values: Tensor, size: int, value: float) -> Tensor:
+    """Pads `values` with `value` along the first dimension, up to `size`."""
     if len(values) == size:
         return values
     return torch.cat([values, values.new_full((size - len(values), *values.shape[1:]), value)])

@@ -68,6 +68,7 @@ def spacing_like(tokenizer: Tokenizer, texts: Sequence[str]) -> Tokenizer:
     encoded = tokenizer.encode_batch(sample)
 
     def matches(candidate: Tokenizer) -> int:
+        """Returns how many of the sample's texts this candidate decodes correctly, ignoring case."""
         return sum(
             candidate.decode(ids).lower() == text.lower() for text, ids in zip(sample, encoded, strict=True)
         )

@@ -95,6 +95,7 @@ def _train_gpt2(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 
 
 def _train_jieba(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """Trains a byte-level BPE on the words into which Jieba cuts the texts."""
     import rjieba
 
     # Megatron's Jieba tokenizer also wants <sep> and a bare newline in the vocabulary.
@@ -113,6 +114,7 @@ def _train_wordpiece(texts: Iterable[str], vocab_size: int, *, lowercase: bool) 
     characters: Counter[str] = Counter()
 
     def normalized() -> Iterator[str]:
+        """Yields the normalized texts, and collects their characters."""
         for text in map(normalizer.normalize_str, texts):
             characters.update(text)
             yield text

@@ -127,6 +127,7 @@ _EXPORTS = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        """Imports an exported name when it is first used, so that importing the package is quick."""
         for module, names in _EXPORTS.items():
             if name in names:
                 return getattr(import_module(f"{__name__}.{module}"), name)

@@ -69,6 +69,7 @@ def _has_blank_label(row: Row) -> bool:
 
 
 def _ambiguous(row: Row, references: RowReader) -> EvalError:
+    """Returns the error for an empty row that may or may not be an example."""
     return EvalError(
         f"{references.where(row.place)}: the prediction and the label are both empty. Give --empty-rows skip "
         "if such rows are not examples, or --empty-rows score if they are questions with no answer"

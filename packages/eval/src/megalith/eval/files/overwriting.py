@@ -46,6 +46,7 @@ def _reason_to_refuse(output: str, inputs: Sequence[str]) -> str | None:
 
 
 def _is_same_file(path: str, target: Path) -> bool:
+    """Returns whether `path`, which may stand for standard input, is the same file on disk as `target`."""
     try:
         status = os.fstat(sys.stdin.fileno()) if path == STANDARD_INPUT else Path(path).stat()
     except OSError:
@@ -59,6 +60,7 @@ def _is_protected(path: Path) -> bool:
 
 
 def _is_run_or_model(folder: Path) -> bool:
+    """Returns whether the folder has the files of a run, or of one of our or Hugging Face's models."""
     if any((folder / name).exists() for name in _FILES_OF_RUNS_AND_MODELS):
         return True
     return (folder / "config.json").exists() and (

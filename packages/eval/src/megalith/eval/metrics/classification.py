@@ -164,6 +164,7 @@ class Classification(Metric[ClassOutcome]):
         positions = {name: column for column, name in enumerate(columns)}
 
         def scored(prediction: str | None, references: Sequence[str]) -> ClassOutcome:
+            """Returns an example's outcome, with its label's position and, for average precision, its scores."""
             label, text = self.outcome(None, references).label, prediction or ""
             kept = scores.get(text, (-math.inf,) * width) if self._is_average_precision else ()
             return ClassOutcome(chosen.get(text), label, positions[label], kept)

@@ -176,6 +176,7 @@ def _csv_rows(path: StrPath, lines: Lines, columns: Sequence[Column], header: bo
 
 
 def _parquet_rows(name: str, file: BinaryIO, columns: Sequence[Column]) -> Iterator[RawRow]:
+    """Yields the place and the wanted values of each row of a Parquet file, reading only those columns."""
     table = ParquetTable(file, name)
     keys = [key_of(column, table.names, name) for column in columns]
     found = [replace(column, names=[key]) for key, column in zip(keys, columns, strict=True)]
@@ -184,6 +185,7 @@ def _parquet_rows(name: str, file: BinaryIO, columns: Sequence[Column]) -> Itera
 
 
 def _json_rows(name: str, lines: Lines, columns: Sequence[Column]) -> Iterator[RawRow]:
+    """Yields each line of JSON Lines unparsed, or the wanted values of each record of a JSON document."""
     is_json_lines, lines = detect_json_lines(lines)
     if is_json_lines:
         yield from (numbered for numbered in lines if numbered[1].strip())
@@ -202,6 +204,7 @@ def _json_records(name: str, lines: Lines, columns: Sequence[Column]) -> Iterato
 
 
 def _json_values(record: Any, columns: Sequence[Column], where: str) -> list[Any]:
+    """Returns a record's value for each column, and raises if the record is no object."""
     if not isinstance(record, dict):
         raise DataError(f'{where}: each row must be an object such as {{"{columns[0].names[0]}": "..."}}.')
     return [value_of(column, record, where) for column in columns]

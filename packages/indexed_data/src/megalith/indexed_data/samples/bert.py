@@ -13,7 +13,7 @@ _WORDS_CDF = np.cumsum([6 / 11, 3 / 11, 2 / 11])  # A span of n words has a chan
 
 
 class BertSamples(MaskedSamples):
-    """Samples of the form `[CLS] A [SEP] B [SEP]` from consecutive sentences, with whole words masked.
+    """Makes samples of the form `[CLS] A [SEP] B [SEP]` from consecutive sentences, with whole words masked.
 
     There are at least `num_samples`, in whole passes over the documents; None means one pass.
     A batch has `tokens`, `token_types` and `labels` [B, seq_length], and `lengths` [B]. With the binary

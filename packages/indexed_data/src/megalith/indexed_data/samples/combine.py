@@ -90,6 +90,7 @@ def blend_order(shares: Sequence[float], length: int, cache_dir: StrPath | None)
     """Returns a blend's order: the source of each position as "owners", and its sample there as "items"."""
 
     def build() -> list[np.ndarray]:
+        """Returns, for each sample of the blend, its source and its index in that source."""
         from megalith.indexed_data.kernels.indices import fill_blend
 
         owners = np.empty(length, np.min_scalar_type(len(shares)))

@@ -114,6 +114,7 @@ def pair_batch(pairs: Sequence[Sequence[np.ndarray]], *, pad_id: int, start_id: 
     """Returns the batch of `PairSamples` for some of its `ids`."""
 
     def padded(side: int, fill: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the sources (side 0) or the targets (side 1) as a padded array, with their lengths."""
         lengths = np.array([len(pair[side]) for pair in pairs], np.int64)
         flat = np.concatenate([np.empty(0, np.int64), *(pair[side] for pair in pairs)])
         return pad_rows(flat, lengths, int(lengths.max(initial=1)), fill), lengths

@@ -20,6 +20,7 @@ def whole_documents(dataset: IndexedDataset, cache_dir: StrPath | None = None) -
         return dataset
 
     def build() -> list[np.ndarray]:
+        """Returns the lengths, offsets and document index of a view in which each document is one sequence."""
         bounds = np.append(dataset.starts(np.arange(len(dataset))), dataset.num_tokens)[
             dataset.document_index
         ]

@@ -71,6 +71,7 @@ class Sampler:
         return self.length // size if self.drop_last else -(-self.length // size)
 
     def __iter__(self) -> Iterator[list[int]]:
+        """Yields the next epoch's batches of indices, as a DataLoader's `batch_sampler` does."""
         position, self._epoch = self._epoch * self.length, self._epoch + 1
         end = position + self.length
         while position < end:

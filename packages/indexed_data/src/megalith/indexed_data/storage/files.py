@@ -72,6 +72,7 @@ class LocalFile:
 
     @contextmanager
     def _opened(self) -> Iterator[int]:
+        """Yields the descriptor that is kept open, or else opens the file for the length of the context."""
         if self._descriptor is not None:
             yield self._descriptor
         else:
@@ -90,6 +91,7 @@ class _Mapping:
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
+    """Returns the C library, with the signatures of `mmap` and `munmap` declared."""
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]

@@ -124,7 +124,7 @@ class GptConfig(SingleStackConfig):
 
     @property
     def rotary_width(self) -> int:
-        """Channels of each head that rotary positions turn."""
+        """Returns how many channels of each head the rotary embedding rotates."""
         return self.latent.rotary_size if self.latent else super().rotary_width
 
     @property
@@ -145,6 +145,7 @@ class GptConfig(SingleStackConfig):
 
     @model_validator(mode="after")
     def _check_latent(self) -> Self:
+        """Refuses latent attention without rotary positions, or with sizes that it does not use."""
         if self.latent and self.positions != "rotary":
             raise ValueError("latent attention needs rotary positions; set positions: rotary")
         if self.latent:

@@ -47,6 +47,7 @@ class RotaryScaling(Frozen):
 
     @model_validator(mode="after")
     def _check_limits(self) -> Self:
+        """Refuses YaRN's settings with Llama 3's scaling, and frequency limits in the wrong order."""
         if self.kind == "llama3":
             self._refuse_changes("attention_factor", "truncate", reason="with llama3 scaling")
         if self.slow_turns >= self.kept_turns:

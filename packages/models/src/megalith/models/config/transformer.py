@@ -162,7 +162,7 @@ class TransformerConfig(Frozen):
 
     @property
     def rotary_width(self) -> int:
-        """Channels of each head that rotary positions turn."""
+        """Returns how many channels of each head the rotary embedding rotates."""
         return int(self.head_width * self.rotary_fraction)
 
     @property

@@ -49,6 +49,7 @@ def initial_weights(config: ModelConfig, *, seed: int = 0) -> LazyWeights:
 
 
 def _empty_model(config: ModelConfig) -> Model:
+    """Builds the config's model on the meta device, so that it takes no memory."""
     with torch.device("meta"):
         if isinstance(config, BertConfig):
             return Bert(config)

@@ -224,7 +224,7 @@ class ModelFolder:
 
     @cached_property
     def _tensors(self) -> Tensors:
-        """The tensors under their stored names; none if the folder has only a config."""
+        """Returns the tensors under their stored names, or none if the folder has only a config."""
         if not (self.is_native or self._weight_files(downloads=[False])):
             # The weights are fetched last, so that a cache that has them has all that the hub had.
             for name in (GENERATION_FILE, MODULES_FILE):

@@ -250,6 +250,7 @@ def _write_archive(path: Path, members: Mapping[str, bytes], tensors: Tensors) -
     """Writes a tar archive of these files and the weights."""
 
     def add(name: str, stream: IO[bytes]) -> None:
+        """Adds a stream's whole content to the archive under that name."""
         member = tarfile.TarInfo(f"./{name}")
         member.size = stream.seek(0, os.SEEK_END)
         stream.seek(0)

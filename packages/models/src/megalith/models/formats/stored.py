@@ -106,6 +106,7 @@ class StoredModel:
         """Returns the model with that many tokens. New rows are the mean of the others, as in transformers."""
 
         def tensors(config: ModelConfig | None) -> Tensors:
+            """Returns the weights, with each vocabulary-sized one extended by copies of its mean row."""
             return {
                 name: with_mean_rows(tensor, size) if BY_VOCABULARY.fullmatch(name) else tensor
                 for name, tensor in self._tensors(config).items()

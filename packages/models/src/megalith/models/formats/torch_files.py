@@ -152,6 +152,7 @@ class _TensorUnpickler(InertUnpickler):
         self.dtypes: dict[str, _Dtype] = {}
 
     def persistent_load(self, reference: Any) -> _Storage:
+        """Returns a reference to a storage without reading it, and records its dtype."""
         _, dtype, key, *_ = reference
         self.dtypes[key] = dtype if isinstance(dtype, _Dtype) else _STORAGES["ByteStorage"]
         return _Storage(key, self.dtypes[key])

@@ -93,6 +93,7 @@ class _CachedDecoder(ABC):
         return logits if len(slots) == count else logits[slots]
 
     def fork(self, sources: list[int], targets: list[int]) -> None:
+        """Copies the cached keys, values and lengths of some slots to others."""
         pairs = torch.tensor([sources, targets], device=self._device)
         self._cache.copy(pairs, max(self._lengths[slot] for slot in sources))
         for source, target in zip(sources, targets, strict=True):
@@ -166,6 +167,7 @@ class _T5Decoder(_CachedDecoder):
         self._prompts: list[Tokens | None] = [None] * slots
 
     def start(self, slots: list[int], prompts: Sequence[Tokens]) -> Tensor:
+        """Encodes the prompts, as many at a time as suit the device, and returns the first tokens' logits."""
         size = max(1, decoding_sizes(self._device).pass_tokens // max(map(len, prompts)))
         firsts = range(0, len(slots), size)
         return torch.cat([self._encode(slots[at : at + size], prompts[at : at + size]) for at in firsts])
@@ -230,6 +232,7 @@ class _UncachedDecoder:
         )
 
     def step(self, slots: list[int], tokens: list[int]) -> Tensor:
+        """Appends a token in each slot, and runs the whole sequences again."""
         return self.start(
             slots, [[*self._sequences[slot], token] for slot, token in zip(slots, tokens, strict=True)]
         )

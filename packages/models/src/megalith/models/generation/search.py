@@ -50,6 +50,7 @@ class Sampler(NamedTuple):
         return picks
 
     def _among_likeliest(self, logits: Tensor, draws: Tensor, count: int) -> Tensor:
+        """Samples a token for each row from its `count` likeliest."""
         logits, tokens = logits.topk(count)
         return tokens.gather(
             1, self._invert(((logits - logits[:, :1]) / self.temperature).softmax(-1), draws)
@@ -143,6 +144,7 @@ class Search:
             self.open = []
 
     def _ending(self, tokens: list[int]) -> Ending | None:
+        """Returns why the sequence ends with its last token, or None if it goes on."""
         if tokens[-1] in self._ends:
             return "end"
         if self._stop and self._stop(self.number, tokens):

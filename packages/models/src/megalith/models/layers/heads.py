@@ -61,6 +61,7 @@ class VocabularyHead(nn.Module):
         return linear_cross_entropy(hidden, weight, self.bias, labels, self.softmax)
 
     def _run(self, call: VocabularyCall, hidden: Tensor, weight: Tensor) -> Tensor:
+        """Runs a call's function on this context rank's rows, and returns the result of all ranks."""
         labels = self.own_rows(call.labels + 1) - 1  # Rows are padded with zeros, which become -1.
         operands = self.own_rows(hidden), weight, self.bias, labels, self.softmax
         result = call.function(*operands, *map(self.own_rows, call.row_inputs))
@@ -68,7 +69,7 @@ class VocabularyHead(nn.Module):
 
 
 def token_sums(loss: Tensor) -> dict[str, Tensor]:
-    """Names what a `VocabularyHead` gave for labels."""
+    """Returns a `VocabularyHead`'s summed loss as `token_loss`, with its `z_loss` part if it has one."""
     return {"token_loss": loss[0], "z_loss": loss[1].detach()} if loss.dim() else {"token_loss": loss}
 
 

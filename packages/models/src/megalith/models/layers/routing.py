@@ -25,7 +25,7 @@ class RouterStats(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """Pairs of a token and an expert, sorted by expert. A dropped pair stays, so shapes never vary."""
+    """The pairs of a token and an expert, sorted by expert. A dropped pair stays, so shapes never vary."""
 
     tokens: Tensor
     experts: Tensor

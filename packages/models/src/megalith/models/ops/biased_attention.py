@@ -106,6 +106,7 @@ def _backward(
 
 @_backward.register_fake
 def _backward_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Allocates the gradients of the query, key, value and bias. Those of keys and values have every query head."""
     query, key, _, bias = arguments[3:7]
     by_key = key.shape[0], *query.shape[1:]
     grad_bias = bias.new_empty(bias.shape, dtype=torch.float32)

@@ -83,6 +83,7 @@ def _load_tile(First, rows, length, stride, WIDTH: tl.constexpr, CHANNELS: tl.co
 
 @triton.jit
 def _store_tile(First, tile, rows, length, stride, WIDTH: tl.constexpr, CHANNELS: tl.constexpr):
+    """Stores a tile's rows that are below `length`, and its first WIDTH channels."""
     channels = tl.arange(0, CHANNELS)[None, :]
     inside = (rows[:, None] < length) & (channels < WIDTH)
     tl.store(First + rows[:, None] * stride + channels, tile.to(First.dtype.element_ty), mask=inside)

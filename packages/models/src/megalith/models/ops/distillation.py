@@ -38,6 +38,7 @@ class DistillationChunk:
     def add_gradients(
         self, gradients: Gradients, log_total: Tensor, scales: Tensor, label_scales: Tensor, *, is_first: bool
     ) -> None:
+        """Adds the gradients of the weighted cross-entropy and KL, freeing each tile as it goes."""
         teacher = self._teacher
         totals = log_total, self._student_total, self._teacher_total
         kl_scales = label_scales * (teacher.kl_weight / teacher.temperature)

@@ -49,7 +49,7 @@ class _GroupedLinear(torch.autograd.Function):
 # The compiler traces torch's grouped_mm in bf16 only. As an operator of our own it compiles in any precision.
 @torch.library.custom_op("megalith::grouped_mm", mutates_args=())
 def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """Groups the rows of `left` if `right` is 3-D. Otherwise it groups the inner dimension, and stacks the results."""
+    """Multiplies in groups: of the rows of `left` if `right` is 3-D, and otherwise of the inner dimension, stacked."""
     if not left.numel():  # A rank's experts may all be idle.
         return _grouped_mm_result(left, right, ends).zero_()
     product = F.grouped_mm(left, right, offs=ends)

@@ -136,6 +136,7 @@ class Fp32CpuChunk:
     def add_gradients(
         self, gradients: Gradients, log_total: Tensor, scales: Tensor, label_scales: Tensor, *, is_first: bool
     ) -> None:
+        """Adds the gradients as `TiledChunk.add_gradients` does, from the exponentials that forward kept."""
         hidden, products = self._operands.hidden, []
         factors, at_label = (self._shift - log_total).exp() * scales, self._has_label * -label_scales
         gradients.hidden.add_(self._weighted.sum(0) * factors + self._label_weights * at_label)
@@ -206,6 +207,7 @@ def compiled(function: Callable[..., Any], backend: str | None) -> Callable[...,
     fused = torch.compile(function, backend=backend)
 
     def with_any_rows(*arguments: Any) -> Any:
+        """Calls the compiled function with the number of rows marked dynamic, so that it compiles once."""
         for argument in arguments:
             if isinstance(argument, Tensor):
                 mark_rows_dynamic(argument)
@@ -222,6 +224,7 @@ def _totals(logits: Tensor, labels: Tensor, cap: float | None) -> tuple[Tensor, 
 def _grad_logits(
     logits: Tensor, labels: Tensor, log_total: Tensor, scales: Tensor, label_scales: Tensor, cap: float | None
 ) -> Tensor:
+    """Returns the gradient of `scales` x log-sum-exp - `label_scales` x label logit, through any soft cap."""
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels
     capped = soft_capped(logits.float(), cap)
     gradient = (capped - log_total).exp() * scales - is_label * label_scales

@@ -90,6 +90,7 @@ def _linear_of_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Computes `F.linear` with oneDNN, with gradients."""
     # A transposed first factor is copied, so the smaller one goes first.
     if bias is None and x.T.is_contiguous() and len(weight) < len(x):
         return _Product.apply(weight, x, None).T

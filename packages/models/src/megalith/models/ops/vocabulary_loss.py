@@ -158,6 +158,7 @@ class _SummedLosses(torch.autograd.Function):
         softmax: Softmax,
         teacher: Teacher | None,
     ) -> Tensor:
+        """Returns the summed losses. Except in fp16, it also computes the gradients while it has the logits."""
         ctx.softmax, ctx.teacher = softmax, teacher
         ctx.main_grad = getattr(weight, "main_grad", None)
         ctx.save_for_backward(hidden, weight, bias, labels)

@@ -156,6 +156,7 @@ class PipelineTokenizer(Tokenizer):
         return {token.content for token in self._engine.get_added_tokens_decoder().values() if token.special}
 
     def _guess_roles(self, around: tuple[list[int], list[int]]) -> dict[str, str | None]:
+        """Guesses each role's special token from the usual spellings, and from the tokens put around a text."""
         # A large vocabulary can hold "<s>" as plain text, so trust the file's specials when it lists any.
         roles = guess_roles((self._specials() or self._engine.get_vocab()).__contains__)
         before, after = around
@@ -177,6 +178,7 @@ class PipelineTokenizer(Tokenizer):
         return re.sub("[\udc80-\udcff]", lambda byte: f"<0x{ord(byte[0]) - 0xDC00:02X}>", text)
 
     def _starts_word(self, token: str) -> bool:
+        """Returns whether a token begins a word, by the conventions of WordPiece or byte-level BPE if they apply."""
         model, decoder = self._engine.model, self._engine.decoder
         if isinstance(model, tokenizers.models.WordPiece):
             return not token.startswith(model.continuing_subword_prefix)

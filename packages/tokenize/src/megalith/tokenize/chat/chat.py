@@ -214,6 +214,7 @@ class Chat:
         return [text.strip() for text in spelt]
 
     def _conversation(self, messages: Messages, tools: Tools, max_length: int | None = None) -> Conversation:
+        """Puts the messages and tools in the standard form, and binds them to the template that suits them."""
         standard = [standard_message(message) for message in messages]
         described = [standard_tool(tool) for tool in tools] if tools else None
         template = self._tool_template if tools else self._template
@@ -226,6 +227,7 @@ class Chat:
         stop, closing = bisect_left(offsets, end, key=_START), self._template.closing
 
         def nearest_mark(places: range) -> int | None:
+            """Returns the first of these places that has a special token, if only white space comes before it."""
             for place in places:
                 if ids[place] in self._special_ids:
                     return place

@@ -90,7 +90,7 @@ class _Budget:
 
 @jinja2.pass_context
 def _charged(context: Context, value: Any) -> Any:
-    """Charges for a value that the template has built or prints, and returns it."""
+    """Counts the size of a value that the template built or prints against its budget, and returns the value."""
     if isinstance(value, range):  # It takes no memory until a filter makes a list of it.
         context.parent[_BUDGET].charge(len(value) * _ITEMS_PER_STEP)
     else:
@@ -100,7 +100,7 @@ def _charged(context: Context, value: Any) -> Any:
 
 @jinja2.pass_context
 def _charged_width(context: Context, width: Any) -> Any:
-    """Charges a padding before it is built."""
+    """Counts the width of a padding against the template's budget before it is built."""
     context.parent[_BUDGET].charge(abs(width) if isinstance(width, int) else 0)
     return width
 

@@ -186,6 +186,7 @@ def _with_calls_as(form: CallForm, message: Message) -> Message:
     """Returns the message with its tool calls in this form."""
 
     def adapted(call: dict[str, Any]) -> dict[str, Any]:
+        """Returns a tool call with its arguments as a JSON string, if the template wants them so."""
         arguments = call["function"]["arguments"]
         if not form.arguments_as_text or isinstance(arguments, str):
             return call

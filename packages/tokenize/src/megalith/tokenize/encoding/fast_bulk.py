@@ -102,6 +102,7 @@ class GigatokenEncoder(BulkEncoder):
         self._verdicts = bytearray(_CODE_POINTS)
 
     def __call__(self, texts: list[str]) -> list[Sequence[int]]:
+        """Returns each text's ids: by gigatoken where that is known to be exact, and otherwise by the fallback."""
         return [
             self._engine.encode(text) if self._is_safe(text) else self._exact([text])[0] for text in texts
         ]

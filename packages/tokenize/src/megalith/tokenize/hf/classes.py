@@ -45,6 +45,7 @@ def _bert(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[str, 
 
 
 def _adjust_bert(engine: tokenizers.Tokenizer, settings: Settings) -> None:
+    """Applies the casing and accent options of tokenizer_config.json to a BERT normalizer."""
     if isinstance(engine.normalizer, normalizers.BertNormalizer):
         for key, option in _BERT_OPTIONS.items():
             if settings.get(key) is not None:
@@ -52,6 +53,7 @@ def _adjust_bert(engine: tokenizers.Tokenizer, settings: Settings) -> None:
 
 
 def _adjust_gpt2(engine: tokenizers.Tokenizer, settings: Settings) -> None:
+    """Applies `add_prefix_space` from tokenizer_config.json to a byte-level pipeline."""
     adds_space = settings.get("add_prefix_space")
     if adds_space is not None and isinstance(engine.pre_tokenizer, pre_tokenizers.ByteLevel):
         engine.pre_tokenizer.add_prefix_space = bool(adds_space)
@@ -60,6 +62,7 @@ def _adjust_gpt2(engine: tokenizers.Tokenizer, settings: Settings) -> None:
 
 
 def _adjust_llama(engine: tokenizers.Tokenizer, settings: Settings) -> None:
+    """Stops a Metaspace pipeline from adding a leading space, if tokenizer_config.json says so."""
     if settings.get("add_prefix_space") is False and isinstance(
         engine.pre_tokenizer, pre_tokenizers.Metaspace
     ):
@@ -113,6 +116,7 @@ def _character_map(engine: tokenizers.Tokenizer) -> normalizers.Precompiled | No
 
 
 def _t5(engine: tokenizers.Tokenizer, settings: Settings, roles: Mapping[str, str | None]) -> None:
+    """Gives the engine T5Tokenizer's normalizer, pre-tokenizer and decoder."""
     engine.normalizer = _character_map(engine)
     engine.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]

@@ -101,6 +101,7 @@ class Callbacks:
         return states
 
     def _by_key(self) -> Mapping[str, Callback]:
+        """Returns the callbacks by the keys of their saved states: a name, and a number among those of that name."""
         seen: Counter[str] = Counter()
         keyed = {}
         for callback in self._theirs:

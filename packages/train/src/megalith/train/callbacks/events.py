@@ -29,6 +29,7 @@ class EventFile:
         self._records.flush()
 
     def add(self, step: int, scalars: Mapping[str, float]) -> None:
+        """Writes a step's scalars, and flushes if enough values or time have accumulated."""
         values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
         self._write(step=step, summary=Summary(value=values))
         self._waiting += len(values)

@@ -134,6 +134,7 @@ def checkpoint_name(template: str, values: Mapping[str, Any]) -> str:
     """
 
     def fill(match: re.Match[str]) -> str:
+        """Returns a placeholder as name=value in its format, or as name=none if there is no such number."""
         name, form = match.groups()
         value = values.get(name)
         if not isinstance(value, int | float):

@@ -66,6 +66,7 @@ def save_frozen(
 
 
 def _is_as_saved(checkpoint: Checkpoint | None, name: str) -> bool:
+    """Returns whether a checkpoint's file can be read and has its recorded checksum."""
     try:
         return checkpoint is not None and checksum(checkpoint.path / name) == checkpoint.checksums[name]
     except OSError:
@@ -73,6 +74,7 @@ def _is_as_saved(checkpoint: Checkpoint | None, name: str) -> bool:
 
 
 def _link(source: Path, target: Path, names: list[str]) -> None:
+    """Hard-links the files of the frozen weights into another checkpoint, or copies them where that fails."""
     (target / FROZEN_PART).mkdir()
     for name in names:
         try:

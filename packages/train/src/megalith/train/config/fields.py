@@ -21,6 +21,7 @@ def native_fields() -> Mapping[str, FieldInfo]:
 
 
 def _walk(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    """Yields the dotted name and the definition of every field in a section and its subsections."""
     for name, field in section.model_fields.items():
         subsections = list(_sections_in(field.annotation))
         for subsection in subsections:

@@ -90,6 +90,7 @@ def _rows() -> dict[Option, list[Dialect]]:
 
 
 def _explain_option(option: Option) -> str:
+    """Returns the text that `explain` prints for a NeMo key or a Megatron flag."""
     dialects = _rows()[option]
     lines = [f"{option.key}  ({', '.join(dialect.title for dialect in dialects)})"]
     lines.append(f"  Fate: {_fate(option)}. {option.note}".rstrip())
@@ -99,6 +100,7 @@ def _explain_option(option: Option) -> str:
 
 
 def _explain_field(field: str, dialects: Sequence[Dialect] = (), skip: str = "") -> str:
+    """Returns a native field's meaning, its defaults, and the keys other than `skip` that set it."""
     assumed = [f"{_show(d.defaults[field])} in {d.title}" for d in dialects if field in d.defaults]
     lines = [_meaning(field), f"Default: {'; '.join([_default(field), *assumed])}"]
     if others := [key for key in _spellings(field) if key != skip]:
@@ -113,6 +115,7 @@ def _spellings(field: str) -> list[str]:
 
 
 def _fate(option: Option) -> str:
+    """Returns what becomes of an option, with the values that are accepted if it is otherwise refused."""
     if option.fate == "refused" and option.harmless:
         return f"refused unless {' or '.join(map(_show, option.harmless))}"
     return option.fate

@@ -32,6 +32,7 @@ def validate(values: Mapping[str, Any]) -> RunConfig:
 
 
 def _check_family(config: RunConfig) -> None:
+    """Raises if the task cannot train this kind of model."""
     try:
         if config.model:
             config.data.check_model(config.model)

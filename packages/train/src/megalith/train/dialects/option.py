@@ -69,6 +69,8 @@ def when(is_read: Callable[[Given], Any], reason: str, options: Iterable[Option]
     """Returns the rows with a condition: unless `is_read` holds, they have no effect, for this reason."""
 
     def conditional(option: Option) -> Option:
+        """Returns the option, changed to count as unread unless `is_read` holds."""
+
         def unread(given: Given) -> str | None:
             return (option.unread and option.unread(given)) if is_read(given) else reason
 
@@ -226,6 +228,7 @@ class Dialect:
 
 
 def _unread(option: Option, given: Given) -> str | None:
+    """Returns why the option is not read under the given settings, or None if it is."""
     try:
         return option.unread and option.unread(given)
     except (ValueError, TypeError):

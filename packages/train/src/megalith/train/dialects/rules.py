@@ -60,6 +60,7 @@ def blend(part: str = "") -> Rule:
     """
 
     def rule(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
+        """Translates a list of datasets, with or without a weight before each."""
         entries = value if isinstance(value, list) else [value]
         if len(entries) == 1 or not any(map(_is_number, entries)):
             return {f"data.{part}prefixes": entries}

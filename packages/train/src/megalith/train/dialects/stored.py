@@ -100,6 +100,7 @@ def with_pinned_model_fields(
     saved, has_experts = flatten(resumed.config["model"], "model."), resumed.config["model"].get("moe")
 
     def is_pinned(field: str) -> bool:
+        """Returns whether a model field keeps the checkpoint's value in place of the translated one."""
         # The weight of the balancing loss may change on any resume.
         if field in set_natively or (field == "model.moe.balance_weight" and has_experts):
             return False

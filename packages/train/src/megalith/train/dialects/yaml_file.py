@@ -131,6 +131,7 @@ def _keep_spelling(tree: Any, spellings: Any, is_text: IsText) -> None:
     """
 
     def as_spelt(value: Any, spelling: Any) -> Any:
+        """Replaces each number in a value by the text that it was written as."""
         if isinstance(value, list) and isinstance(spelling, list):
             return list(map(as_spelt, value, spelling))
         return spelling if isinstance(value, int | float) else value

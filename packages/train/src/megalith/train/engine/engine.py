@@ -255,6 +255,7 @@ class Engine:
         return batch.replayable - ((self._spec.flops(batch.work) or 0) >= _LONG_PASS_FLOPS * batch.replayable)
 
     def _update(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
+        """Lends each trained parameter its gradient, and takes the optimizer's step."""
         gradients = self._parallel.gradients()
         for parameter in self._trained:
             parameter.gradient = gradients[parameter.name]

@@ -140,6 +140,7 @@ class Evaluator:
         world = self._world
 
         def head_losses(states: FinalStates, _: object) -> dict[str, torch.Tensor]:
+            """Returns the model's own summed losses, which every context-parallel rank gets whole."""
             # Context ranks each sum over some of the tokens, and their mean is the whole sum.
             shares = states.model_losses()
             return {
@@ -192,6 +193,7 @@ class Evaluator:
         given: list[tuple[bool, int | None]] = []
 
         def noting(batches: Iterator[RankBatch]) -> Iterator[RankBatch]:
+            """Passes the batches on, and records which of their rows are real."""
             for batch in batches:
                 given.extend(_real_rows(batch, evaluation))
                 yield batch
@@ -230,6 +232,7 @@ class Evaluator:
         return functools.reduce(LossTotals.plus, counted).means(), subsets
 
     def _losses(self, evaluation: Evaluation, most: int | None = None) -> LossTotals:
+        """Returns the summed losses over an evaluation's batches, of which `most` limits the number."""
         self._engine.seed(_NO_STEP)
         with closing(self._batches(evaluation, most, rounds=True)) as batches:
             return self._engine.losses(batches)

@@ -116,6 +116,7 @@ def load_batches(
         pieces = iter(loader)
 
     def prepare_next() -> RankBatch | None:
+        """Returns the next prepared batch, or None at the end. An error from building it is raised here."""
         share = next(pieces, None)
         if isinstance(share, Exception):
             raise share

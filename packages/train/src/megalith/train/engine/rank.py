@@ -144,6 +144,7 @@ def _start_task(job: Job, world: World, engine: Engine) -> None:
     """Lets the task run the model before training. This comes before the run folder changes, since it may refuse."""
 
     def samples_ahead() -> np.ndarray:
+        """Returns the samples that the rest of the run will train on, in the order in which they first come."""
         is_new, found = np.ones(len(job.samples), bool), [np.zeros(0, np.int64)]
         for indices, _ in job.batches_ahead():
             found.append(indices[is_new[indices]])
@@ -180,6 +181,7 @@ def _prepare_again(job: Job, *damaged: Path) -> Job:
 
 
 def _prepare_quietly(config: RunConfig, devices: Devices, damaged: tuple[Path, ...], given: Given) -> Job:
+    """Prepares the job on this rank, without logging."""
     logger.disabled = True  # Every rank would repeat the warnings that have been given already.
     try:
         return prepare_job(config, devices, damaged, given)

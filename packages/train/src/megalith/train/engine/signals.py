@@ -13,6 +13,7 @@ class StopRequest:
         self._earlier: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
+        """Installs the handlers of SIGINT and SIGTERM, which only the main thread may do."""
         if threading.current_thread() is threading.main_thread():
             self._earlier = {
                 number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)
@@ -24,6 +25,7 @@ class StopRequest:
             signal.signal(number, handler)
 
     def _note(self, number: int, _: object) -> None:
+        """Records the first signal. After one Ctrl-C the earlier handler is back, so a second one interrupts."""
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, self._earlier[signal.SIGINT])
         self.signal = self.signal or number

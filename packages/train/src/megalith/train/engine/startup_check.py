@@ -120,6 +120,7 @@ def _sketch(gradient: Tensor) -> Tensor:
 
 
 def _tolerance(job: Job, model: StagedModel) -> float:
+    """Returns the error that the check allows, which depends on the dtype and on the model."""
     precision = job.config.precision
     usual = _TOLERANCES["tf32" if precision.tf32 else precision.dtype]
     return max(

@@ -115,6 +115,7 @@ class Stepper:
         )
 
     def _saves_or_ends(self, step: int) -> bool:
+        """Returns whether a checkpoint, a pause or the run's end is scheduled at this step."""
         config = self._job.config
         intervals = config.checkpoint.every, config.duration.pause_every
         return step == self._job.timeline.last_step or any(divides(every, step) for every in intervals)
@@ -131,6 +132,7 @@ class Stepper:
         return {role: self._rate(*own) for role, own in self._role_schedules.items()}
 
     def _rate(self, schedule: ScheduleConfig, peak: float) -> float:
+        """Returns the schedule's learning rate at the run's present progress."""
         progress = self._job.progress
         elapsed = progress.updates if schedule.unit == "steps" else progress.updated_samples
         length = self._job.timeline.schedule_length

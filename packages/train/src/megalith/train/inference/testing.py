@@ -80,6 +80,7 @@ def _predictions_path(model: OpenedModel, request: TestRequest) -> Path | None:
 
 
 def _load_runner(model: OpenedModel, device: torch.device, options: RunOptions) -> BatchRunner:
+    """Loads the model on the device, and returns a runner for it."""
     module = model.load(device)
     if options.owns_process and device.type == "cpu":
         tune_cpu(module)
@@ -103,6 +104,7 @@ def _run_on_ranks(job: TestJob, model: OpenedModel, device: torch.device, option
 
 
 def _run_rank(job: TestJob, model: OpenedModel, devices: "Devices", options: RunOptions) -> TestResult:
+    """Joins the other ranks, and runs the job with this rank's share of the batches."""
     from megalith.parallel import join_world
 
     with join_world(devices.kind, timeout_seconds=_TIMEOUT_SECONDS) as world:

@@ -74,6 +74,7 @@ def given_task_options(command: Command, values: Mapping[str, Any]) -> dict[str,
 
 
 def _checked(option: CommandOption, value: Any) -> Any:
+    """Returns an option's value, with a path as a string. Raises for nan, or a value below the minimum."""
     if option.type is float and value != value:
         raise TrainError(f"{option.flag} is nan; give a number.")
     if option.minimum is not None and value < option.minimum:

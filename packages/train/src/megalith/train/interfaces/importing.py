@@ -145,6 +145,7 @@ def _modules_in(folders: list[str]) -> list[str]:
     """Returns the modules that were imported from these folders, but not from a virtual environment inside one."""
 
     def is_from_there(name: str, module: object) -> bool:
+        """Returns whether a module was imported from one of the folders."""
         file = getattr(module, "__dict__", {}).get("__file__")
         stems = (str(Path(folder, name.partition(".")[0])) for folder in folders)
         return isinstance(file, str) and any(file.startswith((f"{stem}.", f"{stem}/")) for stem in stems)

@@ -172,6 +172,7 @@ class _Measured(Evaluation):
         return {name: torch.cat([part[name] for part in parts]).double().mean().item() for name in parts[0]}
 
     def _measure(self, model: _WithLoss, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Returns the task's `measure` of a batch, after checking that it has values for each sample."""
         found = self._task.measure(vars(model)["parts"][0], inputs["batch"])
         method = f"{type(self._task).__name__}.measure"
         return {name: _each(values, inputs["size"], method) for name, values in found.items()}

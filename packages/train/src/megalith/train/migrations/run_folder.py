@@ -65,6 +65,7 @@ def recover_export_record(
 
 
 def _read_records(checkpoints: Sequence[Path]) -> dict[Path, _Record]:
+    """Returns the checkpoint.json of each of these checkpoints that still exists."""
     records = {}
     for folder in checkpoints:
         with suppress(FileNotFoundError):  # A run that is still training has deleted it.

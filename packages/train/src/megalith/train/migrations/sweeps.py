@@ -68,6 +68,7 @@ def inherited_defaults(
 
 
 def _fields_with_new_default(config: RunConfig, given: Collection[str]) -> list[str]:
+    """Returns the fields that the user left out, and whose default has changed since that release."""
     values = flatten(config.model_dump(mode="json"))
     return [
         field

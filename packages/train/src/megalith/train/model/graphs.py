@@ -159,6 +159,7 @@ def _warn(reason: str) -> None:
 
 
 def _leaves(nest: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value of nested mappings with its dotted path."""
     for name, value in nest.items():
         if isinstance(value, Mapping):
             yield from _leaves(value, f"{path}{name}.")
@@ -167,6 +168,7 @@ def _leaves(nest: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Any]
 
 
 def _copied(nest: Any, device: torch.device) -> Any:
+    """Returns nested mappings of tensors, copied to the device."""
     if isinstance(nest, Mapping):
         return {name: _copied(value, device) for name, value in nest.items()}
     return nest.to(device, non_blocking=True, copy=True)

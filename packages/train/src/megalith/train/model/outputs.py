@@ -27,6 +27,7 @@ def check_outputs(
 
 
 def _listed(shapes: Mapping[str, torch.Size | None]) -> str:
+    """Returns the outputs' names and shapes as text for a message."""
     return ", ".join(
         f"{name} {'(no tensor)' if shape is None else list(shape)}" for name, shape in shapes.items()
     )

@@ -129,6 +129,7 @@ class StagedModel:
                     return self._run_pipeline(micro_batches, factors, fillers, before_forward, reduces)
 
             def one_pass(inputs: Inputs, factors: Inputs, reduces: bool = False) -> tuple[Inputs, list[Any]]:
+                """Runs one micro-batch, and returns its sums with the outputs of any watched module."""
                 seen: list[Any] = []
                 with self._watching(watch and Watch(watch.module, seen.append)):
                     return self._run_pipeline([inputs], factors or None, reduces=reduces), seen
@@ -168,6 +169,7 @@ class StagedModel:
         """
 
         def read(batches: Sequence[Inputs], before: BeforeForward | None) -> list[dict[str, Tensor]]:
+            """Runs the micro-batches forward through the pipeline, and returns the readouts that this rank made."""
             results: list[dict[str, Tensor]] = []
 
             def keep(states: FinalStates, task_inputs: Inputs) -> dict[str, Tensor]:
@@ -264,6 +266,7 @@ class StagedModel:
         return self.graphs
 
     def _watching(self, watch: Watch | None) -> AbstractContextManager[object]:
+        """Returns a context in which the watched module's outputs go to `watch`, if this rank has that module."""
         if watch is None or (module := dict(self.module.named_modules()).get(watch.module)) is None:
             return nullcontext()
 
@@ -284,6 +287,7 @@ class StagedModel:
         sums: dict[str, Any] = defaultdict(int)
 
         def forward(stage: int, number: int, received: Inputs) -> tuple[Inputs, Tensor | None]:
+            """Runs a stage on a micro-batch and adds to `sums`. Returns what goes to the next stage, and any loss."""
             if before_forward:
                 before_forward(stage, number)
             inputs, sent = self._run_frozen(
@@ -300,6 +304,7 @@ class StagedModel:
             return {**received, **outputs, **sent}, loss if counts or loss is None else loss * 0
 
         def shapes(stage: int, number: int) -> dict[str, tuple[int, ...]]:
+            """Returns the shapes that a stage receives for a micro-batch, those of the frozen models included."""
             found = self._received_shapes(stage, micro_batches[number])
             for name, frozen in self.frozen_models.items():
                 if own := own_part(name, micro_batches[number]):
@@ -352,6 +357,7 @@ class StagedModel:
 
     @contextmanager
     def _passes(self, is_training: bool) -> Iterator[None]:
+        """Sets training or evaluation mode, and enters the contexts that forward and backward run in."""
         self._set_training(is_training and self._drops_out)
         with self._kernels(), self._inside(lambda transform: transform.passes()):
             yield
@@ -371,6 +377,7 @@ class StagedModel:
 
     @contextmanager
     def _inside(self, context: Callable[[Transform], AbstractContextManager[object]]) -> Iterator[None]:
+        """Enters one context of each transform, in their order."""
         with ExitStack() as stack:
             for transform in self._transforms:
                 stack.enter_context(context(transform))

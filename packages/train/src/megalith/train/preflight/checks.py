@@ -88,6 +88,7 @@ def open_evaluations(
 
 
 def _evaluations(task: Task, config: RunConfig, part: Part) -> list[Evaluation]:
+    """Returns the task's evaluations for validation or the test, checked and given the run's settings."""
     found = [] if 0 in config.validation.limits(part) else list(task.evaluations(part))
     for evaluation in found:
         expect_type(evaluation, Evaluation, task, "evaluations").settle(config, part)

@@ -70,6 +70,7 @@ def _ignored_model_settings(config: RunConfig, spec: ModelSpec) -> Iterator[str]
 
 
 def _reserved_output_names(blueprint: Blueprint) -> Iterator[str]:
+    """Yields a problem if a model's output has a name that the logged rows already use."""
     spec = blueprint.spec
     # A model's only loss is the logged `loss`, so it may have that name.
     reserved = _ROW_KEYS - {"loss"} if len(spec.losses) == 1 else _ROW_KEYS

@@ -48,6 +48,7 @@ class Job(Review):
         order, timeline, progress = self.order, self.timeline, self.progress
 
         def walk(step: int, consumed: int, position: int) -> Iterator[tuple[np.ndarray, int]]:
+            """Yields each remaining step's sample indices, and the data position after them."""
             for _ in range(step, timeline.last_step):
                 indices, position = order.take(position, timeline.sizes.at(consumed))
                 consumed += len(indices)

@@ -96,6 +96,7 @@ def _named_by_user(config: RunConfig) -> Iterator[_Output]:
 
 
 def _prediction_folders(config: RunConfig) -> Iterator[_Output]:
+    """Yields the folders into which validation and the test will write predictions."""
     values = flatten(config.data.model_dump(), "data.")
     for field in ("data.validation.predictions_prefix", "data.test.predictions_prefix"):
         if values.get(field):

@@ -198,6 +198,7 @@ def _half(half: int, both: "Tensor") -> "Tensor":
 
 
 def _stack(parts: list[LazyTensor]) -> "Tensor":
+    """Reads the experts' tensors one at a time into one tensor, [experts, ...]."""
     first = parts[0].read()
     stacked = first.new_empty(len(parts), *first.shape)
     for place, part in zip(stacked, parts, strict=True):

@@ -34,6 +34,7 @@ def local_fields(
         is_local = [kind == _LOCAL for kind in kinds]
 
     def rotary(kind: str, older: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the rotary fields of one kind of layer, from `rope_parameters` or else the `older` keys."""
         rope = {**older, **((settings.get("rope_parameters") or {}).get(kind) or {})}
         found = rotary_fields({"rope_parameters": rope}, {**fields, "rotary_base": rope["rope_theta"]})
         if found["rotary_fraction"] != 1:

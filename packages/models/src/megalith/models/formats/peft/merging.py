@@ -202,6 +202,7 @@ def _scale(adapter: Settings, module: str, rank: int) -> float:
 
 
 def _with_rows(indices: Sequence[int], rows: LazyTensor, weight: "Tensor") -> "Tensor":
+    """Returns an fp32 copy of the weight in which `rows` replace those at `indices`."""
     changed = weight.float().clone()
     changed[list(indices)] = rows.read().float()
     return changed

@@ -117,6 +117,7 @@ def _as_embedding_model(model: StoredModel, folder: Folder, modules: list[Any]) 
     own = tracked(weights)
 
     def tensors(wanted: ModelConfig | None) -> Tensors:
+        """Returns the weights, with the embedding head's in place of the pretraining heads'."""
         found = model._tensors(wanted)
         if wanted and without_embedding_head(wanted) is wanted:  # Another task starts from the bare model.
             return found
@@ -167,6 +168,7 @@ def _read_pooling(settings: Mapping[str, Any]) -> Any:
 
 
 def _read_dense(settings: Mapping[str, Any]) -> DenseLayer:
+    """Returns the layer that a Dense module's config describes, and raises on an unsupported activation."""
     require(settings, use_residual=False, module_input_name="sentence_embedding")
     activation = settings.get("activation_function", ACTIVATIONS["tanh"])
     for ours, theirs in ACTIVATIONS.items():

@@ -96,6 +96,7 @@ def _rewind(folder: Path, step: int) -> Path | None:
 
 
 def _is_kept_row(line: str, step: int) -> bool:
+    """Returns whether a line of metrics.jsonl stays when the run resumes from `step`."""
     try:
         row = json.loads(line)
         # The test pass ends a run, so a resumed run logs it again.

@@ -43,6 +43,7 @@ def _header(body: str) -> str:
 
 
 def _is_untouched(path: Path) -> bool:
+    """Returns whether a config file is as a run wrote it, without a user's edits."""
     text = path.read_text(encoding="utf-8", errors="replace")
     body = text.partition("\n")[2]
     if text == _header(body) + body:

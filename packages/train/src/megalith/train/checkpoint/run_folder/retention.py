@@ -13,6 +13,7 @@ def best_first(checkpoints: list[Checkpoint], monitor: str, mode: str) -> list[C
     present = next(filter(None, (checkpoint.validation for checkpoint in reversed(checkpoints))), None)
 
     def merit(checkpoint: Checkpoint) -> tuple[bool, float, int]:
+        """Returns the sort key: whether it has a comparable value, that value with higher better, and its step."""
         is_comparable = checkpoint.validation in (None, present) or not monitor.startswith("val")
         value = checkpoint.metrics.get(monitor) if is_comparable else None
         signed = (value or 0) * (1 if mode == "max" else -1)

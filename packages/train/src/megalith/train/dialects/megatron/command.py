@@ -68,6 +68,7 @@ def program_problems(given: Given, prefixes: Sequence[str]) -> list[str]:
 
 
 def _has_sentences(prefix: str) -> bool:
+    """Returns whether a dataset is split into sentences. If it cannot be opened, its name decides."""
     try:
         dataset = IndexedDataset(prefix)
     except (DataError, OSError):

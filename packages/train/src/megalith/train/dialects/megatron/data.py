@@ -46,6 +46,7 @@ def tokenizer(usual: str) -> list[Option]:
     """Returns the rows of the tokenizer's flags. `usual` is the program's default type."""
 
     def only_for_types(pattern: str, options: list[Option]) -> list[Option]:
+        """Marks options as read only by the tokenizer types that match the pattern."""
         return when(
             lambda given: re.search(pattern, tokenizer_type(given, usual)),
             "Not every tokenizer type reads it.",

@@ -33,6 +33,7 @@ _MOST_LAYERS = 4096
 
 
 def _experts(value: Any, given: Given) -> dict[str, Any]:
+    """Translates the number of experts, with Megatron's defaults for them unless Rapidformer's flags are given."""
     is_rapidformer = any(flag in given for flag in _RAPIDFORMER)
     return (
         ({} if is_rapidformer else rules.MEGATRON_EXPERTS) | {"model.moe.num_experts": value}
@@ -59,6 +60,7 @@ def layer_pattern(value: Any, given: Given, is_set: Callable[[int, int], bool]) 
 
 
 def _layers(value: Any, given: Given) -> dict[str, Any]:
+    """Translates a frequency or a pattern of layers into the blocks that have experts."""
     pattern = layer_pattern(value, given, lambda number, frequency: number % frequency == 0)
     layers = [number for number, has_experts in enumerate(pattern) if has_experts]
     return {"model.moe.every": 1} if all(pattern) else {"model.moe.every": 2, "model.moe.layers": layers}

@@ -73,6 +73,7 @@ def _yarn_correction(flag: str, given: Given) -> float:
 
 
 def _latent_attention(_: Any, given: Given) -> dict[str, Any]:
+    """Translates the switch for latent attention, with its positions and YaRN's correction of the scale."""
     fields = _position_type(None, given) | {"model.latent.kv_rank": 32}
     if position_kind(given) == "yarn" and (correction := _yarn_correction("--mscale-all-dim", given)) != 1:
         width = integer(given.get("--qk-head-dim", 128)) + integer(given.get("--qk-pos-emb-head-dim", 64))
@@ -81,12 +82,14 @@ def _latent_attention(_: Any, given: Given) -> dict[str, Any]:
 
 
 def _rope_type(value: Any, given: Given) -> dict[str, Any]:
+    """Refuses a rope type of yarn without latent attention. It sets nothing itself."""
     if pick(value, {"rope": False, "yarn": True}) and _LATENT not in given:
         raise ValueError(f"without {_LATENT}, use --position-embedding-type yarn")
     return {}
 
 
 def _window_layers(value: Any, given: Given) -> dict[str, Any]:
+    """Translates a frequency or a pattern of layers into the blocks that have a sliding window."""
     is_local = layer_pattern(value, given, lambda number, frequency: (number + 1) % frequency > 0)
     if any(is_local) and rules.window(given["--window-size"]):
         return {"model.window_pattern": window_pattern(is_local)}
@@ -94,6 +97,7 @@ def _window_layers(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _llama3(_: Any, given: Given) -> dict[str, Any]:
+    """Translates the switch for Llama 3's rotary scaling, with its factor."""
     return {
         f"model.rotary_scaling.{k}": v
         for k, v in llama3_scaling(given.get("--rope-scaling-factor", 8)).items()

@@ -43,6 +43,8 @@ def _bf16_layers(_: Any, given: Given) -> dict[str, Any]:
 
 
 def _precision(flag: str, dtype: str) -> Option:
+    """Returns the option for --fp16 or --bf16, which sets the dtype and half-precision weights."""
+
     def rule(_: Any, given: Given) -> dict[str, Any]:
         if "--fp16" in given and "--bf16" in given:
             raise TrainError("--fp16 and --bf16 are both given; keep one.")
@@ -87,6 +89,7 @@ def _samples_per_step(given: Given) -> int | None:
 
 
 def _train_iters(value: Any, given: Given) -> dict[str, Any]:
+    """Translates --train-iters into the run's length, and into the schedule's if that counts samples."""
     size = _samples_per_step(given)
     return {"duration.steps": value} | (
         {"schedule.unit": "samples", "schedule.length": integer(value) * size} if size else {}
@@ -97,6 +100,7 @@ def _length(flag: str, field: str, run_flag: str) -> Option:
     """Returns the row of a schedule length, which must be in the same unit as the run's length, `run_flag`."""
 
     def rule(value: Any, given: Given) -> dict[str, Any]:
+        """Translates a length of the schedule, which must be in the same unit as the run's."""
         if run_flag not in given and integer(value):
             raise TrainError(f"{flag} goes with {run_flag}; count the run and its schedule in the same unit.")
         size = run_flag == "--train-iters" and _samples_per_step(given)

@@ -84,6 +84,7 @@ def _after_foreign_model(save: str | None) -> dict[str, Any]:
 
 
 def _finetune(_: Any, given: Given) -> dict[str, Any]:
+    """Refuses --finetune without weights to start from. It sets nothing itself."""
     if not {"--load", "--pretrained-model-name-or-path", "--pretrained-checkpoint"} & given.keys():
         raise TrainError("--finetune needs --load, to say which weights to start from.")
     return {}

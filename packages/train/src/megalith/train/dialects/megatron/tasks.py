@@ -45,6 +45,7 @@ def _test_command(given: Given) -> str:
 
 
 def _task(name: Any, given: Given) -> dict[str, Any]:
+    """Translates MNLI or QQP into classification settings, and refuses other tasks with advice."""
     if name in _ZERO_SHOT or given.get("--epochs") == "0":
         raise TrainError(f"these flags train nothing, and score a model. Run: {_test_command(given)}")
     if name not in ("MNLI", "QQP"):
@@ -53,6 +54,7 @@ def _task(name: Any, given: Given) -> dict[str, Any]:
 
 
 def _is_for_pretraining(row: Option) -> bool:
+    """Returns whether an option concerns only pretraining, as those of its data do."""
     return row.key[2:] in _PRETRAINING.split() or any(
         field.startswith("data.") and field != "data.workers" for field in row.fields
     )

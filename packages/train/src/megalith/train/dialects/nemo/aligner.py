@@ -23,6 +23,7 @@ _FILES = "model.data.data_prefix"
 
 
 def _as_files(value: Any) -> list[Any]:
+    """Returns one file or several as a list, and refuses blend weights among them."""
     entries = value if isinstance(value, list) else [value]
     if any(str(entry).replace(".", "", 1).isdecimal() for entry in entries):
         raise ValueError("list the files without weights; each is read once in an epoch")

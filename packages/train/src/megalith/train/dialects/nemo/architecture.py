@@ -58,6 +58,7 @@ def _activation(section: str, is_read: Callable[[Given], Any], _: Any, given: Gi
 
 
 def _centring(value: Any, given: Given) -> dict[str, Any]:
+    """Translates zero-centred norm weights, which matter only if weight decay applies to norms."""
     return (
         {"optimizer.centred_norms": True} if value and given.get("model.do_layer_norm_weight_decay") else {}
     )
@@ -102,6 +103,7 @@ def stack(section: str, reads: Callable[[str, Given], str | None] = lambda _, __
     """
 
     def with_positions(kind: str, options: list[Option]) -> list[Option]:
+        """Marks options as read only with that kind of positions."""
         return when(
             lambda given: position_kind(section, given) == kind,
             f"It is read only with {kind} positions.",

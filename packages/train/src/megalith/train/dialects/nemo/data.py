@@ -69,6 +69,7 @@ def tokenizer(family: str) -> list[Option]:
     """Returns the rows of `model.tokenizer` for this model family."""
 
     def only_for_types(pattern: str, option: Option) -> Option:
+        """Marks an option as read only by the tokenizer types that match the pattern."""
         return when(
             lambda given: re.search(pattern, _type(family, given)), "Not every tokenizer reads it.", [option]
         )[0]
@@ -122,6 +123,7 @@ def _part(field_prefix: str, value: Any, given: Given) -> dict[str, Any]:
 
 
 def _format(value: Any, _: Given) -> dict[str, Any]:
+    """Translates the dataset's format, where `mock` asks for mock data."""
     return (
         {"data.mock": True}
         if value == "mock"

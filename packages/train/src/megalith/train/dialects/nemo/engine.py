@@ -21,6 +21,7 @@ DEFAULTS = {**trainer.DEFAULTS, "precision.initial_scale": 2**32, "precision.hal
 
 
 def _split_rank(value: Any, given: Given) -> dict[str, Any]:
+    """Translates the pipeline's split rank into the number of encoder stages, if there is a pipeline."""
     return (
         {"parallel.encoder_stages": value}
         if value and given.get("model.pipeline_model_parallel_size", 1) != 1
@@ -29,6 +30,7 @@ def _split_rank(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _fsdp(_: Any, given: Given) -> dict[str, Any]:
+    """Translates FSDP's switch and strategy into our sharding."""
     if not rules.truth(given.get("model.fsdp", False)):
         return {}
     strategy = given.get("model.fsdp_sharding_strategy", "full")
@@ -80,6 +82,7 @@ def _recomputes(section: str, given: Given) -> bool:
 
 
 def _method(section: str, value: Any, given: Given) -> dict[str, Any]:
+    """Translates the method of activation checkpointing with its granularity, if it is switched on."""
     if not _recomputes(section, given):
         return {}
     return {

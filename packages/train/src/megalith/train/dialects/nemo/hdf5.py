@@ -78,6 +78,7 @@ def _pretrained_name(name: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sentence_head(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Translates the number of layers in the sentence head, which is 0 with `only_mlm_loss`."""
     only_tokens = rules.truth(given.get("model.only_mlm_loss", False))
     return {
         "model.sentence_head_layers": 0

@@ -35,6 +35,7 @@ def _archive(path: Any, _: Given) -> dict[str, Any]:
 
 
 def _archive_unless_it_exists(path: Any, given: Given) -> dict[str, Any]:
+    """Translates the path of the .nemo file to write, and refuses one that exists, which NeMo would load."""
     if Path(path).exists():
         raise ValueError("NeMo would go on from that file, whose head cannot be read; set it to null")
     return _archive(path, given)
@@ -191,6 +192,7 @@ def _class_names(path: Any, given: Given) -> dict[str, Any]:
 
 
 def _class_numbers(count: Any) -> list[str]:
+    """Returns the labels "0", "1" and so on for that many classes."""
     if not 2 <= int(count) <= 10**6:
         raise ValueError("use 2 to 1,000,000")
     return [str(number) for number in range(int(count))]
@@ -217,6 +219,7 @@ TEXT = Dialect(
 
 
 def _tag_order(_: Any, given: Given) -> dict[str, Any]:
+    """Translates `model.label_ids` into the list of tags, in the order of their ids."""
     ids = {
         key.removeprefix("model.label_ids."): given[key]
         for key in given

@@ -43,6 +43,7 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
 
 
 def _schedule(value: Any, given: Given) -> dict[str, Any]:
+    """Translates the scheduler's name, with the details in which NeMo's schedulers differ from each other."""
     kind = pick(value, _SCHEDULES)
     has_tail = any(given.get(f"model.optim.sched.constant_{unit}") for unit in ("steps", "ratio"))
     floor = {"schedule.min_lr": 1e-5} if kind == "square" else {}
@@ -50,6 +51,7 @@ def _schedule(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _tail_share(value: Any, given: Given) -> dict[str, Any]:
+    """Translates `constant_ratio` into the number of steps at the end that keep the minimum rate."""
     steps = given.get("model.optim.sched.max_steps", given.get("trainer.max_steps", -1))
     if value and steps < 0:
         raise ValueError("it needs trainer.max_steps; give model.optim.sched.constant_steps instead")
@@ -57,6 +59,7 @@ def _tail_share(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _optimizer(value: Any, given: Given) -> dict[str, Any]:
+    """Translates the optimizer's name, with the settings that this name implies in NeMo."""
     if value == "adam" and given.get("model.optim.weight_decay"):
         return {"optimizer.decay_in_gradient": True}
     if value == "lamb":
@@ -87,6 +90,7 @@ def _relative_rate(_: Any, given: Given) -> dict[str, Any]:
 
 
 def _epsilon(value: Any, given: Given) -> dict[str, Any]:
+    """Translates `eps`, which for Adafactor is a pair: the epsilon and the smallest parameter scale."""
     if given.get("model.optim.name") != "adafactor":
         return {"optimizer.epsilon": value}
     squared, scale = value
@@ -100,6 +104,7 @@ def _only(name: str, options: list[Option]) -> list[Option]:
 
 
 def _bias_correction(value: Any, given: Given) -> dict[str, Any]:
+    """Translates `bias_correction`, which only LAMB can switch off."""
     if given.get("model.optim.name") == "lamb":
         return {"optimizer.bias_correction": value}
     if not rules.truth(value):

@@ -93,6 +93,7 @@ def _experts(value: Any, _: Given) -> dict[str, Any]:
 
 
 def _falcon(_: Any, given: Given) -> dict[str, Any]:
+    """Translates Falcon's two switches into how the attention and the MLP are arranged in a block."""
     has_two_norms, is_parallel = (given.get(f"model.mcore_customization_config.{key}") for key in _FALCON)
     if has_two_norms:
         return {"model.branches": "parallel"}
@@ -250,6 +251,7 @@ def _like_encoder(row: Option) -> Option:
     key = row.key.replace(".decoder.", ".encoder.")
 
     def rule(value: Any, given: Given) -> dict[str, Any]:
+        """Translates a decoder's key, and refuses a value that differs from the encoder's."""
         if key in given and given[key] != value:
             raise ValueError(f"the stacks may differ only in their layers, and {key} is {given[key]!r}")
         return {} if key in given else dict(row.values(value, given))

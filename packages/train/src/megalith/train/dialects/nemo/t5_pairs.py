@@ -24,6 +24,7 @@ _PINNED = no_effect("pin_memory", "Batches for a GPU are always pinned.")
 
 
 def _pretrained_checkpoint(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Translates a checkpoint's folder and name into `init_from`, unless `restore_from_path` is set."""
     if "model.restore_from_path" in given:
         return {}
     parts = (given.get(f"model.pretrained_checkpoint.checkpoint_{part}", "") for part in ("dir", "name"))
@@ -132,6 +133,7 @@ T5 = Dialect(
 
 
 def _glue_task(name: Any, given: Given) -> dict[str, Any]:
+    """Translates a GLUE task's name into its templates, and refuses another task than the one that is trained."""
     task, trained = pick(name, glue.TASKS), given.get(f"{_TRAIN}.task_name", name)
     if task != glue.TASKS.get(str(trained).lower(), task):
         raise ValueError(f"a run has one task, and it trains on {trained}")

@@ -42,12 +42,14 @@ def _count_or_fraction(key: str, count: str, fraction: str) -> Option:
 
 
 def _run_dir(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the run's folder: `explicit_log_dir`, or else exp_dir/name/version."""
     parent = given.get("exp_manager.exp_dir", "nemo_experiments")
     parts = (parent, given.get("exp_manager.name", "default"), given.get("exp_manager.version", ""))
     return {"run_dir": given.get("exp_manager.explicit_log_dir", str(Path(*map(str, parts))))}
 
 
 def _resume(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Translates NeMo's two resume switches into never, auto or required."""
     if not rules.truth(given.get("exp_manager.resume_if_exists", False)):
         return {"checkpoint.resume": "never"}
     optional = rules.truth(given.get("exp_manager.resume_ignore_no_checkpoint", False))
@@ -55,6 +57,8 @@ def _resume(_: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _save_nemo(key: str, when: str) -> Option:
+    """Returns the option for a switch that writes a .nemo archive, named after the experiment, at `when`."""
+
     def rule(value: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         name = Path(str(given.get("exp_manager.name", "default"))).name
         return {"checkpoint.save_nemo": when, "checkpoint.nemo_name": name} if rules.truth(value) else {}
@@ -87,6 +91,7 @@ def _time_part(_: Any, given: Given) -> dict[str, Any]:
 
 
 def _gpus(value: Any, _: Given) -> dict[str, Any]:
+    """Translates `trainer.gpus`, where 0 means the CPU and -1 every GPU."""
     return {
         "hardware.devices": None if value in (-1, 0) else value,
         "hardware.accelerator": "gpu" if value else "cpu",
@@ -104,6 +109,7 @@ def _early_stopping(value: Any, _: Given) -> dict[str, Any]:
 
 
 def _stopping_monitor(value: Any, given: Given) -> dict[str, Any]:
+    """Refuses early stopping on another value than the one that ranks the checkpoints."""
     ranked = given.get("exp_manager.checkpoint_callback_params.monitor", "val_loss")
     if value != ranked and {value, ranked} != {"val_loss", "validation_loss"}:
         raise ValueError(f"a run stops by the value that ranks its checkpoints; use {ranked}")

@@ -57,6 +57,7 @@ def _context(given: Given) -> str:
 
 
 def _cut_columns(value: Any, given: Given) -> dict[str, Any]:
+    """Translates the comma-separated fields that may be truncated into the template's column names."""
     columns = _PLACEHOLDER.findall(_template(None, given)["data.prompt_template"])
     # Before 1.21 these two stood for the first and the last column.
     older = {"context": columns[0], "answer": columns[-1]}
@@ -98,6 +99,7 @@ def _as_in_training(row: Option) -> Option:
     key = f"{_TRAIN}.{row.key}"
 
     def rule(value: Any, given: Given) -> dict[str, Any]:
+        """Refuses a value that differs from the training set's."""
         if value != given.get(key, value):
             raise ValueError(f"one format serves the whole run, and {key} is {given[key]!r}")
         return {}
@@ -136,6 +138,7 @@ def _scheme(value: Any, _: Given) -> dict[str, Any]:
 
 
 def _dropout(_: Any, given: Given) -> dict[str, Any]:
+    """Translates LoRA's dropout, and whether it applies to the adapter's input or its output."""
     if not (rate := given.get(f"{_LORA}.adapter_dropout")):
         return {}
     place = pick(given.get(f"{_LORA}.dropout_position", "post"), {"pre": "input", "post": "output"})
@@ -143,6 +146,7 @@ def _dropout(_: Any, given: Given) -> dict[str, Any]:
 
 
 def _targets(modules: Any) -> list[str]:
+    """Returns our LoRA targets for one or several of NeMo's module names."""
     return [
         one for name in (modules if isinstance(modules, list) else [modules]) for one in pick(name, _MODULES)
     ]
@@ -199,6 +203,7 @@ def _with_our_loss_name(text: Any) -> str:
 
 
 def _mode(value: Any, given: Given) -> dict[str, Any]:
+    """Translates the checkpoint mode. NeMo's own file maximises a loss, so that is turned to min, with a note."""
     if value == "max" and _with_our_loss_name(given.get(f"{_CALLBACK}.monitor", "val_loss")) == "val_loss":
         note = f"{_CALLBACK}.mode is max, as in NeMo's own file, but the lowest losses are kept."
         return {"checkpoint.mode": "min", NOTE: note}
@@ -206,6 +211,7 @@ def _mode(value: Any, given: Given) -> dict[str, Any]:
 
 
 def _decodes(given: Given) -> bool:
+    """Returns whether validation or the test has a metric that needs generated text."""
     return any(
         given.get(f"model.data.{part}_ds.metric.name", "loss") != "loss" for part in ("validation", "test")
     )

@@ -84,6 +84,7 @@ class TransformerSpec(ModelSpec):
         return Prepared(inputs, dict.fromkeys(self.losses, 0) | counts, token_counts(batch))
 
     def _prepare_for_model(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the model's inputs and loss counts, from the batch without the objective's own fields."""
         own_fields = self.objective.fields if self.objective else ()
         return models.prepare_batch(
             self.config, {name: batch[name] for name in batch if name not in own_fields}

@@ -174,6 +174,7 @@ class ChatReader:
         return {**examples.facts(), "columns": columns}
 
     def _check_answers(self, file: str, answers: Iterable[str]) -> None:
+        """Raises if the tokenizer cannot reproduce too many of these answers, judged by their starts."""
         starts = [answer[: _SAMPLE_CHARACTERS // _SAMPLE_ROWS].strip() for answer in answers]
         allow_special = bool(self._form.allow_special)
         refuse_lossy_targets(self.tokenizer, starts, file, noun="answers", allow_special=allow_special)

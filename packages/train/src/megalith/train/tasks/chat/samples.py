@@ -59,6 +59,7 @@ class ChatSamples:
         return batch | {"lengths": lengths}
 
     def _examples_in(self, index: int) -> Iterable[int]:
+        """Returns the numbers of the examples in a sample."""
         if self._packing is None:
             return [index]
         numbers, starts = self._packing

@@ -81,6 +81,7 @@ class ChatTest(TestJob):
         )
 
     def _loss_scores(self, runner: BatchRunner) -> dict[str, float]:
+        """Returns the mean loss and the perplexity of the answers' tokens over all files, with the counts."""
         by_file = [runner.token_loss(chats.samples.batch, chats.samples.lengths()) for chats in self._sets]
         tokens = sum(count for _, count in by_file)
         loss = sum(summed for summed, _ in by_file) / tokens

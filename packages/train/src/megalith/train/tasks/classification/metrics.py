@@ -56,6 +56,7 @@ def multi_label_metrics(head: HeadConfig, metric: MetricConfig | None) -> HeadMe
 
 
 def _set_scores(labels: Sequence[str], keys: Sequence[str], rows: Sequence[Prediction]) -> dict[str, float]:
+    """Returns the scores of multi-label predictions. Accuracy counts the rows whose whole set is right."""
     scorer = Scorer("micro_f1", class_labels=labels)
     scores = scorer.score([row["pred"] for row in rows], [row["label"] for row in rows])
     scores["accuracy"] = sum(row["pred"] == row["label"] for row in rows) / len(rows)
@@ -97,6 +98,7 @@ def _scorer_options(metric: MetricConfig, labels: Sequence[str]) -> dict[str, st
 
 
 def _eval_options(name: str, options: Mapping[str, str], labels: Sequence[str]) -> str:
+    """Returns the options with which `megalith eval` computes the same metric."""
     words = ["--metric", name]
     for option, value in options.items():
         words += [flag_of(option), labels[int(value)] if option == "positive_class" else value]
@@ -135,6 +137,7 @@ def _class_scores(
 
 
 def _correlations(rows: Sequence[Prediction]) -> dict[str, float]:
+    """Returns Pearson's and Spearman's correlation between the predictions and the labels."""
     predicted = [repr(row["pred"]) for row in rows]
     wanted = [repr(row["label"]) for row in rows]
     return {name: Scorer(name).score(predicted, wanted)[name] for name in _CORRELATIONS}

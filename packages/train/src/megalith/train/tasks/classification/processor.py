@@ -188,6 +188,7 @@ class ClassificationProcessor(Processor):
 
 
 def _value(example: Example) -> float:
+    """Returns an example's label as a number, and raises if it is none."""
     value = number_in(example.label)
     if value is None:
         raise example.error(f"the label {example.label[:60]!r} is no number. Correct it.")

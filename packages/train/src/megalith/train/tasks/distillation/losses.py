@@ -87,6 +87,7 @@ class TokenDistillation(Objective):
         ce_weight, kl_weight = 1 - weight, weight * temperature**2
 
         def sums(hidden: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor, softmax: Any) -> Tensor:
+            """Returns the summed distillation loss, cross-entropy and KL of these rows against the teacher's."""
             operands = given["hidden"], given["weight"], given.get("bias")
             teacher = Teacher(*operands, self._cap, temperature, ce_weight, kl_weight)
             return linear_distillation(hidden, matrix, bias, labels, softmax, teacher)

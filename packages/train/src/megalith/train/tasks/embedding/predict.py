@@ -104,6 +104,7 @@ class EmbeddingPrediction(PredictJob):
         return as_json(np.array(row[KEY])) if KEY in row else str(row["pred"])
 
     def _gives_vectors(self, inputs: Sequence[Any]) -> bool:
+        """Returns whether the inputs ask for vectors: they are single texts, and there is no corpus to search."""
         return not self.options.keys() & {"corpus", "corpus_column"} and all(
             isinstance(text, str) for text in inputs
         )

@@ -24,7 +24,7 @@ _QUERIES_AT_ONCE = _DOCUMENTS_AT_ONCE = 2048
 
 
 class Corpus:
-    """Some `known` documents, which are distinct, and then those of files, which are read anew at each pass.
+    """Iterates over the `known` documents, which are distinct, and then those of files, read anew at each pass.
 
     A document is left out if an earlier one has the same text. `column` names that of the files' tables.
     """
@@ -48,6 +48,7 @@ class Corpus:
         return compress(self._with_repeats(), self._is_first)
 
     def _with_repeats(self) -> Iterator[str]:
+        """Yields every document, duplicates included. Raises for a pipe or an empty file."""
         yield from self._known
         for file in self._files:
             if file == "-" or Path(file).is_fifo():

@@ -81,7 +81,7 @@ class EmbeddingTask(RetrievalTask):
         return EmbeddingEvaluation(scored, examples, self._encoder, self._loss(trained))
 
     def describe(self) -> Iterator[str]:
-        """Also yields the pooling, the prompts and the loss."""
+        """Yields lines that describe the data, the pooling, the prompts and the loss."""
         yield from super().describe()
         head, loss = self.model_config.head, self._loss(self.score_range() if self.is_scored else ())  # type: ignore[union-attr]
         settings = self._encoder.settings
@@ -115,6 +115,7 @@ class EmbeddingTask(RetrievalTask):
         )
 
     def _check_loss(self) -> None:
+        """Raises if the loss or its settings do not suit the data, or if there is nothing for it to compare."""
         data, file = self.data, self.data.train.files[0]
         if data.loss and (data.loss != "contrastive") != self.is_scored:
             kind = "scored pairs" if self.is_scored else "queries with documents, and no scores"

@@ -38,6 +38,7 @@ def as_json(vector: np.ndarray) -> str:
 def _with_texts(
     texts: Sequence[str], chunks: Iterable[np.ndarray]
 ) -> Iterator[tuple[Sequence[str], np.ndarray]]:
+    """Yields each chunk of vectors with the texts that it belongs to."""
     start = 0
     for vectors in chunks:
         yield texts[start : (start := start + len(vectors))], vectors

@@ -45,6 +45,7 @@ class HeadPrediction(PredictJob):
     def _processor(
         self, columns: Mapping[str, str], header: bool | None, top_k: int | None = None
     ) -> Processor:
+        """Returns a processor that reads inputs as training did, apart from these options."""
         form = InputFormat.like_training(self.model.identity).with_columns(columns)
         form = form.with_options(header=header, top_k=top_k, **self.options)
         return self.processor_class(form, self.model.tokenizer, self.model.config)

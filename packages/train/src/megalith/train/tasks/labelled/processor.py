@@ -146,6 +146,7 @@ class Processor(ABC):
         """Runs the model on the examples' rows, and returns their predictions and the mean loss."""
 
         def run_batch(indices: np.ndarray) -> tuple[Any, float, int]:
+            """Returns a batch's reduced logits, its summed loss, and the number of terms in that."""
             inputs, counts = runner.prepare(rows.batch(indices))
             logits = runner.model.predict(inputs)
             loss = runner.model.head.loss(logits, inputs["labels"])

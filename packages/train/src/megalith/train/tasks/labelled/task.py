@@ -242,6 +242,7 @@ class LabelledTask(Task):
         held: list[tuple[Any, ...]] = []
 
         def trained() -> Iterator[Example]:
+            """Yields the labelled examples to train on, and puts those that are held out into `held`."""
             for example in (example for example in examples if example.label not in marks):
                 if self._held_out.takes(example):
                     held.append((example.place, example.texts, example.label))

@@ -134,6 +134,7 @@ class PairTask(Task):
         text.check_length(self._model, files.max_target_length, f"data.{part}.max_target_length")
 
     def _tokenize(self, encoder: PairEncoder, summary: PairSummary) -> StoredPairs:
+        """Returns a training set's tokenized pairs through the cache, and warns if some were cut."""
         samples = encoder.encode_files(
             summary.source_file, summary.target_file, self._format, self._data.cache_dir
         )

@@ -44,6 +44,7 @@ class _Segment(NamedTuple):
 
     @classmethod
     def of(cls, sequence: Tokens, start: int, stop: int) -> "_Segment":
+        """Returns the segment of a sequence's input tokens from `start` up to `stop`."""
         following = sequence.select(slice(start + 1, stop + 1))
         labels = np.where(following.marks, following.ids, _NO_LABEL)
         return cls(sequence.ids[start:stop], labels, np.arange(start, stop))

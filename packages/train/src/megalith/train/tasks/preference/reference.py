@@ -130,11 +130,13 @@ class Reference:
         return np.concatenate([self._of(pairs) for pairs in samples.sets])
 
     def _store(self, samples: ComparisonSamples, indices: np.ndarray, values: np.ndarray) -> None:
+        """Records the [pairs, 2] log-probabilities of these samples, each under the set that it comes from."""
         owners, numbers = samples.locate(indices)
         for owner, pairs in enumerate(samples.sets):
             self._of(pairs)[numbers[owners == owner]] = values[owners == owner]
 
     def _of(self, pairs: ComparisonSet) -> np.ndarray:
+        """Returns a set's [pairs, 2] log-probabilities, which are NaN where they are not yet known."""
         if pairs.digest not in self._known:
             self._known[pairs.digest] = np.full((len(pairs), 2), np.nan, np.float32)
         return self._known[pairs.digest]

@@ -81,6 +81,7 @@ class PreferenceTest(ComparisonTest):
         return super().run(runner)
 
     def _load(self, reference: ReferenceModel, device: torch.device) -> Any:
+        """Loads the reference model, or builds it from its seed if the run began with random weights."""
         config = self._reference_config
         if reference.location is None:
             return models.build_model(config, seed=reference.seed, device=device).eval()

@@ -103,6 +103,7 @@ class LastWordTest(TestJob):
 
 
 def _read_passages(file: str, request: TestRequest) -> Iterator[_Passage]:
+    """Reads passages from lines of text, from a column of texts, or from columns of contexts and endings."""
     if not table_format(file):
         return _split_last_words(file, read_lines(file))
     names_split_columns = request.columns.keys() & set(_SPLIT_COLUMNS)
@@ -118,6 +119,7 @@ def _has_split_columns(file: str) -> bool:
 
 
 def _read_split_passages(file: str, request: TestRequest) -> Iterator[_Passage]:
+    """Yields the passages of a table that has the context and the ending in two columns."""
     contexts, endings = (read_column(file, role, request) for role in _SPLIT_COLUMNS)
     for number, (context, ending) in enumerate(zip(contexts, endings, strict=True), 1):
         if not (context.strip() and ending.strip()):

@@ -91,6 +91,8 @@ def fixed_mask(ids: np.ndarray) -> np.ndarray:
 
 
 def _loss_and_hits(states: FinalStates, _: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Returns the summed loss of the masked tokens, and how many of them the model gets right."""
+
     def sums(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, softmax: Any) -> Tensor:
         log_probs, is_argmax = linear_scores(hidden, weight, bias, labels, softmax)
         return torch.stack([-log_probs.sum(), (is_argmax & (labels >= 0)).sum()])

@@ -87,6 +87,7 @@ class PairEncoder:
             rows = self.rows(chunk)
 
             def run_batch(indices: np.ndarray, rows: TokenRows = rows) -> list[float]:
+                """Returns the logit of each of these pairs."""
                 found = runner.model.predict(runner.prepare(rows.batch(indices))[0])[:, 0].tolist()
                 add_progress(len(indices))
                 return found

@@ -59,7 +59,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class ColumnChoice:
-    """What the user has said about the columns, in a run's settings or a command's options."""
+    """Holds what the user has said about the columns, in a run's settings or a command's options."""
 
     named: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The columns by role. The role `ignore` has those that do not matter."""
@@ -158,6 +158,7 @@ class ColumnChoice:
         return self._key(file, role, self.column(role, _USUAL[role]), keys)
 
     def _key(self, file: str, role: str, column: Column, keys: Sequence[str]) -> str:
+        """Returns the file's own name for a column, or raises with the names that the file has."""
         if (key := column.find(keys)) is None:
             no_header = "`data.header`=false" if self.is_training else "--no-header"
             raise TrainError(
@@ -172,6 +173,7 @@ class ColumnChoice:
         return key
 
     def _negatives(self, file: str, keys: Sequence[str]) -> list[str]:
+        """Returns the columns of negatives: those that the user named, or else those with a trained or usual name."""
         if named := self.named.get("negatives"):
             return [self._key(file, "negatives", Column([name], ""), keys) for name in named]
         trained = self.trained.get("negatives", ())

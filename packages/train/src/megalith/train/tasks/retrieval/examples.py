@@ -94,6 +94,7 @@ def _rows(file: str, layout: Layout) -> Iterator[tuple[str, list[Any]]]:
 
 
 def _text(cell: Any, place: str, role: str) -> str:
+    """Returns a cell as text, and raises if it is empty or NaN."""
     text = text_of(cell, place, role)
     if not text.strip() or cell != cell:
         raise TrainError(f"{place}: the {role} is empty. Fill it in, or remove the row.")

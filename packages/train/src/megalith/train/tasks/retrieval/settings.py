@@ -75,6 +75,7 @@ class RetrievalData(TableData):
 
     @model_validator(mode="after")
     def _check_file_lists(self) -> Self:
+        """Refuses a choice of metrics, and lists that do not have one entry for each file."""
         for part, files in self.file_lists():
             if isinstance(files, ScoredRetrievalFiles):
                 reason = "cannot be chosen, since the file's columns decide the scores; remove it"

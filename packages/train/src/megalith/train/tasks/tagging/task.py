@@ -68,6 +68,7 @@ class TaggingTask(LabelledTask):
         return self.config.data
 
     def _warn_of_lone_words(self) -> None:
+        """Warns if every example is a single word, which suggests that the sentences were split wrongly."""
         sentences = sum(summary.rows for summary in self.summaries)
         if sentences > _FEW_SENTENCES and all(summary.most_texts == 1 for summary in self.summaries):
             logger.warning(

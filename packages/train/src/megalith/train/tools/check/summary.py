@@ -104,6 +104,7 @@ def _run(review: Review, memory: str | None, read_as: str | None) -> list[str]:
 
 
 def _mirror(config: RunConfig) -> str:
+    """Returns the mirror's URL, and the step that a run would restore from it, if any."""
     mirror, newer = checkpoints_to_restore(config)
     if not newer:
         return str(mirror.url)
@@ -124,6 +125,7 @@ def _tokenizer(review: Review) -> str | None:
 
 
 def _batch(review: Review, replicas: int) -> str:
+    """Describes how the global batch is made of micro-batches, accumulation and data parallelism."""
     sizes, micro_size = review.timeline.sizes, review.config.batch.micro_size
     text = (
         f"{sizes.final:,} samples: {micro_size:,} a micro-batch x {sizes.final // (micro_size * replicas):,} "
@@ -133,6 +135,7 @@ def _batch(review: Review, replicas: int) -> str:
 
 
 def _length(review: Review) -> str:
+    """Describes the run's length in steps, samples and tokens."""
     timeline, sample_length = review.timeline, review.task.sample_length
     text = f"{timeline.last_step:,} steps, {timeline.total_samples:,} samples"
     if sample_length <= 1:
@@ -159,6 +162,7 @@ def _data(review: Review) -> Iterator[str]:
         return "-" if number is None else f"{number:,}"
 
     def row(part: str, portion: Portion, drawn: int = 0) -> list[str]:
+        """Returns a dataset's row of the table: its sizes, its share, and the samples and epochs that are used."""
         used = portion.share * drawn if portion.drawn is None else portion.drawn
         epochs = f"{used / portion.samples:,.2f}" if portion.samples else "-"
         is_removed = not (portion.share or portion.samples)

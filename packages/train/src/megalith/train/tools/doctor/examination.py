@@ -79,6 +79,7 @@ def examine(devices: Devices, folder: Path | None, timeout: float) -> Examinatio
 
 
 def describe_versions(device_type: str) -> str:
+    """Returns the versions of Python and torch, and on a GPU those of CUDA, cuDNN and NCCL."""
     parts = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
     if device_type == "cuda":
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
@@ -127,6 +128,7 @@ def _time_sums(axis: Axis, device: torch.device) -> float:
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Returns how long `work` takes, with the device synchronised before and after."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     began = time.perf_counter()

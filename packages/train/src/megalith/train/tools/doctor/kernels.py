@@ -45,6 +45,7 @@ def _with_backend(backend: SDPBackend, query: Tensor, key: Tensor, value: Tensor
 
 
 def _problem(kernel: _Attention, inputs: Tensor, expected: Tensor) -> str | None:
+    """Returns the kernel's error message, or `WRONG` if its result differs, or None if it works."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Torch lists why each other kernel was not used.
             result = kernel(*inputs).float().cpu()

@@ -103,6 +103,7 @@ def relative_loads(loads: np.ndarray) -> np.ndarray:
 
 
 def _suggest(folder: Path) -> str:
+    """Returns advice for a folder that is no run, which names any runs directly inside it."""
     inside = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
     return (
         f"Did you mean {' '.join(inside[:4])}?" if inside else "Name the folder that `megalith train` wrote."

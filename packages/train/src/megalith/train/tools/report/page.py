@@ -109,6 +109,7 @@ def _curves(runs: dict[str, History]) -> Iterator[str]:
 
 
 def _load_maps(histories: list[History], labels: list[str]) -> Iterator[str]:
+    """Yields a heat map of the experts' recent load for each run that has experts."""
     for history, label in zip(histories, labels, strict=True):
         if history.loads:
             chart = charts.load_map(relative_loads(np.sum(history.loads, axis=0)))
@@ -127,6 +128,7 @@ def _results(histories: list[History]) -> dict[str, list[str]]:
         return f"{history.series[name].values[-1]:.5g}" if name in history.series else _ABSENT
 
     def lowest(history: History) -> str:
+        """Returns a run's lowest validation loss with its step, as text."""
         series = history.series.get("val_loss")
         return (
             "{:.5g} at step {:,.0f}".format(*min(zip(series.values, series.steps, strict=True)))

@@ -134,6 +134,7 @@ def _digest(config: RunConfig) -> str:
 
 
 def _has_same_settings(earlier: Outcome, config: RunConfig) -> bool:
+    """Returns whether a member's recorded outcome came from these same settings."""
     if earlier.settings_digest == _digest(config):
         return True
     return matches_unupgraded_digest(earlier.settings_digest, config, stored_settings(Path(config.run_dir)))
@@ -152,6 +153,7 @@ def _rows(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def _free_devices() -> None:
+    """Frees the memory and the compiled graphs of the member that has just ended."""
     import torch
 
     gc.collect()

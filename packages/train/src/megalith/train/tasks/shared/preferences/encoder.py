@@ -118,6 +118,7 @@ class ComparisonEncoder:
 
 
 def _marked(ids: Sequence[int], answers: Iterable[tuple[int, int]]) -> Tokens:
+    """Returns the ids with a mark of 1 on each token in the answers' ranges."""
     marks = np.zeros(len(ids), np.int32)
     for start, end in answers:
         marks[start:end] = 1

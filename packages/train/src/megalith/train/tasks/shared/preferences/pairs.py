@@ -104,11 +104,13 @@ def _write_pairs(
     places: dict[str, list[str]] = {}
 
     def skip(row: Comparison, reason: str) -> None:
+        """Counts a skipped row, and keeps the first few places for each reason."""
         skipped[reason] += 1
         if skipped[reason] <= _PLACES_SHOWN:
             places.setdefault(reason, []).append(row.where)
 
     def answered() -> Iterator[Comparison]:
+        """Counts all rows, and yields those in which neither answer is empty."""
         for row in rows:
             counts["rows"] += 1
             if row.has_empty_answer():

@@ -73,7 +73,7 @@ class ComparisonEvaluation(Evaluation):
     def __init__(
         self, samples: ComparisonSamples, objective: ComparisonObjective, scored: ScoredSet, loss: object
     ) -> None:
-        """`loss` stands for the settings that decide what the scores mean."""
+        """Makes the evaluation of one set. `loss` stands for the settings that decide what the scores mean."""
         digest = digest_of(samples.sets[0].digest, loss)
         super().__init__(samples, scored.name_if_needed, micro_size=scored.micro_size, digest=digest)
         self._objective, self._predictions_file = objective, scored.predictions_file()

@@ -123,6 +123,7 @@ class ComparisonData(ComparisonFormat, TableData):
 
     @model_validator(mode="after")
     def _check_file_lists(self) -> Self:
+        """Refuses a choice of metrics, and lists that do not have one entry for each file."""
         for part, files in self.file_lists():
             if isinstance(files, ScoredComparisons):
                 files.refuse_changed(f"data.{part}", ("metrics",), f"means nothing to {self.kind} data")

@@ -130,6 +130,7 @@ class ComparisonTable:
             yield pair._replace(margin=_margin_in(cells.get("margin"), where))
 
     def _refuse_missing(self, keys: Sequence[str]) -> None:
+        """Raises if a needed column is not among `keys`."""
         if missing := [role for role, column in self._columns.items() if not column.find(keys)]:
             wanted = " and ".join(repr(self._columns[role].names[0]) for role in missing)
             settings = " and ".join(column_setting(role, "NAME", self._is_training) for role in missing)
@@ -158,6 +159,7 @@ class ComparisonTable:
             yield pair
 
     def _comparison(self, where: str, cells: dict[str, Any]) -> Comparison:
+        """Returns a row's prompt and its two answers, as plain texts or as messages."""
         for role in ANSWERS:
             if cells[role] is None or cells[role] == []:
                 raise TrainError(f"{where}: {self.names[role]!r} is missing. Fill it in, or remove the row.")
@@ -201,6 +203,7 @@ class ComparisonTable:
         return turns_in(cell, "assistant", where, is_csv=self._is_csv)
 
     def _prompt(self, cells: dict[str, Any], where: str) -> list[Message]:
+        """Returns the messages in a row's prompt column, or none if it is empty."""
         if cells.get("prompt") in (None, "", []):
             return []
         if self.names["prompt"].casefold() in usual_columns.MESSAGES:
@@ -230,6 +233,7 @@ class ComparisonTable:
 
 
 def _answer_columns(given: ComparisonColumns) -> dict[str, Column]:
+    """Returns the columns of the chosen and the rejected answer, by the user's names or the usual ones."""
     return {
         role: Column([name] if (name := getattr(given, role)) else usual, f"`data.columns.{role}`")
         for role, usual in ANSWERS.items()
