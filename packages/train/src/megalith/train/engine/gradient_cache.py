@@ -60,7 +60,7 @@ class GradientCache:
         loss: dict[str, Tensor] = {}
 
         def wait_for_loss(states: FinalStates, _: Mapping[str, Any]) -> dict[str, Tensor]:
-            """Computes the joint loss once this micro-batch's output exists, and returns a surrogate with its gradient."""
+            """Computes the joint loss with this micro-batch's output, and returns a stand-in with its gradient."""
             own = states.head_logits()
             loss.update(self._loss([own.detach(), *outputs], gradients))
             return {LOSS: (own * gradients[0]).sum()}
