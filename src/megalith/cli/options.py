@@ -98,6 +98,7 @@ def tokenizer_options(command: _Command) -> _Command:
         model: str | None,
         **others: Any,
     ) -> Any:
+        """Builds the tokenizer that these options name, and calls the command with it."""
         files = {"vocab_file": vocab_file, "merge_file": merge_file, "model": model}
         files |= {name: value for name in _TYPE_SPECIFIC_OPTIONS if (value := others.pop(name)) is not None}
         return command(tokenizer=_tokenizer(source, tokenizer_type, tokenizer_library, files), **others)

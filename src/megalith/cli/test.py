@@ -14,6 +14,7 @@ _LENGTH = click.IntRange(1, 1 << 24)
 
 
 def _columns_by_role(entries: tuple[str, ...]) -> dict[str, str]:
+    """Parses --column's entries of the form role=name."""
     if odd := [entry for entry in entries if not all(entry.partition("="))]:
         raise click.UsageError(f"--column {odd[0]} does not say what it holds; write it like label=category.")
     return dict(entry.split("=", 1) for entry in entries)

@@ -29,6 +29,7 @@ def user_cache(name: str) -> Path:
 
 
 def _expand(pattern: StrPath) -> list[Path]:
+    """Returns the file of that name, or those that match it as a pattern. Raises for a folder, or if there are none."""
     check_local(pattern, "A file of this kind", DataError)
     path = Path(pattern).expanduser()
     if path.is_dir():

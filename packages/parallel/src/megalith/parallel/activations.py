@@ -24,6 +24,7 @@ class Recomputation:
         module.forward = self._call
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the wrapped forward, under activation checkpointing if that is on and gradients are enabled."""
         if not (self.on and torch.is_grad_enabled()):
             return self._forward(*args, **kwargs)
         if any(isinstance(argument, Tensor) for argument in args):
@@ -41,6 +42,7 @@ def offload_saved_tensors(*, activations: bool = True, weights: bool = False) ->
     """
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        """Copies a saved tensor to the host if it is to be offloaded, and returns a function that gives it back."""
         base = view_base(tensor)
         if isinstance(base, nn.Parameter) or not (weights if _is_cast_parameter(base) else activations):
             kept = tensor.detach()

@@ -192,6 +192,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     """Unpickles only the records that describe tensors, so that a checkpoint cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
+        """Returns only the classes that a checkpoint's metadata is made of, and refuses any other."""
         if module.startswith("pathlib") and name.endswith("Path"):
             return Path  # Where the checkpoint was written; the class moves between versions of Python.
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
@@ -228,6 +229,7 @@ def _chunk(shard: Shard) -> metadata.ChunkStorageMetadata:
 
 
 def _write_item(name: str, shard: Shard) -> planner.WriteItem:
+    """Describes a shard to torch's checkpoint planner."""
     properties = metadata.TensorProperties(shard.saved_dtype or shard.tensor.dtype)
     data = planner.TensorWriteData(_chunk(shard), properties, torch.Size(shard.whole_shape))
     return planner.WriteItem(

@@ -221,6 +221,7 @@ class ParallelModel:
                 self.drop_working_copies()
 
     def _device_shards(self) -> dict[str, Shard]:
+        """Returns this rank's shard of each parameter, with its place in the whole tensor."""
         return {
             name: Shard(
                 local_part(self.parameters[name]), tuple(side.start for side in place.box), tuple(place.shape)

@@ -108,6 +108,7 @@ class Pipeline:
         from torch.distributed import pipelining
 
         def examples(boundary: int) -> tuple[Tensor, ...]:
+            """Returns meta tensors in the shapes that cross a boundary between stages, for torch's buffers."""
             if boundary == 0:
                 return (torch.empty(1, dtype=torch.int64, device="meta"),)
             loss = torch.empty(1, device="meta", requires_grad=is_training)
@@ -152,6 +153,10 @@ class _StageModule(nn.Module):
         self._forward, self._shapes, self._announce = forward, shapes, announce
 
     def forward(self, *inputs: Tensor, number: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        """Unpacks the flat buffer that it received, runs the stage, and packs the activations for the next.
+
+        The loss so far travels beside the buffer, and is all that the last stage returns.
+        """
         micro_batch, received = int(number), {}
         if self._stage:
             shapes = self._shapes(self._stage, micro_batch)

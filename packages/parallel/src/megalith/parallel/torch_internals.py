@@ -40,6 +40,7 @@ def reduce_unused_too(unit: Any) -> None:
     post_backward = group.post_backward
 
     def fill_first(*arguments: Any) -> None:
+        """Gives each unused parameter a gradient of zeros, and then lets FSDP2 reduce them."""
         for record in group.fsdp_params:
             copy = getattr(record, "_unsharded_param", None)
             if copy is not None and copy.requires_grad and copy.grad is None:

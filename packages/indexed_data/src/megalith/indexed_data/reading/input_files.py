@@ -41,6 +41,7 @@ def find_inputs(inputs: StrPath | Iterable[StrPath]) -> list[InputFile]:
 
 
 def _objects(url: Url) -> list[InputFile]:
+    """Returns the object at that URL, or those that match it as a pattern. Raises if there are none."""
     if found := {url.text: info} if (info := url.info()) else url.matches():
         return [InputFile(name, *info) for name, info in found.items()]
     raise DataError(

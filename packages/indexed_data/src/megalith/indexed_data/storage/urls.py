@@ -242,6 +242,7 @@ def _with_folder(store: Any, path: str) -> Any:
 
 
 def _info(details: dict[str, Any]) -> ObjectInfo:
+    """Returns an object's size and version from the details that fsspec gives."""
     # An ETag alone comes back with a restored object, and so would blocks that were cached while it was another.
     return ObjectInfo(details["size"], " ".join(str(details[key]) for key in _VERSION_KEYS if key in details))
 

@@ -8,7 +8,7 @@ _SERVER = os.getpid()
 
 
 def _freeze() -> None:
-    """Otherwise each rank's garbage collector would walk, and so copy, all that has been imported."""
+    """Freezes the fork server's objects, which each rank's garbage collector would otherwise walk, and so copy."""
     if os.getpid() == _SERVER:
         gc.freeze()
 

@@ -102,6 +102,7 @@ class _Supervisor:
         self._finished = threading.Event()
 
     def __enter__(self) -> "_Supervisor":
+        """Starts passing signals on to the ranks, and starts the thread that ends stragglers."""
         is_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT) if is_main else ()
         self._handlers = {number: signal.signal(number, self._pass_on) for number in numbers}

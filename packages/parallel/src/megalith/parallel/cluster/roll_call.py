@@ -48,6 +48,7 @@ def first_difference(ranks: Peers, values: Mapping[str, Any]) -> str | None:
     """
 
     def compare(entries: list[tuple[str, dict[str, Any]]]) -> str | None:
+        """Describes the first value in which a rank differs from rank 0, or returns None."""
         first_host, first = entries[0]
         differences = (
             f"{name} is {first.get(name)} on rank 0 ({first_host}), but {own.get(name)} on rank {rank} ({host})"

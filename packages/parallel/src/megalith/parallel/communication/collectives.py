@@ -38,6 +38,8 @@ def exchange(x: Tensor, operation: Operation, axis: Axis) -> Tensor:
 
 
 class _Exchange(torch.autograd.Function):
+    """Runs a collective in the forward pass, and its counterpart in `_BACKWARD` on the gradient."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, operation: Operation, axis: Axis) -> Tensor:
         ctx.operation, ctx.axis = operation, axis
@@ -72,6 +74,8 @@ def all_to_all(x: Tensor, receive: list[int], send: list[int], axis: Axis) -> Te
 
 
 class _AllToAll(torch.autograd.Function):
+    """Runs an all-to-all of rows, and sends their gradients back the way they came."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, receive: list[int], send: list[int], axis: Axis) -> Tensor:
         ctx.way_back = send, receive, axis

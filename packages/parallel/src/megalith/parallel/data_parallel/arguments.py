@@ -19,7 +19,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 @contextmanager
 def keeping_arguments(module: nn.Module) -> Iterator[None]:
-    """Wrap the module with FSDP2 inside this context, so that FSDP2's hooks land between these."""
+    """Adds hooks that hide a call's arguments from FSDP2, which must wrap the module inside this context.
+
+    FSDP2's own hooks then land between these.
+    """
     hooks = _Hooks()
     module.register_forward_pre_hook(hooks.reveal, prepend=True, with_kwargs=True)
     yield

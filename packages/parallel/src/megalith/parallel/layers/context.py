@@ -101,6 +101,7 @@ class DealtSum(Style):
         return module
 
     def _dealt(self, forward: Callable[..., Tensor], axis: Axis, *args: Any) -> Tensor:
+        """Runs `forward` on every n-th row, and scales it by n so that the ranks' mean is the whole sum."""
         if max(self.arguments) >= len(args) or any(args[place] is None for place in self.arguments):
             return forward(*args)
         own = (

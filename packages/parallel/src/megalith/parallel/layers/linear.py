@@ -104,6 +104,7 @@ class _Products(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: _Call, *parameters: Any) -> tuple[Tensor, ...]:
+        """Returns `x` times each weight, plus its bias. With sequence parallelism, `x` is all-gathered first."""
         weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
         x = call.axis.stack(x).flatten(0, 1) if call.before == "gather_copy" else x
         # Its tensors are not among the saved ones, which may be offloaded and must not change before backward.
@@ -121,6 +122,10 @@ class _Products(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        """Returns the gradients, and overlaps the input gradient's reduction with computing the weights'.
+
+        The gradient of a weight that has a `main_grad` is added to that, and is not returned.
+        """
         (x, *weights), call, needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad
         grad_input = _input_gradient(grad_outputs, weights, call.fp8_weights) if needs[0] else None
         grad_weights, grad_biases, adds, factors = [], [], [], []

@@ -62,6 +62,7 @@ def _exchange_input(operation: Operation, axis: Axis, _: nn.Module, args: tuple[
 
 
 def _exchange_output(operation: Operation, axis: Axis, module: nn.Module, _: Any, output: Any) -> Any:
+    """Applies the collective to a module's output. It is a forward hook."""
     if isinstance(output, tuple):
         return _exchange_input(operation, axis, module, output)
     return exchange(output, operation, axis)
@@ -99,6 +100,8 @@ class SharedInput(Style):
 
 
 class _SharedInput(nn.Module):
+    """Feeds one input to several column-parallel layers, with a single collective for all of them."""
+
     def __init__(self, before: Operation, axis: Axis) -> None:
         super().__init__()
         self.before, self.axis = before, axis
@@ -163,6 +166,7 @@ class _SharedDropout(nn.Module):
         self.rate, self.axis = rate, axis
 
     def forward(self, x: Tensor) -> Tensor:
+        """Applies a dropout mask that is the same on all ranks, made from random numbers that they all-reduce."""
         if not (self.training and self.rate):
             return x
         if self.rate == 1:

@@ -89,6 +89,7 @@ class MirrorContents:
                     (self.url / name).download(draft)
 
     def _run_name(self) -> str:
+        """Returns the run that the mirror's record names. Raises if the record is damaged or of another version."""
         with suppress(ValueError):
             match json.loads((self.url / MIRROR_RECORD).read()):
                 case {"version": version, "run": str(run)} if version == MIRROR_VERSION:

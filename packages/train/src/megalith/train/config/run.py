@@ -78,6 +78,7 @@ class DurationConfig(Section):
 
     @model_validator(mode="after")
     def _finite(self) -> Self:
+        """Refuses a run without a length, and `min_delta` without `patience`."""
         if self.patience is None:
             self.refuse_changed("duration", ("min_delta",), "needs `duration.patience` too")
         if not (self.steps or self.epochs or self.samples or self.tokens):
@@ -221,6 +222,7 @@ class LogConfig(Section):
 
     @model_validator(mode="after")
     def _profile_is_whole(self) -> Self:
+        """Refuses ranks to profile without steps, and steps in the wrong order."""
         if self.profile_steps is None:
             self.refuse_changed("log", ("profile_ranks",), "needs `log.profile_steps` too")
         elif self.profile_steps[0] > self.profile_steps[1]:

@@ -190,6 +190,7 @@ class Trainer:
         return self._config.checkpoint.on_validation or bool(self._config.checkpoint.export_best)
 
     def _save(self, metrics: Row) -> None:
+        """Starts writing a checkpoint. If a callback wants finished checkpoints, it waits and then tells them."""
         path = self._store.save(self._engine.state(), self._progress, metrics, self._callbacks.states())
         self._saved_updates = self._progress.updates
         if self._callbacks.await_checkpoints:
@@ -265,6 +266,7 @@ class Trainer:
             self._latest |= self._evaluator.evaluate("validation")
 
     def _log_evaluation(self, metrics: dict[str, float]) -> Row:
+        """Shows an evaluation's metrics to the callbacks, logs them, and returns them with any additions."""
         if metrics:
             self._callbacks.show("on_evaluation", metrics)
             self._latest |= metrics

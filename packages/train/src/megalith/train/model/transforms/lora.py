@@ -56,6 +56,7 @@ class AdaptedLinear(nn.Module):
         self.faster_linear: Any = None  # `use_fast_cpu_linear` sets this.
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns the frozen layer's output plus the adapter's. If the bias goes last, it follows `product`."""
         device = x.device.type
         x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
         bias = None if self.bias is None else self.bias.to(x.dtype)
@@ -107,6 +108,7 @@ class _AdaptedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        """Returns the gradients of the input, its dropped-out copy, A and B. The frozen weight gets none."""
         a_input, low_rank, weight, a, b = ctx.saved_tensors
         grad_low_rank, grad_x, grad_dropped = grad_output @ b, None, None
         if ctx.needs_input_grad[0]:

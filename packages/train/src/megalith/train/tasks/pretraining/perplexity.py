@@ -21,7 +21,7 @@ _TEXTS_AT_ONCE = 256
 
 
 class ScoredTokens(NamedTuple):
-    """Token ids that a GPT reads in one row. Those from `first` on are scored, and those before are context."""
+    """The token ids that a GPT reads in one row. Those from `first` on are scored, and those before are context."""
 
     ids: Sequence[int] | np.ndarray
     first: int
@@ -91,6 +91,7 @@ class PerplexityTest(TestJob):
         )
 
     def _batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns these windows as a batch in which only each window's new tokens are scored."""
         return next_token_batch(
             [
                 ScoredTokens(self._documents[document][start:stop], first - start)
@@ -160,6 +161,7 @@ def read_documents(
 
 
 def _indexed_documents(dataset: IndexedDataset, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, str]]:
+    """Yields each document's ids and text, after checking that the dataset was made with this tokenizer."""
     check_record(dataset, tokenizer)
     for first, stop in zip(dataset.document_index, dataset.document_index[1:], strict=False):
         tokens = dataset.token_range(range(first, stop))
