@@ -1,4 +1,8 @@
-"""Decides which prompts are decoded together. A finished prompt's slots go to the next one."""
+"""Decides which prompts are decoded together (continuous batching).
+
+A `Search` is one prompt's decoding, with its unfinished (`open`) beams. A slot is one sequence's place in the
+key-value cache. A finished prompt's slots go to the next prompt.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -66,6 +70,7 @@ class Scheduler:
                 least_room = 2 * max(least_room, size - longest)
 
     def _length(self, search: Search) -> int:
+        """Returns the length of a search's prompt plus the tokens that it has generated."""
         return len(self.prompts[search.number]) + search.written
 
     def _own_length(self, search: Search, written: int) -> int:
@@ -73,7 +78,10 @@ class Scheduler:
         return written + (len(self.prompts[search.number]) if isinstance(self.model, Gpt) else 1)
 
     def _round(self, decoder: Decoder, waiting: deque[Search], rows: int, capacity: int) -> Iterator[Search]:
-        """Yields the searches that finish. Row r owns the `beams` slots from r * beams on."""
+        """Decodes the waiting searches with one cache, and yields those that finish.
+
+        Row r owns the `beams` slots from r * beams on. A search that outgrows `capacity` is left for a later round.
+        """
         running: dict[int, Search] = {}
         while waiting or running:
             logits = []
@@ -119,7 +127,7 @@ class Scheduler:
         return logits if self.beams == 1 else logits[sorted(range(len(order)), key=order.__getitem__)]
 
     def _fork(self, decoder: Decoder, running: dict[int, Search]) -> None:
-        """Lets a beam's first child keep its slot, and copies it to a free slot for each further child."""
+        """Gives each beam a slot of its own. Of those that continue one beam, the first keeps its slot."""
         sources, targets = [], []
         for row, search in running.items() if self.beams > 1 else ():
             parents = [beam.slot for beam in search.open]

@@ -1,4 +1,4 @@
-"""Frozen weights that the device holds in half precision only, and that checkpoints still hold exactly."""
+"""Keeps frozen weights on the device in half precision only, while checkpoints still hold their exact values."""
 
 from collections.abc import Collection
 
@@ -10,7 +10,7 @@ from megalith.parallel.layers.placement import parameter_homes
 
 
 class HalfConstants:
-    """Casts the named parameters of a model to `dtype`, in place. They have no masters.
+    """Casts the named frozen parameters of a model to `dtype`, in place, and keeps no fp32 copy on the device.
 
     With `keeps_exact`, the host keeps the original values of those that the cast changes. A model that was published
     in that dtype has none.

@@ -30,7 +30,7 @@ class Style:
 
 
 class Split(Style):
-    """Only splits parameters, as in Split(weight=0, bias=0)."""
+    """Splits a module's parameters and adds no communication, as in Split(weight=0, bias=0)."""
 
     def __init__(self, **dims: int) -> None:
         self._dims = dims

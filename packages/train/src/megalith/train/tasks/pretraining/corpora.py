@@ -173,6 +173,7 @@ class Corpora:
         return tokenizer
 
     def _as_model_reads(self, dataset: IndexedDataset) -> IndexedDataset:
+        """Returns the dataset itself or, for a GPT, a view in which each document is one sequence."""
         return indexed_data.whole_documents(dataset, self.data.cache_dir) if self.joins_sentences else dataset
 
     def _document_count(self, dataset: IndexedDataset) -> int:

@@ -8,7 +8,7 @@ from megalith.train.tasks.shared.preferences.task import ComparisonTask
 
 
 class RewardTask(ComparisonTask):
-    """A reward model, which is a sequence classifier with one output."""
+    """Trains a reward model, which is a sequence classifier with one output."""
 
     encoder_class = RewardEncoder
     data: RewardData
@@ -23,5 +23,5 @@ class RewardTask(ComparisonTask):
         return self.data.center_weight
 
     def identity(self) -> dict[str, str | None]:
-        """Adds the loss's setting, which also marks the model as a reward model."""
+        """Returns the task's record with the loss's setting added, which also marks the model as a reward model."""
         return super().identity() | {CENTER_KEY: str(self.data.center_weight)}
