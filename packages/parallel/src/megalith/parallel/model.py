@@ -203,7 +203,7 @@ class ParallelModel:
         self._store.zero_gradients()
 
     def drop_working_copies(self) -> None:
-        """Puts the masters back. Call it after forward passes with no backward, or later changes go unseen."""
+        """Puts the master weights back. Call it after a forward with no backward, or later changes go unseen."""
         self._store.drop_working_copies()
 
     @contextmanager

@@ -63,7 +63,7 @@ class _Slot(NamedTuple):
 
 
 class Bucket:
-    """Holds the masters, working copies and gradients of parameters of one dtype, all trained or all frozen.
+    """Holds the master weights, working copies and gradients of parameters of one dtype, all trained or all frozen.
 
     The ranks of `shards` each keep a part of the masters, and the ranks of `copies` the same part. No buffer ever
     moves. A trained working copy has its gradient in `main_grad`, in the masters' dtype.
@@ -116,7 +116,7 @@ class Bucket:
                 self.gradients[name] = slot.shard_in(self._gradients)
 
     def gather(self) -> Iterator[None]:
-        """Makes the working copies from the masters. It pauses once, while any collective is under way."""
+        """Makes the working copies from the master weights. It pauses once, while any collective is under way."""
         if self._shards.size == 1:
             yield
             if self._working is not self._masters:

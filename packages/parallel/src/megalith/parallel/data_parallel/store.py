@@ -37,7 +37,7 @@ class WeightStore:
             master.grad = None
 
     def drop_working_copies(self) -> None:
-        """Puts the masters back in the modules."""
+        """Puts the master weights back in the modules."""
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class Unit(NamedTuple):
 
     @property
     def mesh_axes(self) -> tuple[Axis, ...]:
-        """Returns the axes of the device mesh on which the masters are DTensors."""
+        """Returns the axes of the device mesh on which the master weights are DTensors."""
         return (self.copies, self.shards) if self.copies.size > 1 else (self.shards,)
 
 

@@ -94,7 +94,7 @@ class StagedModel:
 
     @property
     def replays_graphs(self) -> bool:
-        """Returns whether batches are rounded for CUDA graphs, so that no Python code may run inside the passes."""
+        """Returns whether batches are rounded for CUDA graphs, so that forward and backward may run no Python."""
         return self.graphs is not None
 
     @property

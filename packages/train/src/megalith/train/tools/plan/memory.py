@@ -10,11 +10,11 @@ class Memory(NamedTuple):
     """Holds a rank's memory in bytes. Each part is at its own peak."""
 
     weights: float
-    """The fp32 masters, and any working copies."""
+    """The fp32 master weights, and any half-precision copies."""
     gradients: float
     optimizer: float
     activations: float
-    """With the pipeline's buffers and the scratch space of the passes."""
+    """With the pipeline's buffers and the scratch space of forward and backward."""
     total: float
     """The peak, which is below the parts' sum where activations are freed as gradients appear."""
 

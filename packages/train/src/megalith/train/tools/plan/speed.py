@@ -9,7 +9,7 @@ _FLOPS = 400e12
 _BYTES_PER_SECOND_IN_NODE = 200e9
 _BYTES_PER_SECOND_BETWEEN_NODES = 25e9
 _SECONDS_PER_BLOCK_PASS = 1e-3  # For launching its kernels, however little they have to do.
-_EXPOSED_SHARE = 0.5  # Of data-parallel traffic, which partly overlaps the passes.
+_EXPOSED_SHARE = 0.5  # Of data-parallel traffic, which partly overlaps forward and backward.
 
 
 class Traffic(NamedTuple):
