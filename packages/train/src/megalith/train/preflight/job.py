@@ -1,7 +1,7 @@
 """A run that has passed its checks and has its samples in order. This is what each rank is given."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ class Job(Review):
                 "check `duration.steps` and `batch.global_size`."
             ) from None
         config = with_values(review.config, hardware={"compile": choose_compile(review, samples, order)})
-        return cls(**vars(review) | {"config": config}, samples=samples, order=order)
+        return cls(**vars(replace(review, config=config)), samples=samples, order=order)
 
     def batches_ahead(self) -> Iterator[tuple[np.ndarray, int]]:
         """Yields each remaining step's sample indices, and the data position after it."""
