@@ -13,6 +13,7 @@ from megalith.indexed_data import (
     IndexedDataset,
     IndexedDatasetWriter,
     ObjectCache,
+    OutageError,
     TokenizerRecord,
     Url,
     find_datasets,
@@ -20,7 +21,6 @@ from megalith.indexed_data import (
     read_documents,
 )
 from megalith.indexed_data.storage.object_cache import Block
-from megalith.indexed_data.storage.urls import OutageError
 from tests.object_store import SECRET, upload
 from tests.support import FIXTURES, megalith
 

@@ -6,10 +6,11 @@ import time
 import fsspec
 import pytest
 
+from megalith.indexed_data import DataError, OutageError
 from megalith.train import TrainError, check
 from tests.object_store import SECRET, upload
 from tests.support import megalith
-from tests.train.runs import DROPOUT, assert_same_run, before_step, contents
+from tests.train.runs import DROPOUT, Run, assert_same_run, before_step, contents
 
 SAVING = (*DROPOUT, "checkpoint.every=1", "checkpoint.keep=1")
 
@@ -114,9 +115,9 @@ def test_a_damaged_copy_is_passed_over_and_a_folder_that_is_behind_catches_up(ru
     run("gpt", *settings, "duration.pause_every=1", name="run")
     run("gpt", *settings, "duration.pause_every=3", name="elsewhere")
     next(tmp_path.glob("mirror/checkpoints/step=3/*.distcp")).write_bytes(b"damaged")
-    taken = []
+    taken, unbroken = [], baseline("gpt", *DROPOUT)
     with before_step(3, lambda: taken.append(3)):
-        assert_same_run(run("gpt", *settings, name="run"), baseline("gpt", *DROPOUT))
+        assert_same_run(run("gpt", *settings, name="run"), unbroken)
     assert not taken  # It has resumed after step 2.
 
 
@@ -209,3 +210,31 @@ def test_a_url_is_refused_where_only_a_disk_will_do(baseline, configs, s3, tmp_p
         result = megalith(*command)
         assert (result.exit_code, "is a URL" in result.stderr) == (2, True), result.stderr
     assert not (tmp_path / "s3:").exists()
+    flags = (
+        "--num-layers 1 --hidden-size 8 --num-attention-heads 1 --micro-batch-size 1 --train-iters 1 --lr 1"
+    )
+    with pytest.raises(TrainError, match="--load is a URL"):
+        check(
+            f"{flags} --seq-length 8 --max-position-embeddings 8 --mock-data --save run --load {url}".split()
+        )
+
+
+def test_a_diverged_runs_checkpoints_leave_the_mirror(run, tmp_path):
+    settings = ["checkpoint.every=1", "checkpoint.keep=1", f"checkpoint.mirror={tmp_path}/mirror"]
+    run("gpt", *settings, "duration.pause_every=1", name="run")
+    with pytest.raises(TrainError, match="not finite"):
+        run("gpt", *settings, "optimizer.lr=1e30", "duration.steps=8", name="run")
+    assert complete(tmp_path / "mirror") == Run(tmp_path / "run").checkpoints == ["step=1"]
+
+
+def test_a_store_that_is_down_is_not_asked_for_every_prefix(configs, monkeypatch):
+    def fail(prefix):
+        asked.append(prefix)
+        time.sleep(0.05)
+        raise OutageError("the store cannot be reached")
+
+    asked = []
+    monkeypatch.setattr("megalith.train.tasks.pretraining.listing.find_datasets", fail)
+    with pytest.raises(DataError, match=r"^the store cannot be reached$"):
+        check([configs["gpt"], f"data.prefixes={[f'shard{number}' for number in range(2000)]}"])
+    assert len(asked) < 2000

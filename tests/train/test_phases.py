@@ -229,3 +229,18 @@ def test_fim_follows_megatrons_flags_and_keeps_every_text(code, tmp_path):
         for text in documents("--fim-rate 1 --fim-split-sample . --fim-fragment-rate 0")
         if "." in text
     )
+
+
+def test_fim_follows_nemos_keys():
+    def fim_of(*keys):
+        config = FIXTURES / "settings" / "megatron_gpt.yaml"
+        return load_settings(
+            [config, "model.data.data_prefix=[1,web]", *(f"++model.data.{key}" for key in keys)]
+        ).config.data.fim
+
+    keys = ["fim.rate=0.9", "fim.extra_tokens.middle=<m>", "fim.extra_tokens.pad=<p>", "fim.no_prefix=null"]
+    assert fim_of("add_fim=false", *keys) is None
+    assert fim_of("add_fim=true").rate == 0.5
+    fim = fim_of("add_fim=true", *keys, "fim.split_sample=<file>", "fim.fragment_rate=0.25")
+    assert (fim.rate, fim.middle_token, fim.split_token, fim.fragment_rate) == (0.9, "<m>", "<file>", 0.25)
+    assert fim_of("add_fim=true", "fim.split_sample=null", "fim.fragment_rate=0.25").split_token is None

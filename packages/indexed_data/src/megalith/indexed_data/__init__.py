@@ -48,7 +48,7 @@ from megalith.indexed_data.samples.span_corruption import SpanCorruptionSamples
 from megalith.indexed_data.samples.splits import split_ranges
 from megalith.indexed_data.samples.vocabulary import Vocabulary
 from megalith.indexed_data.storage.object_cache import ObjectCache
-from megalith.indexed_data.storage.urls import Url, check_no_credentials, is_url
+from megalith.indexed_data.storage.urls import OutageError, Url, check_no_credentials, is_url
 from megalith.indexed_data.tools import inspect_dataset, merge_datasets, tokenizer_records, verify_dataset
 
 __all__ = [
@@ -69,6 +69,7 @@ __all__ = [
     "MarkerTally",
     "Mixture",
     "ObjectCache",
+    "OutageError",
     "PairSamples",
     "RecordWriter",
     "Records",

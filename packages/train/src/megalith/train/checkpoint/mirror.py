@@ -143,8 +143,11 @@ def restore_from_mirror(config: RunConfig) -> None:
 
     Every process of a job may call this at once.
     """
-    if not checkpoints_to_restore(config)[1]:
+    mirror, wanted = checkpoints_to_restore(config)
+    if not wanted:
         return
+    # Only the first rank logs, and another may be the one that downloads.
+    logger.info(f"Restoring the checkpoint of step {wanted[-1].progress.step:,} from {mirror.url}.")
     with one_at_a_time(Path(config.run_dir, ".mirror.lock")):
         mirror, wanted = checkpoints_to_restore(config)
         if wanted:
@@ -171,7 +174,6 @@ def _download(mirror: MirrorContents, wanted: list[Checkpoint], settings: Checkp
         if checkpoint is not wanted[-1] and not checkpoint.path.exists():
             mirror.download(checkpoint)
     for checkpoint in reversed(wanted):
-        logger.info(f"Restoring the checkpoint of step {checkpoint.progress.step:,} from {mirror.url}.")
         if (checkpoint.path / RECORD).exists() or mirror.download(checkpoint):
             return
     if not list_checkpoints(wanted[0].path.parent.parent):

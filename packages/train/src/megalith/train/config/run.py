@@ -1,6 +1,5 @@
 """The config of a whole run, and its sections for hardware, length, validation, checkpoints and logs."""
 
-import functools
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -284,9 +283,9 @@ class RunConfig(Section):
     @model_validator(mode="after")
     def _paths_are_local(self) -> Self:
         for field in _LOCAL_PATHS:
-            value = functools.reduce(
-                lambda section, name: getattr(section, name, None), field.split("."), self
-            )
+            value: object = self
+            for name in field.split("."):
+                value = getattr(value, name, None)
             check_local(value, f"`{field}`", ValueError)
         return self
 

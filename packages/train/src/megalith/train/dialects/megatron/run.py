@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from megalith.indexed_data import is_url
 from megalith.train.checkpoint.checkpoints import checkpoint_folders, find_checkpoint, list_checkpoints
 from megalith.train.checkpoint.run_folder import SUBFOLDER_RUN, holds_weights_only
 from megalith.train.dialects import rules
@@ -28,6 +29,11 @@ from megalith.train.errors import TrainError
 
 def _load(path: Any, given: Given) -> dict[str, Any]:
     """Translates --load, which may mean resuming this run, resuming another, or only taking a model's weights."""
+    if is_url(given.get("--load")) and "--finetune" not in given:
+        raise TrainError(
+            "--load is a URL. To start from that model's weights, add --finetune. To keep a run's checkpoints in "
+            "object storage and resume from there, give the URL as megalith.checkpoint.mirror, and --save a folder."
+        )
     is_run_folder = Path(path).resolve() == Path(given.get("--save", path)).resolve()
     subfolder, save = Path(path, SUBFOLDER_RUN), given.get("--save")
     if checkpoint_folders(subfolder) and not is_run_folder:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 
-from megalith.indexed_data import MANY_SHARDS, IndexedDataset, ObjectCache, find_datasets
+from megalith.indexed_data import MANY_SHARDS, IndexedDataset, ObjectCache, OutageError, find_datasets
 from megalith.train.errors import Problems
 from megalith.train.tasks.pretraining.settings import IndexedData
 
@@ -40,6 +40,9 @@ class Listing:
         with ThreadPoolExecutor(_THREADS) as threads:
             opening = {}
             for entry, found in [(n, threads.submit(find_datasets, prefixes[n])) for n in used]:
+                if isinstance(outage := found.exception(), OutageError):
+                    threads.shutdown(cancel_futures=True)  # Each entry would wait for the store in vain.
+                    raise outage
                 with problems.noting():
                     opening[entry] = [threads.submit(open_dataset, prefix) for prefix in found.result()]
             for entry, datasets in opening.items():
