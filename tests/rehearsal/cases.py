@@ -36,6 +36,8 @@ class Replays:
 
     task: str
     settings: str = ""
+    calls: int = 110
+    """The most operators, views aside, that the host may call in a step of two micro-batches."""
 
 
 # Heads as wide as flash attention needs, and a vocabulary that is no multiple of a GPU's tiles.
@@ -109,14 +111,15 @@ LARGE = {
 
 REPLAYS = {
     "lora-replays": Replays("lora", "lora.dropout=0.1"),
-    "embedding-replays": Replays("embedding"),
+    "embedding-replays": Replays("embedding", calls=200),  # Its loss is computed outside the graphs.
 }
 MORE_REPLAYS = {
     **{f"{task}-replays": Replays(task) for task in TASKS if f"{task}-replays" not in REPLAYS},
     "replica-replays": Replays("pairs", "hardware.devices=2 batch.micro_size=2"),
     "dropout-replays": Replays("bert", "model.hidden_dropout=0.1 model.attention_dropout=0.1"),
     "recompute-replays": Replays("gpt", "memory.recompute=full optimizer.kind=muon"),
-    "fp8-replays": Replays("bert", f"{FP8} model.hidden_size=32"),
+    "gpt-embedding-replays": Replays("gpt-embedding", calls=200),
+    "fp8-replays": Replays("bert", f"{FP8} model.hidden_size=32", calls=320),  # It casts each matrix.
     "compiled-replays": Replays("bert", f"{COMPILED} model.hidden_dropout=0.1"),
     "sharded-replays": Replays("pairs", "hardware.devices=2 parallel.sharding=optimizer batch.micro_size=2"),
     "deep-replays": Replays("gpt", "model.num_layers=12"),

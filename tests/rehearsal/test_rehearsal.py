@@ -28,7 +28,6 @@ from tests.support import ROOT
 from tests.train.conftest import configs, corpus  # noqa: F401
 
 SOURCE = Path(__file__).with_name("absent_cuda.cpp")
-MOST_HOST_CALLS = 110
 
 
 @pytest.fixture
@@ -126,7 +125,7 @@ def assert_a_step_is_replays_and_few_calls(name, case, seen):
     assert (seen["warning"], seen["is_on"], seen["waits"]) == (None, True, []), name
     assert "capture" not in seen["calls"], name
     assert seen["calls"].count("replay") == 2 * (1 + ("embedding" in case.task)) + 1, name
-    assert host_calls(seen) <= MOST_HOST_CALLS * (1 + ("embedding" in case.task)), name
+    assert host_calls(seen) <= case.calls, name
 
 
 def assert_dropout_is_recomputed_from_the_default_generator(operators):

@@ -5,6 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+import torch.utils.flop_counter  # The compiler imports it, which fails once flash attention is replaced.
 
 from megalith.train import train
 from megalith.train.engine import rank, startup_check

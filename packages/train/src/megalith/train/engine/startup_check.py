@@ -21,12 +21,13 @@ from megalith.train.model.staged import StagedModel
 from megalith.train.preflight.job import Job
 
 # The relative L2 error that rounding may cause in the whole gradient. A wrong kernel is usually off by far more.
-_TOLERANCES = {"fp32": 0.01, "tf32": 0.05, "fp16": 0.05, "bf16": 0.1}
+# In bf16, a pretrained model of 30 layers is off by about 0.05.
+_TOLERANCES = {"fp32": 0.01, "tf32": 0.05, "fp16": 0.05, "bf16": 0.2}
 # Rounding also sends a few tokens to other experts.
 _EXPERTS_TOLERANCE = 0.3
 # One parameter's gradient may be off by so many tolerances, plus so many of the whole gradient's norm. The second
 # term is for gradients that are zero but for rounding, such as that of a bias before a softmax.
-_OWN_FACTOR, _WHOLE_FACTOR = 5, 0.02
+_OWN_FACTOR, _WHOLE_FACTOR = 3, 0.01
 # A prime, so that folding never lines up with the columns of a matrix.
 _SKETCH_SIZE = 1021
 _HIGHEST_LOSS_SCALE = 1024.0
@@ -77,7 +78,8 @@ def _attempt(
     loader = load_batches(job, world, job.samples, [indices], size, rounds=bool(graphs), is_training=True)
     with closing(loader):
         batch = next(loader)
-    sums, error = {}, None
+    sums: Mapping[str, Tensor] = {}
+    error = None
     try:
         if graphs:  # The first call of a size only records it.
             with graphs.reporting_to(failed_recordings.append):
