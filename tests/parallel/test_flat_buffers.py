@@ -169,6 +169,20 @@ def test_a_model_that_trains_nothing_has_no_masters():
         assert not parallel.gradients()
 
 
+def test_a_weight_that_is_frozen_between_steps_gets_no_gradient():
+    with join_world() as world:
+        model = Network()
+        parallel = ParallelModel(model, world, blocks=model.blocks, **HALF)
+        for trains in (True, False, True):
+            model.blocks[1].requires_grad_(trains)
+            model(torch.arange(4)).backward()
+            parallel.finish_backward()
+            assert [bool(parallel.gradients()[f"blocks.{n}.2.weight"].any()) for n in (0, 1)] == [
+                True,
+                trains,
+            ]
+
+
 def test_compiled_blocks_add_to_the_gradients_with_two_passes_in_flight():
     found = []
     for compiles in (False, True):

@@ -156,8 +156,10 @@ class FlatBuffers(WeightStore):
             self._holds_copies = True
             for bucket in self._buckets if self._has_rnn else ():
                 bucket.restore_views()
-            for home, key, _, weight in self._swaps:
+            for home, key, master, weight in self._swaps:
                 home[key] = weight
+                if weight.requires_grad != master.requires_grad:  # It was frozen or thawed between steps.
+                    weight.requires_grad = master.requires_grad and hasattr(weight, "main_grad")
         while self._gathered < count:
             for bucket in self._buckets[len(self._gathers) : self._gathered + 2]:
                 self._gathers.append(bucket.gather())
