@@ -62,6 +62,13 @@ def test_narrow_layers_and_those_outside_the_blocks_are_left(width, expected):
         assert wide_layers(nn.Sequential(block, nn.Linear(width, width)), [block]) == expected
 
 
+def test_a_layer_compiles_without_gradients():
+    model, x = nn.Sequential(nn.Linear(16, 16)).bfloat16(), torch.randn(3, 16).bfloat16()
+    Fp8Layers(model, [model])
+    with torch.no_grad():
+        assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+
+
 def two_steps(world, plan=None, **options):
     """Returns the model after two steps of two micro-batches, with an update that is the same on every layout."""
     torch.manual_seed(0)

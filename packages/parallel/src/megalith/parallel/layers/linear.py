@@ -83,8 +83,8 @@ def project(
     if is_plain:
         return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     if x.dim() == 2:
-        return _Products.apply(_cast(x, dtype), call, *weights, *biases)
-    results = _Products.apply(_cast(x, dtype).reshape(-1, x.shape[-1]), call, *weights, *biases)
+        return _Products.apply(call, _cast(x, dtype), *weights, *biases)
+    results = _Products.apply(call, _cast(x, dtype).reshape(-1, x.shape[-1]), *weights, *biases)
     leading = [*x.shape[:-1]]
     if before == "gather_copy":
         leading[0] *= axis.size
@@ -100,12 +100,15 @@ def _fp8_weight(layer: ParallelLinear, weight: Tensor) -> Fp8Weight:
 
 
 class _Products(torch.autograd.Function):
-    """Multiplies [rows, in] by several weights. Its parameters are all the weights, and then all the biases."""
+    """Multiplies [rows, in] by several weights. Its tensors are the input, all the weights, and all the biases."""
 
+    # Torch 2.11's compiler leaves `ctx` out of a call that has as many arguments as this has parameters, so every
+    # call must have more.
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: _Call, *parameters: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: _Call, *tensors: Any) -> tuple[Tensor, ...]:
         """Returns `x` times each weight, plus its bias. With sequence parallelism, `x` is all-gathered first."""
-        weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
+        count = len(tensors) // 2
+        x, weights, biases = tensors[0], tensors[1 : 1 + count], tensors[1 + count :]
         x = call.axis.stack(x).flatten(0, 1) if call.before == "gather_copy" else x
         # Its tensors are not among the saved ones, which may be offloaded and must not change before backward.
         ctx.call = call
@@ -127,7 +130,7 @@ class _Products(torch.autograd.Function):
         The gradient of a weight that has a `main_grad` is added to that, and is not returned.
         """
         (x, *weights), call, needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad
-        grad_input = _input_gradient(grad_outputs, weights, call.fp8_weights) if needs[0] else None
+        grad_input = _input_gradient(grad_outputs, weights, call.fp8_weights) if needs[1] else None
         grad_weights, grad_biases, adds, factors = [], [], [], []
         targets: list[Any] = []
         for number, weight in enumerate(weights):
@@ -150,7 +153,7 @@ class _Products(torch.autograd.Function):
             grad_input = share if parts > 1 else grad_input
         elif targets:
             (_weight_gradients_op if is_compiling else _weight_gradients)(targets, adds, factors, x)
-        return grad_input, None, *grad_weights, *grad_biases
+        return None, grad_input, *grad_weights, *grad_biases
 
 
 def _input_gradient(

@@ -15,7 +15,7 @@ from megalith.train.interfaces.transform import Site, Transform
 class Fp8(Transform):
     """Applies to training and to validation losses. Generating text is in bf16, as it is from the exported model."""
 
-    tolerance = 0.3
+    tolerance = 0.5  # FP8 changed the gradient of a pretrained model of 30 layers by 23%.
 
     def before_split(self, site: Site) -> None:
         self._layers = Fp8Layers(site.model, _fp8_blocks(site.layout, site.config.precision))
