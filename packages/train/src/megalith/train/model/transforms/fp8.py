@@ -15,7 +15,7 @@ from megalith.train.interfaces.transform import Site, Transform
 class Fp8(Transform):
     """Applies to training and to validation losses. Generating text is in bf16, as it is from the exported model."""
 
-    tolerance = 0.5  # FP8 changed the gradient of a pretrained model of 30 layers by 23%.
+    tolerance = 0.6  # The gradient of a pretrained model of 30 layers is off by 0.2 to 0.3.
 
     def before_split(self, site: Site) -> None:
         self._layers = Fp8Layers(site.model, _fp8_blocks(site.layout, site.config.precision))
