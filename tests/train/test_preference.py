@@ -6,12 +6,14 @@ import math
 import shutil
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from torch.nn import functional as F
 
 from megalith.train import TrainError, convert, evaluate, load_settings, train
+from megalith.train.preflight.job import prepare_job
 from megalith.train.tasks.preference.reference import Reference
 from tests.support import megalith
 from tests.train.labelled import write_lines
@@ -74,6 +76,14 @@ def test_dpo_starts_at_ln_2_and_follows_the_formula_without_dropout(folder, tune
     last = tuned.rows[2]
     assert last["margin"] == pytest.approx(last["chosen_reward"] - last["rejected_reward"], abs=1e-6)
     assert tuned.column("accuracy")[::2] == [0, 1]
+
+
+def test_what_two_sequences_start_with_is_computed_once(folder, tmp_path):
+    job = prepare_job(load_settings(settings(folder, tmp_path / "run")).config)
+    batch = job.samples.batch(np.array([1]))
+    chosen, rejected = (one.ids.tolist() for one in batch["pairs"][0])
+    common = next(place for place, token in enumerate(chosen) if token != rejected[place])
+    assert job.spec.prepare(batch).inputs["tokens"].tolist() == chosen[:-1] + rejected[common - 1 : -1]
 
 
 def test_dpo_starts_at_ln_2_in_half_precision_on_shuffled_files(folder, tmp_path):

@@ -65,7 +65,7 @@ class PreferenceObjective(ComparisonObjective):
         self.losses = ["preference_loss", *["sft_loss"] * bool(settings.sft_weight)]
         moe = getattr(model, "moe", None)
         # Experts with a capacity would make the two answers compete, and a position bias counts along the row.
-        self.shares_prompts = bool(moe) and False
+        self.shares_prompts = not model.has_position_bias and (moe is None or moe.is_causal)
 
     def lay_out(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the rows. `label_counts` [pairs, 3] has the labels of each pair's shared part and its two rests."""
