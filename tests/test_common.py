@@ -33,7 +33,7 @@ def libraries(module):
 def test_a_package_declares_what_its_shared_modules_import(package):
     project = ROOT / "packages" / package
     source = "".join(path.read_text("utf-8") for path in (project / "src").rglob("*.py"))
-    used = {"__init__", *re.findall(r"_common(?:\.| import )(\w+)", source)}
+    used = {"__init__", *re.findall(r"\b_common(?:\.| import )(\w+)", source)}
     assert len(used) > 1
     dependencies = tomllib.loads((project / "pyproject.toml").read_text())["project"]["dependencies"]
     assert set().union(*map(libraries, used)) <= {re.match(r"\w+", line)[0] for line in dependencies}

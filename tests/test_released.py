@@ -56,7 +56,8 @@ def test_models_predict_and_paused_runs_resume(expected, name):
     for column in ("loss", "val_loss", "test_loss"):
         assert run.column(column) == pytest.approx(then[column], rel=1e-5), column
     assert not [*run.folder.glob("run_*"), *run.folder.glob("config.resolved.yaml")]
-    assert sorted(Path("data/megalith-indices").iterdir()) == caches
+    # No sample index is built again. That release did not look for leaks.
+    assert sorted(set(Path("data/megalith-indices").iterdir()) - set(Path().glob("data/*/leaks-*"))) == caches
 
 
 @pytest.mark.parametrize("expected", ["3083548-folders"], indirect=True)

@@ -345,7 +345,7 @@ def test_a_teacher_that_cannot_teach_is_refused_with_the_fix(sets, classifier, b
             "is for pretraining, chat, classification and tagging, not spans",
         ),
         ([configs["bert"]], classifier, "has no head that predicts tokens"),
-        (classes, gpt, "is a gpt, and the student a bert"),
+        (classes, gpt, "is a GPT, and the student a BERT"),
         (
             [configs["gpt"], "model.max_positions=64", "data.seq_length=40"],
             gpt,

@@ -8,6 +8,7 @@ from tests.train.probes import bytes_held, collectives_of_a_step, probe
 
 LAYERS, HIDDEN, HEADS, ROWS, LENGTH = 4, 32, 4, 2, 24
 LAYER_INPUT = 4 * ROWS * LENGTH * HIDDEN
+BOUNDARIES = 4 * (ROWS + 1)  # Where the sequences start, which only a recomputed pass must keep.
 MATRICES = 12 * HIDDEN * HIDDEN  # Numbers in one layer's.
 
 
@@ -77,7 +78,8 @@ def test_tensor_and_sequence_parallelism_split_activations(held):
 
 def test_recomputation_and_offloading_spare_what_they_claim(held):
     def spared(settings, reference="1"):
-        return held(reference)["extra"][0] - held(f"{reference} {settings}")["extra"][0]
+        kept = BOUNDARIES * ("recompute" in settings)
+        return held(reference)["extra"][0] - held(f"{reference} {settings}")["extra"][0] + kept
 
     layer = spared("memory.recompute=full") / LAYERS
     assert LAYERS * layer > 0.85 * held("1")["extra"][0]
@@ -103,7 +105,7 @@ def test_a_pipeline_recomputes_less_on_later_ranks_and_in_partial_micro_batches(
     layer = larger_last - last
     assert (same_first, layer > 10 * LAYER_INPUT) == (first, True)
     # The first rank has two micro-batches in flight, and the last rank one.
-    assert at_first_backward("memory.partial_micro_batches=1") == [first - layer, last]
+    assert at_first_backward("memory.partial_micro_batches=1") == [first - layer - BOUNDARIES, last]
 
 
 BLOCKS, UNITS, MICRO = 2, 3, 2  # The units are the blocks and the root. Each rank has two micro-batches.

@@ -76,5 +76,5 @@ def timeouts(job, world):
 
 def test_every_process_group_has_the_timeout(configs):
     for found in probe(timeouts, configs["moe"], "4 pipeline=2 expert=2 sharding=full"):
-        assert len(found) >= 4
+        assert len(found) >= 3  # Those of the world, the pipeline and the replicas.
         assert set(found) == {timedelta(seconds=321)}

@@ -64,8 +64,7 @@ def test_a_text_file_is_one_document_and_an_indexed_dataset_has_its_own(baseline
     ):
         with pytest.raises(TrainError, match=message):
             evaluate(folder, tmp_path / "a.txt", **options)
-    with pytest.raises(TrainError, match="no task's head"):
-        evaluate(baseline("bert").folder, tmp_path / "a.txt")
+    assert {"loss", "accuracy"} <= evaluate(baseline("bert").folder, tmp_path / "a.txt").keys()
 
 
 def test_the_last_word_counts_only_if_all_its_tokens_are_the_likeliest(baseline, tmp_path):

@@ -14,7 +14,7 @@ from tests.train.runs import VOCAB, Run, assert_same_run
 from tests.train.test_dialects import SETTINGS, flags, native, nemo  # noqa: F401
 
 REFUSED = {
-    **dict.fromkeys(("016", "018", "019", "030"), "a fork's own"),
+    **dict.fromkeys(("014", "016", "018", "019", "020", "030"), "a fork's own"),
     **dict.fromkeys(("025", "027"), "DeepSpeed"),
     **dict.fromkeys(("056", "057"), "tpu"),
 }

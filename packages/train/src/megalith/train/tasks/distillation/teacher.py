@@ -104,11 +104,9 @@ def _unsuited(teacher: OpenedModel, problem: str) -> TrainError:
 
 def _check_family(teacher: OpenedModel, student: ModelConfig) -> None:
     """Raises unless the teacher has the student's family and, in a T5, its decoder start token."""
-    if teacher.config.family != student.family:
-        raise _unsuited(
-            teacher,
-            f"is a {teacher.config.family}, and the student a {student.family}. Name a {student.family}",
-        )
+    theirs, ours = TransformerSpec(teacher.config).name, TransformerSpec(student).name
+    if theirs != ours:
+        raise _unsuited(teacher, f"is a {theirs}, and the student a {ours}. Name a {ours}")
     starts = [getattr(config, "decoder_start_id", None) for config in (teacher.config, student)]
     if None not in starts and starts[0] != starts[1]:
         raise _unsuited(
@@ -141,7 +139,7 @@ def _check_tokenizer(teacher: OpenedModel, student: ModelConfig, task: Task) -> 
 def _check_length(teacher: OpenedModel, student: ModelConfig, task: Task) -> None:
     """Raises if the task's samples can be longer than the teacher can read."""
     shape, limit = task.config.data.sample_shape(student), teacher.config.position_limit
-    longest = max(shape.length, shape.target_length if student.family == "t5" else 0)
+    longest = max(shape.length, shape.target_length if student.has_encoder and student.has_decoder else 0)
     if limit is not None and longest > limit:
         raise _unsuited(
             teacher,

@@ -70,7 +70,7 @@ def read_pairs(
     form, model = encoder.form.model_dump(include=set(ComparisonFormat.model_fields)), encoder.model
     date = encoder.now.date() if writes_date(encoder.tokenizer) else None
     # The model decides the special tokens around a text, and whether it has token types.
-    reads = model.family, getattr(model, "token_types", 0), getattr(model, "end_ids", ())
+    reads = model.has_encoder, getattr(model, "token_types", 0), getattr(model, "end_ids", ())
     records = cached(
         partial(_write_pairs, file, encoder, is_training),
         [file],
