@@ -150,10 +150,10 @@ class ComparisonTask(Task):
         return ComparisonEvaluation(samples, self.objective, scored, self.loss_settings())
 
     def _check_format(self, sets: list[ComparisonSet], uses_template: bool) -> None:
-        """Raises if a setting of the format would be ignored, and warns of a template that the model may not know."""
+        """Raises if a setting of the format would be ignored, and tells of a template that the model may not know."""
         has_texts = any(pairs.facts["plain"] for pairs in sets)
         if uses_template and self.config.init_from and self.encoder.tokenizer.chat_template is None:
-            logger.warning(
+            logger.info(
                 'The tokenizer has no chat template, so the pairs are written as "User: ..." and "Assistant: ...". '
                 "If the model has learnt another form, give `data.chat_template`, or texts with `data.plain_text`=true."
             )
