@@ -48,7 +48,7 @@ def test_the_demo_of_bert_does_not_compile(compiles, corpus):
         [
             ROOT / "configs/bert-small-fast.yaml",
             f"data.prefixes={corpus}/sentences",
-            f"tokenizer.vocab_file={VOCAB}",
+            f"tokenizer.source={VOCAB}",
             f"run_dir={corpus}/no-run",
         ]
     ).config

@@ -255,11 +255,13 @@ def test_a_dataset_that_is_cut_short_during_a_run_is_named(command, corpus, tmp_
     assert "documents.bin or its .idx was truncated" in result.stderr
 
 
-def fill_a_gpu(*_):
+def fill_a_gpu(*_, **__):
     raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
-@pytest.mark.parametrize("step", [fill_a_gpu, lambda *_: torch.empty(2**58), lambda *_: bytearray(2**60)])
+@pytest.mark.parametrize(
+    "step", [fill_a_gpu, lambda *_, **__: torch.empty(2**58), lambda *_, **__: bytearray(2**60)]
+)
 def test_running_out_of_memory_names_the_settings_to_try(command, step):
     with patch.object(Engine, "step", step):
         result = command()

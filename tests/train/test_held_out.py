@@ -8,7 +8,7 @@ import pytest
 
 from megalith.indexed_data import IndexedDataset, IndexedDatasetWriter, merge_datasets
 from megalith.tokenize import build_tokenizer
-from megalith.train import TrainError, check
+from megalith.train import TrainError, check, train
 from tests.train.runs import VOCAB
 
 WHOLE_PASS = ("validation.batches=null", "validation.test_batches=0", "duration.steps=1")
@@ -45,10 +45,12 @@ def test_leaked_documents_are_left_out_and_training_stays_the_same(
         assert "8 of the 20 validation documents (40.0%) are duplicates" in check([configs[kind], *settings])
 
 
-def test_a_run_whose_validation_part_has_all_leaked_logs_no_validation_loss(run, corpus, tmp_path, caplog):
+def test_a_run_whose_validation_part_has_all_leaked_has_no_validation_loss(configs, corpus, tmp_path, caplog):
     repeated = write(tmp_path / "repeated", documents_of(corpus / "documents")[:10] * 10)
-    found = run("gpt", f"data.prefixes={repeated}", "duration.steps=1")
-    assert (len(found.column("loss")), found.column("val_loss")) == (1, [])
+    result = train(
+        [configs["gpt"], f"data.prefixes={repeated}", "duration.steps=1", f"run_dir={tmp_path}/run"]
+    )
+    assert (result["step"], result["val_loss"]) == (1, None)
     assert "so the run has no validation" in caplog.text
 
 

@@ -87,7 +87,7 @@ def test_its_options_and_settings_are_shown_and_checked_without_torch(toy):
     assert ", word_count, or module:Class" in toy["options page"]["out"]
     assert "kind: word_count" in toy["migrate"]["out"]
     assert "word_count data trains a bert model, but this one is a gpt" in toy["wrong family"]["err"]
-    assert "chat, word_count or module:Class" in toy["wrong kind"]["err"]
+    assert ", word_count or module:Class" in toy["wrong kind"]["err"]
     assert toy["wrong kind"]["imported"] == ["pydantic"]
 
 

@@ -152,13 +152,8 @@ def _write_datasets(parts: Sequence[Path], writers: dict[str, IndexedDatasetWrit
             ):
                 documents += len(counts)
                 if repeats:
-                    is_kept = ~repeats.among(documents - len(counts), documents)
-                    in_kept = np.repeat(is_kept, counts)
-                    tokens, lengths, counts = (
-                        tokens[np.repeat(in_kept, lengths)],
-                        lengths[in_kept],
-                        counts[is_kept],
-                    )
+                    is_repeat = repeats.among(documents - len(counts), documents)
+                    tokens, lengths, counts = _without(is_repeat, tokens, lengths, counts)
                 writer.add_documents(tokens, lengths, counts)
             if not documents:
                 raise DataError(
@@ -171,6 +166,17 @@ def _write_datasets(parts: Sequence[Path], writers: dict[str, IndexedDatasetWrit
                     f"Left out {repeats.total:,} duplicates among the {documents:,} documents of {key!r} "
                     f"({repeats.total / documents:.1%})."
                 )
+
+
+def _without(
+    is_dropped: np.ndarray, tokens: np.ndarray, lengths: np.ndarray, counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the writer's three arrays without some documents. Copying runs of tokens is faster than masking them."""
+    is_kept = np.repeat(~is_dropped, counts)
+    edges = np.flatnonzero(np.diff(is_kept, prepend=False, append=False))
+    runs = np.append(0, np.cumsum(lengths, dtype=np.int64))[edges].reshape(-1, 2).tolist()
+    kept = np.concatenate([tokens[:0], *(tokens[start:stop] for start, stop in runs)])
+    return kept, lengths[is_kept], counts[~is_dropped]
 
 
 def _find_repeats(parts: Sequence[Path], column: int) -> Repeats:

@@ -33,6 +33,7 @@ class Trainer:
         if job.resumed and not job.metrics["validation"] and job.timeline.last_step > job.progress.step:
             # No later validation will replace these scores, which are not those of the final model.
             self._latest = {name: value for name, value in self._latest.items() if not name.startswith("val")}
+        self._latest |= dict.fromkeys(job.task.unscored)
         self._saved_updates = job.resumed.progress.updates if job.resumed else None
         self._started = time.monotonic()
         self._peak_flops = (

@@ -49,6 +49,8 @@ class Task(Plugin, ABC):
     """The tokenizer, if the task has one. It is saved with each checkpoint and the export."""
     prompts: PromptFormat | None = None
     """How a text is cut and wrapped in special tokens. It is saved too, so that `predict` does the same."""
+    unscored: Sequence[str] = ()
+    """Values that the settings ask for, but for which no data is left. The run's result has them as None."""
     sample_length: int = 1
     """The most tokens of one sample, for `tokens_per_second`."""
 

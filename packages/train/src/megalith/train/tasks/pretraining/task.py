@@ -44,6 +44,8 @@ class PretrainingTask(Task):
             return []
         held_out, notice = choose_held_out(self._corpora, part)
         self._notices += [notice] if notice else []
+        if part == "validation" and not held_out:
+            self.unscored = ["val_loss"]
         return [CorpusEvaluation(self._corpora, self._builder, part, held_out)] if held_out else []
 
     def identity(self) -> dict[str, str | None]:
