@@ -14,7 +14,7 @@ from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
-from megalith.train import torch_internals
+from megalith.models.ops import torch_internals
 from tests.rehearsal.fp8_rules import check_scaled_mm
 
 aten = torch.ops.aten

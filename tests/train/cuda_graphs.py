@@ -80,9 +80,6 @@ class Graph(TorchDispatchMode):
                 if memory.data_ptr() != value.data_ptr():
                     memory.copy_(value)
 
-    def pool(self):
-        return None
-
 
 def reads_values(operator):
     """Whether the host would have to wait for the device."""
@@ -124,7 +121,7 @@ def install(monkeypatch):
         "mem_get_info": lambda: (card.total - card.reserved, card.total),
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr("megalith.train.torch_internals.guarding_capture", lambda *_: nullcontext())
+    monkeypatch.setattr("megalith.models.ops.torch_internals.guarding_capture", lambda *_: nullcontext())
     stand_ins.take_no_cpu_shortcuts(monkeypatch)
     stand_ins.allow_on_cpu(monkeypatch)
     return card

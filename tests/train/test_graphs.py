@@ -1,7 +1,11 @@
 """Runs with rounded batches and replayed graphs, on a CPU whose stand-in repeats operators as a CUDA graph would."""
 
+import gc
 import math
 import re
+import weakref
+from contextlib import contextmanager
+from itertools import groupby
 from unittest.mock import patch
 
 import pytest
@@ -11,6 +15,7 @@ from megalith.train import Callback, train
 from megalith.train.engine import engine as engine_module
 from megalith.train.engine.engine import Engine
 from megalith.train.model import graphs
+from megalith.train.model.staged import StagedModel
 from tests.models.kernels import stand_in_for_flash
 from tests.ranks import on_ranks
 from tests.train import cuda_graphs, every_task
@@ -101,6 +106,35 @@ def test_data_parallel_ranks_replay_their_own_graphs(configs, baseline, tmp_path
     reused = on_ranks(train_on_a_rank, 2, [configs["pairs"], *shared, *own], long_pass_flops)
     assert all(kinds >= {"backward", "update"} for kinds in reused)
     assert_same_run(Run(tmp_path), baseline("pairs", *shared), 1e-5)
+
+
+def test_no_pass_meets_an_autograd_graph_from_another_stream(run, card, monkeypatch, capsys):
+    """Each pass leaves its loss in a reference cycle. The last one runs without a graph, as a long one does."""
+    forward, left, stream = StagedModel._forward, [], ["usual"]
+
+    @contextmanager
+    def on_own_stream(_):
+        stream.append("own")
+        yield
+        stream.pop()
+
+    def leaving_garbage(model, *given):
+        assert {name for name, loss in left if loss() is not None} <= {stream[-1]}
+        cycle = [outputs := forward(model, *given)]
+        cycle.append(cycle)
+        left.append((stream[-1], weakref.ref(outputs["token_loss"])))
+        return outputs
+
+    monkeypatch.setattr(torch.cuda, "stream", on_own_stream)
+    monkeypatch.setattr(StagedModel, "_forward", leaving_garbage)
+    monkeypatch.setattr(Engine, "_replayed", lambda _, batch: batch.replayable - 1)
+    gc.disable()
+    try:
+        run("gpt", GRAPHS, *NO_VALIDATION, "duration.steps=1")
+    finally:
+        gc.enable()
+    assert [name for name, _ in groupby(name for name, _ in left)] == ["usual", "own", "usual"]
+    assert card.replays and "Warning" not in capsys.readouterr().err
 
 
 class Watcher(Callback):

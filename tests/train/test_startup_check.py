@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.utils.flop_counter  # The compiler imports it, which fails once flash attention is replaced.
+from torch.utils.checkpoint import checkpoint
 
 from megalith.train import train
 from megalith.train.engine import rank, startup_check
@@ -119,6 +120,30 @@ def test_the_ranks_decide_together(configs, baseline, tmp_path, kernel, says, is
     settings = [configs["bert"], *SHARED, GRAPHS, f"run_dir={tmp_path}"]
     first, second = on_ranks(train_with_a_fault_on_rank_1, 2, settings, kernel)
     assert first == second and says in first[0] and first[1:] == [False, is_plain]
+    assert_same_run(Run(tmp_path), baseline("bert", *SHARED), 1e-5)
+
+
+def train_with_no_memory_for_the_plain_path_on_rank_1(settings):
+    """Returns the lines of the check."""
+    lines, check = [], rank.check_on_device
+
+    def refuse(*arguments, **options):
+        if dist.get_rank():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return checkpoint(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        plant(monkeypatch, flash_on_cpu)
+        monkeypatch.setattr("megalith.models.ops.attention.checkpoint", refuse)
+        monkeypatch.setattr(rank, "check_on_device", lambda *given: lines.append(check(*given)))
+        train(settings)
+    return lines
+
+
+def test_a_plain_path_that_does_not_fit_on_one_rank_does_not_end_the_run(configs, baseline, tmp_path):
+    settings = [configs["bert"], *SHARED, GRAPHS, "parallel.sharding=optimizer", f"run_dir={tmp_path}"]
+    first, second = on_ranks(train_with_no_memory_for_the_plain_path_on_rank_1, 2, settings)
+    assert first == second and "not checked" in first[0] and "out of memory" in first[0]
     assert_same_run(Run(tmp_path), baseline("bert", *SHARED), 1e-5)
 
 

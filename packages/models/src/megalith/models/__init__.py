@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from .layers.final_states import FinalStates, Readout, state_positions
     from .layers.parts import Cost, Part, named_parts
     from .ops.biased_attention import BIASED_ATTENTION_MAX_WIDTH
+    from .ops.capture import capturing
     from .ops.dropout import Dropout
     from .ops.flash_attention_3 import flash_attention_3, has_flash_attention_3
     from .ops.logits import Teacher
@@ -108,6 +109,7 @@ __all__ = [
     "block_cost",
     "build_model",
     "cached_tokens",
+    "capturing",
     "check_weights",
     "complete",
     "find_compiler",
@@ -166,6 +168,7 @@ _NEEDS_TORCH = {
     ),
     "layers.block": ("block_cost",),
     "layers.parts": ("Cost", "Part", "named_parts"),
+    "ops.capture": ("capturing",),
     "ops.dropout": ("Dropout",),
     "ops.padded_attention": ("CAUSAL_BAND",),
     "ops.biased_attention": ("BIASED_ATTENTION_MAX_WIDTH",),

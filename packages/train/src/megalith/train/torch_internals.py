@@ -1,7 +1,7 @@
 """Every use that this package makes of torch's private names. They are why the requirement has an upper bound."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -29,25 +29,6 @@ def share_contents(module: nn.Module, owner: nn.Module) -> None:
 
 def mark_dynamic(tensor: Tensor, dims: list[int]) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dims)
-
-
-@contextmanager
-def guarding_capture(device: torch.device, pool: Any) -> Iterator[None]:
-    """Surrounds the recording of a CUDA graph, so that neither success nor failure harms later work."""
-    generator = torch.cuda.default_generators[device.index]
-    before = generator.clone_state()
-    # A cuBLAS workspace lives on, so it must not be one that a graph refers to, or lie in a graph's pool.
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    except Exception:
-        # A capture that CUDA has rejected leaves torch's generator and allocator believing that it goes on.
-        generator.graphsafe_set_state(before)
-        with suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(device.index, pool)
-        raise
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
 
 
 def recomputing_from_the_default_generator() -> AbstractContextManager[object]:

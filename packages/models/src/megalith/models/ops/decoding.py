@@ -3,11 +3,14 @@
 import logging
 import math
 import mmap
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from .capture import capturing
 
 logger = logging.getLogger("megalith.models")
 
@@ -90,7 +93,8 @@ class StepGraphs:
         inputs = inputs.to(self._device)
         if self.is_on and shape in self._seen:  # A shape that comes only once would not repay its recording.
             try:
-                self._recordings[shape] = self._record(step, inputs)
+                with torch.cuda.device(inputs.get_device()):
+                    self._recordings[shape] = self._record(step, inputs)
             except RuntimeError as error:
                 self._turn_off(str(error).partition("\n")[0])
         self._seen.add(shape)
@@ -102,7 +106,9 @@ class StepGraphs:
         stream.wait_stream(torch.cuda.current_stream())
         # A step that waits for the device cannot be recorded, and it is safer to learn that before the recording.
         mode = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            torch.cuda.set_sync_debug_mode("error")
         try:
             with torch.cuda.stream(stream):
                 step(inputs)
@@ -110,10 +116,9 @@ class StepGraphs:
             torch.cuda.set_sync_debug_mode(mode)
             torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        # A training run's loader goes on pinning memory in its own thread.
-        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        with capturing(graph, self._pool, stream, draws=False):
             output = step(inputs)
-        self._pool = graph.pool()
         return _Recording(graph, inputs, output)
 
     def _turn_off(self, reason: str) -> None:

@@ -1,6 +1,7 @@
 """Every use that this package makes of torch's private names. They are why the requirement has an upper bound."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -42,3 +43,29 @@ def is_inside_func_transform() -> bool:
 def tensor_rebuilder() -> Callable[..., Any]:
     """Returns the function that `torch.save` names for each tensor."""
     return torch._utils._rebuild_tensor_v2
+
+
+@contextmanager
+def guarding_capture(pool: Any, draws: bool) -> Iterator[None]:
+    """Surrounds the recording of a CUDA graph on the current GPU, so that neither success nor failure harms later work.
+
+    A capture that CUDA has rejected leaves torch's generator and allocator believing that it goes on. So the generator
+    then gets a copy of its earlier state. Work that never `draws` is recorded on that copy instead, which keeps the
+    state that other graphs read out of it.
+    """
+    index = torch.cuda.current_device()
+    generator = torch.cuda.default_generators[index]
+    own, copy = generator.graphsafe_get_state(), generator.clone_state()
+    generator.graphsafe_set_state(own if draws else copy)
+    # A cuBLAS workspace lives on, so it must not be one that a graph refers to, or lie in a graph's pool.
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    except Exception:
+        own = copy if draws else own
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(index, pool)
+        raise
+    finally:
+        generator.graphsafe_set_state(own)
+        torch._C._cuda_clearCublasWorkspaces()

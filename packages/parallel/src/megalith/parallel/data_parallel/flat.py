@@ -178,8 +178,8 @@ class FlatBuffers(WeightStore):
                 "reentrant checkpointing must not use a weight twice"
             )
         if (gradient := weight.grad) is not None:
+            weight.grad = None  # First, so that a recording that fails here leaves no unwritten gradient.
             weight.main_grad.add_(gradient)
-            weight.grad = None
         if (waiting := self._waiting) is not None:
             waiting[number] -= 1
             while len(self._reductions) < len(waiting) and not waiting[len(self._reductions)]:

@@ -51,12 +51,13 @@ def check_on_device(job: Job, world: World, model: StagedModel) -> str | None:
     if not has_fast_paths or job.progress.step >= job.timeline.last_step:
         return None
     failed_recordings: list[str] = []
+    is_alone = model.replays_graphs
     with _changing_nothing(model, world), model.without_dropout():
         with model.as_reference():
-            expected, problem = _attempt(job, world, model, failed_recordings)
+            expected, problem = _attempt(job, world, model, failed_recordings, is_alone)
         if expected is None:
             return f"Warning: the fast paths are not checked, since the plain path failed ({problem})."
-        actual, problem = _attempt(job, world, model, failed_recordings)
+        actual, problem = _attempt(job, world, model, failed_recordings, is_alone)
     if actual is not None:
         problem = _first(world, _disagreement(actual, expected, _tolerance(job, model), world))
     if problem:
@@ -70,9 +71,12 @@ def check_on_device(job: Job, world: World, model: StagedModel) -> str | None:
 
 
 def _attempt(
-    job: Job, world: World, model: StagedModel, failed_recordings: list[str]
+    job: Job, world: World, model: StagedModel, failed_recordings: list[str], is_alone: bool
 ) -> tuple[_Outcome | None, str | None]:
-    """Runs the run's next samples, one micro-batch on each rank. Returns the outcome, or any rank's error."""
+    """Runs the run's next samples, one micro-batch on each rank. Returns the outcome, or any rank's error.
+
+    With `is_alone`, the layout allows passes without any collective, so one rank may fail while the others do not.
+    """
     size, graphs = job.config.batch.micro_size, model.graphs
     indices, _ = job.order.take(job.progress.data_position, size * world.data.size)
     loader = load_batches(job, world, job.samples, [indices], size, rounds=bool(graphs), is_training=True)
@@ -80,16 +84,18 @@ def _attempt(
         batch = next(loader)
     sums: Mapping[str, Tensor] = {}
     error = None
+    if is_alone:
+        model.parallel.prepare_step()
     try:
         if graphs:  # The first call of a size only records it.
             with graphs.reporting_to(failed_recordings.append):
-                _run(job, world, model, batch)
+                _run(job, world, model, batch, is_alone)
             model.parallel.zero_gradients()
-        sums = _run(job, world, model, batch)
+        sums = _run(job, world, model, batch, is_alone)
     except Exception as caught:
         # Unless all ranks meet the same error, the others would wait in a collective that this one never joins.
         is_everywhere = job.config.parallel.pipeline == 1 and not isinstance(caught, torch.OutOfMemoryError)
-        if is_user_error(caught) or not (world.size == 1 or graphs or is_everywhere):
+        if is_user_error(caught) or not (world.size == 1 or is_alone or is_everywhere):
             raise
         error = first_line(caught)
     outcome = None
@@ -105,13 +111,17 @@ def _attempt(
     return outcome, error
 
 
-def _run(job: Job, world: World, model: StagedModel, batch: RankBatch) -> Mapping[str, Tensor]:
-    """Runs forward and backward, and returns this rank's summed losses."""
+def _run(
+    job: Job, world: World, model: StagedModel, batch: RankBatch, is_alone: bool
+) -> Mapping[str, Tensor]:
+    """Runs forward and backward, and returns this rank's summed losses. With `is_alone`, it starts no reduction."""
     names, state = job.spec.losses, job.progress.loss_scale
     scale = min(state.scale, _HIGHEST_LOSS_SCALE) if state else 1.0
     factors = upload([scale / max(batch.counts[name], 1) for name in names], world.device).float()
     by_name = dict(zip(names, factors, strict=True))
-    return model.run(batch.micro_batches, by_name, batch.fillers, replayed=batch.replayable)
+    return model.run(
+        batch.micro_batches, by_name, batch.fillers, replayed=len(batch.micro_batches) * is_alone
+    )
 
 
 def _sketch(gradient: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Records a function's GPU kernels as CUDA graphs and replays them, so that the GPU does not wait for Python."""
 
+import gc
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from megalith.train import torch_internals
+from megalith.models import capturing
 from megalith.train.errors import first_line
 
 logger = logging.getLogger("megalith.train")
@@ -53,6 +54,7 @@ class Graphs:
         self._largest: dict[Hashable, int] = {}
         self._pool: Any = None
         self._pool_bytes, self._budget = 0, 0.0
+        self._has_used_stream = False
 
     def run(self, kind: Hashable, function: Callable[..., T], **arguments: Any) -> T:
         """Returns `function(**arguments)`, whose tensors are valid only until the next call.
@@ -101,6 +103,16 @@ class Graphs:
         self.is_on = False
         self.clear()
 
+    def leave_stream(self) -> None:
+        """Frees the garbage of first calls, before a backward pass that runs on the usual stream.
+
+        Garbage from importing or compiling can keep a pass's autograd graph alive. Each weight's hooks would then stay
+        on that pass's stream, and start a reduction without waiting for the kernels that write the gradient.
+        """
+        if self._has_used_stream:
+            self._has_used_stream = False
+            gc.collect()
+
     def _make_room(self, kind: Hashable, size: int) -> None:
         """Starts a new pool if this call is the largest so far, and might not fit beside the present one.
 
@@ -119,11 +131,7 @@ class Graphs:
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         try:
-            # With "thread_local", the loader's thread may go on pinning memory meanwhile.
-            with (
-                torch_internals.guarding_capture(self._device, self._pool),
-                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-            ):
+            with capturing(graph, self._pool, self._stream):
                 reserved = torch.cuda.memory_reserved()
                 result = call()
         except Exception as error:
@@ -147,6 +155,7 @@ class Graphs:
         """Runs a first call on the stream that will record it, since libraries and autograd remember their stream."""
         outer = torch.cuda.current_stream()
         self._stream.wait_stream(outer)
+        self._has_used_stream = True
         try:
             with torch.cuda.stream(self._stream):
                 yield

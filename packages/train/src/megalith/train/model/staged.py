@@ -1,5 +1,6 @@
 """Holds one rank's part of a model, and runs its forward and backward passes."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -210,6 +211,7 @@ class StagedModel:
         """Frees the graphs, and has batches no longer rounded. All ranks must do so together."""
         if self.graphs:
             self.graphs.stop()
+            self.graphs.leave_stream()
         self.graphs = None
 
     @contextmanager
@@ -256,6 +258,10 @@ class StagedModel:
             self.graphs, self.is_plain = before
             for block, forward in forwards.items():
                 block.forward = forward
+            if (
+                self.graphs
+            ):  # Garbage that held this pass's autograd graph would tie a recording to the wrong stream.
+                gc.collect()
 
     def _graphs_for(self, wanted: object) -> Graphs | None:
         """Returns the graphs if they are `wanted` and still on, once the weights that they read are ready."""
@@ -284,6 +290,8 @@ class StagedModel:
         reduces: bool = True,
     ) -> dict[str, Tensor]:
         """Does what `run` does, without graphs. With `reduces`, the last backward pass starts the reductions."""
+        if self.graphs and reduces and factors is not None:
+            self.graphs.leave_stream()
         sums: dict[str, Any] = defaultdict(int)
 
         def forward(stage: int, number: int, received: Inputs) -> tuple[Inputs, Tensor | None]:
