@@ -272,3 +272,26 @@ def test_dropout_is_off_unless_it_is_asked_for_and_lora_has_a_low_rate(folder, t
         load_settings([*short, *more]).config for more in ([], ["model.attention_dropout=0.2", "lora.rank=2"])
     ]
     assert [(one.model.attention_dropout, one.optimizer.lr) for one in configs] == [(0, 1e-6), (0.2, 5e-5)]
+
+
+def test_validating_on_the_training_file_leaves_the_reference_of_training_as_it_is(folder, tmp_path):
+    compute = Reference._compute
+
+    def shifted(self, *arguments):
+        """Stands for the other rounding of validation's batches."""
+        return compute(self, *arguments) + np.float32([calls.call_count - 1, 0])
+
+    with patch.object(Reference, "_compute", autospec=True, side_effect=shifted) as calls:
+        same = f"data.validation.files={folder}/train.jsonl"
+        run = tune(folder, tmp_path / "run", same, "data.shuffle=true", "duration.steps=1")
+    assert calls.call_count == 2 and run.column("loss")[0] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_a_file_of_pairs_serves_predict_and_its_predictions_serve_eval(folder, tuned, tmp_path):
+    dev, predictions = folder / "dev.jsonl", tmp_path / "predictions.jsonl"
+    answers = megalith("predict", tuned.folder, "--input", dev, "--chat", "--max-new-tokens", 1)
+    assert len(answers.stdout.splitlines()) == len(HELD_OUT)
+    hint = megalith("test", folder / "base", "--input", dev, "--predictions", predictions).stderr
+    again = megalith(*hint.rpartition("again: megalith ")[2].splitlines()[0].split())
+    assert '"pred": "rejected"' in predictions.read_text()
+    assert again.exit_code == 0 and "Warning" not in again.stderr

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch.nn import functional as F
 
-from megalith.train import Predictor, convert, evaluate
+from megalith.train import Predictor, TrainError, convert, evaluate
 from tests.support import megalith
 from tests.train.labelled import TINY, WORDS, read_lines, write_lines
 from tests.train.preferences import HELD_OUT, PAIRS, tune, write_base
@@ -108,3 +108,27 @@ def test_an_encoder_reads_a_prompt_and_its_answer_as_a_pair_of_texts(tmp_path):
 @pytest.mark.parametrize("text", ["4 tensor=2 sharding=full", "4 context=2 pipeline=2"])
 def test_a_layout_gives_the_run_of_one_process(folder, tuned, tmp_path, text):
     assert_same_run(tune(folder, tmp_path / "run", REWARD, *layout(text)), tuned, 1e-5)
+
+
+def test_an_export_scores_pairs_and_not_their_input_column(tuned, tmp_path):
+    convert(tuned.folder, tmp_path / "hf", to="hf")
+    write_lines(
+        file := tmp_path / "pairs.jsonl",
+        [{"instruction": "a", "input": "b", "chosen": "Y", "rejected": "no"}],
+    )
+    ours, exported = (
+        megalith("predict", one, "--input", file).stdout for one in (tuned.folder, tmp_path / "hf")
+    )
+    assert exported == ours and len(json.loads(ours)["pred"]) == 2
+
+
+def test_preference_tuning_starts_from_a_reward_model_that_can_predict_tokens(folder, tuned, tmp_path):
+    with pytest.raises(TrainError, match="regression head has replaced the layer that predicts tokens"):
+        tune(folder, tmp_path / "refused", f"init_from={tuned.folder}")
+    tied = transformers.AutoConfig.from_pretrained(folder / "base", tie_word_embeddings=True, num_labels=1)
+    transformers.AutoModelForSequenceClassification.from_config(tied).save_pretrained(tmp_path / "tied")
+    transformers.AutoTokenizer.from_pretrained(folder / "base").save_pretrained(tmp_path / "tied")
+    run = tune(folder, tmp_path / "run", f"init_from={tmp_path}/tied")
+    assert evaluate(run.folder, folder / "dev.jsonl")["loss"] == pytest.approx(
+        run.column("val_loss")[0], abs=1e-5
+    )

@@ -243,3 +243,18 @@ def test_a_reranker_takes_scored_pairs_and_refuses_queries_without_negatives(fil
     ):
         with pytest.raises(TrainError, match=message):
             check(settings(files, override, kind="reranking"))
+
+
+def test_predict_and_eval_take_the_files_and_the_names_that_test_does(files, embedder, tmp_path):
+    predictor, sts, scored = Predictor(embedder.folder), tmp_path / "sts.csv", tmp_path / "scored.jsonl"
+    write_table(sts, *PAIRS)
+    assert predictor.read(sts) == predictor.read(sts, header=False) == [pair[:2] for pair in PAIRS]
+    assert predictor.read(sts, columns={"text": "0"}) == [pair[0] for pair in PAIRS]
+    questions = [{"id": text, "question": text, "answers": [{"text": "c"}]} for text in "ab"]
+    squad = tmp_path / "squad.json"
+    squad.write_text(json.dumps({"data": [{"paragraphs": [{"context": "c d", "qas": questions}]}]}))
+    assert predictor.read(squad) == ["a", "b"] and predictor.read(squad, prompt="document") == ["c d"]
+
+    spearman = evaluate(embedder.folder, sts, predictions=scored)["spearman"]
+    again = json.loads(megalith("eval", scored, "--metric", "spearman", "--json").stdout)
+    assert again["spearman_corr_coef"] == pytest.approx(spearman)

@@ -6,7 +6,7 @@ import pytest
 
 from megalith.train import TrainError, evaluate, report
 from tests.support import megalith
-from tests.train import labelled
+from tests.train import labelled, retrieval
 from tests.train.labelled import write_lines
 from tests.train.preferences import answer, settings, tune, user, write_base
 from tests.train.runs import assert_same_run, layout
@@ -130,3 +130,16 @@ def test_a_bad_suite_is_refused_before_training(folder, tmp_path, monkeypatch, c
     with pytest.raises(TrainError, match=message):
         tune(folder, tmp_path / "run", setting(entries), "checkpoint.monitor=validation_quiz_accuracy")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_suite_with_several_labels_is_scored_at_the_threshold_that_validation_chose(tmp_path):
+    files, file = retrieval.write_files(tmp_path), tmp_path / "labels.jsonl"
+    write_lines(
+        file, [{"text": word, "labels": ["a", "b", "c"][n % 3 :]} for n, word in enumerate(labelled.WORDS)]
+    )
+    suite = setting({"own": {"files": str(file)}})
+    run = retrieval.tune(
+        tmp_path / "run", files, suite, "optimizer.lr=1e-6", kind="classification", file=file.name
+    )
+    at_half = evaluate(run.folder, file, threshold=0.5)["micro_f1"]
+    assert run.rows[-1]["validation_own_micro_f1"] == run.rows[-1]["validation_micro_f1"] != at_half

@@ -23,6 +23,8 @@ from megalith.eval.report.scoring import DEFAULT_RESAMPLES, score_file
 from megalith.eval.scorer import METRICS, SETTINGS, Scorer
 
 _METRIC_OPTIONS = tuple(dict.fromkeys(setting for settings in SETTINGS.values() for setting in settings))
+# `megalith test` prints an embedding model's correlations under these names.
+_SHORT_NAMES = {"pearson": "pearson_corr_coef", "spearman": "spearman_corr_coef"}
 _FILE = click.Path(allow_dash=True, readable=False)  # The library checks the files itself.
 
 
@@ -45,7 +47,11 @@ def _split_labels(_context: click.Context, _option: click.Parameter, text: str |
 @click.argument("predictions", type=_FILE)
 @click.option("--references", type=_FILE, metavar="FILE", help="The answers, if PREDICTIONS has no labels.")
 @click.option(
-    "--metric", type=click.Choice(METRICS), default="squad", metavar="NAME", help=", ".join(METRICS) + "."
+    "--metric",
+    type=click.Choice((*METRICS, *_SHORT_NAMES)),
+    default="squad",
+    metavar="NAME",
+    help=", ".join(METRICS) + ".",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
 @click.option(
@@ -117,6 +123,7 @@ def command(context: click.Context, metric: str, as_json: bool, **options: Any) 
       megalith eval output.txt --references target.txt --worst 10
       megalith eval new.jsonl --compare old.jsonl --metric exact_string_match
     """
+    metric = _SHORT_NAMES.get(metric, metric)
     given = {name for name in options if context.get_parameter_source(name) is not ParameterSource.DEFAULT}
     for setting in _METRIC_OPTIONS:
         if setting in given and setting not in SETTINGS[metric]:

@@ -147,6 +147,8 @@ class Evaluator:
                 name: world.context.sum(share.clone()) / world.context.size for name, share in shares.items()
             }
 
+        assert self._job.spec.config
+        suite.job.update_model(self._job.task.stored_model(self._job.spec.config, None))
         self._engine.seed(_NO_STEP)
         with self._whole_model() as (model, replicas):
             kind = world.device.type

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megalith.indexed_data import Url, is_url
+from megalith.models import ModelConfig
 from megalith.train.config.task_settings import FileWithTargets
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.batch_runner import BatchRunner
@@ -78,6 +79,9 @@ class TestJob(ABC):
     @abstractmethod
     def run(self, runner: BatchRunner) -> TestResult:
         """Runs the model and scores it. Every rank calls this."""
+
+    def update_model(self, model: ModelConfig) -> None:  # noqa: B027  Most jobs have nothing to update.
+        """Takes over what a run's validation has chosen, such as a threshold. A suite gets this before each `run`."""
 
 
 def indexed_prefix(file: str) -> str | None:

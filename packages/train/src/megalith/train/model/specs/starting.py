@@ -50,8 +50,14 @@ def check_start(config: RunConfig, model: ModelConfig, task: Task) -> dict[str, 
         changed = [
             field
             for field in own
-            if wanted.get(field) != own[field] and not field.endswith(FREE_MODEL_FIELDS)
+            if wanted.get(field) != own[field]
+            and not (field.endswith(FREE_MODEL_FIELDS) or field.startswith("model.head."))
         ]
+        if "model.head.kind" in own and not changed and "missing: token_head." in str(error):
+            raise TrainError(
+                f"`init_from` is {config.init_from}, whose {own['model.head.kind']} head has replaced the layer that "
+                "predicts tokens. Name the language model that it was tuned from."
+            ) from error
         settings = "".join(
             f"\n  `{field}` is {wanted.get(field)}, and there {own[field]}" for field in changed
         )

@@ -1,8 +1,9 @@
 """Tests a classification or regression model on labelled tables."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from megalith.models import HeadConfig
+from megalith.models import HeadConfig, ModelConfig
 from megalith.train.config.registry import flag_of
 from megalith.train.config.scoring import MetricConfig
 from megalith.train.errors import TrainError
@@ -51,3 +52,7 @@ class MultiLabelTest(ClassificationTest):
     def own_options(cls, head: HeadConfig) -> Sequence[str]:
         """Returns the options for classes, for reading several labels, and for the threshold."""
         return *_CLASS_OPTIONS, "label_separator", "threshold"
+
+    def update_model(self, model: ModelConfig) -> None:
+        """Takes the model's latest threshold."""
+        self._processor = replace(self._processor, model=model)

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from megalith.indexed_data import column_names, read_lines, read_texts, table_format
+from megalith.indexed_data import column_names, read_lines, read_squad, read_texts, table_format
 from megalith.train._common import usual_columns
 from megalith.train.errors import TrainError
 from megalith.train.interfaces.batch_runner import BatchRunner
@@ -45,7 +45,7 @@ class EmbeddingPrediction(PredictJob):
         self._encoder = TextEncoder(model.config, model.tokenizer, width=options.get("width"))
 
     def read(self, file: str, columns: Mapping[str, str], header: bool | None) -> Sequence[Any]:
-        """Returns a file's lines or a table's texts, or its pairs of texts if it has a `text_pair`."""
+        """Returns a file's lines or a table's texts, or its pairs of texts if it has a `text_pair` or STS-B's form."""
         if not (table_format(file) or columns or header is not None):
             return read_lines(file)
         choice = ColumnChoice.of_command({}, columns, header)
@@ -54,12 +54,18 @@ class EmbeddingPrediction(PredictJob):
         others = (*documents, *QUERY) if is_for_documents else (*QUERY, *documents)
         wanted = [choice.column("text", (*usual_columns.TEXT, *others) if choice.has_header else ["0"])]
         second = choice.column("text_pair", usual_columns.TEXT_PAIR)
-        may_be_pairs = (
-            choice.has_header and table_format(file) and not (columns or self.options.keys() - {"width"})
-        )
-        if "text_pair" in columns or (may_be_pairs and second.find(column_names(file, wanted))):
+        has_header = choice.has_header
+        may_be_pairs = table_format(file) and not (columns or self.options.keys() - {"width"})
+        if may_be_pairs and not header and choice.starts_with_scored_pair(file):
+            wanted, has_header = [choice.column("text", ["0"]), choice.column("text_pair", ["1"])], False
+        elif table_format(file) == "json" and not columns and "paragraphs" in column_names(file, wanted):
+            texts = [str(row.values[is_for_documents]) for row in read_squad(file)]
+            return list(dict.fromkeys(texts)) if is_for_documents else texts
+        elif "text_pair" in columns or (
+            may_be_pairs and has_header and second.find(column_names(file, wanted))
+        ):
             wanted.append(second)
-        found = read_texts(file, wanted, header=choice.has_header)
+        found = read_texts(file, wanted, header=has_header)
         return found[0] if len(found) == 1 else list(zip(*found, strict=True))
 
     def predict(self, inputs: Sequence[Any], runner: BatchRunner, decoding: Decoding) -> list[Prediction]:

@@ -113,18 +113,21 @@ class Reference:
         lacking = [(samples, indices) for samples, indices in lacking if len(indices)]
         if not lacking:
             return
-        runner, uncached = start.runner, []
+        runner = start.runner
         self.model = runner.once(partial(self._checked_model, _names(lacking[0][0])))
-        for samples, indices in lacking:
-            file = self._cache_file(samples, indices, start.setup)
-            if (values := runner.once(partial(_read_cache, file, len(indices)))) is None:
-                uncached.append((samples, indices, file))
-            else:
-                self._store(samples, indices, values)
-        with start.initial_weights() if uncached else nullcontext():
-            for samples, indices, file in uncached:
-                self._store(samples, indices, values := self._compute(samples, indices, objective, start))
-                runner.once(partial(_write_cache, file, values))
+        files = [self._cache_file(samples, indices, start.setup) for samples, indices in lacking]
+        cached = [
+            runner.once(partial(_read_cache, file, len(indices)))
+            for file, (_, indices) in zip(files, lacking, strict=True)
+        ]
+        with start.initial_weights() if any(values is None for values in cached) else nullcontext():
+            for (samples, indices), file, values in zip(lacking, files, cached, strict=True):
+                if values is None:
+                    values = self._compute(samples, indices, objective, start)
+                    runner.once(partial(_write_cache, file, values))
+                # A training file may serve for validation too, whose batches round otherwise.
+                is_new = np.isnan(self._all_of(samples)[indices, 0])
+                self._store(samples, indices[is_new], values[is_new])
 
     def _all_of(self, samples: ComparisonSamples) -> np.ndarray:
         return np.concatenate([self._of(pairs) for pairs in samples.sets])

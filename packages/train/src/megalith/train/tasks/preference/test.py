@@ -86,7 +86,8 @@ class PreferenceTest(ComparisonTest):
         if reference.location is None:
             return models.build_model(config, seed=reference.seed, device=device).eval()
         model = models.build_model(config, device="meta").to_empty(device=device).eval()
-        models.load_weights(model, Pretrained(reference.location, reference.hparams).weights(config))
+        weights = Pretrained(reference.location, reference.hparams).weights(config)
+        models.load_weights(model, weights, fresh=("head.",))  # Tuning left any task's head behind.
         return model
 
 

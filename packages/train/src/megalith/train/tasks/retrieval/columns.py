@@ -113,7 +113,7 @@ class ColumnChoice:
                 "negatives; or, for scored pairs, text, text_pair and label."
             )
         if not self.has_header or (
-            self.header is None and not self.named and self._starts_with_scored_pair(file)
+            self.header is None and not self.named and self.starts_with_scored_pair(file)
         ):
             return self._layout_by_position(
                 file, bool(of_pairs) or (labelled and not of_queries and self._ends_in_number(file)), labelled
@@ -196,7 +196,7 @@ class ColumnChoice:
         ]
         return self._with_roles([*names, list(negatives)], False, False)
 
-    def _starts_with_scored_pair(self, file: str) -> bool:
+    def starts_with_scored_pair(self, file: str) -> bool:
         """Returns whether a table's first row is two texts and a number, and so no header, as in STS-B's files."""
         if table_format(file) not in ("csv", "tsv") or not self._ends_in_number(file, rows=1):
             return False

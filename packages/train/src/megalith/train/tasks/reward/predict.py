@@ -36,6 +36,24 @@ class RewardPrediction(PredictJob):
             return Offer(Match.UNIQUE, "a reward model", ["chat"], roles)
         return None
 
+    @classmethod
+    def options_for_file(cls, model: OpenedModel, file: str, columns: Mapping[str, str]) -> dict[str, Any]:
+        """Returns --chat for a table of preferences, if the model has one output and records no task of its own."""
+        head = model.head
+        if (
+            not (head and scores_answers(model.config))
+            or head.reranker
+            or model.identity.keys() - {"tokenizer"}
+        ):
+            return {}
+        is_pairs = not columns.keys() - set(COLUMNS) and has_pairs(file, columns_for(model, file, columns))
+        return {"chat": True} if is_pairs else {}
+
+    @classmethod
+    def options_for_inputs(cls, model: OpenedModel, inputs: Sequence[Any]) -> dict[str, Any]:
+        """Returns --chat for the pairs that `read` gives."""
+        return {"chat": True} if any(isinstance(one, Comparison) for one in inputs) else {}
+
     def read(self, file: str, columns: Mapping[str, str], header: bool | None) -> Sequence[Any]:
         """Returns a table's pairs or conversations, or else the texts of its `text` column or of a file's lines."""
         if "text" not in columns and header is not False:

@@ -23,6 +23,11 @@ BESIDE_A_PROMPT = {
     "history": ("history",),
     "reasoning": REASONING_KEYS,
 }
+_REJECTED = ColumnKind(
+    "rejected(_response)?",
+    "a worse answer, for preference tuning",
+    "Keep only the better answers, or train with `data.kind`=preference",
+)
 _UNREAD_KINDS = [
     ColumnKind(
         "system(_prompt|_message|_instruction)?",
@@ -41,11 +46,7 @@ _UNREAD_KINDS = [
     ),
     ColumnKind("tool_calls|function_call", "tool calls", "Put them in the assistant's message"),
     ColumnKind("chat_template_kwargs", "settings for the template", "Set them in the template itself"),
-    ColumnKind(
-        "rejected(_response)?",
-        "a worse answer, for preference tuning",
-        "Keep only the better answers, or train with `data.kind`=preference",
-    ),
+    _REJECTED,
     ColumnKind("label|kto_tag", "a mark that the answer is bad", "Remove those rows", only_when_false=True),
 ]
 
@@ -118,14 +119,15 @@ def optional_columns(
     return columns
 
 
-def unread_kinds(has_prompt: bool, is_training: bool) -> list[ColumnKind]:
+def unread_kinds(has_prompt: bool, is_training: bool, needs_answers: bool = True) -> list[ColumnKind]:
     """Returns the kinds of column that would change a conversation's meaning if they were left unread."""
     more_prompt = ColumnKind(
         "prompt|instruction|question|query|input|context|passage",
         "a part of the prompt",
         f"Add {column_setting('context', '{name}', is_training)} to put it after the prompt",
     )
-    return [more_prompt, *_UNREAD_KINDS] if has_prompt else _UNREAD_KINDS
+    kinds = [kind for kind in _UNREAD_KINDS if needs_answers or kind is not _REJECTED]
+    return [more_prompt, *kinds] if has_prompt else kinds
 
 
 def _find_main_columns(file: str, given: ChatColumns, needs_answers: bool) -> dict[str, str]:

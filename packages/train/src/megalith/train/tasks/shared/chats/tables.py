@@ -48,7 +48,7 @@ class ChatTable:
         """The file's own name for each column that is read, by its role."""
         self._unread = UnreadColumns(
             keys,
-            unread_kinds("prompt" in self.names, is_training),
+            unread_kinds("prompt" in self.names, is_training, needs_answers),
             read=self.names.values(),
             ignored=given.ignore or (),
             is_training=is_training,

@@ -135,7 +135,7 @@ def holds_pairs(model: OpenedModel, request: TestRequest) -> bool:
 class ComparisonTest(TestJob):
     """Reads preferences as the model's training did, and scores them. A subclass sets `objective` and `samples`."""
 
-    eval_options = "--metric accuracy"
+    eval_options = "--metric accuracy --class-labels chosen,rejected"
     metrics: Mapping[str, Direction] = {"loss": "min", **SCORES}
     objective: ComparisonObjective
     samples: ComparisonSamples
