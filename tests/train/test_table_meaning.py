@@ -97,9 +97,9 @@ def test_a_column_that_changes_the_meaning_is_read_or_refused(tmp_path, more, ov
 
 def test_a_second_text_in_a_table_with_no_header_is_not_lost(tmp_path):
     (file := tmp_path / "rows.csv").write_text(f"{A},{B},0.5\n{B},{C},1\n")
-    assert "line 1: the column '1' seems to hold a text" in outcome(
-        file, "classification", "data.header=false"
-    )
+    refusal = outcome(file, "classification", "data.header=false")
+    assert "line 1: the column '1' seems to hold a text" in refusal
+    assert "if it holds the labels, add data.columns.label=1" in refusal
     assert f"{A} [SEP] {B}" in outcome(
         file, "classification", "data.header=false", "data.columns.text_pair=1"
     )

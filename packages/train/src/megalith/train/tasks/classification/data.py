@@ -31,6 +31,8 @@ def open_classified_table(file: str, form: InputFormat, labelled: bool) -> Examp
         usual["label"] = usual_columns.LABEL
     setting = column_setting("text_pair", "{name}", form.is_training)
     fix = f"Read it as the second text with {setting}, or join it to a text that is read"
+    if labelled and not form.has_header:
+        fix += f"; if it holds the labels, add {column_setting('label', '{name}', form.is_training)}"
     second_text = ColumnKind(_SECOND_TEXT, "a text that the label depends on", fix)
     table = open_table(file, form, usual, optional=["text_pair"], unread_kinds=[second_text])
     return ExampleFile(_read_examples(file, table, form), table.names)
