@@ -36,6 +36,7 @@ def rehearse_replays(case, corpus):
     with FakeGpu() as gpu, alone_as(0, job) as world:
         engine = Engine(job, world)
         warning = check_on_device(job, world, engine.model)
+        assert engine.model.graphs, warning
         indices = (indices for indices, _ in job.batches_ahead())
         for step, batch in enumerate(list(load_training(job, world, indices, engine.model.replays_graphs))):
             gpu.waits, gpu.calls = [], []

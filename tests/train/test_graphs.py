@@ -44,7 +44,7 @@ def untimed(rows):
     "task", [pytest.param(task, marks=[pytest.mark.slow] * (task not in QUICK)) for task in every_task.TASKS]
 )
 def test_every_task_trains_and_validates_as_it_does_without_graphs(
-    files, corpus, tmp_path, monkeypatch, capsys, task
+    files, corpus, tmp_path, monkeypatch, capsys, caplog, task
 ):
     settings = [*every_task.task_settings(task, files, corpus), "hardware.accelerator=cpu"]
     train([*settings, f"run_dir={tmp_path}/exact"])
@@ -56,7 +56,7 @@ def test_every_task_trains_and_validates_as_it_does_without_graphs(
     for row, expected in zip(untimed(replayed.rows), untimed(exact.rows), strict=True):
         assert row.pop("expert_load", None) == expected.pop("expert_load", None)
         assert row == pytest.approx(expected, abs=1e-4)
-    assert not re.search("Warning: (?!The tokenizer has no chat template)", capsys.readouterr().err)
+    assert not re.search("fast paths|CUDA graph could not", capsys.readouterr().err + caplog.text)
     # Training and validation each replay a graph on a batch that it was not recorded for; so does the update.
     assert card.reused >= {"backward", "forward", "update"}
 
