@@ -119,7 +119,8 @@ MORE_REPLAYS = {
     "dropout-replays": Replays("bert", "model.hidden_dropout=0.1 model.attention_dropout=0.1"),
     "recompute-replays": Replays("gpt", "memory.recompute=full optimizer.kind=muon"),
     "gpt-embedding-replays": Replays("gpt-embedding", calls=200),
-    "fp8-replays": Replays("bert", f"{FP8} model.hidden_size=32", calls=320),  # It casts each matrix.
+    # It casts each matrix. Where Triton is installed, FP8 would compile, which needs a real GPU.
+    "fp8-replays": Replays("bert", f"{FP8} model.hidden_size=32 hardware.compile=false", calls=320),
     "compiled-replays": Replays("bert", f"{COMPILED} model.hidden_dropout=0.1"),
     "sharded-replays": Replays("pairs", "hardware.devices=2 parallel.sharding=optimizer batch.micro_size=2"),
     "deep-replays": Replays("gpt", "model.num_layers=12"),

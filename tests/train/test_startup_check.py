@@ -29,7 +29,7 @@ def with_a_wrong_backward(query, key, value, *arguments, **options):
 
 
 def that_does_not_build(*_, **__):
-    raise RuntimeError("no kernel image is available\nfor this device")
+    raise RuntimeError("the backend raised:\nno kernel image is available\nfor this device")
 
 
 def plant(monkeypatch, kernel):
@@ -48,7 +48,7 @@ def warnings(capsys):
     [
         (with_another_scale, "gradient"),
         (with_a_wrong_backward, "gradient"),
-        (that_does_not_build, "(no kernel image is available)"),
+        (that_does_not_build, "(the backend raised: no kernel image is available)"),
     ],
 )
 def test_a_wrong_kernel_is_caught_and_the_run_takes_the_plain_path(

@@ -91,7 +91,10 @@ def is_user_error(error: BaseException) -> bool:
 
 def first_line(error: BaseException) -> str:
     """Returns the start of an error's message, for quoting inside one line."""
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    text = (
+        str(error).strip().replace(":\n", ": ")
+    )  # The compiler's errors give their cause on the second line.
+    return text.partition("\n")[0][:200] or type(error).__name__
 
 
 class Problems:
