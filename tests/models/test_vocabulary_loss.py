@@ -156,3 +156,9 @@ def check_split_losses(axis, rows, columns):
 
 def test_a_split_vocabulary_gives_the_same_losses_and_gradients():
     on_ranks(split_losses, 2)
+
+
+def test_the_loss_is_not_a_view_which_fsdp2_would_warn_about():
+    weight = torch.ones(5, 4, requires_grad=True)
+    loss = vocabulary_loss.linear_cross_entropy(torch.ones(3, 4), weight, None, torch.arange(3))
+    assert loss._base is None

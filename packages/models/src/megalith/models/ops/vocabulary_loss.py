@@ -45,7 +45,7 @@ def linear_cross_entropy(
     softmax = softmax or Softmax()
     sums = _summed_losses(_operands(hidden, weight, bias), labels, softmax, None)
     if not softmax.z_weight:
-        return sums[0]
+        return sums[0].clone()  # FSDP2 warns about a module that returns a view.
     return torch.stack([sums[0] - sums[0].detach() + sums[1].detach(), sums[2].detach()])
 
 
